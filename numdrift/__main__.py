@@ -1,0 +1,5 @@
+import sys
+
+from numdrift.cli import main
+
+sys.exit(main())

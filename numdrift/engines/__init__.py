@@ -1,0 +1,1 @@
+"""Handles on the engines and the reference, and the child processes behind them."""

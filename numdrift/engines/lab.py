@@ -1,0 +1,95 @@
+"""One model with its reference, and any engine on request."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+
+from numdrift.engines.local import LocalEngine, checkpoint_of
+from numdrift.engines.reference import Reference
+from numdrift.engines.saved import read_saved
+from numdrift.inputs.model import read_model
+from numdrift.inputs.parameters import Parameters
+from numdrift.protocol.capture import Capture
+from numdrift.records.captures import load_capture, save_capture
+from numdrift.records.errors import InputError
+from numdrift.records.files import digest, slug
+from numdrift.records.spec import EngineSpec
+from numdrift.records.wording import count, listing
+
+RUN_VARIABLE = "NUMDRIFT_RUN"
+
+
+class Lab:
+    def __init__(self, parameters: Parameters, out: Path) -> None:
+        self.out, self.truncate = out, parameters.truncate
+        self.model = read_model(parameters.model, parameters.revision, parameters.trust_remote_code)
+        named = parameters.prompt_name
+        self.prompt = self.model.prompt_named(named) if named else parameters.prompt or None
+        recipe = self.model.recipe if self.prompt is None else replace(self.model.recipe, prompt=self.prompt)
+        self.reference = Reference(self.model, recipe, out / "logs")
+
+    def check(self, specs: list[EngineSpec], texts: list[str], source: str = "texts") -> list[str]:
+        """Refuse texts that an engine would refuse, before any starts. Returns notes on those that will be cut."""
+        lengths = self.reference.uncut_lengths(texts)
+        if not lengths.all():
+            rows = listing(np.flatnonzero(lengths == 0).tolist())
+            raise InputError(f"Empty {source} give this model no tokens to pool (rows, from 0: {rows}). Remove them.")
+
+        def too_long(limit: int) -> str:
+            rows = np.flatnonzero(lengths > limit).tolist()
+            return (
+                f"{len(rows)} of the {source} {'is' if len(rows) == 1 else 'are'} longer than the limit of "
+                f"{limit} tokens (rows, from 0: {listing(rows)}; the longest has {lengths.max():,})"
+            )
+
+        for spec in specs:
+            if spec.kind == "vllm" and not self.truncate and "model" not in spec.options:
+                limit = spec.get("max_model_len", self.reference.max_length)
+                if isinstance(limit, int) and 0 < limit < lengths.max():
+                    raise InputError(
+                        f"{too_long(limit)}, and vLLM refuses over-long text. "
+                        "Shorten those, or set `-p truncate true` to have every engine cut them."
+                    )
+        if lengths.max() <= self.reference.max_length:
+            return []
+        return [
+            f"{too_long(self.reference.max_length)}. The reference truncates them as sentence-transformers does; "
+            "shorten or split them if their ends matter."
+        ]
+
+    def engine(self, spec: EngineSpec) -> LocalEngine:
+        return LocalEngine(spec, self.model, self.prompt, self.truncate, self.out / "logs")
+
+    def capture(self, spec: EngineSpec, texts: list[str]) -> Capture:
+        """Embed `texts` and keep the capture. It is reused only within one run: engines get patched between runs."""
+        if not spec.is_live:
+            return read_saved(spec, texts)
+        model = checkpoint_of(spec, self.model)
+        key = digest(spec.kind, spec.options, asdict(model.source), model.identity, self.prompt, self.truncate, texts)
+        path = self.out / "captures" / f"{slug(spec.subject)}-{key[:10]}.safetensors"
+        run = os.environ.get(RUN_VARIABLE)
+        with contextlib.suppress(InputError):
+            if run and (earlier := load_capture(path)).origin.get("run") == run:
+                return earlier
+        progress(f"{spec.subject}: embedding {count(len(texts), 'text')}")
+        capture = self.engine(spec).embed(texts)
+        capture.origin = {
+            "kind": spec.kind,
+            "subject": spec.subject,
+            "model": model.source.name,
+            "identity": model.identity,
+            "date": datetime.now(UTC).isoformat(timespec="seconds"),
+            "run": run,
+        }
+        save_capture(path, capture)
+        return capture
+
+
+def progress(message: str) -> None:
+    print(message, flush=True)

@@ -1,0 +1,69 @@
+"""Engines `vllm`, `hf` and `st`: a model in a worker process."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from numdrift.engines import pool
+from numdrift.inputs.model import Model, read_model
+from numdrift.protocol.capture import Capture
+from numdrift.records.errors import EngineError
+from numdrift.records.files import digest
+from numdrift.records.spec import LOCAL_KEYS, EngineSpec
+
+NO_VLLM = "vLLM is not installed. Start from `python3 run_all.py`, or point `python=` at an interpreter that has it."
+
+
+def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
+    """The checkpoint that this engine runs: the reference's, unless the spec names another."""
+    source = model.source
+    if not {"model", "revision", "trust_remote_code"} & spec.options.keys():
+        return model
+    revision = spec.get("revision", "" if spec.get("model") else source.revision or "")
+    return read_model(spec.get("model", source.name), revision, spec.get("trust_remote_code", source.trust_remote_code))
+
+
+def interpreter_of(spec: EngineSpec) -> str:
+    named = spec.get("python") or (os.environ.get("NUMDRIFT_VLLM_PYTHON") if spec.kind == "vllm" else None)
+    if not named:
+        if spec.kind == "vllm" and importlib.util.find_spec("vllm") is None:
+            raise EngineError(os.environ.get("NUMDRIFT_VLLM_MISSING") or NO_VLLM)
+        return sys.executable
+    path = Path(named).expanduser()
+    found = shutil.which(path / "bin" / "python" if path.is_dir() else path)
+    if found is None:
+        raise EngineError(f"there is no interpreter at {named}. Give `python=` an environment's bin/python.")
+    return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link to the base one
+
+
+class LocalEngine:
+    def __init__(self, spec: EngineSpec, model: Model, prompt: str | None, truncate: bool, logs: Path) -> None:
+        self.model = model = checkpoint_of(spec, model)
+        prompt = spec.get("prompt", prompt)
+        family = "vllm" if spec.kind == "vllm" else "huggingface"
+        python, env = interpreter_of(spec), spec.get("env", {})
+        self.launch = pool.Launch(f"{family}.engine", python, env, logs / f"{family}-{digest(python, env)[:6]}.log")
+        limit = spec.get("max_model_len")
+        self.load = {
+            "source": asdict(model.source),
+            "recipe": asdict(model.recipe if prompt is None else replace(model.recipe, prompt=prompt)),
+            "options": {key: value for key, value in spec.options.items() if key == "dtype" or key not in LOCAL_KEYS},
+            "job": {
+                "kind": spec.kind,
+                "prompt": prompt or "",  # vLLM applies no default prompt of its own, and none is slipped in for it
+                "truncate": truncate,
+                "architecture": model.architecture,
+                "kv_cache_bytes": model.kv_cache_bytes(limit if isinstance(limit, int) and limit > 0 else None),
+            },
+        }
+
+    def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
+        arguments = {"texts": texts, "keep_caches": keep_caches}
+        return Capture.from_message(
+            pool.call("engine", self.launch, self.model.identity, self.load, "embed", **arguments), texts
+        )

@@ -1,0 +1,102 @@
+"""A child process that answers requests. Its crash is an error here, never the end of the kernel."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numdrift.protocol.channel import Message, receive, send
+from numdrift.records.errors import EngineError
+from numdrift.records.files import PACKAGE
+
+# Unasked, vLLM reports usage and looks for a public route. Its steps can be seen only in its own process.
+DEFAULT_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class WorkerProcess:
+    def __init__(self, module: str, python: str, env: dict[str, str], log: Path) -> None:
+        self.log = log
+        self.connection, far_end = multiprocessing.Pipe()
+        watched, self.lifeline = os.pipe()
+        descriptors = (far_end.fileno(), watched)
+        inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            with log.open("ab") as output:
+                self.child = subprocess.Popen(
+                    [python, str(PACKAGE / "workers" / "launch.py"), module, *map(str, descriptors)],
+                    env={**DEFAULT_ENVIRONMENT, **inherited, **env},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    pass_fds=descriptors,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            os.close(self.lifeline)
+            raise EngineError(f"cannot start {python}: {error.strerror}. Check the engine's `python`.") from None
+        finally:
+            far_end.close()
+            os.close(watched)
+        self.alive = True
+        atexit.register(self.close)
+
+    def call(self, op: str, arrays: dict[str, np.ndarray] | None = None, **arguments: Any) -> Message:
+        patience = float(os.environ.get("NUMDRIFT_TIMEOUT", 6 * 3600))
+        try:
+            send(self.connection, Message({"op": op, "arguments": arguments}, arrays or {}))
+            reply = receive(self.connection) if self.connection.poll(patience) else None
+        except (EOFError, OSError):
+            raise EngineError(self._death()) from None
+        except BaseException:  # an interrupt: the worker is still busy with a request that nobody wants
+            self.close()
+            raise
+        if reply is None:
+            self.close()
+            raise EngineError(f"no answer in {patience:g} s. Raise NUMDRIFT_TIMEOUT, or see {self._log_name}.")
+        if "error" in reply.body:
+            pointer = "" if reply.body["explained"] else f" (the whole error is in {self._log_name})"
+            raise EngineError(reply.body["error"] + pointer)
+        return reply
+
+    @property
+    def _log_name(self) -> str:
+        return f"{self.log.parent.name}/{self.log.name}"
+
+    def _death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.child.wait(5)
+        self.close()
+        status = self.child.returncode
+        if status == -signal.SIGKILL:
+            return "the worker was killed, most often for lack of memory. Try a smaller batch or model."
+        ending = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
+        lines = self.log.read_text(errors="replace").strip().splitlines() if self.log.exists() else []
+        return f"the worker ended with {ending}: {lines[-1][:300] if lines else 'no output'} (see {self._log_name})."
+
+    def close(self) -> None:
+        if not self.alive:
+            return
+        self.alive = False
+        atexit.unregister(self.close)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.child.pid, signal.SIGKILL)
+        self.child.wait()
+        self.connection.close()
+        os.close(self.lifeline)

@@ -1,0 +1,106 @@
+"""The reference: numdrift's own pinned transformers, in float64 for the truth and in a dtype for its floor."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numdrift.engines import pool
+from numdrift.inputs.model import Model
+from numdrift.measure.errors import is_broken, relative_error
+from numdrift.measure.floor import floor_by_length
+from numdrift.protocol.channel import Message, unpack_rows
+from numdrift.protocol.machine import processor, versions
+from numdrift.protocol.recipe import Recipe
+from numdrift.records.captures import load_message, save_message
+from numdrift.records.errors import EngineError, InputError
+from numdrift.records.files import PACKAGE, cache_folder, digest
+
+KERNEL_VARIABLES = ("ONEDNN_", "DNNL_", "MKL_", "OMP_", "ATEN_", "CUDA_", "CUBLAS", "NVIDIA_TF32", "TORCH_")
+
+
+class Reference:
+    def __init__(self, model: Model, recipe: Recipe, logs: Path) -> None:
+        self.model, self.recipe = model, recipe
+        env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
+        self.launch = pool.Launch("huggingface.reference", sys.executable, env, logs / "reference.log")
+        self.remembered: dict[str, Message] = {}
+
+    def call(self, op: str, **arguments: Any) -> Message:
+        try:
+            load = {"source": asdict(self.model.source)}
+            return pool.call("reference", self.launch, self.model.identity, load, op, **arguments)
+        except EngineError as error:
+            raise InputError(f"The reference cannot run {self.model.source.name}: {error}") from None
+
+    def cached(self, op: str, **arguments: Any) -> Message:
+        """Like `call`, but kept on disk for any later run with the same weights, code and hardware."""
+        key = digest(_platform(), asdict(self.model.source), self.model.identity, op, arguments)
+        path = cache_folder() / "reference" / f"{key}.safetensors"
+        if key not in self.remembered:
+            try:
+                self.remembered[key] = load_message(path)
+            except InputError:
+                self.remembered[key] = self.call(op, **arguments)
+                with contextlib.suppress(InputError):  # a cache that cannot be written only costs time
+                    save_message(path, self.remembered[key])
+        return self.remembered[key]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.cached("describe").body
+
+    @property
+    def max_length(self) -> int:
+        return int(self.recipe.max_length or self.facts["max_length"])
+
+    def _tokenized(self, texts: list[str]) -> dict[str, np.ndarray]:
+        return self.cached("tokenize", recipe=asdict(self.recipe), texts=texts).arrays
+
+    def token_ids(self, texts: list[str]) -> list[np.ndarray]:
+        return unpack_rows(self._tokenized(texts))
+
+    def lengths(self, texts: list[str]) -> np.ndarray:
+        return self._tokenized(texts)["token_counts"]
+
+    def uncut_lengths(self, texts: list[str]) -> np.ndarray:
+        return self._tokenized(texts)["full_lengths"]
+
+    def device_for(self, device: str | None) -> str:
+        """The candidate's kind of device where this machine has it."""
+        return "cpu" if device == "cpu" else str(self.facts["device"])
+
+    def vectors(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
+        arguments = {"recipe": asdict(self.recipe), "precision": precision, "device": self.device_for(device)}
+        return self.cached("embed", texts=texts, **arguments).arrays["vectors"]
+
+    def truth(self, texts: list[str]) -> np.ndarray:
+        return self.vectors(texts, "float64")
+
+    def floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
+        vectors = self.vectors(texts, precision, device)
+        errors = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)))
+        return floor_by_length(errors, self.lengths(texts), precision)
+
+
+@functools.cache
+def _platform() -> str:
+    """Everything besides the request that decides the reference's bits."""
+    sources = sorted([*(PACKAGE / "workers" / "huggingface").glob("*.py"), *(PACKAGE / "protocol").glob("*.py")])
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    return digest(
+        [path.read_text() for path in sources],
+        versions("torch", "transformers", "tokenizers"),
+        processor(),
+        subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else "",
+        {name: value for name, value in os.environ.items() if name.startswith(KERNEL_VARIABLES)},
+    )

@@ -1,0 +1,35 @@
+"""Engine `file`: vectors that were computed elsewhere."""
+
+from __future__ import annotations
+
+from numdrift.inputs.decoding import existing_file
+from numdrift.inputs.tables import JSON_SUFFIXES
+from numdrift.inputs.vectors import read_vectors
+from numdrift.protocol.capture import Capture
+from numdrift.records.captures import is_capture, load_capture
+from numdrift.records.errors import InputError
+from numdrift.records.spec import EngineSpec
+from numdrift.records.wording import count
+
+
+def read_saved(spec: EngineSpec, texts: list[str]) -> Capture:
+    path = existing_file(spec.get("path"), "vectors")
+    if is_capture(path):
+        capture = load_capture(path)
+        capture.settings["recorded"] = str(capture.origin.get("date", "earlier"))[:10]
+    else:
+        vectors, stored_as = read_vectors(path, spec.get("key", ""))
+        stored_as = "text" if path.suffix.lower() in JSON_SUFFIXES else stored_as
+        capture = Capture(vectors, settings={"stored_as": stored_as}, texts=texts)
+    if len(capture.vectors) != len(texts):
+        hint = " It looks transposed." if capture.vectors.shape[1] == len(texts) else ""
+        raise InputError(
+            f"{path} holds {count(len(capture.vectors), 'vector')} for {count(len(texts), 'text')}.{hint} "
+            "Give the texts that were embedded with `--texts`: one per row, in the same order."
+        )
+    if capture.texts != texts:
+        row = next(row for row, (saved, given) in enumerate(zip(capture.texts, texts)) if saved != given)
+        raise InputError(f"{path} was captured on other texts, from row {row} on. Give the same texts with `--texts`.")
+    if spec.get("dtype"):
+        capture.settings["dtype"] = spec.get("dtype")
+    return capture

@@ -1,0 +1,1 @@
+"""Readers for what users bring: texts, scored pairs, vectors, models and parameters."""

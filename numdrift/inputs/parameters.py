@@ -1,0 +1,111 @@
+"""Notebook parameters, checked and converted. papermill passes much as strings and only warns of a misspelt name."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from numdrift.inputs.decoding import existing_file, read_text
+from numdrift.inputs.texts import checked_texts, read_texts
+from numdrift.records.errors import InputError, suggestion
+from numdrift.records.files import bundled
+from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, with_unique_subjects
+
+INJECTED_CELL = "# Parameters\n"
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            value = yaml.safe_load(value)
+        except yaml.YAMLError:
+            raise ValueError('write a list as ["a", "b"]') from None
+    if isinstance(value, (list, tuple)):
+        return value
+    return [value] if value else []
+
+
+def _words(value: Any) -> Any:
+    return [word.strip() for item in _listed(value) for word in str(item).split(",") if word.strip()]
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return "" if value is None else str(value) if isinstance(value, (int, float)) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Words = Annotated[list[str], BeforeValidator(_words)]
+Texts = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Parameters(BaseModel):
+    """What every embedding notebook takes. The notebooks' parameter cells explain each one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: Text = Field("intfloat/e5-small-v2", min_length=1)
+    revision: Text = ""
+    trust_remote_code: bool = False
+    texts: Annotated[str | list[str], BeforeValidator(_text)] = ""
+    column: Text = ""
+    prompt: Text = ""
+    prompt_name: Text = ""
+    truncate: bool = False
+    engines: Annotated[list[str | dict[str, Any]], BeforeValidator(_listed)] = []
+    dtypes: Words = []
+    seed: int = Field(0, ge=0)
+    out: Text = ""
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> Self:
+        for name in values.keys() - cls.model_fields.keys():
+            raise InputError(f"Unknown parameter `{name}`. {suggestion(name, cls.model_fields)}")
+        try:
+            parameters = cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = problem["loc"][0]
+            raise InputError(f"The parameter `{name}` cannot be {values[str(name)]!r}: {problem['msg']}.") from None
+        if parameters.prompt and parameters.prompt_name:
+            raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
+        return parameters
+
+    @classmethod
+    def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
+        """Collect the parameters from a notebook's `globals()`, with any that papermill injected."""
+        cells = [cell for cell in namespace.get("In", []) if cell.startswith(INJECTED_CELL)]
+        nodes = [node for cell in cells[-1:] for node in ast.parse(cell).body if isinstance(node, ast.Assign)]
+        injected = [ast.unparse(node.targets[0]) for node in nodes]
+        names = [name for name in [*cls.model_fields, *injected] if not name.startswith("PAPERMILL_")]
+        return cls.checked({name: namespace[name] for name in names if name in namespace})
+
+    def read_texts(self) -> list[str]:
+        if isinstance(self.texts, list):
+            return checked_texts(self.texts, "the parameter `texts`")
+        return read_texts(self.texts or bundled("data") / "texts.jsonl", self.column)
+
+    def specs(self, default_kinds: tuple[str, ...], default_dtypes: tuple[str, ...]) -> list[EngineSpec]:
+        """Named engines run as written; `dtypes` multiplies those that state no dtype."""
+        dtypes = [parse_dtype(name) for name in self.dtypes] or ([] if self.engines else list(default_dtypes))
+        specs = []
+        for spec in map(parse_spec, self.engines or default_kinds):
+            is_open = spec.is_local and "dtype" not in spec.options
+            specs += [spec.changed(dtype=dtype) for dtype in dtypes] if is_open and dtypes else [spec]
+        return with_unique_subjects(specs)
+
+
+def read_parameter_file(path: str) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(read_text(existing_file(path, "parameters"))) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Fix that line.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must map parameter names to values, such as `model: intfloat/e5-small-v2`.")
+    return {str(name): value for name, value in values.items()}

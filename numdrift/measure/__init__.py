@@ -1,0 +1,1 @@
+"""Errors, floors and verdicts, as plain arithmetic on arrays."""

@@ -1,0 +1,27 @@
+"""The floor: how much error a dtype causes in a healthy implementation."""
+
+from __future__ import annotations
+
+import numpy as np
+
+QUANTILE = 0.9
+LIKE_TEXTS = 16
+# Above these the reference itself has broken down in that dtype, and bounds nothing.
+PLAUSIBLE = {"float32": 1e-3, "tf32": 0.1, "float16": 0.1, "bfloat16": 0.25}
+
+
+def floor_by_length(errors: np.ndarray, lengths: np.ndarray, precision: str) -> np.ndarray:
+    """A high quantile of the reference's `errors` among texts of like length, and at least the text's own.
+
+    An error of -1 marks a text that was not measured. NaN marks a text whose floor cannot be used.
+    """
+    usable = np.flatnonzero((errors >= 0) & (errors <= PLAUSIBLE[precision]))
+    floor = np.full(len(errors), np.nan)
+    if not len(usable):
+        return floor
+    for length in np.unique(lengths):
+        distance = np.abs(np.log(lengths[usable] / length))
+        reach = np.sort(distance)[:LIKE_TEXTS][-1]
+        floor[lengths == length] = np.quantile(errors[usable[distance <= reach]], QUANTILE)
+    floor = np.maximum(floor, errors)
+    return np.where((floor > 0) & (floor <= PLAUSIBLE[precision]), floor, np.nan)

@@ -1,0 +1,1 @@
+"""A study in, a matplotlib figure out."""

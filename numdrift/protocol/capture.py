@@ -1,0 +1,70 @@
+"""What one engine did with one list of texts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from numdrift.protocol.channel import Message, pack_rows, unpack_rows
+
+# A row of a schedule is one text's share of one step. A text cut into chunks has several rows.
+SCHEDULE_COLUMNS = ("step", "row", "slot", "offset", "tokens", "padding")
+
+
+@dataclass
+class Capture:
+    vectors: np.ndarray  # (texts, width), in request order
+    token_ids: list[np.ndarray] | None = None  # None where the engine does not tell
+    schedule: np.ndarray | None = None  # (parts, SCHEDULE_COLUMNS); None where the steps cannot be seen
+    settings: dict[str, Any] = field(default_factory=dict)  # as the engine resolved them
+    environment: dict[str, Any] = field(default_factory=dict)  # versions and hardware
+    texts: list[str] = field(default_factory=list)
+    origin: dict[str, Any] = field(default_factory=dict)  # engine spec, model, date and run
+
+    def per_text(self, column: str) -> np.ndarray | None:
+        """One schedule column by text, taken from the step that finished the text."""
+        if self.schedule is None:
+            return None
+        values = np.full(len(self.vectors), -1)
+        values[self.schedule[:, 1]] = self.schedule[:, SCHEDULE_COLUMNS.index(column)]
+        return values
+
+    def step_starts(self) -> list[int] | None:
+        """The first row of each step, if the steps are runs of consecutive rows."""
+        steps = self.per_text("step")
+        if steps is None or (np.diff(steps) < 0).any():
+            return None
+        return [0, *(np.flatnonzero(np.diff(steps)) + 1).tolist()]
+
+    def to_message(self) -> Message:
+        arrays = {"vectors": self.vectors}
+        if self.token_ids is not None:
+            arrays.update(pack_rows([row.tolist() for row in self.token_ids]))
+        if self.schedule is not None:
+            arrays["schedule"] = self.schedule.astype(np.int32)
+        return Message({"settings": self.settings, "environment": self.environment, "origin": self.origin}, arrays)
+
+    @classmethod
+    def from_message(cls, message: Message, texts: list[str]) -> Capture:
+        return cls(
+            vectors=message.arrays["vectors"],
+            token_ids=unpack_rows(message.arrays) if "token_ids" in message.arrays else None,
+            schedule=message.arrays.get("schedule"),
+            settings=message.body["settings"],
+            environment=message.body["environment"],
+            texts=texts,
+            origin=message.body["origin"],
+        )
+
+
+def schedule_of(steps: list[list[tuple[int, int]]], padded: bool) -> np.ndarray:
+    """The schedule of steps given as (row, tokens) in the order the engine laid them out."""
+    parts = []
+    for step, members in enumerate(steps):
+        width, offset = max(tokens for _, tokens in members), 0
+        for slot, (row, tokens) in enumerate(members):
+            parts.append((step, row, slot, offset, tokens, width - tokens if padded else 0))
+            offset += tokens
+    return np.array(parts, np.int32).reshape(-1, len(SCHEDULE_COLUMNS))

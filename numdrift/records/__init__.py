@@ -1,0 +1,1 @@
+"""Specs, findings, results and captures, and their files."""

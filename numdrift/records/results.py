@@ -1,0 +1,67 @@
+"""Findings, and the result file that holds a notebook's findings."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from numdrift.records.errors import InputError
+from numdrift.records.files import plain, write_atomically
+
+FORMAT = 1
+Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
+Evidence = Literal["confirmed", "suspected"]
+
+
+@dataclass
+class Cause:
+    id: str
+    evidence: Evidence
+    detail: str
+    remedy: str
+
+
+@dataclass
+class Finding:
+    subject: str
+    verdict: Verdict
+    summary: str
+    where: str | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    causes: list[Cause] = field(default_factory=list)
+
+
+@dataclass
+class Result:
+    notebook: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    figures: list[str] = field(default_factory=list)  # relative to the report's folder
+    findings: list[Finding] = field(default_factory=list)
+    controls: list[Finding] = field(default_factory=list)  # about faults that the notebook planted itself
+    captions: dict[str, str] = field(default_factory=dict)  # by figure
+    notes: list[str] = field(default_factory=list)
+    failed_engines: list[str] = field(default_factory=list)  # named by the user, and could not run
+
+    def save(self, folder: Path) -> Path:
+        path = folder / f"{self.notebook}.json"
+        content = plain({"format": FORMAT, **asdict(self)})
+        write_atomically(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+        return path
+
+
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Open a report's `<notebook>.json`."""
+    try:
+        content = json.loads(Path(path).read_bytes())
+        if content["format"] <= FORMAT:
+            return TypeAdapter(Result).validate_python(content)
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{path} is not a whole numdrift result ({reason}). Run the notebook again.") from None
+    raise InputError(f"{path} has format {content['format']}, newer than this numdrift reads. Upgrade numdrift.")

@@ -1,0 +1,207 @@
+"""Engine specs: `KIND[:key=value,...]`, or a dict with `kind`."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import yaml
+
+from numdrift.protocol.recipe import POOLING_MODES
+from numdrift.records.errors import InputError, suggestion
+
+DTYPES = ("float32", "float16", "bfloat16")
+QUANTIZED = ("int8", "int4", "fp8")
+DTYPE_ALIASES = {
+    **{"fp32": "float32", "f32": "float32", "float": "float32", "fp64": "float64", "double": "float64"},
+    **{"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16", "float8": "fp8"},
+}
+
+COMMON_KEYS = {"dtype", "label", "tolerance"}
+LOCAL_KEYS = COMMON_KEYS | {"model", "revision", "trust_remote_code", "prompt", "python", "env"}
+TORCH_KEYS = LOCAL_KEYS | {"batch_size", "device", "attn_implementation", "max_length", "padding_side", "normalize"}
+KEYS = {
+    "vllm": LOCAL_KEYS,  # and any argument of LLM, which only the engine knows
+    "hf": TORCH_KEYS | {"pooling"},
+    "st": TORCH_KEYS,
+    "file": COMMON_KEYS | {"path", "key"},
+}
+REQUIRED_KEYS = {"file": "path"}
+LOCAL_KINDS = ("vllm", "hf", "st")
+
+TEXT_KEYS = {"dtype", "label", "model", "revision", "prompt", "python", "path", "key", "device"}
+COUNT_KEYS = {"batch_size", "max_length", "max_num_seqs"}
+SWITCH_KEYS = {"trust_remote_code", "normalize", "enforce_eager"}
+CHOICES = {"pooling": POOLING_MODES, "padding_side": ("left", "right")}
+SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
+CLOSERS = {"[": "]", "{": "}"}
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    kind: str
+    options: dict[str, Any] = field(default_factory=dict)
+    subject: str = ""  # its name in findings and figures: the label, or the spec as written
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.options.get(key, default)
+
+    @property
+    def is_live(self) -> bool:
+        return self.kind != "file"
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind in LOCAL_KINDS
+
+    def changed(self, **options: Any) -> EngineSpec:
+        """The same engine with other settings, named after them."""
+        added = _format_options(options)
+        if "label" in self.options or set(options) & set(self.options):
+            subject = f"{self.subject} ({added})"
+        else:
+            subject = self.subject + ("," if self.options else ":") + added
+        return replace(self, options={**self.options, **options}, subject=subject)
+
+
+def parse_spec(spec: str | dict[str, Any]) -> EngineSpec:
+    if isinstance(spec, dict):
+        kind, pairs = str(spec.get("kind", "")), [(str(k), v) for k, v in spec.items() if k != "kind"]
+    else:
+        kind, _, rest = str(spec).partition(":")
+        pairs = [_parse_pair(item) for item in _split(rest) if item.strip()]
+    kind = kind.strip().lower()
+    if kind not in KEYS:
+        hint = suggestion(kind.partition(",")[0], KEYS)
+        raise InputError(f"Unknown engine kind `{kind}`. A spec is KIND:key=value,key=value. {hint}")
+    options = _nested(pairs)
+    options = {key: _checked(kind, key, value) for key, value in options.items()}
+    if kind in REQUIRED_KEYS and not options.get(REQUIRED_KEYS[kind]):
+        raise InputError(f"Engine `{kind}` needs `{REQUIRED_KEYS[kind]}`: write {kind}:{REQUIRED_KEYS[kind]}=...")
+    written = spec.strip() if isinstance(spec, str) else f"{kind}:{_format_options(options)}".removesuffix(":")
+    return EngineSpec(kind, options, options.get("label") or written)
+
+
+def with_unique_subjects(specs: list[EngineSpec]) -> list[EngineSpec]:
+    unique: dict[str, EngineSpec] = {}
+    for spec in specs:
+        subject, number = spec.subject, 1
+        while subject in unique:
+            number += 1
+            subject = f"{spec.subject} ({number})"
+        unique[subject] = replace(spec, subject=subject)
+    return list(unique.values())
+
+
+def parse_dtype(name: str, allowed: tuple[str, ...] = DTYPES) -> str:
+    name = name.strip().lower().removeprefix("torch.")
+    name = DTYPE_ALIASES.get(name, name)
+    if name not in allowed:
+        raise InputError(f"The dtype `{name}` cannot be used here. Choose from: {', '.join(allowed)}.")
+    return name
+
+
+def _split(text: str) -> list[str]:
+    """Split at commas outside quotes and brackets. These open only where a value starts, so `it's` is plain text."""
+    items, start, quote, closers, escaped = [], 0, "", [], False
+    for index, char in enumerate(text):
+        opens = bool(closers) or re.fullmatch(r"[^=]*=\s*", text[start:index]) is not None
+        if quote:
+            quote, escaped = (
+                ("" if char == quote and not escaped else quote),
+                char == "\\" and quote == '"' and not escaped,
+            )
+        elif char in "'\"" and opens:
+            quote = char
+        elif char in CLOSERS and opens:
+            closers.append(CLOSERS[char])
+        elif closers and char == closers[-1]:
+            closers.pop()
+        elif char == "," and not closers:
+            items.append(text[start:index])
+            start = index + 1
+    if quote or closers:
+        raise InputError(f"An engine spec lacks a closing {quote or closers[-1]}. Add it, or quote the whole value.")
+    return [*items, text[start:]]
+
+
+def _parse_pair(item: str) -> tuple[str, Any]:
+    key, equals, raw = (part.strip() for part in item.partition("="))
+    if not equals or not key:
+        raise InputError(f"`{item}` in an engine spec is not key=value. Quote a value that holds a comma.")
+    if len(raw) > 1 and raw[0] == raw[-1] == "'":
+        return key, raw[1:-1]
+    if len(raw) > 1 and raw[0] == raw[-1] == '"':
+        try:
+            return key, json.loads(raw)
+        except ValueError:
+            return key, raw[1:-1]
+    if key == "prompt":
+        return key, item.partition("=")[2]  # its spaces matter
+    if key in TEXT_KEYS or key.startswith("env."):
+        return key, raw
+    try:
+        return key, json.loads({"none": "null", "true": "true", "false": "false"}.get(raw.lower(), raw))
+    except ValueError:
+        if not raw.startswith(tuple(CLOSERS)):
+            return key, raw
+    try:
+        return key, yaml.safe_load(raw)
+    except yaml.YAMLError:
+        raise InputError(f'The value of `{key}` in an engine spec is malformed. Write JSON: {{"a": 1}}.') from None
+
+
+def _nested(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, value in pairs:
+        *parents, name = key.split(".")
+        level = options
+        for parent in parents:
+            level = level.setdefault(parent, {}) if isinstance(level, dict) else level
+        if not isinstance(level, dict) or name in level:
+            raise InputError(f"`{key}` is set twice in an engine spec. Keep one.")
+        level[name] = dict(value) if isinstance(value, dict) else value
+    return options
+
+
+def _checked(kind: str, key: str, value: Any) -> Any:
+    def refuse(expected: str) -> InputError:
+        return InputError(f"`{key}` of engine `{kind}` must be {expected}, not {value!r}.")
+
+    for name in value if key == "env" and isinstance(value, dict) else [key] if key != "key" else []:
+        if SECRET_NAME.search(str(name)):
+            raise InputError(f"Specs are written into reports, so `{name}` cannot be in one. Export it in your shell.")
+    if key not in KEYS[kind] and kind != "vllm":
+        raise InputError(f"Engine `{kind}` has no key `{key}`. {suggestion(key, KEYS[kind])}")
+    if key == "dtype":
+        extra = {"vllm": ("auto",), "hf": ("auto", "float64"), "st": ("auto", "float64")}
+        return parse_dtype(str(value), DTYPES + extra.get(kind, ("float64", *QUANTIZED)))
+    if key == "env":
+        if not isinstance(value, dict):
+            raise refuse("written as env.NAME=value")
+        return {str(name): str(item) for name, item in value.items()}
+    if key == "tolerance":
+        number = value if isinstance(value, str) and re.fullmatch(r"[\d.]+e-?\d+", value) else None
+        value = float(number) if number else value  # YAML reads 1e-3 as text
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise refuse("a positive relative error such as 0.02")
+    if key in COUNT_KEYS and (type(value) is not int or value < 1):
+        raise refuse("a positive whole number")
+    if key in SWITCH_KEYS and not isinstance(value, bool):
+        raise refuse("true or false")
+    if key in CHOICES and kind != "vllm" and value not in CHOICES[key]:
+        raise refuse("one of " + ", ".join(CHOICES[key]))
+    return str(value) if key in TEXT_KEYS else value
+
+
+def _format_options(options: dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return (
+            value if isinstance(value, str) and re.fullmatch(r"[\w./:~+-]+", value) else json.dumps(value, default=str)
+        )
+
+    flat = {k: v for k, v in options.items() if k != "env"} | {f"env.{k}": v for k, v in options.get("env", {}).items()}
+    return ",".join(f"{key}={shown(value)}" for key, value in flat.items())

@@ -1,0 +1,55 @@
+"""Numbers and user text inside sentences."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+
+def size(error: float) -> str:
+    """A relative error: 3.1e-4, 0.042."""
+    if not math.isfinite(error):
+        return "not finite"
+    if error == 0 or error >= 0.01:
+        return f"{error:.2g}" if error < 10 else f"{error:,.0f}"
+    return re.sub(r"e-0", "e-", f"{error:.1e}")
+
+
+def times(ratio: float) -> str:
+    if not math.isfinite(ratio):
+        return "∞×"
+    return f"{ratio:.1f}×" if ratio < 10 else f"{float(f'{ratio:.3g}'):,.0f}×"
+
+
+def cosine(value: float) -> str:
+    gap = 1 - value
+    if 0 < gap < 1e-5:
+        return f"1 − {size(gap)}"
+    return f"{value:.{min(6, max(2, 2 - math.floor(math.log10(gap))))}f}" if gap > 0 else "1"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listing(items: Sequence[object], most: int = 5) -> str:
+    shown = [str(item) for item in items[:most]] + ([f"{len(items) - most} more"] if len(items) > most else [])
+    return ", ".join(shown[:-1]) + " and " + shown[-1] if len(shown) > 1 else "".join(shown)
+
+
+def excerpt(text: str, length: int = 60) -> str:
+    """The start of a text on one line, with what cannot be seen spelt out."""
+    visible = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text[: length + 1])
+    return visible if len(visible) <= length else visible[: length - 1] + "…"
+
+
+def markdown(text: str) -> str:
+    """`text` as Markdown that shows exactly that text and mentions nobody. Paired backticks still mark code."""
+    parts = re.split(r"(`[^`|<]+`)", " ".join(text.splitlines()))
+    return "".join(part if index % 2 else _escaped(part) for index, part in enumerate(parts))
+
+
+def _escaped(text: str) -> str:
+    text = re.sub(r"[\\`*_\[\]<>&|~$#]", lambda match: f"&#{ord(match[0])};", text)
+    return text.replace("@", "@&#8203;").replace("://", ":&#8203;//")

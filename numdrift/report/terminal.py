@@ -1,0 +1,43 @@
+"""The table of verdicts that ends a run."""
+
+from __future__ import annotations
+
+import shutil
+import textwrap
+
+from tabulate import tabulate
+
+from numdrift.records.results import Finding, Result
+from numdrift.records.wording import cosine, excerpt, times
+
+
+def verdict_table(results: list[Result]) -> str:
+    findings = [(result.notebook, finding) for result in results for finding in result.findings]
+    if not findings:
+        return ""
+    headers = ["notebook", "subject", "verdict", "noise ratio", "lowest cosine"]
+    table = tabulate([[name, *_cells(finding)] for name, finding in findings], headers, disable_numparse=True)
+    remarks = []
+    for _, finding in findings:
+        if finding.verdict not in ("rounding", "identical"):
+            remarks.append(f"{finding.subject}: {finding.summary}")
+            remarks += [f"  {c.id} ({c.evidence}): {c.detail} Remedy: {c.remedy}" for c in finding.causes]
+    remarks += [f"Note: {note}" for result in results for note in result.notes]
+    width = min(shutil.get_terminal_size((120, 24)).columns, 120)
+    paragraphs = [
+        textwrap.fill(
+            excerpt(remark, 2000), width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+        )
+        for remark in dict.fromkeys(remarks)
+    ]
+    return "\n".join(["", table, "", *paragraphs, *([""] if paragraphs else [])])
+
+
+def _cells(finding: Finding) -> list[str]:
+    ratio, lowest = finding.metrics.get("noise_ratio"), finding.metrics.get("min_cosine")
+    return [
+        excerpt(finding.subject, 200),
+        finding.verdict,
+        "" if ratio is None else times(ratio),
+        "" if lowest is None else cosine(lowest),
+    ]

@@ -1,0 +1,1 @@
+"""One module per notebook: decides what to capture and returns findings."""

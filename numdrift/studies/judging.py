@@ -1,0 +1,117 @@
+"""Judge a capture against truth and floor, and say the verdict in a sentence."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from numdrift.engines.reference import Reference
+from numdrift.measure.errors import storage_error
+from numdrift.measure.verdict import Comparison, largest, median
+from numdrift.protocol.capture import Capture
+from numdrift.records.results import Cause, Finding
+from numdrift.records.spec import DTYPES, QUANTIZED, EngineSpec
+from numdrift.records.wording import cosine, count, listing, size, times
+
+BEST_TEXTS = 0.25
+
+
+def stated_dtype(capture: Capture) -> str | None:
+    """The dtype whose floor applies, if known. float64 engines are held to float32's: stock models drop to it."""
+    dtype = capture.settings.get("dtype")
+    return "float32" if dtype == "float64" else dtype if dtype in DTYPES else None
+
+
+def may_use_tf32(capture: Capture) -> bool:
+    settings = capture.settings
+    is_vllm_on_gpu = capture.origin.get("kind") == "vllm" and settings.get("device") == "cuda"
+    return stated_dtype(capture) == "float32" and (is_vllm_on_gpu or bool(settings.get("tf32")))
+
+
+def compare(reference: Reference, spec: EngineSpec, capture: Capture) -> Comparison:
+    truth, settings = reference.truth(capture.texts), capture.settings
+    saving = storage_error(capture.vectors, settings.get("stored_as", ""))
+    quantized = bool(settings.get("quantization")) or settings.get("dtype") in QUANTIZED
+
+    def against(precision: str) -> Comparison:
+        floor = np.hypot(reference.floor(capture.texts, precision, settings.get("device")), saving)
+        return Comparison(capture.vectors, truth, floor, precision, spec.get("tolerance"), quantized)
+
+    if dtype := stated_dtype(capture):
+        strict = against(dtype)
+        return against("tf32") if may_use_tf32(capture) and strict.verdict != "rounding" else strict
+    # An engine is at least as precise as its best texts show, so those choose the floor; the worst still decide.
+    for dtype in DTYPES:
+        comparison = against(dtype)
+        ratios = comparison.ratios[np.isfinite(comparison.ratios)]
+        if not comparison.same_width or (len(ratios) and np.quantile(ratios, BEST_TEXTS) <= comparison.limits.defect):
+            break
+    return comparison
+
+
+def finding_of(subject: str, capture: Capture, comparison: Comparison) -> Finding:
+    finding = Finding(subject, comparison.verdict, _summary(capture, comparison), metrics=_metrics(comparison))
+    if recorded := capture.settings.get("recorded"):
+        finding.summary += f" (From a capture recorded on {recorded}.)"
+    if comparison.precision == "tf32" and finding.verdict == "rounding":
+        detail = "The error is above float32's floor and fits that of emulated TF32, which this engine may use."
+        remedy = (
+            "None is needed unless you rely on full float32; then turn TF32 off or choose another attention back end."
+        )
+        return replace(finding, causes=[Cause("precision", "suspected", detail, remedy)])
+    return finding
+
+
+def _metrics(comparison: Comparison) -> dict[str, Any]:
+    errors = np.where(comparison.broken, np.inf, np.nan_to_num(comparison.ratios, nan=-1))
+    return {
+        "noise_ratio": largest(comparison.ratios),
+        "min_cosine": 1 - largest(comparison.gaps),
+        "median_cosine": 1 - median(comparison.gaps),
+        "max_error": largest(comparison.errors),
+        "median_error": median(comparison.errors),
+        "floor": median(comparison.floor),
+        "floor_dtype": comparison.precision,
+        "smallest_visible_error": largest(comparison.allowed),
+        "worst_row": int(errors.argmax()),
+        "texts": len(errors),
+        "texts_above_floor": int(comparison.failing.sum()),
+        "broken_vectors": int(comparison.broken.sum()),
+    }
+
+
+def _summary(capture: Capture, comparison: Comparison) -> str:
+    total, verdict = len(comparison.truth), comparison.verdict
+    if not comparison.same_width:
+        return (
+            f"The vectors have {capture.vectors.shape[1]} dimensions and the model's have {comparison.truth.shape[1]}."
+        )
+    if comparison.broken.any():
+        rows = np.flatnonzero(comparison.broken).tolist()
+        return f"{len(rows)} of {count(total, 'vector')} came back as NaN, infinite or zero (rows {listing(rows)})."
+    if verdict == "identical":
+        return f"All {count(total, 'vector')} have the same bits as the float64 reference."
+    worst, lowest = size(largest(comparison.errors)), cosine(1 - largest(comparison.gaps))
+    failing = int(comparison.failing.sum())
+    if comparison.tolerance:
+        extent = f"{failing} of {count(total, 'text')} exceed" if failing else f"None of {count(total, 'text')} exceeds"
+        return f"{extent} your tolerance of {size(comparison.tolerance)}: worst error {worst}, lowest cosine {lowest}."
+    floor = {"tf32": "the emulated TF32 floor"}.get(comparison.precision, f"the {comparison.precision} floor")
+    unjudged = int(np.isnan(comparison.ratios).sum())
+    if verdict == "inconclusive" and unjudged:
+        return (
+            f"For {unjudged} of {count(total, 'text')} {floor} is zero, not finite or implausibly large, so their "
+            f"error (at worst {worst}, cosine {lowest}) cannot be judged; try another dtype."
+        )
+    measured = f"{times(largest(comparison.ratios))} {floor} (worst error {worst}, lowest cosine {lowest})"
+    if verdict == "rounding":
+        unknown = "" if stated_dtype(capture) else "No dtype was stated, and this is the finest that fits. "
+        visible = size(largest(comparison.allowed))
+        return f"{unknown}The error is at most {measured}; a fault below {visible} would not show."
+    if comparison.quantized:
+        return f"The engine is quantized and its error reaches {measured}; set `tolerance` to have that judged."
+    if verdict == "inconclusive":
+        return f"The error reaches {measured}: more than healthy engines show, too little to call a defect."
+    return f"{failing} of {count(total, 'text')} lie above the noise band, at up to {measured}."

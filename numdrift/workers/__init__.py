@@ -1,0 +1,1 @@
+"""Child processes. They alone import torch, and of numdrift only the protocol."""

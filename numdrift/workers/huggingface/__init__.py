@@ -1,0 +1,1 @@
+"""The reference, and the transformers and sentence-transformers engines."""

@@ -1,0 +1,72 @@
+"""The arithmetic that the reference runs in: real float64, the ordinary dtypes, and emulated TF32."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from numdrift.protocol.channel import Refusal
+
+TF32_DROPPED_BITS = 13
+TF32_MASK = -(1 << TF32_DROPPED_BITS)
+
+
+def torch_dtype(precision: str) -> torch.dtype:
+    return torch.float32 if precision == "tf32" else getattr(torch, precision)
+
+
+def arithmetic(precision: str) -> contextlib.AbstractContextManager:
+    return {"float64": RealFloat64, "tf32": EmulatedTF32}.get(precision, contextlib.nullcontext)()
+
+
+class RealFloat64(TorchFunctionMode):
+    """Model code casts norms, rotary tables and softmax to float32 whatever the model's dtype. Widen those too."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        def widen(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+
+
+class EmulatedTF32(TorchFunctionMode):
+    """Matrix products on 10-bit mantissas: rounded in linear layers as in cuBLAS, cut in attention as in Triton."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is functional.linear:
+            args = (*map(round_to_tf32, args[:2]), *args[2:])
+        elif func is torch.addmm:
+            args = (args[0], *map(round_to_tf32, args[1:3]))
+        elif func in (functional.scaled_dot_product_attention, torch.matmul):
+            args = (*map(_cut_to_tf32, args[:3]), *args[3:])
+        return func(*args, **(kwargs or {}))
+
+
+def round_to_tf32(values: torch.Tensor) -> torch.Tensor:
+    return ((values.view(torch.int32) + (1 << (TF32_DROPPED_BITS - 1))) & TF32_MASK).view(torch.float32)
+
+
+def _cut_to_tf32(values: torch.Tensor) -> torch.Tensor:
+    return (values.view(torch.int32) & TF32_MASK).view(torch.float32)
+
+
+def float32_is_exact(device: str) -> bool:
+    """Multiply by the identity: a float32 product returns every bit, a TF32 or bfloat16 one does not."""
+    values = 1 + torch.rand(256, 256, generator=torch.Generator().manual_seed(0)).to(device)
+    return torch.equal(functional.linear(values, torch.eye(256, device=device)), values)
+
+
+def require_full_float32(device: str) -> None:
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    if not float32_is_exact(device):
+        raise Refusal(
+            f"float32 products on {device} lose bits although TF32 was turned off, so no floor can be measured. "
+            "Unset whatever forces a lower precision, such as NVIDIA_TF32_OVERRIDE."
+        )

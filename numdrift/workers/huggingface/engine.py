@@ -1,0 +1,27 @@
+"""The worker behind engines `hf` and `st`. One process serves both, since importing torch is the slow part."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+from typing import Any
+
+import torch
+
+from numdrift.protocol.channel import Message
+from numdrift.protocol.recipe import ModelSource, Recipe
+
+MODULES = {"hf": "plain", "st": "sentence"}
+
+
+class Worker:
+    def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
+        self.engine: Any = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        module = importlib.import_module(f"numdrift.workers.huggingface.{MODULES[job['kind']]}")
+        self.engine = module.Engine(ModelSource(**source), Recipe.from_dict(recipe), options)
+        return Message({"device": self.engine.settings["device"], "reusable": True})
+
+    def embed(self, texts: list[str], keep_caches: bool) -> Message:
+        return self.engine.embed(texts).to_message()

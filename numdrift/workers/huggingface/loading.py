@@ -1,0 +1,112 @@
+"""Load a checkpoint's model, tokenizer and extra modules."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers.utils import cached_file
+
+from numdrift.protocol.channel import Refusal
+from numdrift.protocol.recipe import ModelSource
+
+# sentence-transformers runs only the encoder of these.
+ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
+
+
+def _hub_arguments(source: ModelSource) -> dict[str, Any]:
+    return {"revision": source.revision, "trust_remote_code": source.trust_remote_code, "subfolder": source.subfolder}
+
+
+def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(source.name, **_hub_arguments(source))
+        loader = getattr(transformers, ENCODER_CLASSES.get(config.model_type, "AutoModel"))
+        model, report = loader.from_pretrained(
+            source.name, dtype=dtype, output_loading_info=True, **_hub_arguments(source), **options
+        )
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise Refusal(
+                f"{source.name} brings its own code. If you trust it, set `-p trust_remote_code true`."
+            ) from error
+        if "does not recognize this architecture" in str(error) or "Unrecognized" in str(error):
+            raise Refusal(
+                f"transformers {transformers.__version__} does not support the architecture of {source.name}. "
+                "Choose a model that transformers can load."
+            ) from error
+        raise
+    if model.config.is_encoder_decoder and config.model_type not in ENCODER_CLASSES:
+        raise Refusal(f"{source.name} is an encoder-decoder model. Choose an encoder or a decoder embedder.")
+    model.randomly_initialized = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
+    model.has_trained_pooler = not any(key.startswith("pooler.") for key in report["missing_keys"])
+    model.config.use_cache = False
+    return model.eval().requires_grad_(False)
+
+
+def load_tokenizer(source: ModelSource) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(source.name, **_hub_arguments(source))
+
+
+def find_file(source: ModelSource, name: str) -> Path | None:
+    try:
+        found = cached_file(source.name, name, revision=source.revision)
+    except OSError:
+        return None
+    return Path(found) if found else None
+
+
+def stored_dtype(source: ModelSource) -> torch.dtype:
+    """A dtype that holds the checkpoint exactly. The one named in config.json can be narrower than the weights."""
+    folder = Path(source.subfolder)
+    index = find_file(source, str(folder / "model.safetensors.index.json"))
+    names = set(json.loads(index.read_text())["weight_map"].values()) if index else {"model.safetensors"}
+    found: set[str] = set()
+    for name in names:
+        path = find_file(source, str(folder / name))
+        if path is None:
+            return torch.float32
+        with safe_open(path, "pt") as file:
+            found |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    floats = tuple(name for name in found if "F" in name)
+    return {("F16",): torch.float16, ("BF16",): torch.bfloat16}.get(floats, torch.float32)
+
+
+def load_module(source: ModelSource, folder: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The configuration and weights of a sentence-transformers module."""
+    from safetensors.torch import load_file
+
+    config = find_file(source, f"{folder}/config.json")
+    weights = find_file(source, f"{folder}/model.safetensors") or find_file(source, f"{folder}/pytorch_model.bin")
+    if config is None or weights is None:
+        raise Refusal(f"{source.name} lists the module {folder}, but its files are missing. Download it again.")
+    tensors = load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, "cpu", weights_only=True)
+    return json.loads(config.read_text()), tensors
+
+
+def choose_device(wanted: str | None) -> str:
+    if wanted and wanted.startswith("cuda") and not torch.cuda.is_available():
+        raise Refusal("torch finds no CUDA device here. Leave `device` out, or set `device=cpu`.")
+    return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa and its kin count positions from just after the padding index."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
+def position_limit(model: Any) -> int:
+    """The longest text that the model has positions for."""
+    limit = getattr(model.config, "max_position_embeddings", -1)
+    return limit - first_position(model) if limit > 0 else 2**31
+
+
+def default_max_length(model: Any, tokenizer: Any) -> int:
+    return min(int(tokenizer.model_max_length), position_limit(model))

@@ -1,0 +1,84 @@
+"""Engine `hf`: transformers as a script would use it, in padded batches in the order given."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from numdrift.protocol.capture import Capture, schedule_of
+from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.arithmetic import float32_is_exact
+from numdrift.workers.huggingface.pooling import Finishing, pool
+from numdrift.workers.huggingface.tokenizing import Tokenizing
+from numdrift.workers.serving import describe_environment, dtype_name
+
+DEFAULT_BATCH_SIZE = 8
+
+
+class Engine:
+    def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
+        self.device = loading.choose_device(options.get("device"))
+        attention = options.get("attn_implementation")
+        self.model = loading.load_model(source, options.get("dtype", "auto"), attn_implementation=attention)
+        self.model.to(self.device)
+        tokenizer = loading.load_tokenizer(source)
+        self.tokenizing = Tokenizing(tokenizer, loading.default_max_length(self.model, tokenizer))
+        self.finishing = Finishing(source)
+        self.recipe = replace(
+            recipe,
+            pooling=(options["pooling"],) if "pooling" in options else recipe.pooling,
+            **{name: options[name] for name in ("normalize", "max_length") if name in options},
+        )
+        self.settings = {
+            "dtype": dtype_name(self.model.dtype),
+            "device": torch.device(self.device).type,
+            "pooling": "+".join(self.recipe.pooling),
+            "normalize": self.recipe.normalize,
+            "max_length": self.recipe.max_length or self.tokenizing.default_max_length,
+            "prompt": self.recipe.prompt,
+            "quantization": quantization_of(self.model),
+            "batch_size": options.get("batch_size", DEFAULT_BATCH_SIZE),
+            "padding_side": options.get("padding_side", tokenizer.padding_side),
+            "attn_implementation": self.model.config._attn_implementation,
+            "tf32": not float32_is_exact(self.device),
+            "packed": False,
+        }
+
+    @torch.no_grad()
+    def embed(self, texts: list[str]) -> Capture:
+        token_ids = [self.tokenizing.ids(self.recipe, text) for text in texts]
+        skipped = self.tokenizing.unpooled_prompt(self.recipe)
+        size, steps, vectors = self.settings["batch_size"], [], []
+        for start in range(0, len(texts), size):
+            batch = token_ids[start : start + size]
+            input_ids = self._padded([torch.tensor(ids) for ids in batch], self.tokenizing.pad_id)
+            mask = self._padded([torch.ones(len(ids), dtype=torch.long) for ids in batch], 0)
+            states = self.model(input_ids=input_ids, attention_mask=mask)[0]
+            pooled = [pool(text[real.bool()], self.recipe.pooling, skipped) for text, real in zip(states, mask)]
+            vectors.append(self.finishing(self.recipe, torch.stack(pooled)))
+            steps.append([(start + slot, len(ids)) for slot, ids in enumerate(batch)])
+        return Capture(
+            vectors=as_numpy(torch.cat(vectors)),
+            token_ids=[np.array(ids, np.int32) for ids in token_ids],
+            schedule=schedule_of(steps, padded=True),
+            settings=self.settings,
+            environment=describe_environment(self.device),
+        )
+
+    def _padded(self, rows: list[torch.Tensor], value: int) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence(rows, True, value, self.settings["padding_side"]).to(self.device)
+
+
+def as_numpy(vectors: torch.Tensor) -> np.ndarray:
+    return vectors.to("cpu", torch.promote_types(vectors.dtype, torch.float32)).numpy()
+
+
+def quantization_of(model: Any) -> str | None:
+    config = getattr(model.config, "quantization_config", None)
+    if config is None:
+        return None
+    return str(config.get("quant_method") if isinstance(config, dict) else config.quant_method)

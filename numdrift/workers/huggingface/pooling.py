@@ -1,0 +1,73 @@
+"""From one text's token states to its vector: the pooling and finishing parts of a recipe."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from numdrift.protocol.channel import Refusal
+from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.huggingface.loading import load_module
+
+
+def pool(states: torch.Tensor, modes: tuple[str, ...], skipped: int = 0) -> torch.Tensor:
+    """Pool (tokens, width) states, leaving out the first `skipped`."""
+    kept = states[skipped:]
+    if not len(kept):
+        return states.new_zeros(len(modes) * states.shape[1])
+    return torch.cat([_pool(kept, mode, skipped).to(states.dtype) for mode in modes])
+
+
+def _pool(states: torch.Tensor, mode: str, skipped: int) -> torch.Tensor:
+    # Sums are kept in float32 at least, as in sentence-transformers and in today's vLLM.
+    wide = states.to(torch.promote_types(states.dtype, torch.float32))
+    if mode == "weightedmean":
+        weights = torch.arange(skipped + 1, skipped + len(wide) + 1).to(wide)
+        return (wide * weights[:, None]).sum(0) / weights.sum()
+    if mode in ("cls", "lasttoken"):
+        return states[0 if mode == "cls" else -1]
+    if mode == "max":
+        return states.amax(0)
+    return wide.sum(0) / {"mean": len(wide), "mean_sqrt_len_tokens": len(wide) ** 0.5}[mode]
+
+
+class Finishing:
+    """The modules behind the pooler."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self.source = source
+        self.loaded: dict[str, tuple[dict[str, Any], dict[str, torch.Tensor]]] = {}
+
+    def __call__(self, recipe: Recipe, vectors: torch.Tensor) -> torch.Tensor:
+        for module in recipe.modules:
+            vectors = self._apply(module, vectors)
+        if recipe.normalize:
+            vectors = functional.normalize(vectors, dim=-1)
+        return vectors[..., : recipe.dimensions or None]
+
+    def _apply(self, module: str, vectors: torch.Tensor) -> torch.Tensor:
+        kind, _, folder = module.partition(":")
+        if kind == "Normalize":
+            return functional.normalize(vectors, dim=-1)
+        if folder not in self.loaded:
+            self.loaded[folder] = load_module(self.source, folder)
+        config, stored = self.loaded[folder]
+        weights = {name: tensor.to(vectors) for name, tensor in stored.items()}
+        if kind == "LayerNorm":
+            return functional.layer_norm(vectors, vectors.shape[-1:], weights["norm.weight"], weights["norm.bias"])
+        out = _activation(config)(functional.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))
+        if not config.get("use_residual"):
+            return out
+        return out + (
+            functional.linear(vectors, weights["residual.weight"]) if "residual.weight" in weights else vectors
+        )
+
+
+def _activation(config: dict[str, Any]) -> Any:
+    path = config.get("activation_function", "torch.nn.Tanh")
+    name = path.rpartition(".")[2]
+    if not path.startswith("torch.") or not hasattr(torch.nn, name):
+        raise Refusal(f"a Dense module uses the activation {path}; the reference runs only those of torch.nn.")
+    return getattr(torch.nn, name)()

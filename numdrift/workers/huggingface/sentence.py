@@ -1,0 +1,116 @@
+"""Engine `st`: `SentenceTransformer.encode`, with the batches it really formed."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+
+from numdrift.protocol.capture import Capture, schedule_of
+from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.huggingface.arithmetic import float32_is_exact
+from numdrift.workers.huggingface.loading import choose_device
+from numdrift.workers.huggingface.plain import as_numpy, quantization_of
+from numdrift.workers.serving import describe_environment, dtype_name
+
+DEFAULT_BATCH_SIZE = 32
+
+
+class Engine:
+    def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
+        self.device = choose_device(options.get("device"))
+        model_options = {name: options[name] for name in ("dtype", "attn_implementation") if name in options}
+        self.model = SentenceTransformer(
+            source.name,
+            device=self.device,
+            revision=source.revision,
+            trust_remote_code=source.trust_remote_code,
+            model_kwargs=model_options,
+        )
+        transformer, tokenizer = self.model[0].auto_model, self.model.tokenizer
+        self.model.max_seq_length = options.get("max_length", self.model.max_seq_length)
+        tokenizer.padding_side = options.get("padding_side", tokenizer.padding_side)
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        self.force_normalize = options.get("normalize", False)
+        modes = next((module.pooling_mode for module in self.model if hasattr(module, "pooling_mode")), ())
+        self.settings = {
+            "dtype": dtype_name(transformer.dtype),
+            "device": torch.device(self.device).type,
+            "pooling": modes if isinstance(modes, str) else "+".join(modes),
+            "normalize": self.force_normalize or type(self.model[-1]).__name__ == "Normalize",
+            "max_length": self.model.max_seq_length,
+            "prompt": recipe.prompt,
+            "quantization": quantization_of(transformer),
+            "batch_size": options.get("batch_size", DEFAULT_BATCH_SIZE),
+            "padding_side": tokenizer.padding_side,
+            "attn_implementation": transformer.config._attn_implementation,
+            "tf32": not float32_is_exact(self.device),
+            "packed": False,
+        }
+        self.batches: list[tuple[list[str], list[np.ndarray]]] = []
+        self._watch_batches()
+
+    def _watch_batches(self) -> None:
+        name = "preprocess" if hasattr(self.model, "preprocess") else "tokenize"
+        original = getattr(self.model, name)
+
+        def observed(texts: list[str], *args: Any, **kwargs: Any) -> Any:
+            features = original(texts, *args, **kwargs)
+            ids = features["input_ids"]
+            if "cu_seq_lens_q" in features:  # flash attention gets one packed row
+                rows = ids[0].split(features["cu_seq_lens_q"].diff().tolist())
+                self.settings["packed"] = True
+            else:
+                rows = [row[real.bool()] for row, real in zip(ids, features["attention_mask"])]
+            self.batches.append((list(texts), [row.cpu().numpy().astype(np.int32) for row in rows]))
+            return features
+
+        setattr(self.model, name, observed)
+
+    def embed(self, texts: list[str]) -> Capture:
+        self.batches.clear()
+        tagged = [_Row(text, row) for row, text in enumerate(texts)]
+        vectors = self.model.encode(
+            tagged,
+            prompt=self.settings["prompt"],
+            batch_size=self.settings["batch_size"],
+            normalize_embeddings=self.force_normalize,
+            convert_to_tensor=True,
+            show_progress_bar=False,
+        )
+        token_ids, steps = self._match_rows(texts)
+        return Capture(
+            vectors=as_numpy(vectors),
+            token_ids=token_ids,
+            schedule=schedule_of(steps, padded=not self.settings["packed"]),
+            settings=self.settings,
+            environment=describe_environment(self.device, "sentence-transformers"),
+        )
+
+    def _match_rows(self, texts: list[str]) -> tuple[list[np.ndarray], list[list[tuple[int, int]]]]:
+        """`encode` sorts by length. Releases that rebuild the strings lose the tag, and are matched by content."""
+        prompt, waiting = self.settings["prompt"], defaultdict[str, deque[int]](deque)
+        for row, text in enumerate(texts):
+            waiting[prompt + text].append(row)
+        token_ids: dict[int, np.ndarray] = {}
+        steps = []
+        for batch, rows_of_ids in self.batches:
+            rows = [text.row if isinstance(text, _Row) else waiting[text].popleft() for text in batch]
+            token_ids.update(zip(rows, rows_of_ids))
+            steps.append([(row, len(token_ids[row])) for row in rows])
+        return [token_ids[row] for row in range(len(texts))], steps
+
+
+class _Row(str):
+    """A text that remembers its row, which tells duplicates apart."""
+
+    row: int
+
+    def __new__(cls, text: str, row: int) -> _Row:
+        tagged = super().__new__(cls, text)
+        tagged.row = row
+        return tagged

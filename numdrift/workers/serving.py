@@ -1,0 +1,56 @@
+"""A worker's request loop. A worker module has a class `Worker`; each request names one of its methods."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from numdrift.protocol.channel import Message, Refusal, receive, send
+from numdrift.protocol.machine import processor, versions
+
+
+def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
+    for descriptor in (channel_fd, lifeline_fd):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_die_with_parent, args=(lifeline_fd,), daemon=True).start()
+    connection, worker = Connection(channel_fd), None
+    while True:
+        request = receive(connection)
+        try:
+            worker = worker or importlib.import_module(f"numdrift.workers.{module}").Worker()
+            reply = getattr(worker, request.body["op"])(**request.body["arguments"], **request.arrays)
+        except Exception as error:
+            traceback.print_exc()
+            explained = isinstance(error, Refusal)
+            reply = Message({"error": str(error) if explained else _last_words(error), "explained": explained})
+        send(connection, reply)
+
+
+def _die_with_parent(lifeline_fd: int) -> None:
+    """The pipe closes when the parent ends, even by SIGKILL; the engine's own children share our process group."""
+    os.read(lifeline_fd, 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _last_words(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 400 else text[:400] + '...'}"
+
+
+def describe_environment(device: str, *distributions: str) -> dict[str, Any]:
+    import torch
+
+    environment = {"versions": versions(*distributions, "torch", "transformers", "tokenizers"), **processor()}
+    environment["threads"] = torch.get_num_threads()
+    if device.startswith("cuda"):
+        environment.update(gpu=torch.cuda.get_device_name(torch.device(device)), cuda=torch.version.cuda)
+    return environment
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""The vLLM engine. Needs nothing that a vLLM environment lacks."""

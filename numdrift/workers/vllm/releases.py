@@ -1,0 +1,99 @@
+"""Everything that differs between vLLM releases. Features are detected, not inferred from version numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from vllm import LLM, EngineArgs
+from vllm.config import PoolerConfig
+
+Step = list[tuple[str, int]]  # (request id, tokens scheduled), in the order of the packed tensor
+
+
+def known_arguments() -> set[str]:
+    named = set(inspect.signature(LLM.__init__).parameters) - {"self", "kwargs"}
+    return named | {field.name for field in dataclasses.fields(EngineArgs)}
+
+
+def for_embedding(arguments: dict[str, Any]) -> dict[str, Any]:
+    mode = {"runner": "pooling"} if "runner" in known_arguments() else {"task": "embed"}
+    arguments = {**mode, **arguments}
+    for name in ("pooler_config", "override_pooler_config"):
+        if isinstance(arguments.get(name), dict):
+            arguments[name] = PoolerConfig(**arguments[name])
+    return arguments
+
+
+def truncation_arguments() -> dict[str, Any] | None:
+    """What makes `embed` cut over-long texts, or None where the release cannot."""
+    accepted = inspect.signature(LLM.embed).parameters
+    if "truncate_prompt_tokens" in accepted:
+        return {"truncate_prompt_tokens": -1}
+    if "tokenization_kwargs" in accepted:
+        return {"tokenization_kwargs": {"truncate_prompt_tokens": -1}}
+    return None
+
+
+def pooling_settings(pooler: Any) -> dict[str, Any]:
+    kind = _first_set(pooler, "seq_pooling_type", "pooling_type")
+    return {
+        "pooling": {"LAST": "lasttoken"}.get(kind, kind.lower()) if kind else None,
+        "normalize": _first_set(pooler, "normalize", "use_activation"),
+        "dimensions": getattr(pooler, "dimensions", None),
+    }
+
+
+def _first_set(config: Any, *names: str) -> Any:
+    return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
+
+
+def watch_steps(llm: LLM, record: Callable[[Step], None]) -> str | None:
+    """Call `record` with every step. Returns where the order was read, or None if the steps are out of reach."""
+    engine = llm.llm_engine
+    if isinstance(getattr(engine, "scheduler", None), list):  # V0 packs requests in the scheduler's order
+        for scheduler in engine.scheduler:
+            _after(scheduler, "schedule", lambda out, _: record([(g.request_id, g.token_chunk_size) for g in out[0]]))
+        return "scheduler"
+    core = _reach(engine, "engine_core.engine_core")
+    if core is None:
+        return None
+    runner = _reach(core, "model_executor.driver_worker.model_runner")
+
+    def laid_out(request_ids: list[str], call: dict[str, Any]) -> None:
+        scheduled = call["scheduler_output"].num_scheduled_tokens
+        record([(request, scheduled[request]) for request in request_ids if request in scheduled])
+
+    # V1 runners keep a persistent batch and V2 runners sort it, so their order can differ from the scheduler's.
+    if hasattr(runner, "input_batch") and hasattr(runner, "_prepare_inputs"):
+        _after(runner, "_prepare_inputs", lambda _, call: laid_out(runner.input_batch.req_ids, call))
+        return "model runner"
+    if hasattr(runner, "prepare_inputs"):
+        _after(runner, "prepare_inputs", lambda batch, call: laid_out(batch.req_ids, call))
+        return "model runner"
+    _after(core.scheduler, "schedule", lambda out, _: record(list(out.num_scheduled_tokens.items())))
+    return "scheduler"
+
+
+def public_request_id(internal: str) -> str:
+    return internal.partition("-")[0]
+
+
+def _reach(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner
+
+
+def _after(owner: Any, name: str, observe: Callable[[Any, dict[str, Any]], None]) -> None:
+    original = getattr(owner, name)
+    signature = inspect.signature(original)
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        observe(result, dict(signature.bind(*args, **kwargs).arguments))
+        return result
+
+    setattr(owner, name, observed)

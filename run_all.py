@@ -3,7 +3,7 @@
 
     python3 run_all.py [NOTEBOOK ...] [options]    run notebooks; --help lists the options
     python3 run_all.py --test [pytest options]     run the tests
-    python3 run_all.py --setup                     only set up, trying a failed vLLM install again
+    python3 run_all.py --setup                     only set up, retrying a failed vLLM install; prints the interpreter
 
 Only the standard library is used here, since nothing else may be installed yet.
 """
@@ -185,7 +185,7 @@ def main(arguments: list[str]) -> int:
         say("set-up interrupted; the next start recovers")
         return 130
     if setup_only:
-        say(f"ready; the interpreter is {python}")
+        print(python)
         return 0
     if testing:
         os.chdir(ROOT)

@@ -27,7 +27,8 @@ RUN_VARIABLE = "NUMDRIFT_RUN"
 
 class Lab:
     def __init__(self, parameters: Parameters, out: Path) -> None:
-        self.out, self.truncate = out, parameters.truncate
+        self.out = out
+        self.truncate = parameters.truncate or not parameters.texts  # the bundled texts must suit any model
         self.model = read_model(parameters.model, parameters.revision, parameters.trust_remote_code)
         named = parameters.prompt_name
         self.prompt = self.model.prompt_named(named) if named else parameters.prompt or None

@@ -98,7 +98,7 @@ def _platform() -> str:
     sources = sorted([*(PACKAGE / "workers" / "huggingface").glob("*.py"), *(PACKAGE / "protocol").glob("*.py")])
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     return digest(
-        [path.read_text() for path in sources],
+        [path.read_text("utf-8") for path in sources],
         versions("torch", "transformers", "tokenizers"),
         processor(),
         subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else "",

@@ -45,7 +45,7 @@ def _encoding(raw: bytes) -> str:
         if raw.startswith(mark):
             return encoding
     even, odd = raw[:4096:2].count(0), raw[1:4096:2].count(0)
-    if len(raw) % 2 == 0 and max(even, odd) > 4 * min(even, odd):
+    if len(raw) % 2 == 0 and max(even, odd) > max(4 * min(even, odd), len(raw[:4096]) // 32, 1):
         return "utf-16-le" if odd > even else "utf-16-be"
     lenient = raw.decode("utf-8", "replace")
     broken = lenient.count("\ufffd") - raw.count("\ufffd".encode())

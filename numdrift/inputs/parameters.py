@@ -71,8 +71,8 @@ class Parameters(BaseModel):
             parameters = cls(**values)
         except ValidationError as error:
             problem = error.errors()[0]
-            name = problem["loc"][0]
-            raise InputError(f"The parameter `{name}` cannot be {values[str(name)]!r}: {problem['msg']}.") from None
+            name = str(problem["loc"][0])
+            raise InputError(f"The parameter `{name}` cannot be {values[name]!r}: {problem['msg']}.") from None
         if parameters.prompt and parameters.prompt_name:
             raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
         return parameters

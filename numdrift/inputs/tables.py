@@ -90,7 +90,7 @@ def _from_json(values: list[Any], names: Names) -> Table:
         return Table(None, [(n, v if isinstance(v, list) else [v]) for n, v in enumerate(values, 1)])
     records = [{key_of(k): cell for k, cell in v.items()} if isinstance(v, dict) else {"text": v} for v in values]
     header = list(dict.fromkeys(key for record in records for key in record))
-    return Table(header, [(n, [record.get(key) for key in header]) for n, record in enumerate(records, 1) if record])
+    return Table(header, [(n, [record.get(key) for key in header]) for n, record in enumerate(records, 1)])
 
 
 def _from_parquet(path: Path) -> Table:
@@ -145,6 +145,8 @@ def _from_delimited(path: Path, names: Names) -> Table:
         raise InputError(f"{path} is not valid CSV: {problems[0]}. Quote that cell, or save plain lines as .txt.")
     delimiter = max(tables, key=lambda d: _plausibility(tables[d], d, names))
     table = tables[delimiter]
+    if table.header and len(table.header) > 1 and all(name.startswith(" ") for name in table.header[1:]):
+        table = _with_header(_parse(text, delimiter, spaced=True), names)  # the space belongs to the separator
     if problems and delimiter == NO_DELIMITER and not table.header and usual not in tables:
         raise InputError(f"{path} is not valid CSV: {problems[0]}. Quote that cell, or save plain lines as .txt.")
     for line, cells in table.rows:
@@ -155,9 +157,9 @@ def _from_delimited(path: Path, names: Names) -> Table:
     return table
 
 
-def _parse(text: str, delimiter: str) -> list[Row]:
+def _parse(text: str, delimiter: str, spaced: bool = False) -> list[Row]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     try:
         return [(reader.line_num, cells) for cells in reader]
     except csv.Error as error:

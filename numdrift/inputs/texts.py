@@ -41,7 +41,7 @@ def checked_texts(texts: list[str], source: str) -> list[str]:
             text.encode()
         except UnicodeEncodeError:
             raise InputError(
-                f"Text {row} of {source} holds half of a surrogate pair, which no tokenizer accepts. Repair or remove it."
+                f"Text {row} of {source} holds half of a surrogate pair, which cannot be tokenized. Remove it."
             ) from None
     return texts
 
@@ -71,14 +71,17 @@ def _choices(table: Table, columns: list[int]) -> str:
 
 def _texts_of(file: Path, table: Table, columns: list[int]) -> list[str]:
     in_cells = file.suffix.lower() in (".csv", ".tsv", ".tab", ".xlsx", ".xlsm")
-    texts = []
+    unit, texts = "line" if in_cells else "record", []
     for (line, _), cells in zip(table.rows, zip(*map(table.column, columns))):
         cell: Any = next((cell for cell in cells if cell is not None), None)
         if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
             texts += cell  # an embeddings request with several inputs
-        elif isinstance(cell, str) or in_cells or type(cell) in (int, float):
-            texts.append("" if cell is None else str(cell))
+        elif cell is None or (in_cells and cell == ""):  # a total or a row of units, more often than an empty text
+            raise InputError(
+                f"{file}, {unit} {line}, has no text. Fill it in or remove it; JSON can hold an empty one."
+            )
+        elif in_cells or type(cell) in (str, int, float):
+            texts.append(str(cell))
         else:
-            found = "no text" if cell is None else f"a {type(cell).__name__} where the text should be"
-            raise InputError(f"{file}, record {line}, has {found}. Give it a string, or remove it.")
+            raise InputError(f"{file}, {unit} {line}, has a {type(cell).__name__} for a text. Give it a string.")
     return texts

@@ -132,7 +132,7 @@ def _cosine_panel(axes: Axes, engines: list[Measured], looks: dict[str, dict], l
                 line = axes.axvline(start - 0.5, 0, 1 if packed else 0.07, color=look["color"], linewidth=1)
                 line.set_linestyle("--" if packed else "-")
             legend[f"{style.shortened(name, 24)}: new {'step' if packed else 'batch'}"] = Line2D(
-                [], [], color=look["color"], **({"linestyle": "--"} if packed else {"linestyle": "", "marker": "|"})
+                [], [], color=look["color"], linestyle="--" if packed else "", marker="" if packed else "|"
             )
 
 

@@ -14,7 +14,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from numdrift.protocol.capture import Capture
 from numdrift.records.files import write_atomically
@@ -54,7 +54,7 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
 def new_figure(title: str, footer: str, height: float) -> Figure:
     """A figure whose title states the finding. `height` is the room left for the axes, in inches."""
     title = textwrap.fill(title, 84)
-    footer = "\n".join(textwrap.fill(line, 135) for line in footer.splitlines())
+    footer = "\n".join(textwrap.fill(line, 135, break_on_hyphens=False) for line in footer.splitlines())
     above, below = 0.14 + 0.23 * len(title.splitlines()), 0.1 + 0.145 * len(footer.splitlines())
     total = height + above + below
     figure = Figure(figsize=(WIDTH, total), layout="constrained")
@@ -117,7 +117,7 @@ def power_label(value: float, _: Any = None) -> str:
 def log_ticks(axis: Axis, label: Callable[[float, Any], str] = power_label, most: int = 8) -> None:
     axis.set_major_locator(LogLocator(numticks=most))
     axis.set_major_formatter(FuncFormatter(label))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
 
 
 def log_range(values: Iterable[np.ndarray], fallback: tuple[float, float]) -> tuple[float, float]:

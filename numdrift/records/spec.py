@@ -106,7 +106,8 @@ def parse_dtype(name: str, allowed: tuple[str, ...] = DTYPES) -> str:
 
 def _split(text: str) -> list[str]:
     """Split at commas outside quotes and brackets. These open only where a value starts, so `it's` is plain text."""
-    items, start, quote, closers, escaped = [], 0, "", [], False
+    closers: list[str] = []
+    items, start, quote, escaped = [], 0, "", False
     for index, char in enumerate(text):
         opens = bool(closers) or re.fullmatch(r"[^=]*=\s*", text[start:index]) is not None
         if quote:

@@ -25,7 +25,7 @@ def times(ratio: float) -> str:
 def cosine(value: float) -> str:
     gap = 1 - value
     if 0 < gap < 1e-5:
-        return f"1 − {size(gap)}"
+        return f"1\N{NO-BREAK SPACE}−\N{NO-BREAK SPACE}{size(gap)}"
     return f"{value:.{min(6, max(2, 2 - math.floor(math.log10(gap))))}f}" if gap > 0 else "1"
 
 
@@ -40,7 +40,10 @@ def listing(items: Sequence[object], most: int = 5) -> str:
 
 def excerpt(text: str, length: int = 60) -> str:
     """The start of a text on one line, with what cannot be seen spelt out."""
-    visible = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text[: length + 1])
+    visible = "".join(
+        c if c.isprintable() or c == "\N{NO-BREAK SPACE}" else c.encode("unicode_escape").decode()
+        for c in text[: length + 1]
+    )
     return visible if len(visible) <= length else visible[: length - 1] + "…"
 
 

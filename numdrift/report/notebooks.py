@@ -13,6 +13,8 @@ from typing import Any
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import bundled
 
+BAR_IN_A_LOG = {"bar_format": "{l_bar}{bar:20}{r_bar}\n", "mininterval": 10}
+
 
 @dataclass(frozen=True)
 class Notebook:
@@ -52,7 +54,7 @@ class _AboveTheBar:
         from tqdm import tqdm
 
         for line in text.splitlines():
-            tqdm.write(f"  {line}", file=sys.stderr)
+            (tqdm.write if sys.stderr.isatty() else print)(f"  {line}", file=sys.stderr)
 
     def flush(self) -> None:
         sys.stderr.flush()
@@ -81,7 +83,7 @@ def execute(notebook: Notebook, parameters: dict[str, Any], out: Path) -> Outcom
             kernel_name="python3",
             kernel_manager_class=OwnInterpreter,
             extra_arguments=["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"],
-            progress_bar={"desc": notebook.name, "file": sys.stderr},
+            progress_bar={"desc": notebook.name, **({} if sys.stderr.isatty() else BAR_IN_A_LOG)},
             stdout_file=_AboveTheBar(),
             start_timeout=300,
         )

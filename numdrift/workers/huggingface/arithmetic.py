@@ -21,7 +21,8 @@ def torch_dtype(precision: str) -> torch.dtype:
 
 
 def arithmetic(precision: str) -> contextlib.AbstractContextManager:
-    return {"float64": RealFloat64, "tf32": EmulatedTF32}.get(precision, contextlib.nullcontext)()
+    modes: dict[str, Callable] = {"float64": RealFloat64, "tf32": EmulatedTF32}
+    return modes.get(precision, contextlib.nullcontext)()
 
 
 class RealFloat64(TorchFunctionMode):

@@ -73,8 +73,8 @@ def stored_dtype(source: ModelSource) -> torch.dtype:
             return torch.float32
         with safe_open(path, "pt") as file:
             found |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-    floats = tuple(name for name in found if "F" in name)
-    return {("F16",): torch.float16, ("BF16",): torch.bfloat16}.get(floats, torch.float32)
+    floats = "+".join(name for name in found if "F" in name)
+    return {"F16": torch.float16, "BF16": torch.bfloat16}.get(floats, torch.float32)
 
 
 def load_module(source: ModelSource, folder: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from scipy.stats import spearmanr
+
+from numdrift.measure.cost import neighbour_changes, spearman
+from numdrift.measure.errors import cosine_gap, relative_error, storage_error, unit
+from numdrift.measure.floor import floor_by_length
+from numdrift.measure.verdict import Comparison
+
+RANDOM = np.random.default_rng(0)
+TRUTH = unit(RANDOM.normal(size=(40, 256)))
+NOISE = unit(RANDOM.normal(size=TRUTH.shape))
+FLOOR = np.full(40, 1e-3)
+
+
+def verdict(vectors, floor=FLOOR, **options):
+    return Comparison(vectors, TRUTH, floor, "float16", **options).verdict
+
+
+@pytest.mark.parametrize(
+    ("ratio", "expected"), [(0, "identical"), (1.9, "rounding"), (2.5, "inconclusive"), (3.1, "defect")]
+)
+def test_the_ratio_decides(ratio, expected):
+    assert verdict(TRUTH + ratio * 1e-3 * NOISE) == expected
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf, 0, 1.01])
+def test_one_bad_text_is_a_defect_even_at_cosine_one(damage):
+    vectors = TRUTH.copy()
+    vectors[7] *= damage
+    assert verdict(vectors) == "defect"
+
+
+def test_another_width_is_a_defect():
+    assert verdict(TRUTH[:, :128]) == "defect"
+
+
+@pytest.mark.parametrize("error", [0, np.nan, np.inf, 0.9])
+def test_an_unusable_floor_is_inconclusive(error):
+    floor = floor_by_length(np.full(40, float(error)), np.full(40, 10), "float16")
+    assert verdict(TRUTH + 1e-3 * NOISE, floor) == "inconclusive"
+
+
+def test_chosen_quantization_needs_a_tolerance():
+    vectors = TRUTH + 0.05 * NOISE
+    assert verdict(vectors, quantized=True) == "inconclusive"
+    assert [verdict(vectors, quantized=True, tolerance=t) for t in (0.06, 0.04)] == ["rounding", "defect"]
+
+
+def test_the_floor_follows_length_and_never_undercuts_a_texts_own_error():
+    lengths, errors = np.repeat([8, 400], 20), np.repeat([1e-3, 1e-4], 20)
+    errors[25] = 5e-4
+    floor = floor_by_length(errors, lengths, "float16")
+    assert floor[[0, 25, 39]] == pytest.approx([1e-3, 5e-4, 1e-4])
+
+
+def test_cosine_gap_resolves_what_a_dot_product_cannot():
+    assert cosine_gap(np.array([[1, 1e-10]]), np.array([[1.0, 0]]))[0] == pytest.approx(5e-21, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("saved", "stored_as"),
+    [
+        (TRUTH.round(5), "text"),
+        (np.vectorize(lambda x: float(f"{x:.4g}"))(TRUTH), "text"),
+        (TRUTH.astype(np.float16), "float16"),
+    ],
+)
+def test_storage_error_predicts_the_loss_from_saving(saved, stored_as):
+    assert np.median(storage_error(saved, stored_as) / relative_error(saved, TRUTH)) == pytest.approx(1, abs=0.15)
+
+
+def test_full_digits_add_no_storage_error():
+    assert not storage_error(TRUTH.astype(np.float32).astype(float), "text").any()
+
+
+def test_neighbours_count_real_changes_but_not_ties():
+    truth = np.array([[1, 0], [1, 0], [1, 0], [0, 1], [0.1, 1]], float)
+    assert neighbour_changes(truth + 1e-9 * RANDOM.normal(size=truth.shape), truth, 0)["nearest_changed"] == 0
+    moved = truth.copy()
+    moved[3] = [1, -0.5]
+    assert neighbour_changes(moved, truth, 0)["nearest_changed"] == 2
+
+
+def test_spearman_agrees_with_scipy_on_ties():
+    first, second = RANDOM.integers(0, 5, (2, 60))
+    assert spearman(first, second) == pytest.approx(spearmanr(first, second).statistic)

@@ -1,0 +1,77 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from numdrift import InputError
+from numdrift.inputs.parameters import Parameters
+from numdrift.records.spec import parse_spec
+
+
+def test_values_are_typed_nested_and_may_hold_commas():
+    spec = parse_spec(
+        """vllm:dtype=bf16,max_num_seqs=1,enforce_eager=False,env.A=1,label="a, b",revision=0123,"""
+        """hf_overrides={"x": [1, 2], "y": "}"},pooler_config.pooling_type=CLS,prompt=it's: """
+    )
+    assert spec.subject == "a, b"
+    assert spec.options == {
+        "dtype": "bfloat16",
+        "max_num_seqs": 1,
+        "enforce_eager": False,
+        "env": {"A": "1"},
+        "label": "a, b",
+        "revision": "0123",
+        "hf_overrides": {"x": [1, 2], "y": "}"},
+        "pooler_config": {"pooling_type": "CLS"},
+        "prompt": "it's: ",
+    }
+
+
+def test_a_dict_is_the_same_spec():
+    assert parse_spec({"kind": "hf", "dtype": "float16", "env": {"A": 1}}) == parse_spec("hf:dtype=float16,env.A=1")
+
+
+@settings(derandomize=True, database=None)
+@given(st.text(min_size=1))
+def test_a_subject_parses_back_to_its_spec(prompt):
+    spec = parse_spec({"kind": "st", "prompt": prompt, "batch_size": 2})
+    assert parse_spec(spec.subject).options == spec.options
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("vlm", "Did you mean `vllm`"),
+        ("hf:batchsize=2", "Did you mean `batch_size`"),
+        ("hf:dtype=float17", "Choose from"),
+        ("hf:batch_size=0", "positive whole number"),
+        ("hf:tolerance=loose", "positive relative error"),
+        ("hf:float16", "not key=value"),
+        ("hf:dtype=float16,dtype=float32", "set twice"),
+        ("vllm:hf_overrides={", "closing }"),
+        ("file", "needs `path`"),
+        ("vllm:env.HF_TOKEN=hunter2", "Export it in your shell"),
+    ],
+)
+def test_bad_specs(spec, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        parse_spec(spec)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_what_papermill_passes_as_text_is_converted():
+    parameters = Parameters.checked(
+        {"truncate": "false", "seed": "3", "engines": '["hf", "st"]', "dtypes": "fp16,bf16"}
+    )
+    assert (parameters.truncate, parameters.seed) == (False, 3)
+    subjects = [spec.subject for spec in parameters.specs((), ())]
+    assert subjects == ["hf:dtype=float16", "hf:dtype=bfloat16", "st:dtype=float16", "st:dtype=bfloat16"]
+
+
+def test_named_engines_run_as_written_under_unique_subjects():
+    specs = Parameters.checked({"engines": ["hf", "hf"]}).specs(("vllm",), ("float32",))
+    assert [(spec.subject, spec.options) for spec in specs] == [("hf", {}), ("hf (2)", {})]
+
+
+def test_a_misspelt_injected_parameter_is_an_error():
+    with pytest.raises(InputError, match=r"Unknown parameter `modle`\. Did you mean `model`"):
+        Parameters.from_notebook({"In": ['# Parameters\nmodle = "m"\n'], "modle": "m"})

@@ -1,0 +1,89 @@
+"""The reference against sentence-transformers, which shares none of its pooling or tokenizing code."""
+
+import numpy as np
+import pytest
+from support import SHORT
+
+from numdrift import InputError
+from numdrift.engines import pool
+from numdrift.measure.errors import relative_error
+from numdrift.protocol.recipe import POOLING_MODES, ModelSource
+from numdrift.studies.parity import Parity, ParityParameters
+
+pytestmark = pytest.mark.engine
+
+
+def study(out, model, **values):
+    return Parity(ParityParameters.checked({"model": model, "texts": SHORT, "engines": "hf", "out": out, **values}))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        *[("bert", {"pooling": mode, "normalize": False}) for mode in POOLING_MODES],
+        ("bert", {"pooling": ("cls", "mean"), "dense": 24}),
+        ("bert", {"include_prompt": False, "default_prompt": "query"}),
+        ("llama", {"pooling": "lasttoken", "dense": 24, "default_prompt": "query"}),
+        ("llama", {"pooling": "weightedmean", "include_prompt": False, "default_prompt": "query"}),
+        ("llama", None),
+    ],
+    ids=str,
+)
+def test_hf_and_st_are_rounding_in_every_layout(models, out, family, layout):
+    model = models.bare(family) if layout is None else models.embedder(family, **layout)
+    parity = study(out, model, engines=["hf:dtype=float32", "st:dtype=float32"])
+    parity.measure()
+    assert [finding.verdict for finding in parity.result.findings] == ["rounding"] * 2, parity.verdicts()
+
+
+def test_the_truth_holds_no_float32_step(models):
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from numdrift.workers.huggingface.network import Network
+
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            seen.add(getattr(result, "dtype", None))
+            return result
+
+    network = Network(ModelSource(models.bare("llama")))
+    with network.running("float64", "cpu") as model, Watch():
+        model(input_ids=torch.arange(9)[None])
+        frequencies = model.rotary_emb.inv_freq.numpy()
+    assert torch.float64 in seen and torch.float32 not in seen
+    assert frequencies == pytest.approx(10000.0 ** -(np.arange(16) / 16), rel=1e-14)
+
+
+def test_widening_one_layer_at_a_time_gives_the_same_truth(models, out, monkeypatch, tmp_path):
+    whole = study(out, models.bare("llama")).lab.reference.truth(SHORT)
+    pool.close()
+    monkeypatch.setenv("NUMDRIFT_REFERENCE_GB", "0")
+    monkeypatch.setenv("NUMDRIFT_CACHE", str(tmp_path))
+    streamed = study(out, models.bare("llama")).lab.reference.truth(SHORT)
+    pool.close()
+    assert relative_error(streamed, whole).max() < 1e-14
+
+
+def test_the_emulated_tf32_floor_lies_between_float32_and_bfloat16(models, out):
+    reference = study(out, models.embedder("bert")).lab.reference
+    exact, tf32, coarse = (np.median(reference.floor(SHORT, name)) for name in ("float32", "tf32", "bfloat16"))
+    assert 100 * exact < tf32 < coarse / 2
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('{"model_type": "unheard-of"}', "does not support the architecture"),
+        ('{"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}', "trust_remote_code true"),
+    ],
+)
+def test_models_that_cannot_be_loaded(tmp_path, out, config, message):
+    (tmp_path / "config.json").write_text(config)
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(InputError, match=message):
+        study(out, str(tmp_path))
+    assert not (tmp_path / "ran").exists()

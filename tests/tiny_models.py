@@ -1,0 +1,48 @@
+"""Small random models in the layouts that users bring. Heads have a size that vLLM supports."""
+
+import functools
+
+from support import MINILM
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
+TOKENIZERS = {"bert": MINILM, "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+
+class TinyModels:
+    def __init__(self, folder):
+        self.folder = folder
+        self.bare = functools.cache(self._bare)
+        self.embedder = functools.cache(self._embedder)
+
+    def _bare(self, family):
+        import torch
+        import transformers
+
+        torch.manual_seed(0)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZERS[family])
+        config = transformers.AutoConfig.for_model(
+            family, vocab_size=len(tokenizer), max_position_embeddings=512, initializer_range=0.1, **SIZES
+        )
+        loader = transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM
+        tokenizer.chat_template = None
+        path = self.folder / family
+        loader.from_config(config).save_pretrained(path)
+        tokenizer.save_pretrained(path)
+        return str(path)
+
+    def _embedder(self, family, pooling="mean", dense=0, normalize=True, include_prompt=True, default_prompt=None):
+        import torch
+        from sentence_transformers import SentenceTransformer
+        from sentence_transformers.sentence_transformer import modules
+
+        base = self.bare(family)
+        torch.manual_seed(1)
+        pooler = modules.Pooling(SIZES["hidden_size"], pooling, include_prompt)
+        parts = [modules.Transformer(base), pooler]
+        parts += [modules.Dense(pooler.get_embedding_dimension(), dense)] if dense else []
+        parts += [modules.Normalize()] if normalize else []
+        prompts = {"query": "Find passages that answer: "}
+        path = self.folder / f"{family}-{len(list(self.folder.iterdir()))}"
+        model = SentenceTransformer(modules=parts, prompts=prompts, default_prompt_name=default_prompt, device="cpu")
+        model.save(str(path), create_model_card=False)
+        return str(path)

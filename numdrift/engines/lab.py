@@ -13,6 +13,7 @@ import numpy as np
 from numdrift.engines.local import LocalEngine, checkpoint_of
 from numdrift.engines.reference import Reference
 from numdrift.engines.saved import read_saved
+from numdrift.engines.server import ServerEngine
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Parameters
 from numdrift.protocol.capture import Capture
@@ -64,7 +65,9 @@ class Lab:
             "shorten or split them if their ends matter."
         ]
 
-    def engine(self, spec: EngineSpec) -> LocalEngine:
+    def engine(self, spec: EngineSpec) -> LocalEngine | ServerEngine:
+        if spec.kind == "openai":
+            return ServerEngine(spec, self.model.source.name, self.prompt)
         return LocalEngine(spec, self.model, self.prompt, self.truncate, self.out / "logs")
 
     def capture(self, spec: EngineSpec, texts: list[str]) -> Capture:

@@ -64,7 +64,7 @@ class Reference:
         return int(self.recipe.max_length or self.facts["max_length"])
 
     def _tokenized(self, texts: list[str]) -> dict[str, np.ndarray]:
-        return self.cached("tokenize", recipe=asdict(self.recipe), texts=texts).arrays
+        return self.cached("tokenize", **as_request([(self.recipe, text) for text in texts])).arrays
 
     def token_ids(self, texts: list[str]) -> list[np.ndarray]:
         return unpack_rows(self._tokenized(texts))
@@ -80,8 +80,12 @@ class Reference:
         return "cpu" if device == "cpu" else str(self.facts["device"])
 
     def vectors(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
-        arguments = {"recipe": asdict(self.recipe), "precision": precision, "device": self.device_for(device)}
-        return self.cached("embed", texts=texts, **arguments).arrays["vectors"]
+        request = as_request([(self.recipe, text) for text in texts])
+        reply = self.cached("embed", **request, precision=precision, device=self.device_for(device)).arrays
+        if not reply["widths"].all():
+            row = int(reply["widths"].argmin())
+            raise InputError(f"Text {row} has no tokens, or more than the model has positions for. Remove or cut it.")
+        return reply["values"].reshape(len(texts), -1)
 
     def truth(self, texts: list[str]) -> np.ndarray:
         return self.vectors(texts, "float64")
@@ -90,6 +94,13 @@ class Reference:
         vectors = self.vectors(texts, precision, device)
         errors = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)))
         return floor_by_length(errors, self.lengths(texts), precision)
+
+
+def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:
+    """Jobs of (recipe, text) as the worker takes them, each recipe spelt out once."""
+    numbers: dict[Recipe, int] = {}
+    numbered = [(numbers.setdefault(recipe, len(numbers)), text) for recipe, text in jobs]
+    return {"recipes": [vars(recipe) for recipe in numbers], "jobs": numbered}
 
 
 @functools.cache

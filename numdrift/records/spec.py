@@ -7,6 +7,7 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import yaml
 
@@ -23,19 +24,22 @@ DTYPE_ALIASES = {
 COMMON_KEYS = {"dtype", "label", "tolerance"}
 LOCAL_KEYS = COMMON_KEYS | {"model", "revision", "trust_remote_code", "prompt", "python", "env"}
 TORCH_KEYS = LOCAL_KEYS | {"batch_size", "device", "attn_implementation", "max_length", "padding_side", "normalize"}
+SERVER_KEYS = {"url", "served_model", "api_key_env", "prompt", "batch_size", "timeout", "retries", "encoding_format"}
 KEYS = {
     "vllm": LOCAL_KEYS,  # and any argument of LLM, which only the engine knows
     "hf": TORCH_KEYS | {"pooling"},
     "st": TORCH_KEYS,
     "file": COMMON_KEYS | {"path", "key"},
+    "openai": COMMON_KEYS | SERVER_KEYS,
 }
-REQUIRED_KEYS = {"file": "path"}
+REQUIRED_KEYS = {"file": "path", "openai": "url"}
 LOCAL_KINDS = ("vllm", "hf", "st")
 
 TEXT_KEYS = {"dtype", "label", "model", "revision", "prompt", "python", "path", "key", "device"}
+TEXT_KEYS |= {"url", "served_model", "api_key_env"}
 COUNT_KEYS = {"batch_size", "max_length", "max_num_seqs"}
 SWITCH_KEYS = {"trust_remote_code", "normalize", "enforce_eager"}
-CHOICES = {"pooling": POOLING_MODES, "padding_side": ("left", "right")}
+CHOICES = {"pooling": POOLING_MODES, "padding_side": ("left", "right"), "encoding_format": ("float", "base64")}
 SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
 CLOSERS = {"[": "]", "{": "}"}
 
@@ -174,7 +178,9 @@ def _checked(kind: str, key: str, value: Any) -> Any:
 
     for name in value if key == "env" and isinstance(value, dict) else [key] if key != "key" else []:
         if SECRET_NAME.search(str(name)):
-            raise InputError(f"Specs are written into reports, so `{name}` cannot be in one. Export it in your shell.")
+            raise InputError(
+                f"Specs are written into reports, so `{name}` cannot be in one. Export it in your shell, and for a server name the variable with `api_key_env`."
+            )
     if key not in KEYS[kind] and kind != "vllm":
         raise InputError(f"Engine `{kind}` has no key `{key}`. {suggestion(key, KEYS[kind])}")
     if key == "dtype":
@@ -184,11 +190,17 @@ def _checked(kind: str, key: str, value: Any) -> Any:
         if not isinstance(value, dict):
             raise refuse("written as env.NAME=value")
         return {str(name): str(item) for name, item in value.items()}
-    if key == "tolerance":
+    if key == "url":
+        _check_url(str(value))
+    if key == "api_key_env" and not re.fullmatch(r"[A-Za-z_]\w*", str(value)):
+        raise InputError("`api_key_env` takes the name of an environment variable, not the key itself.")
+    if key == "retries" and (type(value) is not int or not 0 <= value <= 10):
+        raise refuse("a whole number from 0 to 10")
+    if key in ("tolerance", "timeout"):
         number = value if isinstance(value, str) and re.fullmatch(r"[\d.]+e-?\d+", value) else None
         value = float(number) if number else value  # YAML reads 1e-3 as text
         if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise refuse("a positive relative error such as 0.02")
+            raise refuse("a positive relative error such as 0.02" if key == "tolerance" else "a number of seconds")
     if key in COUNT_KEYS and (type(value) is not int or value < 1):
         raise refuse("a positive whole number")
     if key in SWITCH_KEYS and not isinstance(value, bool):
@@ -196,6 +208,22 @@ def _checked(kind: str, key: str, value: Any) -> Any:
     if key in CHOICES and kind != "vllm" and value not in CHOICES[key]:
         raise refuse("one of " + ", ".join(CHOICES[key]))
     return str(value) if key in TEXT_KEYS else value
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        whole = False
+    if not whole:
+        raise InputError("`url` must be a whole address, such as http://127.0.0.1:8000/v1.")
+    if (
+        parts.username
+        or parts.password
+        or any(SECRET_NAME.search(k.replace("-", "_")) for k, _ in parse_qsl(parts.query))
+    ):
+        raise InputError("Specs are written into reports, so `url` cannot hold a secret. Use `api_key_env=NAME`.")
 
 
 def _format_options(options: dict[str, Any]) -> str:

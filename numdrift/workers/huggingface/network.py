@@ -12,12 +12,14 @@ import torch
 from cachetools import LRUCache
 
 from numdrift.protocol.channel import Refusal
-from numdrift.protocol.recipe import ModelSource
+from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.arithmetic import RealFloat64, arithmetic, torch_dtype
+from numdrift.workers.huggingface.weights import WeightEdits
 
 Tensors = dict[str, torch.Tensor]
-WIDENED_COPIES = 3
+WIDENED_COPIES = 4
+UNEDITED = Recipe()
 
 
 class Network:
@@ -41,6 +43,8 @@ class Network:
         lists = [(name, module) for name, module in self.model.named_modules() if type(module) is torch.nn.ModuleList]
         prefix, blocks = max(lists, key=lambda item: len(list(item[1].parameters())), default=("", []))
         self.blocks = {f"{prefix}.{index}.": block for index, block in enumerate(blocks)}
+        self.unloaded = ""
+        self.edits = WeightEdits(self.model, self.stored, tuple(self.blocks), source)
         self.copies: LRUCache = LRUCache(WIDENED_COPIES)
 
     def _buffers_in_float64(self) -> Tensors:
@@ -60,25 +64,26 @@ class Network:
         total = torch.cuda.mem_get_info(device)[1] if device.startswith("cuda") else psutil.virtual_memory().total
         return needed < total / 3
 
-    def _cast(self, name: str, precision: str, device: str) -> torch.Tensor:
+    def _cast(self, name: str, precision: str, device: str, scheme: str, checkpoint: tuple[str, ...]) -> torch.Tensor:
         kept_wide = getattr(self.model, "_keep_in_fp32_modules", None) or ()
         keep = precision == "float16" and any(part in kept_wide for part in name.split("."))
-        return self.stored[name].to(device, torch.float32 if keep else torch_dtype(precision))
+        return self.edits.tensor(name, scheme, checkpoint).to(device, torch.float32 if keep else torch_dtype(precision))
 
     def _assign(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
-            self.parameters[name].data = tensor
+            self.parameters[name].data = self.edits.initial(name, tensor) if name == self.unloaded else tensor
 
     @contextlib.contextmanager
-    def running(self, precision: str, device: str) -> Iterator[Any]:
-        """The model, computing in `precision` on `device`."""
+    def running(self, precision: str, device: str, recipe: Recipe = UNEDITED) -> Iterator[Any]:
+        """The model, computing in `precision` on `device` with the weights that `recipe` asks for."""
         streamed = {} if self.fits(device) else self.blocks
-        key = (precision, device)
+        key = (precision, device, recipe.weights, recipe.checkpoint)
         if key not in self.copies:
             if streamed:
                 self.copies.clear()
             resident = [name for name in self.stored if not name.startswith(tuple(streamed))]
             self.copies[key] = {name: self._cast(name, *key) for name in resident}
+        self.unloaded = recipe.unloaded
         self._assign(self.copies[key])
         for name, value in (self.wide_buffers if precision == "float64" else self.buffers).items():
             owner, _, attribute = name.rpartition(".")

@@ -26,7 +26,7 @@ class Engine:
         self.model = loading.load_model(source, options.get("dtype", "auto"), attn_implementation=attention)
         self.model.to(self.device)
         tokenizer = loading.load_tokenizer(source)
-        self.tokenizing = Tokenizing(tokenizer, loading.default_max_length(self.model, tokenizer))
+        self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.model, tokenizer))
         self.finishing = Finishing(source)
         self.recipe = replace(
             recipe,

@@ -30,7 +30,7 @@ def _pool(states: torch.Tensor, mode: str, skipped: int) -> torch.Tensor:
         return states[0 if mode == "cls" else -1]
     if mode == "max":
         return states.amax(0)
-    return wide.sum(0) / {"mean": len(wide), "mean_sqrt_len_tokens": len(wide) ** 0.5}[mode]
+    return wide.sum(0) / {"sum": 1, "mean": len(wide), "mean_sqrt_len_tokens": len(wide) ** 0.5}[mode]
 
 
 class Finishing:
@@ -43,6 +43,8 @@ class Finishing:
     def __call__(self, recipe: Recipe, vectors: torch.Tensor) -> torch.Tensor:
         for module in recipe.modules:
             vectors = self._apply(module, vectors)
+        if recipe.cut_before_normalizing:
+            vectors = vectors[..., : recipe.dimensions or None]
         if recipe.normalize:
             vectors = functional.normalize(vectors, dim=-1)
         return vectors[..., : recipe.dimensions or None]

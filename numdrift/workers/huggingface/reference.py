@@ -1,8 +1,9 @@
-"""The reference: a recipe run on each text without padding, so that no text affects another."""
+"""The worker behind the reference: the truth, the floors, and replays of edited recipes."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import contextlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,58 +12,131 @@ import torch
 from numdrift.protocol.channel import Message, Refusal, pack_rows
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
-from numdrift.workers.huggingface.arithmetic import require_full_float32
-from numdrift.workers.huggingface.network import Network
-from numdrift.workers.huggingface.pooling import Finishing, pool
-from numdrift.workers.huggingface.tokenizing import Tokenizing
-from numdrift.workers.serving import describe_environment
+from numdrift.workers.huggingface.arithmetic import require_full_float32, torch_dtype
+from numdrift.workers.huggingface.prefix_search import PrefixSearch
+from numdrift.workers.huggingface.replay import Job, Replay
+from numdrift.workers.huggingface.running_sum import means_by_start
+from numdrift.workers.huggingface.wiring import ACTIVATIONS, activation_modules, network_part, wired
+from numdrift.workers.serving import describe_environment, dtype_name
 
-TOKENS_PER_PASS = 2048
+STARTS_AT_ONCE = 128
+
+
+def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> list[Job]:
+    parsed = [Recipe.from_dict(recipe) for recipe in recipes]
+    return [(parsed[index], text) for index, text in jobs]
 
 
 class Worker:
     def load(self, source: dict[str, Any]) -> Message:
-        model = ModelSource(**source)
-        self.network = Network(model)
-        tokenizer = loading.load_tokenizer(model)
-        self.tokenizing = Tokenizing(tokenizer, loading.default_max_length(self.network.model, tokenizer))
-        self.finishing = Finishing(model)
+        self.replay = Replay(ModelSource(**source))
+        self.network, self.tokenizing = self.replay.network, self.replay.tokenizing
         self.device = loading.choose_device(None)
         for device in {"cpu", self.device}:
             require_full_float32(device)
         return Message({"device": self.device, "reusable": True})
 
     def describe(self) -> Message:
+        model, stored = self.network.model, self.network.stored
+        probe = torch.linspace(-3, 3, 13)
+        own = [module(probe) for module in activation_modules(model)[:1]]
+        jobs = [(Recipe(token_ids=ids), "") for ids in ((5, 6, 7), (5, 6, 8))]
+        first, second = (states[0] for _, _, states in self.replay.states(jobs, "float32", self.device))
         return Message(
             {
                 "device": self.device,
                 "max_length": self.tokenizing.default_max_length,
+                "position_limit": loading.position_limit(model),
+                "first_position": loading.first_position(model),
+                "causal": torch.allclose(first, second, rtol=1e-5, atol=1e-6),
+                "activations": [
+                    name for name, f in ACTIVATIONS.items() if own and (f(probe) - own[0]).abs().max() > 1e-6
+                ],
+                "layers": len(self.network.blocks),
+                "has_pooler": model.has_trained_pooler and "pooler.dense.bias" in stored,
+                "tensors": {name: tensor.ndim for name, tensor in stored.items() if not name.startswith("pooler.")},
+                "parameters": sum(
+                    t.numel() for name, t in stored.items() if name.startswith(tuple(self.network.blocks))
+                ),
+                "stored_dtype": dtype_name(next(iter(stored.values())).dtype),
+                "special_tokens": self.tokenizing.special_tokens(),
                 "environment": describe_environment(self.device),
             }
         )
 
-    def tokenize(self, recipe: dict[str, Any], texts: list[str]) -> Message:
-        parsed = Recipe.from_dict(recipe)
-        lengths = np.array([self.tokenizing.full_length(parsed, text) for text in texts])
-        return Message({}, {"full_lengths": lengths, **pack_rows([self.tokenizing.ids(parsed, t) for t in texts])})
+    def tokenize(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> Message:
+        parsed = _parsed(recipes, jobs)
+        lengths = np.array([self.tokenizing.full_length(*job) for job in parsed])
+        return Message({}, {"full_lengths": lengths, **pack_rows([self.tokenizing.ids(*job) for job in parsed])})
 
-    def embed(self, recipe: dict[str, Any], texts: list[str], precision: str, device: str) -> Message:
-        parsed = Recipe.from_dict(recipe)
-        skipped = self.tokenizing.unpooled_prompt(parsed)
-        by_length = defaultdict(list)
-        for row, text in enumerate(texts):
-            ids = self.tokenizing.ids(parsed, text)
-            if not ids:
-                raise Refusal(f"text {row} has no tokens for this model. Remove it from the file.")
-            by_length[len(ids)].append((row, ids))
-        vectors: dict[int, np.ndarray] = {}
-        with self.network.running(precision, device) as model:
-            for length, members in by_length.items():
-                size = max(1, TOKENS_PER_PASS // length)
-                for start in range(0, len(members), size):
-                    rows, batch = zip(*members[start : start + size])
-                    input_ids = torch.tensor(batch, device=device)
-                    states = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids))[0]
-                    pooled = torch.stack([pool(text, parsed.pooling, skipped) for text in states])
-                    vectors.update(zip(rows, self.finishing(parsed, pooled).double().cpu().numpy()))
-        return Message({}, {"vectors": np.stack([vectors[row] for row in range(len(texts))])})
+    def decode(self, rows: list[list[int]]) -> Message:
+        tokenizer = self.tokenizing.tokenizer
+        known = [[token for token in row if 0 <= token < len(tokenizer)] for row in rows]
+        tokens = [tokenizer.convert_ids_to_tokens(row) for row in known]
+        return Message({"texts": [tokenizer.decode(row) for row in known], "tokens": tokens})
+
+    def embed(self, recipes: list[dict], jobs: list[tuple[int, str]], precision: str, device: str) -> Message:
+        """The vectors end to end, since edits change their width. A job that cannot run has width 0."""
+        vectors = self.replay.vectors(_parsed(recipes, jobs), precision, device)
+        rows = [np.empty(0) if vector is None else vector.double().numpy() for vector in vectors]
+        return Message({}, {"values": np.concatenate(rows), "widths": np.array([len(row) for row in rows])})
+
+    def peaks(self, recipes: list[dict], jobs: list[tuple[int, str]]) -> Message:
+        """Each text's largest activation in float32, and the module that first reaches it."""
+        found = []
+        for recipe, text in _parsed(recipes, jobs):
+            seen: list[tuple[float, str]] = []
+            with (
+                wired(self.network, network_part(recipe), "float32", self.device) as forward,
+                contextlib.ExitStack() as hooks,
+            ):
+                for name, module in self.network.model.named_modules():
+                    hooks.enter_context(module.register_forward_hook(_peak_recorder(name, seen)))
+                forward([self.replay.feed(recipe, text)])
+            found.append(max(seen, key=lambda item: item[0]))
+        return Message({"peaks": found})
+
+    def differing_tensors(self, checkpoint: list[str]) -> Message:
+        try:
+            return Message({"names": self.network.edits.differing(tuple(checkpoint))})
+        except (Refusal, OSError, ValueError, ImportError):
+            return Message({"names": None})
+
+    def running_sum(
+        self, recipes: list[dict], jobs: list[tuple[int, str]], dtype: str, stepwise: bool, starts: list[int] | None
+    ) -> Message:
+        """With `starts`, the vectors. Without, (start, text) errors of direction on the even coordinates."""
+        parsed = _parsed(recipes, jobs)
+        found = {n: states[slice(*feed.real)] for n, feed, states in self.replay.states(parsed, "float32", self.device)}
+        recipe = parsed[0][0]
+        states = [found[number][self.tokenizing.unpooled_prompt(recipe) :] for number in range(len(parsed))]
+
+        def finished(means: torch.Tensor) -> torch.Tensor:
+            return torch.nn.functional.normalize(self.replay.finishing(recipe, means.double()), dim=-1)
+
+        def summed(texts: list[torch.Tensor], begins: list[int]) -> torch.Tensor:
+            return finished(means_by_start(texts, begins, torch_dtype(dtype), stepwise))
+
+        exact = finished(torch.stack([text.double().mean(0) for text in states]))
+        if starts is not None:
+            steps = [summed(states[start:end], [0])[0] for start, end in zip(starts, [*starts[1:], len(states)])]
+            return Message({}, {"errors": (torch.cat(steps) - exact).numpy()})
+        groups = np.array_split(np.arange(len(states)), -(-len(states) // STARTS_AT_ONCE))
+        sizes = [(summed(states, group.tolist()) - exact)[..., ::2].norm(dim=-1) for group in groups]
+        return Message({}, {"sizes": torch.cat(sizes).numpy()})
+
+    def find_prefix(self, recipe: dict[str, Any], texts: list[str], seeds: list[str], targets: np.ndarray) -> Message:
+        bare, tokenizer = replace(Recipe.from_dict(recipe), prompt=""), self.tokenizing.tokenizer
+        starts = [tuple(tokenizer(seed, add_special_tokens=False)["input_ids"]) for seed in seeds]
+        with self.network.running("float32", self.device) as model:
+            prefix = PrefixSearch(self.replay, model, bare, texts, torch.tensor(targets)).run(starts)
+        return Message({"prefix": tokenizer.decode(prefix)})
+
+
+def _peak_recorder(name: str, seen: list[tuple[float, str]]) -> Any:
+    def record(module: Any, inputs: Any, output: Any) -> None:
+        for value in (*inputs[:1], output[0] if isinstance(output, tuple) else output):
+            if isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim == 3:
+                seen.append((float(value.abs().max()), name))
+
+    return record

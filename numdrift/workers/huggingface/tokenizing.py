@@ -2,27 +2,70 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
-from numdrift.protocol.recipe import Recipe
+import tokenizers
+
+from numdrift.protocol.recipe import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE, ModelSource, Recipe
+from numdrift.workers.huggingface.loading import find_file
 
 
 class Tokenizing:
-    def __init__(self, tokenizer: Any, default_max_length: int) -> None:
-        self.tokenizer = tokenizer
-        self.default_max_length = default_max_length
+    def __init__(self, source: ModelSource, tokenizer: Any, default_max_length: int) -> None:
+        self.source, self.tokenizer, self.default_max_length = source, tokenizer, default_max_length
         self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
+        whole, body = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
+        start = next(index for index in range(len(whole)) if whole[index : index + len(body)] == body)
+        self.lead, self.trail = tuple(whole[:start]), tuple(whole[start + len(body) :])
+        self.variants: dict[tuple[str, ...], Any] = {}
 
-    def _prepared(self, recipe: Recipe, text: str) -> str:
-        text = recipe.prompt + text
-        return text.lower() if recipe.lower_case else text
+    def _body(self, recipe: Recipe, text: str) -> tuple[int, ...]:
+        text = text[: recipe.max_characters or None]
+        for name in recipe.text_edits:
+            text = TEXT_EDITS[name](text) if name in TEXT_EDITS else text
+        text = (recipe.prompt + text).lower() if recipe.lower_case else recipe.prompt + text
+        variant = self._variant(tuple(name for name in recipe.text_edits if name in TOKENIZER_EDITS))
+        if variant is not None:
+            return tuple(variant.encode(text, add_special_tokens=False).ids)
+        return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _variant(self, edits: tuple[str, ...]) -> Any:
+        if not edits or not hasattr(self.tokenizer, "backend_tokenizer"):
+            return None
+        if edits not in self.variants:
+            file = find_file(self.source, "tokenizer.json") if TOKENIZER_FILE in edits else None
+            backend = self.tokenizer.backend_tokenizer
+            variant = tokenizers.Tokenizer.from_file(str(file)) if file else copy.deepcopy(backend)
+            variant.no_truncation()
+            variant.no_padding()
+            for settings in (TOKENIZER_EDITS[name] for name in edits):
+                if settings is None:
+                    variant.normalizer = tokenizers.normalizers.Sequence([])
+                elif isinstance(variant.normalizer, tokenizers.normalizers.BertNormalizer):
+                    for name, value in settings.items():
+                        setattr(variant.normalizer, name, value)
+            self.variants[edits] = variant
+        return self.variants[edits]
 
     def full_length(self, recipe: Recipe, text: str) -> int:
-        return len(self.tokenizer(self._prepared(recipe, text), verbose=False)["input_ids"])
+        return len(self.lead) + len(self._body(recipe, text)) + len(self.trail)
 
     def ids(self, recipe: Recipe, text: str) -> tuple[int, ...]:
-        limit = recipe.max_length or self.default_max_length
-        return tuple(self.tokenizer(self._prepared(recipe, text), truncation=True, max_length=limit)["input_ids"])
+        if recipe.token_ids is not None:
+            return recipe.token_ids
+        limit, body = recipe.max_length or self.default_max_length, self._body(recipe, text)
+        lead = self.lead if recipe.lead is None else recipe.lead
+        trail = self.trail if recipe.trail is None else recipe.trail
+
+        def cut(ids: tuple[int, ...], room: int) -> tuple[int, ...]:
+            from_left = (recipe.truncation_side or self.tokenizer.truncation_side) == "left"
+            return ids[max(0, len(ids) - room) :] if from_left else ids[: max(0, room)]
+
+        if recipe.cut_specials:
+            return cut(lead + body + trail, limit)
+        reserved = self.lead + self.trail if recipe.specials_after_cut else lead + trail
+        return lead + cut(body, limit - len(reserved)) + trail
 
     def unpooled_prompt(self, recipe: Recipe) -> int:
         """How many leading tokens the pooler leaves out: the prompt's, with the special ones in front of it."""
@@ -30,3 +73,9 @@ class Tokenizing:
             return 0
         ids = self.ids(recipe, "")
         return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
+
+    def special_tokens(self) -> dict[str, Any]:
+        roles = {
+            role: getattr(self.tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos", "sep", "pad")
+        }
+        return {"lead": self.lead, "trail": self.trail, "roles": roles, "all": self.tokenizer.all_special_ids}

@@ -1,0 +1,162 @@
+"""One engine's vectors under investigation, and the replays made for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numdrift.causes.edits import Hypothesis, edited
+from numdrift.engines.reference import Reference, as_request
+from numdrift.measure.errors import is_broken, relative_error, storage_error, unit
+from numdrift.measure.floor import floor_by_length
+from numdrift.measure.verdict import Limits, limits_of
+from numdrift.protocol.capture import Capture
+from numdrift.protocol.channel import unpack_rows
+from numdrift.protocol.recipe import Recipe
+from numdrift.records.spec import DTYPES
+
+FLOOR_SAMPLE, FLOOR_SAMPLE_TOKENS, WORST_IN_SAMPLE = 20, 900, 3
+# No dtype's floor lies above these, so a larger error spares computing it.
+LARGEST_ROUNDING = {"float16": 0.03, "bfloat16": 0.2}
+BEST_TEXTS = 0.25
+
+
+@dataclass
+class Fit:
+    """How well a hypothesis reproduces every text, in direction; lengths are settled last."""
+
+    hypothesis: Hypothesis
+    vectors: np.ndarray
+    errors: np.ndarray  # NaN for rows that are not judged
+    floor: np.ndarray
+    precision: str  # whose floor that is: the stated dtype's, or a coarser one that the errors fit
+
+    @property
+    def ratios(self) -> np.ndarray:
+        return self.errors / self.floor
+
+    @property
+    def limits(self) -> Limits:
+        return limits_of(self.precision)
+
+    @property
+    def failing(self) -> np.ndarray:
+        return np.flatnonzero(self.ratios > self.limits.rounding)
+
+
+@dataclass
+class Case:
+    reference: Reference
+    capture: Capture
+    stated: str | None  # the precision that the engine should have; None if unknown
+    checkpoint: tuple[str, ...] = ()  # the engine's, where it is not the reference's
+    prompts: Sequence[str] = ()  # further prefixes to try
+    used: list[int] = field(default_factory=list)  # rows that chose an edit, and so cannot confirm it
+
+    def __post_init__(self) -> None:
+        self.texts, self.vectors = self.capture.texts, self.capture.vectors.astype(np.float64)
+        self.facts: dict[str, Any] = self.reference.facts
+        self.device = self.reference.device_for(self.capture.settings.get("device"))
+        self.lengths = self.reference.lengths(self.texts)
+        self.rows = list(range(len(self.texts)))
+        self._replays: dict[tuple[Recipe, str, str], np.ndarray] = {}
+
+    @property
+    def precision(self) -> str:
+        return self.stated or "float32"
+
+    @property
+    def judged(self) -> np.ndarray:
+        return ~is_broken(self.vectors)
+
+    @property
+    def held_out(self) -> np.ndarray:
+        seen = {self.texts[row] for row in self.used}
+        return self.judged & np.array([text not in seen for text in self.texts])
+
+    @cached_property
+    def saving(self) -> np.ndarray:
+        return storage_error(self.vectors, self.capture.settings.get("stored_as", ""))
+
+    def recipe(self, hypothesis: Hypothesis, row: int | None = None) -> Recipe:
+        return edited(self.reference.recipe, hypothesis, row)
+
+    def jobs(self, hypothesis: Hypothesis, rows: Sequence[int]) -> list[tuple[Recipe, str]]:
+        if any(item.by_row or item.only is not None for item in hypothesis):
+            return [(self.recipe(hypothesis, row), self.texts[row]) for row in rows]
+        shared = self.recipe(hypothesis)
+        return [(shared, self.texts[row]) for row in rows]
+
+    def token_ids(self, hypothesis: Hypothesis, rows: Sequence[int]) -> list[np.ndarray]:
+        return unpack_rows(self.reference.call("tokenize", **as_request(self.jobs(hypothesis, rows))).arrays)
+
+    def replay_all(
+        self, hypotheses: Sequence[Hypothesis], rows: Sequence[int], precision: str = "float32"
+    ) -> list[np.ndarray | None]:
+        """Each hypothesis's vectors for `rows`; None where the model cannot run it."""
+        keys = [[(*job, precision) for job in self.jobs(hypothesis, rows)] for hypothesis in hypotheses]
+        if missing := list(dict.fromkeys(key for group in keys for key in group if key not in self._replays)):
+            request = as_request([key[:2] for key in missing])
+            reply = self.reference.call("embed", **request, precision=precision, device=self.device).arrays
+            self._replays.update(zip(missing, np.split(reply["values"], np.cumsum(reply["widths"])[:-1])))
+        replays = [[self._replays[key] for key in group] for group in keys]
+        return [_stacked(vectors) for vectors in replays]
+
+    def replay(self, hypothesis: Hypothesis, rows: Sequence[int], precision: str = "float32") -> np.ndarray | None:
+        if not hypothesis and (len(rows) == len(self.texts) or precision == "float32"):  # known from the verdict
+            return self.reference.vectors(self.texts, precision, self.device)[list(rows)]
+        return self.replay_all([hypothesis], rows, precision)[0]
+
+    def directions(self, vectors: np.ndarray) -> np.ndarray:
+        """Unit vectors over the engine's coordinates, so that a cut or a missing normalization hides nothing else."""
+        return unit(vectors[:, : self.vectors.shape[1]])
+
+    def misfit(self, vectors: np.ndarray | None, rows: Sequence[int]) -> np.ndarray:
+        if vectors is None or vectors.shape[1] < self.vectors.shape[1]:
+            return np.where(self.judged[list(rows)], np.inf, np.nan)
+        errors = relative_error(unit(self.vectors[list(rows)]), self.directions(vectors))
+        return np.where(self.judged[list(rows)], np.nan_to_num(errors, nan=np.inf), np.nan)
+
+    def assess(self, hypothesis: Hypothesis) -> Fit:
+        vectors = self.replay(hypothesis, self.rows)
+        assert vectors is not None, "only hypotheses that ran on the screening texts are assessed"
+        errors = self.misfit(vectors, self.rows)
+        finite = np.isfinite(errors)
+        coarser = DTYPES[DTYPES.index(self.precision) + 1 :] if self.precision in DTYPES else DTYPES[2:]
+        fit = Fit(hypothesis, vectors, errors, self.floor(hypothesis, self.precision, errors), self.precision)
+        best = float(np.quantile(errors[finite], BEST_TEXTS)) if finite.any() else np.inf
+        for precision in (self.precision, *(name for name in coarser if best < LARGEST_ROUNDING[name])):
+            floor = self.floor(hypothesis, precision, errors)
+            ratios = (errors / floor)[np.isfinite(errors / floor)]
+            if len(ratios) and np.quantile(ratios, BEST_TEXTS) <= limits_of(precision).rounding:
+                return Fit(hypothesis, vectors, errors, floor, precision)
+        return fit
+
+    def sample(self, errors: np.ndarray) -> list[int]:
+        """Rows spread over the lengths within a budget of tokens, and those that fit worst."""
+        order = [row for row in np.argsort(self.lengths, kind="stable").tolist() if self.judged[row]]
+        spread = np.array(order)[np.unique(np.linspace(0, len(order) - 1, FLOOR_SAMPLE).astype(int))]
+        affordable = spread[: max(4, int((np.cumsum(self.lengths[spread]) <= FLOOR_SAMPLE_TOKENS).sum()))]
+        worst = np.argsort(-np.nan_to_num(errors, nan=-1))[:WORST_IN_SAMPLE]
+        return sorted({*affordable.tolist(), *(row for row in worst.tolist() if self.judged[row])})
+
+    def floor(self, hypothesis: Hypothesis, precision: str, errors: np.ndarray) -> np.ndarray:
+        """The edited recipe's own floor: first-token pooling, say, rounds more than the mean does."""
+        rows = self.rows if not hypothesis and precision == self.precision else self.sample(errors)
+        rounded = self.replay(hypothesis, rows, precision)
+        exact = self.replay(hypothesis, rows, "float64" if precision == "float32" else "float32")
+        measured = np.full(len(self.texts), -1.0)
+        if rounded is not None and exact is not None:
+            measured[rows] = np.nan_to_num(relative_error(self.directions(rounded), self.directions(exact)), nan=-1)
+        floor = floor_by_length(measured, self.lengths, precision)
+        # Replays run in float32, so against a float32 engine both sides carry that rounding.
+        return np.hypot(floor * (np.sqrt(2) if precision == "float32" else 1), self.saving)
+
+
+def _stacked(vectors: list[np.ndarray]) -> np.ndarray | None:
+    width = max(map(len, vectors))
+    return np.stack([v if len(v) == width else np.full(width, np.nan) for v in vectors]) if width else None

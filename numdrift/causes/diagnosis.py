@@ -1,0 +1,161 @@
+"""From an engine's vectors to its causes, each confirmed or suspected, with the evidence in words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from numdrift.causes import pooler, rows
+from numdrift.causes.case import Case, Fit
+from numdrift.causes.catalogue import CATALOGUE, cause
+from numdrift.causes.edits import Edit, Hypothesis, with_edit
+from numdrift.causes.proof import effect_of, rivals_of
+from numdrift.causes.search import Explanation, Search, is_solved
+from numdrift.measure.errors import norms
+from numdrift.measure.verdict import largest, median
+from numdrift.records.results import Cause
+from numdrift.records.wording import count, times
+
+FINISHING_ROWS = 3
+
+
+@dataclass
+class Trial:
+    """A hypothesis and the error it leaves, as a multiple of the floor."""
+
+    cause: str
+    action: str
+    ratio: float
+
+
+@dataclass
+class Diagnosis:
+    causes: list[Cause] = field(default_factory=list)
+    solved: bool = False  # nothing is left above the floor
+    residual: Fit | None = None
+    left: float = np.nan  # the worst noise ratio after all causes
+    unedited: float = np.nan  # the typical ratio on the screening texts, as for the trials
+    trials: list[Trial] = field(default_factory=list)
+    lower_precision: bool | None = None  # whether a lower dtype's signature was found; None if it was not in question
+
+    def add(self, new: Cause | None) -> None:
+        """One entry for each cause; two edits of one cause share it."""
+        old = next((known for known in self.causes if new and known.id == new.id), None)
+        if new and not old:
+            self.causes.append(new)
+        elif new and old and new.evidence == old.evidence:
+            old.detail += " " + new.detail
+        elif new and old and new.evidence == "confirmed":
+            old.evidence, old.detail = new.evidence, new.detail
+
+    @property
+    def where(self) -> str | None:
+        return next((w for c in self.causes if c.evidence == "confirmed" and (w := CATALOGUE[c.id].where)), None)
+
+
+def diagnose(case: Case) -> Diagnosis:
+    diagnosis = Diagnosis()
+    if not case.judged.any():
+        diagnosis.add(rows.overflow(case, ()))
+        return diagnosis
+    explanation = Search(case).run()
+    fit, fault = explanation.final, explanation.noise
+    finishing, length_ratios = _finishing(case, fit)
+    right_lengths = not (length_ratios > fit.limits.rounding).any()
+    right_directions = is_solved(case, explanation)
+    diagnosis.solved, diagnosis.residual = right_directions and right_lengths, fit
+    diagnosis.left = largest(np.fmax(fit.ratios, length_ratios))
+    diagnosis.unedited, diagnosis.trials = explanation.unedited, _trials(explanation)
+
+    if explanation.order is not None:
+        proof = (
+            "Put back, every row matches to the floor." if diagnosis.solved else "Put back, they still do not match."
+        )
+        detail = f"The engine {rows.describe_order(case, explanation.order)}. {proof}"
+        diagnosis.add(cause("order", "confirmed" if diagnosis.solved else "suspected", detail))
+    for item in fit.hypothesis:
+        for found in _judged_edit(case, fit, item, diagnosis.solved):
+            diagnosis.add(found)
+    for item in finishing:
+        proof = "Widths and lengths then match on every text." if right_lengths else "Some lengths still differ."
+        proven = diagnosis.solved and bool(case.held_out.any() or not fit.hypothesis)
+        diagnosis.add(cause(item.cause, "confirmed" if proven else "suspected", f"The engine {item.action}. {proof}"))
+    if right_directions and not right_lengths:
+        scale = median(norms(case.vectors) / norms(fit.vectors[:, : case.vectors.shape[1]]))
+        detail = f"The directions are right, but the lengths fit no known normalization (typically {scale:.4g} times)."
+        diagnosis.add(cause("normalization", "suspected", detail))
+    if fault:
+        proven = fault.proven and diagnosis.solved
+        diagnosis.lower_precision = fault.proven if fault.cause == "precision" else None
+        diagnosis.add(
+            cause(fault.cause, "confirmed" if proven else "suspected", f"The engine {fault.action}. {fault.proof}")
+        )
+    diagnosis.add(rows.overflow(case, fit.hypothesis))
+    if not diagnosis.solved and not (fault and fault.cause == "running-sum"):
+        diagnosis.add(rows.signs_of_state(case, fit))
+    return diagnosis
+
+
+def _judged_edit(case: Case, fit: Fit, item: Edit, solved: bool) -> list[Cause]:
+    claim = f"The engine {item.action}."
+    if item.declared_in:
+        claim += f" That is what the model's {item.declared_in} declares: here Hugging Face departs, not the engine."
+    effect = effect_of(case, fit, item, case.held_out)
+    if not effect.witnesses:
+        if not (solved and effect_of(case, fit, item, case.judged).witnesses):
+            return []
+        return [
+            cause(item.cause, "suspected", f"{claim} This fits, but too few texts show it to test it on fresh ones.")
+        ]
+    fresh = f"{count(len(effect.witnesses), 'text')} not used to choose it"
+    if not (solved and effect.is_exact(fit)):
+        detail = (
+            f"{claim} That removes {effect.removed:.0%} of the error on {fresh}, but does not reproduce the engine."
+        )
+        return [cause(item.cause, "suspected", detail)] if effect.is_partial else []
+    before = f"from {times(effect.before)} " if np.isfinite(effect.before) else ""
+    proof = f"With that edit the worst error goes {before}to {times(effect.after)} the floor, on {fresh}."
+    rivals = rivals_of(case, fit, item, effect.witnesses)
+    if not rivals:
+        return [cause(item.cause, "confirmed" if item.provable else "suspected", f"{claim} {proof}")]
+    return [
+        cause(item.cause, "suspected", f"{claim} {proof} But `{rivals[0].cause}` fits as well."),
+        *(cause(r.cause, "suspected", f"The engine {r.action}. This fits as well as `{item.cause}`.") for r in rivals),
+    ]
+
+
+def _finishing(case: Case, fit: Fit) -> tuple[Hypothesis, np.ndarray]:
+    """The edits that settle width and length, and each text's error of length over the floor."""
+    if fit.vectors.shape[1] < case.vectors.shape[1]:
+        return (), np.zeros(len(case.rows))
+    # Where directions are still wrong, lengths need only be as right as those are.
+    floor = np.fmax(fit.floor, fit.errors / fit.limits.rounding)
+
+    def combined(extra: Hypothesis) -> Hypothesis:
+        hypothesis = fit.hypothesis
+        for item in extra:
+            hypothesis = with_edit(hypothesis, item)
+        return hypothesis
+
+    def ratios(extra: Hypothesis, chosen: list[int]) -> np.ndarray:
+        vectors = case.replay(combined(extra), chosen)
+        assert vectors is not None
+        with np.errstate(all="ignore"):
+            off = np.abs(np.log(norms(case.vectors[chosen]) / norms(vectors))) / floor[chosen]
+        return np.where(case.judged[chosen], off, np.nan)
+
+    options = pooler.finishings(case, fit.hypothesis, fit.vectors.shape[1])
+    chosen = case.used[:FINISHING_ROWS]
+    fitting = (extra for extra in options if not (ratios(extra, chosen) > fit.limits.rounding).any())
+    extra = next(fitting, options[0])
+    if extra and fit.vectors.shape[1] > case.vectors.shape[1] and not median(fit.errors) < 0.5:
+        return (), np.zeros(len(case.rows))  # narrower, but not the leading coordinates
+    return extra, ratios(extra, case.rows)
+
+
+def _trials(explanation: Explanation) -> list[Trial]:
+    best: dict[str, Trial] = {}
+    for item, ratio in explanation.first_round.items():
+        best.setdefault(item.cause, Trial(item.cause, item.action, ratio))
+    return list(best.values())

@@ -1,0 +1,161 @@
+"""Rounding faults. They replay in size but not in direction, so each is tested by a signature."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numdrift.causes.case import Case, Fit
+from numdrift.engines.reference import as_request
+from numdrift.measure.errors import norms, storage_error, unit
+from numdrift.measure.verdict import median
+from numdrift.records.spec import DTYPES
+from numdrift.records.wording import listing, times
+
+MOST_SUMMED = 256
+FEWEST_LOUD = 5
+STEP_PENALTY = 1.0  # squared log error that a further step must save
+SIZE_MATCH, TEXT_SCATTER, COORDINATE_SCATTER, CORRELATION = 1.25, 0.35, 0.2, 0.8
+SHARED_ROUNDING, SHARED_TEXTS, FEWEST_SHARING = 0.2, 0.85, 6
+# A sum kept in that dtype cannot cause errors outside this range.
+SUM_ERRORS = {"float32": (0, 1e-2), "float16": (1e-4, np.inf), "bfloat16": (1e-3, np.inf)}
+
+
+@dataclass
+class Noise:
+    cause: str
+    action: str  # completes "The engine ..."
+    proof: str
+    proven: bool
+    fit: Fit  # with the floor raised by what this fault adds
+
+
+def lower_precision(case: Case, fit: Fit) -> Noise | None:
+    values = case.vectors[case.judged]
+    is_exact = {
+        "bfloat16": not (values.astype(np.float32).view(np.uint32) & 0xFFFF).any(),
+        "float16": np.abs(values).max() < 65504 and np.array_equal(values.astype(np.float16), values),
+    }
+    held_in = next((name for name, exact in is_exact.items() if exact), None)
+    if held_in and held_in != case.precision:
+        floor = np.hypot(case.floor(fit.hypothesis, case.precision, fit.errors), storage_error(case.vectors, held_in))
+        rounded = replace(fit, floor=floor, precision=held_in)
+        if not len(rounded.failing):
+            proof = f"Every value is a {held_in} number, and that rounding accounts for the whole error."
+            return Noise("precision", f"rounds its output to {held_in}", proof, True, rounded)
+    if fit.precision == case.precision or median(fit.ratios) > fit.limits.rounding:
+        return None
+    # Weights, and the first operations on them, round alike in every implementation.
+    rows = case.sample(fit.errors)
+    lower = case.replay(fit.hypothesis, rows, fit.precision)
+    assert lower is not None
+    exact = case.directions(fit.vectors[rows])
+    own, replayed = (
+        error - error.mean(0) for error in (unit(case.vectors[rows]) - exact, case.directions(lower) - exact)
+    )
+    shared = np.nan_to_num((unit(own) * unit(replayed)).sum(1))
+    in_direction = (
+        len(rows) >= FEWEST_SHARING and shared.mean() > SHARED_ROUNDING and (shared > 0).mean() > SHARED_TEXTS
+    )
+    proof = f"The error is typically {times(median(fit.ratios))} that dtype's floor"
+    if in_direction:
+        proof += (
+            f" and shares its direction with the reference's own {fit.precision} error (cosine {shared.mean():.2f})."
+        )
+    elif held_in == fit.precision:
+        proof += f", and every value is a {held_in} number."
+    else:
+        proof += f", but only in size: it shares no direction with the reference's own {fit.precision} error."
+    name = "float16 or TF32" if fit.precision == "float16" else fit.precision
+    return Noise("precision", f"computes in {name}", proof, bool(in_direction or held_in == fit.precision), fit)
+
+
+def running_sum(case: Case, fit: Fit) -> Noise | None:
+    """Steps are found on the even coordinates, unless they were recorded, and the match is tested on the odd ones."""
+    recipe, rows = case.recipe(fit.hypothesis), case.rows[:MOST_SUMMED]
+    if recipe.pooling != ("mean",) or fit.vectors.shape[1] < case.vectors.shape[1] or np.isnan(fit.vectors[rows]).any():
+        return None
+    width = case.vectors.shape[1]
+    request = as_request([(replace(r, dimensions=width), text) for r, text in case.jobs(fit.hypothesis, rows)])
+    observed = (unit(case.vectors) - case.directions(fit.vectors))[rows]
+    recorded = case.capture.step_starts() if case.capture.settings.get("packed") else None
+    worst, found = np.nanmax(fit.errors[rows], initial=0), []
+    no_finer = DTYPES[DTYPES.index(case.stated) :] if case.stated in DTYPES else DTYPES
+    plausible = [dtype for dtype in no_finer if SUM_ERRORS[dtype][0] < worst < SUM_ERRORS[dtype][1]]
+    for dtype, stepwise in itertools.product(plausible, (False, True)):
+        # An engine of unknown dtype most likely computes in the dtype of its sum.
+        precision = case.stated or dtype
+        floor = fit.floor if precision == fit.precision else case.floor(fit.hypothesis, precision, fit.errors)
+        arguments = {**request, "dtype": dtype, "stepwise": stepwise}
+        typical = 0.8 * np.nan_to_num(floor[rows], nan=median(floor))
+        if recorded:
+            starts = [start for start in recorded if start < len(rows)]
+        else:
+            sizes = case.reference.call("running_sum", **arguments, starts=None).arrays["sizes"]
+            starts = _best_steps(np.hypot(sizes, typical / np.sqrt(2)), norms(observed[:, ::2]))
+        replayed = case.reference.call("running_sum", **arguments, starts=starts).arrays["errors"]
+        if match := _match(observed[:, 1::2], replayed[:, 1::2], typical / np.sqrt(2)):
+            raised = np.full(len(floor), np.nan)  # later texts are not judged
+            raised[rows] = np.hypot(floor[rows], 1.3 * norms(replayed))
+            steps = f"steps starting at rows {listing(starts, 6)}" if len(starts) > 1 else "all texts in one step"
+            action = (
+                f"takes its means from one running sum in {dtype}, rounded {'at every token' if stepwise else 'as it is stored'}, "
+                f"with {steps} ({'recorded' if recorded else 'inferred'})"
+            )
+            scope = f" (first {len(rows)} texts)" if len(rows) < len(case.rows) else ""
+            noisy = replace(fit, floor=raised, precision=dtype if precision == "float32" else precision)
+            found.append((match.scatter, Noise("running-sum", action, match.proof + scope, match.proven, noisy)))
+    return min(found, key=lambda item: (not item[1].proven, item[0]))[1] if found else None
+
+
+def _best_steps(predicted: np.ndarray, observed: np.ndarray) -> list[int]:
+    """Cut the texts into steps so that predicted[start, text] best matches observed[text]."""
+    with np.errstate(all="ignore"):
+        cost = np.cumsum(np.nan_to_num(np.log(predicted / observed) ** 2, nan=0, posinf=100), axis=1)
+    best, back = np.zeros(len(observed) + 1), np.zeros(len(observed) + 1, int)
+    for end in range(1, len(observed) + 1):
+        totals = best[:end] + cost[:end, end - 1] + STEP_PENALTY
+        best[end], back[end] = totals.min(), totals.argmin()
+    starts = [int(back[-1])]
+    while starts[-1]:
+        starts.append(int(back[starts[-1]]))
+    return starts[::-1]
+
+
+@dataclass
+class _Match:
+    scatter: float
+    proven: bool
+    proof: str
+
+
+def _match(observed: np.ndarray, replayed: np.ndarray, floor: np.ndarray) -> _Match | None:
+    expected, sizes = np.hypot(norms(replayed), floor), norms(observed)
+    usable = np.isfinite(expected) & np.isfinite(sizes) & (sizes > 0)
+    loud = usable & (norms(replayed) > 1.5 * floor)
+    if loud.sum() < 3:
+        return None
+    by_text = np.log(sizes[loud] / expected[loud])
+    text_correlation = np.corrcoef(np.log(sizes[usable]), np.log(expected[usable]))[0, 1]
+    # A coordinate's error follows the spacing of floats at its running total, which no other fault imitates.
+    weight = 1 / expected[loud, None] ** 2
+    seen = np.log((observed[loud] ** 2 * weight).mean(0) + 1e-30) / 2
+    due = np.log(((replayed[loud] ** 2 + floor[loud, None] ** 2 / observed.shape[1]) * weight).mean(0)) / 2
+    coordinate_correlation = np.corrcoef(seen, due)[0, 1]
+    scatter, factor = float(np.sqrt(np.mean(by_text**2))), float(np.exp(np.median(by_text)))
+    if not (scatter < 2 * TEXT_SCATTER and text_correlation > 0.6 and coordinate_correlation > 0.6):
+        return None
+    proven = (
+        loud.sum() >= FEWEST_LOUD
+        and 1 / SIZE_MATCH < factor < SIZE_MATCH
+        and scatter < TEXT_SCATTER
+        and np.std(seen - due) < COORDINATE_SCATTER + 1 / np.sqrt(loud.sum())
+        and min(text_correlation, coordinate_correlation) > CORRELATION
+    )
+    proof = (
+        f"On coordinates not used to find the steps, the error is {factor:.2f} times an emulated replay's, and its size "
+        f"correlates with the replay's {text_correlation:.2f} by text and {coordinate_correlation:.2f} by coordinate."
+    )
+    return _Match(scatter, bool(proven), proof)

@@ -1,0 +1,86 @@
+"""Run recipes on texts. A batch holds only texts of one length, so that no text affects another."""
+
+from __future__ import annotations
+
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from cachetools import LRUCache
+
+from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.network import Network
+from numdrift.workers.huggingface.pooling import Finishing, pool
+from numdrift.workers.huggingface.tokenizing import Tokenizing
+from numdrift.workers.huggingface.wiring import Feed, network_part, wired
+
+TOKENS_PER_PASS = 2048
+KEPT_STATE_BYTES = 2**28
+
+Job = tuple[Recipe, str]
+
+
+class Replay:
+    def __init__(self, source: ModelSource) -> None:
+        self.network = Network(source)
+        tokenizer = loading.load_tokenizer(source)
+        self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.network.model, tokenizer))
+        self.finishing = Finishing(source)
+        # Edits behind the last layer reuse these.
+        self.kept: LRUCache = LRUCache(KEPT_STATE_BYTES, getsizeof=lambda states: states.nbytes)
+
+    def feed(self, recipe: Recipe, text: str) -> Feed:
+        return Feed.of(recipe, self.tokenizing.ids(recipe, text), self.tokenizing.pad_id)
+
+    def states(self, jobs: list[Job], precision: str, device: str) -> Iterator[tuple[int, Feed, torch.Tensor]]:
+        """Each job's number, feed and token states, in any order. Jobs that the model cannot run are left out."""
+        waiting: dict[Recipe, dict[Feed, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for number, (recipe, text) in enumerate(jobs):
+            part, feed = network_part(recipe), self.feed(recipe, text)
+            if (states := self.kept.get((part, feed, precision, device))) is not None:
+                yield number, feed, states
+            elif feed.fits(self.network.model):
+                waiting[part][feed].append(number)
+        for part, numbers in waiting.items():
+            for batch in _batches(list(numbers)):
+                for feed, states in zip(batch, self._forward(part, batch, precision, device)):
+                    if states.nbytes <= KEPT_STATE_BYTES:
+                        self.kept[part, feed, precision, device] = states
+                    yield from ((number, feed, states) for number in numbers[feed])
+
+    def _forward(self, part: Recipe, batch: list[Feed], precision: str, device: str) -> list[torch.Tensor]:
+        try:
+            with wired(self.network, part, precision, device) as forward:
+                return [states.to("cpu", copy=True) for states in forward(batch)]
+        except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):
+            if part == Recipe() and not any(feed.moves_positions for feed in batch):
+                raise
+            traceback.print_exc()  # this architecture does not take the edit; the hypothesis is reported as not run
+            return []
+
+    def vectors(self, jobs: list[Job], precision: str, device: str) -> list[torch.Tensor | None]:
+        vectors: list[torch.Tensor | None] = [None] * len(jobs)
+        for number, feed, states in self.states(jobs, precision, device):
+            recipe = jobs[number][0]
+            vectors[number] = self.finishing(recipe, self.pooled(recipe, feed, states))
+        return vectors
+
+    def pooled(self, recipe: Recipe, feed: Feed, states: Any) -> torch.Tensor:
+        states = states if recipe.pads_pooled else states[slice(*feed.real)]
+        if recipe.pooling == ("pooler_output",):
+            weight, bias = (self.network.stored[f"pooler.dense.{name}"].to(states) for name in ("weight", "bias"))
+            return torch.tanh(weight @ states[0] + bias)
+        front, behind = recipe.unpooled
+        return pool(states[: len(states) - behind], recipe.pooling, front + self.tokenizing.unpooled_prompt(recipe))
+
+
+def _batches(feeds: list[Feed]) -> Iterator[list[Feed]]:
+    alike = defaultdict(list)
+    for feed in feeds:
+        alike[len(feed.ids), feed.moves_positions].append(feed)
+    for (length, _), group in alike.items():
+        size = max(1, TOKENS_PER_PASS // length)
+        yield from (group[start : start + size] for start in range(0, len(group), size))

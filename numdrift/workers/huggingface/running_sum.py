@@ -1,0 +1,26 @@
+"""Mean pooling through one cumulative sum over a packed step, emulated on the CPU.
+
+Torch's CPU kernel sums widely and rounds what it stores. A `stepwise` sum rounds after every token.
+"""
+
+from __future__ import annotations
+
+import torch
+
+
+def means_by_start(states: list[torch.Tensor], starts: list[int], dtype: torch.dtype, stepwise: bool) -> torch.Tensor:
+    """(starts, texts, width): each text's mean if its step began at that start. NaN in front of the start."""
+    begun = torch.tensor(starts)
+    means = torch.full((len(starts), len(states), states[0].shape[1]), torch.nan, dtype=torch.float32)
+    total = torch.zeros(means[:, 0].shape, dtype=dtype if stepwise else torch.float64)
+    for row, text in enumerate(states):
+        active = int((begun <= row).sum())
+        running, tokens = total[:active], text.to(dtype)
+        before = running.to(dtype, copy=True)
+        if stepwise:
+            for token in tokens:
+                running += token
+        else:
+            running += tokens.double().sum(0)
+        means[:active, row] = (running.to(dtype).double() - before.double()) / len(tokens)
+    return means

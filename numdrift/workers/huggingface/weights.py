@@ -1,0 +1,69 @@
+"""Weights as an engine may have changed them: rounded, quantized, from another checkpoint, or never loaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from numdrift.protocol.channel import Refusal
+from numdrift.protocol.recipe import ModelSource
+from numdrift.workers.huggingface import loading
+
+FP8_MAX = 448.0
+
+
+class WeightEdits:
+    def __init__(self, model: Any, stored: dict[str, torch.Tensor], blocks: tuple[str, ...], source: ModelSource):
+        self.model, self.stored, self.blocks, self.source = model, stored, blocks, source
+        self.other: tuple[tuple[str, ...], dict[str, torch.Tensor]] = ((), {})
+
+    def tensor(self, name: str, scheme: str, checkpoint: tuple[str, ...]) -> torch.Tensor:
+        tensor = self._tensors_of(checkpoint)[name] if checkpoint else self.stored[name]
+        if not scheme:
+            return tensor
+        kind, *options = scheme.split("/")
+        is_linear = tensor.ndim == 2 and name.startswith(self.blocks)
+        if kind in ("float16", "bfloat16"):
+            return tensor.to(getattr(torch, kind)) if is_linear or "linear" not in options else tensor
+        if not (is_linear or (tensor.ndim == 2 and "all" in options)):
+            return tensor
+        transposed = type(self.model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"  # GPT-2
+        matrix = tensor.to(torch.float32)
+        return _quantized(matrix.T, kind, options).T.contiguous() if transposed else _quantized(matrix, kind, options)
+
+    def initial(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        is_norm_scale = tensor.ndim == 1 and name.endswith("weight")
+        return torch.ones_like(tensor) if is_norm_scale else torch.zeros_like(tensor)
+
+    def differing(self, checkpoint: tuple[str, ...]) -> list[str]:
+        other = self._tensors_of(checkpoint)
+        used = (name for name in self.stored if not name.startswith("pooler."))
+        return [name for name in used if not torch.equal(self.stored[name].float(), other[name].float())]
+
+    def _tensors_of(self, checkpoint: tuple[str, ...]) -> dict[str, torch.Tensor]:
+        if self.other[0] != checkpoint:
+            source = ModelSource(checkpoint[0], checkpoint[1] or None, self.source.trust_remote_code)
+            tensors = dict(loading.load_model(source, loading.stored_dtype(source)).named_parameters())
+            if any(name not in tensors or tensors[name].shape != own.shape for name, own in self.stored.items()):
+                raise Refusal("the other checkpoint has other tensors")
+            self.other = (checkpoint, {name: tensor.data for name, tensor in tensors.items()})
+        return self.other[1]
+
+
+def _quantized(matrix: torch.Tensor, kind: str, options: list[str]) -> torch.Tensor:
+    """Round to nearest, with one scale per tensor, per output channel, or per group of inputs."""
+    size = {"tensor": matrix.numel(), "channel": matrix.shape[1]}.get(options[0]) or int(options[0])
+    groups = matrix.reshape(-1, size if matrix.numel() % size == 0 else matrix.shape[1])
+    peak = groups.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    if kind == "fp8":
+        scale = 1.0 if "unscaled" in options else peak / FP8_MAX
+        return ((groups / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float() * scale).view_as(matrix)
+    top = 2 ** (int(kind.removeprefix("int")) - 1) - 1
+    if "asymmetric" in options:
+        low, high = groups.amin(1, keepdim=True).clamp(max=0), groups.amax(1, keepdim=True).clamp(min=0)
+        scale = ((high - low) / (2 * top + 1)).clamp(min=1e-30)
+        zero = (-low / scale).round()
+        return ((((groups / scale).round() + zero).clamp(0, 2 * top + 1) - zero) * scale).view_as(matrix)
+    scale = peak / (top + 0.5 if "full-range" in options else top)  # torch's observers use the full range
+    return ((groups / scale).round().clamp(-top - 1, top) * scale).view_as(matrix)

@@ -1,0 +1,104 @@
+"""The wiring part of a recipe: token ids in, token states out."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface.loading import first_position
+from numdrift.workers.huggingface.network import Network
+
+ACTIVATIONS: dict[str, Callable] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda values: values * torch.sigmoid(1.702 * values),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+NETWORK_FIELDS = ("attention", "window", "activation", "weights", "checkpoint", "unloaded", "layer", "before_norm")
+
+
+class Feed(NamedTuple):
+    """One text as the network gets it."""
+
+    ids: tuple[int, ...]  # pads included
+    real: tuple[int, int]  # the slice that is not padding
+    pads_attended: bool
+    position_shift: int
+    position_step: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, ids: tuple[int, ...], pad_id: int) -> Feed:
+        pads = (pad_id,) * (recipe.pad_to - len(ids))
+        start = len(pads) if recipe.pad_side == "left" else 0
+        padded = pads + ids if start else ids + pads
+        attended = recipe.pads_attended and bool(pads)
+        return cls(padded, (start, start + len(ids)), attended, recipe.position_shift, recipe.position_step)
+
+    @property
+    def moves_positions(self) -> bool:
+        return (self.position_shift, self.position_step) != (0, 1)
+
+    def fits(self, model: Any) -> bool:
+        """An index outside a table would be fatal on a GPU, so it is caught here."""
+        if not self.ids or max(self.ids) >= model.get_input_embeddings().num_embeddings:
+            return False
+        first = first_position(model) + self.position_shift
+        limit = getattr(model.config, "max_position_embeddings", -1)
+        return first >= 0 and (limit <= 0 or first + (len(self.ids) - 1) * self.position_step < limit)
+
+
+def network_part(recipe: Recipe) -> Recipe:
+    """The fields that a whole batch must share."""
+    return Recipe(**{name: getattr(recipe, name) for name in NETWORK_FIELDS})
+
+
+@contextlib.contextmanager
+def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iterator[Callable]:
+    """A function from feeds of one length to their states, (texts, tokens, width)."""
+    with network.running(precision, device, recipe) as model, contextlib.ExitStack() as hooks:
+        seen: list[torch.Tensor] = []
+        if recipe.activation:
+            for module in activation_modules(model):
+                hooks.enter_context(module.register_forward_hook(lambda _, x, __: ACTIVATIONS[recipe.activation](x[0])))
+        if recipe.before_norm:
+            for module in (module for module in model.modules() if "Norm" in type(module).__name__):
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, x: seen.__setitem__(slice(None), x[:1])))
+
+        def forward(feeds: list[Feed]) -> torch.Tensor:
+            output = model(**_inputs(model, recipe, feeds, device), output_hidden_states=recipe.layer != -1)
+            if recipe.before_norm:
+                return seen[0]
+            return output[0] if recipe.layer == -1 else output.hidden_states[recipe.layer]
+
+        yield forward
+
+
+def activation_modules(model: Any) -> list[Any]:
+    plain = (torch.nn.GELU, torch.nn.SiLU, torch.nn.ReLU)
+    return [m for m in model.modules() if isinstance(m, plain) or type(m).__module__ == "transformers.activations"]
+
+
+def _inputs(model: Any, recipe: Recipe, feeds: list[Feed], device: str) -> dict[str, torch.Tensor]:
+    ids = torch.tensor([feed.ids for feed in feeds], device=device)
+    index = torch.arange(ids.shape[1], device=device)
+    mask = torch.stack([(index >= f.real[0]) & (index < f.real[1]) | f.pads_attended for f in feeds])
+    inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    if any(feed.moves_positions for feed in feeds):
+        start = first_position(model)
+        inputs["position_ids"] = torch.stack([start + f.position_shift + f.position_step * index for f in feeds])
+    if recipe.attention:
+        distance = index[:, None] - index[None, :]
+        allowed = (distance >= 0) | (recipe.attention == "bidirectional")
+        if recipe.window is not None:
+            allowed &= distance.abs() <= recipe.window
+        dtype = model.get_input_embeddings().weight.dtype
+        blocked = ~(allowed & mask[:, None, None, :])
+        inputs["attention_mask"] = blocked.to(dtype) * torch.finfo(dtype).min
+    return inputs

@@ -172,6 +172,11 @@ def _noise(rng: random.Random, scale: Callable[[np.ndarray], Any]) -> Fault:
     return {"afterwards": lambda v: v + source.normal(size=v.shape) * scale(v)}
 
 
+def _even_noise(rng: random.Random, model: str, dtype: str) -> Fault:
+    size = 10 ** rng.uniform(-3.2, -1)
+    return _noise(rng, lambda vectors: size * vectors.std())
+
+
 def _scaled_output(rng: random.Random, ending: tuple[str, ...], factor: float) -> Fault:
     pick = rng.random()
 
@@ -192,7 +197,7 @@ OUTSIDE: dict[str, Draw] = {
     "norm epsilon": lambda rng, *_: {
         "config": dict.fromkeys(("layer_norm_eps", "rms_norm_eps"), 10 ** rng.uniform(-4, -2))
     },
-    "even noise": lambda rng, *_: _noise(rng, lambda v, size=10 ** rng.uniform(-3.2, -1): size * v.std()),
+    "even noise": _even_noise,
     "noise growing with position": lambda rng, *_: _noise(rng, lambda v: 0.2 * np.abs(v.mean(0)) * _ramp(v)),
     "leak from earlier texts": lambda *_: {"afterwards": lambda v: v + 0.01 * (np.cumsum(v, 0) - v)},
     "two tokens swapped": lambda *_: {"change_ids": lambda r: [*r[:2], *r[2:4][::-1], *r[4:]] if len(r) > 5 else r},

@@ -127,7 +127,8 @@ def embed(name: str, texts: list[str], dtype: str, fault: dict[str, Any]) -> np.
     if "running_sum" in fault:
         vectors = packed_means([states_of[i] for i in range(len(texts))], *fault["running_sum"])
     if declared["dense"] and not fault.get("skip_dense"):
-        vectors = torch.tanh(vectors @ declared["dense"]["linear.weight"].T + declared["dense"]["linear.bias"])
+        weight, bias = (declared["dense"][f"linear.{part}"].float() for part in ("weight", "bias"))
+        vectors = torch.tanh(vectors @ weight.T + bias)
     vectors = vectors[:, : fault.get("cut_before")]
     if declared["normalize"] != fault.get("toggle_normalize", False):
         vectors = vectors / vectors.norm(dim=1, keepdim=True)

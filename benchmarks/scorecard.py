@@ -147,7 +147,8 @@ def report(paths: list[Path]) -> None:
         )
         if labels:
             print(
-                f"- {'; '.join(labels)}: {' + '.join(row['planted'])} ({row['model']}, {row['dtype']}) gave {row['verdict']} {row['confirmed']}"
+                f"- {'; '.join(labels)}: {' + '.join(row['planted'])} ({row['model']}, {row['dtype']}) gave"
+                f" {row['verdict']} {row['confirmed']}"
             )
 
 

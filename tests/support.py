@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 from numdrift import read_texts
+from numdrift.studies.triage import Triage, TriageParameters
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures" / "format1"
@@ -18,3 +19,14 @@ def numdrift_run(*arguments, cwd=ROOT):
 
 def by_subject(findings):
     return {finding.subject: finding for finding in findings}
+
+
+def triaged(out, model, texts, *engines):
+    study = Triage(TriageParameters.checked({"model": model, "texts": texts, "engines": engines, "out": out}))
+    if engines:
+        study.investigate()
+    return study
+
+
+def causes_of(finding):
+    return {cause.id: cause.evidence for cause in finding.causes}

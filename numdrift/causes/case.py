@@ -23,6 +23,8 @@ FLOOR_SAMPLE, FLOOR_SAMPLE_TOKENS, WORST_IN_SAMPLE = 20, 900, 3
 # No dtype's floor lies above these, so a larger error spares computing it.
 LARGEST_ROUNDING = {"float16": 0.03, "bfloat16": 0.2}
 BEST_TEXTS = 0.25
+LEAST_ROUNDING = 0.15  # of a dtype's floor; an engine that computes in that dtype cannot do better
+QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few weights on the edge differently
 
 
 @dataclass
@@ -133,7 +135,8 @@ class Case:
             floor = self.floor(hypothesis, precision, errors)
             ratios = (errors / floor)[np.isfinite(errors / floor)]
             if len(ratios) and np.quantile(ratios, BEST_TEXTS) <= limits_of(precision).rounding:
-                return Fit(hypothesis, vectors, errors, floor, precision)
+                is_too_fine = precision != self.precision and np.quantile(ratios, BEST_TEXTS) < LEAST_ROUNDING
+                return fit if is_too_fine else Fit(hypothesis, vectors, errors, floor, precision)
         return fit
 
     def sample(self, errors: np.ndarray) -> list[int]:
@@ -153,6 +156,11 @@ class Case:
         if rounded is not None and exact is not None:
             measured[rows] = np.nan_to_num(relative_error(self.directions(rounded), self.directions(exact)), nan=-1)
         floor = floor_by_length(measured, self.lengths, precision)
+        unquantized = tuple(item for item in hypothesis if item.cause != "quantization")
+        if unquantized != hypothesis and (plain := self.replay(unquantized, rows)) is not None and exact is not None:
+            floor = np.hypot(
+                floor, QUANTIZER_TIES * np.nanmax(relative_error(self.directions(plain), self.directions(exact)))
+            )
         # Replays run in float32, so against a float32 engine both sides carry that rounding.
         return np.hypot(floor * (np.sqrt(2) if precision == "float32" else 1), self.saving)
 

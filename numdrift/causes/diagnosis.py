@@ -33,6 +33,7 @@ class Trial:
 class Diagnosis:
     causes: list[Cause] = field(default_factory=list)
     solved: bool = False  # nothing is left above the floor
+    precision: str = "float32"  # of the floor that the ratios refer to
     residual: Fit | None = None
     left: float = np.nan  # the worst noise ratio after all causes
     unedited: float = np.nan  # the typical ratio on the screening texts, as for the trials
@@ -55,7 +56,7 @@ class Diagnosis:
 
 
 def diagnose(case: Case) -> Diagnosis:
-    diagnosis = Diagnosis()
+    diagnosis = Diagnosis(precision=case.precision)
     if not case.judged.any():
         diagnosis.add(rows.overflow(case, ()))
         return diagnosis

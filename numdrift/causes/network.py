@@ -78,6 +78,8 @@ def _quantized(scheme: str) -> Edit:
 def weights(screen: Screen) -> Iterator[Edit]:
     case = screen.case
     yield from map(_quantized, USUAL_SCHEMES)
+    if screen.recipe.weights.count("/") == 1:  # the same scheme, applied to weights that were cast first
+        yield from (_quantized(f"{screen.recipe.weights}/{dtype}") for dtype in ("float16", "bfloat16"))
     if case.checkpoint and (
         names := case.reference.call("differing_tensors", checkpoint=case.checkpoint).body["names"]
     ):

@@ -17,7 +17,9 @@ from numdrift.records.wording import listing, times
 MOST_SUMMED = 256
 FEWEST_LOUD = 5
 STEP_PENALTY = 1.0  # squared log error that a further step must save
-SIZE_MATCH, TEXT_SCATTER, COORDINATE_SCATTER, CORRELATION = 1.25, 0.35, 0.2, 0.8
+SIZE_MATCH, TEXT_SCATTER = 1.25, 0.3
+SIGNIFICANT = 5.0  # standard errors of a correlation
+AS_GOOD = 0.85  # of the correlation that one replay reaches with the others
 SHARED_ROUNDING, SHARED_TEXTS, FEWEST_SHARING = 0.2, 0.85, 6
 # A sum kept in that dtype cannot cause errors outside this range.
 SUM_ERRORS = {"float32": (0, 1e-2), "float16": (1e-4, np.inf), "bfloat16": (1e-3, np.inf)}
@@ -96,13 +98,14 @@ def running_sum(case: Case, fit: Fit) -> Noise | None:
             sizes = case.reference.call("running_sum", **arguments, starts=None).arrays["sizes"]
             starts = _best_steps(np.hypot(sizes, typical / np.sqrt(2)), norms(observed[:, ::2]))
         replayed = case.reference.call("running_sum", **arguments, starts=starts).arrays["errors"]
-        if match := _match(observed[:, 1::2], replayed[:, 1::2], typical / np.sqrt(2)):
+        if match := _match(observed[:, 1::2], replayed[..., 1::2], typical / np.sqrt(2)):
             raised = np.full(len(floor), np.nan)  # later texts are not judged
-            raised[rows] = np.hypot(floor[rows], 1.3 * norms(replayed))
+            raised[rows] = np.hypot(floor[rows], 1.3 * np.sqrt((norms(replayed) ** 2).mean(0)))
             steps = f"steps starting at rows {listing(starts, 6)}" if len(starts) > 1 else "all texts in one step"
             action = (
-                f"takes its means from one running sum in {dtype}, rounded {'at every token' if stepwise else 'as it is stored'}, "
-                f"with {steps} ({'recorded' if recorded else 'inferred'})"
+                f"takes its means from one running sum in {dtype}, rounded"
+                f" {'at every token' if stepwise else 'as it is stored'}, with {steps}"
+                f" ({'recorded' if recorded else 'inferred'})"
             )
             scope = f" (first {len(rows)} texts)" if len(rows) < len(case.rows) else ""
             noisy = replace(fit, floor=raised, precision=dtype if precision == "float32" else precision)
@@ -131,31 +134,40 @@ class _Match:
     proof: str
 
 
-def _match(observed: np.ndarray, replayed: np.ndarray, floor: np.ndarray) -> _Match | None:
-    expected, sizes = np.hypot(norms(replayed), floor), norms(observed)
+def _match(observed: np.ndarray, replays: np.ndarray, floor: np.ndarray) -> _Match | None:
+    """Compare error sizes with the replays', and with how well a further replay would do in the engine's place."""
+    width = observed.shape[1]
+    variance = (replays[1:] ** 2).mean(0) + floor[:, None] ** 2 / width
+    expected, sizes = np.sqrt(variance.sum(1)), norms(observed)
     usable = np.isfinite(expected) & np.isfinite(sizes) & (sizes > 0)
-    loud = usable & (norms(replayed) > 1.5 * floor)
+    loud = usable & (expected > 1.6 * floor)
     if loud.sum() < 3:
         return None
-    by_text = np.log(sizes[loud] / expected[loud])
-    text_correlation = np.corrcoef(np.log(sizes[usable]), np.log(expected[usable]))[0, 1]
-    # A coordinate's error follows the spacing of floats at its running total, which no other fault imitates.
-    weight = 1 / expected[loud, None] ** 2
-    seen = np.log((observed[loud] ** 2 * weight).mean(0) + 1e-30) / 2
-    due = np.log(((replayed[loud] ** 2 + floor[loud, None] ** 2 / observed.shape[1]) * weight).mean(0)) / 2
-    coordinate_correlation = np.corrcoef(seen, due)[0, 1]
-    scatter, factor = float(np.sqrt(np.mean(by_text**2))), float(np.exp(np.median(by_text)))
-    if not (scatter < 2 * TEXT_SCATTER and text_correlation > 0.6 and coordinate_correlation > 0.6):
+
+    # A coordinate's error follows the spacing of floats at its running total, which other faults do not imitate.
+    def profile(squares: np.ndarray) -> np.ndarray:
+        quietest = (
+            (floor[loud] / expected[loud]) ** 2
+        ).mean() / width  # some models have coordinates that are always 0
+        return np.log(np.maximum((squares[loud] / expected[loud, None] ** 2).mean(0), quietest))
+
+    stand_in = replays[0] + np.random.default_rng(0).normal(size=observed.shape) * floor[:, None] / np.sqrt(width)
+    by_coordinate, attainable = (np.corrcoef(profile(e**2), profile(variance))[0, 1] for e in (observed, stand_in))
+    by_text = np.corrcoef(np.log(sizes[usable]), np.log(expected[usable]))[0, 1]
+    off = np.log(sizes[loud] / expected[loud])
+    scatter, factor = float(np.sqrt(np.mean(off**2))), float(np.exp(np.median(off)))
+    if not (scatter < 2 * TEXT_SCATTER and by_coordinate > max(attainable / 2, SIGNIFICANT / 2 / np.sqrt(width))):
         return None
     proven = (
         loud.sum() >= FEWEST_LOUD
         and 1 / SIZE_MATCH < factor < SIZE_MATCH
         and scatter < TEXT_SCATTER
-        and np.std(seen - due) < COORDINATE_SCATTER + 1 / np.sqrt(loud.sum())
-        and min(text_correlation, coordinate_correlation) > CORRELATION
+        and by_coordinate
+        > max(AS_GOOD * attainable - 2 * (1 - attainable**2) / np.sqrt(width), SIGNIFICANT / np.sqrt(width))
     )
     proof = (
-        f"On coordinates not used to find the steps, the error is {factor:.2f} times an emulated replay's, and its size "
-        f"correlates with the replay's {text_correlation:.2f} by text and {coordinate_correlation:.2f} by coordinate."
+        f"On coordinates not used to find the steps, the error is {factor:.2f} times an emulated replay's, and its size"
+        f" correlates with the replay's {by_text:.2f} by text and {by_coordinate:.2f} by coordinate (a second replay:"
+        f" {attainable:.2f})."
     )
     return _Match(scatter, bool(proven), proof)

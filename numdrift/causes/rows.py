@@ -46,7 +46,10 @@ def describe_order(case: Case, order: np.ndarray) -> str:
     patterns += ["reversed"] * bool((np.diff(rows) == -1).all())
     first = int(np.flatnonzero(order != np.arange(len(order)))[0])
     pattern = f": they come {patterns[0]}" if patterns and len(order) > 3 else ""
-    return f"returns {count_moved} of {len(order)} vectors in the wrong rows{pattern} (text {first} is in row {order[first]})"
+    return (
+        f"returns {count_moved} of {len(order)} vectors in the wrong rows{pattern} (text {first} is in row"
+        f" {order[first]})"
+    )
 
 
 def overflow(case: Case, hypothesis: Hypothesis) -> Cause | None:
@@ -69,7 +72,10 @@ def overflow(case: Case, hypothesis: Hypothesis) -> Cause | None:
     if case.stated != "bfloat16" and beyond == broken[:MOST_PEAKS]:
         return cause("overflow", "suspected", f"The broken texts are those that leave float16's range. {reach}")
     if case.stated in ("float16", None) or predicted:
-        detail = f"NaN or zero vectors for certain texts are typical of float16, but the reference in float16 breaks on {count(len(predicted), 'text')}, not on these {len(broken)}. {reach}"
+        detail = (
+            "NaN or zero vectors for certain texts are typical of float16, but the reference in float16 breaks on"
+            f" {count(len(predicted), 'text')}, not on these {len(broken)}. {reach}"
+        )
         return cause("overflow", "suspected", detail)
     return None
 
@@ -84,12 +90,18 @@ def signs_of_state(case: Case, fit: Fit) -> Cause | None:
     nearest = np.array([int((expected @ got[row]).argmax()) for row in rows])
     copies = rows[relative_error(got[rows], expected[nearest]) <= allowed[nearest]].tolist()
     if len(copies) > len(rows) / 2:
-        detail = f"Rows {listing(copies)} hold the vector of another text, and not as a permutation: a stale cache or buffer does that."
+        detail = (
+            f"Rows {listing(copies)} hold the vector of another text, and not as a permutation: a stale cache or buffer"
+            " does that."
+        )
         return cause("state", "suspected", detail)
     first: dict[str, int] = {}
     pairs = [(first.setdefault(case.texts[row], row), row) for row in np.flatnonzero(case.judged).tolist()]
     gap, one, other = max((float(np.linalg.norm(got[a] - got[b]) / fit.floor[b]), a, b) for a, b in pairs)
     if gap > 2 * fit.limits.defect:
-        detail = f"Rows {one} and {other} hold the same text, yet differ by {times(gap)} the floor. Their batches could also do that."
+        detail = (
+            f"Rows {one} and {other} hold the same text, yet differ by {times(gap)} the floor. Their batches could also"
+            " do that."
+        )
         return cause("state", "suspected", detail)
     return None

@@ -10,6 +10,7 @@ import numpy as np
 from numdrift.causes.edits import Edit, edit
 from numdrift.causes.screen import Screen
 from numdrift.engines.reference import as_request
+from numdrift.measure.cost import spearman
 from numdrift.protocol.recipe import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
 from numdrift.records.wording import excerpt
 
@@ -109,17 +110,19 @@ def prompts(screen: Screen) -> Iterator[Edit]:
 
 
 def searched_prompt(screen: Screen) -> Iterator[Edit]:
-    """For a prefix that is on no list."""
-    case, recipe = screen.case, screen.recipe
-    wide_enough = screen.fit.vectors.shape[1] >= case.vectors.shape[1]
-    if wide_enough and case.facts["parameters"] < LARGEST_SEARCHED_MODEL and "pooler_output" not in recipe.pooling:
-        rows = sorted(screen.rows, key=lambda row: case.lengths[row])[:2]
+    """For a prefix that is on no list. A prefix harms every text, and short ones most."""
+    case, recipe, fit = screen.case, screen.recipe, screen.fit
+    judged = np.isfinite(fit.errors)
+    if len(fit.failing) < 0.8 * judged.sum() or not judged.any() or "pooler_output" in recipe.pooling:
+        return
+    if case.facts["parameters"] < LARGEST_SEARCHED_MODEL and spearman(case.lengths[judged], fit.errors[judged]) < 0:
+        rows = sorted(screen.rows, key=lambda row: case.lengths[row])[:3]
         found = case.reference.call(
             "find_prefix",
             arrays={"targets": case.vectors[rows]},
             recipe=vars(recipe),
             texts=[case.texts[row] for row in rows],
-            seeds=[recipe.prompt.rstrip()[-40:], ":", ""],
+            good_enough=float(np.sum((fit.limits.rounding * fit.floor[rows]) ** 2)),
         )
         yield from (_prompt_edit(screen, prompt) for prompt in _spellings(found.body["prefix"]))
 

@@ -179,7 +179,8 @@ def _checked(kind: str, key: str, value: Any) -> Any:
     for name in value if key == "env" and isinstance(value, dict) else [key] if key != "key" else []:
         if SECRET_NAME.search(str(name)):
             raise InputError(
-                f"Specs are written into reports, so `{name}` cannot be in one. Export it in your shell, and for a server name the variable with `api_key_env`."
+                f"Specs are written into reports, so `{name}` cannot be in one. Export it in your shell, and for a"
+                " server name the variable with `api_key_env`."
             )
     if key not in KEYS[kind] and kind != "vllm":
         raise InputError(f"Engine `{kind}` has no key `{key}`. {suggestion(key, KEYS[kind])}")

@@ -73,8 +73,9 @@ def _settle(investigation: Investigation, case: Case) -> None:
         if unproven and case.facts["stored_dtype"] == "float32":  # rounded weights would have left their mark
             finding.verdict = "inconclusive"
             finding.summary = (
-                f"The error (at worst {size(largest(comparison.errors))}) has the size of {comparison.precision} rounding "
-                "but not its signature, and is far above float32's floor. State the engine's `dtype` to settle it."
+                f"The error (at worst {size(largest(comparison.errors))}) has the size of {comparison.precision}"
+                " rounding but not its signature, and is far above float32's floor. State the engine's `dtype` to"
+                " settle it."
             )
         else:
             causes = [c for c in causes if c.id in benign]
@@ -152,7 +153,10 @@ def _add_repeats(main: Investigation, repeats: probing.Repeats) -> None:
     elif repeats.with_batch > limits.defect and not explained:
         main.follows.append(Dependence("neighbours", "changes when the text is sent alone"))
     elif finding.verdict == "rounding" and repeats.same_bits_again and not repeats.same_bits_alone:
-        detail = f"The bits repeat, but move by {times(repeats.with_batch)} the floor between alone and batched, as they do when the shape picks another kernel."
+        detail = (
+            f"The bits repeat, but move by {times(repeats.with_batch)} the floor between alone and batched, as they do"
+            " when the shape picks another kernel."
+        )
         finding.causes.append(cause("kernel-choice", "suspected", detail))
 
 
@@ -177,7 +181,10 @@ def _with_float32(
         return main
     fine = explain(lab, spec, capture, prompts)
     if main.finding.verdict != "defect":
-        summary = f"In {main.comparison.precision} the verdict alone would be {main.finding.verdict}, but in float32: {fine.finding.summary}"
+        summary = (
+            f"In {main.comparison.precision} the verdict alone would be {main.finding.verdict}, but in float32:"
+            f" {fine.finding.summary}"
+        )
         fine.smallest = probing.shrink(lab, spec, capture, comparison)
         return replace(fine, finding=replace(fine.finding, subject=main.spec.subject, summary=summary))
     proven = {c.id for c in main.finding.causes if c.evidence == "confirmed"}
@@ -207,6 +214,7 @@ def conclude(investigation: Investigation) -> None:
     in_batch = bool({"position", "neighbours", "history"} & set(factors))
     finding.metrics.update(follows=factors, next_notebook="batch_effects" if in_batch else "layer_trace")
     finding.summary += (
-        f" No cause is confirmed. The error {following or 'follows neither length, position nor a feature of the text'}."
-        f" Next, run `{finding.metrics['next_notebook']}`{'' if investigation.spec.is_live else ' on the live engine'}."
+        " No cause is confirmed. The error"
+        f" {following or 'follows neither length, position nor a feature of the text'}. Next, run"
+        f" `{finding.metrics['next_notebook']}`{'' if investigation.spec.is_live else ' on the live engine'}."
     )

@@ -1,4 +1,4 @@
-"""Recover an unknown prefix from vectors alone: gradients propose tokens, and real forward passes choose."""
+"""Recover an unknown prefix from vectors alone: a regression proposes tokens, and real forward passes choose."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from numdrift.workers.huggingface.pooling import pool
 from numdrift.workers.huggingface.replay import Replay
 
 Prefix = tuple[int, ...]
-RELAXED_STEPS = 30
-CANDIDATES = 12
-ROUNDS = 4
-GAIN = 0.97
+FIRST_SAMPLE, PROPOSED, REFITS = 256, 32, 6
+SURE_PULL = 0.97
+COMMON_TOKENS = 16_000  # vocabularies put frequent tokens first
+MOST_SEARCHES = 5
+GAIN = 0.9
 
 
 class PrefixSearch:
@@ -24,55 +25,65 @@ class PrefixSearch:
         self.table = model.get_input_embeddings().weight
         self.targets = functional.normalize(targets.to(self.table), dim=-1)
         self.texts = [self.table[list(replay.tokenizing.ids(recipe, text))] for text in texts]
+        self.random = torch.Generator().manual_seed(0)
         self.at = len(replay.tokenizing.lead if recipe.lead is None else recipe.lead)
 
-    def _losses(self, prefixes: torch.Tensor) -> torch.Tensor:
-        """Squared error of each prefix, given as embeddings (prefixes, tokens, width)."""
-        total = prefixes.new_zeros(len(prefixes))
-        for text, target in zip(self.texts, self.targets):
+    def _misses(self, prefixes: list[Prefix], texts: int) -> torch.Tensor:
+        """Vector minus target for prefixes of one length, the first `texts` texts end to end."""
+        middle = self.table[torch.tensor(prefixes, dtype=torch.long, device=self.table.device)]
+        misses = []
+        for text, target in zip(self.texts[:texts], self.targets):
             front, rest = (part.expand(len(prefixes), -1, -1) for part in (text[: self.at], text[self.at :]))
-            states = self.model(inputs_embeds=torch.cat([front, prefixes, rest], 1))[0]
+            states = self.model(inputs_embeds=torch.cat([front, middle, rest], 1))[0]
             vectors = self.replay.finishing(self.recipe, torch.stack([pool(s, self.recipe.pooling) for s in states]))
-            total = total + (functional.normalize(vectors[:, : len(target)], dim=-1) - target).square().sum(-1)
-        return total
+            misses.append(functional.normalize(vectors[:, : len(target)], dim=-1) - target)
+        return torch.cat(misses, 1)
 
     def _best(self, prefixes: list[Prefix]) -> tuple[float, Prefix]:
         scored: list[tuple[float, Prefix]] = []
         for length in {len(prefix) for prefix in prefixes}:
             alike = sorted({prefix for prefix in prefixes if len(prefix) == length})
-            ids = torch.tensor(alike, dtype=torch.long, device=self.table.device)
-            scored += zip(self._losses(self.table[ids]).tolist(), alike)
+            scored += zip(self._misses(alike, len(self.texts)).square().sum(1).tolist(), alike)
         return min(scored)
 
-    def _proposals(self, bases: list[tuple[Prefix, int]]) -> list[Prefix]:
-        """Let one token of each base drift freely towards the target, then list the real tokens nearest to it."""
-        centre = self.table.mean(0)
-        spread = (self.table - centre).std()
-        fixed = torch.stack([self.table[list(prefix)] for prefix, _ in bases])
-        is_free = functional.one_hot(torch.tensor([slot for _, slot in bases]), fixed.shape[1])[..., None].to(fixed)
-        free = torch.zeros_like(fixed[:, 0]).requires_grad_()
-        optimizer = torch.optim.Adam([free], lr=0.15 * float(spread), betas=(0.8, 0.99), eps=1e-12)
-        with torch.enable_grad():
-            for _ in range(RELAXED_STEPS):
-                optimizer.zero_grad()
-                self._losses(fixed * (1 - is_free) + (centre + free)[:, None] * is_free).sum().backward()
-                optimizer.step()
-        nearest = (free.detach() @ functional.normalize(self.table - centre, dim=-1).T).topk(CANDIDATES).indices
-        return [
-            (*prefix[:slot], token, *prefix[slot + 1 :])
-            for (prefix, slot), tokens in zip(bases, nearest.tolist())
-            for token in tokens
-        ]
-
-    def run(self, seeds: list[Prefix]) -> Prefix:
-        loss, prefix = self._best(seeds)
-        for _ in range(ROUNDS):
-            slots = range(len(prefix))
-            longer = [((*prefix[:slot], 0, *prefix[slot:]), slot) for slot in range(len(prefix) + 1)]
-            moves = self._proposals(longer) + (self._proposals([(prefix, slot) for slot in slots]) if prefix else [])
-            moves += [prefix[:slot] + prefix[slot + 1 :] for slot in slots]
-            new_loss, candidate = self._best(moves)
-            if new_loss > GAIN * loss:
+    def _fillings(self, front: Prefix, behind: Prefix) -> list[Prefix]:
+        """The best tokens for one slot. A token is good if it pulls the way the target lies from an average token."""
+        features = functional.normalize(self.table - self.table.mean(0), dim=-1)
+        tried = torch.randperm(min(COMMON_TOKENS, len(features)), generator=self.random)[:FIRST_SAMPLE].tolist()
+        misses = self._misses([(*front, token, *behind) for token in tried], 1)
+        average = misses.mean(0)
+        for refit in range(REFITS + 1):
+            pulls = functional.cosine_similarity(misses - average, -average[None])
+            if refit == REFITS or pulls.max() > SURE_PULL:
                 break
-            loss, prefix = new_loss, candidate
-        return prefix
+            known = features[tried]
+            gram = known @ known.T + 0.5 * torch.eye(len(known), device=known.device)
+            regressed = features @ (known.T @ torch.linalg.solve(gram, pulls - pulls.mean()))
+            for promise in (regressed, (features @ known[pulls.topk(3).indices].T).amax(1)):
+                promise[tried] = -torch.inf
+                tried += promise.topk(PROPOSED).indices.tolist()
+            misses = torch.cat([misses, self._misses([(*front, t, *behind) for t in tried[len(misses) :]], 1)])
+        return [(*front, tried[index], *behind) for index in pulls.topk(6).indices.tolist()]
+
+    def run(self, endings: list[Prefix], good_enough: float) -> Prefix:
+        """Grow the prefix a word at a time in front of one of the usual `endings`, then revisit its words."""
+        words: Prefix = ()
+        loss, ending = float("inf"), endings[0]
+        revisit: list[int] = []
+        for _ in range(MOST_SEARCHES):
+            slot = revisit.pop() if revisit else None
+            front, behind = ((), words) if slot is None else (words[:slot], words[slot + 1 :])
+            options = [p[: len(p) - len(ending)] for p in self._fillings(front, behind + ending)]
+            options += [(*o[1:], o[0]) for o in options] + [
+                o[:i] + o[i + 1 :] for o in options[:1] for i in range(len(o))
+            ]
+            splits = {option + end: (option, end) for option in options for end in endings}
+            new_loss, prefix = self._best(list(splits))
+            if new_loss < GAIN * loss:
+                revisit = list(range(len(splits[prefix][0]))) if slot is None and words else revisit
+                loss, (words, ending) = new_loss, splits[prefix]
+            elif slot is None:
+                break
+            if loss < good_enough:
+                break
+        return words + ending

@@ -15,11 +15,13 @@ from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.arithmetic import require_full_float32, torch_dtype
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
-from numdrift.workers.huggingface.running_sum import means_by_start
+from numdrift.workers.huggingface.running_sum import jittered, means_by_start
 from numdrift.workers.huggingface.wiring import ACTIVATIONS, activation_modules, network_part, wired
 from numdrift.workers.serving import describe_environment, dtype_name
 
 STARTS_AT_ONCE = 128
+REPLAYS = 5
+PREFIX_ENDINGS = (":", "", " -", ".", ",", " |", " =")
 
 
 def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> list[Job]:
@@ -105,7 +107,7 @@ class Worker:
     def running_sum(
         self, recipes: list[dict], jobs: list[tuple[int, str]], dtype: str, stepwise: bool, starts: list[int] | None
     ) -> Message:
-        """With `starts`, the vectors. Without, (start, text) errors of direction on the even coordinates."""
+        """With `starts`, the error vectors of several replays. Without, (start, text) sizes on the even coordinates."""
         parsed = _parsed(recipes, jobs)
         found = {n: states[slice(*feed.real)] for n, feed, states in self.replay.states(parsed, "float32", self.device)}
         recipe = parsed[0][0]
@@ -117,19 +119,25 @@ class Worker:
         def summed(texts: list[torch.Tensor], begins: list[int]) -> torch.Tensor:
             return finished(means_by_start(texts, begins, torch_dtype(dtype), stepwise))
 
-        exact = finished(torch.stack([text.double().mean(0) for text in states]))
+        def exact(texts: list[torch.Tensor]) -> torch.Tensor:
+            return finished(torch.stack([text.double().mean(0) for text in texts]))
+
         if starts is not None:
-            steps = [summed(states[start:end], [0])[0] for start, end in zip(starts, [*starts[1:], len(states)])]
-            return Message({}, {"errors": (torch.cat(steps) - exact).numpy()})
+            replays = []
+            for seed in range(REPLAYS):
+                shaken = jittered(states, torch_dtype(dtype), seed)
+                steps = [summed(shaken[start:end], [0])[0] for start, end in zip(starts, [*starts[1:], len(states)])]
+                replays.append(torch.cat(steps) - exact(shaken))
+            return Message({}, {"errors": torch.stack(replays).numpy()})
         groups = np.array_split(np.arange(len(states)), -(-len(states) // STARTS_AT_ONCE))
-        sizes = [(summed(states, group.tolist()) - exact)[..., ::2].norm(dim=-1) for group in groups]
+        sizes = [(summed(states, group.tolist()) - exact(states))[..., ::2].norm(dim=-1) for group in groups]
         return Message({}, {"sizes": torch.cat(sizes).numpy()})
 
-    def find_prefix(self, recipe: dict[str, Any], texts: list[str], seeds: list[str], targets: np.ndarray) -> Message:
+    def find_prefix(self, recipe: dict[str, Any], texts: list[str], good_enough: float, targets: np.ndarray) -> Message:
         bare, tokenizer = replace(Recipe.from_dict(recipe), prompt=""), self.tokenizing.tokenizer
-        starts = [tuple(tokenizer(seed, add_special_tokens=False)["input_ids"]) for seed in seeds]
+        endings = [tuple(tokenizer(end, add_special_tokens=False)["input_ids"]) for end in PREFIX_ENDINGS]
         with self.network.running("float32", self.device) as model:
-            prefix = PrefixSearch(self.replay, model, bare, texts, torch.tensor(targets)).run(starts)
+            prefix = PrefixSearch(self.replay, model, bare, texts, torch.tensor(targets)).run(endings, good_enough)
         return Message({"prefix": tokenizer.decode(prefix)})
 
 

@@ -24,3 +24,9 @@ def means_by_start(states: list[torch.Tensor], starts: list[int], dtype: torch.d
             running += tokens.double().sum(0)
         means[:active, row] = (running.to(dtype).double() - before.double()) / len(tokens)
     return means
+
+
+def jittered(states: list[torch.Tensor], dtype: torch.dtype, seed: int) -> list[torch.Tensor]:
+    """The states as another healthy engine might have them: a few roundings away."""
+    random, size = torch.Generator().manual_seed(seed), 2 * torch.finfo(dtype).eps
+    return [text + size * text.std() * torch.randn(text.shape, generator=random) for text in states]

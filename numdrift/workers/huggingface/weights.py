@@ -14,7 +14,9 @@ FP8_MAX = 448.0
 
 
 class WeightEdits:
-    def __init__(self, model: Any, stored: dict[str, torch.Tensor], blocks: tuple[str, ...], source: ModelSource):
+    def __init__(
+        self, model: Any, stored: dict[str, torch.Tensor], blocks: tuple[str, ...], source: ModelSource
+    ) -> None:
         self.model, self.stored, self.blocks, self.source = model, stored, blocks, source
         self.other: tuple[tuple[str, ...], dict[str, torch.Tensor]] = ((), {})
 
@@ -29,7 +31,7 @@ class WeightEdits:
         if not (is_linear or (tensor.ndim == 2 and "all" in options)):
             return tensor
         transposed = type(self.model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"  # GPT-2
-        matrix = tensor.to(torch.float32)
+        matrix = tensor.to(getattr(torch, options[-1]) if "float" in options[-1] else torch.float32).float()
         return _quantized(matrix.T, kind, options).T.contiguous() if transposed else _quantized(matrix, kind, options)
 
     def initial(self, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,87 @@
+"""Every GPU check that needs no vLLM, Jupyter or network: python3 tests/gpu_checks.py OUT [DEVICE]
+
+Runs the workers in this process on small random models, and writes what it measured to OUT/gpu_checks.json.
+With DEVICE `cpu` it rehearses the same code without a GPU.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.huggingface import plain, reference, running_sum
+from numdrift.workers.serving import describe_environment
+
+WORDS = [f"w{number}" for number in range(500)]
+ROUNDING = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+def save_model(family, folder):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0").save_pretrained(folder)
+    sizes = {"hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 512}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(WORDS), **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return ModelSource(str(folder))
+
+
+def errors(vectors, truth):
+    return np.linalg.norm(vectors - truth, axis=1) / np.linalg.norm(truth, axis=1)
+
+
+def drift(source, device):
+    """The padded engine's worst error over the reference's worst, by dtype."""
+    random = np.random.default_rng(0)
+    texts = [" ".join(random.choice(WORDS, random.integers(4, 60))) for _ in range(24)]
+    worker = reference.Worker()
+    worker.load(vars(source))
+
+    def replay(precision, where):
+        reply = worker.embed([vars(Recipe())], [(0, text) for text in texts], precision, where)
+        return reply.arrays["values"].reshape(len(texts), -1)
+
+    truth = replay("float64", device)
+    found = {"truth against the CPU's": errors(truth, replay("float64", "cpu")).max()}
+    found["emulated TF32 floor"] = errors(replay("tf32", device), truth).max()
+    for dtype in ROUNDING:
+        vectors = plain.Engine(source, Recipe(), {"dtype": dtype, "device": device}).embed(texts).vectors
+        found[dtype] = errors(vectors, truth).max() / errors(replay(dtype, device), truth).max()
+    return found
+
+
+def cumulative_sum(device):
+    """The real kernel's error over each emulation's. Triage can confirm a running sum only where one is near 1."""
+    states = (1 + torch.randn(40, 50, 256, generator=torch.Generator().manual_seed(0))).half()
+    exact = states.double().mean(1)
+    totals = states.flatten(0, 1).to(device).cumsum(0).cpu().double()[49::50]
+    real = (torch.diff(totals, dim=0, prepend=torch.zeros(1, 256)) / 50 - exact).norm()
+    return {
+        name: float(real / (running_sum.means_by_start(list(states), [0], torch.float16, stepwise)[0] - exact).norm())
+        for name, stepwise in (("rounded as stored", False), ("rounded at every token", True))
+    }
+
+
+def main(out, device="cuda"):
+    out = Path(out)
+    found = {family: drift(save_model(family, out / family), device) for family in ("bert", "llama")}
+    sums = cumulative_sum(device)
+    report = {"environment": describe_environment(device), "models": "random", **found, "cumulative sum": sums}
+    (out / "gpu_checks.json").write_text(json.dumps(report, indent=1))
+    print(json.dumps(report, indent=1))
+    for measured in found.values():
+        assert measured["truth against the CPU's"] < 1e-12
+        assert all(measured[dtype] <= limit for dtype, limit in ROUNDING.items())
+    assert any(0.8 < ratio < 1.25 for ratio in sums.values())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

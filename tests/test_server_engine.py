@@ -1,0 +1,109 @@
+import base64
+import time
+
+import numpy as np
+import pytest
+from servers import free_port, reply_of, scripted
+
+from numdrift import InputError
+from numdrift.engines import server
+from numdrift.records.errors import EngineError
+from numdrift.records.spec import parse_spec
+
+TEXTS = ["a", "bb", "ccc"]
+EXPECTED = [[1, 0.5], [2, 0.5], [3, 0.5]]
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(server, "FIRST_WAIT", 0.001)
+
+
+def embed(url, **options):
+    return server.ServerEngine(parse_spec({"kind": "openai", "url": url, **options}), "org/model", None).embed(TEXTS)
+
+
+def lengths(request):
+    return reply_of([[len(text), 0.5] for text in request["input"]])
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/embeddings"])
+def test_batches_reach_the_endpoint(ending):
+    with scripted(lengths) as (url, seen):
+        assert embed(url + ending, batch_size=2).vectors.tolist() == EXPECTED
+    assert [(r["path"], r["model"], r["input"], r["authorization"]) for r in seen] == [
+        ("/v1/embeddings", "org/model", batch, None) for batch in (TEXTS[:2], TEXTS[2:])
+    ]
+
+
+def test_rows_are_placed_by_index_and_may_be_base64():
+    rows = [base64.b64encode(np.array(row, "<f4").tobytes()).decode() for row in EXPECTED]
+    with scripted(lambda _: {"data": reply_of(rows)["data"][::-1]}) as (url, _):
+        assert embed(url).vectors.tolist() == EXPECTED
+
+
+def test_busy_servers_are_retried_a_bounded_number_of_times():
+    statuses = [429, 503]
+    with scripted(lambda r: (statuses.pop(), "", {"Retry-After": "0"}) if statuses else lengths(r)) as (url, _):
+        assert embed(url).vectors.tolist() == EXPECTED
+    with (
+        scripted(lambda _: (500, "down", {})) as (url, seen),
+        pytest.raises(EngineError, match="each of 3 tries: down"),
+    ):
+        embed(url, retries=2)
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ((404, "no such model", {}), "served_model"),
+        ({"data": []}, "no vectors"),
+        (reply_of([[1, 2]]), "1 vector for 3 texts"),
+        ({"data": [{"index": 0, "embedding": [1]}] * 3}, "once each"),
+        (reply_of([[1], [1, 2], [1]]), "differ in width"),
+        ("<html>", "not JSON"),
+        ([1, 2], "no `data` list"),
+    ],
+)
+def test_bad_replies_are_named_and_not_retried(reply, message):
+    with scripted(lambda _: reply) as (url, seen), pytest.raises(EngineError, match=message):
+        embed(url)
+    assert len(seen) == 1
+
+
+def test_a_silent_or_absent_server():
+    with scripted(lambda _: time.sleep(0.5) or {}) as (url, _), pytest.raises(EngineError, match="did not answer"):
+        embed(url, timeout=0.05)
+    with pytest.raises(EngineError, match="cannot talk to the server"):
+        embed(f"http://127.0.0.1:{free_port()}")
+
+
+def test_neither_a_redirect_nor_a_proxy_is_followed(monkeypatch):
+    with scripted(lengths) as (elsewhere, strayed), scripted(lambda _: (307, "", {"Location": elsewhere})) as (url, _):
+        monkeypatch.setenv("http_proxy", elsewhere)
+        with pytest.raises(EngineError, match="Redirects are not followed"):
+            embed(url)
+    assert strayed == []
+
+
+def test_the_key_is_sent_and_never_shown(monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-hunter2")
+    with scripted(lambda _: (401, "bad key sk-hunter2", {})) as (url, seen), pytest.raises(EngineError) as refusal:
+        embed(url, api_key_env="MY_KEY")
+    assert seen[0]["authorization"] == "Bearer sk-hunter2" and "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "url=http://me:hunter2@127.0.0.1",
+        "url=http://127.0.0.1/?api-key=hunter2",
+        "api_key=hunter2",
+        "api_key_env=sk-hunter2",
+    ],
+)
+def test_a_key_in_a_spec_is_refused(keys):
+    with pytest.raises(InputError, match="api_key_env") as refusal:
+        parse_spec(f"openai:{keys}")
+    assert "hunter2" not in str(refusal.value)

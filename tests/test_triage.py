@@ -1,0 +1,151 @@
+"""Triage from saved vectors. The faults come from benchmarks/planted.py, which shares no code with the replay."""
+
+import random
+import shutil
+
+import numpy as np
+import pytest
+from support import BUNDLED, FIXTURES, MINILM, causes_of, triaged
+
+from numdrift import load_capture
+from numdrift.plots import triage as plots
+from numdrift.plots.style import Picture
+
+pytestmark = pytest.mark.engine
+TEXTS = [text for text in BUNDLED if len(text) < 330][:24]
+E5 = "intfloat/e5-small-v2"
+
+
+@pytest.fixture
+def saved(out, tmp_path):
+    def run(vectors, dtype="float32", model=MINILM, texts=TEXTS):
+        np.save(tmp_path / "v.npy", vectors)
+        engine = {"kind": "file", "path": tmp_path / "v.npy", **({"dtype": dtype} if dtype else {})}
+        return triaged(out, model, texts, engine)
+
+    return run
+
+
+def embed(fault, dtype="float32", model=MINILM, texts=TEXTS):
+    import planted
+
+    return planted.embed(model, texts, dtype, fault)
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected", "said"),
+    [
+        ({"change_ids": lambda row: row[:-1]}, {"special-tokens"}, "omits [SEP]"),
+        ({"tokenizer": {"do_lower_case": False}}, {"text-normalization"}, "keeps case"),
+        ({"max_length": 19, "truncation_side": "left"}, {"truncation"}, "at 19 tokens, keeping the end"),
+        ({"position_shift": 37}, {"position-ids"}, "by +37"),
+        ({"may_see": lambda q, k: (q - k).abs() <= 11}, {"attention-mask"}, "only 11 tokens"),
+        ({"pool_pads": True, "batch_size": 5}, {"padding"}, "batches of 5"),
+        ({"config": {"hidden_act": "gelu_new"}}, {"activation"}, "tanh GELU"),
+        (
+            {"change_weights": lambda n, t: 0 * t if n == "encoder.layer.3.output.dense.bias" else t},
+            {"weights"},
+            "layer.3",
+        ),
+        ({"dtype": "bfloat16"}, {"precision"}, "computes in bfloat16"),
+        ({"cut_after": 100}, {"dimensions"}, "first 100 of 384 dimensions, cut after"),
+        ({"prefix": "query: ", "pooling": "cls"}, {"prompt", "pooling"}, '"query: "'),
+        ({"toggle_normalize": True, "afterwards": lambda v: v[::-1]}, {"normalization", "order"}, "reversed"),
+    ],
+    ids=lambda value: "+".join(sorted(value)) if isinstance(value, set) else "",
+)
+def test_causes_and_their_parameters_are_found(saved, fault, expected, said):
+    study = saved(embed(fault))
+    (finding,) = study.result.findings
+    assert (finding.verdict, causes_of(finding)) == ("defect", dict.fromkeys(expected, "confirmed")), study.verdicts()
+    assert said in " ".join(cause.detail for cause in finding.causes)
+
+
+def test_the_figure_shows_what_was_ruled_out(saved):
+    study = saved(embed({"pooling": "max"}))
+    figure = plots.hypotheses(study, study.investigations)
+    remarks = [text.get_text() for text in figure.axes[0].texts]
+    assert "pooling confirmed" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("ruled out") >= 5
+    assert study.result.findings[0].where == "pooler"
+    assert Picture(plots.errors_by_text(study, study.investigations)).png
+
+
+def test_quantized_weights(saved):
+    import faults
+
+    study = saved(embed(faults.quantization(random.Random(0), MINILM, "float32")))
+    assert causes_of(study.result.findings[0]) == {"quantization": "confirmed"}
+
+
+def test_a_skipped_dense_module_on_a_decoder(saved, models):
+    model = models.embedder("llama", pooling="lasttoken", dense=24)
+    study = saved(embed({"skip_dense": True}, model=model), model=model)
+    assert causes_of(study.result.findings[0]) == {"missing-module": "confirmed"}
+
+
+@pytest.mark.parametrize(("dtype", "stated"), [("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", None)])
+def test_healthy_vectors_have_no_fault(saved, dtype, stated):
+    (finding,) = saved(embed({"batch_size": 4}, dtype), stated).result.findings
+    assert (finding.verdict, set(causes_of(finding))) == ("rounding", set() if stated else {"precision"})
+
+
+def test_an_unstated_dtype_does_not_hide_a_small_fault(saved):
+    (finding,) = saved(embed({"config": {"hidden_act": "gelu_new"}}), None).result.findings
+    assert (finding.verdict, causes_of(finding)) == ("defect", {"activation": "confirmed"})
+
+
+def test_one_failing_text_cannot_both_choose_and_confirm(saved):
+    texts = [*(text for text in TEXTS if len(text) < 60), max(TEXTS, key=len)]
+    (finding,) = saved(embed({"max_length": 40}, texts=texts), texts=texts).result.findings
+    assert causes_of(finding) == {"truncation": "suspected"}
+
+
+def test_noise_of_a_lower_dtypes_size_is_not_confirmed_as_precision(saved):
+    healthy = embed({})
+    (finding,) = saved(healthy + np.random.default_rng(0).normal(size=healthy.shape) * 5e-5).result.findings
+    assert finding.verdict == "defect" and "confirmed" not in causes_of(finding).values()
+
+
+def test_an_unknown_fault_says_what_it_follows(saved):
+    vectors = embed({})
+    vectors[[any(c.isdigit() for c in text) for text in TEXTS], :20] = 0
+    (finding,) = saved(vectors).result.findings
+    assert finding.verdict == "defect" and "confirmed" not in causes_of(finding).values()
+    assert "strikes only texts with digits" in finding.summary and "Next, run" in finding.summary
+
+
+def test_overflow_is_confirmed_only_on_the_texts_that_overflow(saved, models, tmp_path):
+    import transformers
+
+    model = tmp_path / "loud"
+    shutil.copytree(models.embedder("llama", pooling="lasttoken"), model)
+    network, tokenizer = (
+        transformers.AutoModel.from_pretrained(model),
+        transformers.AutoTokenizer.from_pretrained(model),
+    )
+    network.embed_tokens.weight.data[tokenizer(" the")["input_ids"], 3] = 1e5
+    network.save_pretrained(model)
+    vectors = embed({}, "float16", str(model))
+    broken = np.isnan(vectors).any(1)
+    assert 0 < broken.sum() < len(TEXTS)
+    assert causes_of(saved(vectors, "float16", str(model)).result.findings[0]) == {"overflow": "confirmed"}
+    vectors[np.flatnonzero(~broken)[0]] = np.nan
+    assert causes_of(saved(vectors, "float16", str(model)).result.findings[0]) == {"overflow": "suspected"}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_real_running_sum_from_saved_vectors_alone(saved, dtype):
+    capture = load_capture(FIXTURES / f"vllm-0.8.5-{dtype}.safetensors")
+    (finding,) = saved(capture.vectors[:48], dtype, E5, capture.texts[:48]).result.findings
+    assert (causes_of(finding), finding.where) == ({"running-sum": "confirmed"}, "pooler")
+    starts = [start for start in capture.step_starts() if start < 48]
+    assert all(str(start) in finding.causes[0].detail for start in starts[1:])
+
+
+def test_another_fault_of_the_running_sums_size_is_rejected(saved):
+    """Text by text the same error size as the real bug, but spread evenly over the coordinates."""
+    healthy = embed({}, "bfloat16")
+    sizes = np.linalg.norm(embed({"running_sum": (10**6, False)}, "bfloat16") - healthy, axis=1, keepdims=True)
+    noise = np.random.default_rng(0).normal(size=healthy.shape) * sizes / np.sqrt(healthy.shape[1])
+    (finding,) = saved(healthy + noise, "bfloat16").result.findings
+    assert finding.verdict == "defect" and "running-sum" not in causes_of(finding)

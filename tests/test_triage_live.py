@@ -1,0 +1,132 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from servers import reply_of, scripted, vllm_server
+from support import BUNDLED, MINILM, SHORT, by_subject, causes_of, triaged
+
+from numdrift.plots import batch_effects as plots
+from numdrift.plots.style import Picture
+from numdrift.studies.batch_effects import BatchEffects, BatchEffectsParameters
+
+pytestmark = pytest.mark.engine
+BLAND = ["a plain sentence", "another plain sentence here", "one more"]
+
+
+def planted_server(model, fault, dtype="float32"):
+    import planted
+
+    def answer(request):
+        texts = request["input"]
+        return reply_of(planted.embed(model, texts, dtype, {**fault, "batch_size": len(texts)}).tolist())
+
+    return scripted(answer)
+
+
+def swept(out, model, engine, **values):
+    study = BatchEffects(
+        BatchEffectsParameters.checked({"model": model, "texts": SHORT, "engines": [engine], "out": out, **values})
+    )
+    study.sweep()
+    return study, {f.subject.rpartition(" / ")[2]: f.metrics.get("curve") for f in study.result.findings}
+
+
+def test_real_vllm_with_the_wrong_pooling(out):
+    study = triaged(out, MINILM, BLAND, "vllm:dtype=float32,pooler_config.pooling_type=CLS")
+    (finding,) = study.result.findings
+    assert causes_of(finding) == {"pooling": "confirmed"} and len(finding.metrics["smallest_batch"]) == 1
+    assert study.settings().loc["pooling"].tolist() == ["mean", "cls"]
+
+
+def test_real_vllm_server_with_the_wrong_pooling(out, tmp_path):
+    options = ["--dtype", "float32", "--pooler-config", '{"pooling_type": "LAST"}']
+    with vllm_server(MINILM, tmp_path / "server.log", *options) as url:
+        (finding,) = triaged(out, MINILM, BLAND, f"openai:url={url},encoding_format=base64").result.findings
+    assert causes_of(finding) == {"pooling": "confirmed"} and "last token" in finding.causes[0].detail
+
+
+def test_probes_and_token_ids_expose_what_bland_texts_hide(out):
+    study = triaged(out, MINILM, BLAND, "st:dtype=float32,max_length=100")
+    assert causes_of(study.result.findings[0]) == {"truncation": "confirmed"}
+    assert study.token_differences()["from token"].tolist() == [99, 99]
+
+
+def test_float32_shows_what_bfloat16_hides(out, tmp_path):
+    from huggingface_hub import snapshot_download
+
+    shutil.copytree(snapshot_download(MINILM, allow_patterns=["*.json", "*.safetensors"]), tmp_path / "m")
+    config = json.loads((tmp_path / "m" / "config.json").read_text())
+    (tmp_path / "m" / "config.json").write_text(json.dumps({**config, "hidden_act": "gelu_new"}))
+    (finding,) = triaged(out, MINILM, BLAND, f"hf:dtype=bfloat16,model={tmp_path}/m").result.findings
+    assert (finding.verdict, causes_of(finding)) == ("defect", {"activation": "confirmed"})
+    assert "but in float32" in finding.summary
+
+
+def test_another_checkpoint_names_its_tensors(out, models, tmp_path):
+    import transformers
+
+    model = models.embedder("bert")
+    shutil.copytree(model, tmp_path / "m")
+    other = transformers.AutoModel.from_pretrained(model)
+    other.encoder.layer[1].output.dense.weight.data *= 1.05
+    other.save_pretrained(tmp_path / "m")
+    (finding,) = triaged(out, model, BLAND, f"hf:model={tmp_path}/m").result.findings
+    assert causes_of(finding) == {"weights": "confirmed"}
+    assert "1 tensor (encoder.layer.1.output.dense.weight)" in finding.causes[0].detail
+
+
+def test_the_hugging_face_side_can_be_the_wrong_one(out, models):
+    model = models.embedder("bert")
+    with planted_server(model, {}) as (url, _):
+        study = triaged(out, model, BLAND, f"openai:url={url},label=server", "hf:pooling=cls")
+    assert by_subject(study.result.findings)["server"].verdict == "rounding"
+    assert "the Hugging Face side (hf:pooling=cls) does not" in study.result.notes[-1]
+
+
+def test_padding_shrinks_to_two_texts_and_grows_with_padding(out, models):
+    model = models.embedder("bert")
+    with planted_server(model, {"pool_pads": True}) as (url, _):
+        (finding,) = triaged(out, model, SHORT, f"openai:url={url},dtype=float32").result.findings
+        _, curves = swept(out, model, f"openai:url={url},dtype=float32", factors="padding,repetition")
+    assert causes_of(finding) == {"padding": "confirmed"} and len(finding.metrics["smallest_batch"]) == 2
+    assert curves == {"repetition": "bit-identical", "padding": "growing"}
+
+
+def test_an_unrepeatable_server_has_state(out, models):
+    model, noise = models.embedder("bert"), np.random.default_rng(0)
+    with planted_server(model, {"afterwards": lambda v: v + noise.normal(size=v.shape) * 0.02}) as (url, _):
+        (finding,) = triaged(out, model, BLAND, f"openai:url={url},dtype=float32").result.findings
+    assert causes_of(finding) == {"state": "confirmed"}
+
+
+def test_with_no_engine_named_the_control_is_caught(out):
+    study = triaged(out, MINILM, BLAND)
+    study.run_control()
+    (control,) = study.result.controls
+    assert control.metrics["caught"] and control.subject.startswith("planted control")
+
+
+def assert_follows_tokens_not_slot(study, curves):
+    assert curves["tokens in front"] == "growing" and curves["slot"] in ("flat", "bit-identical"), curves
+    assert "Not by itself" in study.result.notes[-1]
+    figure = plots.curves(study)
+    assert "grows with tokens in front" in figure.get_label() and Picture(figure).png
+
+
+def test_a_planted_running_sum_follows_tokens_in_front(out):
+    with planted_server("intfloat/e5-small-v2", {"running_sum": (10**6, False)}, "bfloat16") as (url, _):
+        engine = f"openai:url={url},dtype=bfloat16"
+        assert_follows_tokens_not_slot(
+            *swept(out, "intfloat/e5-small-v2", engine, factors="slot,tokens_in_front,batch_size")
+        )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_live_running_sum(out, old_vllm, dtype):
+    engine = f"vllm:dtype={dtype},python={old_vllm}"
+    (finding,) = triaged(out, "intfloat/e5-small-v2", BUNDLED[:40], engine).result.findings
+    assert causes_of(finding) == {"running-sum": "confirmed"}
+    assert_follows_tokens_not_slot(
+        *swept(out, "intfloat/e5-small-v2", engine, factors="slot,tokens_in_front,batch_size")
+    )

@@ -15,8 +15,9 @@ import tokenizers
 import torch
 import transformers
 
+from numdrift.protocol.capture import Capture
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface import plain, reference, running_sum
+from numdrift.workers.huggingface import engine, plain, reference, running_sum
 from numdrift.workers.serving import describe_environment
 
 WORDS = [f"w{number}" for number in range(500)]
@@ -70,16 +71,34 @@ def cumulative_sum(device):
     }
 
 
+def inside(source, family, device, folder):
+    """A float16 trace's worst own error over its floor, and the kernel map with the kernels' names."""
+    texts = [" ".join(WORDS[start : start + 20]) for start in (1, 50)]
+    worker, truth = engine.Worker(), reference.Worker()
+    worker.load(vars(source), vars(Recipe()), {"dtype": "float16", "device": device}, {"kind": "hf"})
+    truth.load(vars(source))
+    folder.mkdir()
+    capture = Capture.from_message(worker.trace(family, texts, [0], str(folder), None), texts)
+    ids = capture.token_ids[0].tolist()
+    stages = truth.stage_errors(vars(Recipe()), str(folder), 0, ids, "float16", device, capture.vectors[0]).arrays
+    own = max(float(values[2].max() / max(values[3].max(), 2**-12)) for values in stages.values())
+    effect = worker.kernel_effect(family, texts[:1], [1, 64]).body
+    return {"own error over floor": own, **worker.kernel_map(family, texts, 64).body, "causal test": effect}
+
+
 def main(out, device="cuda"):
     out = Path(out)
     found = {family: drift(save_model(family, out / family), device) for family in ("bert", "llama")}
     sums = cumulative_sum(device)
     report = {"environment": describe_environment(device), "models": "random", **found, "cumulative sum": sums}
+    report["inside"] = inside(ModelSource(str(out / "llama")), "llama", device, out / "trace")
     (out / "gpu_checks.json").write_text(json.dumps(report, indent=1))
     print(json.dumps(report, indent=1))
     for measured in found.values():
         assert measured["truth against the CPU's"] < 1e-12
         assert all(measured[dtype] <= limit for dtype, limit in ROUNDING.items())
+    assert report["inside"]["own error over floor"] < 3
+    assert not any("no kernel seen" in run["kernel"] for run in report["inside"]["classes"])
     assert any(0.8 < ratio < 1.25 for ratio in sums.values())
 
 

@@ -57,6 +57,7 @@ def report(tmp_path_factory, texts):
 def test_runs_on_real_vllm(notebook, report):
     result = load_result(report / f"{notebook.name}.json")
     assert result.findings and {finding.verdict for finding in result.findings} <= {"rounding", "identical"}
+    assert all(finding.causes == [] or finding.causes[0].id == "kernel-choice" for finding in result.findings)
     assert "vllm" in str(result.environment["engines"]["vllm:dtype=float32"]["versions"])
     assert result.figures and all((report / "gallery" / path.split("/")[1]).exists() for path in result.figures)
     assert "<img" in (report / f"{notebook.name}.html").read_text()

@@ -108,7 +108,7 @@ def test_noise_of_a_lower_dtypes_size_is_not_confirmed_as_precision(saved):
 
 def test_an_unknown_fault_says_what_it_follows(saved):
     vectors = embed({})
-    vectors[[any(c.isdigit() for c in text) for text in TEXTS], :20] = 0
+    vectors[[any(c in "0123456789" for c in text) for text in TEXTS], :20] = 0
     (finding,) = saved(vectors).result.findings
     assert finding.verdict == "defect" and "confirmed" not in causes_of(finding).values()
     assert "strikes only texts with digits" in finding.summary and "Next, run" in finding.summary

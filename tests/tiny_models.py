@@ -5,7 +5,10 @@ import functools
 from support import MINILM
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
-TOKENIZERS = {"bert": MINILM, "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert")
+GROUPED = {"num_key_value_heads": 1, "head_dim": 32}
+EXTRAS = {"gpt2": {"n_inner": 128}, "mistral": GROUPED, "qwen2": GROUPED, "qwen3": GROUPED}
 
 
 class TinyModels:
@@ -19,11 +22,16 @@ class TinyModels:
         import transformers
 
         torch.manual_seed(0)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZERS[family])
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM if family in ENCODERS else SMOLLM)
         config = transformers.AutoConfig.for_model(
-            family, vocab_size=len(tokenizer), max_position_embeddings=512, initializer_range=0.1, **SIZES
+            family,
+            vocab_size=len(tokenizer),
+            max_position_embeddings=512,
+            initializer_range=0.1,
+            **SIZES,
+            **EXTRAS.get(family, {}),
         )
-        loader = transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM
+        loader = transformers.AutoModel if family in ENCODERS else transformers.AutoModelForCausalLM
         tokenizer.chat_template = None
         path = self.folder / family
         loader.from_config(config).save_pretrained(path)

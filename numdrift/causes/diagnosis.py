@@ -55,6 +55,7 @@ class Diagnosis:
         return next((w for c in self.causes if c.evidence == "confirmed" and (w := CATALOGUE[c.id].where)), None)
 
 
+@np.errstate(all="ignore")  # broken rows and exact matches divide by zero, and both are expected
 def diagnose(case: Case) -> Diagnosis:
     diagnosis = Diagnosis(precision=case.precision)
     if not case.judged.any():

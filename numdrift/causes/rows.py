@@ -80,16 +80,22 @@ def overflow(case: Case, hypothesis: Hypothesis) -> Cause | None:
     return None
 
 
-def signs_of_state(case: Case, fit: Fit) -> Cause | None:
-    """Saved vectors cannot prove a cache or a race, but they can show the marks of one."""
+def copied_rows(case: Case, fit: Fit) -> list[int]:
+    """Failing rows that hold another text's vector."""
     rows, got = fit.failing[:MOST_MATCHED], unit(case.vectors)
-    allowed = fit.floor * fit.limits.rounding
     if not len(rows) or not np.isfinite(fit.errors[rows]).all():
-        return None
+        return []
     expected = np.nan_to_num(case.directions(fit.vectors))
     nearest = np.array([int((expected @ got[row]).argmax()) for row in rows])
-    copies = rows[relative_error(got[rows], expected[nearest]) <= allowed[nearest]].tolist()
-    if len(copies) > len(rows) / 2:
+    return rows[relative_error(got[rows], expected[nearest]) <= fit.floor[nearest] * fit.limits.rounding].tolist()
+
+
+def signs_of_state(case: Case, fit: Fit) -> Cause | None:
+    """Saved vectors cannot prove a cache or a race, but they can show the marks of one."""
+    copies, got = copied_rows(case, fit), unit(case.vectors)
+    if not len(fit.failing):
+        return None
+    if len(copies) > len(fit.failing) / 2:
         detail = (
             f"Rows {listing(copies)} hold the vector of another text, and not as a permutation: a stale cache or buffer"
             " does that."

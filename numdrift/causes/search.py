@@ -142,7 +142,8 @@ class Search:
         best = self._explained(self.root)
         screen = self.screen(self.root)
         moves, standing = ranked_moves(screen, FAMILIES)
-        if not is_solved(self.case, best):
+        only_copies = 0 < len(rows.copied_rows(self.case, self.root)) == len(self.root.failing)
+        if not is_solved(self.case, best) and not only_copies:
             openings = [e for e, score in moves.items() if score < standing - GAIN]
             best = self._descend(with_edit((), openings[0]) if openings else None, best, costly=False)
             # The best first edit can be a stand-in for two others, so the runner-up gets its turn.

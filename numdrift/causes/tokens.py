@@ -68,7 +68,7 @@ def text_normalization(screen: Screen) -> Iterator[Edit]:
     cause = "text-normalization"
     for name in (*TEXT_EDITS, *TOKENIZER_EDITS):
         declared = "tokenizer.json" if name == TOKENIZER_FILE else ""
-        slot = "whitespace" if "whitespace" in name else name
+        slot = "whitespace" if "whitespace" in name else "accents" if "strips" in name else name
         yield edit(cause, name, slot=slot, declared_in=declared, text_edits=(name,))
     if screen.recipe.lower_case:
         yield edit(cause, "ignores `do_lower_case`", slot="lower_case", lower_case=False)

@@ -27,10 +27,12 @@ RUN_VARIABLE = "NUMDRIFT_RUN"
 
 
 class Lab:
-    def __init__(self, parameters: Parameters, out: Path) -> None:
+    def __init__(self, parameters: Parameters, out: Path, through_head: bool = False) -> None:
         self.out = out
         self.truncate = parameters.truncate or not parameters.texts  # the bundled texts must suit any model
         self.model = read_model(parameters.model, parameters.revision, parameters.trust_remote_code)
+        if through_head and self.model.is_generator:
+            self.model = self.model.through_head()
         named = parameters.prompt_name
         self.prompt = self.model.prompt_named(named) if named else parameters.prompt or None
         recipe = self.model.recipe if self.prompt is None else replace(self.model.recipe, prompt=self.prompt)
@@ -68,19 +70,31 @@ class Lab:
     def engine(self, spec: EngineSpec) -> LocalEngine | ServerEngine:
         if spec.kind == "openai":
             return ServerEngine(spec, self.model.source.name, self.prompt)
+        return self.local_engine(spec)
+
+    def local_engine(self, spec: EngineSpec) -> LocalEngine:
         return LocalEngine(spec, self.model, self.prompt, self.truncate, self.out / "logs")
 
-    def capture(self, spec: EngineSpec, texts: list[str]) -> Capture:
-        """Embed `texts` and keep the capture. It is reused only within one run: engines get patched between runs."""
-        if not spec.is_live:
-            return read_saved(spec, texts)
+    def _path(self, spec: EngineSpec, texts: list[str]) -> Path:
         model = checkpoint_of(spec, self.model)
-        key = digest(spec.kind, spec.options, asdict(model.source), model.identity, self.prompt, self.truncate, texts)
-        path = self.out / "captures" / f"{slug(spec.subject)}-{key[:10]}.safetensors"
+        what = (asdict(model.source), model.identity, asdict(model.recipe), self.prompt, self.truncate, texts)
+        return self.out / "captures" / f"{slug(spec.subject)}-{digest(spec.kind, spec.options, *what)[:10]}.safetensors"
+
+    def earlier_capture(self, spec: EngineSpec, texts: list[str]) -> Capture | None:
+        """One that another notebook of this run has made. Never an older one: engines get patched between runs."""
         run = os.environ.get(RUN_VARIABLE)
         with contextlib.suppress(InputError):
-            if run and (earlier := load_capture(path)).origin.get("run") == run:
+            if run and (earlier := load_capture(self._path(spec, texts))).origin.get("run") == run:
                 return earlier
+        return None
+
+    def capture(self, spec: EngineSpec, texts: list[str]) -> Capture:
+        """Embed `texts`, and keep the capture in the report."""
+        if not spec.is_live:
+            return read_saved(spec, texts)
+        if earlier := self.earlier_capture(spec, texts):
+            return earlier
+        model = checkpoint_of(spec, self.model)
         progress(f"{spec.subject}: embedding {count(len(texts), 'text')}")
         capture = self.engine(spec).embed(texts)
         capture.origin = {
@@ -89,9 +103,9 @@ class Lab:
             "model": model.source.name,
             "identity": model.identity,
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
-            "run": run,
+            "run": os.environ.get(RUN_VARIABLE),
         }
-        save_capture(path, capture)
+        save_capture(self._path(spec, texts), capture)
         return capture
 
 

@@ -8,10 +8,12 @@ import shutil
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from numdrift.engines import pool
 from numdrift.inputs.model import Model, read_model
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.channel import Message
 from numdrift.records.errors import EngineError
 from numdrift.records.files import digest
 from numdrift.records.spec import LOCAL_KEYS, EngineSpec
@@ -25,7 +27,10 @@ def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
     if not {"model", "revision", "trust_remote_code"} & spec.options.keys():
         return model
     revision = spec.get("revision", "" if spec.get("model") else source.revision or "")
-    return read_model(spec.get("model", source.name), revision, spec.get("trust_remote_code", source.trust_remote_code))
+    other = read_model(
+        spec.get("model", source.name), revision, spec.get("trust_remote_code", source.trust_remote_code)
+    )
+    return other.through_head() if "Head:" in model.recipe.modules else other
 
 
 def interpreter_of(spec: EngineSpec) -> str:
@@ -62,8 +67,8 @@ class LocalEngine:
             },
         }
 
+    def call(self, op: str, **arguments: Any) -> Message:
+        return pool.call("engine", self.launch, self.model.identity, self.load, op, **arguments)
+
     def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
-        arguments = {"texts": texts, "keep_caches": keep_caches}
-        return Capture.from_message(
-            pool.call("engine", self.launch, self.model.identity, self.load, "embed", **arguments), texts
-        )
+        return Capture.from_message(self.call("embed", texts=texts, keep_caches=keep_caches), texts)

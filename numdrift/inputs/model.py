@@ -33,6 +33,14 @@ class Model:
     def architecture(self) -> str:
         return str((self.config.get("architectures") or [self.config.get("model_type", "unknown")])[0])
 
+    @property
+    def is_generator(self) -> bool:
+        return not self.declares_pooling and self.architecture.endswith(("ForCausalLM", "LMHeadModel"))
+
+    def through_head(self) -> Model:
+        """The same model, whose vector for a text is the logits behind its last token."""
+        return replace(self, recipe=Recipe(pooling=("lasttoken",), modules=("Head:",)))
+
     def kv_cache_bytes(self, tokens: int | None = None) -> int:
         """Room for two texts of full length in float32."""
 

@@ -6,9 +6,14 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
+
+def _without_marks(form: Literal["NFD", "NFKD"], text: str) -> str:
+    return "".join(char for char in unicodedata.normalize(form, text) if not unicodedata.combining(char))
+
 
 TEXT_EDITS: dict[str, Callable[[str], str]] = {
     "lower-cases the text": str.lower,
@@ -16,6 +21,8 @@ TEXT_EDITS: dict[str, Callable[[str], str]] = {
     "strips accents": lambda text: "".join(
         char for char in unicodedata.normalize("NFD", text) if unicodedata.category(char) != "Mn"
     ),
+    "strips combining marks": lambda text: _without_marks("NFD", text),
+    "decomposes and strips combining marks": lambda text: _without_marks("NFKD", text),
     "strips outer whitespace": str.strip,
     "collapses whitespace": lambda text: " ".join(text.split()),
     "collapses inner whitespace": lambda text: re.sub(r"\s+", " ", text),

@@ -20,6 +20,7 @@ from numdrift.records.spec import DTYPES, EngineSpec
 from numdrift.records.wording import markdown
 
 P = TypeVar("P", bound=Parameters)
+GENERATOR_TEXTS = 8  # of the bundled ones
 ENGINE_FAILURES = (EngineError, InputError)
 
 
@@ -37,6 +38,7 @@ class Study(Generic[P]):
     name: ClassVar[str]
     default_kinds: ClassVar[tuple[str, ...]] = ("vllm",)
     default_dtypes: ClassVar[tuple[str, ...]] = DTYPES
+    through_head: ClassVar[bool] = False  # a language model is run as one, not as an embedder
 
     def __init__(self, parameters: P) -> None:
         self.parameters = parameters
@@ -44,11 +46,18 @@ class Study(Generic[P]):
         self.specs = parameters.specs(self.default_kinds, self.default_dtypes)
         if not any(spec.is_live for spec in self.specs):
             self._refuse_if_no_file_fits()
-        self.lab = Lab(parameters, output_folder(parameters.out))
+        self.lab = Lab(parameters, output_folder(parameters.out), self.through_head)
         self.result = Result(self.name, parameters.model_dump())
         self.result.notes += self.lab.check(self.specs, self.texts)
         model = self.lab.model
-        if not model.declares_pooling:
+        if self.through_head and model.is_generator:
+            self.texts = (
+                self.texts if parameters.texts else [text for text in self.texts if len(text) < 80][:GENERATOR_TEXTS]
+            )
+            self.result.notes.append(
+                f"{parameters.model} is a language model, so a text's vector is its next-token logits."
+            )
+        elif not model.declares_pooling:
             self.result.notes.append(
                 f"{parameters.model} declares no pooling. The reference does what sentence-transformers does with "
                 f"such a checkpoint: {model.recipe.pooling[0]} pooling, not normalized."

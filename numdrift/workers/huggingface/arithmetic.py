@@ -32,6 +32,8 @@ class RealFloat64(TorchFunctionMode):
         def widen(value: Any) -> Any:
             return torch.float64 if value is torch.float32 else value
 
+        if func in (torch.Tensor.view, torch.frombuffer):  # these name the dtype of stored bytes, and cast nothing
+            return func(*args, **(kwargs or {}))
         func = torch.Tensor.double if func is torch.Tensor.float else func
         return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
 

@@ -10,11 +10,12 @@ import torch
 
 from numdrift.protocol.channel import Message
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.tracing.inspection import Inspection
 
 MODULES = {"hf": "plain", "st": "sentence"}
 
 
-class Worker:
+class Worker(Inspection):
     def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
         self.engine: Any = None
         gc.collect()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,15 @@ def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     model.has_trained_pooler = not any(key.startswith("pooler.") for key in report["missing_keys"])
     model.config.use_cache = False
     return model.eval().requires_grad_(False)
+
+
+@functools.lru_cache(1)
+def load_head(source: ModelSource) -> list[torch.Tensor]:
+    """The weight, and any bias, of a language model's output head."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source.name, dtype=stored_dtype(source), **_hub_arguments(source)
+    )
+    return [parameter.detach() for parameter in model.get_output_embeddings().parameters()]
 
 
 def load_tokenizer(source: ModelSource) -> Any:

@@ -48,6 +48,12 @@ class Engine:
             "packed": False,
         }
 
+    def network(self) -> Any:
+        return self.model
+
+    def current_rows(self) -> dict[int, slice]:
+        return self.rows
+
     @torch.no_grad()
     def embed(self, texts: list[str]) -> Capture:
         token_ids = [self.tokenizing.ids(self.recipe, text) for text in texts]
@@ -57,6 +63,11 @@ class Engine:
             batch = token_ids[start : start + size]
             input_ids = self._padded([torch.tensor(ids) for ids in batch], self.tokenizing.pad_id)
             mask = self._padded([torch.ones(len(ids), dtype=torch.long) for ids in batch], 0)
+            width, starts = mask.shape[1], mask.argmax(1).tolist()
+            self.rows = {
+                start + slot: slice(slot * width + first, slot * width + first + len(ids))
+                for slot, (first, ids) in enumerate(zip(starts, batch))
+            }
             states = self.model(input_ids=input_ids, attention_mask=mask)[0]
             pooled = [pool(text[real.bool()], self.recipe.pooling, skipped) for text, real in zip(states, mask)]
             vectors.append(self.finishing(self.recipe, torch.stack(pooled)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface.loading import load_module
+from numdrift.workers.huggingface.loading import load_head, load_module
 
 
 def pool(states: torch.Tensor, modes: tuple[str, ...], skipped: int = 0) -> torch.Tensor:
@@ -39,6 +40,7 @@ class Finishing:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         self.loaded: dict[str, tuple[dict[str, Any], dict[str, torch.Tensor]]] = {}
+        self._head = functools.lru_cache(1)(self._cast_head)
 
     def __call__(self, recipe: Recipe, vectors: torch.Tensor) -> torch.Tensor:
         for module in recipe.modules:
@@ -49,10 +51,15 @@ class Finishing:
             vectors = functional.normalize(vectors, dim=-1)
         return vectors[..., : recipe.dimensions or None]
 
+    def _cast_head(self, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+        return [tensor.to(device, dtype) for tensor in load_head(self.source)]
+
     def _apply(self, module: str, vectors: torch.Tensor) -> torch.Tensor:
         kind, _, folder = module.partition(":")
         if kind == "Normalize":
             return functional.normalize(vectors, dim=-1)
+        if kind == "Head":
+            return functional.linear(vectors, *self._head(vectors.dtype, vectors.device))
         if folder not in self.loaded:
             self.loaded[folder] = load_module(self.source, folder)
         config, stored = self.loaded[folder]

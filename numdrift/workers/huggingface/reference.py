@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,11 @@ from numdrift.workers.huggingface.arithmetic import require_full_float32, torch_
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
 from numdrift.workers.huggingface.running_sum import jittered, means_by_start
+from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors
 from numdrift.workers.huggingface.wiring import ACTIVATIONS, activation_modules, network_part, wired
 from numdrift.workers.serving import describe_environment, dtype_name
+from numdrift.workers.tracing.recording import Recording
+from numdrift.workers.tracing.stages import map_stages
 
 STARTS_AT_ONCE = 128
 REPLAYS = 5
@@ -132,6 +136,19 @@ class Worker:
         groups = np.array_split(np.arange(len(states)), -(-len(states) // STARTS_AT_ONCE))
         sizes = [(summed(states, group.tolist()) - exact(states))[..., ::2].norm(dim=-1) for group in groups]
         return Message({}, {"sizes": torch.cat(sizes).numpy()})
+
+    def stage_errors(
+        self, recipe: dict, folder: str, row: int, ids: list[int], precision: str, device: str, vector: np.ndarray
+    ) -> Message:
+        arguments = (Recipe.from_dict(recipe), Recording(Path(folder)), row, tuple(ids), torch.tensor(vector))
+        found = stage_errors(self.replay, *arguments, precision, device)
+        return Message({"stages": list(found)}, {stage: values.numpy() for stage, values in found.items()})
+
+    def fingerprints(self, precision: str, device: str) -> Message:
+        model = self.network.model
+        stages = [tap.stage for tap in map_stages(model, model.config.model_type).taps]
+        found = reference_fingerprints(self.replay, precision, device)
+        return Message({"stages": stages}, {name: value.numpy() for name, value in found.items()})
 
     def find_prefix(self, recipe: dict[str, Any], texts: list[str], good_enough: float, targets: np.ndarray) -> Message:
         bare, tokenizer = replace(Recipe.from_dict(recipe), prompt=""), self.tokenizing.tokenizer

@@ -77,6 +77,12 @@ def watch_steps(llm: LLM, record: Callable[[Step], None]) -> str | None:
     return "scheduler"
 
 
+def model_of(llm: LLM) -> Any:
+    """The torch module, if it lives in this process."""
+    core = _reach(llm.llm_engine, "engine_core.engine_core") or llm.llm_engine
+    return _reach(core, "model_executor.driver_worker.model_runner.model")
+
+
 def public_request_id(internal: str) -> str:
     return internal.partition("-")[0]
 

@@ -1,0 +1,93 @@
+"""Each stage's accumulated and own error, per token, from an engine's recording.
+
+The reference runs a batch of two. The first row runs freely and is the truth. In the second, every stage's value is
+replaced by the engine's, so each stage computes from exactly what the engine gave it. The same run in the engine's
+dtype gives both floors.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface.replay import Replay
+from numdrift.workers.huggingface.wiring import Feed, wired
+from numdrift.workers.tracing.recording import Recording, fingerprint, output_width, table_fingerprints
+from numdrift.workers.tracing.stages import Tap, map_stages, tapped
+
+Observe = Callable[[str, int, torch.Tensor, torch.Tensor], None]  # stage, part, the reference's two rows, the engine's
+
+
+def stage_errors(
+    replay: Replay,
+    recipe: Recipe,
+    recording: Recording,
+    row: int,
+    ids: tuple[int, ...],
+    vector: torch.Tensor,
+    precision: str,
+    device: str,
+) -> dict[str, torch.Tensor]:
+    """By stage, (5, tokens): accumulated error, its floor, own error, its floor, and the largest magnitude."""
+    model = replay.network.model
+    taps = [tap for tap in map_stages(model, model.config.model_type).taps if recording.has(row, tap.stage)]
+    feed = Feed.of(Recipe(), ids, 0)
+
+    def run(arithmetic: str, observe: Observe) -> None:
+        def visit(tap: Tap, part: int, value: torch.Tensor) -> torch.Tensor:
+            start = sum(output_width(module) for module in tap.modules[:part])
+            theirs = recording.read(row, tap.stage)[:, start : start + value.shape[-1]].to(value.device)
+            observe(tap.stage, part, value, theirs)
+            return torch.stack([value[0], theirs.to(value.dtype)])
+
+        with wired(replay.network, Recipe(), arithmetic, device) as forward, tapped(taps, visit):
+            states = forward([feed, feed]).cpu()
+        vectors = replay.finishing(recipe, torch.stack([replay.pooled(recipe, feed, text) for text in states]))
+        if vectors.shape[-1] == len(vector):
+            observe("head" if "Head:" in recipe.modules else "pooler", 0, vectors[:, None], vector[None])
+
+    squares: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
+    peaks: dict[str, torch.Tensor] = {}
+    with tempfile.TemporaryDirectory() as spill:  # on disk, so that memory does not grow with depth
+
+        def keep(stage: str, part: int, ours: torch.Tensor, _: torch.Tensor) -> None:
+            save_file({"rows": ours.cpu().contiguous()}, Path(spill) / f"{stage}.{part}")
+
+        def measure(stage: str, part: int, exact: torch.Tensor, theirs: torch.Tensor) -> None:
+            rounded = load_file(Path(spill) / f"{stage}.{part}")["rows"].to(exact)
+            terms = torch.stack(
+                [theirs.to(exact) - exact, rounded - exact, exact]
+            )  # (3, free and forced, tokens, width)
+            squares[stage] = squares[stage] + terms.square().sum(-1).cpu()
+            peak = theirs.double().abs().amax(-1).cpu()
+            peaks[stage] = torch.maximum(peaks.get(stage, peak), peak)
+
+        run(precision, keep)
+        run("float64", measure)
+    found = {}
+    for stage, (error, floor, size) in squares.items():
+        error, floor = ((term / size.clamp(min=1e-300)).sqrt() for term in (error, floor))
+        # Not finite here, from finite input: this is the stage that broke.
+        error[1] = torch.where(size[1].isfinite() & ~error[1].isfinite(), torch.inf, error[1])
+        found[stage] = torch.stack([error[0], floor[0], error[1], floor[1], peaks[stage]])
+    return found
+
+
+def reference_fingerprints(replay: Replay, precision: str, device: str) -> dict[str, torch.Tensor]:
+    """Taken during a pass, since a large model's layers are in `precision` only while they run."""
+    model = replay.network.model
+    stages, found = map_stages(model, model.config.model_type), {}
+
+    def visit(tap: Tap, part: int, value: torch.Tensor) -> None:
+        if part == 0 and (taken := fingerprint(tap, value)) is not None:
+            found[tap.stage] = taken
+
+    with wired(replay.network, Recipe(), precision, device) as forward, tapped(stages.taps, visit):
+        forward([Feed.of(Recipe(), (5, 6), 0)])
+        return {**found, **table_fingerprints(stages)}

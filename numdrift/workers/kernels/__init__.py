@@ -1,0 +1,1 @@
+"""Probes of the kernels that an engine calls."""

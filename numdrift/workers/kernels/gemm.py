@@ -1,0 +1,156 @@
+"""Which row counts give the same bits, and what else changes a product. Uses layer 0 and its real inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from numdrift.protocol.channel import Refusal
+from numdrift.workers.kernels.linears import Linear, as_function, split_k, ulps, weights_of
+from numdrift.workers.kernels.naming import kernel_name
+from numdrift.workers.kernels.switches import under_switches
+from numdrift.workers.tracing.recording import Inspectable
+from numdrift.workers.tracing.stages import StageMap, Tap, tapped
+
+EVERY_COUNT_UP_TO = 32
+MOST_PROBES = 160
+MOST_NAMED = 6
+MATRIX_ROWS = 64
+# Half-precision outputs hide most differences of the sum inside, so one row is not witness enough.
+WITNESSES = 4
+
+
+def boundaries(signature: Callable[[int], Hashable], most: int) -> tuple[list[tuple[int, int, Hashable]], bool]:
+    """Runs (first, last, signature) of row counts, and whether each boundary was narrowed down to the row."""
+    grid = {most, *range(1, min(most, EVERY_COUNT_UP_TO) + 1)}
+    grid |= {
+        count for power in range(5, most.bit_length()) for count in (2**power, 3 * 2 ** (power - 1)) if count < most
+    }
+    seen = {count: signature(count) for count in sorted(grid)}
+    while True:
+        counts = sorted(seen)
+        gaps = [(a + b) // 2 for a, b in zip(counts, counts[1:]) if seen[a] != seen[b] and b - a > 1]
+        if not gaps or len(seen) >= MOST_PROBES:
+            break
+        seen.update((count, signature(count)) for count in gaps)
+    runs: list[tuple[int, int, Hashable]] = []
+    for count in counts:
+        first = runs.pop()[0] if runs and runs[-1][2] == seen[count] else count
+        runs.append((first, count, seen[count]))
+    return runs, not gaps
+
+
+def _bits(values: torch.Tensor) -> bytes:
+    return values.float().cpu().numpy().tobytes()
+
+
+def _classes(linear: Linear, rows: torch.Tensor, exact: torch.Tensor, most: int) -> list[dict[str, Any]]:
+    def first_rows(count: int) -> torch.Tensor:
+        return torch.stack([linear(rows[start : start + count])[0] for start in range(WITNESSES)])
+
+    outputs = functools.cache(first_rows)
+    runs, is_exact = boundaries(lambda count: _bits(outputs(count)), most)
+    numbers: dict[Hashable, int] = {}
+    found = []
+    for index, (first, last, bits) in enumerate(runs):
+        named = index < MOST_NAMED or index == len(runs) - 1
+        found.append(
+            {
+                "first_rows": first,
+                "last_rows": last,
+                "class": numbers.setdefault(bits, len(numbers)),
+                "ulps": ulps(outputs(first), exact[:WITNESSES], rows.dtype),
+                "kernel": kernel_name(functools.partial(linear, rows[:last]), rows.is_cuda) if named else "",
+                "boundaries_exact": is_exact,
+            }
+        )
+    return found
+
+
+def _real_inputs(engine: Inspectable, taps: list[Tap], texts: list[str], count: int) -> dict[str, torch.Tensor]:
+    seen: dict[str, list[torch.Tensor]] = {tap.stage: [] for tap in taps}
+
+    def visit(tap: Tap, _: int, value: torch.Tensor) -> None:
+        flat = value.reshape(-1, value.shape[-1])
+        seen[tap.stage] += [flat[place].clone() for place in engine.current_rows().values()]
+
+    with tapped([Tap(tap.stage, tap.modules[:1], "in") for tap in taps], visit):
+        engine.embed(texts)
+    if not all(seen.values()):
+        raise Refusal(
+            "no hook fired inside the engine, so its linear layers cannot be probed. Set `enforce_eager=true`."
+        )
+    joined = {stage: torch.cat(parts) for stage, parts in seen.items()}
+    return {stage: rows[torch.arange(count) % len(rows)] for stage, rows in joined.items()}
+
+
+def survey(engine: Inspectable, stages: StageMap, texts: list[str], most: int) -> dict[str, list[dict[str, Any]]]:
+    taps = [tap for tap in stages.taps if tap.is_linear and tap.stage.startswith("layers.0.")]
+    if not taps:
+        raise Refusal("the linear layers of this family are not mapped. docs/tracing.md lists the families that are.")
+    inputs = _real_inputs(engine, taps, texts, max(most + WITNESSES, 2 * MATRIX_ROWS))
+    classes, factors = [], []
+    with torch.inference_mode():
+        for tap in taps:
+            rows, name = inputs[tap.stage], tap.stage.removeprefix("layers.0.")
+            weight, bias = weights_of(tap.modules[0], rows)
+            exact = functional.linear(
+                rows[:MATRIX_ROWS].double(), weight.double(), None if bias is None else bias.double()
+            )
+            paths: dict[str, Linear] = {"transformers": as_function(tap.modules[0])}
+            if engine.settings["packed"]:
+                paths = {
+                    "vLLM": paths["transformers"],
+                    "transformers": functools.partial(functional.linear, weight=weight, bias=bias),
+                }
+            for path, linear in paths.items():
+                common = {"stage": name, "path": path, "shape": f"{weight.shape[1]} to {weight.shape[0]}"}
+                classes += [{**common, **found} for found in _classes(linear, rows, exact, most)]
+            factors += [{"stage": name, **found} for found in _factors(tap, rows, exact)]
+    return {"classes": classes, "factors": factors}
+
+
+def _factors(tap: Tap, all_rows: torch.Tensor, exact: torch.Tensor) -> list[dict[str, Any]]:
+    rows, module = all_rows[:MATRIX_ROWS], tap.modules[0]
+    found: list[dict[str, Any]] = []
+    own = as_function(module)
+
+    def add(
+        factor: str, base: torch.Tensor, other: torch.Tensor | None, truth: torch.Tensor, emulated: bool = False
+    ) -> None:
+        row: dict[str, Any] = {
+            "factor": factor,
+            "emulated": emulated,
+            "changed": None,
+            "ulps_before": None,
+            "ulps_after": None,
+        }
+        if other is not None:
+            dtype = narrow if emulated else rows.dtype
+            row.update(changed=float((base != other).float().mean()))
+            row.update(ulps_before=ulps(base, truth, dtype), ulps_after=ulps(other, truth, dtype))
+        found.append(row)
+
+    narrow = torch.bfloat16 if rows.dtype == torch.float32 else rows.dtype
+    add("row position", own(rows), own(rows.roll(MATRIX_ROWS // 2 + 1, 0)).roll(-MATRIX_ROWS // 2 - 1, 0), exact)
+    pieces = [weights_of(part, rows)[0] for part in tap.modules]
+    fused = torch.cat(pieces)
+    unbiased = functional.linear(rows.double(), fused.double())
+    sizes = [len(piece) for piece in pieces] if len(pieces) > 1 else getattr(module, "output_sizes", None)
+    sizes = sizes or ([len(fused) // 3] * 3 if tap.stage.endswith("qkv") else [])
+    if len(sizes) > 1:
+        separate = torch.cat([functional.linear(rows, piece) for piece in fused.split(sizes)], 1)
+        add("fused against separate", separate, functional.linear(rows, fused), unbiased)
+    if tap.stage.endswith("mlp.down"):  # the longest sums
+        for name, product in under_switches(rows, fused).items():
+            add(name, functional.linear(rows, fused), product, unbiased)
+        label = str(narrow).removeprefix("torch.")
+        whole = split_k(module, rows, 1, narrow)
+        add(f"split-K in 4, {label} partial sums", whole, split_k(module, rows, 4, narrow), exact, emulated=True)
+        blocks = min(64, max(2, rows.shape[1] // 16))
+        add(f"{label} accumulator, {blocks} blocks", whole, split_k(module, rows, blocks, narrow), exact, emulated=True)
+    return found

@@ -1,0 +1,47 @@
+"""The requests that look inside an engine. Workers of both engine families inherit them."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from numdrift.protocol.channel import Message
+from numdrift.workers.kernels import causal, gemm
+from numdrift.workers.tracing.recording import Inspectable, fingerprint, record, table_fingerprints
+from numdrift.workers.tracing.stages import map_stages, tapped
+
+
+class Inspection:
+    engine: Inspectable
+
+    def _like(self) -> torch.Tensor:
+        """A tensor of the dtype and device that the engine computes in."""
+        device = next(self.engine.network().parameters()).device
+        return torch.empty(0, dtype=getattr(torch, self.engine.settings["dtype"]), device=device)
+
+    def trace(self, family: str, texts: list[str], keep: list[int], folder: str, plant: list[Any] | None) -> Message:
+        """`plant` is (stage, factor): a control's fault, which scales that stage's value."""
+        stages = map_stages(self.engine.network(), family)
+        with contextlib.ExitStack() as stack:
+            if plant:
+                stack.enter_context(
+                    tapped([t for t in stages.taps if t.stage == plant[0]], lambda _, __, v: v * plant[1])
+                )
+            capture, report = record(self.engine, family, texts, keep, Path(folder))
+        message = capture.to_message()
+        return Message({**message.body, "trace": report}, message.arrays)
+
+    def fingerprints(self, family: str) -> Message:
+        stages = map_stages(self.engine.network(), family)
+        with torch.inference_mode():
+            found = {tap.stage: value for tap in stages.taps if (value := fingerprint(tap, self._like())) is not None}
+            return Message({}, {name: value.numpy() for name, value in {**found, **table_fingerprints(stages)}.items()})
+
+    def kernel_map(self, family: str, texts: list[str], most_rows: int) -> Message:
+        return Message(gemm.survey(self.engine, map_stages(self.engine.network(), family), texts, most_rows))
+
+    def kernel_effect(self, family: str, texts: list[str], row_counts: list[int]) -> Message:
+        return Message(causal.experiments(self.engine, map_stages(self.engine.network(), family), texts, row_counts))

@@ -1,0 +1,128 @@
+"""Record the chosen texts at every stage while the whole batch runs. Only one layer is ever held in memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from numdrift.protocol.capture import Capture
+from numdrift.workers.tracing.stages import StageMap, Tap, first_of, map_stages, tapped
+
+PROBE_ROWS = 4
+
+
+class Inspectable(Protocol):
+    """What an engine offers to those who look inside it."""
+
+    settings: dict[str, Any]
+
+    def network(self) -> Any: ...
+
+    def embed(self, texts: list[str]) -> Capture: ...
+
+    def current_rows(self) -> dict[int, slice]:
+        """Where each text lies on the flattened token axis of the step that is running."""
+
+
+def record(engine: Inspectable, family: str, texts: list[str], keep: list[int], folder: Path) -> tuple[Capture, dict]:
+    stages = map_stages(engine.network(), family)
+    held: dict[str, list[torch.Tensor]] = defaultdict(list)
+    seen: dict[str, dict[int, list[int]]] = {"token_ids": defaultdict(list), "positions": defaultdict(list)}
+    counts: dict[str, int] = dict.fromkeys((tap.stage for tap in stages.taps), 0)
+    written = 0
+
+    def kept(flat: torch.Tensor) -> dict[int, torch.Tensor]:
+        # Copied at once: engines overwrite these tensors in place.
+        return {row: flat[place].to("cpu", copy=True) for row, place in engine.current_rows().items() if row in keep}
+
+    def visit(tap: Tap, part: int, value: torch.Tensor) -> None:
+        nonlocal written
+        for row, tokens in kept(value.reshape(-1, value.shape[-1])).items():
+            held[f"{row}/{tap.stage}"].append(tokens)
+            counts[tap.stage] += len(tokens) * (part == 0)
+        if tap.ends_a_file and held:
+            name = f"{written:06d}-{tap.stage.removesuffix('.output')}.safetensors"
+            save_file({key: torch.cat(parts, -1) for key, parts in held.items()}, folder / name)
+            held.clear()
+            written += 1
+
+    def note(kind: str, values: Any) -> None:
+        if isinstance(values, torch.Tensor):
+            for row, tokens in kept(values.reshape(-1)).items():
+                seen[kind][row] += tokens.tolist()
+
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(tapped(stages.taps, visit, split_residual=engine.settings["packed"]))
+        if stages.token_table is not None:
+            hooks.enter_context(stages.token_table.register_forward_pre_hook(lambda _, x: note("token_ids", x[0])))
+        hooks.enter_context(
+            stages.root.register_forward_pre_hook(
+                lambda _, __, k: note("positions", k.get("positions")), with_kwargs=True
+            )
+        )
+        capture = engine.embed(texts)
+    report = {"detailed": stages.detailed, "tokens_by_stage": counts}
+    return capture, {**report, **{kind: [rows.get(row) for row in keep] for kind, rows in seen.items()}}
+
+
+class Recording:
+    """Reads one text's value at one stage, joining the steps that the text was cut into."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files: dict[str, list[Path]] = defaultdict(list)
+        for path in sorted(folder.glob("*.safetensors")):
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    self.files[key].append(path)
+
+    def has(self, row: int, stage: str) -> bool:
+        return f"{row}/{stage}" in self.files
+
+    def read(self, row: int, stage: str) -> torch.Tensor:
+        key, chunks = f"{row}/{stage}", []
+        for path in self.files[key]:
+            with safe_open(path, "pt") as file:
+                chunks.append(file.get_tensor(key))
+        return torch.cat(chunks)
+
+
+def input_width(linear: Any) -> int:
+    return int(next(getattr(linear, n) for n in ("in_features", "input_size", "nx") if hasattr(linear, n)))
+
+
+def output_width(linear: Any) -> int:
+    return int(next(getattr(linear, n) for n in ("out_features", "output_size", "nf") if hasattr(linear, n)))
+
+
+def fixed_probe(*shape: int) -> torch.Tensor:
+    """The same pseudo-random signs under every torch version."""
+    index = torch.arange(int(torch.tensor(shape).prod()), dtype=torch.int64)
+    return ((index * index * 2654435761 + index * 40503) % 1000003 % 2 * 2 - 1).reshape(shape).float()
+
+
+def fingerprint(tap: Tap, like: torch.Tensor) -> torch.Tensor | None:
+    """A linear layer is known by its answer to a fixed input, since engines fuse, repack and drop its weights."""
+    if tap.is_linear:
+        probe = fixed_probe(PROBE_ROWS, input_width(tap.modules[0])).to(like)
+        return torch.cat([first_of(module.forward(probe)) for module in tap.modules], -1).float().cpu().flatten()
+    if tap.stage.endswith("norm"):
+        return torch.cat([value.float().cpu().flatten() for _, value in sorted(tap.modules[0].named_parameters())])
+    return None
+
+
+def table_fingerprints(stages: StageMap) -> dict[str, torch.Tensor]:
+    """One number for each row of each embedding table."""
+    found = {}
+    for name, value in stages.root.named_parameters():
+        table = name.split(".")[-2]
+        if not name.startswith(stages.blocks_prefix) and ("embed" in name or table in ("wte", "wpe")):
+            signs = fixed_probe(value.shape[-1]).to(value.device)
+            chunks = [value.float()] if value.ndim == 1 else [rows.float() @ signs for rows in value.split(4096)]
+            found[f"embeddings/{table}.{name.rpartition('.')[2]}"] = torch.cat(chunks).cpu()
+    return found

@@ -1,0 +1,108 @@
+import pytest
+from support import BUNDLED, SHORT
+from tiny_models import SMOLLM
+
+from numdrift.plots import layer_trace as plots
+from numdrift.plots.style import Picture
+from numdrift.protocol.capture import Capture
+from numdrift.records.spec import parse_spec
+from numdrift.studies.inside import opened
+from numdrift.studies.layer_trace import LayerTrace, LayerTraceParameters, _checks
+
+engine = pytest.mark.engine
+
+
+def traced(out, model, *engines, texts=SHORT, **values):
+    study = LayerTrace(
+        LayerTraceParameters.checked({"model": model, "texts": texts, "engines": engines, "out": out, **values})
+    )
+    if engines:
+        study.trace()
+    return study
+
+
+@engine
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3", "gpt2"])
+def test_real_vllm_is_lined_up_in_every_family(out, models, family):
+    model = models.embedder(family) if "bert" in family else models.bare(family)
+    study = traced(out, model, "vllm:dtype=float32")
+    (finding,) = study.result.findings
+    assert (finding.verdict, finding.where, finding.metrics["differing_weights"]) == ("rounding", None, []), finding
+    assert finding.metrics["stages"] == (20 if "bert" in family else 21) and finding.metrics["weights_compared"] >= 13
+    assert len(study.traces[0].checks) == 4
+
+
+@engine
+def test_smollm2_in_chunks_on_real_vllm(out):
+    study = traced(out, SMOLLM, "vllm:dtype=float32,max_num_batched_tokens=16,max_num_seqs=4", texts=SHORT[:3])
+    (finding,), (trace,) = study.result.findings, study.traces
+    assert finding.verdict == "rounding" and trace.stages[-1].name == "head", finding
+    assert len(trace.capture.schedule) > 3, "some text should have been cut into chunks"
+
+
+@engine
+def test_wrong_pooling_on_real_vllm_is_located_at_the_pooler(out, models):
+    study = traced(out, models.embedder("bert"), "vllm:dtype=float32,pooler_config.pooling_type=CLS")
+    (finding,) = study.result.findings
+    assert (finding.verdict, finding.where, finding.metrics["stages_out_of_bounds"]) == ("defect", "pooler", ["pooler"])
+    for draw in (plots.along_depth, plots.by_operation, plots.by_token):
+        figure = draw(study, study.traces)
+        assert "created at pooler" in figure.get_label() and Picture(figure).png
+
+
+@engine
+def test_what_cannot_be_traced_is_not_run(out, models):
+    study = traced(out, models.embedder("bert"), "vllm:tensor_parallel_size=2", "st")
+    assert [finding.verdict for finding in study.result.findings] == ["not-run"] * 2
+    assert "tensor_parallel_size" in study.result.findings[0].summary and study.result.failed_engines == []
+
+
+@engine
+def test_another_family_is_traced_at_block_boundaries(out, models):
+    study = traced(out, models.bare("distilbert"), "hf:attn_implementation=eager,dtype=bfloat16")
+    assert [stage.name for stage in study.traces[0].stages] == [
+        "embeddings",
+        "layers.0.output",
+        "layers.1.output",
+        "pooler",
+    ]
+    (finding,) = study.result.findings
+    assert finding.verdict == "rounding" and "only block boundaries" in finding.summary
+
+
+@engine
+def test_the_control_is_located(out, models):
+    study = traced(out, models.embedder("bert"))
+    study.run_control()
+    assert study.result.controls[0].metrics["caught"]
+
+
+@engine
+def test_the_live_running_sum_is_located_at_the_pooler(out, old_vllm):
+    study = traced(out, "intfloat/e5-small-v2", f"vllm:dtype=bfloat16,python={old_vllm}", texts=BUNDLED[:40])
+    assert study.result.findings[0].metrics["stages_out_of_bounds"] == ["pooler"] == [study.result.findings[0].where]
+
+
+@pytest.mark.parametrize(
+    ("damage", "failing"),
+    [
+        ({}, None),
+        ({"tokens_by_stage": {"embeddings": 2, "layers.0.output": 0}}, "every stage"),
+        ({"token_ids": [[8, 7]]}, "token ids"),
+        ({"positions": [[3, 0]]}, "positions"),
+    ],
+)
+def test_each_self_check_can_fail(damage, failing):
+    import numpy as np
+
+    stages = {"embeddings": 2, "layers.0.output": 2}
+    report = {"detailed": True, "tokens_by_stage": stages, "token_ids": [[7, 8]], "positions": [[0, 1]], **damage}
+    checks = _checks(Capture(np.ones((1, 2)), [np.array([7, 8])]), [0], report, list(stages))
+    assert [failing in name for name, held in checks.items() if not held] == ([True] if failing else [])
+
+
+def test_a_compiled_gpu_engine_is_opened_and_says_how():
+    settings = {"enforce_eager": False, "enable_prefix_caching": False, "device": "cuda"}
+    spec, changes = opened(parse_spec("vllm"), Capture(None, schedule=[[0]], settings=settings))
+    assert spec.options == {"enforce_eager": True, "env": {"VLLM_USE_V2_MODEL_RUNNER": "0"}}
+    assert "compiled" in changes[0]

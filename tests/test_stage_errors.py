@@ -1,0 +1,136 @@
+"""A fault in any one stage must be located there by own error alone. Workers run in this process, to plant faults."""
+
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+
+from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
+from numdrift.protocol.capture import Capture
+from numdrift.protocol.recipe import ModelSource, Recipe
+
+pytestmark = pytest.mark.engine
+FAMILIES = ["bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3", "gpt2"]
+TEXTS = ["A short one.", "The heron stood in the shallows, waiting for the tide to turn and the fish to come back."]
+# Each stage's module in transformers, written out here so that the product's own table is put to the test.
+BERT = {
+    "attention.qkv": "attention.self.value",
+    "attention.out": "attention.output.dense",
+    "attention.norm": "attention.output.LayerNorm",
+    "mlp.up": "intermediate.dense",
+    "mlp.down": "output.dense",
+    "mlp.norm": "output.LayerNorm",
+}
+LLAMA = {
+    "attention.norm": "input_layernorm",
+    "attention.qkv": "self_attn.k_proj",
+    "attention.out": "self_attn.o_proj",
+    "mlp.norm": "post_attention_layernorm",
+    "mlp.up": "mlp.up_proj",
+    "mlp.down": "mlp.down_proj",
+}
+GPT2 = dict(zip(LLAMA, ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]))
+
+
+class Bench:
+    def __init__(self, folder, family, dtype, scratch):
+        from numdrift.workers.huggingface import engine, reference
+
+        self.family, self.dtype, self.scratch = family, dtype, scratch
+        self.is_encoder = "bert" in family
+        self.recipe = vars(Recipe() if self.is_encoder else Recipe(pooling=("lasttoken",), modules=("Head:",)))
+        self.worker, self.reference = engine.Worker(), reference.Worker()
+        self.worker.load(vars(ModelSource(folder)), self.recipe, {"dtype": dtype, "device": "cpu"}, {"kind": "hf"})
+        self.reference.load(vars(ModelSource(folder)))
+        self.model = self.worker.engine.model
+
+    def block(self, path=""):
+        blocks = "encoder.layer" if self.is_encoder else "h" if self.family == "gpt2" else "layers"
+        return self.model.get_submodule(f"{blocks}.1.{path}".rstrip("."))
+
+    def stages(self):
+        folder = self.scratch.mktemp("trace")
+        capture = Capture.from_message(self.worker.trace(self.family, TEXTS, [1], str(folder), None), TEXTS)
+        ids = capture.token_ids[1].tolist()
+        found = self.reference.stage_errors(self.recipe, str(folder), 1, ids, self.dtype, "cpu", capture.vectors[1])
+        return [StageErrors(name, np.ones(v.shape[1]), *v, self.dtype) for name, v in found.arrays.items()]
+
+    def out_of_bounds(self):
+        return [stage.name for stage in self.stages() if stage.own_ratio > stage_limits(self.dtype).defect]
+
+    def other_weights(self):
+        ours, theirs = self.reference.fingerprints(self.dtype, "cpu"), self.worker.fingerprints(self.family)
+        return {name.partition("/")[0] for name in differing_weights(ours.arrays, theirs.arrays, self.dtype)}
+
+
+@pytest.fixture(scope="module", params=[(f, d) for f in FAMILIES for d in ("float32", "bfloat16")], ids="-".join)
+def bench(request, models, tmp_path_factory):
+    return Bench(models.bare(request.param[0]), *request.param, tmp_path_factory)
+
+
+@contextlib.contextmanager
+def scaled(weight):
+    saved, weight.data = weight.data, weight.data * 1.2
+    yield
+    weight.data = saved
+
+
+def test_a_healthy_model_has_no_stage_out_of_bounds(bench):
+    stages = bench.stages()
+    assert first_out_of_bounds(stages) is None and bench.other_weights() == set()
+    assert len(stages) == 20 + (not bench.is_encoder) and stages[-1].name == ("pooler" if bench.is_encoder else "head")
+
+
+def test_changed_weights_are_located_and_fingerprinted(bench):
+    modules = BERT if bench.is_encoder else GPT2 if bench.family == "gpt2" else LLAMA
+    weights = {f"layers.1.{stage}": bench.block(path).weight for stage, path in modules.items()}
+    weights["embeddings"] = bench.model.get_input_embeddings().weight
+    if not bench.is_encoder:
+        weights["final_norm"] = (bench.model.ln_f if bench.family == "gpt2" else bench.model.norm).weight
+    for stage, weight in weights.items():
+        with scaled(weight):
+            assert (bench.out_of_bounds(), bench.other_weights()) == ([stage], {stage})
+
+
+def test_faults_that_touch_no_weight_are_located(bench):
+    has_rotary = not bench.is_encoder and bench.family != "gpt2"
+    for fault in ["mask", "scale", "activation", *["rotary"] * has_rotary]:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            assert_located(bench, fault, monkeypatch)
+
+
+def assert_located(bench, fault, monkeypatch):
+    import torch
+
+    attention = bench.block("attention.self" if bench.is_encoder else "attn" if bench.family == "gpt2" else "self_attn")
+    with contextlib.ExitStack() as stack:
+        change = functools.partial(attention.register_forward_pre_hook, with_kwargs=True)
+        if fault == "scale":
+            monkeypatch.setattr(attention, "scaling", 2 * attention.scaling)
+        elif fault == "mask":
+            index = torch.arange(max(len(bench.worker.engine.tokenizing.ids(Recipe(), text)) for text in TEXTS))
+            window = ((index[:, None] - index >= 0) & (index[:, None] - index < 4))[None, None]
+            stack.enter_context(change(lambda _, args, named: (args, {**named, "attention_mask": window})))
+        elif fault == "rotary":
+            stack.enter_context(
+                change(lambda _, a, k: (a, {**k, "position_embeddings": k["position_embeddings"][::-1]}))
+            )
+        else:
+            name = (
+                "intermediate.intermediate_act_fn"
+                if bench.is_encoder
+                else "mlp.act"
+                if bench.family == "gpt2"
+                else "mlp.act_fn"
+            )
+            stack.enter_context(bench.block(name).register_forward_hook(lambda _, inputs, __: inputs[0].relu()))
+        stage = "mlp.activation" if fault == "activation" else "attention.core"
+        assert (bench.out_of_bounds(), bench.other_weights()) == ([f"layers.1.{stage}"], set())
+
+
+def test_later_stages_inherit_the_error_without_owning_it(bench):
+    table = bench.model.get_input_embeddings()
+    with table.register_forward_hook(lambda _, __, vectors: vectors.roll(1, -1)):
+        later = bench.stages()[5]
+    assert later.accumulated_ratios.max() > 3 > later.own_ratio

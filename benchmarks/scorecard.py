@@ -21,6 +21,7 @@ import faults
 import numpy as np
 import pandas as pd
 import planted
+import real_cases
 import scorecard_models
 
 from numdrift import read_texts
@@ -41,7 +42,7 @@ CLASHES = [
 Case = tuple[str, list[str], str, str, list[faults.Fault]]  # group, names, model, dtype, faults
 
 
-def draw_cases(rng: random.Random, models: list[str], arguments: argparse.Namespace) -> Iterator[Case]:
+def draw_cases(rng: random.Random, models: list[str], arguments: argparse.Namespace, folder: Path) -> Iterator[Case]:
     def drawn(group: str, names: list[str], table: dict[str, faults.Draw], turn: int) -> Iterator[Case]:
         for attempt in range(len(models) * len(DTYPES)):
             model, dtype = models[(turn + attempt) % len(models)], rng.choice(DTYPES)
@@ -54,6 +55,8 @@ def draw_cases(rng: random.Random, models: list[str], arguments: argparse.Namesp
     for index, name in enumerate(faults.IN_CATALOGUE):
         for turn in range(arguments.singles):
             yield from drawn("single", [name], faults.IN_CATALOGUE, index + turn + arguments.seed)
+    for _ in range(arguments.singles):
+        yield "single", ["overflow"], scorecard_models.overflowing_decoder(rng, folder), "float16", [{}]
     for turn in range(arguments.pairs):
         names = rng.sample([name for name in faults.IN_CATALOGUE if "(" not in name], 2)
         if set(names) not in CLASHES:
@@ -83,8 +86,8 @@ def triage(model: str, texts: list[str], engine: Any, folder: Path) -> dict[str,
 def run_case(case: Case, texts: list[str], folder: Path) -> dict[str, Any]:
     group, names, model, dtype, parts = case
     vectors = planted.embed(model, texts, dtype, {key: value for part in parts for key, value in part.items()})
-    visible = []
-    if group in ("single", "pair", "outside"):
+    visible = names if np.isnan(vectors).any() else []
+    if names and not visible:
         # A fault stands above the floor if taking it away moves some text by more than the defect limit allows.
         truth = planted.embed(model, texts, "float32", {})
         floor = 1e-6 if dtype == "float32" else np.quantile(_errors(planted.embed(model, texts, dtype, {}), truth), 0.9)
@@ -107,6 +110,14 @@ def run_case(case: Case, texts: list[str], folder: Path) -> dict[str, Any]:
         **outcome,
         "faults": shown,
     }
+
+
+def score_real(case: real_cases.RealCase, folder: Path) -> dict[str, Any]:
+    np.save(folder / "vectors.npy", case.vectors)
+    engine = {"kind": "file", "path": folder / "vectors.npy", "dtype": case.dtype}
+    row = {"group": "real fault" if case.causes else "real healthy", "planted": case.causes, "visible": case.causes}
+    row |= {"model": Path(case.model).name, "dtype": case.dtype, "faults": case.engine}
+    return row | triage(case.model, case.texts, engine, folder)
 
 
 def _errors(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -157,7 +168,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("scores.jsonl"))
     parser.add_argument("--report", type=Path, nargs="+")
-    parser.add_argument("--only", nargs="*", help="run only cases that plant one of these")
+    parser.add_argument("--real", action="store_true", help="real engines in place of planted faults")
     for name, default in {"singles": 3, "pairs": 24, "outside": 2, "healthy": 27}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
@@ -165,13 +176,17 @@ def main() -> None:
         return report(arguments.report)
     rng, models = random.Random(arguments.seed), scorecard_models.models()
     pool = [text for text in read_texts(Path(__file__).parents[1] / "data" / "texts.jsonl") if len(text) < 400]
-    texts_of = {model: rng.sample(pool, TEXTS_PER_CASE) for model in models}
-    with tempfile.TemporaryDirectory() as folder:
-        for case in sorted(draw_cases(rng, models, arguments), key=lambda case: models.index(case[2])):
-            if not arguments.only or set(arguments.only) & set(case[1]):
-                row = run_case(case, texts_of[case[2]], Path(folder))
-                with arguments.out.open("a") as file:
-                    print(json.dumps(row), file=file)
+    texts = {model: rng.sample(pool, TEXTS_PER_CASE) for model in models}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if arguments.real:
+            rows = (score_real(case, folder) for case in real_cases.cases(models, texts, folder))
+        else:
+            cases = sorted(draw_cases(rng, models, arguments, folder), key=lambda case: case[2])
+            rows = (run_case(case, texts.get(case[2], texts[models[-1]]), folder) for case in cases)
+        for row in rows:
+            with arguments.out.open("a") as file:
+                print(json.dumps(row), file=file)
     report([arguments.out])
 
 

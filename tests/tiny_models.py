@@ -9,6 +9,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert")
 GROUPED = {"num_key_value_heads": 1, "head_dim": 32}
 EXTRAS = {"gpt2": {"n_inner": 128}, "mistral": GROUPED, "qwen2": GROUPED, "qwen3": GROUPED}
+EXTRAS["xlm-roberta"] = {"position_embedding_type": "absolute"}  # as in published checkpoints; vLLM needs it
 
 
 class TinyModels:

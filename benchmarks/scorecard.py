@@ -1,6 +1,7 @@
 """How often does triage name a planted fault from saved vectors alone, and how often is it wrong?
 
 python benchmarks/scorecard.py --seed 1 --out scores.jsonl     run, appending one line per case
+python benchmarks/scorecard.py --real --out scores.jsonl       the same with real engines
 python benchmarks/scorecard.py --report scores.jsonl           print the tables
 """
 
@@ -146,7 +147,12 @@ def report(paths: list[Path]) -> None:
     table = pd.DataFrame([{"group": row["group"], **scored(row)} for row in rows])
     print(table.groupby("group", sort=False).sum().to_markdown(), "\n")
     healthy = pd.DataFrame([row for row in rows if not row["planted"]], columns=["group", "dtype", "noise_ratio"])
-    print(healthy.groupby(["group", "dtype"])["noise_ratio"].agg(["count", "min", "max"]).round(2).to_markdown())
+    print(
+        healthy.groupby(["group", "dtype"], as_index=False)["noise_ratio"]
+        .agg(["count", "min", "max"])
+        .round(2)
+        .to_markdown(index=False)
+    )
     for row in rows:
         score = scored(row)
         under = set(row["planted"]) - set(row["visible"])

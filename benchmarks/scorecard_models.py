@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
 import torch
 import transformers
 
@@ -28,6 +33,20 @@ def decoder() -> str:
         parts = [modules.Transformer(str(folder)), modules.Pooling(width, "lasttoken"), modules.Dense(width, 256)]
         SentenceTransformer(modules=[*parts, modules.Normalize()]).save(str(folder), create_model_card=False)
     return str(folder)
+
+
+def overflowing_decoder(rng: random.Random, parent: Path) -> str:
+    """A copy in which one common word's embedding lies beyond float16's range."""
+    folder = tempfile.mkdtemp(dir=parent, prefix="overflowing-")
+    shutil.copytree(decoder(), folder, dirs_exist_ok=True)
+    model, tokenizer = (
+        transformers.AutoModel.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    word = tokenizer(rng.choice([" the", " and", " of", " a"]))["input_ids"]
+    model.embed_tokens.weight.data[word, rng.randrange(model.config.hidden_size)] = rng.uniform(7e4, 3e5)
+    model.save_pretrained(folder)
+    return folder
 
 
 def models() -> list[str]:

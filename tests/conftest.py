@@ -5,6 +5,7 @@ import pytest
 
 from numdrift.engines import pool
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # two test processes share the cores
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 

@@ -25,7 +25,7 @@ def traced(out, model, *engines, texts=SHORT, **values):
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_real_vllm_is_lined_up_in_every_family(out, models, family):
     model = models.embedder(family) if "bert" in family else models.bare(family)
-    study = traced(out, model, "vllm:dtype=float32")
+    study = traced(out, model, "vllm:dtype=float32,enable_prefix_caching=false")
     (finding,) = study.result.findings
     assert (finding.verdict, finding.where, finding.metrics["differing_weights"]) == ("rounding", None, []), finding
     assert finding.metrics["stages"] == (20 if "bert" in family else 21) and finding.metrics["weights_compared"] >= 13

@@ -77,6 +77,21 @@ def test_quantized_weights(saved):
     assert causes_of(study.result.findings[0]) == {"quantization": "confirmed"}
 
 
+def test_what_cannot_be_replayed_is_suspected_and_no_more(saved):
+    import torch
+
+    def quantize(model):
+        torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+
+    def shake(name, tensor):
+        noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+        return tensor + 0.02 * noise if name == "encoder.layer.2.output.dense.weight" else tensor
+
+    for fault, expected in (({"tamper": quantize}, "quantization"), ({"change_weights": shake}, "weights")):
+        causes = causes_of(saved(embed(fault)).result.findings[0])
+        assert expected in causes and "confirmed" not in causes.values()
+
+
 def test_a_skipped_dense_module_on_a_decoder(saved, models):
     model = models.embedder("llama", pooling="lasttoken", dense=24)
     study = saved(embed({"skip_dense": True}, model=model), model=model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ from numdrift.causes.edits import Edit, edit
 from numdrift.causes.screen import Screen
 
 LARGEST_BATCH = 256
+LARGEST_SCANNED_WIDTH = 256
 FIXED_WIDTHS = (16, 32, 48, 64, 96, 128, 256, 384, 512)
 MULTIPLES = (8, 16, 32, 64)
 PLANS_PER_WIDTH = 3
@@ -82,14 +84,13 @@ def _likely(screen: Screen, plans: Plans, spared: Callable[[np.ndarray], np.ndar
     return {plan: plans[plan] for group in list(by_value.values())[:6] for plan in group[:PLANS_PER_WIDTH]}
 
 
-def padding(screen: Screen) -> Iterator[Edit]:
-    plans = _likely(screen, _widths(screen), lambda widths: widths == screen.lengths)
+def _padding_edits(screen: Screen, widths: tuple[int, ...], name: str) -> list[Edit]:
     causal = screen.case.facts["causal"]
     uses = [("right", False, True, "pools its pads"), ("left", True, False, "attends to its left pads")]
     uses += [("left", True, True, "attends to its left pads and pools them")] if causal else []
     uses += [("right", True, True, "attends to its pads and pools them")]
     uses += [] if causal else [("right", True, False, "attends to its pads")]
-    edits = [
+    return [
         edit(
             "padding",
             f"{action}, with the texts {name}",
@@ -99,9 +100,27 @@ def padding(screen: Screen) -> Iterator[Edit]:
             pads_pooled=pooled,
         )
         for side, attended, pooled, action in uses
-        for widths, name in plans.items()
     ]
+
+
+def padding(screen: Screen) -> Iterator[Edit]:
+    plans = _likely(screen, _widths(screen), lambda widths: widths == screen.lengths)
+    edits = [item for widths, name in plans.items() for item in _padding_edits(screen, widths, name)]
     yield from screen.best(edits, keep=PLANS_PER_WIDTH)
+
+
+def fixed_padding(screen: Screen) -> Iterator[Edit]:
+    """Padding to a length that is on no list."""
+
+    def padded(use: int, width: int) -> Edit:
+        widths = tuple(np.maximum(screen.lengths, width).tolist())
+        return _padding_edits(screen, widths, f"at a fixed length of {width}")[use]
+
+    row = screen.rows[0]
+    low, high = int(screen.lengths[row]) + 1, min(screen.case.facts["position_limit"], LARGEST_SCANNED_WIDTH)
+    for use in range(len(_padding_edits(screen, (), ""))):
+        if (width := screen.scan(functools.partial(padded, use), low, high, row)) is not None:
+            yield padded(use, width)
 
 
 def batched_positions(screen: Screen) -> Iterator[Edit]:

@@ -6,13 +6,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numdrift.causes.edits import Edit, edit
+from numdrift.causes.case import Case, Fit
+from numdrift.causes.catalogue import cause
+from numdrift.causes.edits import Edit, edit, with_edit
+from numdrift.causes.noise import shared_direction
 from numdrift.causes.screen import Screen
+from numdrift.measure.errors import unit
+from numdrift.measure.verdict import median
+from numdrift.records.results import Cause
 from numdrift.records.wording import count, listing
 
 USUAL_SHIFTS = (-2, -1, *range(1, 9))
 FURTHEST_SHIFT = 256
 MOST_TENSORS = 400
+MOST_TEXTS, SHARED_QUANTIZATION, COMMON_SHARE = 0.8, 0.1, 0.02
+UNRELATED = 1.2  # an error of direction that is as large as between random vectors
 ACTIVATION_NAMES = {"gelu": "exact GELU", "gelu_tanh": "tanh GELU", "quick_gelu": "sigmoid GELU", "silu": "SiLU"}
 USUAL_SCHEMES = ("int8/channel", "int8/tensor", "fp8/tensor")
 RARE_SCHEMES = (
@@ -104,3 +112,28 @@ def rare_weights(screen: Screen) -> Iterator[Edit]:
         keep=2,
         rows=shortest,
     )
+
+
+def changed_network(case: Case, fit: Fit) -> Cause | None:
+    """Leads for an error that every text has and no edit reproduces."""
+    judged = np.isfinite(fit.errors)
+    if not judged.any() or len(fit.failing) < MOST_TEXTS * judged.sum():
+        return None
+    rows, schemes = case.sample(fit.errors), [_quantized(s) for s in (*USUAL_SCHEMES, *RARE_SCHEMES[:6])]
+    replays = case.replay_all([with_edit(fit.hypothesis, scheme) for scheme in schemes], rows)
+    shared = [shared_direction(case, fit, rows, replay) for replay in replays]
+    if max(shared) > SHARED_QUANTIZATION:
+        detail = (
+            f"The error shares a direction (cosine {max(shared):.2f}) with that of an engine that "
+            f"{schemes[int(np.argmax(shared))].action}. The rest could be quantized activations, which do not replay."
+        )
+        return cause("quantization", "suspected", detail)
+    errors = unit(unit(case.vectors[judged]) - case.directions(fit.vectors[judged]))
+    common = float(np.sum(errors.mean(0) ** 2))
+    if fit.hypothesis or common < COMMON_SHARE + 3 / len(errors) or median(fit.errors) > UNRELATED:
+        return None
+    detail = (
+        f"Nearly every text is off, partly in one direction ({common:.0%} of the error), as after a change of weights. "
+        "Any other fixed change inside the network would look the same; a trace tells them apart."
+    )
+    return cause("weights", "suspected", detail)

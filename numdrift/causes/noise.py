@@ -34,6 +34,20 @@ class Noise:
     fit: Fit  # with the floor raised by what this fault adds
 
 
+def shared_direction(case: Case, fit: Fit, rows: list[int], replayed: np.ndarray | None) -> float:
+    """The mean cosine between the engine's error and a replay's, or 0 unless nearly every text shares it.
+
+    What all texts have in common is taken out first, since any two systematic errors can align by chance.
+    """
+    if replayed is None or len(rows) < FEWEST_SHARING:
+        return 0.0
+    exact = case.directions(fit.vectors[rows])
+    errors = (unit(case.vectors[rows]) - exact, case.directions(replayed) - exact)
+    own, other = (unit(error - error.mean(0)) for error in errors)
+    shared = np.nan_to_num((own * other).sum(1))
+    return float(shared.mean()) if (shared > 0).mean() > SHARED_TEXTS else 0.0
+
+
 def lower_precision(case: Case, fit: Fit) -> Noise | None:
     values = case.vectors[case.judged]
     is_exact = {
@@ -51,21 +65,11 @@ def lower_precision(case: Case, fit: Fit) -> Noise | None:
         return None
     # Weights, and the first operations on them, round alike in every implementation.
     rows = case.sample(fit.errors)
-    lower = case.replay(fit.hypothesis, rows, fit.precision)
-    assert lower is not None
-    exact = case.directions(fit.vectors[rows])
-    own, replayed = (
-        error - error.mean(0) for error in (unit(case.vectors[rows]) - exact, case.directions(lower) - exact)
-    )
-    shared = np.nan_to_num((unit(own) * unit(replayed)).sum(1))
-    in_direction = (
-        len(rows) >= FEWEST_SHARING and shared.mean() > SHARED_ROUNDING and (shared > 0).mean() > SHARED_TEXTS
-    )
+    shared = shared_direction(case, fit, rows, case.replay(fit.hypothesis, rows, fit.precision))
+    in_direction = shared > SHARED_ROUNDING
     proof = f"The error is typically {times(median(fit.ratios))} that dtype's floor"
     if in_direction:
-        proof += (
-            f" and shares its direction with the reference's own {fit.precision} error (cosine {shared.mean():.2f})."
-        )
+        proof += f" and shares its direction with the reference's own {fit.precision} error (cosine {shared:.2f})."
     elif held_in == fit.precision:
         proof += f", and every value is a {held_in} number."
     else:

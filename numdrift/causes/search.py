@@ -31,7 +31,7 @@ FAMILIES: tuple[Family, ...] = (
 )
 # Tried in turn, and only when nothing before has explained the error.
 COSTLY_FAMILIES: tuple[tuple[Family, ...], ...] = (
-    (tokens.reported_ids, tokens.character_limit, network.rare_weights, network.far_positions),
+    (tokens.reported_ids, tokens.character_limit, batching.fixed_padding, network.rare_weights, network.far_positions),
     (tokens.searched_prompt,),
 )
 MOST_MOVES = 6

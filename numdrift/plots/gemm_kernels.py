@@ -14,7 +14,8 @@ NOTHING = "No engine could be probed, so there is nothing to show"
 
 
 def _figure(study: GemmKernels, title: str, height: float, remark: str) -> Figure:
-    footer = style.footer_of(study, [survey.capture for survey in study.surveys], remark)
+    dtypes = ", ".join(dict.fromkeys(survey.capture.settings["dtype"] for survey in study.surveys))
+    footer = style.footer_of(study, [survey.capture for survey in study.surveys], f"Engine dtype: {dtypes}. {remark}")
     return style.new_figure(title if study.surveys else NOTHING, footer, height if study.surveys else 0.2)
 
 

@@ -100,7 +100,7 @@ def _heat(axes: Axes, trace: Trace, table: np.ndarray, rows: list[str], columns:
     image = axes.imshow(
         np.clip(table, SMALLEST, high),
         norm=LogNorm(SMALLEST, high),
-        cmap="cividis_r",
+        cmap="YlGnBu",
         aspect="auto",
         interpolation="nearest",
     )

@@ -50,6 +50,11 @@ def _lines(investigation: Investigation) -> list[tuple[str, float, str, str]]:
 
 
 def _figure(study: Triage, investigations: list[Investigation], height: float, remark: str) -> Figure:
+    if any(cause.id in ("running-sum", "precision") for i in investigations for cause in i.finding.causes):
+        remark += (
+            " Rounding faults are emulated and match in size only: what they leave is set against the floor plus that"
+            " size."
+        )
     footer = style.footer_of(study, [i.capture for i in investigations], remark)
     if not investigations:
         return style.new_figure("No engine was triaged, so there is nothing to show", footer, 0.2)
@@ -60,11 +65,10 @@ def _figure(study: Triage, investigations: list[Investigation], height: float, r
 @style.styled
 def hypotheses(study: Triage, investigations: list[Investigation]) -> Figure:
     panels = [_lines(investigation) for investigation in investigations]
-    remark = "Single edits: the best variant of each cause, typical error of direction on the few screening texts."
-    if any(cause.id == "running-sum" for i in investigations for cause in i.finding.causes):
-        remark += (
-            " The running sum is emulated and matches in size only, so its row is against the floor plus that size."
-        )
+    remark = (
+        "Single edits: the best variant of each cause, typical error of direction on the few screening texts. Order,"
+        " lengths, width and rounding faults are tested on all texts."
+    )
     figure = _figure(study, investigations, sum(0.25 * len(lines) + 0.8 for lines in panels) + 0.3, remark)
     if investigations:
         grid = figure.subplots(len(panels), 1, squeeze=False, height_ratios=[len(lines) for lines in panels])[:, 0]

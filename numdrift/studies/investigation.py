@@ -10,6 +10,7 @@ from numdrift.causes.case import Case
 from numdrift.causes.catalogue import cause
 from numdrift.causes.dependence import Dependence, dependences
 from numdrift.causes.diagnosis import Diagnosis, diagnose
+from numdrift.causes.network import changed_network
 from numdrift.engines.lab import Lab, progress
 from numdrift.engines.local import checkpoint_of
 from numdrift.measure.verdict import Comparison, largest
@@ -48,6 +49,9 @@ def explain(lab: Lab, spec: EngineSpec, capture: Capture, prompts: list[str]) ->
     investigation = Investigation(spec, capture, comparison, finding, diagnosis)
     if diagnosis.residual and not (diagnosis.solved and case.judged.all()):
         investigation.follows = dependences(case, diagnosis.residual)
+        if all(dependence.factor == "length" for dependence in investigation.follows) and not diagnosis.solved:
+            with np.errstate(all="ignore"):
+                diagnosis.add(changed_network(case, diagnosis.residual))
     _settle(investigation, case)
     return investigation
 

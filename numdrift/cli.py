@@ -25,7 +25,10 @@ def build_parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     run = parser.add_subparsers(dest="command", required=True).add_parser(
         "run",
         help="run notebooks and write a report",
-        description="Run notebooks and write a report. `python3 run_all.py` takes the same arguments.",
+        description=(
+            "Run notebooks and write a report.\n`python3 run_all.py` takes the same arguments, and also --test and"
+            " --setup."
+        ),
         epilog=EXIT_STATUS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

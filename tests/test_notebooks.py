@@ -1,8 +1,10 @@
 import json
+import signal
 import subprocess
 import sys
 
 import nbformat
+import psutil
 import pytest
 from support import MINILM, ROOT, SHORT, numdrift_run
 
@@ -72,3 +74,27 @@ def test_plain_papermill_from_another_folder(tmp_path, texts, report):
     subprocess.run(command + [x for item in values.items() for x in ("-p", *item)], cwd=tmp_path, check=True)
     (finding,) = load_result(tmp_path / "here" / "embedding_parity.json").findings
     assert finding.verdict == "rounding" and "recorded" in finding.summary
+
+
+@pytest.mark.engine
+def test_every_notebook_survives_an_engine_that_cannot_start(tmp_path, texts):
+    done = numdrift_run("--model", MINILM, "--texts", texts, "--engine", "vllm:python=/nowhere", "--out", tmp_path)
+    assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr
+    for notebook in NOTEBOOKS:
+        (finding,) = load_result(tmp_path / f"{notebook.name}.json").findings
+        assert finding.verdict == "not-run" and "no interpreter at /nowhere" in finding.summary
+
+
+@pytest.mark.engine
+def test_ctrl_c_ends_the_run_and_every_process_of_it(tmp_path, texts):
+    options = ["--model", MINILM, "--texts", texts, "--engine", "hf", "--out", tmp_path]
+    with subprocess.Popen(
+        [sys.executable, "-m", "numdrift", "run", *options], stderr=subprocess.PIPE, text=True
+    ) as run:
+        next(line for line in run.stderr if "hf: embedding" in line)
+        children = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(120) == 130
+    _, alive = psutil.wait_procs(children, timeout=30)
+    assert children and not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
+    assert not (tmp_path / "triage.ipynb").exists()

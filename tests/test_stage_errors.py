@@ -134,3 +134,11 @@ def test_later_stages_inherit_the_error_without_owning_it(bench):
     with table.register_forward_hook(lambda _, __, vectors: vectors.roll(1, -1)):
         later = bench.stages()[5]
     assert later.accumulated_ratios.max() > 3 > later.own_ratio
+
+
+def test_a_model_widened_a_layer_at_a_time_gives_the_same_trace(models, tmp_path_factory, monkeypatch):
+    whole = Bench(models.bare("llama"), "llama", "bfloat16", tmp_path_factory).stages()
+    monkeypatch.setenv("NUMDRIFT_REFERENCE_GB", "0")
+    streamed = Bench(models.bare("llama"), "llama", "bfloat16", tmp_path_factory)
+    assert [stage.own_ratio for stage in streamed.stages()] == pytest.approx([stage.own_ratio for stage in whole])
+    assert streamed.other_weights() == set()

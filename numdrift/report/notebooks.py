@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,15 @@ class _AboveTheBar:
 
 
 def execute(notebook: Notebook, parameters: dict[str, Any], out: Path) -> Outcome:
+    # On the main thread nbclient would take Ctrl-C for itself, and the run would go on to the next notebook.
+    outcomes: list[Outcome] = []
+    thread = threading.Thread(target=lambda: outcomes.append(_execute(notebook, parameters, out)), daemon=True)
+    thread.start()
+    thread.join()
+    return outcomes[0] if outcomes else Outcome(notebook, crash="papermill could not be started")
+
+
+def _execute(notebook: Notebook, parameters: dict[str, Any], out: Path) -> Outcome:
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager

@@ -142,6 +142,7 @@ class Search:
         best = self._explained(self.root)
         screen = self.screen(self.root)
         moves, standing = ranked_moves(screen, FAMILIES)
+        screened = list(self.case.used)
         only_copies = 0 < len(rows.copied_rows(self.case, self.root)) == len(self.root.failing)
         if not is_solved(self.case, best) and not only_copies:
             openings = [e for e, score in moves.items() if score < standing - GAIN]
@@ -155,6 +156,9 @@ class Search:
             best = self._confined(best)
         if self.order is not None and (self.order == np.arange(len(self.order))).all():
             self.order = None
+        # The edits that were found stand for their causes, scored alone on the same texts as the others.
+        found = best.fit.hypothesis
+        moves = dict(zip(found, screen.scores([(e,) for e in found], screened).tolist())) | moves
         first_round = {e: float(np.exp(score)) for e, score in moves.items()}
         return replace(best, order=self.order, first_round=first_round, unedited=float(np.exp(standing)))
 

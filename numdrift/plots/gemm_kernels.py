@@ -71,7 +71,7 @@ def divergence(study: GemmKernels) -> Figure:
         if np.isfinite(f.metrics["kernel_share"])
     ]
     title = (
-        f"Kernel choice can account for this share of the drift: {listing(shares, 3)}"
+        f"Kernel choice can account for at most this share of the drift: {listing(shares, 3)}"
         if shares
         else "No drift could be measured"
     )

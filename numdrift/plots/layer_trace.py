@@ -49,7 +49,7 @@ def _figure(
     grid = figure.subplots(len(heights) * len(traces), 1, squeeze=False, height_ratios=heights * len(traces))
     grid = grid.reshape(len(traces), -1)
     for trace, axes in zip(traces, grid):
-        axes[0].set_title(headline(trace) if len(traces) > 1 else "")
+        axes[0].set_title(headline(trace) if len(traces) > 1 else "", pad=20)
     return figure, zip(traces, grid)
 
 
@@ -76,7 +76,7 @@ def along_depth(study: LayerTrace, traces: list[Trace]) -> Figure:
                 index, min(own[index], high), "o", markersize=12, fillstyle="none", color=style.ALARM, clip_on=False
             )
         top.set(yscale="log", ylim=(SMALLEST, high), ylabel="worst token's error / floor")
-        top.legend(loc="upper left", ncols=3)
+        top.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
         peaks = np.array([largest(stage.peak) for stage in trace.stages])
         bottom.plot(depth, peaks, color=colour, linewidth=1)
         bottom.axhline(FLOAT16_MAX, color=style.ALARM, linewidth=1)

@@ -146,7 +146,15 @@ def _finding(survey: Survey) -> Finding:
         finding.summary += (
             f" Emulated split-K, as on a GPU, would account for at most {min(1, emulated / observed):.0%}."
         )
-    if real and finding.verdict == "rounding":
+    # No step is smaller than the shortest text, whatever the batching.
+    shortest = min(map(len, survey.capture.token_ids or []))
+    finding.metrics["kernel_varies"] = varies = bool((own["first_rows"] > shortest).any())
+    if classes > 1 and not varies:
+        finding.summary += (
+            f" But every step of these texts has at least {shortest} rows, which all fall in one class, so batching"
+            " does not change the kernel here."
+        )
+    if real and varies and finding.verdict == "rounding":
         after = "pinning the shape removes that" if pinned == 0 else f"with the shape pinned {size(pinned)} remains"
         detail = f"Changing only the row count of every product moves the vector by {size(real)}, and {after}."
         finding.causes.append(cause("kernel-choice", "confirmed" if pinned == 0 else "suspected", detail))

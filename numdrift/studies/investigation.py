@@ -180,7 +180,7 @@ def _with_float32(
     main.finding.metrics["noise_ratio_float32"] = largest(comparison.ratios)
     if comparison.verdict != "defect":
         main.finding.summary += (
-            f" In float32 the engine is at {times(largest(comparison.ratios))} that floor ({comparison.verdict})."
+            f" In float32 the engine is at {times(largest(comparison.ratios))} float32's floor ({comparison.verdict})."
         )
         return main
     fine = explain(lab, spec, capture, prompts)

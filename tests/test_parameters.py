@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numdrift import InputError
-from numdrift.inputs.parameters import Parameters
+from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.records.spec import parse_spec
 
 
@@ -59,7 +59,7 @@ def test_bad_specs(spec, message):
 
 
 def test_what_papermill_passes_as_text_is_converted():
-    parameters = Parameters.checked(
+    parameters = EmbeddingParameters.checked(
         {"truncate": "false", "seed": "3", "engines": '["hf", "st"]', "dtypes": "fp16,bf16"}
     )
     assert (parameters.truncate, parameters.seed) == (False, 3)
@@ -68,10 +68,10 @@ def test_what_papermill_passes_as_text_is_converted():
 
 
 def test_named_engines_run_as_written_under_unique_subjects():
-    specs = Parameters.checked({"engines": ["hf", "hf"]}).specs(("vllm",), ("float32",))
+    specs = EmbeddingParameters.checked({"engines": ["hf", "hf"]}).specs(("vllm",), ("float32",))
     assert [(spec.subject, spec.options) for spec in specs] == [("hf", {}), ("hf (2)", {})]
 
 
 def test_a_misspelt_injected_parameter_is_an_error():
     with pytest.raises(InputError, match=r"Unknown parameter `modle`\. Did you mean `model`"):
-        Parameters.from_notebook({"In": ['# Parameters\nmodle = "m"\n'], "modle": "m"})
+        EmbeddingParameters.from_notebook({"In": ['# Parameters\nmodle = "m"\n'], "modle": "m"})

@@ -1,4 +1,4 @@
-"""The causes of embedding mismatches: where each acts, and what cures it."""
+"""The causes of mismatches: where each acts, and what cures it."""
 
 from __future__ import annotations
 
@@ -61,6 +61,26 @@ CATALOGUE = {
     "quantization": Entry(None, "Load unquantized weights, or set `tolerance` if the cost is acceptable."),
     "state": Entry(None, "Turn off prefix caching and chunked prefill one at a time, and send one request at a time."),
     "kernel-choice": Entry(None, "None is needed. For the same bits in every batch, use a batch-invariant mode."),
+    "layout": Entry(
+        "sampler",
+        "Pass `logits.contiguous()`, use the PyTorch path, or give the kernel the real strides. vLLM's Triton kernel "
+        "has them from 0.22.",
+    ),
+    "ties": Entry("sampler", "None is needed. Compare kept probabilities, not masks."),
+    "filter-order": Entry("sampler", "Apply temperature, then top-k, then top-p over what top-k has left."),
+    "filter-mass": Entry(
+        "sampler", "Use a sorting path under these settings, and report the smallest case to the kernel's authors."
+    ),
+    "defaults": Entry(
+        "sampler",
+        "State temperature, top-k, top-p and the penalties in every request, or start vLLM with "
+        "`--generation-config vllm`.",
+    ),
+    "logprob-mode": Entry(
+        "sampler",
+        "Use one convention on both sides: vLLM's `logprobs_mode`, and `logits` or `scores` in transformers. Tell "
+        "numdrift which you expect with `logprob_mode`.",
+    ),
 }
 
 

@@ -119,7 +119,7 @@ def searched_prompt(screen: Screen) -> Iterator[Edit]:
         rows = sorted(screen.rows, key=lambda row: case.lengths[row])[:3]
         found = case.reference.call(
             "find_prefix",
-            arrays={"targets": case.vectors[rows]},
+            targets=case.vectors[rows],
             recipe=vars(recipe),
             texts=[case.texts[row] for row in rows],
             good_enough=float(np.sum((fit.limits.rounding * fit.floor[rows]) ** 2)),

@@ -7,6 +7,7 @@ import os
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,20 +15,20 @@ from numdrift.engines.local import LocalEngine, checkpoint_of
 from numdrift.engines.reference import Reference
 from numdrift.engines.saved import read_saved
 from numdrift.engines.server import ServerEngine
-from numdrift.inputs.model import read_model
-from numdrift.inputs.parameters import Parameters
+from numdrift.inputs.model import Model, read_model
+from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import load_capture, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, slug
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, listing
+from numdrift.records.wording import count, listing, progress
 
 RUN_VARIABLE = "NUMDRIFT_RUN"
 
 
 class Lab:
-    def __init__(self, parameters: Parameters, out: Path, through_head: bool = False) -> None:
+    def __init__(self, parameters: EmbeddingParameters, out: Path, through_head: bool = False) -> None:
         self.out = out
         self.truncate = parameters.truncate or not parameters.texts  # the bundled texts must suit any model
         self.model = read_model(parameters.model, parameters.revision, parameters.trust_remote_code)
@@ -97,17 +98,18 @@ class Lab:
         model = checkpoint_of(spec, self.model)
         progress(f"{spec.subject}: embedding {count(len(texts), 'text')}")
         capture = self.engine(spec).embed(texts)
-        capture.origin = {
-            "kind": spec.kind,
-            "subject": spec.subject,
-            "model": model.source.name,
-            "identity": model.identity,
-            "date": datetime.now(UTC).isoformat(timespec="seconds"),
-            "run": os.environ.get(RUN_VARIABLE),
-        }
+        capture.origin = origin_of(spec, model)
         save_capture(self._path(spec, texts), capture)
         return capture
 
 
-def progress(message: str) -> None:
-    print(message, flush=True)
+def origin_of(spec: EngineSpec, model: Model | None = None) -> dict[str, Any]:
+    """Where a capture comes from."""
+    return {
+        "kind": spec.kind,
+        "subject": spec.subject,
+        **({"version": spec.get("version")} if spec.get("version") else {}),
+        **({"model": model.source.name, "identity": model.identity} if model else {}),
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "run": os.environ.get(RUN_VARIABLE),
+    }

@@ -46,13 +46,17 @@ def interpreter_of(spec: EngineSpec) -> str:
     return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link to the base one
 
 
+def launch_of(spec: EngineSpec, module: str, logs: Path) -> pool.Launch:
+    python, env = interpreter_of(spec), spec.get("env", {})
+    return pool.Launch(module, python, env, logs / f"{module.partition('.')[0]}-{digest(python, env)[:6]}.log")
+
+
 class LocalEngine:
     def __init__(self, spec: EngineSpec, model: Model, prompt: str | None, truncate: bool, logs: Path) -> None:
         self.model = model = checkpoint_of(spec, model)
         prompt = spec.get("prompt", prompt)
         family = "vllm" if spec.kind == "vllm" else "huggingface"
-        python, env = interpreter_of(spec), spec.get("env", {})
-        self.launch = pool.Launch(f"{family}.engine", python, env, logs / f"{family}-{digest(python, env)[:6]}.log")
+        self.launch = launch_of(spec, f"{family}.engine", logs)
         limit = spec.get("max_model_len")
         self.load = {
             "source": asdict(model.source),

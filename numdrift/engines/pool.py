@@ -40,7 +40,7 @@ class _Warm:
 _warm: dict[Role, _Warm] = {}
 
 
-def call(role: Role, launch: Launch, identity: str, load: dict[str, Any], op: str, **arguments: Any) -> Message:
+def call(role: Role, launch: Launch, identity: str, load: dict[str, Any], op: str, /, **arguments: Any) -> Message:
     """Send a request to a worker that has run `load`. `identity` changes when the model's files do."""
     for other, worker in list(_warm.items()):
         if worker.process.child.poll() is not None or not worker.process.alive or (other != role and worker.is_heavy()):

@@ -57,10 +57,11 @@ class WorkerProcess:
         self.alive = True
         atexit.register(self.close)
 
-    def call(self, op: str, arrays: dict[str, np.ndarray] | None = None, **arguments: Any) -> Message:
+    def call(self, op: str, /, **arguments: Any) -> Message:
+        arrays = {name: arguments.pop(name) for name in list(arguments) if isinstance(arguments[name], np.ndarray)}
         patience = float(os.environ.get("NUMDRIFT_TIMEOUT", 6 * 3600))
         try:
-            send(self.connection, Message({"op": op, "arguments": arguments}, arrays or {}))
+            send(self.connection, Message({"op": op, "arguments": arguments}, arrays))
             reply = receive(self.connection) if self.connection.poll(patience) else None
         except (EOFError, OSError):
             raise EngineError(self._death()) from None

@@ -6,7 +6,7 @@ from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.tables import JSON_SUFFIXES
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
-from numdrift.records.captures import is_capture, load_capture
+from numdrift.records.captures import capture_kind, load_capture, mark_recorded
 from numdrift.records.errors import InputError
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count
@@ -14,9 +14,9 @@ from numdrift.records.wording import count
 
 def read_saved(spec: EngineSpec, texts: list[str]) -> Capture:
     path = existing_file(spec.get("path"), "vectors")
-    if is_capture(path):
+    if capture_kind(path):
         capture = load_capture(path)
-        capture.settings["recorded"] = str(capture.origin.get("date", "earlier"))[:10]
+        mark_recorded(capture.origin)
     else:
         vectors, stored_as = read_vectors(path, spec.get("key", ""))
         stored_as = "text" if path.suffix.lower() in JSON_SUFFIXES else stored_as

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from numdrift.inputs.decoding import existing_file, read_text
 from numdrift.inputs.texts import checked_texts, read_texts
@@ -16,6 +16,7 @@ from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import bundled
 from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, with_unique_subjects
 
+EMBEDDER, GENERATOR = "intfloat/e5-small-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 INJECTED_CELL = "# Parameters\n"
 
 
@@ -42,26 +43,27 @@ def _text(value: Any) -> Any:
 
 Text = Annotated[str, BeforeValidator(_text)]
 Words = Annotated[list[str], BeforeValidator(_words)]
+Numbers = Annotated[list[float], BeforeValidator(_words)]
+Counts = Annotated[list[PositiveInt], BeforeValidator(_words)]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class Parameters(BaseModel):
-    """What every embedding notebook takes. The notebooks' parameter cells explain each one."""
+    """What every notebook takes. The notebooks' parameter cells explain each one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: Text = Field("intfloat/e5-small-v2", min_length=1)
+    model: Text = Field(EMBEDDER, min_length=1)
     revision: Text = ""
     trust_remote_code: bool = False
     texts: Annotated[str | list[str], BeforeValidator(_text)] = ""
     column: Text = ""
-    prompt: Text = ""
-    prompt_name: Text = ""
-    truncate: bool = False
     engines: Annotated[list[str | dict[str, Any]], BeforeValidator(_listed)] = []
     dtypes: Words = []
     seed: int = Field(0, ge=0)
     out: Text = ""
+
+    bundled_texts: ClassVar[str] = "texts.jsonl"
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
@@ -73,9 +75,11 @@ class Parameters(BaseModel):
             problem = error.errors()[0]
             name = str(problem["loc"][0])
             raise InputError(f"The parameter `{name}` cannot be {values[name]!r}: {problem['msg']}.") from None
-        if parameters.prompt and parameters.prompt_name:
-            raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
+        parameters.check()
         return parameters
+
+    def check(self) -> None:
+        """Refuse values that are fine one by one and not together."""
 
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
@@ -89,7 +93,7 @@ class Parameters(BaseModel):
     def read_texts(self) -> list[str]:
         if isinstance(self.texts, list):
             return checked_texts(self.texts, "the parameter `texts`")
-        return read_texts(self.texts or bundled("data") / "texts.jsonl", self.column)
+        return read_texts(self.texts or bundled("data") / self.bundled_texts, self.column)
 
     def specs(self, default_kinds: tuple[str, ...], default_dtypes: tuple[str, ...]) -> list[EngineSpec]:
         """Named engines run as written; `dtypes` multiplies those that state no dtype."""
@@ -99,6 +103,28 @@ class Parameters(BaseModel):
             is_open = spec.is_local and "dtype" not in spec.options
             specs += [spec.changed(dtype=dtype) for dtype in dtypes] if is_open and dtypes else [spec]
         return with_unique_subjects(specs)
+
+
+class EmbeddingParameters(Parameters):
+    prompt: Text = ""
+    prompt_name: Text = ""
+    truncate: bool = False
+
+    def check(self) -> None:
+        if self.prompt and self.prompt_name:
+            raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
+
+
+class GeneratorParameters(Parameters):
+    model: Text = Field(GENERATOR, min_length=1)
+
+    bundled_texts: ClassVar[str] = "prompts.jsonl"
+
+
+def check_choices(name: str, chosen: Iterable[str], known: Collection[str]) -> None:
+    for word in chosen:
+        if word not in known:
+            raise InputError(f"`{name}` cannot hold `{word}`. {suggestion(word, known)}")
 
 
 def read_parameter_file(path: str) -> dict[str, Any]:

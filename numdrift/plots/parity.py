@@ -15,9 +15,9 @@ from matplotlib.patches import Patch
 from numdrift.measure.verdict import largest, median
 from numdrift.plots import style
 from numdrift.records.wording import cosine, count, listing, size, times
+from numdrift.studies.embedding import Measured
 from numdrift.studies.judging import stated_dtype
 from numdrift.studies.parity import Parity
-from numdrift.studies.study import Measured
 
 FAMILIAR_COSINES = (0.99, 0.999)
 PANEL_ORDER = ("float32", "tf32", "float16", "bfloat16")
@@ -94,12 +94,8 @@ def cosine_by_position(study: Parity) -> Figure:
     grid[-1].xaxis.get_major_locator().set_params(integer=True)
     legend["noise band (rounding)"] = Patch(color=style.BAND)
     columns = 4 if max(map(len, legend)) < 26 else 2
-    grid[-1].legend(legend.values(), legend.keys(), loc="upper center", ncols=columns, **_below(grid[-1]))
+    grid[-1].legend(legend.values(), legend.keys(), loc="upper center", ncols=columns, **style.below(grid[-1]))
     return figure
-
-
-def _below(axes: Axes) -> dict[str, Any]:
-    return {"bbox_to_anchor": (0.5, 0), "bbox_transform": axes.transAxes, "borderaxespad": 3.6}
 
 
 def _cosine_panel(axes: Axes, engines: list[Measured], looks: dict[str, dict], legend: dict[str, Any]) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -17,6 +20,7 @@ from numdrift.records.files import plain, write_atomically
 
 FORMAT = 1
 METADATA_KEY = "numdrift"
+EMBEDDINGS = "embeddings"
 
 
 def save_message(path: Path, message: Message) -> None:
@@ -38,29 +42,39 @@ def load_message(path: Path) -> Message:
     return Message(body, arrays)
 
 
-def is_capture(path: Path) -> bool:
+def capture_kind(path: Path) -> str:
+    """What a numdrift capture holds; empty for any other file."""
     try:
         with safetensors.safe_open(path, "np") as file:
-            return METADATA_KEY in (file.metadata() or {})
-    except (OSError, safetensors.SafetensorError):
-        return False
+            return str(json.loads((file.metadata() or {})[METADATA_KEY])["kind"])
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        return ""
+
+
+@contextlib.contextmanager
+def opened(path: Path, kind: str) -> Iterator[Message]:
+    """A capture's content. Whatever does not fit while it is being read is the file's fault."""
+    message = load_message(path)
+    try:
+        if message.body["kind"] != kind:
+            raise ValueError(f"it holds {message.body['kind']}, not {kind}")
+        yield message
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise _unreadable(path, error) from None
 
 
 def save_capture(path: Path, capture: Capture) -> None:
     message = capture.to_message()
     # A tensor rather than metadata, which safetensors limits in size.
     message.arrays["texts"] = np.frombuffer(json.dumps(capture.texts).encode(), np.uint8)
-    save_message(path, Message({"kind": "embeddings", **message.body}, message.arrays))
+    save_message(path, Message({"kind": EMBEDDINGS, **message.body}, message.arrays))
 
 
 def load_capture(path: str | os.PathLike[str]) -> Capture:
-    """Open a file from a report's `captures/` folder."""
-    message = load_message(Path(path))
-    try:
+    """Open a file of embeddings from a report's `captures/` folder."""
+    with opened(Path(path), EMBEDDINGS) as message:
         capture = Capture.from_message(message, json.loads(message.arrays["texts"].tobytes()))
         _check(capture)
-    except (KeyError, TypeError, ValueError) as error:
-        raise _unreadable(Path(path), error) from None
     return capture
 
 
@@ -78,3 +92,8 @@ def _check(capture: Capture) -> None:
 
 def _unreadable(path: Path, error: Exception) -> InputError:
     return InputError(f"{path} is not a whole numdrift capture ({error}). Copy it again, or capture anew.")
+
+
+def mark_recorded(origin: dict[str, Any]) -> None:
+    """Findings and figures say when a capture does not come from this run."""
+    origin["recorded"] = str(origin.get("date", "an unknown day"))[:10]

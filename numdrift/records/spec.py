@@ -7,12 +7,12 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 
 import yaml
 
 from numdrift.protocol.recipe import POOLING_MODES
 from numdrift.records.errors import InputError, suggestion
+from numdrift.records.urls import SECRET_NAME, check_url
 
 DTYPES = ("float32", "float16", "bfloat16")
 QUANTIZED = ("int8", "int4", "fp8")
@@ -31,16 +31,18 @@ KEYS = {
     "st": TORCH_KEYS,
     "file": COMMON_KEYS | {"path", "key"},
     "openai": COMMON_KEYS | SERVER_KEYS,
+    "vllm-kernel": COMMON_KEYS | {"version", "python", "env", "device"},
+    "function": COMMON_KEYS | {"path", "name", "python", "env", "device"},
 }
-REQUIRED_KEYS = {"file": "path", "openai": "url"}
+REQUIRED_KEYS = {"file": "path", "openai": "url", "vllm-kernel": "version", "function": "path"}
 LOCAL_KINDS = ("vllm", "hf", "st")
+EMBEDDING_KINDS = (*LOCAL_KINDS, "openai", "file")
 
 TEXT_KEYS = {"dtype", "label", "model", "revision", "prompt", "python", "path", "key", "device"}
-TEXT_KEYS |= {"url", "served_model", "api_key_env"}
+TEXT_KEYS |= {"url", "served_model", "api_key_env", "version", "name"}
 COUNT_KEYS = {"batch_size", "max_length", "max_num_seqs"}
 SWITCH_KEYS = {"trust_remote_code", "normalize", "enforce_eager"}
 CHOICES = {"pooling": POOLING_MODES, "padding_side": ("left", "right"), "encoding_format": ("float", "base64")}
-SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
 CLOSERS = {"[": "]", "{": "}"}
 
 
@@ -106,6 +108,13 @@ def parse_dtype(name: str, allowed: tuple[str, ...] = DTYPES) -> str:
     if name not in allowed:
         raise InputError(f"The dtype `{name}` cannot be used here. Choose from: {', '.join(allowed)}.")
     return name
+
+
+def parse_version(version: str) -> str:
+    version = version.strip().removeprefix("v")
+    if not re.fullmatch(r"\d+(\.\d+){2,3}((a|b|rc|\.post)\d+)?", version):
+        raise InputError(f"`{version}` is not a release of vLLM. Write it in full, such as 0.20.1.")
+    return version
 
 
 def _split(text: str) -> list[str]:
@@ -191,8 +200,10 @@ def _checked(kind: str, key: str, value: Any) -> Any:
         if not isinstance(value, dict):
             raise refuse("written as env.NAME=value")
         return {str(name): str(item) for name, item in value.items()}
+    if key == "version":
+        value = parse_version(str(value))
     if key == "url":
-        _check_url(str(value))
+        check_url(str(value))
     if key == "api_key_env" and not re.fullmatch(r"[A-Za-z_]\w*", str(value)):
         raise InputError("`api_key_env` takes the name of an environment variable, not the key itself.")
     if key == "retries" and (type(value) is not int or not 0 <= value <= 10):
@@ -209,22 +220,6 @@ def _checked(kind: str, key: str, value: Any) -> Any:
     if key in CHOICES and kind != "vllm" and value not in CHOICES[key]:
         raise refuse("one of " + ", ".join(CHOICES[key]))
     return str(value) if key in TEXT_KEYS else value
-
-
-def _check_url(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        whole = False
-    if not whole:
-        raise InputError("`url` must be a whole address, such as http://127.0.0.1:8000/v1.")
-    if (
-        parts.username
-        or parts.password
-        or any(SECRET_NAME.search(k.replace("-", "_")) for k, _ in parse_qsl(parts.query))
-    ):
-        raise InputError("Specs are written into reports, so `url` cannot hold a secret. Use `api_key_env=NAME`.")
 
 
 def _format_options(options: dict[str, Any]) -> str:

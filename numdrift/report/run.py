@@ -72,7 +72,8 @@ def _refuse_early(notebooks: list[Notebook], parameters: dict[str, Any]) -> None
     common = Parameters.checked({name: value for name, value in parameters.items() if name in Parameters.model_fields})
     common.specs((), ())
     common.read_texts()
-    read_model(common.model, common.revision)
+    if "model" in parameters:
+        read_model(common.model, common.revision)
 
 
 def _run_one(run: Run, notebook: Notebook, parameters: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from numdrift.inputs.parameters import Parameters, Words
+from numdrift.inputs.parameters import EmbeddingParameters, Words
 from numdrift.measure.curves import Curve
 from numdrift.measure.verdict import largest
 from numdrift.protocol.capture import Capture
@@ -17,17 +17,18 @@ from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size, times
 from numdrift.studies import probing
+from numdrift.studies.embedding import EmbeddingStudy
 from numdrift.studies.judging import compare
 from numdrift.studies.layouts import FACTORS, Layout, Layouts
-from numdrift.studies.study import ENGINE_FAILURES, Study, table_of
+from numdrift.studies.study import ENGINE_FAILURES, table_of
 
 FOLLOWED_LENGTH = 12  # short texts show batch effects most
 ROOMY_BATCH = 64
 FLOOR_TEXTS = 12
 
 
-class BatchEffectsParameters(Parameters):
-    factors: Words = []  # noqa: RUF012 (pydantic copies defaults)
+class BatchEffectsParameters(EmbeddingParameters):
+    factors: Words = []
     follow: int = Field(3, ge=1, le=8)
 
 
@@ -40,7 +41,7 @@ class Sweep:
     places: list[list[dict[str, int]]]  # by level and text: where the engine really put it; empty if it does not tell
 
 
-class BatchEffects(Study[BatchEffectsParameters]):
+class BatchEffects(EmbeddingStudy[BatchEffectsParameters]):
     name = "batch_effects"
 
     def __init__(self, parameters: BatchEffectsParameters) -> None:

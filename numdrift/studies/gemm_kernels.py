@@ -10,16 +10,16 @@ import pandas as pd
 from pydantic import Field
 
 from numdrift.causes.catalogue import cause
-from numdrift.engines.lab import progress
-from numdrift.inputs.parameters import Parameters
+from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.measure.verdict import Comparison, largest
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, size, times
+from numdrift.records.wording import count, progress, size, times
+from numdrift.studies.embedding import EmbeddingStudy
 from numdrift.studies.inside import opened, why_closed, worst_rows
 from numdrift.studies.judging import compare, finding_of
-from numdrift.studies.study import ENGINE_FAILURES, Study
+from numdrift.studies.study import ENGINE_FAILURES
 
 FOLLOWED, INPUT_TEXTS = 2, 8
 MOST_CLASSES, BATCH_LIKE_ROWS = 5, 64
@@ -28,7 +28,7 @@ FAR_TOO_SMALL = 0.2
 VERBOSE = {"ONEDNN_VERBOSE": "1"}
 
 
-class GemmKernelsParameters(Parameters):
+class GemmKernelsParameters(EmbeddingParameters):
     most_rows: int = Field(512, ge=2, le=65536)
 
 
@@ -52,7 +52,7 @@ class Survey:
         return np.fmax.reduce(np.array(self.effect[name], float))
 
 
-class GemmKernels(Study[GemmKernelsParameters]):
+class GemmKernels(EmbeddingStudy[GemmKernelsParameters]):
     name = "gemm_kernels"
     default_dtypes = ("float32", "bfloat16")
     through_head = True

@@ -11,14 +11,14 @@ from numdrift.causes.catalogue import cause
 from numdrift.causes.dependence import Dependence, dependences
 from numdrift.causes.diagnosis import Diagnosis, diagnose
 from numdrift.causes.network import changed_network
-from numdrift.engines.lab import Lab, progress
+from numdrift.engines.lab import Lab
 from numdrift.engines.local import checkpoint_of
 from numdrift.measure.verdict import Comparison, largest
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import EngineError
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, listing, size, times
+from numdrift.records.wording import count, listing, progress, size, times
 from numdrift.studies import probing
 from numdrift.studies.judging import compare, finding_of, may_use_tf32, stated_dtype
 

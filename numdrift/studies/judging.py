@@ -11,6 +11,7 @@ from numdrift.engines.reference import Reference
 from numdrift.measure.errors import storage_error
 from numdrift.measure.verdict import Comparison, largest, median
 from numdrift.protocol.capture import Capture
+from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.results import Cause, Finding
 from numdrift.records.spec import DTYPES, QUANTIZED, EngineSpec
 from numdrift.records.wording import cosine, count, listing, size, times
@@ -18,13 +19,13 @@ from numdrift.records.wording import cosine, count, listing, size, times
 BEST_TEXTS = 0.25
 
 
-def stated_dtype(capture: Capture) -> str | None:
+def stated_dtype(capture: Capture | LogprobCapture) -> str | None:
     """The dtype whose floor applies, if known. float64 engines are held to float32's: stock models drop to it."""
     dtype = capture.settings.get("dtype")
     return "float32" if dtype == "float64" else dtype if dtype in DTYPES else None
 
 
-def may_use_tf32(capture: Capture) -> bool:
+def may_use_tf32(capture: Capture | LogprobCapture) -> bool:
     settings = capture.settings
     is_vllm_on_gpu = capture.origin.get("kind") == "vllm" and settings.get("device") == "cuda"
     return stated_dtype(capture) == "float32" and (is_vllm_on_gpu or bool(settings.get("tf32")))
@@ -53,7 +54,7 @@ def compare(reference: Reference, spec: EngineSpec, capture: Capture) -> Compari
 
 def finding_of(subject: str, capture: Capture, comparison: Comparison) -> Finding:
     finding = Finding(subject, comparison.verdict, _summary(capture, comparison), metrics=_metrics(comparison))
-    if recorded := capture.settings.get("recorded"):
+    if recorded := capture.origin.get("recorded"):
         finding.summary += f" (From a capture recorded on {recorded}.)"
     if comparison.precision == "tf32" and finding.verdict == "rounding":
         detail = "The error is above float32's floor and fits that of emulated TF32, which this engine may use."

@@ -11,8 +11,7 @@ import pandas as pd
 from pydantic import Field
 
 from numdrift.causes.catalogue import cause
-from numdrift.engines.lab import progress
-from numdrift.inputs.parameters import Parameters, Words
+from numdrift.inputs.parameters import EmbeddingParameters, Words
 from numdrift.measure.errors import relative_error
 from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
 from numdrift.measure.verdict import Comparison, largest
@@ -20,18 +19,19 @@ from numdrift.protocol.capture import Capture
 from numdrift.records.errors import InputError
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec, parse_spec
-from numdrift.records.wording import count, listing, size, times
+from numdrift.records.wording import count, listing, progress, size, times
+from numdrift.studies.embedding import EmbeddingStudy
 from numdrift.studies.inside import opened, why_closed, worst_rows
 from numdrift.studies.judging import compare, may_use_tf32, stated_dtype
-from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
+from numdrift.studies.study import ENGINE_FAILURES, Verdicts
 
 FLOAT16_MAX = 65504.0
 CONTROL_FACTOR, CONTROL_TEXTS = 1.01, 4
 
 
-class LayerTraceParameters(Parameters):
+class LayerTraceParameters(EmbeddingParameters):
     follow: int = Field(3, ge=1, le=32)
-    rows: Words = []  # noqa: RUF012 (pydantic copies defaults)
+    rows: Words = []
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Trace:
     finding: Finding = field(default_factory=lambda: Finding("", "not-run", ""))
 
 
-class LayerTrace(Study[LayerTraceParameters]):
+class LayerTrace(EmbeddingStudy[LayerTraceParameters]):
     name = "layer_trace"
     default_dtypes = ("bfloat16",)
     through_head = True
@@ -115,7 +115,7 @@ class LayerTrace(Study[LayerTraceParameters]):
         replies = [
             reference.call(
                 "stage_errors",
-                arrays={"vector": trace.capture.vectors[row]},
+                vector=trace.capture.vectors[row],
                 **{"recipe": asdict(reference.recipe), "folder": folder, "row": row, "ids": ids[row].tolist(), **place},
             )
             for row in trace.rows

@@ -7,27 +7,27 @@ import itertools
 import numpy as np
 import pandas as pd
 
-from numdrift.engines.lab import progress
 from numdrift.inputs.pairs import Pairs, read_pairs
-from numdrift.inputs.parameters import Parameters, Text
+from numdrift.inputs.parameters import EmbeddingParameters, Text
 from numdrift.measure.cost import neighbour_changes, similarity_score
 from numdrift.measure.errors import cosine_gap, is_broken
 from numdrift.measure.verdict import largest
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, excerpt
+from numdrift.records.wording import count, excerpt, progress
+from numdrift.studies.embedding import EmbeddingStudy, Measured
 from numdrift.studies.judging import compare, finding_of
-from numdrift.studies.study import ENGINE_FAILURES, Measured, Study, table_of
+from numdrift.studies.study import ENGINE_FAILURES, table_of
 
 TRUTH = "truth (float64)"
 PER_TEXT = ("subject", "row", "tokens", "step", "offset", "cosine", "error", "floor", "noise_ratio", "broken")
 
 
-class ParityParameters(Parameters):
+class ParityParameters(EmbeddingParameters):
     pairs: Text = ""
 
 
-class Parity(Study[ParityParameters]):
+class Parity(EmbeddingStudy[ParityParameters]):
     name = "embedding_parity"
     default_kinds = ("vllm", "hf", "st")
 

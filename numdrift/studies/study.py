@@ -1,88 +1,55 @@
-"""What every embedding notebook does first and last: check the inputs, and write the result."""
+"""What every notebook does: resolve its engines, collect findings, and write the result."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import pandas as pd
 
 import numdrift
-from numdrift.engines.lab import Lab, progress
-from numdrift.engines.saved import read_saved
+from numdrift.engines.reference import Reference
 from numdrift.inputs.parameters import Parameters
-from numdrift.measure.verdict import Comparison
-from numdrift.protocol.capture import Capture
+from numdrift.records.captures import capture_kind
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.files import output_folder
+from numdrift.records.files import digest, output_folder, slug
 from numdrift.records.results import Finding, Result
 from numdrift.records.spec import DTYPES, EngineSpec
-from numdrift.records.wording import markdown
+from numdrift.records.wording import listing, markdown, progress
 
 P = TypeVar("P", bound=Parameters)
-GENERATOR_TEXTS = 8  # of the bundled ones
 ENGINE_FAILURES = (EngineError, InputError)
-
-
-@dataclass
-class Measured:
-    """One engine's capture, judged."""
-
-    spec: EngineSpec
-    capture: Capture
-    comparison: Comparison
-    finding: Finding
 
 
 class Study(Generic[P]):
     name: ClassVar[str]
+    kinds: ClassVar[tuple[str, ...]]  # the engines that can answer this notebook's question
+    capture_kind: ClassVar[str] = ""  # of the captures that it can analyse without the engine
     default_kinds: ClassVar[tuple[str, ...]] = ("vllm",)
     default_dtypes: ClassVar[tuple[str, ...]] = DTYPES
-    through_head: ClassVar[bool] = False  # a language model is run as one, not as an embedder
 
     def __init__(self, parameters: P) -> None:
         self.parameters = parameters
-        self.texts = parameters.read_texts()
-        self.specs = parameters.specs(self.default_kinds, self.default_dtypes)
-        if not any(spec.is_live for spec in self.specs):
-            self._refuse_if_no_file_fits()
-        self.lab = Lab(parameters, output_folder(parameters.out), self.through_head)
-        self.result = Result(self.name, parameters.model_dump())
-        self.result.notes += self.lab.check(self.specs, self.texts)
-        model = self.lab.model
-        if self.through_head and model.is_generator:
-            self.texts = (
-                self.texts if parameters.texts else [text for text in self.texts if len(text) < 80][:GENERATOR_TEXTS]
-            )
-            self.result.notes.append(
-                f"{parameters.model} is a language model, so a text's vector is its next-token logits."
-            )
-        elif not model.declares_pooling:
-            self.result.notes.append(
-                f"{parameters.model} declares no pooling. The reference does what sentence-transformers does with "
-                f"such a checkpoint: {model.recipe.pooling[0]} pooling, not normalized."
-            )
-        self.result.environment = {
-            "numdrift": numdrift.__version__,
-            "model": {"name": parameters.model, "identity": model.identity, "architecture": model.architecture},
-            "reference": self.lab.reference.facts["environment"],
-            "engines": {},
-        }
+        specs = parameters.specs(self.default_kinds, self.default_dtypes)
+        self.specs = [spec for spec in specs if not self.why_not(spec)]
+        self._unsuited = [Finding(spec.subject, "not-run", why) for spec in specs if (why := self.why_not(spec))]
+        self.out = output_folder(parameters.out)
+        environment = {"numdrift": numdrift.__version__, "engines": {}}
+        self.result = Result(self.name, parameters.model_dump(), environment)
 
-    def _refuse_if_no_file_fits(self) -> None:
-        """With nothing to judge, say so before the model is loaded."""
-        problems = []
-        for spec in self.specs:
-            try:
-                read_saved(spec, self.texts)
-            except InputError as error:
-                problems.append(error)
-        if len(problems) == len(self.specs):
-            raise problems[0]
+    def why_not(self, spec: EngineSpec) -> str:
+        """Why this notebook's question does not apply to an engine; empty if it does."""
+        if spec.kind == "file" and (held := capture_kind(Path(spec.get("path")).expanduser())):
+            return "" if held == self.capture_kind else f"{self.name} cannot use a capture of the kind `{held}`."
+        if spec.kind in self.kinds:
+            return ""
+        return f"{self.name} cannot use a `{spec.kind}` engine. It takes {listing([f'`{k}`' for k in self.kinds])}."
 
     def start_over(self) -> None:
         """Forget the findings, so that running a cell again does not repeat them."""
-        self.result.findings, self.result.failed_engines = [], []
+        self.result.findings, self.result.failed_engines = list(self._unsuited), []
+        self.save()
 
     def record(self, finding: Finding) -> None:
         """Add a finding and write the result, so that a later failure loses nothing."""
@@ -90,19 +57,32 @@ class Study(Generic[P]):
         progress(f"{finding.subject}: {finding.verdict}")
         self.save()
 
-    def record_engine(self, spec: EngineSpec, capture: Capture) -> None:
-        self.result.environment["engines"][spec.subject] = {**capture.environment, "settings": capture.settings}
+    def record_reference(self, reference: Reference) -> None:
+        model = reference.model
+        self.result.environment |= {
+            "model": {"name": self.parameters.model, "identity": model.identity, "architecture": model.architecture},
+            "reference": reference.facts["environment"],
+        }
+
+    def record_setup(self, subject: str, environment: dict[str, Any], settings: dict[str, Any]) -> None:
+        self.result.environment["engines"][subject] = {**environment, "settings": settings}
 
     def record_failure(self, spec: EngineSpec, error: Exception) -> None:
         if self.parameters.engines:
             self.result.failed_engines.append(spec.subject)
         self.record(Finding(spec.subject, "not-run", f"Could not run: {error}"))
 
-    def save(self) -> None:
-        self.result.save(self.lab.out)
+    def capture_path(self, spec: EngineSpec) -> Path:
+        return (
+            self.out / "captures" / f"{self.capture_kind}-{slug(spec.subject)}-{digest(spec.subject)[:6]}.safetensors"
+        )
 
-    def inputs(self) -> pd.DataFrame:
-        return pd.DataFrame({"tokens": self.lab.reference.lengths(self.texts), "text": self.texts})
+    def note(self, text: str) -> None:
+        if text not in self.result.notes:
+            self.result.notes.append(text)
+
+    def save(self) -> None:
+        self.result.save(self.out)
 
     def verdicts(self) -> Verdicts:
         return Verdicts(self.result.findings, self.result.notes)

@@ -8,24 +8,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from numdrift.inputs.parameters import Parameters, Texts
+from numdrift.inputs.parameters import EmbeddingParameters, Texts
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import Finding
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import excerpt, listing
 from numdrift.studies import probing
+from numdrift.studies.embedding import EmbeddingStudy
 from numdrift.studies.investigation import HEALTHY, Investigation, conclude, explain, investigate_live
-from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
+from numdrift.studies.study import ENGINE_FAILURES, Verdicts
 
 CONTROL_TEXTS = 24
 SHOWN_MISMATCHES, SHOWN_TOKENS = 5, 10
 
 
-class TriageParameters(Parameters):
-    try_prompts: Texts = []  # noqa: RUF012 (pydantic copies defaults)
+class TriageParameters(EmbeddingParameters):
+    try_prompts: Texts = []
 
 
-class Triage(Study[TriageParameters]):
+class Triage(EmbeddingStudy[TriageParameters]):
     name = "triage"
     default_dtypes = ("bfloat16",)
 

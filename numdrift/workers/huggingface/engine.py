@@ -10,16 +10,22 @@ import torch
 
 from numdrift.protocol.channel import Message
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.generation import Generation
+from numdrift.workers.huggingface.generating import Generator
 from numdrift.workers.tracing.inspection import Inspection
 
 MODULES = {"hf": "plain", "st": "sentence"}
 
 
-class Worker(Inspection):
+class Worker(Inspection, Generation):
     def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
         self.engine: Any = None
+        self.generator = None
         gc.collect()
         torch.cuda.empty_cache()
+        if job.get("generator"):
+            self.generator = Generator(ModelSource(**source), options)
+            return Message({"device": self.generator.settings["device"], "reusable": True})
         module = importlib.import_module(f"numdrift.workers.huggingface.{MODULES[job['kind']]}")
         self.engine = module.Engine(ModelSource(**source), Recipe.from_dict(recipe), options)
         return Message({"device": self.engine.settings["device"], "reusable": True})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -50,13 +50,34 @@ def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def load_language_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    loader = transformers.AutoModelForCausalLM
+    return loader.from_pretrained(source.name, dtype=dtype, **_hub_arguments(source), **options).eval()
+
+
+class Head(NamedTuple):
+    tensors: list[torch.Tensor]  # the weight, and any bias
+    scale: float
+    cap: float | None
+
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        logits = torch.nn.functional.linear(states, *self.tensors) * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+
 @functools.lru_cache(1)
-def load_head(source: ModelSource) -> list[torch.Tensor]:
-    """The weight, and any bias, of a language model's output head."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        source.name, dtype=stored_dtype(source), **_hub_arguments(source)
-    )
-    return [parameter.detach() for parameter in model.get_output_embeddings().parameters()]
+@torch.no_grad()
+def load_head(source: ModelSource) -> Head:
+    """A language model's output head, checked against the model's own logits."""
+    model = load_language_model(source, stored_dtype(source))
+    config = vars(model.config.get_text_config())
+    scale = (config.get("logit_scale") or 1) / (config.get("logits_scaling") or 1)
+    tensors = [parameter.detach() for parameter in model.get_output_embeddings().parameters()]
+    head, ids = Head(tensors, scale, config.get("final_logit_softcapping")), torch.tensor([[1]])
+    if not torch.allclose(head(model.base_model(ids)[0]).float(), model(ids).logits.float(), rtol=0.02, atol=0.02):
+        raise Refusal(f"the output head of {source.name} does more than a linear layer, a scale and a soft cap.")
+    return head
 
 
 def load_tokenizer(source: ModelSource) -> Any:
@@ -97,12 +118,6 @@ def load_module(source: ModelSource, folder: str) -> tuple[dict[str, Any], dict[
         raise Refusal(f"{source.name} lists the module {folder}, but its files are missing. Download it again.")
     tensors = load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, "cpu", weights_only=True)
     return json.loads(config.read_text()), tensors
-
-
-def choose_device(wanted: str | None) -> str:
-    if wanted and wanted.startswith("cuda") and not torch.cuda.is_available():
-        raise Refusal("torch finds no CUDA device here. Leave `device` out, or set `device=cpu`.")
-    return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def first_position(model: Any) -> int:

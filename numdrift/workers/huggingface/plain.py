@@ -14,14 +14,14 @@ from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.tokenizing import Tokenizing
-from numdrift.workers.serving import describe_environment, dtype_name
+from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
 DEFAULT_BATCH_SIZE = 8
 
 
 class Engine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
-        self.device = loading.choose_device(options.get("device"))
+        self.device = choose_device(options.get("device"))
         attention = options.get("attn_implementation")
         self.model = loading.load_model(source, options.get("dtype", "auto"), attn_implementation=attention)
         self.model.to(self.device)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface.loading import load_head, load_module
+from numdrift.workers.huggingface.loading import Head, load_head, load_module
 
 
 def pool(states: torch.Tensor, modes: tuple[str, ...], skipped: int = 0) -> torch.Tensor:
@@ -51,15 +51,17 @@ class Finishing:
             vectors = functional.normalize(vectors, dim=-1)
         return vectors[..., : recipe.dimensions or None]
 
-    def _cast_head(self, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
-        return [tensor.to(device, dtype) for tensor in load_head(self.source)]
+    def _cast_head(self, dtype: torch.dtype, device: torch.device) -> Head:
+        with torch._C.DisableTorchFunction():
+            head = load_head(self.source)
+        return head._replace(tensors=[tensor.to(device, dtype) for tensor in head.tensors])
 
     def _apply(self, module: str, vectors: torch.Tensor) -> torch.Tensor:
         kind, _, folder = module.partition(":")
         if kind == "Normalize":
             return functional.normalize(vectors, dim=-1)
         if kind == "Head":
-            return functional.linear(vectors, *self._head(vectors.dtype, vectors.device))
+            return self._head(vectors.dtype, vectors.device)(vectors)
         if folder not in self.loaded:
             self.loaded[folder] = load_module(self.source, folder)
         config, stored = self.loaded[folder]

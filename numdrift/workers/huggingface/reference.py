@@ -18,8 +18,9 @@ from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
 from numdrift.workers.huggingface.running_sum import jittered, means_by_start
 from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors
+from numdrift.workers.huggingface.teacher import Teacher
 from numdrift.workers.huggingface.wiring import ACTIVATIONS, activation_modules, network_part, wired
-from numdrift.workers.serving import describe_environment, dtype_name
+from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 from numdrift.workers.tracing.recording import Recording
 from numdrift.workers.tracing.stages import map_stages
 
@@ -33,11 +34,11 @@ def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> list[
     return [(parsed[index], text) for index, text in jobs]
 
 
-class Worker:
+class Worker(Teacher):
     def load(self, source: dict[str, Any]) -> Message:
         self.replay = Replay(ModelSource(**source))
         self.network, self.tokenizing = self.replay.network, self.replay.tokenizing
-        self.device = loading.choose_device(None)
+        self.device = choose_device(None)
         for device in {"cpu", self.device}:
             require_full_float32(device)
         return Message({"device": self.device, "reusable": True})

@@ -12,9 +12,8 @@ from sentence_transformers import SentenceTransformer
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
-from numdrift.workers.huggingface.loading import choose_device
 from numdrift.workers.huggingface.plain import as_numpy, quantization_of
-from numdrift.workers.serving import describe_environment, dtype_name
+from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
 DEFAULT_BATCH_SIZE = 32
 

@@ -79,3 +79,11 @@ class Tokenizing:
             role: getattr(self.tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos", "sep", "pad")
         }
         return {"lead": self.lead, "trail": self.trail, "roles": roles, "all": self.tokenizer.all_special_ids}
+
+
+def prompt_ids(tokenizer: Any, text: str, chat: bool) -> list[int]:
+    """A generator's prompt: the text as it is, or as a user's turn in the chat template."""
+    if chat:
+        turn = [{"role": "user", "content": text}]
+        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    return tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]

@@ -1,0 +1,46 @@
+"""An engine's top-k/top-p paths, in a worker process."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numdrift.engines import pool
+from numdrift.engines.local import launch_of
+from numdrift.engines.wheels import sampler_source
+from numdrift.inputs.decoding import existing_file
+from numdrift.protocol.channel import Message
+from numdrift.protocol.sampling import Case, Outcome
+from numdrift.records.files import digest
+from numdrift.records.spec import EngineSpec
+
+DRAWS, DRAWN_VALUES = 400, 2**24  # for each row, and at most so many logits in all
+
+
+class Sampler:
+    def __init__(self, spec: EngineSpec, logs: Path, seed: int) -> None:
+        self.seed, self.identity, path = seed, "", ""
+        if spec.kind == "function":
+            file = existing_file(spec.get("path"), "the filter function").absolute()
+            path, self.identity = str(file), digest(file.read_bytes().hex())
+        elif spec.kind == "vllm-kernel":
+            path = str(sampler_source(spec.get("version")))
+        self.launch = launch_of(spec, "sampling.engine", logs)
+        self.load = {"kind": spec.kind, "device": spec.get("device"), "path": path, "name": spec.get("name", "")}
+
+    def _call(self, op: str, **arguments: Any) -> Message:
+        return pool.call("engine", self.launch, self.identity, self.load, op, **arguments)
+
+    def describe(self) -> dict[str, Any]:
+        return self._call("describe").body
+
+    def run(self, path: str, case: Case, copy: bool = False) -> Outcome:
+        """With `copy` the path gets a contiguous copy of the case's view."""
+        draws = int(np.clip(DRAWN_VALUES // case.logits.size, 20, DRAWS))
+        request = {"path": path, "fields": case.fields(), "draws": draws, "seed": self.seed, "copy": copy}
+        return Outcome.from_message(self._call("filter", logits=case.logits, **request))
+
+    def touched(self, path: str, case: Case) -> np.ndarray:
+        return self._call("touched", path=path, fields=case.fields(), logits=case.logits).arrays["used"]

@@ -1,0 +1,88 @@
+"""A top-k/top-p request with its memory layout, and what a path made of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from numdrift.protocol.channel import Message
+
+LAYOUTS = ("contiguous", "padded rows", "storage offset", "column stride", "transposed")
+GUARD = 16  # cells behind every matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    logits: np.ndarray  # (rows, vocabulary) in float32, with the temperature applied
+    k: list[int] | None = None  # by row; the vocabulary's size turns it off
+    p: list[float] | None = None
+    layout: str = "contiguous"
+    kind: str = ""  # of logits
+    temperature: float = 1.0
+    padding: int = 8
+    sentinel: float | None = None  # fills what is not the matrix; None: enough to outweigh any row
+
+    @property
+    def rows(self) -> int:
+        return self.logits.shape[0]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.logits.shape[1]
+
+    @property
+    def geometry(self) -> tuple[int, int, int]:
+        """Storage offset, row stride and column stride, in cells."""
+        width = self.vocabulary
+        return {
+            "contiguous": (0, width, 1),
+            "padded rows": (0, width + self.padding, 1),
+            "storage offset": (self.padding + 1, width, 1),  # odd, so that no row is aligned
+            "column stride": (0, 2 * width, 2),
+            "transposed": (0, 1, self.rows),
+        }[self.layout]
+
+    def addresses(self) -> np.ndarray:
+        offset, row_stride, column_stride = self.geometry
+        return offset + row_stride * np.arange(self.rows)[:, None] + column_stride * np.arange(self.vocabulary)
+
+    def storage(self) -> np.ndarray:
+        addresses = self.addresses()
+        sentinel = self.logits.max() + 30 if self.sentinel is None else self.sentinel
+        cells = np.full(addresses.max() + 1 + self.padding + GUARD, sentinel, np.float32)
+        cells[addresses] = self.logits
+        return cells
+
+    def settings_of(self, row: int) -> tuple[int | None, float | None]:
+        """The row's k and p as a path sees them, or None for one that filters nothing."""
+        k = self.k[row] if self.k and self.k[row] < self.vocabulary else None
+        return k, float(np.float32(self.p[row])) if self.p and self.p[row] < 1 else None
+
+    def part(self, rows: list[int], columns: Any = slice(None)) -> Case:
+        logits = self.logits[rows][:, columns]
+        k = self.k and [min(self.k[row], logits.shape[1]) for row in rows]
+        return replace(self, logits=logits, k=k, p=self.p and [self.p[row] for row in rows])
+
+    def fields(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "logits"}
+
+
+@dataclass
+class Outcome:
+    kept: np.ndarray | None = None  # (rows, vocabulary); None where the path raised or returns only tokens
+    draws: np.ndarray | None = None  # (draws, rows) token ids
+    error: str = ""
+    altered_rows: list[int] = field(default_factory=list)  # hold a value that is neither kept nor masked
+    stray_writes: int = 0  # cells outside the matrix that changed
+    nan_rows: list[int] = field(default_factory=list)  # their logprobs are NaN
+    json_error: str = ""  # from encoding the logprobs as a server does
+
+    def to_message(self) -> Message:
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return Message({name: value for name, value in vars(self).items() if name not in arrays}, arrays)
+
+    @classmethod
+    def from_message(cls, message: Message) -> Outcome:
+        return cls(**{**message.body, **message.arrays})

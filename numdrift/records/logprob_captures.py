@@ -1,0 +1,61 @@
+"""What a generator answered, and its file. docs/formats.md describes the format."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from numdrift.protocol.channel import Message
+from numdrift.protocol.generation import Continuation
+from numdrift.records.captures import opened, save_message
+from numdrift.records.files import plain
+
+KIND = "logprobs"
+
+
+@dataclass
+class Generation:
+    """One batch. `settings` are those that the request stated."""
+
+    prompts: list[list[int]]
+    settings: dict[str, float]
+    rows: list[Continuation]
+
+    @property
+    def sequences(self) -> list[list[int]]:
+        return [prompt + row.tokens for prompt, row in zip(self.prompts, self.rows)]
+
+
+@dataclass
+class LogprobCapture:
+    texts: list[str]
+    settings: dict[str, Any]
+    environment: dict[str, Any]
+    origin: dict[str, Any]
+    token_ids: dict[str, list[list[int] | int]] = field(default_factory=dict)  # of the first texts: `plain`, `chat`
+    # greedy, alone, sampled; where defaults may slip in, also unstated, stated and greedy unstated
+    generations: dict[str, Generation] = field(default_factory=dict)
+    scores: dict[str, list[list[float | None]]] = field(default_factory=dict)  # prefill of `greedy` and `alone`
+    unavailable: dict[str, str] = field(default_factory=dict)  # what the engine refused, and why
+
+
+def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
+    content = asdict(capture)
+    header = {name: content.pop(name) for name in ("settings", "environment", "origin")}
+    encoded = np.frombuffer(json.dumps(plain(content)).encode(), np.uint8)
+    save_message(path, Message({"kind": KIND, **header}, {"content": encoded}))
+
+
+def load_logprob_capture(path: Path) -> LogprobCapture:
+    with opened(path, KIND) as message:
+        content = json.loads(message.arrays["content"].tobytes())
+        capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content})
+        rows = [row for name in ("greedy", "alone", "sampled") for row in capture.generations[name].rows]
+        if any(not len(row.tokens) == len(row.logprobs) == len(row.top) for row in rows):
+            raise ValueError("tokens and logprobs differ in number")
+    return capture

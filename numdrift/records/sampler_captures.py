@@ -1,0 +1,85 @@
+"""What an engine's sampler paths did, and its file. docs/formats.md describes the format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numdrift.protocol.channel import Message
+from numdrift.protocol.sampling import Case, Outcome
+from numdrift.records.captures import opened, save_message
+from numdrift.records.files import digest
+
+KIND = "sampler"
+
+
+@dataclass
+class Trial:
+    """One case on one path. Roles: `grid`, `smallest` (a shrunk failure), `memory`, and `pytorch` (a cure)."""
+
+    role: str
+    case: Case
+    outcome: Outcome
+    copied: Outcome | None = None  # the same view after `.contiguous()`, where the strided result was in doubt
+    used: np.ndarray | None = None  # role `memory`: (rows, cells) that each row really used
+
+
+@dataclass
+class PathRecord:
+    name: str
+    how: str = ""  # "interpreted on a CPU", "planted"; or why it could not run
+    trials: list[Trial] = field(default_factory=list)
+
+    def of(self, role: str) -> list[Trial]:
+        return [trial for trial in self.trials if trial.role == role]
+
+
+@dataclass
+class SamplerCapture:
+    paths: list[PathRecord]
+    production: dict[str, list[tuple[int, str]]]  # by place: from how many rows, which path
+    environment: dict[str, Any]
+    origin: dict[str, Any]
+
+
+def save_sampler_capture(path: Path, capture: SamplerCapture) -> None:
+    arrays: dict[str, np.ndarray] = {}
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            packed = np.packbits(value) if value.dtype == bool else value
+            name = digest(packed.tobytes().hex(), packed.shape, str(packed.dtype))  # paths share their logits
+            arrays[name] = packed
+            return {"tensor": name, **({"bits": value.shape} if value.dtype == bool else {})}
+        if isinstance(value, (PathRecord, Trial, Case, Outcome)):
+            return {name: stored(item) for name, item in vars(value).items()}
+        return [stored(item) for item in value] if isinstance(value, list) else value
+
+    save_message(path, Message({"kind": KIND, **vars(capture), "paths": stored(capture.paths)}, arrays))
+
+
+def load_sampler_capture(path: Path) -> SamplerCapture:
+    with opened(path, KIND) as message:
+
+        def restored(fields: dict[str, Any]) -> dict[str, Any]:
+            return {name: tensor(item) if isinstance(item, dict) else item for name, item in fields.items()}
+
+        def tensor(link: dict[str, Any]) -> np.ndarray:
+            array = message.arrays[link["tensor"]]
+            if "bits" not in link:
+                return array
+            return np.unpackbits(array)[: np.prod(link["bits"])].astype(bool).reshape(link["bits"])
+
+        def trial(fields: dict[str, Any]) -> Trial:
+            case = Case(**restored(fields["case"]))
+            outcome, copied = (fields[key] and Outcome(**restored(fields[key])) for key in ("outcome", "copied"))
+            if outcome.kept is not None and outcome.kept.shape != case.addresses().shape:
+                raise ValueError("a kept set does not fit its logits")
+            return Trial(fields["role"], case, outcome, copied, fields["used"] and tensor(fields["used"]))
+
+        body = message.body
+        paths = [PathRecord(p["name"], p["how"], [trial(fields) for fields in p["trials"]]) for p in body["paths"]]
+        return SamplerCapture(paths, body["production"], body["environment"], body["origin"])

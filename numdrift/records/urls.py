@@ -1,0 +1,33 @@
+"""Addresses of servers."""
+
+from __future__ import annotations
+
+import re
+from urllib.parse import SplitResult, parse_qsl, urlsplit
+
+from numdrift.records.errors import InputError
+
+SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
+
+
+def check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        whole = False
+    if not whole:
+        raise InputError("`url` must be a whole address, such as http://127.0.0.1:8000/v1.")
+    if (
+        parts.username
+        or parts.password
+        or any(SECRET_NAME.search(k.replace("-", "_")) for k, _ in parse_qsl(parts.query))
+    ):
+        raise InputError("Specs are written into reports, so `url` cannot hold a secret. Use `api_key_env=NAME`.")
+
+
+def endpoint_path(url: SplitResult, endpoint: str) -> str:
+    """Where `endpoint` lies, given a server's root, its `/v1`, or any of its endpoints."""
+    path = url.path.rstrip("/") or "/v1"
+    path = re.sub(r"/(embeddings|(chat/)?completions)$", "", path) + f"/{endpoint}"
+    return f"{path}?{url.query}" if url.query else path

@@ -1,0 +1,77 @@
+"""What every embedding notebook does first: read the texts, and check them against the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+import pandas as pd
+
+from numdrift.engines.lab import Lab
+from numdrift.engines.saved import read_saved
+from numdrift.inputs.parameters import EmbeddingParameters
+from numdrift.measure.verdict import Comparison
+from numdrift.protocol.capture import Capture
+from numdrift.records.captures import EMBEDDINGS
+from numdrift.records.errors import InputError
+from numdrift.records.results import Finding
+from numdrift.records.spec import EMBEDDING_KINDS, EngineSpec
+from numdrift.studies.study import Study
+
+P = TypeVar("P", bound=EmbeddingParameters)
+GENERATOR_TEXTS = 8  # of the bundled ones
+
+
+@dataclass
+class Measured:
+    """One engine's capture, judged."""
+
+    spec: EngineSpec
+    capture: Capture
+    comparison: Comparison
+    finding: Finding
+
+
+class EmbeddingStudy(Study[P]):
+    kinds: ClassVar[tuple[str, ...]] = EMBEDDING_KINDS
+    capture_kind = EMBEDDINGS
+    through_head: ClassVar[bool] = False  # a language model is run as one, not as an embedder
+
+    def __init__(self, parameters: P) -> None:
+        self.texts = parameters.read_texts()
+        super().__init__(parameters)
+        if self.specs and not any(spec.is_live for spec in self.specs):
+            self._refuse_if_no_file_fits()
+        self.lab = Lab(parameters, self.out, self.through_head)
+        self.result.notes += self.lab.check(self.specs, self.texts)
+        model = self.lab.model
+        if self.through_head and model.is_generator:
+            self.texts = (
+                self.texts if parameters.texts else [text for text in self.texts if len(text) < 80][:GENERATOR_TEXTS]
+            )
+            self.result.notes.append(
+                f"{parameters.model} is a language model, so a text's vector is its next-token logits."
+            )
+        elif not model.declares_pooling:
+            self.result.notes.append(
+                f"{parameters.model} declares no pooling. The reference does what sentence-transformers does with "
+                f"such a checkpoint: {model.recipe.pooling[0]} pooling, not normalized."
+            )
+        self.record_reference(self.lab.reference)
+
+    def _refuse_if_no_file_fits(self) -> None:
+        """With nothing to judge, say so before the model is loaded."""
+        problems = []
+        for spec in self.specs:
+            try:
+                read_saved(spec, self.texts)
+            except InputError as error:
+                problems.append(error)
+        if len(problems) == len(self.specs):
+            raise problems[0]
+
+    def record_engine(self, spec: EngineSpec, capture: Capture) -> None:
+        self.record_setup(spec.subject, capture.environment, capture.settings)
+
+    def inputs(self) -> pd.DataFrame:
+        return pd.DataFrame({"tokens": self.lab.reference.lengths(self.texts), "text": self.texts})

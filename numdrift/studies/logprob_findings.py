@@ -1,0 +1,272 @@
+"""The findings about one generator. Each answers one question."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from numdrift.causes import sampled
+from numdrift.causes.catalogue import cause
+from numdrift.measure.frequencies import FALSE_ALARM
+from numdrift.protocol.channel import unpack_rows
+from numdrift.records.results import Finding, Verdict
+from numdrift.records.spec import QUANTIZED
+from numdrift.records.wording import count, listing, size, times
+from numdrift.studies.judging import stated_dtype
+from numdrift.studies.logprob_judging import Aligned, Fork
+
+COMPARISONS = {
+    "alone_against_batched": ("decode, alone", "decode"),
+    "prefill_against_decode": ("prefill", "decode"),
+}
+
+
+def findings_of(aligned: Aligned, expected_mode: str) -> list[Finding]:
+    logprobs = _logprobs(aligned)
+    found = {"logprobs": logprobs, "token ids": _token_ids(aligned), "greedy text": _greedy(aligned)}
+    if logprobs.verdict in ("defect", "inconclusive") and not logprobs.causes:
+        reason = "The logits themselves are off, so the expected distribution is not known."
+        found |= {name: Finding("", "not-run", reason) for name in ("logprob mode", "sampling", "unstated settings")}
+    else:
+        samples = aligned.samples("sampled")
+        rule = sampled.Rule.of(aligned.capture.generations["sampled"].settings)
+        found["logprob mode"] = _mode(aligned, samples, rule, expected_mode)
+        found["sampling"] = _sampling(samples, rule)
+        del samples  # a vocabulary for each token
+        found["unstated settings"] = _unstated(aligned)
+    for name, finding in found.items():
+        finding.subject = f"{aligned.spec.subject} / {name}"
+        finding.where = finding.where or ("sampler" if finding.causes and name != "token ids" else None)
+    if recorded := aligned.capture.origin.get("recorded"):
+        logprobs.summary += f" (From a capture recorded on {recorded}.)"
+    return list(found.values())
+
+
+def _verdict(aligned: Aligned, errors: np.ndarray) -> Verdict:
+    if not np.isfinite(errors).all():
+        return "defect"
+    if tolerance := aligned.spec.get("tolerance"):
+        return "rounding" if errors.max() <= tolerance else "defect"
+    ratio, settings = aligned.ratio(errors), aligned.capture.settings
+    verdict = "inconclusive" if np.isnan(ratio) else aligned.limits.verdict(ratio)
+    quantized = settings.get("quantization") or settings.get("dtype") in QUANTIZED
+    return "inconclusive" if quantized and verdict == "defect" else verdict
+
+
+def _logprobs(aligned: Aligned) -> Finding:
+    tokens, precision = aligned.tokens, aligned.precision
+    errors, floor = tokens["error"].to_numpy(), tokens["floor"].to_numpy()
+    by_pass = {str(name): aligned.ratio(group["error"]) for name, group in tokens.groupby("pass")}
+    decode = tokens["pass"].str.startswith("decode")
+    rank = ["rounding", "inconclusive", "defect"]
+    verdict = max((_verdict(aligned, errors[part]) for part in (decode, ~decode) if part.any()), key=rank.index)
+    ratio = float(np.fmax(aligned.ratio(errors[decode]), aligned.ratio(errors[~decode])))
+    metrics = {
+        "noise_ratio": ratio,
+        "ratio_by_pass": by_pass,
+        "mean_error": np.nanmean(errors),
+        "max_error": np.nanmax(errors),
+        "floor": floor.mean(),
+        "floor_dtype": precision,
+        "smallest_visible_error": aligned.limits.rounding * floor.mean(),
+        "logprobs": len(errors),
+        "importance": aligned.importance,
+    }
+    summary = (
+        f"Over {count(len(errors), 'logprob')} the error is {times(ratio)} the {precision} floor "
+        f"(mean {size(metrics['mean_error'])} nats, worst {size(metrics['max_error'])})"
+    )
+    if broken := int((~np.isfinite(errors)).sum()):
+        summary = f"{broken} of {count(len(errors), 'logprob')} are not finite"
+    elif tolerance := aligned.spec.get("tolerance"):
+        summary += f", {'within' if verdict == 'rounding' else 'above'} your tolerance of {size(tolerance)}"
+    elif verdict == "rounding":
+        summary += f"; a mean error below {size(metrics['smallest_visible_error'])} would not show"
+    else:
+        summary += "; by pass: " + listing([f"{name} {times(value)}" for name, value in by_pass.items()])
+    summary += "." if stated_dtype(aligned.capture) else ". No dtype was stated, so the finest floor that fits is used."
+    for name, passes in COMPARISONS.items():
+        if len(gaps := aligned.gaps(*passes)):
+            metrics[name] = gaps.max()
+            summary += (
+                f" {name.replace('_', ' ').capitalize()}:"
+                f" {f'up to {size(gaps.max())}' if gaps.any() else 'the same bits'}."
+            )
+    if "prefill" in aligned.capture.unavailable:
+        summary += f" Prompt logprobs were not checked: {aligned.capture.unavailable['prefill']}"
+    finding = Finding("", verdict, summary, metrics=metrics)
+    as_logits = (tokens["logprob"] - tokens["truth"] - tokens["log_total"]).abs()
+    # A logit also carries the error that all of a row's logits share, which normalizing removes.
+    if verdict == "defect" and as_logits[decode].mean() < 0.05 * errors[decode].mean():
+        finding.causes = [cause("logprob-mode", "confirmed", "The values are the truth's logits, not its logprobs.")]
+    elif precision == "tf32" and verdict == "rounding":
+        finding.causes = [cause("precision", "suspected", "The error fits the floor of emulated TF32, not float32's.")]
+    return finding
+
+
+def _token_ids(aligned: Aligned) -> Finding:
+    capture, reference = aligned.capture, aligned.reference
+    compared, only_counts = [], False
+    for name, rows in capture.token_ids.items():
+        reply = reference.cached("prompt_ids", texts=capture.texts[: len(rows)], chat=name == "chat")
+        for row, (own, theirs) in enumerate(zip(unpack_rows(reply.arrays), rows)):
+            only_counts |= isinstance(theirs, int)
+            if theirs != (len(own) if isinstance(theirs, int) else own.tolist()):
+                return _other_ids(aligned, name, row, own.tolist(), theirs)
+        compared.append(count(len(rows), f"{name} prompt"))
+    missing = [
+        f" Not checked for {name} prompts: {capture.unavailable[name]}"
+        for name in ("plain", "chat")
+        if name in capture.unavailable
+    ]
+    if not compared:
+        return Finding("", "not-run", "".join(missing).strip())
+    what = "number of tokens (the server does not tell the ids)" if only_counts else "token ids"
+    return Finding(
+        "", "identical", f"The engine gives the reference's {what} for {listing(compared)}.{''.join(missing)}"
+    )
+
+
+def _other_ids(aligned: Aligned, kind: str, row: int, own: list[int], theirs: list[int] | int) -> Finding:
+    number = theirs if isinstance(theirs, int) else len(theirs)
+    summary = f"The engine makes {number} tokens of {kind} prompt {row}, and the reference {len(own)}."
+    name, proven = "prompt" if kind == "chat" else "special-tokens", False
+    if isinstance(theirs, list):
+        first = int(np.append(np.not_equal(*zip(*zip(own, theirs))), True).argmax())
+        summary += f" They differ from token {first} on: {theirs[first : first + 6]} against {own[first : first + 6]}."
+        special = set(aligned.reference.cached("prompt_ids", texts=["a"], chat=False).body["special"])
+        proven = [t for t in own if t not in special] == [t for t in theirs if t not in special]
+        name = "special-tokens" if proven else "prompt" if kind == "chat" else "text-normalization"
+        proven |= kind == "chat" and "plain" in aligned.capture.token_ids  # plain text agreed, so it is the template
+    detail = {"prompt": "The chat template differs.", "special-tokens": "The special tokens differ."}
+    found = cause(name, "confirmed" if proven else "suspected", detail.get(name, "The text is tokenized differently."))
+    return Finding("", "defect", summary, "tokenizer", causes=[found])
+
+
+def tie_margin(aligned: Aligned) -> float:
+    """Two logprobs, each off by the most that rounding allows, can swap if they are this close."""
+    return 2 * (aligned.spec.get("tolerance") or aligned.limits.rounding * float(aligned.tokens["floor"].max()))
+
+
+def _disagreements(aligned: Aligned, name: str) -> list[Fork]:
+    return [fork for row in aligned.forks(name) for fork in row if fork.margin > tie_margin(aligned)]
+
+
+def _greedy(aligned: Aligned) -> Finding:
+    forks, rows = aligned.forks(), aligned.capture.generations["greedy"].rows
+    forked, real = [row[0] for row in forks if row], _disagreements(aligned, "greedy")
+    extent = f"{count(len(rows), 'text')} of up to {max(len(row.tokens) for row in rows)} tokens"
+    if not forked:
+        return Finding("", "identical", f"All {extent} are the float64 truth's.", metrics={"forks": 0})
+    shown = max(real, key=lambda fork: fork.margin) if real else min(forked, key=lambda fork: fork.step)
+    widest = max(fork.margin for row in forks for fork in row)
+    metrics = {
+        "forks": len(forked),
+        "first_fork": min(f.step for f in forked),
+        "largest_margin": widest,
+        "tie_margin": tie_margin(aligned),
+    }
+    where = f"At token {shown.step} of text {shown.row} the truth prefers another token by {size(shown.margin)} nats"
+    if real:
+        quantized = _verdict(aligned, np.array([1e9])) == "inconclusive"
+        summary = (
+            f"{len(forked)} of {extent} fork. {where}: a real disagreement, since rounding can swap at most"
+            f" {size(tie_margin(aligned))}."
+        )
+        return Finding("", "inconclusive" if quantized else "defect", summary, metrics=metrics)
+    summary = (
+        f"{len(forked)} of {extent} fork, all at near ties. {where}; rounding can swap up to"
+        f" {size(tie_margin(aligned))}."
+    )
+    return Finding("", "rounding", summary, metrics=metrics)
+
+
+def _mode(aligned: Aligned, samples: sampled.Samples, rule: sampled.Rule, expected: str) -> Finding:
+    reported, gaps = aligned.sampled_logprobs, {}
+    if broken := int((~np.isfinite(reported)).sum()):
+        return Finding("", "defect", f"{broken} of {len(reported)} sampled tokens have no finite logprob.", "sampler")
+    # Sampled tokens are rarer than greedy ones, and have larger errors; conventions lie much further apart.
+    allowed = max(aligned.spec.get("tolerance", 0), aligned.limits.defect * float(aligned.tokens["floor"].mean()), 1e-3)
+    for convention in dict.fromkeys([expected, *sampled.CONVENTIONS]):
+        gaps[convention] = float(samples.errors(reported, rule, convention).mean())
+    best = min(gaps, key=gaps.__getitem__)
+    metrics = {"gap_by_convention": gaps}
+    start = (
+        f"At temperature {rule.temperature:g} the engine's values are {size(gaps[expected])} nats on average from"
+        f" {sampled.CONVENTIONS[expected]}"
+    )
+    if gaps[expected] <= allowed and gaps[expected] <= 2 * gaps[best] + allowed / aligned.limits.defect:
+        return Finding("", "rounding", f"{start}, as expected.", metrics={**metrics, "convention": expected})
+    if gaps[best] > allowed:
+        return Finding("", "defect", f"{start}, and fit no other convention.", "sampler", metrics)
+    detail = f"They are {sampled.CONVENTIONS[best]}, to {size(gaps[best])} nats."
+    return Finding(
+        "", "defect", f"{start}.", None, {**metrics, "convention": best}, [cause("logprob-mode", "confirmed", detail)]
+    )
+
+
+def _sampling(samples: sampled.Samples, rule: sampled.Rule) -> Finding:
+    tally = samples.tally(rule)
+    settings = f"temperature {rule.temperature:g}, top-k {rule.top_k or 'off'} and top-p {rule.top_p:g}"
+    metrics = {
+        "draws": tally.draws,
+        "outside": tally.outside,
+        "p_value": tally.p_value,
+        "false_alarm_rate": FALSE_ALARM,
+    }
+    if tally.fits:
+        summary = (
+            f"{tally.draws:,} tokens sampled with {settings} fit the expected distribution (p = {tally.p_value:.2g};"
+            f" false alarms at most {FALSE_ALARM:g})."
+        )
+        return Finding("", "rounding", summary, metrics=metrics)
+    return Finding(
+        "",
+        "defect",
+        f"With {settings}, {tally.complaint()}.",
+        "sampler",
+        metrics,
+        sampled.sampling_causes(samples, rule),
+    )
+
+
+def _unstated(aligned: Aligned) -> Finding:
+    resolved = aligned.capture.settings.get("defaults")
+    slipped = {name: value for name, value in (resolved or {}).items() if name != "temperature"}
+    named = ", ".join(f"{name}={value:g}" for name, value in slipped.items())
+    metrics = {"defaults": resolved}
+    if "unstated" not in aligned.capture.generations:
+        return Finding(
+            "", "identical", "The engine's resolved defaults add no filter or penalty to a request.", metrics=metrics
+        )
+    rule, samples = sampled.Rule(), aligned.samples("unstated")
+    tally, forks = samples.tally(rule), _disagreements(aligned, "greedy unstated")
+    start = "In a request that states only the temperature"
+    if tally.fits and len(forks) <= len(_disagreements(aligned, "greedy")):
+        if not slipped:
+            return Finding(
+                "",
+                "rounding",
+                f"{start}, {tally.draws:,} sampled tokens and the greedy text show no other setting.",
+                metrics=metrics,
+            )
+        found = cause("defaults", "suspected", f"The engine's defaults hold {named}.")
+        return Finding(
+            "",
+            "inconclusive",
+            f"{start}, the engine adds {named}; {tally.draws:,} tokens are too few to see the effect.",
+            None,
+            metrics,
+            [found],
+        )
+    if tally.fits:
+        effect, cured = (
+            f"greedy text leaves the truth at {count(len(forks), 'clear choice')}",
+            not _disagreements(aligned, "greedy"),
+        )
+    else:
+        named = named or sampled.implicit_filter(samples, rule)
+        effect, cured = tally.complaint(), aligned.samples("stated").tally(rule).fits
+    detail = "It is gone once every setting is stated." if cured else "Stating every setting does not cure it."
+    detail += f" {'The defaults hold' if slipped else 'The tokens fit'} {named}." if named else ""
+    causes = [cause("defaults", "confirmed" if cured else "suspected", detail)] if cured or slipped else []
+    return Finding("", "defect", f"{start}, {effect}.", "sampler", metrics, causes)

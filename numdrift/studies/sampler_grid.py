@@ -1,0 +1,109 @@
+"""The cases that sampler paths are run on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from numdrift.protocol.sampling import LAYOUTS, Case
+
+CRAFTED = ("bell", "ties", "flat", "one peak", "masked")
+LOGITS = ("real", *CRAFTED, "reported")
+TEMPERATURES = (0.1, 0.7, 1.0, 1.5)
+FILTERS = ("k", "p", "k and p", "mixed")
+ROWS = (1, 7, 8)  # 0.17 to 0.21 change to Triton at 8 rows; an engine's other thresholds are added to its grid
+VOCABULARIES = (1024, 1031, 8209)  # a power of two, a prime, and just over one GPU tile
+KS, PS = (1, 5, 20, 50, 200), (0.5, 0.8, 0.9, 0.95, 0.99)
+
+
+def covering_pairs(factors: Sequence[Sequence[Any]], random: np.random.Generator) -> list[tuple[Any, ...]]:
+    """Few combinations of levels, in which each level of any factor meets each level of any other."""
+    combinations = list(itertools.product(*factors))
+    pairs = {
+        combinations[index]: set(itertools.combinations(enumerate(combinations[index]), 2))
+        for index in random.permutation(len(combinations))
+    }
+    wanted, chosen = set().union(*pairs.values()), []
+    while wanted:
+        chosen.append(max(pairs, key=lambda combination: len(pairs[combination] & wanted)))
+        wanted -= pairs[chosen[-1]]
+    return sorted(chosen, key=combinations.index)
+
+
+def crafted(kind: str, rows: int, vocabulary: int, random: np.random.Generator) -> np.ndarray:
+    logits = random.normal(0, 3, (rows, vocabulary))
+    if kind == "ties":
+        return np.round(logits * 2) / 2
+    if kind == "flat":  # level in the first row, and nearly so in the others
+        return logits * 1e-3 * np.arange(rows)[:, None]
+    if kind == "one peak":
+        logits[np.arange(rows), random.integers(vocabulary, size=rows)] = 22
+    if kind == "masked":  # as under a grammar: some rows allow fewer tokens than k
+        allowed = random.choice([3, 30, vocabulary // 2], (rows, 1))
+        logits[random.random(logits.shape).argsort(1) >= allowed] = -np.inf
+    return logits
+
+
+def reported() -> Case:
+    """The input of vLLM's issue 42684."""
+    logits = np.tile(np.linspace(10, -10, 1024, dtype=np.float32), (16, 1))
+    return Case(logits, p=[0.95] * 16, layout="padded rows", kind="reported", sentinel=-1000)
+
+
+def _settings(filters: str, rows: int, vocabulary: int, random: np.random.Generator) -> dict[str, Any]:
+    if filters == "mixed":
+        turn = np.arange(rows) % 4  # both, k alone, p alone, neither
+        k, p = random.choice(KS, rows), random.choice(PS, rows)
+        return {"k": np.where(turn < 2, k, vocabulary).tolist(), "p": np.where(turn % 2 == 0, p, 1.0).tolist()}
+    return {
+        "k": [int(random.choice(KS if filters == "k" else KS[1:]))] * rows if filters != "p" else None,
+        "p": [float(random.choice(PS))] * rows if filters != "k" else None,
+    }
+
+
+def build_grid(
+    kinds: Sequence[str], temperatures: Sequence[float], real: np.ndarray | None, full: bool, seed: int
+) -> list[Case]:
+    """`real` holds a model's logits, a row for each prompt."""
+    random = np.random.default_rng(seed)
+    factors: list[Sequence[Any]] = [[kind for kind in kinds if kind != "reported"]]
+    factors += [temperatures, FILTERS, LAYOUTS, ROWS, VOCABULARIES]
+    cases = []
+    for kind, temperature, filters, layout, rows, vocabulary in (
+        itertools.product(*factors) if full else covering_pairs(factors, random)
+    ):
+        if kind != "real":
+            logits = crafted(kind, rows, vocabulary, random)
+        elif real is not None and (not full or vocabulary == VOCABULARIES[0]):
+            logits = real[random.choice(len(real), rows, replace=rows > len(real))]
+        else:
+            continue
+        tempered = logits.astype(np.float32) / np.float32(temperature)
+        settings = _settings(filters, rows, logits.shape[1], random)
+        cases.append(Case(tempered, layout=layout, kind=kind, temperature=temperature, **settings))
+    return cases + [reported()] * ("reported" in kinds)
+
+
+def around(threshold: int, seed: int) -> list[Case]:
+    """Both sides of a dispatch threshold. Few rows are filtered, since the interpreter is slow."""
+    random = np.random.default_rng([seed, threshold])
+    case = Case(crafted("bell", threshold, 257, random).astype(np.float32), kind="bell", layout="padded rows")
+    busy = np.isin(np.arange(threshold), [0, 1, threshold // 2, threshold - 2, threshold - 1])
+    k = np.where(busy & (np.arange(threshold) % 2 == 1), 20, case.vocabulary)
+    case = replace(case, k=k.tolist(), p=np.where(busy, 0.9, 1).tolist())
+    return [case.part(list(range(rows))) for rows in (threshold - 1, threshold) if rows not in (0, *ROWS)]
+
+
+def filters_of(case: Case) -> str:
+    if len({case.settings_of(row) for row in range(case.rows)}) > 1:
+        return "mixed"
+    k, p = case.settings_of(0)
+    return " ".join([*([f"k={k}"] if k else []), *([f"p={p:.4g}"] if p else [])]) or "no filter"
+
+
+def label_of(case: Case) -> str:
+    return f"{case.kind}, T={case.temperature:g}, {filters_of(case)}, {case.rows}×{case.vocabulary}, {case.layout}"

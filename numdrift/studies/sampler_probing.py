@@ -1,0 +1,102 @@
+"""Run a live engine's sampler paths on the grid, then look closer at what failed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numdrift.causes.filters import Judged
+from numdrift.engines.sampler import Sampler
+from numdrift.measure.verdict import Limits
+from numdrift.protocol.sampling import Case
+from numdrift.records.sampler_captures import PathRecord, Trial
+
+TRIES = 40  # runs to shrink one failure
+MOST_FAILURES = 4
+PICTURE_ROWS, PICTURE_COLUMNS = 8, 24
+
+
+@dataclass
+class Prober:
+    sampler: Sampler
+    path: str
+    edge: Limits
+
+    def attempt(self, role: str, case: Case) -> Judged:
+        trial = Trial(role, case, self.sampler.run(self.path, case))
+        judged = Judged(trial, self.edge)
+        if case.layout != "contiguous" and judged.state in ("wrong", "layout", "raised"):
+            return Judged(replace(trial, copied=self.sampler.run(self.path, case, copy=True)), self.edge)
+        return judged
+
+    def record(self, how: str, grid: list[Case]) -> PathRecord:
+        judged = [self.attempt("grid", case) for case in grid]
+        first: dict[str, Judged] = {}
+        for item in sorted(judged, key=lambda item: (not item.hurt_by_layout, item.trial.case.logits.size)):
+            first |= {name: item for name in item.failures() if name not in first}
+        trials = [item.trial for item in judged]
+        trials += [self.shrunk(name, item).trial for name, item in list(first.items())[:MOST_FAILURES]]
+        if "layout" in first and first["layout"].trial.outcome.kept is not None:
+            hit = [item.trial.case for item in judged if item.has_layout_fault]
+            trials += self.memory(min(hit, key=lambda case: (case.layout != "padded rows", -case.rows)))
+        return PathRecord(self.path, how, trials)
+
+    def shrunk(self, failure: str, judged: Judged) -> Judged:
+        """The smallest case found that fails in the same way."""
+        tries = 0
+        while tries < TRIES:
+            for case in _smaller(judged.trial.case, judged.failures()[failure], failure == "layout"):
+                tries += 1
+                attempt = self.attempt("smallest", case)
+                as_bad = failure != "layout" or attempt.hurt_by_layout or not judged.hurt_by_layout
+                if (failure in attempt.failures() and as_bad) or tries >= TRIES:
+                    judged = attempt if failure in attempt.failures() and as_bad else judged
+                    break
+            else:
+                break
+        return Judged(replace(judged.trial, role="smallest"), self.edge)
+
+    def memory(self, failing: Case) -> list[Trial]:
+        """Which cells each row used: on a matrix small enough to draw, if the fault shows there too."""
+        small = failing.part([row % failing.rows for row in range(PICTURE_ROWS)], slice(PICTURE_COLUMNS))
+        small = replace(small, logits=np.nan_to_num(small.logits, neginf=0), padding=4)
+        for case in (small, failing):
+            outcome = self.sampler.run(self.path, case)
+            if outcome.error:
+                continue
+            used = self.sampler.touched(self.path, case)
+            own = np.zeros_like(used)
+            np.put_along_axis(own, case.addresses(), True, 1)
+            if (used & ~own).any():
+                return [Trial("memory", case, outcome, used=used)]
+        return []
+
+
+def _smaller(case: Case, row: int, keeps_layout: bool) -> Iterator[Case]:
+    """Simpler cases, the boldest cuts first."""
+    rows = list(range(case.rows))
+    if not keeps_layout and case.layout != "contiguous":
+        yield replace(case, layout="contiguous")
+    for part in dict.fromkeys(map(tuple, ([row], [0, row], rows[: row + 1], rows[: case.rows // 2], rows[:-1]))):
+        if 0 < len(part) < case.rows:
+            yield case.part(list(part))
+    best_first = np.argsort(-case.logits[row], kind="stable")
+    for factor in (16, 4, 2, 1.25):
+        size = int(case.vocabulary / factor)
+        if size >= 3:
+            spread = best_first[np.linspace(0, case.vocabulary - 1, size).astype(int)]
+            for columns in (best_first[:size], spread):
+                part = case.part(rows, np.sort(columns))
+                if np.isfinite(part.logits).any(1).all():
+                    yield _with_k_active(case, part)
+    for decimals in (0, 2):
+        if not np.array_equal(rounded := case.logits.round(decimals), case.logits):
+            yield replace(case, logits=rounded)
+
+
+def _with_k_active(whole: Case, part: Case) -> Case:
+    """A cut vocabulary must not turn top-k off."""
+    k = whole.k and [part.vocabulary if k >= whole.vocabulary else min(k, part.vocabulary // 2 + 1) for k in whole.k]
+    return replace(part, k=k)

@@ -1,0 +1,84 @@
+"""transformers as a generator: `generate` on a batch padded on the left."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+
+from numdrift.protocol.generation import TOP, Continuation, active
+from numdrift.protocol.recipe import ModelSource
+from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.arithmetic import float32_is_exact
+from numdrift.workers.huggingface.plain import quantization_of
+from numdrift.workers.huggingface.tokenizing import prompt_ids
+from numdrift.workers.serving import choose_device, describe_environment, dtype_name
+
+UNKNOWN_TO_TRANSFORMERS = ("presence_penalty", "frequency_penalty")
+
+
+class Generator:
+    def __init__(self, source: ModelSource, options: dict[str, Any]) -> None:
+        self.device = choose_device(options.get("device"))
+        attention = options.get("attn_implementation")
+        self.model = loading.load_language_model(source, options.get("dtype", "auto"), attn_implementation=attention)
+        self.model.to(self.device)
+        self.tokenizer = loading.load_tokenizer(source)
+        self.environment = describe_environment(self.device)
+        self.model.generation_config.eos_token_id = None  # every sequence gets its full length
+        self.settings = {
+            "dtype": dtype_name(self.model.dtype),
+            "device": torch.device(self.device).type,
+            "quantization": quantization_of(self.model),
+            "attn_implementation": self.model.config._attn_implementation,
+            "tf32": not float32_is_exact(self.device),
+            "defaults": active(self.model.generation_config.to_dict()),
+        }
+
+    def tokenize(self, texts: list[str], chat: bool) -> list[list[int]]:
+        return [prompt_ids(self.tokenizer, text, chat) for text in texts]
+
+    def _batch(self, rows: list[list[int]], side: str) -> dict[str, torch.Tensor]:
+        def padded(values: list[torch.Tensor]) -> torch.Tensor:
+            return torch.nn.utils.rnn.pad_sequence(values, True, 0, side).to(self.device)
+
+        ids = [torch.tensor(row) for row in rows]
+        return {"input_ids": padded(ids), "attention_mask": padded([torch.ones_like(row) for row in ids])}
+
+    def generate(
+        self, prompts: list[list[int]], tokens: int, settings: dict, seed: int, processed: bool, plant: bool
+    ) -> list[Continuation]:
+        """`plant` is for the control: top-p before top-k, tempered logprobs, and the library's own top-k left on."""
+        settings = {name: value for name, value in settings.items() if name not in UNKNOWN_TO_TRANSFORMERS}
+        if not plant:  # unless told, `generate` adds a top-k that the model did not ask for
+            settings.setdefault("top_k", self.settings["defaults"].get("top_k", 0))
+        temperature = settings["temperature"]
+        if not temperature:
+            settings = {name: value for name, value in settings.items() if name == "repetition_penalty"}
+        elif plant and settings.get("top_p", 1) < 1:
+            steps = [
+                transformers.TemperatureLogitsWarper(temperature),
+                transformers.TopPLogitsWarper(settings["top_p"]),
+            ]
+            settings |= {"temperature": 1.0, "top_p": 1.0, "logits_processor": transformers.LogitsProcessorList(steps)}
+        torch.manual_seed(seed)
+        outputs = {"return_dict_in_generate": True, "output_scores": processed, "output_logits": not processed}
+        lengths = {"max_new_tokens": tokens, "pad_token_id": 0, "num_beams": 1, "do_sample": temperature > 0}
+        result = self.model.generate(**self._batch(prompts, "left"), **settings, **outputs, **lengths)
+        logits = torch.stack(result.scores if processed else result.logits, 1).float()
+        logprobs = (logits / temperature if plant and temperature else logits).log_softmax(-1)
+        ids, best = result.sequences[:, -logits.shape[1] :], logprobs.topk(TOP)
+        chosen = logprobs.gather(2, ids[..., None])[..., 0]
+        return [
+            Continuation(row, own, [[(i, v) for i, v in zip(*place) if v > -torch.inf] for place in zip(names, values)])
+            for row, own, names, values in zip(*(part.tolist() for part in (ids, chosen, best.indices, best.values)))
+        ]
+
+    @torch.no_grad()
+    def score(self, sequences: list[list[int]]) -> list[list[float]]:
+        batch = self._batch(sequences, "right")
+        return [
+            logits[: len(row) - 1].float().log_softmax(-1).gather(1, ids[1 : len(row), None])[:, 0].tolist()
+            for row, ids, logits in zip(sequences, batch["input_ids"], self.model(**batch).logits)
+        ]

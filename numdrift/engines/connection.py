@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import http.client
 import json
-import os
 import time
 from typing import Any
 from urllib.parse import urlsplit
 
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import EngineSpec
-from numdrift.records.urls import endpoint_path
+from numdrift.records.urls import api_key, endpoint_path
 from numdrift.records.wording import excerpt
 
 DEFAULTS = {"batch_size": 32, "timeout": 120, "retries": 3, "encoding_format": "float"}
@@ -35,10 +34,7 @@ class Connection:
     def __init__(self, spec: EngineSpec, model: str) -> None:
         self.options: dict[str, Any] = {**DEFAULTS, "served_model": model, **spec.options}
         self.url = urlsplit(spec.get("url"))
-        variable = spec.get("api_key_env")
-        self._key = os.environ.get(variable, "").strip() if variable else ""
-        if variable and not (self._key and self._key.isascii() and self._key.isprintable()):
-            raise EngineError("the variable named by `api_key_env` is empty or holds no usable key. Export it first.")
+        self._key = api_key(spec.get("api_key_env")) if spec.get("api_key_env") else ""
 
     def post(self, endpoint: str, request: dict[str, Any]) -> Any:
         payload = json.dumps({"model": self.options["served_model"], **request}).encode()

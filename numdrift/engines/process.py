@@ -71,9 +71,9 @@ class WorkerProcess:
         if reply is None:
             self.close()
             raise EngineError(f"no answer in {patience:g} s. Raise NUMDRIFT_TIMEOUT, or see {self._log_name}.")
-        if "error" in reply.body:
+        if "failure" in reply.body:
             pointer = "" if reply.body["explained"] else f" (the whole error is in {self._log_name})"
-            raise EngineError(reply.body["error"] + pointer)
+            raise EngineError(reply.body["failure"] + pointer)
         return reply
 
     @property

@@ -51,6 +51,10 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. Free some space or choose another `out`.") from None
 
 
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(plain(content), indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
 def plain(value: Any) -> Any:
     """`value` as strict JSON can hold it: NumPy types become Python's, and what is not finite becomes None."""
     if isinstance(value, (np.ndarray, np.generic)):

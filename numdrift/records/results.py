@@ -8,10 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter
-
 from numdrift.records.errors import InputError
-from numdrift.records.files import plain, write_atomically
+from numdrift.records.files import write_json
 
 FORMAT = 1
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
@@ -50,13 +48,14 @@ class Result:
 
     def save(self, folder: Path) -> Path:
         path = folder / f"{self.notebook}.json"
-        content = plain({"format": FORMAT, **asdict(self)})
-        write_atomically(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+        write_json(path, {"format": FORMAT, **asdict(self)})
         return path
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Open a report's `<notebook>.json`."""
+    from pydantic import TypeAdapter
+
     try:
         content = json.loads(Path(path).read_bytes())
         if content["format"] <= FORMAT:
@@ -65,3 +64,9 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         reason = str(error).splitlines()[0]
         raise InputError(f"{path} is not a whole numdrift result ({reason}). Run the notebook again.") from None
     raise InputError(f"{path} has format {content['format']}, newer than this numdrift reads. Upgrade numdrift.")
+
+
+def exit_status(verdicts: set[Verdict], check: bool, could_not_run: bool) -> int:
+    if check and "defect" in verdicts:
+        return 1
+    return 2 if could_not_run or (check and ("inconclusive" in verdicts or verdicts <= {"not-run"})) else 0

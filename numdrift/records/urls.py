@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
-from numdrift.records.errors import InputError
+from numdrift.records.errors import EngineError, InputError
 
 SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
 
@@ -31,3 +32,10 @@ def endpoint_path(url: SplitResult, endpoint: str) -> str:
     path = url.path.rstrip("/") or "/v1"
     path = re.sub(r"/(embeddings|(chat/)?completions)$", "", path) + f"/{endpoint}"
     return f"{path}?{url.query}" if url.query else path
+
+
+def api_key(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise EngineError("the variable named for the API key is empty or holds no usable key. Export it first.")
+    return key

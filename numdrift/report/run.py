@@ -15,7 +15,7 @@ from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Parameters
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import output_folder
-from numdrift.records.results import Result, load_result
+from numdrift.records.results import Result, exit_status, load_result
 from numdrift.report import pages
 from numdrift.report.notebooks import Notebook, Outcome, execute, find_notebooks
 
@@ -39,11 +39,7 @@ class Run:
         verdicts = {finding.verdict for result in self.results for finding in result.findings}
         if any(outcome.crash for outcome in self.outcomes):
             return 3
-        if check and "defect" in verdicts:
-            return 1
-        if self.problems or any(result.failed_engines for result in self.results):
-            return 2
-        return 2 if check and ("inconclusive" in verdicts or verdicts <= {"not-run"}) else 0
+        return exit_status(verdicts, check, bool(self.problems) or any(r.failed_engines for r in self.results))
 
 
 def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "") -> Run:

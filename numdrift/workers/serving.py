@@ -27,7 +27,7 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
         except Exception as error:
             traceback.print_exc()
             explained = isinstance(error, Refusal)
-            reply = Message({"error": str(error) if explained else last_words(error), "explained": explained})
+            reply = Message({"failure": str(error) if explained else last_words(error), "explained": explained})
         send(connection, reply)
 
 

@@ -1,0 +1,1 @@
+"""The load generator and its statistics. Imports neither torch nor vLLM, nor pandas."""

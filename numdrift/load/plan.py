@@ -1,0 +1,54 @@
+"""What one load run sends, and how."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Endpoint = Literal["embeddings", "completions", "chat"]
+PATHS: dict[Endpoint, str] = {"embeddings": "embeddings", "completions": "completions", "chat": "chat/completions"}
+BACKENDS: dict[str, Endpoint] = {
+    "vllm": "completions",
+    "openai": "completions",
+    "openai-chat": "chat",
+    "openai-embeddings": "embeddings",
+}
+TIMINGS = ("ttft", "tpot", "itl", "e2el")
+
+
+@dataclass(frozen=True)
+class Plan:
+    url: str  # of the endpoint itself
+    endpoint: Endpoint
+    model: str
+    tokenizer: str = ""  # default: the model's
+    stream: bool = False
+    headers: dict[str, str] = field(default_factory=dict, repr=False)  # may hold a key; never saved
+    extra: dict[str, Any] = field(default_factory=dict)  # further fields of every request
+    # Workload
+    requests: int = 100
+    texts: tuple[str, ...] = ()  # none: synthetic
+    chat_template: bool = False  # put the texts through it, for the completions endpoint
+    batch_size: int = 1
+    input_tokens: int = 128
+    input_stddev: float = 0
+    output_tokens: int = 128
+    range_ratio: float = 0
+    seed: int = 0
+    # Traffic
+    concurrency: int | None = None
+    rate: float = math.inf
+    burstiness: float = 1
+    warmups: int = 0
+    timeout: float = 6 * 3600
+    silence: float = 120  # seconds without a byte, after which the server counts as dead
+    # Judging
+    dtype: str = ""
+    tolerance: float | None = None
+    goodput: dict[str, float] = field(default_factory=dict)  # limits in ms
+    percentiles: tuple[float, ...] = (99,)
+
+    @property
+    def generates(self) -> bool:
+        return self.endpoint != "embeddings"

@@ -1,0 +1,159 @@
+"""Read a server's reply, and refuse one that is not well formed."""
+
+from __future__ import annotations
+
+import binascii
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import orjson
+
+NAN_LOGPROBS = "NaN logprobs"
+# Kinds of failure in which the server did answer, and the answer is broken.
+BROKEN = (
+    "malformed reply",
+    "wrong row count",
+    "bad indices",
+    "wrong width",
+    "non-finite value",
+    "stream cut short",
+    NAN_LOGPROBS,
+)
+MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError)
+Place = tuple[str, float, dict[str, float]]  # a token, its logprob, and the top list there
+
+
+class Failure(Exception):
+    def __init__(self, kind: str, detail: str = "") -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+@dataclass(slots=True)
+class Reply:
+    vectors: np.ndarray | None = None
+    pieces: list[str] = field(default_factory=list)  # of the text, one for each chunk that bore a token
+    times: list[float] = field(default_factory=list)  # when each came
+    places: list[Place] = field(default_factory=list)
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    finish: str | None = None
+    done: bool = False
+
+
+def server_error(status: int, said: str) -> Failure:
+    """Status 200 stands for an error that came inside a reply."""
+    if "not JSON compliant" in said:
+        return Failure(NAN_LOGPROBS, said)
+    return Failure("error in the reply" if status == 200 else f"HTTP {'5xx' if status >= 500 else status}", said)
+
+
+def _parsed(body: bytes) -> Any:
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        kind = "non-finite value" if b"NaN" in body or b"Infinity" in body else "malformed reply"
+        raise Failure(kind, f"not JSON: {body[:120].decode(errors='replace')}") from None
+
+
+def _read_usage(reply: Reply, usage: Any) -> None:
+    reply.input_tokens = int(usage.get("prompt_tokens") or 0) or None
+    reply.output_tokens = None if usage.get("completion_tokens") is None else int(usage["completion_tokens"])
+
+
+def read_embeddings(body: bytes, rows: int) -> Reply:
+    content = _parsed(body)
+    if "error" in content:
+        raise server_error(200, str(content["error"]))
+    data = content["data"]
+    if len(data) != rows:
+        raise Failure("wrong row count", f"{len(data)} vectors for {rows} texts")
+    placed = {item.get("index"): item["embedding"] for item in data}
+    if placed.keys() != set(range(rows)):
+        raise Failure("bad indices", f"indices {[item.get('index') for item in data][:8]} for {rows} texts")
+    vectors = [placed[row] for row in range(rows)]
+    vectors = [np.frombuffer(binascii.a2b_base64(v), "<f4") if isinstance(v, str) else v for v in vectors]
+    if len(set(map(len, vectors))) > 1 or not len(vectors[0]):
+        raise Failure("wrong width", "vectors that are empty or of unequal widths")
+    reply = Reply(np.array(vectors, np.float64).reshape(rows, len(vectors[0])))
+    if not np.isfinite(reply.vectors).all():  # type: ignore[arg-type]
+        raise Failure("non-finite value", "a vector holds null, NaN or infinity")
+    _read_usage(reply, content.get("usage") or {})
+    return reply
+
+
+def _read_logprobs(reply: Reply, given: dict[str, Any]) -> None:
+    if "content" in given:
+        entries = given["content"] or ()
+        found = [
+            (p["token"], p["logprob"], {t["token"]: t["logprob"] for t in p.get("top_logprobs") or ()}) for p in entries
+        ]
+    else:
+        tops = given.get("top_logprobs") or [{}] * len(given["tokens"])
+        found = list(zip(given["tokens"], given["token_logprobs"], tops))
+    for _, value, _ in found:
+        if value is None or not math.isfinite(value):
+            raise Failure(NAN_LOGPROBS, "a token's logprob is null")
+    reply.places += found
+
+
+def take_events(reply: Reply, events: list[Any], now: float) -> None:
+    """Chunks of a stream that arrived together, or a whole reply as one."""
+    pieces, before = reply.pieces, len(reply.pieces)
+    for event in events:
+        if choices := event.get("choices"):
+            choice = choices[0]
+            text = choice.get("text")
+            if text is None:
+                said = choice["delta"] if "delta" in choice else choice["message"]
+                text = said.get("content") or said.get("reasoning_content") or said.get("reasoning") or ""
+                bears_token = text or said.get("tool_calls") or (said.get("content") == "" and "role" not in said)
+            else:
+                bears_token = True  # a special token, or half a character, has no text
+            if finish := choice.get("finish_reason"):
+                reply.finish, bears_token = finish, text or choice.get("logprobs")
+            if bears_token:
+                pieces.append(text)
+            if given := choice.get("logprobs"):
+                _read_logprobs(reply, given)
+        elif "error" in event or event.get("object") == "error":
+            raise server_error(200, str(event.get("error") or event.get("message")))
+        if usage := event.get("usage"):
+            _read_usage(reply, usage)
+    reply.times += [now] * (len(pieces) - before)
+
+
+def take_lines(reply: Reply, block: bytes, now: float) -> None:
+    """Whole lines of server-sent events. They are parsed in one call, which is what keeps the client cheap."""
+    data = [line[5:] for line in block.split(b"\n") if line[:5] == b"data:"]
+    if data and data[-1].strip() == b"[DONE]":
+        reply.done = True
+        data.pop()
+    if data:
+        take_events(reply, _parsed(b"[" + b",".join(data) + b"]"), now)
+
+
+def read_completion(body: bytes, now: float) -> Reply:
+    content, reply = _parsed(body), Reply(done=True)
+    take_events(reply, [content], now)
+    if not content["choices"]:
+        raise Failure("wrong row count", "no choices")
+    return reply
+
+
+def check_complete(reply: Reply, wanted: int, ignores_eos: bool, streamed: bool) -> None:
+    """`wanted` is the request's limit on tokens."""
+    got = len(reply.pieces) if reply.output_tokens is None else reply.output_tokens
+    kind = "stream cut short" if streamed else "malformed reply"
+    counted = streamed or reply.output_tokens is not None
+    if not (reply.finish or (reply.done and (got >= wanted or not streamed))):
+        raise Failure(kind, f"it ended after {got} of {wanted} tokens, without a reason")
+    if reply.finish in ("abort", "error"):
+        raise Failure(kind, f"the server gave up after {got} of {wanted} tokens")
+    # Without usage a chunk may hold several tokens, so only a gross shortfall is sure.
+    if ignores_eos and counted and got < (wanted / 4 if reply.output_tokens is None else wanted):
+        raise Failure(kind, f"{got} of {wanted} tokens, although `ignore_eos` was set")
+    if streamed and len("".join(reply.pieces)) + len(reply.pieces) < got / 4:
+        raise Failure(kind, f"usage counts {got} tokens, but only {len(reply.pieces)} chunks came")

@@ -1,0 +1,101 @@
+"""Compare answers under load with what the server said to the same inputs when idle."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from numdrift.load.plan import Plan
+from numdrift.load.replies import Failure, Reply
+
+# The most that rounding in another batch may change: a vector's relative L2, and a logprob in nats.
+# Twice as much is wrong, and between the two it is undecided. Float32's allow for TF32.
+VECTOR_LIMITS = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 5e-2}
+LOGPROB_LIMITS = {"float32": 0.05, "float16": 0.1, "bfloat16": 0.5}
+SWAP = 4  # how much nearer to another input's answer an answer must be, to count as that one
+UNDECIDED = "undecided"
+
+
+@dataclass
+class Values:
+    plan: Plan
+    idle: dict[str, Reply] = field(default_factory=dict)
+    width: int = 0
+    checked: int = 0  # requests
+    forks: int = 0  # at near ties
+    outcomes: Counter[str] = field(default_factory=Counter)  # of requests that were not right
+    errors: array = field(default_factory=lambda: array("f"))  # the largest of each checked request
+    remark: str = ""
+
+    @property
+    def limit(self) -> float:
+        limits = LOGPROB_LIMITS if self.plan.generates else VECTOR_LIMITS
+        return self.plan.tolerance or limits.get(self.plan.dtype, limits["bfloat16"])
+
+    @property
+    def wrong(self) -> int:
+        return self.outcomes.total() - self.outcomes[UNDECIDED]
+
+    def _by_size(self, error: float) -> str:
+        far = self.limit * (1 if self.plan.tolerance else 2)
+        return "" if error <= self.limit else "far from the idle answer" if error > far else UNDECIDED
+
+    def is_wrong(self, texts: list[str], reply: Reply) -> bool:
+        """Judge one well-formed reply, and count it."""
+        outcome = self.text_outcome(texts[0], reply) if self.plan.generates else self._vector_outcome(texts, reply)
+        if outcome:
+            self.outcomes[outcome] += 1
+        return outcome not in ("", UNDECIDED)
+
+    def _vector_outcome(self, texts: list[str], reply: Reply) -> str:
+        vectors = reply.vectors
+        assert vectors is not None
+        self.width = self.width or vectors.shape[1]
+        if vectors.shape[1] != self.width:
+            raise Failure("wrong width", f"{vectors.shape[1]} dimensions after {self.width}")
+        if not vectors.any(1).all():
+            return "zero vector"
+        rows = [row for row, text in enumerate(texts) if text in self.idle]
+        if not rows:
+            return ""
+        known = np.concatenate([self.idle[texts[row]].vectors for row in rows])  # type: ignore[arg-type, misc]
+        gaps = np.linalg.norm(vectors[rows] - known, axis=1)
+        error = float((gaps / np.linalg.norm(known, axis=1)).max())
+        self.checked += 1
+        self.errors.append(error)
+        if error > VECTOR_LIMITS["float32"]:
+            others = np.concatenate([answer.vectors for answer in self.idle.values()])  # type: ignore[arg-type, misc]
+            if SWAP * np.linalg.norm(others - vectors[rows[gaps.argmax()]], axis=1).min() < gaps.max():
+                return "another input's answer"
+        return self._by_size(error)
+
+    def text_outcome(self, prompt: str, reply: Reply) -> str:
+        if (idle := self.idle.get(prompt)) is None:
+            return ""
+        self.checked += 1
+        text = "".join(reply.pieces)
+
+        def agrees(other: Reply) -> bool:
+            said = "".join(other.pieces).rstrip("\ufffd")  # the limit on tokens may have cut a character in two
+            return text.startswith(said) or (reply.finish != "stop" and said.startswith(text.rstrip("\ufffd")))
+
+        swapped = bool(text) and not agrees(idle) and any(agrees(other) for other in self.idle.values() if other.pieces)
+        if not (idle.places and reply.places):  # without logprobs a near tie cannot be told from a fault
+            return "" if agrees(idle) else "another input's answer" if swapped else UNDECIDED
+        error, forked = 0.0, False
+        for (token, value, _), (expected, best, top) in zip(reply.places, idle.places):
+            if forked := token != expected:
+                # Two logprobs must each move by half their margin to swap. An unlisted token is below all listed.
+                error = max(error, (best - top.get(token, min(top.values(), default=best))) / 2)
+                if token in top:
+                    error, swapped = max(error, abs(value - top[token])), False
+                break
+            error = max(error, abs(value - best))
+        self.errors.append(error)
+        if swapped or not (forked or agrees(idle)):
+            return "another input's answer" if swapped else "text that is not its tokens"
+        self.forks += forked and error <= self.limit
+        return self._by_size(error)

@@ -3,11 +3,14 @@ import shutil
 
 import numpy as np
 import pytest
-from servers import reply_of, scripted, vllm_server
+from servers import reply_of, scripted
 from support import BUNDLED, MINILM, SHORT, by_subject, causes_of, triaged
 
+from numdrift.engines.vllm_server import served
+from numdrift.inputs.model import read_model
 from numdrift.plots import batch_effects as plots
 from numdrift.plots.style import Picture
+from numdrift.records.spec import parse_spec
 from numdrift.studies.batch_effects import BatchEffects, BatchEffectsParameters
 
 pytestmark = pytest.mark.engine
@@ -40,9 +43,10 @@ def test_real_vllm_with_the_wrong_pooling(out):
 
 
 def test_real_vllm_server_with_the_wrong_pooling(out, tmp_path):
-    options = ["--dtype", "float32", "--pooler-config", '{"pooling_type": "LAST"}']
-    with vllm_server(MINILM, tmp_path / "server.log", *options) as url:
-        (finding,) = triaged(out, MINILM, BLAND, f"openai:url={url},encoding_format=base64").result.findings
+    with served(
+        parse_spec("vllm:dtype=float32,pooler_config.pooling_type=LAST"), read_model(MINILM), tmp_path
+    ) as server:
+        (finding,) = triaged(out, MINILM, BLAND, f"openai:url={server['url']},encoding_format=base64").result.findings
     assert causes_of(finding) == {"pooling": "confirmed"} and "last token" in finding.causes[0].detail
 
 

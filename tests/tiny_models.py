@@ -16,6 +16,7 @@ class TinyModels:
     def __init__(self, folder):
         self.folder = folder
         self.bare = functools.cache(self._bare)
+        self.generator = functools.cache(self._generator)
         self.embedder = functools.cache(self._embedder)
 
     def _bare(self, family):
@@ -37,6 +38,17 @@ class TinyModels:
         path = self.folder / family
         loader.from_config(config).save_pretrained(path)
         tokenizer.save_pretrained(path)
+        return str(path)
+
+    def _generator(self):
+        """With a chat template, and logits as spread out as a real model's."""
+        import transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.bare("llama"))
+        model.lm_head.weight.data *= 5
+        path = self.folder / "generator"
+        model.save_pretrained(path)
+        transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(path)
         return str(path)
 
     def _embedder(self, family, pooling="mean", dense=0, normalize=True, include_prompt=True, default_prompt=None):

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from numdrift.plots import style
 from numdrift.records.wording import count, size, times
-from numdrift.studies.logprob_findings import COMPARISONS, tie_margin
+from numdrift.studies.logprob_findings import COMPARISONS
 from numdrift.studies.logprob_parity import LogprobParity
 
 
@@ -74,11 +74,11 @@ def self_agreement(study: LogprobParity) -> Figure:
         return figure
     axes, looks = figure.subplots(), style.looks(study.specs)
     low, high = style.log_range(
-        [gaps.to_numpy() for _, _, gaps in lines] + [np.array([tie_margin(a) for a in study.aligned])], (1e-8, 1)
+        [gaps.to_numpy() for _, _, gaps in lines] + [np.array([a.tie_margin for a in study.aligned])], (1e-8, 1)
     )
     random = np.random.default_rng(study.parameters.seed)
     for line, (aligned, _, gaps) in enumerate(lines):
-        axes.barh(line, tie_margin(aligned), 0.9, color=style.BAND)
+        axes.barh(line, aligned.tie_margin, 0.9, color=style.BAND)
         moved = gaps[gaps > 0]
         axes.scatter(
             moved,

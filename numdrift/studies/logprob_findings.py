@@ -142,13 +142,8 @@ def _other_ids(aligned: Aligned, kind: str, row: int, own: list[int], theirs: li
     return Finding("", "defect", summary, "tokenizer", causes=[found])
 
 
-def tie_margin(aligned: Aligned) -> float:
-    """Two logprobs, each off by the most that rounding allows, can swap if they are this close."""
-    return 2 * (aligned.spec.get("tolerance") or aligned.limits.rounding * float(aligned.tokens["floor"].max()))
-
-
 def _disagreements(aligned: Aligned, name: str) -> list[Fork]:
-    return [fork for row in aligned.forks(name) for fork in row if fork.margin > tie_margin(aligned)]
+    return [fork for row in aligned.forks(name) for fork in row if fork.margin > aligned.tie_margin]
 
 
 def _greedy(aligned: Aligned) -> Finding:
@@ -163,19 +158,19 @@ def _greedy(aligned: Aligned) -> Finding:
         "forks": len(forked),
         "first_fork": min(f.step for f in forked),
         "largest_margin": widest,
-        "tie_margin": tie_margin(aligned),
+        "tie_margin": aligned.tie_margin,
     }
     where = f"At token {shown.step} of text {shown.row} the truth prefers another token by {size(shown.margin)} nats"
     if real:
         quantized = _verdict(aligned, np.array([1e9])) == "inconclusive"
         summary = (
             f"{len(forked)} of {extent} fork. {where}: a real disagreement, since rounding can swap at most"
-            f" {size(tie_margin(aligned))}."
+            f" {size(aligned.tie_margin)}."
         )
         return Finding("", "inconclusive" if quantized else "defect", summary, metrics=metrics)
     summary = (
         f"{len(forked)} of {extent} fork, all at near ties. {where}; rounding can swap up to"
-        f" {size(tie_margin(aligned))}."
+        f" {size(aligned.tie_margin)}."
     )
     return Finding("", "rounding", summary, metrics=metrics)
 
@@ -209,6 +204,7 @@ def _sampling(samples: sampled.Samples, rule: sampled.Rule) -> Finding:
     settings = f"temperature {rule.temperature:g}, top-k {rule.top_k or 'off'} and top-p {rule.top_p:g}"
     metrics = {
         "draws": tally.draws,
+        "counted": tally.counted,
         "outside": tally.outside,
         "p_value": tally.p_value,
         "false_alarm_rate": FALSE_ALARM,

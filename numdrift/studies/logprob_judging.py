@@ -103,12 +103,21 @@ class Aligned:
         return logprob_ratio(np.asarray(errors, float), self.tokens["floor"].to_numpy())
 
     @property
+    def _likely_floor(self) -> float:
+        """The worst floor among likely tokens. A prompt's unlikely ones have larger errors, and decide nothing."""
+        return float(self.tokens["floor"][self.tokens["pass"].str.startswith("decode")].max())
+
+    @property
     def slack(self) -> float:
-        """How far rounding may move one logprob."""
-        floor = self.tokens["floor"]
-        return float(
-            self.spec.get("tolerance") or floor.max() * (self.limits.rounding if self.precision == "float32" else 1)
+        """How far rounding may move one likely token's logprob."""
+        return self.spec.get("tolerance") or self._likely_floor * (
+            self.limits.rounding if self.precision == "float32" else 1
         )
+
+    @property
+    def tie_margin(self) -> float:
+        """Rounding can swap two likely tokens that are this close."""
+        return 2 * self.spec.get("tolerance", 0) or self.limits.rounding * self._likely_floor
 
     def gaps(self, one: str, other: str) -> pd.Series:
         """Between two passes of the engine, on the same tokens behind the same tokens."""

@@ -23,7 +23,7 @@ from numdrift.records.errors import EngineError, InputError
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, excerpt, progress
-from numdrift.studies.logprob_findings import findings_of, tie_margin
+from numdrift.studies.logprob_findings import findings_of
 from numdrift.studies.logprob_judging import Aligned
 from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
 
@@ -185,7 +185,7 @@ class LogprobParity(Study[LogprobParameters]):
         table = []
         for aligned in self.aligned:
             for fork, *_ in filter(None, aligned.forks()):
-                kind = "near tie" if fork.margin <= tie_margin(aligned) else "disagreement"
+                kind = "near tie" if fork.margin <= aligned.tie_margin else "disagreement"
                 lists = [self._spelt(top) for top in (fork.engine_top, fork.truth_top)]
                 table.append([aligned.spec.subject, fork.row, fork.step, fork.margin, kind, *lists])
         if not table:

@@ -1,0 +1,109 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import MINILM, causes_of
+
+from numdrift.engines.vllm_server import served
+from numdrift.inputs.model import read_model
+from numdrift.records.spec import parse_spec
+from numdrift.studies.logprob_parity import LogprobParameters, LogprobParity
+
+pytestmark = pytest.mark.engine
+HEALTHY = {"rounding", "identical"}
+
+
+def measured(out, model, *engines, **parameters):
+    study = LogprobParity(
+        LogprobParameters.checked({"model": model, "engines": engines, "out": out, "new_tokens": 8, **parameters})
+    )
+    if engines:
+        study.measure()
+    return study, {finding.subject.rpartition(" / ")[2]: finding for finding in study.result.findings}
+
+
+def faults(findings):
+    return {name: causes_of(finding) for name, finding in findings.items() if finding.verdict not in HEALTHY}
+
+
+@pytest.fixture(scope="module")
+def llama(models):
+    return models.generator()
+
+
+def edited(llama, folder, name, **changes):
+    shutil.copytree(llama, folder, dirs_exist_ok=True)
+    (folder / name).write_text(json.dumps({**json.loads((Path(llama) / name).read_text()), **changes}))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "engine", [f"{kind}:dtype={dtype}" for kind in ("hf", "vllm") for dtype in ("float32", "bfloat16")]
+)
+def test_healthy_engines(out, llama, engine):
+    study, findings = measured(out, llama, engine)
+    assert len(findings) == 6 and not faults(findings)
+    assert "chat prompt" in findings["token ids"].summary
+    assert findings["logprobs"].metrics["ratio_by_pass"].keys() == {
+        "prefill",
+        "decode",
+        "prefill, alone",
+        "decode, alone",
+    }
+    assert 0.9 < findings["logprobs"].metrics["importance"]["engine"]["mean_ratio"] < 1.1
+    _, again = measured(out, llama, {"kind": "file", "path": study.capture_path(study.specs[0])})
+    assert again["logprobs"].metrics["noise_ratio"] == findings["logprobs"].metrics["noise_ratio"]
+
+
+def test_real_vllm_with_processed_logprobs(out, llama):
+    engine = "vllm:dtype=float32,logprobs_mode=processed_logprobs"
+    assert faults(measured(out, llama, engine)[1]) == {"logprob mode": {"logprob-mode": "confirmed"}}
+    assert not faults(measured(out, llama, engine, logprob_mode="processed")[1])
+
+
+def test_real_vllm_with_logits_for_logprobs(out, llama):
+    findings = measured(out, llama, "vllm:dtype=float32,logprobs_mode=raw_logits")[1]
+    assert causes_of(findings["logprobs"]) == {"logprob-mode": "confirmed"}
+
+
+def test_a_real_server_with_defaults_from_generation_config(out, llama, tmp_path):
+    model = edited(llama, tmp_path, "generation_config.json", top_k=10, do_sample=True)
+    with served(parse_spec("vllm:dtype=float32"), read_model(model), Path(out) / "logs") as server:
+        findings = measured(out, model, f"openai:url={server['url']},dtype=float32")[1]
+    assert faults(findings) == {"unstated settings": {"defaults": "confirmed"}}
+    assert "top_k=10" in findings["unstated settings"].causes[0].detail
+    assert (
+        "prefill" in findings["logprobs"].metrics["ratio_by_pass"] and "token ids for" in findings["token ids"].summary
+    )
+
+
+def test_another_network_is_a_real_disagreement(out, llama, tmp_path):
+    study, findings = measured(
+        out, llama, f"hf:dtype=float32,model={edited(llama, tmp_path, 'config.json', hidden_act='relu')}"
+    )
+    assert [findings[name].verdict for name in ("logprobs", "greedy text", "sampling")] == [
+        "defect",
+        "defect",
+        "not-run",
+    ]
+    assert "disagreement" in set(study.forks()["kind"])
+
+
+def test_another_chat_template(out, llama, tmp_path):
+    shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    assert faults(measured(out, llama, f"hf:dtype=float32,model={tmp_path}")[1]) == {
+        "token ids": {"prompt": "confirmed"}
+    }
+
+
+def test_the_control_names_its_three_faults(out, llama):
+    study, _ = measured(out, llama)
+    study.run_control()
+    assert [finding.metrics["caught"] for finding in study.result.controls] == [True] * 3
+
+
+def test_an_embedder_has_no_logprobs(out):
+    study, findings = measured(out, MINILM, "hf")
+    assert findings["hf"].verdict == "not-run" and not study.result.failed_engines

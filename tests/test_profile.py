@@ -1,0 +1,188 @@
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from scripted_load import Script, serving
+from servers import free_port
+
+from numdrift.cli import main
+from numdrift.load.replies import Reply, take_lines
+
+EMBED = ["--endpoint-type", "embeddings", "-b", "3", "--concurrency", "4", "--request-count", "40"]
+GENERATE = ["--num-prompts", "24", "--max-concurrency", "4", "--random-input-len", "9", "--random-output-len", "6"]
+CHAT = [*GENERATE, "--backend", "openai-chat"]
+
+
+@pytest.fixture
+def profile(tmp_path):
+    def run(script, *flags):
+        with serving(script) as url:
+            saving = ["--save-result", "--result-dir", str(tmp_path), "--result-filename", "r.json"]
+            status = main(["profile", "-m", str(tmp_path), "--url", url, "--check", *saving, *flags])
+        return status, json.loads((tmp_path / "r.json").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "verdict"),
+    [
+        ("", EMBED, "identical"),
+        ("reversed", EMBED, "identical"),
+        ("base64", EMBED, "identical"),
+        ("rounding", EMBED, "rounding"),
+        ("", GENERATE, "identical"),
+        ("", CHAT, "identical"),
+        ("", [*GENERATE, "--no-stream"], "identical"),
+        ("", [*CHAT, "--no-stream"], "identical"),
+        ("no logprobs", GENERATE, "identical"),
+        ("near tie", GENERATE, "rounding"),
+        ("near tie", CHAT, "rounding"),
+    ],
+)
+def test_healthy_servers_are_not_blamed(profile, fault, flags, verdict):
+    status, result = profile(Script(fault, first=0.004), *flags)
+    assert (status, result["verdict"], result["wrong_values"], result["failed"]) == (0, verdict, 0, 0)
+    assert result["checked_requests"] >= 6
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "kind"),
+    [
+        ("swap", EMBED, "another input's answer"),
+        ("drift", EMBED, "far from the idle answer"),
+        ("rounding", [*EMBED, "--tolerance", "1e-3"], "far from the idle answer"),
+        ("zeros", EMBED, "zero vector"),
+        ("swap", GENERATE, "far from the idle answer"),
+        ("fork", CHAT, "far from the idle answer"),
+    ],
+)
+def test_well_formed_wrong_answers(profile, fault, flags, kind):
+    status, result = profile(Script(fault, first=0.01), *flags)
+    assert status == 1 and result["failed"] == 0 and result["wrong_values"] >= result["wrong_by_kind"][kind] > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "after", "flags", "kind"),
+    [
+        ("empty", 0, EMBED, "wrong row count"),
+        ("one index", 0, EMBED, "bad indices"),
+        ("null", 0, EMBED, "non-finite value"),
+        ("narrow", 25, EMBED, "wrong width"),
+        ("garbage", 0, EMBED, "malformed reply"),
+        ("cut", 0, GENERATE, "stream cut short"),
+        ("cut, then done", 0, CHAT, "stream cut short"),
+        ("nan", 0, GENERATE, "NaN logprobs"),
+    ],
+)
+def test_broken_replies_are_counted_by_kind(profile, fault, after, flags, kind):
+    status, result = profile(Script(fault, after=after), *flags)
+    assert (status, result["completed"], result["failures_by_kind"]) == (1, 0, {kind: result["num_prompts"]})
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("429", "HTTP 429"), ("503", "HTTP 5xx")])
+def test_refusals_are_not_retried_and_keys_not_saved(profile, fault, kind, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
+    script = Script(fault)
+    status, result = profile(script, *EMBED)
+    assert (status, result["completed"], result["failures_by_kind"]) == (2, 30, {kind: 10})
+    assert script.headers["Authorization"] == "Bearer sk-very-secret" and "secret" not in json.dumps(result)
+
+
+@pytest.mark.parametrize(("backend", "ttft"), [("vllm", 100), ("openai-chat", 130)])
+def test_known_delays_give_the_right_metrics(profile, backend, ttft):
+    flags = [*GENERATE, "--num-prompts", "8", "--backend", backend, "--goodput", "ttft:90"]
+    _, result = profile(Script(first=0.1, gap=0.03), *flags)
+    assert (result["total_input_tokens"], result["total_output_tokens"], result["request_goodput"]) == (72, 48, 0)
+    # A busy machine can only add to the server's sleeps, so these are bounds and identities, not timings.
+    assert result["min_ttft_ms"] >= ttft - 2 and result["min_e2el_ms"] >= ttft + 148
+    assert result["mean_tpot_ms"] == pytest.approx(result["mean_itl_ms"], rel=1e-3)
+    assert result["mean_e2el_ms"] == pytest.approx(result["mean_ttft_ms"] + 5 * result["mean_tpot_ms"], rel=1e-3)
+    assert result["output_throughput"] == pytest.approx(48 / result["duration"])
+    assert result["max_client_wait_ms"] >= ttft + 148
+
+
+def test_chunks_that_bear_no_token_are_not_timed():
+    reply = Reply()
+    take_lines(reply, b': ping\n\ndata:{"choices":[{"delta":{"role":"assistant","content":""}}]}\n', 1.0)
+    take_lines(reply, b'data: {"choices":[{"delta":{"content":"ab"}}]}\n', 2.0)
+    take_lines(reply, b'data: {"choices":[{"delta":{},"finish_reason":"stop"}]}\n\ndata: [DONE]\n', 3.0)
+    assert (reply.times, reply.finish, reply.done) == ([2.0], "stop", True)
+
+
+def test_the_commands_that_users_already_have(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "M").mkdir()
+    (tmp_path / "embeddings.jsonl").write_text("".join(f'{{"text": "line {n}"}}\n' for n in range(5)))
+    genai, script = "profile -m M --service-kind openai --endpoint-type embeddings", Script()
+    with serving(script) as url:
+        assert main(f"{genai} --batch-size 2 --input-file embeddings.jsonl --url {url}".split()) == 0
+        assert len(script.seen[-1]["input"]) == 2 and script.seen[-1]["input"][0].startswith("line")
+        assert "avg min max p99 p90 p75" in " ".join(capsys.readouterr().out.split())
+        assert main(f"{genai} --extra-inputs user:sample_user --url {url.removeprefix('http://')}".split()) == 0
+        assert script.seen[-1]["user"] == "sample_user"
+        random = "--dataset-name random --random-input-len 200 --random-output-len 200"
+        assert (
+            main(
+                f"profile --backend vllm --base-url {url} --model M --request-rate inf --num-prompts 20 {random}".split()
+            )
+            == 0
+        )
+    assert script.paths == {"/v1/embeddings", "/v1/completions"} and script.seen[-1]["ignore_eos"]
+    assert "Total generated tokens 4,000" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("flags", [["--ramp-up-strategy", "linear"], ["--request-rate", "0"], ["--backend", "tgi"]])
+def test_flags_are_refused_by_name(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["profile", "-m", "M", *flags])
+    assert flags[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_no_server(tmp_path, capsys):
+    assert main(["profile", "-m", str(tmp_path), "--port", str(free_port()), *EMBED]) == 2
+    assert "cannot connect" in capsys.readouterr().err
+
+
+def when_under_way(script, action):
+    def wait():
+        while len(script.seen) < 60:
+            time.sleep(0.01)
+        action()
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def test_a_server_that_dies_ends_the_run(profile):
+    script = Script(first=0.005)
+    when_under_way(script, lambda: script.stop())
+    status, result = profile(script, *EMBED, "--request-count", "100000")
+    assert status == 2 and "gone" in result["ended_early"] and result["completed"] and result["failed"] < 100
+
+
+@pytest.mark.parametrize(("flag", "ending"), [("--silence", "silent"), ("--timeout", "gone")])
+def test_a_server_that_hangs_ends_the_run(profile, flag, ending):
+    status, result = profile(Script("hang", after=40), *EMBED, "--request-count", "100000", flag, "0.5")
+    assert status == 2 and ending in result["ended_early"]
+
+
+def test_ctrl_c_keeps_the_figures_and_nothing_heavy_is_imported(tmp_path):
+    script = Script(first=0.005)
+    with serving(script) as url:
+        flags = ["-m", tmp_path, "--url", url, *EMBED, "--request-count", "100000", "--artifact-dir", tmp_path]
+        command = [sys.executable, "-X", "importtime", "-m", "numdrift", "profile", *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+            when_under_way(script, lambda: run.send_signal(signal.SIGINT))
+            shown, imports = run.communicate(timeout=120)
+    assert run.returncode == 130 and "Request latency" in shown
+    assert json.loads(next(tmp_path.glob("*.json")).read_text())["completed"] > 0
+    assert not {"torch", "vllm", "pandas"} & set(imports.split())
+
+
+def test_a_rate_that_the_client_cannot_keep_is_its_own_fault(profile, monkeypatch):
+    monkeypatch.setattr("numdrift.load.values.Values.is_wrong", lambda *_: time.sleep(0.03) or False)
+    assert profile(Script(), *EMBED)[1]["client_limited"]

@@ -1,0 +1,78 @@
+import pytest
+from support import ROOT, by_subject, causes_of
+
+from numdrift.plots import sampler_paths as plots
+from numdrift.plots.style import Picture
+from numdrift.studies.sampler_paths import SamplerParameters, SamplerPaths
+
+pytestmark = pytest.mark.engine
+CRAFTED = ["bell", "ties", "flat", "one peak", "masked", "reported"]
+FILTERS = ROOT / "tests" / "user_filters.py"
+
+
+def sampled(out, *engines, **parameters):
+    study = SamplerPaths(SamplerParameters.checked({"engines": engines, "out": out, "logits": CRAFTED, **parameters}))
+    study.run()
+    return study
+
+
+def function(name):
+    return {"kind": "function", "path": FILTERS, "name": name}
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "causes"),
+    [
+        ("right", "rounding", {"ties"}),
+        ("renormalizes", "rounding", {"ties"}),
+        ("masks_with_a_number", "rounding", {"ties"}),
+        ("wants_contiguous", "rounding", {"ties"}),
+        ("reads_as_contiguous", "defect", {"layout"}),
+        ("writes_past_the_end", "defect", {"layout"}),
+        ("p_first", "defect", {"filter-order"}),
+        ("k_plus_one", "defect", {"filter-mass"}),
+        ("skips_p", "defect", {"filter-mass"}),
+        ("implicit_k", "defect", {"defaults"}),
+        ("both", "defect", {"layout", "filter-order"}),
+        ("dies", "not-run", set()),
+    ],
+)
+def test_a_users_filter(out, name, verdict, causes):
+    (finding,) = sampled(out, function(name)).result.findings
+    assert (finding.verdict, causes_of(finding)) == (verdict, dict.fromkeys(causes, "confirmed"))
+    if verdict == "defect":
+        assert min(rows * width for rows, width in (case["shape"] for case in finding.metrics["smallest_cases"])) < 300
+
+
+def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
+    study = sampled(out, "vllm-kernel:version=0.20.1", logits=["reported"])
+    (finding,) = study.result.findings
+    assert finding.metrics["reported_input_kept"][:4] == [154, 1024, 1024, 1024]
+    assert causes_of(finding) == {"layout": "confirmed"} and "interpreted" in finding.summary
+    assert "`pytorch` from 1 row and `triton` from 8 rows" in study.result.notes[0]
+    assert study.chain().loc["wrong rows", "on a contiguous copy"] == 0
+    assert "7 of 8 rows use memory that is not theirs" in repr(Picture(plots.memory(study)))
+    again = sampled(out, {"kind": "file", "path": study.capture_path(study.specs[0])})
+    assert again.result.findings[0].metrics == finding.metrics and "recorded" in again.result.findings[0].summary
+
+
+def test_installed_vllm_and_transformers(out):
+    findings = by_subject(
+        sampled(out, "vllm", "hf", paths=["pytorch", "cpu", "sampled tokens", "warpers"]).result.findings
+    )
+    assert len(findings) == 4 and {finding.verdict for finding in findings.values()} == {"rounding"}
+    assert findings["vllm / sampled tokens"].metrics["draws"] > 10_000
+
+
+def test_installed_triton_has_no_layout_fault(out):
+    findings = by_subject(sampled(out, "vllm", logits=["reported"]).result.findings)
+    assert findings["vllm / triton"].metrics["reported_input_kept"] == [154] * 16
+    assert findings["vllm / triton small-batch"].verdict == "identical"
+    assert findings["vllm / flashinfer"].verdict in ("not-run", "rounding")
+
+
+def test_every_planted_control_is_caught(out):
+    study = SamplerPaths(SamplerParameters.checked({"out": out, "logits": ["bell"]}))
+    study.run_controls()
+    assert [finding.metrics["caught"] for finding in study.result.controls] == [True] * 5
+    assert study.chain().loc["wrong rows", "as given"] > 0

@@ -3,6 +3,8 @@
 
     python3 run_all.py [NOTEBOOK ...] [options]    run notebooks; --help lists the options
     python3 run_all.py --test [pytest options]     run the tests
+    python3 run_all.py --lab                       open JupyterLab on the notebooks
+    python3 run_all.py profile|share|sweep|releases ...    the other commands of `numdrift`
     python3 run_all.py --setup                     only set up, retrying a failed vLLM install; prints the interpreter
 
 Only the standard library is used here, since nothing else may be installed yet.
@@ -25,6 +27,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 PINS = ROOT / "requirements"
+COMMANDS = ("run", "profile", "share", "sweep", "lab", "releases")
 STATE_FILE = "numdrift-setup.json"
 
 
@@ -174,7 +177,7 @@ def main(arguments: list[str]) -> int:
         print(__doc__)  # asking for help should not start a download
         return 0
     testing, setup_only = "--test" in arguments, "--setup" in arguments
-    rest = [argument for argument in arguments if argument not in ("--test", "--setup")]
+    rest = [argument for argument in arguments if argument not in ("--test", "--setup", "--lab")]
     env = dict(os.environ)
     try:
         python = choose_interpreter(env, testing=testing, retry=testing or setup_only)
@@ -189,7 +192,8 @@ def main(arguments: list[str]) -> int:
         return 0
     if testing:
         os.chdir(ROOT)
-    os.execve(python, [python, "-P", "-m", *(["pytest"] if testing else ["numdrift", "run"]), *rest], env)
+    command = ["lab"] if "--lab" in arguments else [] if rest[:1] and rest[0] in COMMANDS else ["run"]
+    os.execve(python, [python, "-P", "-m", *(["pytest"] if testing else ["numdrift", *command]), *rest], env)
 
 
 if __name__ == "__main__":

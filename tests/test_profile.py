@@ -125,13 +125,8 @@ def test_the_commands_that_users_already_have(tmp_path, capsys, monkeypatch):
         assert "avg min max p99 p90 p75" in " ".join(capsys.readouterr().out.split())
         assert main(f"{genai} --extra-inputs user:sample_user --url {url.removeprefix('http://')}".split()) == 0
         assert script.seen[-1]["user"] == "sample_user"
-        random = "--dataset-name random --random-input-len 200 --random-output-len 200"
-        assert (
-            main(
-                f"profile --backend vllm --base-url {url} --model M --request-rate inf --num-prompts 20 {random}".split()
-            )
-            == 0
-        )
+        random = "--num-prompts 20 --dataset-name random --random-input-len 200 --random-output-len 200"
+        assert main(f"profile --backend vllm --base-url {url} --model M --request-rate inf {random}".split()) == 0
     assert script.paths == {"/v1/embeddings", "/v1/completions"} and script.seen[-1]["ignore_eos"]
     assert "Total generated tokens 4,000" in " ".join(capsys.readouterr().out.split())
 

@@ -7,7 +7,8 @@ from support import FIXTURES
 from numdrift import load_result
 from numdrift.cli import main
 from numdrift.records.results import Finding, Result
-from numdrift.report.notebooks import Outcome, find_notebooks
+from numdrift.report.kernel import Outcome
+from numdrift.report.notebooks import find_notebooks
 from numdrift.report.pages import write_report
 from numdrift.report.run import Run
 

@@ -20,6 +20,7 @@ from numdrift.records.wording import count, listing
 
 SIZE_PROBLEMS = ("keeps too many", "keeps too few")
 RULED_OUT = "samples tokens that the settings rule out"
+MOST_IMPLICIT_K = 1025
 Rule = Callable[[Case, int], ExactFilter]
 
 
@@ -143,17 +144,18 @@ def _rules(judged: list[Judged]) -> list[tuple[str, str, Rule]]:
 
         return rule
 
-    # An implicit top-k shows as the most that is ever kept where no k was given. Ties can add to it.
-    unlimited = Counter(
-        verdict.kept
-        for item in judged
-        for row, verdict in enumerate(item.plain)
-        if verdict.problem == "keeps too few" and item.trial.case.settings_of(row)[0] is None
-    )
-    guesses = {k for kept, _ in unlimited.most_common(3) for k in (kept, *range(10, 101, 10), 64)}
+    # Each row that had no k and keeps too few votes for every k that would give its count.
+    votes: Counter[int] = Counter()
+    for item in judged:
+        for row, verdict in enumerate(item.plain):
+            if verdict.problem == "keeps too few" and item.trial.case.settings_of(row)[0] is None:
+                exact = as_stated(item.trial.case, row)
+                counts = np.searchsorted(exact.sums, (exact.p or 1) * exact.sums[1:MOST_IMPLICIT_K]).clip(1)
+                votes.update((np.flatnonzero(counts == verdict.kept) + 1).tolist())
+    guesses = [k for k, _ in votes.most_common(5)]
     return [("filter-order", "takes top-p over the whole vocabulary, before top-k", p_first)] + [
         ("defaults", f"applies top-k = {k} where no k is given", implicit(k, also_when_off))
-        for k in sorted(guesses)
+        for k in guesses
         for also_when_off in (False, True)
     ]
 

@@ -129,8 +129,9 @@ def changed_network(case: Case, fit: Fit) -> Cause | None:
         )
         return cause("quantization", "suspected", detail)
     errors = unit(unit(case.vectors[judged]) - case.directions(fit.vectors[judged]))
-    common = float(np.sum(errors.mean(0) ** 2))
-    if fit.hypothesis or common < COMMON_SHARE + 3 / len(errors) or median(fit.errors) > UNRELATED:
+    # The mean cosine between two texts' errors, which is 0 for independent ones however few they are.
+    common = float((np.sum(errors.sum(0) ** 2) - len(errors)) / max(len(errors) * (len(errors) - 1), 1))
+    if fit.hypothesis or not common > COMMON_SHARE + 0.25 / len(errors) or median(fit.errors) > UNRELATED:
         return None
     detail = (
         f"Nearly every text is off, partly in one direction ({common:.0%} of the error), as after a change of weights. "

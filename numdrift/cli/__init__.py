@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import signal
 import sys
 import threading
+import time
 import traceback
 
 import numdrift
-from numdrift.cli import profile, run
+from numdrift.cli import lab, profile, releases, run, share, sweep
 from numdrift.records.errors import EngineError, InputError
 
-COMMANDS = {"run": run, "profile": profile}
+COMMANDS = {"run": run, "profile": profile, "share": share, "sweep": sweep, "lab": lab, "releases": releases}
 EXIT_STATUS = """exit status, first match wins:
   3  numdrift itself crashed
   1  under --check, a finding is a defect
@@ -36,9 +38,18 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         )
         command.set_defaults(main=module.main)
         module.add_arguments(command)
+    if argv[:1] == ["lab"]:  # what follows `--` is JupyterLab's
+        return parser.parse_args(argv)
     if argv[:1] and argv[0] in COMMANDS:
         return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)
+
+
+def _end_with(parent: int) -> None:
+    """A sweep's job must not outlive the sweep, even a killed one."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -52,6 +63,8 @@ def main(argv: list[str] | None = None) -> int:
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+    if parent := os.environ.pop("NUMDRIFT_PARENT", ""):
+        threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
     try:
         return int(arguments.main(arguments))
     except (InputError, EngineError) as error:

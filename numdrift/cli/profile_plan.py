@@ -58,7 +58,10 @@ def _url(arguments: argparse.Namespace, endpoint: Endpoint) -> str:
 
 
 def _endpoint(arguments: argparse.Namespace) -> Endpoint:
-    named = {arguments.endpoint_type, BACKENDS.get(arguments.backend) if arguments.backend != "vllm" else None} - {None}
+    named: set[Any] = {
+        arguments.endpoint_type,
+        BACKENDS.get(arguments.backend) if arguments.backend != "vllm" else None,
+    } - {None}
     if len(named) > 1:
         raise InputError("--endpoint-type and --backend name different endpoints. Keep one.")
     path = (arguments.endpoint or arguments.url or "").rstrip("/")

@@ -12,7 +12,12 @@ from typing import Any
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("notebooks", nargs="*", metavar="NOTEBOOK", help="a name without its number (default: all)")
+    add(
+        "notebooks",
+        nargs="*",
+        metavar="NOTEBOOK",
+        help="a name without its number (default: all), or a shared zip to analyse again",
+    )
     add("--model", help="Hugging Face name or local folder (default: each notebook's own small one)")
     add("--texts", metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet, .xlsx or plain lines")
     add("--column", metavar="NAME", help="which column of --texts holds the texts")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.engines.local import LocalEngine, checkpoint_of
-from numdrift.engines.reference import Reference
+from numdrift.engines.reference import SAMPLE, Reference
 from numdrift.engines.saved import read_saved
 from numdrift.engines.server import ServerEngine
 from numdrift.inputs.model import Model, read_model
@@ -20,11 +20,9 @@ from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import load_capture, save_capture
 from numdrift.records.errors import InputError
-from numdrift.records.files import digest, slug
+from numdrift.records.files import RUN_VARIABLE, digest, slug
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, progress
-
-RUN_VARIABLE = "NUMDRIFT_RUN"
 
 
 class Lab:
@@ -61,11 +59,20 @@ class Lab:
                         f"{too_long(limit)}, and vLLM refuses over-long text. "
                         "Shorten those, or set `-p truncate true` to have every engine cut them."
                     )
+        notes = []
+        if len(texts) > SAMPLE:
+            notes.append(
+                f"The float64 truth and the floors come from {SAMPLE:,} of the {len(texts):,} {source}, spread over all"
+                " lengths. The others are checked against the reference in float32."
+            )
         if lengths.max() <= self.reference.max_length:
-            return []
+            return notes
         return [
-            f"{too_long(self.reference.max_length)}. The reference truncates them as sentence-transformers does; "
-            "shorten or split them if their ends matter."
+            *notes,
+            (
+                f"{too_long(self.reference.max_length)}. The reference truncates them as sentence-transformers does; "
+                "shorten or split them if their ends matter."
+            ),
         ]
 
     def engine(self, spec: EngineSpec) -> LocalEngine | ServerEngine:
@@ -76,7 +83,7 @@ class Lab:
     def local_engine(self, spec: EngineSpec) -> LocalEngine:
         return LocalEngine(spec, self.model, self.prompt, self.truncate, self.out / "logs")
 
-    def _path(self, spec: EngineSpec, texts: list[str]) -> Path:
+    def path_of(self, spec: EngineSpec, texts: list[str]) -> Path:
         model = checkpoint_of(spec, self.model)
         what = (asdict(model.source), model.identity, asdict(model.recipe), self.prompt, self.truncate, texts)
         return self.out / "captures" / f"{slug(spec.subject)}-{digest(spec.kind, spec.options, *what)[:10]}.safetensors"
@@ -85,7 +92,7 @@ class Lab:
         """One that another notebook of this run has made. Never an older one: engines get patched between runs."""
         run = os.environ.get(RUN_VARIABLE)
         with contextlib.suppress(InputError):
-            if run and (earlier := load_capture(self._path(spec, texts))).origin.get("run") == run:
+            if run and (earlier := load_capture(self.path_of(spec, texts))).origin.get("run") == run:
                 return earlier
         return None
 
@@ -99,7 +106,7 @@ class Lab:
         progress(f"{spec.subject}: embedding {count(len(texts), 'text')}")
         capture = self.engine(spec).embed(texts)
         capture.origin = origin_of(spec, model)
-        save_capture(self._path(spec, texts), capture)
+        save_capture(self.path_of(spec, texts), capture)
         return capture
 
 

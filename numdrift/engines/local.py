@@ -10,15 +10,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from numdrift.engines import pool
+from numdrift.engines import pool, releases
 from numdrift.inputs.model import Model, read_model
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.records.errors import EngineError
 from numdrift.records.files import digest
-from numdrift.records.spec import LOCAL_KEYS, EngineSpec
+from numdrift.records.spec import EngineSpec
 
-NO_VLLM = "vLLM is not installed. Start from `python3 run_all.py`, or point `python=` at an interpreter that has it."
+NO_VLLM = "vLLM is not installed. `numdrift releases add` fetches it, or point `python=` at an interpreter that has it."
 
 
 def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
@@ -35,8 +35,12 @@ def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
 
 def interpreter_of(spec: EngineSpec) -> str:
     named = spec.get("python") or (os.environ.get("NUMDRIFT_VLLM_PYTHON") if spec.kind == "vllm" else None)
+    if spec.kind == "vllm" and spec.get("version"):
+        return releases.interpreter(spec.get("version"))
     if not named:
         if spec.kind == "vllm" and importlib.util.find_spec("vllm") is None:
+            if releases.is_built(releases.TESTED):
+                return releases.interpreter(releases.TESTED)
             raise EngineError(os.environ.get("NUMDRIFT_VLLM_MISSING") or NO_VLLM)
         return sys.executable
     path = Path(named).expanduser()
@@ -61,7 +65,7 @@ class LocalEngine:
         self.load = {
             "source": asdict(model.source),
             "recipe": asdict(model.recipe if prompt is None else replace(model.recipe, prompt=prompt)),
-            "options": {key: value for key, value in spec.options.items() if key == "dtype" or key not in LOCAL_KEYS},
+            "options": spec.arguments,
             "job": {
                 "kind": spec.kind,
                 "prompt": prompt or "",  # vLLM applies no default prompt of its own, and none is slipped in for it

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ class Launch:
     module: str
     python: str
     env: dict[str, str]
-    log: Path
+    log: Path = field(compare=False)  # no reason to start a worker again
 
 
 @dataclass

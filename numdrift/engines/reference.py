@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import shutil
-import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -19,12 +17,13 @@ from numdrift.inputs.model import Model
 from numdrift.measure.errors import is_broken, relative_error
 from numdrift.measure.floor import floor_by_length
 from numdrift.protocol.channel import Message, unpack_rows
-from numdrift.protocol.machine import processor, versions
+from numdrift.protocol.machine import gpus, processor, versions
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.captures import load_message, save_message
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import PACKAGE, cache_folder, digest
 
+SAMPLE = 1000
 KERNEL_VARIABLES = ("ONEDNN_", "DNNL_", "MKL_", "OMP_", "ATEN_", "CUDA_", "CUBLAS", "NVIDIA_TF32", "TORCH_")
 
 
@@ -34,6 +33,7 @@ class Reference:
         env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
         self.launch = pool.Launch("huggingface.reference", sys.executable, env, logs / "reference.log")
         self.remembered: dict[str, Message] = {}
+        self.sampled_truths: dict[str, np.ndarray] = {}
 
     def call(self, op: str, **arguments: Any) -> Message:
         try:
@@ -87,12 +87,32 @@ class Reference:
             raise InputError(f"Text {row} has no tokens, or more than the model has positions for. Remove or cut it.")
         return reply["values"].reshape(len(texts), -1)
 
+    def _sample(self, texts: list[str]) -> np.ndarray:
+        """The rows that get the slow precisions: all, or an even spread over the lengths."""
+        if len(texts) <= SAMPLE:
+            return np.arange(len(texts))
+        by_length = np.argsort(self.lengths(texts), kind="stable")
+        return np.sort(by_length[np.linspace(0, len(texts) - 1, SAMPLE).astype(int)])
+
     def truth(self, texts: list[str]) -> np.ndarray:
-        return self.vectors(texts, "float64")
+        rows = self._sample(texts)
+        exact = self.vectors([texts[row] for row in rows], "float64")
+        if len(rows) == len(texts):
+            return exact
+        if (key := digest(texts)) not in self.sampled_truths:
+            whole = np.empty((len(texts), exact.shape[1]))
+            rest = np.setdiff1d(np.arange(len(texts)), rows)
+            for part in np.array_split(rest, -(-len(rest) // SAMPLE)):
+                whole[part] = self.vectors([texts[row] for row in part], "float32")
+                self.remembered.popitem()  # it is in `whole` now, and on disk
+            whole[rows] = exact
+            self.sampled_truths[key] = whole
+        return self.sampled_truths[key]
 
     def floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
-        vectors = self.vectors(texts, precision, device)
-        errors = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)))
+        rows, errors = self._sample(texts), np.full(len(texts), -1.0)
+        vectors = self.vectors([texts[row] for row in rows], precision, device)
+        errors[rows] = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)[rows]))
         return floor_by_length(errors, self.lengths(texts), precision)
 
 
@@ -107,11 +127,10 @@ def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:
 def _platform() -> str:
     """Everything besides the request that decides the reference's bits."""
     sources = sorted([*(PACKAGE / "workers" / "huggingface").glob("*.py"), *(PACKAGE / "protocol").glob("*.py")])
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     return digest(
         [path.read_text("utf-8") for path in sources],
         versions("torch", "transformers", "tokenizers"),
         processor(),
-        subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else "",
+        gpus(),
         {name: value for name, value in os.environ.items() if name.startswith(KERNEL_VARIABLES)},
     )

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
-from numdrift.inputs.decoding import existing_file, read_text
+from numdrift.inputs.decoding import existing_file, read_json_values
 from numdrift.records.errors import InputError
 
 # Neither tool records these by itself; users pass them with --metadata, under any of these names.
@@ -33,15 +32,7 @@ def read_benchmarks(paths: list[str]) -> list[dict[str, Any]]:
 
 
 def _entries(file: Path) -> list[Any]:
-    text, decoder, entries = read_text(file).strip(), json.JSONDecoder(), []
-    while text:
-        try:
-            value, end = decoder.raw_decode(text)
-        except ValueError as error:
-            raise InputError(f"{file} is not valid JSON ({error}). Save the result again.") from None
-        entries += value if isinstance(value, list) else [value]
-        text = text[end:].lstrip()
-    return entries
+    return [entry for value in read_json_values(file) for entry in (value if isinstance(value, list) else [value])]
 
 
 def _is_result(entry: Any) -> bool:

@@ -15,12 +15,13 @@ from numdrift.inputs.texts import checked_texts, read_texts
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import bundled
 from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, with_unique_subjects
+from numdrift.records.wording import excerpt
 
 EMBEDDER, GENERATOR = "intfloat/e5-small-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 INJECTED_CELL = "# Parameters\n"
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             value = yaml.safe_load(value)
@@ -32,7 +33,7 @@ def _listed(value: Any) -> Any:
 
 
 def _words(value: Any) -> Any:
-    return [word.strip() for item in _listed(value) for word in str(item).split(",") if word.strip()]
+    return [word.strip() for item in listed(value) for word in str(item).split(",") if word.strip()]
 
 
 def _text(value: Any) -> Any:
@@ -45,25 +46,16 @@ Text = Annotated[str, BeforeValidator(_text)]
 Words = Annotated[list[str], BeforeValidator(_words)]
 Numbers = Annotated[list[float], BeforeValidator(_words)]
 Counts = Annotated[list[PositiveInt], BeforeValidator(_words)]
-Texts = Annotated[list[str], BeforeValidator(_listed)]
+Texts = Annotated[list[str], BeforeValidator(listed)]
 
 
-class Parameters(BaseModel):
+class NotebookParameters(BaseModel):
     """What every notebook takes. The notebooks' parameter cells explain each one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: Text = Field(EMBEDDER, min_length=1)
-    revision: Text = ""
-    trust_remote_code: bool = False
-    texts: Annotated[str | list[str], BeforeValidator(_text)] = ""
-    column: Text = ""
-    engines: Annotated[list[str | dict[str, Any]], BeforeValidator(_listed)] = []
-    dtypes: Words = []
     seed: int = Field(0, ge=0)
     out: Text = ""
-
-    bundled_texts: ClassVar[str] = "texts.jsonl"
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
@@ -74,7 +66,9 @@ class Parameters(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             name = str(problem["loc"][0])
-            raise InputError(f"The parameter `{name}` cannot be {values[name]!r}: {problem['msg']}.") from None
+            raise InputError(
+                f"The parameter `{name}` cannot be {excerpt(repr(values[name]), 200)}: {problem['msg']}."
+            ) from None
         parameters.check()
         return parameters
 
@@ -89,6 +83,20 @@ class Parameters(BaseModel):
         injected = [ast.unparse(node.targets[0]) for node in nodes]
         names = [name for name in [*cls.model_fields, *injected] if not name.startswith("PAPERMILL_")]
         return cls.checked({name: namespace[name] for name in names if name in namespace})
+
+
+class Parameters(NotebookParameters):
+    """What every notebook takes that measures engines."""
+
+    model: Text = Field(EMBEDDER, min_length=1)
+    revision: Text = ""
+    trust_remote_code: bool = False
+    texts: Annotated[str | list[str], BeforeValidator(_text)] = ""
+    column: Text = ""
+    engines: Annotated[list[str | dict[str, Any]], BeforeValidator(listed)] = []
+    dtypes: Words = []
+
+    bundled_texts: ClassVar[str] = "texts.jsonl"
 
     def read_texts(self) -> list[str]:
         if isinstance(self.texts, list):

@@ -8,16 +8,18 @@ from typing import Any
 
 from numdrift.inputs.decoding import existing_file, read_text, split_lines
 from numdrift.inputs.tables import TABLE_SUFFIXES, Table, key_of, read_table
+from numdrift.records.captures import EMBEDDINGS, capture_kind, load_capture
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 
 TEXT_NAMES = ("text", "text_input", "prompt", "input")
 OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content", "document", "passage", "query")
+MOST_FILE_BYTES, MOST_TEXTS, MOST_CHARACTERS = 2**30, 1_000_000, 10_000_000
 UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".gz", ".zip", ".pkl", ".npy")
 
 
 def read_texts(path: str | os.PathLike[str], column: str = "") -> list[str]:
-    """Read texts from JSON Lines, JSON, CSV, TSV, Parquet, .xlsx or plain lines.
+    """Read texts from JSON Lines, JSON, CSV, TSV, Parquet, .xlsx, plain lines, or a numdrift capture.
 
     `column` is a column's name, or its number from 1. It is needed only where several could hold the texts.
     """
@@ -25,7 +27,13 @@ def read_texts(path: str | os.PathLike[str], column: str = "") -> list[str]:
     suffix = file.suffix.lower()
     if suffix in UNREADABLE:
         raise InputError(f"Texts cannot be read from a {suffix} file. Save {file.name} as .xlsx, CSV or JSON Lines.")
-    if suffix in TABLE_SUFFIXES:
+    if file.stat().st_size > MOST_FILE_BYTES:
+        raise InputError(
+            f"{file} is larger than {MOST_FILE_BYTES // 2**30} GB. A sample of a few thousand texts shows the same."
+        )
+    if suffix == ".safetensors":
+        texts = texts_of_capture(file)
+    elif suffix in TABLE_SUFFIXES:
         table = read_table(file, [[key_of(column)]] if column and not column.isdigit() else [TEXT_NAMES, OTHER_NAMES])
         texts = _texts_of(file, table, _choose_columns(file, table, column))
     else:
@@ -33,10 +41,22 @@ def read_texts(path: str | os.PathLike[str], column: str = "") -> list[str]:
     return checked_texts(texts, str(file))
 
 
+def texts_of_capture(file: Path) -> list[str]:
+    if capture_kind(file) in ("", EMBEDDINGS):
+        return load_capture(file).texts
+    from numdrift.records.logprob_captures import load_logprob_capture
+
+    return load_logprob_capture(file).texts
+
+
 def checked_texts(texts: list[str], source: str) -> list[str]:
     if not texts:
         raise InputError(f"{source} holds no texts. Add some, or check that it is the right file.")
+    if len(texts) > MOST_TEXTS:
+        raise InputError(f"{source} holds {len(texts):,} texts, and the limit is {MOST_TEXTS:,}. Take a sample.")
     for row, text in enumerate(texts):
+        if len(text) > MOST_CHARACTERS:
+            raise InputError(f"Text {row} of {source} has more than {MOST_CHARACTERS:,} characters. Split it.")
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -61,13 +61,13 @@ class Values:
         rows = [row for row, text in enumerate(texts) if text in self.idle]
         if not rows:
             return ""
-        known = np.concatenate([self.idle[texts[row]].vectors for row in rows])  # type: ignore[arg-type, misc]
+        known = np.concatenate([self.idle[texts[row]].vectors for row in rows])
         gaps = np.linalg.norm(vectors[rows] - known, axis=1)
         error = float((gaps / np.linalg.norm(known, axis=1)).max())
         self.checked += 1
         self.errors.append(error)
         if error > VECTOR_LIMITS["float32"]:
-            others = np.concatenate([answer.vectors for answer in self.idle.values()])  # type: ignore[arg-type, misc]
+            others = np.concatenate([answer.vectors for answer in self.idle.values()])
             if SWAP * np.linalg.norm(others - vectors[rows[gaps.argmax()]], axis=1).min() < gaps.max():
                 return "another input's answer"
         return self._by_size(error)

@@ -59,14 +59,18 @@ class ExactFilter:
         """Kept, when ties go to the lower token id."""
         return self.k if self.p is None else self._count(self.k, self.p)
 
+    def fewest(self, tolerance: float = EDGE.defect) -> int:
+        """The smallest valid count."""
+        return self._count(self.k, 1 - FLOAT32_SUM if self.p is None else self.p - self._slack(tolerance))
+
+    def _slack(self, tolerance: float) -> float:
+        return tolerance * (1 - (self.p or 1)) + FLOAT32_SUM
+
     def bounds(self, tolerance: float = EDGE.defect) -> tuple[int, int]:
         """How many of the best tokens every valid filter keeps, and how many one may."""
-        if self.p is None:
-            fewest, most = self._count(self.k, 1 - FLOAT32_SUM), self.k_with_ties
-        else:
-            slack = tolerance * (1 - self.p) + FLOAT32_SUM
-            fewest = self._count(self.k, self.p - slack)
-            most = self._through(self._count(self.k_with_ties, self.p + slack))
+        fewest, most = self.fewest(tolerance), self.k_with_ties
+        if self.p is not None:
+            most = self._through(self._count(most, self.p + self._slack(tolerance)))
         return fewest if self._through(fewest) == fewest else self._before(fewest), most
 
     def mask(self) -> np.ndarray:

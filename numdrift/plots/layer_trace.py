@@ -143,6 +143,7 @@ def by_token(study: LayerTrace, traces: list[Trace]) -> Figure:
         tokens = (
             study.lab.reference.cached("decode", rows=[ids.tolist()]).body["tokens"][0]
             if len(ids) <= LABELLED_TOKENS
+            and not (study.parameters.texts or study.parameters.prompt)  # figures get shared
             else []
         )
         _heat(axes, trace, table, list(layers), [excerpt(token, 12) for token in tokens], 60)

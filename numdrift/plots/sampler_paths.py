@@ -36,7 +36,7 @@ def _figure(study: SamplerPaths, paths: list[PathResult], title: str, height: fl
     if any(item.trial.case.kind == "real" for path in paths for item in path.judged):
         lines[0] += f" · real logits: {study.parameters.model}"
     for how in dict.fromkeys(path.record.how for path in paths if path.judged and path.record.how):
-        lines.append(f"{how.capitalize()}: {listing([_name(path) for path in paths if path.record.how == how])}")
+        lines.append(f"{how[0].upper()}{how[1:]}: {listing([_name(path) for path in paths if path.record.how == how])}")
     if missing := [_name(path) for path in paths if not path.judged]:
         lines.append(f"Not run: {listing(missing)}")
     return style.new_figure(title, "\n".join(lines), height)
@@ -141,7 +141,7 @@ def kept_per_row(study: SamplerPaths) -> Figure:
         ylabel="tokens kept",
         ylim=(0, 2 * item.trial.case.vocabulary),
     )
-    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
     return figure
 

@@ -15,11 +15,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from numdrift.records.files import write_atomically
+from numdrift.records.privacy import scrubbed
 from numdrift.records.spec import EngineSpec
-from numdrift.studies.study import Study
+from numdrift.studies.cases import CaseStudy
+from numdrift.studies.study import Study, own_prompts
 
 WIDTH = 9.0  # inches; at 800 pixels wide, 10-point text is 12 pixels high
 BAND, INK, FAINT, ALARM = "#dfe3e6", "#222222", "#6b7075", "#b2182b"
@@ -27,6 +30,7 @@ BAND, INK, FAINT, ALARM = "#dfe3e6", "#222222", "#6b7075", "#b2182b"
 KIND_COLOURS = {"vllm": "#0072B2", "hf": "#E69F00", "st": "#009E73", "file": "#CC79A7", "openai": "#56B4E9"}
 KIND_COLOURS |= {"vllm-kernel": "#D55E00", "function": "#882255", "planted": "#000000"}
 SPARE_COLOURS = ("#D55E00", "#000000", "#882255", "#999933", "#332288")
+PROMPT_END = 8  # characters; labels cut a long prompt short
 MARKERS = "os^DvPX"
 SETTINGS: dict[Any, Any] = {
     "font.size": 10,
@@ -54,8 +58,8 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
 
 def new_figure(title: str, footer: str, height: float) -> Figure:
     """A figure whose title states the finding. `height` is the room left for the axes, in inches."""
-    title = textwrap.fill(title, 84)
-    footer = "\n".join(textwrap.fill(line, 135, break_on_hyphens=False) for line in footer.splitlines())
+    title = textwrap.fill(scrubbed(title), 84)
+    footer = "\n".join(textwrap.fill(line, 135, break_on_hyphens=False) for line in scrubbed(footer).splitlines())
     above, below = 0.14 + 0.23 * len(title.splitlines()), 0.1 + 0.145 * len(footer.splitlines())
     total = height + above + below
     figure = Figure(figsize=(WIDTH, total), layout="constrained")
@@ -99,6 +103,7 @@ def engine_name(spec: EngineSpec) -> str:
 
 
 def shortened(label: str, length: int = 44) -> str:
+    label = scrubbed(label)
     return label if len(label) <= length else label[: length // 3] + "…" + label[-(length - length // 3 - 1) :]
 
 
@@ -144,6 +149,8 @@ class Picture:
 
     def __init__(self, figure: Figure) -> None:
         self.figure = figure
+        for text in figure.findobj(Text):  # pixels cannot be cleaned later
+            text.set_text(scrubbed(text.get_text()))
         buffer = io.BytesIO()
         with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -157,11 +164,15 @@ class Picture:
         return str(self.figure.get_label())
 
 
-def show(study: Study, name: str, figure: Figure) -> Picture:
+def show(study: Study | CaseStudy, name: str, figure: Figure) -> Picture:
     """Add a figure to the study's report, and display it."""
     picture, path = Picture(figure), f"figures/{study.name}-{name}.png"
     write_atomically(study.out / path, picture.png)
     study.result.captions[path] = str(figure.get_label())
+    written = " ".join(" ".join(text.get_text() for text in figure.findobj(Text)).split())
+    prompts = own_prompts(study.result.parameters)
+    if any(word in written for prompt in prompts for word in (prompt[:PROMPT_END], prompt[-PROMPT_END:])):
+        study.result.private_figures.append(path)
     study.result.figures = list(study.result.captions)
     study.save()
     return picture

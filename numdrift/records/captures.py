@@ -80,6 +80,10 @@ def load_capture(path: str | os.PathLike[str]) -> Capture:
 
 def _check(capture: Capture) -> None:
     count, schedule = len(capture.texts), capture.schedule
+    if not all(isinstance(part, dict) for part in (capture.settings, capture.environment, capture.origin)):
+        raise ValueError("its metadata is damaged")
+    if not all(isinstance(text, str) for text in capture.texts):
+        raise ValueError("its texts are not text")
     if capture.vectors.ndim != 2 or len(capture.vectors) != count:
         raise ValueError("vectors and texts differ in number")
     if capture.token_ids is not None and len(capture.token_ids) != count:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import math
 import os
 import re
+import tempfile
 import uuid
 from datetime import datetime
 from pathlib import Path
@@ -17,10 +19,12 @@ import numpy as np
 from numdrift.records.errors import InputError
 
 PACKAGE = Path(__file__).resolve().parents[1]
+RUN_VARIABLE = "NUMDRIFT_RUN"  # shared by the notebooks of one run
+REPRO_HEADER = "# Written by numdrift, which it does not need."
 
 
 def bundled(folder: str) -> Path:
-    """`notebooks` or `data`: inside an installed wheel, or beside the package in a checkout."""
+    """`notebooks`, `data` or `requirements`: inside an installed wheel, or beside the package in a checkout."""
     installed = PACKAGE / "bundled" / folder
     return installed if installed.is_dir() else PACKAGE.parent / folder
 
@@ -33,7 +37,12 @@ def cache_folder() -> Path:
 def output_folder(out: str) -> Path:
     folder = Path(out).expanduser() if out else Path("reports") / datetime.now().strftime("%Y%m%d-%H%M%S")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir(parents=True, exist_ok=bool(out))
+        except FileExistsError:
+            if out:
+                raise
+            folder = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f"{folder.name}-"))  # two runs in one second
     except OSError as error:
         raise InputError(f"Cannot make the output folder {folder}: {error.strerror}. Choose another `out`.") from None
     return folder.absolute()
@@ -46,13 +55,25 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
         draft.replace(path)
     except OSError as error:
-        if draft.exists():
-            draft.unlink()
         raise InputError(f"Cannot write {path}: {error.strerror}. Free some space or choose another `out`.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def json_text(content: Any) -> str:
+    return json.dumps(plain(content), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(plain(content), indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+    write_atomically(path, json_text(content))
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A path that a result or a zip names. Those may come from anyone, so it must stay within `folder`."""
+    if "\0" in name or not (folder / name).resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{name!r} points outside {folder}, so the file that names it is refused. Ask for it again.")
+    return folder / name
 
 
 def plain(value: Any) -> Any:

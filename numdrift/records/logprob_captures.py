@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ class LogprobCapture:
     token_ids: dict[str, list[list[int] | int]] = field(default_factory=dict)  # of the first texts: `plain`, `chat`
     # greedy, alone, sampled; where defaults may slip in, also unstated, stated and greedy unstated
     generations: dict[str, Generation] = field(default_factory=dict)
-    scores: dict[str, list[list[float | None]]] = field(default_factory=dict)  # prefill of `greedy` and `alone`
+    scores: dict[str, Sequence[Sequence[float | None]]] = field(default_factory=dict)  # prefill of `greedy` and `alone`
     unavailable: dict[str, str] = field(default_factory=dict)  # what the engine refused, and why
 
 

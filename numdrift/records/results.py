@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -45,10 +46,15 @@ class Result:
     captions: dict[str, str] = field(default_factory=dict)  # by figure
     notes: list[str] = field(default_factory=list)
     failed_engines: list[str] = field(default_factory=list)  # named by the user, and could not run
+    private_figures: list[str] = field(default_factory=list)  # those that show the user's own text
+    is_case: bool = False  # a case study, which never affects `--check`
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
 
     def save(self, folder: Path) -> Path:
         path = folder / f"{self.notebook}.json"
-        write_json(path, {"format": FORMAT, **asdict(self)})
+        write_json(path, self.as_dict())
         return path
 
 
@@ -60,10 +66,23 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         content = json.loads(Path(path).read_bytes())
         if content["format"] <= FORMAT:
             return TypeAdapter(Result).validate_python(content)
-    except (OSError, KeyError, TypeError, ValueError) as error:
+    except (OSError, KeyError, RecursionError, TypeError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"{path} is not a whole numdrift result ({reason}). Run the notebook again.") from None
     raise InputError(f"{path} has format {content['format']}, newer than this numdrift reads. Upgrade numdrift.")
+
+
+def results_in(folder: Path) -> list[Result]:
+    """A report's results, oldest first. Other JSON files in the folder are not ours."""
+    found = []
+    for path in sorted(folder.glob("*.json"), key=lambda path: path.lstat().st_mtime_ns):
+        if path.is_file():
+            with path.open("rb") as file:
+                if re.match(
+                    rb'\s*{\s*"format": ?\d+,\s*"notebook": ?"%s"' % re.escape(os.fsencode(path.stem)), file.read(200)
+                ):
+                    found.append(load_result(path))
+    return found
 
 
 def exit_status(verdicts: set[Verdict], check: bool, could_not_run: bool) -> int:

@@ -63,10 +63,19 @@ class EngineSpec:
     def is_local(self) -> bool:
         return self.kind in LOCAL_KINDS
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The options that are the engine's own, and not numdrift's."""
+        return {
+            key: value for key, value in self.options.items() if key == "dtype" or key not in LOCAL_KEYS | {"version"}
+        }
+
     def changed(self, **options: Any) -> EngineSpec:
         """The same engine with other settings, named after them."""
         added = _format_options(options)
-        if "label" in self.options or set(options) & set(self.options):
+        if "label" not in self.options and set(options) & set(self.options):
+            subject = f"{self.kind}:{_format_options({**self.options, **options})}"
+        elif "label" in self.options:
             subject = f"{self.subject} ({added})"
         else:
             subject = self.subject + ("," if self.options else ":") + added
@@ -85,6 +94,8 @@ def parse_spec(spec: str | dict[str, Any]) -> EngineSpec:
         raise InputError(f"Unknown engine kind `{kind}`. A spec is KIND:key=value,key=value. {hint}")
     options = _nested(pairs)
     options = {key: _checked(kind, key, value) for key, value in options.items()}
+    if kind == "vllm" and {"version", "python"} <= options.keys():
+        raise InputError("`version` and `python` both choose a vLLM. Keep one.")
     if kind in REQUIRED_KEYS and not options.get(REQUIRED_KEYS[kind]):
         raise InputError(f"Engine `{kind}` needs `{REQUIRED_KEYS[kind]}`: write {kind}:{REQUIRED_KEYS[kind]}=...")
     written = spec.strip() if isinstance(spec, str) else f"{kind}:{_format_options(options)}".removesuffix(":")

@@ -6,12 +6,16 @@ import base64
 import warnings
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 
-from numdrift.records.files import write_atomically
+import numdrift
+from numdrift.records.files import REPRO_HEADER, inside, write_atomically
+from numdrift.records.privacy import scrubbed
 from numdrift.records.results import Result
-from numdrift.records.wording import markdown
+from numdrift.records.wording import excerpt, markdown, size
+from numdrift.report.public import made_public
 
 COMMENT_LIMIT = 65_536  # characters in a GitHub comment
 
@@ -22,9 +26,14 @@ def _render(template: str, **values: Any) -> str:
         autoescape=jinja2.select_autoescape(["html"]),
         trim_blocks=True,
         lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
     )
-    templates.filters.update(md=lambda value: markdown(str(value)), setup=_setup_line)
+    templates.filters.update(
+        md=lambda value: markdown(str(value)),
+        md_link=quote,
+        brief=lambda value: excerpt(str(value), 600),
+        setup=_setup_line,
+        size=size,
+    )
     return templates.get_template(template).render(**values)
 
 
@@ -35,21 +44,54 @@ def _setup_line(environment: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
+def _overall(results: list[Result]) -> dict[str, Any]:
+    """The findings that a reader must see first. Case studies count only where they are all there is."""
+    own = [result for result in results if not result.is_case] or results
+    pairs = [(result, finding) for result in own for finding in result.findings]
+    notable = [pair for pair in pairs if pair[1].verdict in ("defect", "inconclusive")]
+    notable.sort(key=lambda pair: (pair[1].verdict, not any(c.evidence == "confirmed" for c in pair[1].causes)))
+    return {"own": own, "notable": notable, "judged": sum(finding.verdict != "not-run" for _, finding in pairs)}
+
+
+def issue_text(results: list[Result], problems: list[str]) -> str:
+    """Long lists are thinned until it fits a GitHub comment."""
+    overall = _overall(results)
+    for most in (None, 20, 8, 3, 1):
+        issue = _render(
+            "issue.md", **overall, results=overall["own"], problems=problems, most=most, version=numdrift.__version__
+        )
+        issue += "\n\n(Shortened to fit a GitHub comment; the JSON results have the rest.)\n" if most else "\n"
+        if len(issue.encode(errors="replace")) <= COMMENT_LIMIT:
+            return issue
+    return issue.encode(errors="replace")[: COMMENT_LIMIT - 1].decode(errors="ignore").rpartition("\n")[0] + "\n"
+
+
 def write_report(out: Path, results: list[Result], problems: list[str]) -> None:
-    images = {path: base64.b64encode((out / path).read_bytes()).decode() for r in results for path in r.figures}
-    write_atomically(out / "index.html", _render("index.html", results=results, problems=problems, images=images))
-    issue = _render("issue.md", results=results, problems=problems)
-    if len(issue) > COMMENT_LIMIT:
-        ending = "\n\n(Cut to fit a GitHub comment; index.html has the rest.)\n"
-        issue = issue[: COMMENT_LIMIT - len(ending)].rpartition("\n")[0] + ending
-    write_atomically(out / "issue.md", issue)
+    figures = {path: inside(out, path) for result in results for path in result.figures}
+    images = {path: base64.b64encode(file.read_bytes()).decode() for path, file in figures.items() if file.is_file()}
+    overall = _overall(results)
+    write_atomically(
+        out / "index.html", _render("index.html", **overall, results=results, problems=problems, images=images)
+    )
+    public = [made_public(out, result) for result in overall["own"]]
+    write_atomically(out / "issue.md", issue_text(public, [scrubbed(problem) for problem in problems]))
+    scripts = [finding.metrics["repro"] for _, finding in overall["notable"] if "repro" in finding.metrics]
+    first = out / "repro.py"
+    if not first.exists() or first.read_bytes().startswith(REPRO_HEADER.encode()):  # another one is the user's
+        first.unlink(missing_ok=True)
+        if scripts and (out / scripts[0]).is_file():
+            write_atomically(first, inside(out, scripts[0]).read_bytes())
+
+
+def write_overview(out: Path, rows: list[dict[str, Any]]) -> None:
+    write_atomically(out / "index.html", _render("overview.html", rows=rows))
 
 
 def write_notebook_page(out: Path, name: str) -> None:
     from nbconvert import HTMLExporter
 
     executed = out / f"{name}.ipynb"
-    if executed.exists():
+    if executed.exists() and executed.stat().st_size:
         exporter = HTMLExporter(template_name="basic", exclude_input=True, exclude_output_prompt=True)
         exporter.exclude_anchor_links = True
         with warnings.catch_warnings():

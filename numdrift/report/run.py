@@ -5,19 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import sys
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numdrift.engines.lab import RUN_VARIABLE
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Parameters
-from numdrift.records.errors import InputError, suggestion
-from numdrift.records.files import output_folder
+from numdrift.records.errors import InputError
+from numdrift.records.files import RUN_VARIABLE, digest, output_folder
+from numdrift.records.privacy import strings_in
 from numdrift.records.results import Result, exit_status, load_result
-from numdrift.report import pages
-from numdrift.report.notebooks import Notebook, Outcome, execute, find_notebooks
+from numdrift.report import pages, replay
+from numdrift.report.journal import Journal
+from numdrift.report.kernel import Kernel, Outcome
+from numdrift.report.notebooks import Notebook, check_names, find_notebooks
+
+Plan = dict[Notebook, dict[str, Any]]
 
 
 @dataclass
@@ -36,20 +41,35 @@ class Run:
         ]
 
     def exit_status(self, check: bool) -> int:
-        verdicts = {finding.verdict for result in self.results for finding in result.findings}
         if any(outcome.crash for outcome in self.outcomes):
             return 3
-        return exit_status(verdicts, check, bool(self.problems) or any(r.failed_engines for r in self.results))
+        own = [result for result in self.results if not result.is_case]  # a case study is about someone else's bug
+        verdicts = {finding.verdict for result in own for finding in result.findings}
+        could_not_run = bool(self.problems) or any(result.failed_engines for result in own)
+        return exit_status(verdicts, check and len(own) >= min(len(self.results), 1), could_not_run)
 
 
 def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "") -> Run:
-    notebooks = find_notebooks(names)
+    """`names` may include one shared zip or earlier report, whose captures then stand in for the engines."""
+    received = [name for name in names if replay.is_report(name)]
+    notebooks = find_notebooks(
+        [name for name in names if name not in received], with_cases=not parameters.keys() - {"out", "seed"}
+    )
     _refuse_early(notebooks, parameters)
     run = Run(output_folder(str(parameters.get("out") or "")))
+    plan: Plan = dict.fromkeys(notebooks, parameters)
+    if received:
+        if len(received) > 1 or Path(received[0]).resolve() == run.out.resolve():
+            raise InputError("Name one report to analyse again, and another folder as `out`.")
+        wanted = [notebook.name for notebook in notebooks] if len(names) > 1 else []
+        found = replay.replay_parameters(Path(received[0]), run.out, wanted)
+        plan = {notebook: {**found[notebook.name], **parameters} for notebook in find_notebooks(list(found))}
     os.environ[RUN_VARIABLE] = uuid.uuid4().hex
     try:
-        for notebook in notebooks:
-            _run_one(run, notebook, parameters)
+        with Journal(run.out, _identity(plan)) as journal, Kernel() as kernel:
+            for notebook, values in plan.items():
+                _run_one(run, notebook, values, journal, kernel)
+            journal.finish()
     finally:
         del os.environ[RUN_VARIABLE]
     if gallery:
@@ -60,24 +80,47 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     return run
 
 
+def _identity(plan: Plan) -> str:
+    """What must be the same for a run to be resumed."""
+    stamps = []
+    for value in strings_in(list(plan.values())):
+        with contextlib.suppress(OSError, ValueError):  # most values are not files
+            stamps += [Path(value).stat().st_mtime_ns] if Path(value).is_file() else []
+    return digest([(notebook.name, values) for notebook, values in plan.items()], stamps)
+
+
 def _refuse_early(notebooks: list[Notebook], parameters: dict[str, Any]) -> None:
     """What is wrong for every notebook is said once, before any kernel starts."""
-    known = {name for notebook in notebooks for name in notebook.parameter_names}
-    for name in parameters.keys() - known:
-        raise InputError(f"Unknown parameter `{name}`. {suggestion(name, known)}")
+    check_names(notebooks, parameters)
     common = Parameters.checked({name: value for name, value in parameters.items() if name in Parameters.model_fields})
     common.specs((), ())
     common.read_texts()
-    if "model" in parameters:
+    for notebook in notebooks:
+        if (own := notebook.own(parameters)).keys() - Parameters.model_fields.keys():
+            notebook.parameter_class().checked(own)
+    # A server's name for its model need not be on the Hub.
+    if "model" in parameters and any(notebook.name != "endpoint_profile" for notebook in notebooks):
         read_model(common.model, common.revision)
 
 
-def _run_one(run: Run, notebook: Notebook, parameters: dict[str, Any]) -> None:
+def _run_one(run: Run, notebook: Notebook, parameters: dict[str, Any], journal: Journal, kernel: Kernel) -> None:
     path = run.out / f"{notebook.name}.json"
+    if notebook.name in journal.done:
+        with contextlib.suppress(InputError):
+            run.results.append(load_result(path))
+            run.results[-1].notes.append(
+                f"{notebook.name} was not run again: its result is from the interrupted run."
+                f" {journal.how_to_start_afresh}"
+            )
+            print(run.results[-1].notes[-1], file=sys.stderr)
+            pages.write_report(run.out, run.results, run.problems)
+            return
     before = path.stat().st_mtime_ns if path.exists() else None
-    own = {name: value for name, value in parameters.items() if name in notebook.parameter_names}
-    run.outcomes.append(execute(notebook, {**own, "out": str(run.out)}, run.out))
+    outcome = kernel.execute(notebook, {**notebook.own(parameters), "out": str(run.out)}, run.out)
+    run.outcomes.append(outcome)
     if path.exists() and path.stat().st_mtime_ns != before:  # an earlier run's result is not this run's
         run.results.append(load_result(path))
+        if not (outcome.crash or outcome.bad_input or run.results[-1].failed_engines):
+            journal.note_done(notebook.name)
     pages.write_notebook_page(run.out, notebook.name)
     pages.write_report(run.out, run.results, run.problems)

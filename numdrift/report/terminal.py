@@ -12,9 +12,9 @@ from numdrift.records.wording import cosine, excerpt, times
 
 
 def verdict_table(results: list[Result]) -> str:
+    cases = [result.notebook for result in results if result.is_case]
+    results = [result for result in results if not result.is_case] or results
     findings = [(result.notebook, finding) for result in results for finding in result.findings]
-    if not findings:
-        return ""
     headers = ["notebook", "subject", "verdict", "noise ratio", "lowest cosine"]
     table = tabulate([[name, *_cells(finding)] for name, finding in findings], headers, disable_numparse=True)
     remarks = []
@@ -23,9 +23,12 @@ def verdict_table(results: list[Result]) -> str:
             remarks.append(f"{finding.subject}: {finding.summary}")
             remarks += [f"  {c.id} ({c.evidence}): {c.detail} Remedy: {c.remedy}" for c in finding.causes]
     remarks += [f"Note: {note}" for result in results for note in result.notes]
+    remarks += [f"Case studies of old releases, in the report: {', '.join(cases)}."] * bool(cases)
     width = min(shutil.get_terminal_size((120, 24)).columns, 120)
     paragraphs = [
-        textwrap.fill(
+        remark
+        if remark.endswith("`")
+        else textwrap.fill(  # a command to paste stays on one line
             excerpt(remark, 2000), width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
         )
         for remark in dict.fromkeys(remarks)

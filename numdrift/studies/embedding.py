@@ -12,10 +12,12 @@ from numdrift.engines.saved import read_saved
 from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.measure.verdict import Comparison
 from numdrift.protocol.capture import Capture
-from numdrift.records.captures import EMBEDDINGS
+from numdrift.records.captures import EMBEDDINGS, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.results import Finding
 from numdrift.records.spec import EMBEDDING_KINDS, EngineSpec
+from numdrift.studies import repro
+from numdrift.studies.judging import compare
 from numdrift.studies.study import Study
 
 P = TypeVar("P", bound=EmbeddingParameters)
@@ -71,7 +73,24 @@ class EmbeddingStudy(Study[P]):
             raise problems[0]
 
     def record_engine(self, spec: EngineSpec, capture: Capture) -> None:
-        self.record_setup(spec.subject, capture.environment, capture.settings)
+        """The report keeps the capture that was judged, so that it can be analysed again elsewhere."""
+        path = self.lab.path_of(spec, capture.texts)
+        if not (spec.is_live and capture.origin and path.exists()):
+            save_capture(path, capture)
+        self.record_setup(spec, capture.environment, capture.settings, path)
+        self._latest = (spec, capture)
+
+    def record(self, finding: Finding) -> None:
+        if (
+            finding.verdict == "defect"
+            and "repro" not in finding.metrics
+            and not (self.through_head and self.lab.model.is_generator)
+        ):
+            spec, capture = self._latest
+            comparison = compare(self.lab.reference, spec, capture)
+            if comparison.failing.any():
+                repro.for_embeddings(self.lab, self.name, finding, spec, capture, comparison)
+        super().record(finding)
 
     def inputs(self) -> pd.DataFrame:
         return pd.DataFrame({"tokens": self.lab.reference.lengths(self.texts), "text": self.texts})

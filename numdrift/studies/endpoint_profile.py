@@ -23,6 +23,7 @@ from numdrift.records.errors import EngineError, InputError
 from numdrift.records.spec import EngineSpec
 from numdrift.records.urls import api_key, endpoint_path
 from numdrift.records.wording import listing, progress
+from numdrift.studies import repro
 from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
 
 CONCURRENCY, BATCH_SIZES = (1, 4, 16), (1, 4)
@@ -146,7 +147,7 @@ class EndpointProfile(Study[EndpointParameters]):
         )
         sweep = Sweep(spec, model, endpoint, server["environment"], origin_of(spec), [])
         self.sweeps.append(sweep)
-        self.record_setup(spec.subject, sweep.environment, {"dtype": plan.dtype, "set_by_numdrift": server["defaults"]})
+        self.record_setup(spec, sweep.environment, {"dtype": plan.dtype, "set_by_numdrift": server["defaults"]})
         sizes = [1] if generates else sorted(set(parameters.batch_sizes or BATCH_SIZES))
         for turn, (size, concurrency) in enumerate(
             itertools.product(sizes, sorted(set(parameters.concurrency or CONCURRENCY)))
@@ -167,6 +168,8 @@ class EndpointProfile(Study[EndpointParameters]):
             sweep.points.append({**figures, "verdict": finding.verdict})
             for remark in summary.remarks(found, figures):
                 self.note(f"{subject}: {remark}" if "was the limit" in remark else remark)
+            if finding.verdict == "defect":
+                repro.for_endpoint(self.out, self.name, finding, spec, found)
             self.record(finding)
             if found.ending == INTERRUPTED:
                 raise KeyboardInterrupt

@@ -132,14 +132,21 @@ def _other_ids(aligned: Aligned, kind: str, row: int, own: list[int], theirs: li
     name, proven = "prompt" if kind == "chat" else "special-tokens", False
     if isinstance(theirs, list):
         first = int(np.append(np.not_equal(*zip(*zip(own, theirs))), True).argmax())
-        summary += f" They differ from token {first} on: {theirs[first : first + 6]} against {own[first : first + 6]}."
+        summary += f" They differ from token {first} on."
         special = set(aligned.reference.cached("prompt_ids", texts=["a"], chat=False).body["special"])
         proven = [t for t in own if t not in special] == [t for t in theirs if t not in special]
         name = "special-tokens" if proven else "prompt" if kind == "chat" else "text-normalization"
         proven |= kind == "chat" and "plain" in aligned.capture.token_ids  # plain text agreed, so it is the template
     detail = {"prompt": "The chat template differs.", "special-tokens": "The special tokens differ."}
     found = cause(name, "confirmed" if proven else "suspected", detail.get(name, "The text is tokenized differently."))
-    return Finding("", "defect", summary, "tokenizer", causes=[found])
+    shown = {
+        "text": aligned.capture.texts[row],
+        "reference_ids": own,
+        "engine_ids": theirs if isinstance(theirs, list) else None,
+    }
+    return Finding(
+        "", "defect", summary, "tokenizer", {"row": row, "chat": kind == "chat", "smallest_input": shown}, [found]
+    )
 
 
 def _disagreements(aligned: Aligned, name: str) -> list[Fork]:
@@ -254,6 +261,7 @@ def _unstated(aligned: Aligned) -> Finding:
             metrics,
             [found],
         )
+    metrics["shown_by"] = "greedy" if tally.fits else "samples"
     if tally.fits:
         effect, cured = (
             f"greedy text leaves the truth at {count(len(forks), 'clear choice')}",

@@ -58,7 +58,7 @@ class Aligned:
         for name, suffix in (("greedy", ""), ("alone", ", alone")):
             generation = self.capture.generations[name]
             truth, floor = (self._taught(generation, each) for each in ("float64", precision))
-            scores, start = self.capture.scores.get(name, []), 0
+            scores, start = self.capture.scores.get(name, ()), 0
             for number, (ids, row) in enumerate(zip(generation.sequences, generation.rows)):
                 first = len(ids) - len(row.tokens)
                 found = [

@@ -23,6 +23,7 @@ from numdrift.records.errors import EngineError, InputError
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, excerpt, progress
+from numdrift.studies import repro
 from numdrift.studies.logprob_findings import findings_of
 from numdrift.studies.logprob_judging import Aligned
 from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
@@ -101,8 +102,14 @@ class LogprobParity(Study[LogprobParameters]):
                 self.record_failure(spec, error)
                 continue
             self.aligned.append(aligned)
-            self.record_setup(spec.subject, aligned.capture.environment, aligned.capture.settings)
+            capture, path = aligned.capture, self.capture_path(spec)
+            logprob_captures.save_logprob_capture(path, capture)
+            self.record_setup(spec, capture.environment, capture.settings, path)
             for finding in findings:
+                if finding.verdict == "defect":
+                    repro.for_logprobs(
+                        self.out, self.name, finding, aligned, self.parameters.logprob_mode == "processed"
+                    )
                 self.record(finding)
         tables = {aligned.spec.subject: aligned.tokens for aligned in self.aligned}
         return pd.concat(tables, names=["subject", None]).droplevel(1) if tables else pd.DataFrame()
@@ -143,7 +150,7 @@ class LogprobParity(Study[LogprobParameters]):
             capture.scores = {
                 "greedy": scores,
                 "alone": [engine.score([ids])[0] for ids in capture.generations["alone"].sequences],
-            }  # type: ignore[misc]
+            }
         if rows := optional("plain", lambda: engine.tokenize(self.texts, chat=False)):
             capture.token_ids["plain"] = rows
         if has_template and (rows := optional("chat", lambda: engine.tokenize(self.texts[:1], chat=True))):
@@ -161,8 +168,6 @@ class LogprobParity(Study[LogprobParameters]):
             generate("unstated", openings, tokens, {"temperature": 1.0})
             generate("stated", openings, tokens, NEUTRAL)
             generate("greedy unstated", [self.prompts], parameters.new_tokens, {"temperature": 0})
-        if not plant:
-            logprob_captures.save_logprob_capture(self.capture_path(spec), capture)
         return capture
 
     def run_control(self) -> Verdicts:

@@ -10,11 +10,11 @@ import pandas as pd
 from numdrift.inputs.pairs import Pairs, read_pairs
 from numdrift.inputs.parameters import EmbeddingParameters, Text
 from numdrift.measure.cost import neighbour_changes, similarity_score
-from numdrift.measure.errors import cosine_gap, is_broken
+from numdrift.measure.errors import cosine_gap, is_broken, relative_error
 from numdrift.measure.verdict import largest
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, excerpt, progress
+from numdrift.records.wording import cosine, count, excerpt, progress, size
 from numdrift.studies.embedding import EmbeddingStudy, Measured
 from numdrift.studies.judging import compare, finding_of
 from numdrift.studies.study import ENGINE_FAILURES, table_of
@@ -61,6 +61,9 @@ class Parity(EmbeddingStudy[ParityParameters]):
             self.measured.append(Measured(spec, capture, comparison, finding))
             self.record_engine(spec, capture)
             self.record(finding)
+        if len(self.measured) == 2:
+            self.note(_between(*self.measured))
+            self.save()
         return self.per_text()
 
     def _embed_pairs(self, spec: EngineSpec) -> np.ndarray | None:
@@ -116,6 +119,19 @@ class Parity(EmbeddingStudy[ParityParameters]):
 
     def settings(self) -> pd.DataFrame:
         return pd.DataFrame({engine.spec.subject: engine.capture.settings for engine in self.measured}).T
+
+
+def _between(one: Measured, other: Measured) -> str:
+    """With two engines, the question is usually whether an upgrade changed the vectors."""
+    first, second = one.capture.vectors, other.capture.vectors
+    names = f"{one.spec.subject} and {other.spec.subject}"
+    if first.shape != second.shape:
+        return f"{names} return vectors of different widths."
+    changed = int(((first != second) & ~(np.isnan(first) & np.isnan(second))).any(1).sum())
+    if not changed:
+        return f"{names} give the same bits for every text."
+    gap, lowest = size(largest(relative_error(first, second))), cosine(1 - largest(cosine_gap(first, second)))
+    return f"{names} differ on {changed} of {count(len(first), 'text')}, by up to {gap} (cosine {lowest})."
 
 
 def _cost_sentence(finding: Finding) -> str:

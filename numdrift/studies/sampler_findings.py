@@ -130,9 +130,14 @@ def _finding(judged: list[Judged]) -> Finding:
         verdict, summary = "identical", f"All {extent} keep exactly the float64 reference's tokens."
     else:
         verdict = "rounding"
+        parts = {
+            "exact": "exact",
+            "ties": "with a tie broken another way",
+            "edge": f"with an edge off by at most {edge:.2%} of 1 − p",
+        }
         summary = (
-            f"All {extent} are valid: {states['exact']} exact, {states['ties']} with a tie broken another way,"
-            f" {states['edge']} with an edge off by at most {edge:.2%} of 1 − p."
+            f"All {extent} are valid:"
+            f" {listing([f'{states[state]} {words}' for state, words in parts.items() if states[state]])}."
         )
     if raised:
         fate = "which are not judged" if unanswered else "all strided, where a contiguous copy was judged instead"

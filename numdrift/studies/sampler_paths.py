@@ -19,7 +19,7 @@ from numdrift.records.errors import EngineError, InputError
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, progress
-from numdrift.studies import sampler_grid
+from numdrift.studies import repro, sampler_grid
 from numdrift.studies.sampler_findings import PathResult, concluded, edge_of
 from numdrift.studies.sampler_probing import Prober
 from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
@@ -90,9 +90,12 @@ class SamplerPaths(Study[SamplerParameters]):
             except ENGINE_FAILURES as error:
                 self.record_failure(spec, error)
                 continue
-            self.record_setup(spec.subject, capture.environment, {"production": capture.production})
+            sampler_captures.save_sampler_capture(self.capture_path(spec), capture)
+            self.record_setup(spec, capture.environment, {"production": capture.production}, self.capture_path(spec))
             for record in capture.paths:
                 self.paths.append(concluded(spec, capture, record))
+                if self.paths[-1].finding.verdict == "defect":
+                    repro.for_sampler(self.out, self.name, self.paths[-1])
                 self.record(self.paths[-1].finding)
             if self.parameters.engines and all(
                 path.finding.verdict == "not-run" for path in self.paths[-len(capture.paths) :]
@@ -142,8 +145,6 @@ class SamplerPaths(Study[SamplerParameters]):
                 if failing := concluded(spec, capture, record).worst_layout_case():
                     case = failing.trial.case
                     record.trials.append(Trial("pytorch", case, sampler.run("pytorch", case)))
-        if spec is not PLANTED:
-            sampler_captures.save_sampler_capture(self.capture_path(spec), capture)
         return capture
 
     def run_controls(self) -> Verdicts:

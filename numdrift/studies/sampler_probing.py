@@ -79,9 +79,9 @@ def _smaller(case: Case, row: int, keeps_layout: bool) -> Iterator[Case]:
     rows = list(range(case.rows))
     if not keeps_layout and case.layout != "contiguous":
         yield replace(case, layout="contiguous")
-    for part in dict.fromkeys(map(tuple, ([row], [0, row], rows[: row + 1], rows[: case.rows // 2], rows[:-1]))):
-        if 0 < len(part) < case.rows:
-            yield case.part(list(part))
+    for some in dict.fromkeys(map(tuple, ([row], [0, row], rows[: row + 1], rows[: case.rows // 2], rows[:-1]))):
+        if 0 < len(some) < case.rows:
+            yield case.part(list(some))
     best_first = np.argsort(-case.logits[row], kind="stable")
     for factor in (16, 4, 2, 1.25):
         size = int(case.vocabulary / factor)

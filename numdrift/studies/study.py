@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import pandas as pd
 
@@ -15,7 +18,7 @@ from numdrift.records.captures import capture_kind
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import digest, output_folder, slug
 from numdrift.records.results import Finding, Result
-from numdrift.records.spec import DTYPES, EngineSpec
+from numdrift.records.spec import DTYPES, EngineSpec, parse_spec
 from numdrift.records.wording import listing, markdown, progress
 
 P = TypeVar("P", bound=Parameters)
@@ -35,8 +38,12 @@ class Study(Generic[P]):
         self.specs = [spec for spec in specs if not self.why_not(spec)]
         self._unsuited = [Finding(spec.subject, "not-run", why) for spec in specs if (why := self.why_not(spec))]
         self.out = output_folder(parameters.out)
-        environment = {"numdrift": numdrift.__version__, "engines": {}}
+        environment = {"numdrift": numdrift.__version__, "date": datetime.now(UTC).date().isoformat(), "engines": {}}
         self.result = Result(self.name, parameters.model_dump(), environment)
+
+    @classmethod
+    def parameter_class(cls) -> type[P]:
+        return get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
 
     def why_not(self, spec: EngineSpec) -> str:
         """Why this notebook's question does not apply to an engine; empty if it does."""
@@ -64,8 +71,11 @@ class Study(Generic[P]):
             "reference": reference.facts["environment"],
         }
 
-    def record_setup(self, subject: str, environment: dict[str, Any], settings: dict[str, Any]) -> None:
-        self.result.environment["engines"][subject] = {**environment, "settings": settings}
+    def record_setup(
+        self, spec: EngineSpec, environment: dict[str, Any], settings: dict[str, Any], capture: Path | None = None
+    ) -> None:
+        kept = {"capture": str(capture.relative_to(self.out)), "tolerance": spec.get("tolerance")} if capture else {}
+        self.result.environment["engines"][spec.subject] = {**environment, "settings": settings, **kept}
 
     def record_failure(self, spec: EngineSpec, error: Exception) -> None:
         if self.parameters.engines:
@@ -107,6 +117,15 @@ class Verdicts:
 
     def __repr__(self) -> str:
         return "\n".join([*(f"{f.verdict}  {f.subject}: {f.summary}" for f in self.findings), *self.notes])
+
+
+def own_prompts(parameters: dict[str, Any]) -> list[str]:
+    """The prompts that the user wrote. The usual ones, such as "query: ", are nobody's secret."""
+    prompts = [parameters.get("prompt", ""), *parameters.get("try_prompts", [])]
+    for engine in parameters.get("engines", []):
+        with contextlib.suppress(InputError):
+            prompts.append(parse_spec(engine).get("prompt", ""))
+    return [prompt.strip() for prompt in prompts if not re.fullmatch(r"(\w+:)?\s*", prompt)]
 
 
 def table_of(findings: list[Finding], *metrics: str) -> pd.DataFrame:

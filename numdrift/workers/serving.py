@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import signal
@@ -50,6 +51,7 @@ def choose_device(wanted: str | None) -> str:
     return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@functools.cache
 def describe_environment(device: str, *distributions: str) -> dict[str, Any]:
     import torch
 

@@ -53,6 +53,9 @@ class Engine:
         self.batches: list[tuple[list[str], list[np.ndarray]]] = []
         self._watch_batches()
 
+    def network(self) -> Any:
+        return self.model[0].auto_model
+
     def _watch_batches(self) -> None:
         name = "preprocess" if hasattr(self.model, "preprocess") else "tokenize"
         original = getattr(self.model, name)

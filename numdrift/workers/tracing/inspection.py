@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -12,6 +14,12 @@ from numdrift.protocol.channel import Message
 from numdrift.workers.kernels import causal, gemm
 from numdrift.workers.tracing.recording import Inspectable, fingerprint, record, table_fingerprints
 from numdrift.workers.tracing.stages import map_stages, tapped
+
+
+def _clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 class Inspection:
@@ -39,6 +47,23 @@ class Inspection:
         with torch.inference_mode():
             found = {tap.stage: value for tap in stages.taps if (value := fingerprint(tap, self._like())) is not None}
             return Message({}, {name: value.numpy() for name, value in {**found, **table_fingerprints(stages)}.items()})
+
+    def forward_share(self, texts: list[str]) -> Message:
+        """The share of one request's time that the model's forward pass takes."""
+        network, spans = self.engine.network(), []
+        forward = network.forward
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = _clock()
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                spans.append(_clock() - start)
+
+        with mock.patch.object(network, "forward", timed):
+            start = _clock()
+            self.engine.embed(texts)
+            return Message({"share": sum(spans) / (_clock() - start) or None})
 
     def kernel_map(self, family: str, texts: list[str], most_rows: int) -> Message:
         return Message(gemm.survey(self.engine, map_stages(self.engine.network(), family), texts, most_rows))

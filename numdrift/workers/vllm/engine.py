@@ -85,6 +85,8 @@ class Engine:
             **{name: getattr(config.scheduler_config, name, None) for name in SCHEDULER_SETTINGS},
             "enable_prefix_caching": config.cache_config.enable_prefix_caching,
             "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
+            **releases.switch_settings(config),
+            **({} if generates else {"embedding_mode": releases.for_embedding({})}),
             "packed": True,
             "offsets_from": offsets_from,
             "set_by_numdrift": defaults,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +45,18 @@ def pooling_settings(pooler: Any) -> dict[str, Any]:
         "pooling": {"LAST": "lasttoken"}.get(kind, kind.lower()) if kind else None,
         "normalize": _first_set(pooler, "normalize", "use_activation"),
         "dimensions": getattr(pooler, "dimensions", None),
+    }
+
+
+def switch_settings(config: Any) -> dict[str, Any]:
+    """What the engine really does, whatever it was asked. None where the release has no such switch."""
+    head = getattr(config.model_config, "head_dtype", None)
+    level = _first_set(config.compilation_config, "mode", "level")
+    modules = [module for name, module in list(sys.modules.items()) if re.fullmatch(r"vllm\..*\.batch_invariant", name)]
+    return {
+        "head_dtype": str(head).removeprefix("torch.") if head else None,
+        "compiled": bool(level) and not config.model_config.enforce_eager,
+        "batch_invariant": any(getattr(module, "_batch_invariant_MODE", False) for module in modules),
     }
 
 

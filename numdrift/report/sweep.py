@@ -1,0 +1,101 @@
+"""Many reports, each made by a process of its own, and one page over them."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from numdrift.records.files import output_folder, write_json
+from numdrift.records.results import exit_status, results_in
+from numdrift.report import pages
+from numdrift.report.journal import Journal
+from numdrift.report.sweep_file import Job, Sweep
+
+LOG = "run.log"
+
+
+def run_job(notebooks: list[str], parameters: dict[str, Any], folder: Path) -> int:
+    """The exit status of one `numdrift run`, which ends with this process."""
+    write_json(folder / "parameters.yaml", parameters)
+    command: list[Any] = [
+        sys.executable,
+        "-m",
+        "numdrift",
+        "run",
+        *notebooks,
+        "-f",
+        folder / "parameters.yaml",
+        "--out",
+        folder,
+    ]
+    env = {**os.environ, "NUMDRIFT_PARENT": str(os.getpid())}
+    with (folder / LOG).open("w") as log:
+        return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode
+
+
+def _locally(jobs: list[Job], out: Path) -> Iterator[tuple[Job, int]]:
+    for job in jobs:
+        print(f"{' | '.join(job.title)}: running; see {out / job.name / LOG}", file=sys.stderr, flush=True)
+        yield job, run_job(job.notebooks, job.parameters, out / job.name)
+
+
+def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
+    folder, problem = out / job.name, ""
+    results = results_in(folder) if status is not None else []
+    if status:
+        lines = (folder / LOG).read_text(errors="replace").splitlines() if (folder / LOG).exists() else []
+        problem = next((line for line in reversed(lines) if line.startswith("numdrift: ")), "").removeprefix(
+            "numdrift: "
+        )
+        problem = problem or ("An engine could not run." if status == 2 else f"It ended with status {status}.")
+    findings = [finding for result in results if not result.is_case for finding in result.findings]
+    return {
+        "job": job,
+        "status": status,
+        "problem": problem,
+        "findings": findings,
+        "has_report": (folder / "index.html").exists(),
+    }
+
+
+def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
+    out = output_folder(sweep.out)
+    with Journal(out, "sweep") as journal:
+        statuses: dict[str, int] = {
+            job.name: 0 for job in sweep.jobs if job.name in journal.done and (out / job.name / "index.html").exists()
+        }
+        if statuses:
+            print(
+                f"Resuming: {len(statuses)} of {len(sweep.jobs)} reports are kept from the unfinished sweep."
+                f" {journal.how_to_start_afresh}",
+                file=sys.stderr,
+            )
+        rows = {job.name: _row(job, out, statuses.get(job.name)) for job in sweep.jobs}
+        pages.write_overview(out, list(rows.values()))
+        waiting = [job for job in sweep.jobs if job.name not in statuses]
+        if ray_address:
+            from numdrift.report.sweep_ray import on_ray
+
+        for job, status in on_ray(waiting, out, ray_address, run_job) if ray_address else _locally(waiting, out):
+            rows[job.name] = _row(job, out, status)
+            pages.write_overview(out, list(rows.values()))
+            if not status:
+                journal.note_done(job.name)
+        if not any(row["status"] for row in rows.values()):
+            journal.finish()
+    table = [
+        [*row["job"].title, ", ".join(sorted({f.verdict for f in row["findings"]})), row["problem"]]
+        for row in rows.values()
+    ]
+    print(tabulate(table, ["model", "engines", "texts", "verdicts", "problem"], maxcolwidths=40, disable_numparse=True))
+    print(f"Overview: {out / 'index.html'}")
+    if any(row["status"] not in (0, 2) for row in rows.values()):
+        return 3
+    verdicts = {finding.verdict for row in rows.values() for finding in row["findings"]}
+    return exit_status(verdicts, check, any(row["status"] for row in rows.values()))

@@ -1,20 +1,34 @@
-"""Speed targets, each as a ratio within one run: python benchmarks/speed.py [triage] [trace]"""
+"""Speed targets, each as a ratio within one run: python benchmarks/speed.py [NAME ...]"""
 
 from __future__ import annotations
 
-import os
+import json
+import random
+import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from measuring import measured
+
+from numdrift.inputs.parameters import GENERATOR
 from numdrift.studies.layer_trace import LayerTrace, LayerTraceParameters
 
 MODEL = "intfloat/e5-small-v2"
 TEXTS = Path(__file__).parents[1] / "data" / "texts.jsonl"
+SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RUN = ("-m", "numdrift", "run")
+MAKE_LARGE = """
+import sys, transformers
+sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_attention_heads": 16}
+config = transformers.LlamaConfig(vocab_size=49152, **sizes)
+transformers.AutoModel.from_config(config, dtype="bfloat16").save_pretrained(sys.argv[1])
+transformers.AutoTokenizer.from_pretrained(sys.argv[2]).save_pretrained(sys.argv[1])
+"""
+LOAD_WHOLE = "import sys, transformers; transformers.AutoModel.from_pretrained(sys.argv[1], dtype='float64')"
 ENCODE = """
 import json, sys, numpy
 from sentence_transformers import SentenceTransformer
@@ -33,9 +47,7 @@ def triage(folder: Path) -> None:
     """The whole command with an empty reference cache, against a script that encodes the texts once. Target: 5."""
 
     def timed(*command: object) -> float:
-        env = {**os.environ, "NUMDRIFT_CACHE": tempfile.mkdtemp(dir=folder)}
-        arguments = [sys.executable, *map(str, command)]
-        return seconds(lambda: subprocess.run(arguments, env=env, check=True, capture_output=True))
+        return measured(*command, NUMDRIFT_CACHE=tempfile.mkdtemp(dir=folder)).seconds
 
     for name, prefix in {"healthy": "", "with a prefix fault": "passage: "}.items():
         bare = timed("-c", ENCODE, MODEL, TEXTS, folder / "vectors.npy", prefix)
@@ -63,7 +75,80 @@ def trace(folder: Path) -> None:
     print(f"trace: {ours:.2f} s against {bare:.2f} s, ratio {ours / bare:.2f}")
 
 
+def parity(folder: Path) -> None:
+    """The default notebook against a bare script for the same vectors. Targets: 1.25, and less the second time."""
+    bare = measured(Path(__file__).with_name("bare_parity.py"), MODEL, TEXTS)
+    without_floors = bare.seconds - float(re.findall(r"floors: (\S+)", bare.output)[0])
+    print(f"parity, bare script: {bare.seconds:.0f} s, or {without_floors:.0f} s without the floors")
+    for name in ("first run", "second run"):
+        ours = measured(*RUN, "embedding_parity", "--out", folder / name, NUMDRIFT_CACHE=folder).seconds
+        print(f"parity, {name}: {ours:.0f} s, ratio {ours / bare.seconds:.2f} ({ours / without_floors:.2f})")
+
+
+def scale(folder: Path) -> None:
+    """1,000 against 10,000 texts. Targets: 11 times the time, and little more memory than the vectors."""
+    words, generator, runs = re.findall(r"[a-z]+", TEXTS.read_text("utf-8")), random.Random(0), []
+    for count in (1000, 10_000):
+        file = folder / f"{count}.json"
+        file.write_text(
+            json.dumps([" ".join(generator.choices(words, k=generator.randint(3, 20))) for _ in range(count)])
+        )
+        options = ["--model", SMALL_MODEL, "--texts", file, "--engine", "vllm:dtype=float32", "--check"]
+        runs.append(
+            measured(
+                *RUN,
+                "embedding_parity",
+                *options,
+                "--out",
+                folder / str(count),
+                NUMDRIFT_CACHE=folder / f"cache-{count}",
+            )
+        )
+        print(f"scale, {count:,} texts: {runs[-1].seconds:.0f} s, {runs[-1].megabytes:.0f} MB in all processes")
+    vectors = 9000 * 384 * (4 + 8) / 1e6
+    print(
+        f"scale: {runs[1].seconds / runs[0].seconds:.1f} times the time; {runs[1].megabytes - runs[0].megabytes:.0f} MB"
+        f" more, for {vectors:.0f} MB more of vectors and truth"
+    )
+
+
+def large(folder: Path) -> None:
+    """A verdict for a model that float64 would not fit, under a cap on each process's memory."""
+    measured("-c", MAKE_LARGE, folder / "model", GENERATOR)
+    size = sum(path.stat().st_size for path in (folder / "model").glob("*.safetensors"))
+    cap, texts = int(2.5 * size), json.dumps(["Why does ice float?", "The train leaves at noon.", "A short one."])
+    (folder / "texts.json").write_text(texts)
+    options = [
+        "--model",
+        folder / "model",
+        "--texts",
+        folder / "texts.json",
+        "--engine",
+        "hf:dtype=bfloat16",
+        "--check",
+    ]
+    ours = measured(
+        *RUN, "embedding_parity", *options, "--out", folder / "report", data_limit=cap, NUMDRIFT_CACHE=folder
+    )
+    whole = measured("-c", LOAD_WHOLE, folder / "model", data_limit=cap, check=False)
+    print(
+        f"large: {size / 1e9:.1f} GB in bfloat16, so {4 * size / 1e9:.1f} GB in float64, under a cap of"
+        f" {cap / 1e9:.1f} GB"
+    )
+    print(
+        f"large: `rounding` in {ours.seconds:.0f} s, {ours.megabytes / 1e3:.1f} GB in all processes; loading it whole"
+        f" in float64 ended with status {whole.status}"
+    )
+
+
+def start(_: Path) -> None:
+    for arguments in (["--help"], ["run", "-p", "sed", "1"]):
+        print(f"{' '.join(arguments)}: {measured('-m', 'numdrift', *arguments, check=False).seconds:.1f} s")
+    print(f"importing torch: {measured('-c', 'import torch').seconds:.1f} s")
+
+
 if __name__ == "__main__":
-    for benchmark in sys.argv[1:] or ["triage", "trace"]:
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (triage, trace, parity, scale, large, start)}
+    for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
-            {"triage": triage, "trace": trace}[benchmark](Path(scratch))
+            benchmarks[name](Path(scratch))

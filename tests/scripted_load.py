@@ -120,4 +120,7 @@ def serving(script):
         script.stop()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
+        for task in asyncio.all_tasks(loop):
+            task.cancel()
+        loop.run_until_complete(asyncio.sleep(0.01))
         loop.close()

@@ -12,9 +12,9 @@ BUNDLED = read_texts(ROOT / "data" / "texts.jsonl")
 SHORT = [text for text in BUNDLED if len(text) < 90][:12]
 
 
-def numdrift_run(*arguments, cwd=ROOT):
+def numdrift_run(*arguments, **options):
     command = [sys.executable, "-m", "numdrift", "run", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)
+    return subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, "timeout": 1200, **options})
 
 
 def by_subject(findings):

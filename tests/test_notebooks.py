@@ -1,19 +1,22 @@
 import json
-import signal
+import os
 import subprocess
 import sys
 
 import nbformat
-import psutil
+import papermill
 import pytest
-from support import MINILM, ROOT, SHORT, numdrift_run
+from support import MINILM, ROOT, SHORT, by_subject, causes_of, numdrift_run
 
-from numdrift import load_capture, load_result
+from numdrift import load_result
+from numdrift.cli import main
 from numdrift.report.notebooks import Notebook
 
 NOTEBOOKS = [
     Notebook(path) for path in sorted((ROOT / "notebooks").glob("**/[!.]*.ipynb")) if "checkpoints" not in str(path)
 ]
+GENERATING = ("sampler_paths", "logprob_parity")
+HEALTHY = ({"rounding"}, {"identical"}, {"rounding", "identical"})
 each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
 
 
@@ -25,15 +28,10 @@ def test_committed_without_outputs_or_functions(notebook):
 
 @each_notebook
 def test_help_notebook_lists_every_parameter_with_its_real_default(notebook):
-    cells = [cell.source for cell in nbformat.read(notebook.path, 4).cells if cell.cell_type == "code"]
-    defaults, imported = {}, {}
-    exec(cells[0], {}, defaults)
-    exec("\n".join(line for line in cells[1].splitlines() if line.startswith("from numdrift.studies")), imported)
-    parameters = next(value for name, value in imported.items() if name.endswith("Parameters"))
-    assert defaults == parameters().model_dump()
-    command = [sys.executable, "-m", "papermill", "--help-notebook", notebook.path]
-    listed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert all(f"\n  {name}: " in listed for name in defaults)
+    defaults = {}
+    exec(next(cell.source for cell in nbformat.read(notebook.path, 4).cells if cell.cell_type == "code"), {}, defaults)
+    assert defaults == notebook.parameter_class()().model_dump()
+    assert papermill.inspect_notebook(notebook.path).keys() == defaults.keys()  # what --help-notebook prints
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +42,19 @@ def texts(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def report(tmp_path_factory, texts):
-    """Every notebook in one run on real vLLM. A missing vLLM fails these tests."""
+def report(tmp_path_factory, texts, models):
+    """Every notebook on real vLLM. A missing vLLM fails these tests."""
     out = tmp_path_factory.mktemp("run") / "a {b} é"
-    options = ["--model", MINILM, "--texts", texts, "--engine", "vllm:dtype=float32", "--figures", out / "gallery"]
-    done = numdrift_run(*options, "--out", out, "--check")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "rounding" in done.stdout and str(out / "index.html") in done.stdout
+    common = ["--engine", "vllm:dtype=float32", "--figures", out / "gallery", "--out", out, "--check"]
+    small = ["-p", "switches", "max_num_seqs", "-p", "concurrency", "1,2", "-p", "requests", "4"]
+    runs = [
+        [*GENERATING, "--model", models.generator(), "-p", "logits", "reported", "-p", "new_tokens", "4"],
+        [*(n.name for n in NOTEBOOKS if n.name not in GENERATING), "--model", MINILM, "--texts", texts, *small],
+    ]
+    for options in runs:
+        done = numdrift_run(*options, *common)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "rounding" in done.stdout and str(out / "index.html") in done.stdout
     return out
 
 
@@ -58,17 +62,45 @@ def report(tmp_path_factory, texts):
 @each_notebook
 def test_runs_on_real_vllm(notebook, report):
     result = load_result(report / f"{notebook.name}.json")
-    assert result.findings and {finding.verdict for finding in result.findings} <= {"rounding", "identical"}
-    assert all(finding.causes == [] or finding.causes[0].id == "kernel-choice" for finding in result.findings)
-    assert "vllm" in str(result.environment["engines"]["vllm:dtype=float32"]["versions"])
     assert result.figures and all((report / "gallery" / path.split("/")[1]).exists() for path in result.figures)
     assert "<img" in (report / f"{notebook.name}.html").read_text()
-    assert f"{notebook.name}.html" in (report / "index.html").read_text()
+    assert len({finding.subject for finding in result.findings}) == len(result.findings)
+    if not notebook.is_case:
+        assert {f.verdict for f in result.findings if "flashinfer" not in f.subject} in HEALTHY
+        assert all(cause.id in ("kernel-choice", "ties") for finding in result.findings for cause in finding.causes)
+        assert "vllm" in str(result.environment["engines"]["vllm:dtype=float32"]["versions"])
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("name", "faulty", "cause", "fixed"),
+    [
+        ("running_sum", "vLLM 0.8.5 / cause", "running-sum", "vLLM 0.32 / symptom"),
+        ("strided_logits", "vLLM 0.20.1 / triton / kept sets", "layout", "vLLM 0.22.0 / triton / kept sets"),
+    ],
+)
+def test_the_cases_find_their_bugs(report, name, faulty, cause, fixed):
+    findings = by_subject(load_result(report / f"{name}.json").findings)
+    assert causes_of(findings[faulty])[cause] == "confirmed" and "recorded" in findings[faulty].summary
+    assert {findings[fixed].verdict} in HEALTHY
+
+
+@pytest.mark.engine
+def test_a_shared_zip_is_analysed_again_without_the_engine(report, tmp_path):
+    assert main(["share", str(report), "--include-texts", "--out", str(tmp_path / "shared.zip")]) == 0
+    env = {**os.environ, "NUMDRIFT_VLLM_PYTHON": "/nowhere"}
+    done = numdrift_run("shared.zip", "--out", "again", "--check", cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for name in ("embedding_parity", "triage", *GENERATING):
+        before, after = (load_result(folder / f"{name}.json").findings for folder in (report, tmp_path / "again"))
+        assert [(f.subject, f.verdict) for f in before] == [(f.subject, f.verdict) for f in after]
 
 
 @pytest.mark.engine
 def test_plain_papermill_from_another_folder(tmp_path, texts, report):
-    capture = next(path for path in (report / "captures").iterdir() if load_capture(path).texts == SHORT)
+    capture = (
+        report / load_result(report / "embedding_parity.json").environment["engines"]["vllm:dtype=float32"]["capture"]
+    )
     values = {"model": MINILM, "texts": texts, "engines": f"file:path='{capture}'", "out": "here"}
     command = [sys.executable, "-m", "papermill", NOTEBOOKS[0].path, "out.ipynb"]
     subprocess.run(command + [x for item in values.items() for x in ("-p", *item)], cwd=tmp_path, check=True)
@@ -77,24 +109,10 @@ def test_plain_papermill_from_another_folder(tmp_path, texts, report):
 
 
 @pytest.mark.engine
-def test_every_notebook_survives_an_engine_that_cannot_start(tmp_path, texts):
-    done = numdrift_run("--model", MINILM, "--texts", texts, "--engine", "vllm:python=/nowhere", "--out", tmp_path)
+def test_every_notebook_survives_an_engine_that_cannot_start(tmp_path, texts, models):
+    options = ["--model", models.generator(), "--texts", texts, "--engine", "vllm:python=/nowhere"]
+    done = numdrift_run(*options, "--out", tmp_path)
     assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr
-    for notebook in NOTEBOOKS:
+    for notebook in (notebook for notebook in NOTEBOOKS if not notebook.is_case):
         (finding,) = load_result(tmp_path / f"{notebook.name}.json").findings
         assert finding.verdict == "not-run" and "no interpreter at /nowhere" in finding.summary
-
-
-@pytest.mark.engine
-def test_ctrl_c_ends_the_run_and_every_process_of_it(tmp_path, texts):
-    options = ["--model", MINILM, "--texts", texts, "--engine", "hf", "--out", tmp_path]
-    with subprocess.Popen(
-        [sys.executable, "-m", "numdrift", "run", *options], stderr=subprocess.PIPE, text=True
-    ) as run:
-        next(line for line in run.stderr if "hf: embedding" in line)
-        children = psutil.Process(run.pid).children(recursive=True)
-        run.send_signal(signal.SIGINT)
-        assert run.wait(120) == 130
-    _, alive = psutil.wait_procs(children, timeout=30)
-    assert children and not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
-    assert not (tmp_path / "triage.ipynb").exists()

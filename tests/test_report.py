@@ -56,7 +56,7 @@ def test_user_text_stays_text(tmp_path):
     write_report(tmp_path, [result], [])
     assert "<script>" not in (tmp_path / "index.html").read_text()
     row = next(line for line in (tmp_path / "issue.md").read_text().splitlines() if "**defect**" in line)
-    assert row.count("|") == 4 and not any(live in row for live in ("<script", "@team", "![", "://"))
+    assert "script" in row and not any(live in row for live in ("|", "<script", "@team", "![", "://"))
 
 
 def test_a_notebooks_kernel_never_imports_torch():

@@ -6,7 +6,7 @@ import pytest
 from servers import free_port, reply_of, scripted
 
 from numdrift import InputError
-from numdrift.engines import server
+from numdrift.engines import connection, server
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
 
@@ -16,7 +16,7 @@ EXPECTED = [[1, 0.5], [2, 0.5], [3, 0.5]]
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(server, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(connection, "FIRST_WAIT", 0.001)
 
 
 def embed(url, **options):

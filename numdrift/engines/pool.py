@@ -10,6 +10,7 @@ import psutil
 
 from numdrift.engines.process import WorkerProcess
 from numdrift.protocol.channel import Message
+from numdrift.protocol.machine import memory_limit
 from numdrift.records.errors import EngineError
 
 Role = Literal["reference", "engine"]
@@ -34,7 +35,7 @@ class _Warm:
     def is_heavy(self) -> bool:
         """Whether it would be in another worker's way: vLLM claims most of a GPU's memory."""
         used = psutil.Process(self.process.child.pid).memory_info().rss
-        return self.on_gpu or used > psutil.virtual_memory().total / 4
+        return self.on_gpu or used > memory_limit() / 4
 
 
 _warm: dict[Role, _Warm] = {}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,9 +25,13 @@ METADATA_KEY = "numdrift"
 EMBEDDINGS = "embeddings"
 
 
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    return functools.reduce(lambda total, name: zlib.crc32(arrays[name].tobytes(), total), sorted(arrays), 0)
+
+
 def save_message(path: Path, message: Message) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in message.arrays.items()}
-    metadata = json.dumps({"format": FORMAT, **plain(message.body)})
+    metadata = json.dumps({"format": FORMAT, **plain(message.body), "crc32": _checksum(arrays)})
     write_atomically(path, safetensors.numpy.save(arrays, {METADATA_KEY: metadata}))
 
 
@@ -35,6 +41,8 @@ def load_message(path: Path) -> Message:
             body = json.loads((file.metadata() or {})[METADATA_KEY])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         newer = body["format"] > FORMAT
+        if not newer and body.pop("crc32", None) not in (None, _checksum(arrays)):
+            raise ValueError("its checksum does not match")
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise _unreadable(path, error) from None
     if newer:

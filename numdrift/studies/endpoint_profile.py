@@ -199,7 +199,7 @@ class EndpointProfile(Study[EndpointParameters]):
         for side in ("input", "output"):
             total = pd.to_numeric(table[f"total_{side}_tokens"], errors="coerce")
             table[f"{side}_tokens"] = (total / table["completed"].clip(lower=1)).round()
-        table = table.fillna(
+        table = table.astype(dict.fromkeys(("model", "max_concurrency", "wrong_values"), object)).fillna(
             {"batch_size": 1, "max_concurrency": "unlimited", "model": "not stated", "wrong_values": "not checked"}
         )
         table["backend"] = table["backend"].replace("vllm", "openai")  # two names of one endpoint

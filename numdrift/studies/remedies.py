@@ -21,7 +21,7 @@ from numdrift.studies.embedding import EmbeddingStudy, Measured
 from numdrift.studies.judging import compare, finding_of
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts, table_of
 
-BUNDLED_TEXTS, SHORT = 24, 120
+BUNDLED_TEXTS, SHORT = 16, 120  # on a CPU, where half precision can be very slow
 
 
 class RemediesParameters(EmbeddingParameters):
@@ -62,7 +62,7 @@ class Remedies(EmbeddingStudy[RemediesParameters]):
 
     def __init__(self, parameters: RemediesParameters) -> None:
         super().__init__(parameters)
-        if not parameters.texts:
+        if not parameters.texts and self.lab.reference.facts["device"] == "cpu":
             self.texts = [text for text in self.texts if len(text) < SHORT][:BUNDLED_TEXTS]
         elif len(self.texts) > parameters.most_texts:
             self.texts = self.texts[: parameters.most_texts]
@@ -89,8 +89,7 @@ class Remedies(EmbeddingStudy[RemediesParameters]):
             ):
                 self._try(variant)
         if self.timed and not any(spec.kind == "st" for spec in self.specs):
-            dtypes = dict.fromkeys(timed.comparison.precision.replace("tf32", "float32") for timed in self.timed)
-            for dtype in dtypes:
+            for dtype in dict.fromkeys([self.timed[0].comparison.precision.replace("tf32", "float32"), "float32"]):
                 self._try(switches.Variant(parse_spec(f"st:dtype={dtype}"), {"dtype": dtype}))
         self.advice()
         return table_of(
@@ -119,7 +118,7 @@ class Remedies(EmbeddingStudy[RemediesParameters]):
             engine.embed(self.texts)
             speeds.append(len(self.texts) / (time.perf_counter() - start))
         in_model = None
-        if spec.is_local and capture.schedule is not None:
+        if spec.is_local and capture.schedule is not None and (expected is None or spec.kind == "st"):
             in_model = self.lab.local_engine(spec).call("forward_share", texts=self.texts).body["share"]
         comparison = compare(self.lab.reference, spec, capture)
         timed = Timed(spec, capture, comparison, finding_of(spec.subject, capture, comparison), speeds, in_model)

@@ -40,6 +40,8 @@ def _die_with_parent(lifeline_fd: int) -> None:
 
 def last_words(error: BaseException) -> str:
     text = " ".join(str(error).split())
+    if isinstance(error, MemoryError) or "allocate memory" in text or "out of memory" in text:
+        return "it ran out of memory. Try a smaller batch or model"
     return f"{type(error).__name__}: {text if len(text) <= 400 else text[:400] + '...'}"
 
 

@@ -7,11 +7,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 from cachetools import LRUCache
 
 from numdrift.protocol.channel import Refusal
+from numdrift.protocol.machine import memory_limit
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.arithmetic import RealFloat64, arithmetic, torch_dtype
@@ -61,7 +61,7 @@ class Network:
         needed = 8 * WIDENED_COPIES * sum(tensor.numel() for tensor in self.stored.values())
         if limit := os.environ.get("NUMDRIFT_REFERENCE_GB"):
             return needed < float(limit) * 2**30
-        total = torch.cuda.mem_get_info(device)[1] if device.startswith("cuda") else psutil.virtual_memory().total
+        total = torch.cuda.mem_get_info(device)[1] if device.startswith("cuda") else memory_limit()
         return needed < total / 3
 
     def _cast(self, name: str, precision: str, device: str, scheme: str, checkpoint: tuple[str, ...]) -> torch.Tensor:

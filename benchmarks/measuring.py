@@ -1,0 +1,58 @@
+"""Time, processor time and memory of a command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+import psutil
+
+from numdrift.engines.process import DEFAULT_ENVIRONMENT
+
+# The CPU build's `vllm` command does not start, so its benchmark is called as a library.
+VLLM_BENCH = """
+from vllm.benchmarks import serve
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser = FlexibleArgumentParser()
+serve.add_cli_args(parser)
+serve.main(parser.parse_args())
+"""
+
+
+class Usage(NamedTuple):
+    seconds: float
+    cpu: float  # of the process, and of the children that it waited for
+    megabytes: float  # the peak of the whole process tree, looked at ten times a second
+    status: int
+    output: str
+
+
+def measured(*arguments: object, check: bool = True, data_limit: int = 0, **env: object) -> Usage:
+    """Run this interpreter. `data_limit` caps each process's private memory, in bytes."""
+
+    def limit() -> None:
+        resource.setrlimit(resource.RLIMIT_DATA, (data_limit, data_limit))
+
+    variables = {**DEFAULT_ENVIRONMENT, **os.environ, **{name: str(value) for name, value in env.items()}}
+    before, start, peak = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        command = [sys.executable, *map(str, arguments)]
+        process = psutil.Popen(
+            command, env=variables, stdout=log, stderr=subprocess.STDOUT, preexec_fn=limit if data_limit else None
+        )
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(part.memory_info().rss for part in [process, *process.children(recursive=True)]))
+            time.sleep(0.1)
+        seconds, after = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+        log.seek(0)
+        output = log.read()
+    if check and process.returncode:
+        raise RuntimeError(output[-3000:])
+    return Usage(seconds, sum(after[:2]) - sum(before[:2]), peak / 1e6, process.returncode, output)

@@ -1,0 +1,162 @@
+"""What goes wrong around a run: signals, dead workers, full disks, damaged files, neighbours."""
+
+import errno
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from servers import free_port
+from support import MINILM, SHORT, numdrift_run, triaged
+
+from numdrift import InputError, load_result, read_texts
+from numdrift.cli import main
+from numdrift.engines import pool, reference
+from numdrift.records.files import cache_folder, output_folder, write_atomically
+from numdrift.report.journal import Journal
+from numdrift.studies.parity import Parity, ParityParameters
+
+
+def parity(out, *engines, texts=SHORT):
+    return Parity(ParityParameters.checked({"model": MINILM, "texts": texts, "engines": engines, "out": out}))
+
+
+def survivors(processes):
+    return [p for p in psutil.wait_procs(processes, timeout=30)[1] if p.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_ends_every_process_and_a_rerun_resumes(tmp_path, number):
+    (tmp_path / "texts.json").write_text(json.dumps(SHORT[:4]))
+    (tmp_path / "repro.py").write_text("mine")
+    options = ["embedding_parity", "batch_effects", "--model", MINILM, "--texts", tmp_path / "texts.json"]
+    options += ["--engine", "hf", "--out", tmp_path, "-p", "factors", "slot,tokens_in_front"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "numdrift", "run", *options], stderr=subprocess.PIPE, text=True
+    ) as run:
+        next(line for line in run.stderr if line.startswith("batch_effects"))
+        children = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(number)
+        assert run.wait(120) == (-number if number == signal.SIGKILL else 128 + number)
+    assert len(children) >= 2 and not survivors(children)
+    assert load_result(tmp_path / "embedding_parity.json").findings[0].verdict == "rounding"
+    if number == signal.SIGKILL:
+        again = numdrift_run(*options, "--check")
+        assert again.returncode == 0 and "embedding_parity was not run again" in again.stderr
+        assert "hf / slot" in again.stdout and (tmp_path / "repro.py").read_text() == "mine"
+        assert not (tmp_path / ".numdrift-unfinished.json").exists()
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("fault", "message"), [("killed", "lack of memory"), ("hung", "no answer"), ("out of memory", "memory")]
+)
+def test_a_lost_worker_costs_only_its_own_finding(out, monkeypatch, fault, message):
+    study = parity(out, "hf:dtype=float32,batch_size=999", texts=[SHORT[0] * 40] * 300)
+    study.lab.engine(study.specs[0]).embed(SHORT[:1])
+    worker = psutil.Process(pool._warm["engine"].process.child.pid)
+    monkeypatch.setattr(study.lab.reference, "truth", lambda _: None)
+    if fault == "out of memory":
+        worker.rlimit(resource.RLIMIT_AS, (worker.memory_info().vms + 2**26,) * 2)
+    else:
+        worker.suspend()
+        monkeypatch.setenv("NUMDRIFT_TIMEOUT", "2" if fault == "hung" else "60")
+        if fault == "killed":
+            threading.Timer(0.5, worker.kill).start()
+    study.measure()
+    (finding,) = study.result.findings
+    assert finding.verdict == "not-run" and message in finding.summary and not survivors([worker])
+
+
+@pytest.mark.engine
+def test_damaged_cache_entries_are_computed_again(out):
+    before = parity(out, "hf").lab.reference.truth(SHORT)
+    for number, path in enumerate((cache_folder() / "reference").iterdir()):
+        content = path.read_bytes()
+        path.write_bytes([content[: len(content) // 2], b"", content[:-16] + b"\x55" * 16][number % 3])
+    assert np.array_equal(parity(out, "hf").lab.reference.truth(SHORT), before)
+
+
+@pytest.mark.engine
+def test_many_texts_get_a_stated_sample_and_a_fault_outside_it_is_seen(out, tmp_path, monkeypatch):
+    exact = parity(out, "hf").lab.reference.truth(SHORT)
+    for module in ("reference", "lab"):
+        monkeypatch.setattr(f"numdrift.engines.{module}.SAMPLE", 5)
+    sampled = parity(out, "hf").lab.reference
+    outside = np.setdiff1d(range(len(SHORT)), sampled._sample(SHORT))
+    assert 0 < np.abs(sampled.truth(SHORT) - exact)[outside].max() < 1e-6 and reference.SAMPLE == 5
+    for scale, verdict in ((1, "rounding"), (1.001, "defect")):
+        vectors = exact.astype(np.float32)
+        vectors[outside[0]] *= scale
+        np.save(tmp_path / "v.npy", vectors)
+        study = parity(out, f"file:path={tmp_path / 'v.npy'},dtype=float32")
+        study.measure()
+        assert study.result.findings[0].verdict == verdict and "5 of the 12 texts" in study.result.notes[0]
+
+
+@pytest.mark.engine
+def test_no_network_with_the_model_cached(out, tmp_path):
+    triaged(out, MINILM, SHORT).lab.reference.call("describe")
+    (tmp_path / "texts.json").write_text(json.dumps(SHORT[:3]))
+    env = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "NUMDRIFT_CACHE": str(tmp_path / "cache")}
+    options = ["--model", MINILM, "--texts", tmp_path / "texts.json", "--engine", "vllm:dtype=float32", "--check"]
+    done = numdrift_run("embedding_parity", *options, "--out", tmp_path, env=env, timeout=240)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_full_disk_leaves_the_old_file_and_no_debris(tmp_path, monkeypatch):
+    def half_then_full(path, content):
+        with path.open("wb") as file:
+            file.write(content[:2])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    write_atomically(tmp_path / "result.json", "old")
+    monkeypatch.setattr(Path, "write_bytes", half_then_full)
+    with pytest.raises(InputError, match=r"No space left.*Free some space"):
+        write_atomically(tmp_path / "result.json", "new content")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("result.json", "old")]
+
+
+@pytest.mark.engine
+def test_a_run_that_cannot_write_says_so(tmp_path):
+    def small_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+
+    done = numdrift_run("strided_logits", "--out", tmp_path, preexec_fn=small_files)
+    assert done.returncode == 2 and "Free some space" in done.stderr and "Traceback" not in done.stderr
+    assert not list(tmp_path.rglob("*.part*"))
+
+
+def test_two_runs_at_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert len({output_folder("") for _ in range(3)}) == 3
+    with Journal(tmp_path, "another"):
+        assert main(["run", "strided_logits", "--out", str(tmp_path)]) == 2
+    assert "Another run" in capsys.readouterr().err
+
+
+def test_absurd_sizes_are_refused_before_reading(tmp_path):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(2**31)
+    with pytest.raises(InputError, match="larger than 1 GB"):
+        read_texts(tmp_path / "huge.txt")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["run", "--help"], ["run", "-p", "sed", "1"], ["run", "-p", "top_k", "x"]]
+)
+def test_help_and_refusals_import_no_engine(arguments):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "numdrift", *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == (0 if "--help" in arguments else 2)
+    assert not {"torch", "transformers", "vllm", "papermill", "matplotlib"} & set(done.stderr.split())

@@ -1,0 +1,72 @@
+import shlex
+
+import pytest
+from support import MINILM, SHORT, by_subject
+
+from numdrift import InputError
+from numdrift.cli import main
+from numdrift.engines import releases
+from numdrift.records.errors import EngineError
+from numdrift.records.spec import parse_spec
+from numdrift.studies import switches
+from numdrift.studies.remedies import Remedies, RemediesParameters
+
+
+def remedies(out, engine, **values):
+    study = Remedies(
+        RemediesParameters.checked(
+            {"model": MINILM, "texts": SHORT[:4], "engines": engine, "out": out, "repeats": 2, **values}
+        )
+    )
+    study.measure()
+    return study, by_subject(study.result.findings)
+
+
+@pytest.mark.engine
+def test_real_vllm_switches_are_read_back_and_the_tolerance_decides(out):
+    study, findings = remedies(out, "vllm:dtype=bfloat16", tolerance=1e-4)
+    assert findings['vllm:dtype=bfloat16,hf_overrides={"head_dtype": "model"}'].metrics["read_back"] == {
+        "head_dtype": "bfloat16"
+    }
+    assert findings["vllm:dtype=bfloat16,max_num_seqs=1"].metrics["read_back"] == {"max_num_seqs": 1}
+    assert study.best().spec.subject == "vllm:dtype=float32" and findings["st:dtype=float32"].verdict == "rounding"
+    pasted = study.best().finding.metrics
+    assert shlex.split(pasted["serving"])[:3] == ["vllm", "serve", MINILM] and "--dtype float32" in pasted["serving"]
+    assert "dtype='float32'" in pasted["offline"] and 0 < pasted["share_in_model"] < 1
+    assert sum(note.startswith(("How do I avoid", "Why is vLLM")) for note in study.result.notes) == 2
+
+
+@pytest.mark.engine
+def test_a_switch_without_effect_is_not_a_result(out):
+    study, _ = remedies(out, "hf:dtype=float32", switches="max_num_seqs")
+    with pytest.raises(EngineError, match="had no effect"):
+        switches.read_back(study.timed[0].capture, {"dtype": "float16"})
+
+
+@pytest.mark.parametrize(
+    "spec", ["vllm:version=latest", "vllm:version=0.9", "vllm-kernel:version=../x", "vllm:version=0.9.1,python=p"]
+)
+def test_bad_versions(spec):
+    with pytest.raises(InputError, match=r"version|release"):
+        parse_spec(spec)
+
+
+def test_releases_are_listed_reused_and_removed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("NUMDRIFT_CACHE", str(tmp_path))
+    folder = releases._folder("0.9.1")
+    (folder / "bin").mkdir(parents=True)
+    (folder / "bin" / "python").touch()
+    assert not releases.is_built("0.9.1")  # as an interrupted build leaves it
+    (folder / releases.READY).touch()
+    assert releases.interpreter("0.9.1") == str(folder / "bin" / "python")
+    assert main(["releases"]) == 0 and folder.name in capsys.readouterr().out
+    assert [main(["releases", "remove", "0.9.1"]) for _ in range(2)] == [0, 2] and not folder.exists()
+
+
+@pytest.mark.engine
+def test_a_release_that_does_not_exist_leaves_nothing(capsys):
+    assert main(["releases", "add", "0.0.99"]) == 2
+    said = capsys.readouterr()
+    assert (
+        "about to download" in said.out and "Check the version" in said.err and not releases._folder("0.0.99").exists()
+    )

@@ -1,0 +1,36 @@
+import json
+import os
+import site
+import subprocess
+import sys
+
+import pytest
+from support import MINILM, ROOT, SHORT
+
+from numdrift import load_result
+from numdrift.engines.wheels import run_uv
+
+
+@pytest.mark.engine
+def test_the_wheel_does_the_main_job_from_any_folder(tmp_path):
+    """The new environment borrows this one's dependencies, vLLM among them, but not its numdrift."""
+    run_uv("build", "--wheel", "--out-dir", tmp_path, ROOT)
+    run_uv("venv", "--python", sys.executable, tmp_path / "env")
+    run_uv("pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", *tmp_path.glob("*.whl"))
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    (work := tmp_path / "elsewhere").mkdir()
+    (work / "texts.json").write_text(json.dumps(SHORT[:4]))
+    options = ["--model", MINILM, "--texts", "texts.json", "--engine", "vllm:dtype=float32", "--out", "report"]
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    command = [tmp_path / "env/bin/numdrift", "run", "embedding_parity", "strided_logits", *options, "--check"]
+    done = subprocess.run(command, cwd=work, env=env, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert load_result(work / "report/embedding_parity.json").findings[0].verdict == "rounding"
+    assert (
+        str(packages)
+        in json.loads((work / "report/embedding_parity.ipynb").read_text())["metadata"]["papermill"]["input_path"]
+    )
+    assert all(
+        (packages / "numdrift/bundled" / name).exists() for name in ("data/texts.jsonl", "requirements/vllm-cpu.txt")
+    )

@@ -45,7 +45,7 @@ def test_a_file_that_is_no_result(tmp_path):
 def test_token_counts_equal_those_of_vllms_own_benchmark_and_the_server_ends(models, tmp_path):
     model = models.generator()
     with served(parse_spec("vllm:dtype=float32"), read_model(model), tmp_path) as server:
-        worker = psutil.Process(pool._warm["engine"].process.child.pid)
+        worker = psutil.Process(pool._warm[0].process.child.pid)
         tree = [worker, *worker.children(recursive=True)]
         flags = [
             "--model",

@@ -62,8 +62,9 @@ def test_a_signal_ends_every_process_and_a_rerun_resumes(tmp_path, number):
 def test_a_lost_worker_costs_only_its_own_finding(out, monkeypatch, fault, message):
     study = parity(out, "hf:dtype=float32,batch_size=999", texts=[SHORT[0] * 40] * 300)
     study.lab.engine(study.specs[0]).embed(SHORT[:1])
-    worker = psutil.Process(pool._warm["engine"].process.child.pid)
+    worker = psutil.Process(pool._warm[0].process.child.pid)
     monkeypatch.setattr(study.lab.reference, "truth", lambda _: None)
+    monkeypatch.setattr(pool, "close_outdated", lambda: None)  # the fault is to strike in a request
     if fault == "out of memory":
         worker.rlimit(resource.RLIMIT_AS, (worker.memory_info().vms + 2**26,) * 2)
     else:

@@ -82,7 +82,7 @@ def test_runs_on_real_vllm(notebook, report):
 def test_the_cases_find_their_bugs(report, name, faulty, cause, fixed):
     findings = by_subject(load_result(report / f"{name}.json").findings)
     assert causes_of(findings[faulty])[cause] == "confirmed" and "recorded" in findings[faulty].summary
-    assert {findings[fixed].verdict} in HEALTHY
+    assert cause not in causes_of(findings[fixed]) and (cause == "layout" or findings[fixed].verdict == "rounding")
 
 
 @pytest.mark.engine

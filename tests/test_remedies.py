@@ -32,7 +32,8 @@ def test_real_vllm_switches_are_read_back_and_the_tolerance_decides(out):
     assert study.best().spec.subject == "vllm:dtype=float32" and findings["st:dtype=float32"].verdict == "rounding"
     pasted = study.best().finding.metrics
     assert shlex.split(pasted["serving"])[:3] == ["vllm", "serve", MINILM] and "--dtype float32" in pasted["serving"]
-    assert "dtype='float32'" in pasted["offline"] and 0 < pasted["share_in_model"] < 1
+    assert "dtype='float32'" in pasted["offline"]
+    assert 0 < findings["vllm:dtype=bfloat16"].metrics["share_in_model"] < 1
     assert sum(note.startswith(("How do I avoid", "Why is vLLM")) for note in study.result.notes) == 2
 
 

@@ -32,7 +32,7 @@ def fails(source, folder, *arguments, python=sys.executable):
     assert "numdrift" not in modules and "from numdrift" not in source
     (folder / "repro.py").write_text(source)
     done = subprocess.run([python, folder / "repro.py", *arguments], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0 or "\nAssertionError" in done.stderr, done.stderr[-3000:]
+    assert done.returncode == 0 or "AssertionError: " in done.stderr, done.stderr[-3000:]
     return bool(done.returncode)
 
 

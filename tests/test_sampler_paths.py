@@ -76,3 +76,13 @@ def test_every_planted_control_is_caught(out):
     study.run_controls()
     assert [finding.metrics["caught"] for finding in study.result.controls] == [True] * 5
     assert study.chain().loc["wrong rows", "as given"] > 0
+
+
+def test_a_patched_module_is_never_measured_in_its_old_form(out, tmp_path):
+    (tmp_path / "mine.py").write_text("from helper import run\n")
+    verdicts = []
+    for name in ("skips_p", "right"):
+        (tmp_path / "helper.py").write_text(f"{FILTERS.read_text()}\nrun = {name}\n")
+        engine = {"kind": "function", "path": tmp_path / "mine.py", "name": "run"}
+        verdicts.append(sampled(out, engine, logits=["reported"]).result.findings[0].verdict)
+    assert verdicts == ["defect", "identical"]

@@ -76,7 +76,7 @@ class LocalEngine:
         }
 
     def call(self, op: str, **arguments: Any) -> Message:
-        return pool.call("engine", self.launch, self.model.identity, self.load, op, **arguments)
+        return pool.call(self.launch, self.model.identity, self.load, op, **arguments)
 
     def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
         return Capture.from_message(self.call("embed", texts=texts, keep_caches=keep_caches), texts)

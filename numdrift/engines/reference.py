@@ -38,7 +38,7 @@ class Reference:
     def call(self, op: str, **arguments: Any) -> Message:
         try:
             load = {"source": asdict(self.model.source)}
-            return pool.call("reference", self.launch, self.model.identity, load, op, **arguments)
+            return pool.call(self.launch, self.model.identity, load, op, **arguments)
         except EngineError as error:
             raise InputError(f"The reference cannot run {self.model.source.name}: {error}") from None
 

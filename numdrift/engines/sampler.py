@@ -31,7 +31,7 @@ class Sampler:
         self.load = {"kind": spec.kind, "device": spec.get("device"), "path": path, "name": spec.get("name", "")}
 
     def _call(self, op: str, **arguments: Any) -> Message:
-        return pool.call("engine", self.launch, self.identity, self.load, op, **arguments)
+        return pool.call(self.launch, self.identity, self.load, op, **arguments)
 
     def describe(self) -> dict[str, Any]:
         return self._call("describe").body

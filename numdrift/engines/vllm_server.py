@@ -21,4 +21,4 @@ def served(spec: EngineSpec, model: Model, logs: Path) -> Iterator[dict[str, Any
     try:
         yield {**engine.call("describe").body, "served_model": spec.get("served_model_name", engine.model.source.name)}
     finally:
-        pool.close("engine")
+        pool.close(engine.launch)

@@ -65,7 +65,10 @@ def under_load(study: EndpointProfile) -> Figure:
             error.scatter(
                 x[wrong], worst[wrong].fillna(high), 90, marker="x", color=style.ALARM, zorder=5, clip_on=False
             )
-        latency.set(title=f"{endpoint}: {style.shortened(model, 36)}", ylabel="latency (ms): median to p99")
+        latency.set(
+            title=f"{endpoint}: {style.shortened(model.rpartition('/')[2], 28)}",
+            ylabel="latency (ms)\nmedian, shaded to p99",
+        )
         latency.legend(fontsize=8.5)
         throughput.set_ylabel("output tokens a second" if generates else "texts a second")
         for axes in (latency, throughput):

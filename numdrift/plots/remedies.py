@@ -45,16 +45,8 @@ def error_against_speed(study: Remedies) -> Figure:
             "color": colour,
             "mfc": colour if timed.accurate else "white",
         }
-        axes.errorbar(
-            timed.speed,
-            error,
-            xerr=spread,
-            linestyle="",
-            markersize=7,
-            capsize=3,
-            label=style.shortened(timed.spec.subject, 52),
-            **look,
-        )
+        axes.errorbar(timed.speed, error, xerr=spread, color=colour, capsize=3)
+        axes.plot(timed.speed, error, linestyle="", markersize=7, label=style.shortened(timed.spec.subject, 56), **look)
         if timed is best:
             axes.scatter(timed.speed, error, 330, facecolors="none", edgecolors=style.INK)
     axes.set(

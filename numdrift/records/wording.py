@@ -54,7 +54,7 @@ def markdown(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    text = re.sub(r"[\\`*_\[\]<>&|~$#]", lambda match: f"&#{ord(match[0])};", text)
+    text = re.sub(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)
     return text.replace("@", "@&#8203;").replace("://", ":&#8203;//")
 
 

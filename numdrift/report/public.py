@@ -16,9 +16,6 @@ from numdrift.records.files import inside
 from numdrift.records.results import Result
 from numdrift.studies.study import own_prompts
 
-# These would give the texts away.
-PRIVATE_METRICS = ("smallest_input", "repro")
-
 
 def users_texts(folder: Path, result: Result) -> list[str]:
     """The texts that the user gave, from the captures or else their file. The bundled ones are nobody's secret."""
@@ -39,7 +36,7 @@ def made_public(folder: Path, result: Result, keep_texts: bool = False) -> Resul
         if isinstance(content["parameters"].get("texts"), list):
             content["parameters"]["texts"] = privacy.LEFT_OUT
         for finding in content["findings"] if result.parameters.get("texts") or own_prompts(result.parameters) else []:
-            finding["metrics"] = {k: v for k, v in finding["metrics"].items() if k not in PRIVATE_METRICS}
+            finding["metrics"].pop("smallest_input", None)  # token ids give a text away too
         content["figures"] = [path for path in result.figures if path not in result.private_figures]
         content["captions"] = {path: result.captions.get(path, "") for path in content["figures"]}
         private = [*users_texts(folder, result), *own_prompts(result.parameters)]

@@ -44,6 +44,7 @@ def _standalone(judged: Judged) -> dict[str, Any]:
     )
     return {
         "failure": next(iter(judged.failures()), ""),
+        "problem": next((row.problem for row in judged.rows if row.state == "wrong"), "writes outside the matrix"),
         "shape": list(case.logits.shape),
         "strides": list(case.geometry[1:]),
         "k": case.k,

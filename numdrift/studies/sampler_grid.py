@@ -43,7 +43,7 @@ def crafted(kind: str, rows: int, vocabulary: int, random: np.random.Generator) 
     if kind == "one peak":
         logits[np.arange(rows), random.integers(vocabulary, size=rows)] = 22
     if kind == "masked":  # as under a grammar: some rows allow fewer tokens than k
-        allowed = random.choice([3, 30, vocabulary // 2], (rows, 1))
+        allowed = np.resize([30, 3, vocabulary // 2], (rows, 1))
         logits[random.random(logits.shape).argsort(1) >= allowed] = -np.inf
     return logits
 
@@ -66,25 +66,34 @@ def _settings(filters: str, rows: int, vocabulary: int, random: np.random.Genera
 
 
 def build_grid(
-    kinds: Sequence[str], temperatures: Sequence[float], real: np.ndarray | None, full: bool, seed: int
+    kinds: Sequence[str],
+    seed: int,
+    temperatures: Sequence[float] = (),
+    vocabularies: Sequence[int] = (),
+    real: np.ndarray | None = None,
+    full: bool = False,
 ) -> list[Case]:
     """`real` holds a model's logits, a row for each prompt."""
     random = np.random.default_rng(seed)
     factors: list[Sequence[Any]] = [[kind for kind in kinds if kind != "reported"]]
-    factors += [temperatures, FILTERS, LAYOUTS, ROWS, VOCABULARIES]
+    vocabularies = vocabularies or VOCABULARIES
+    factors += [temperatures or TEMPERATURES, FILTERS, LAYOUTS, ROWS, vocabularies]
     cases = []
     for kind, temperature, filters, layout, rows, vocabulary in (
         itertools.product(*factors) if full else covering_pairs(factors, random)
     ):
         if kind != "real":
             logits = crafted(kind, rows, vocabulary, random)
-        elif real is not None and (not full or vocabulary == VOCABULARIES[0]):
+        elif real is not None and (not full or vocabulary == vocabularies[0]):
             logits = real[random.choice(len(real), rows, replace=rows > len(real))]
         else:
             continue
         tempered = logits.astype(np.float32) / np.float32(temperature)
         settings = _settings(filters, rows, logits.shape[1], random)
         cases.append(Case(tempered, layout=layout, kind=kind, temperature=temperature, **settings))
+    for kind in (kind for kind in CRAFTED if kind in kinds):  # top-p has the most ways to fail, so it gets every p
+        logits = np.repeat(crafted(kind, 2, vocabularies[0], random)[1:], len(PS), 0).astype(np.float32)
+        cases += [Case(logits, p=list(PS), kind=kind), Case(logits[:2], [5, 20], [max(PS)] * 2, kind=kind)]
     return cases + [reported()] * ("reported" in kinds)
 
 

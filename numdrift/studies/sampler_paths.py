@@ -11,7 +11,7 @@ from numdrift.engines.reference import Reference
 from numdrift.engines.sampler import Sampler
 from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.model import read_model
-from numdrift.inputs.parameters import GeneratorParameters, Numbers, Words, check_choices
+from numdrift.inputs.parameters import Counts, GeneratorParameters, Numbers, Words, check_choices
 from numdrift.protocol.sampling import Case
 from numdrift.records import sampler_captures
 from numdrift.records.captures import mark_recorded
@@ -31,6 +31,7 @@ PLANTED = EngineSpec("planted", subject="planted control")
 class SamplerParameters(GeneratorParameters):
     logits: Words = []
     temperatures: Numbers = []
+    vocabularies: Counts = []
     paths: Words = []
     full: bool = False
 
@@ -38,6 +39,8 @@ class SamplerParameters(GeneratorParameters):
         check_choices("logits", self.logits, sampler_grid.LOGITS)
         if not all(1e-3 <= temperature <= 100 for temperature in self.temperatures):
             raise InputError("`temperatures` must lie between 0.001 and 100. At 0 no filter runs.")
+        if not all(256 <= size <= 2**20 for size in self.vocabularies):
+            raise InputError("`vocabularies` must lie between 256 and 1,048,576, so that every k filters something.")
 
 
 class SamplerPaths(Study[SamplerParameters]):
@@ -55,8 +58,9 @@ class SamplerPaths(Study[SamplerParameters]):
         kinds = parameters.logits or sampler_grid.LOGITS
         real = self._real_logits() if "real" in kinds and any(spec.is_live for spec in self.specs) else None
         kinds = [kind for kind in kinds if kind != "real" or real is not None]
-        temperatures = parameters.temperatures or sampler_grid.TEMPERATURES
-        self.grid = sampler_grid.build_grid(kinds, temperatures, real, parameters.full, parameters.seed)
+        self.grid = sampler_grid.build_grid(
+            kinds, parameters.seed, parameters.temperatures, parameters.vocabularies, real, parameters.full
+        )
         self.paths: list[PathResult] = []
         self.planted: list[PathResult] = []
 
@@ -153,9 +157,7 @@ class SamplerPaths(Study[SamplerParameters]):
         if self.parameters.engines:
             return Verdicts([], ["The planted controls run only when no engine is named."])
         kinds = [*sampler_grid.CRAFTED, "reported"]
-        capture = self._capture(
-            PLANTED, sampler_grid.build_grid(kinds, sampler_grid.TEMPERATURES, None, False, self.parameters.seed)
-        )
+        capture = self._capture(PLANTED, sampler_grid.build_grid(kinds, self.parameters.seed))
         self.planted = [concluded(PLANTED, capture, record) for record in capture.paths]
         for path in self.planted:
             confirmed = {cause.id for cause in path.finding.causes if cause.evidence == "confirmed"}

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar, get_args
 import pandas as pd
 
 import numdrift
+from numdrift.engines import pool
 from numdrift.engines.reference import Reference
 from numdrift.inputs.parameters import Parameters
 from numdrift.records.captures import capture_kind
@@ -55,6 +56,7 @@ class Study(Generic[P]):
 
     def start_over(self) -> None:
         """Forget the findings, so that running a cell again does not repeat them."""
+        pool.close_outdated()
         self.result.findings, self.result.failed_engines = list(self._unsuited), []
         self.save()
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import signal
+import sys
 import threading
+import time
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from numdrift.protocol.channel import Message, Refusal, receive, send
@@ -19,9 +23,12 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
     for descriptor in (channel_fd, lifeline_fd):
         os.set_inheritable(descriptor, False)
     threading.Thread(target=_die_with_parent, args=(lifeline_fd,), daemon=True).start()
-    connection, worker = Connection(channel_fd), None
+    connection, worker, started = Connection(channel_fd), None, time.time()
     while True:
         request = receive(connection)
+        if request.body["op"] == "is_outdated":
+            send(connection, Message({"outdated": _code_changed(started)}))
+            continue
         try:
             worker = worker or importlib.import_module(f"numdrift.workers.{module}").Worker()
             reply = getattr(worker, request.body["op"])(**request.body["arguments"], **request.arrays)
@@ -30,6 +37,17 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
             explained = isinstance(error, Refusal)
             reply = Message({"failure": str(error) if explained else last_words(error), "explained": explained})
         send(connection, reply)
+
+
+def _code_changed(since: float) -> bool:
+    """Whether a module that is loaded here has been edited or reinstalled."""
+    for module in list(sys.modules.values()):
+        file: Any = getattr(module, "__dict__", {}).get("__file__")
+        generated = any(part in str(file) for part in ("torchinductor", "_remote_module", "transformers_modules"))
+        with contextlib.suppress(OSError, TypeError):
+            if not generated and Path(file).stat().st_ctime > since:
+                return True
+    return False
 
 
 def _die_with_parent(lifeline_fd: int) -> None:

@@ -1,9 +1,10 @@
-"""Every GPU check that needs no vLLM, Jupyter or network: python3 tests/gpu_checks.py OUT [DEVICE]
+"""Every GPU check that needs no vLLM, Jupyter or network: python3 tests/gpu_checks.py OUT [DEVICE [VLLM_FOLDER]]
 
 Runs the workers in this process on small random models, and writes what it measured to OUT/gpu_checks.json.
 With DEVICE `cpu` it rehearses the same code without a GPU.
 """
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -15,9 +16,12 @@ import tokenizers
 import torch
 import transformers
 
+from numdrift.measure.filters import ExactFilter
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.protocol.sampling import LAYOUTS, Case, Outcome
 from numdrift.workers.huggingface import engine, plain, reference, running_sum
+from numdrift.workers.sampling.engine import Worker as SamplerWorker
 from numdrift.workers.serving import describe_environment
 
 WORDS = [f"w{number}" for number in range(500)]
@@ -86,12 +90,27 @@ def inside(source, family, device, folder):
     return {"own error over floor": own, **worker.kernel_map(family, texts, 64).body, "causal test": effect}
 
 
-def main(out, device="cuda"):
+def sampler(device, package):
+    """Wrong rows by path. `package` is a folder laid out like `vllm`, whose Triton kernel then runs natively."""
+    worker, wrong = SamplerWorker(), {}
+    logits = np.random.default_rng(0).normal(0, 3, (8, 8209)).astype(np.float32)
+    for kind, path in [("hf", ""), *[("vllm-kernel", package)] * bool(package)]:
+        worker.load(kind, device, path, "")
+        for name, layout, temperature in itertools.product(worker.paths, LAYOUTS, (0.1, 1)):
+            case = Case(logits / np.float32(temperature), p=[0.9] * 8, layout=layout)
+            kept = Outcome.from_message(worker.filter(name, case.fields(), case.logits, 1, 0, False)).kept
+            states = [ExactFilter(row, None, 0.9).judge(mask).state for row, mask in zip(case.logits, kept)]
+            wrong.setdefault(name, {})[f"{layout}, T={temperature}"] = states.count("wrong")
+    return wrong
+
+
+def main(out, device="cuda", package=""):
     out = Path(out)
     found = {family: drift(save_model(family, out / family), device) for family in ("bert", "llama")}
     sums = cumulative_sum(device)
     report = {"environment": describe_environment(device), "models": "random", **found, "cumulative sum": sums}
     report["inside"] = inside(ModelSource(str(out / "llama")), "llama", device, out / "trace")
+    report["sampler"] = sampler(device, package)
     (out / "gpu_checks.json").write_text(json.dumps(report, indent=1))
     print(json.dumps(report, indent=1))
     for measured in found.values():
@@ -99,6 +118,7 @@ def main(out, device="cuda"):
         assert all(measured[dtype] <= limit for dtype, limit in ROUNDING.items())
     assert report["inside"]["own error over floor"] < 3
     assert not any("no kernel seen" in run["kernel"] for run in report["inside"]["classes"])
+    assert not any(report["sampler"]["warpers"].values())
     assert any(0.8 < ratio < 1.25 for ratio in sums.values())
 
 

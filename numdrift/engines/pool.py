@@ -70,6 +70,9 @@ def call(launch: Launch, identity: str, load: dict[str, Any], op: str, /, **argu
     except EngineError:
         close(launch)  # whatever state the failure left must not colour the next measurement
         raise
+    except KeyboardInterrupt:
+        close()
+        raise
 
 
 def close_outdated() -> None:

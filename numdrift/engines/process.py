@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
+import socket
+import struct
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,9 @@ import numpy as np
 from numdrift.protocol.channel import Message, receive, send
 from numdrift.records.errors import EngineError
 from numdrift.records.files import PACKAGE
+from numdrift.records.wording import progress
+
+FIRST_SIGN, RAREST_SIGN = 30.0, 300.0  # seconds
 
 # Unasked, vLLM reports usage and looks for a public route. Its steps can be seen only in its own process.
 DEFAULT_ENVIRONMENT = {
@@ -61,8 +67,11 @@ class WorkerProcess:
         arrays = {name: arguments.pop(name) for name in list(arguments) if isinstance(arguments[name], np.ndarray)}
         patience = float(os.environ.get("NUMDRIFT_TIMEOUT", 6 * 3600))
         try:
+            self._limit_sending(patience)
             send(self.connection, Message({"op": op, "arguments": arguments}, arrays))
-            reply = receive(self.connection) if self.connection.poll(patience) else None
+            reply = receive(self.connection) if self._wait(patience) else None
+        except BlockingIOError:
+            reply = None
         except (EOFError, OSError):
             raise EngineError(self._death()) from None
         except BaseException:  # an interrupt: the worker is still busy with a request that nobody wants
@@ -75,6 +84,21 @@ class WorkerProcess:
             pointer = "" if reply.body["explained"] else f" (the whole error is in {self._log_name})"
             raise EngineError(reply.body["failure"] + pointer)
         return reply
+
+    def _limit_sending(self, patience: float) -> None:
+        """A hung worker stops reading, and a large request would then block for ever."""
+        with socket.fromfd(self.connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as own:
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(patience), 0))
+
+    def _wait(self, patience: float) -> bool:
+        """Whether a reply came in time. Signs of life come ever more seldom."""
+        waited, pause = 0.0, FIRST_SIGN
+        while not self.connection.poll(min(pause, patience - waited)):
+            waited, pause = waited + pause, min(waited + pause, RAREST_SIGN)
+            if waited >= patience:
+                return False
+            progress(f"  still working after {waited:,.0f} s")
+        return True
 
     @property
     def _log_name(self) -> str:

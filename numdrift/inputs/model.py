@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,7 @@ def _locate(source: ModelSource) -> tuple[Path, ModelSource]:
         return folder, replace(source, name=str(folder.resolve()), revision=None)
     if source.name.startswith(("/", ".", "~")) or source.name.count("/") > 1 or folder.exists():
         raise InputError(f"The model folder {source.name} does not exist. Check the path, or give a Hugging Face name.")
+    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm, in a notebook; its bars are off anyway
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 

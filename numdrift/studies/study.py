@@ -25,6 +25,8 @@ from numdrift.records.wording import listing, markdown, progress
 P = TypeVar("P", bound=Parameters)
 ENGINE_FAILURES = (EngineError, InputError)
 
+pd.set_option("display.html.use_mathjax", False)  # a `$` in a text is no formula
+
 
 class Study(Generic[P]):
     name: ClassVar[str]

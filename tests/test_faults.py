@@ -109,7 +109,7 @@ def test_no_network_with_the_model_cached(out, tmp_path):
     (tmp_path / "texts.json").write_text(json.dumps(SHORT[:3]))
     env = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "NUMDRIFT_CACHE": str(tmp_path / "cache")}
     options = ["--model", MINILM, "--texts", tmp_path / "texts.json", "--engine", "vllm:dtype=float32", "--check"]
-    done = numdrift_run("embedding_parity", *options, "--out", tmp_path, env=env, timeout=240)
+    done = numdrift_run("embedding_parity", *options, "--out", tmp_path, env=env, timeout=150)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

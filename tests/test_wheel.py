@@ -3,6 +3,7 @@ import os
 import site
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import MINILM, ROOT, SHORT
@@ -19,6 +20,7 @@ def test_the_wheel_does_the_main_job_from_any_folder(tmp_path):
     run_uv("pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", *tmp_path.glob("*.whl"))
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    (tmp_path / "env/share").symlink_to(Path(sys.prefix) / "share")
     (work := tmp_path / "elsewhere").mkdir()
     (work / "texts.json").write_text(json.dumps(SHORT[:4]))
     options = ["--model", MINILM, "--texts", "texts.json", "--engine", "vllm:dtype=float32", "--out", "report"]

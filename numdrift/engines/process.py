@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.inputs.model import OFFLINE
 from numdrift.protocol.channel import Message, receive, send
 from numdrift.records.errors import EngineError
 from numdrift.records.files import PACKAGE
@@ -47,7 +48,7 @@ class WorkerProcess:
             with log.open("ab") as output:
                 self.child = subprocess.Popen(
                     [python, str(PACKAGE / "workers" / "launch.py"), module, *map(str, descriptors)],
-                    env={**DEFAULT_ENVIRONMENT, **inherited, **env},
+                    env={**DEFAULT_ENVIRONMENT, **OFFLINE, **inherited, **env},
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,

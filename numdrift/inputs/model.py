@@ -18,6 +18,7 @@ OLD_POOLING_KEYS = dict(
         POOLING_MODES,
     )
 )
+OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is out of reach
 TRANSFORMER_CONFIGS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
@@ -95,7 +96,13 @@ def _locate(source: ModelSource) -> tuple[Path, ModelSource]:
     disable_progress_bars()
     patterns = ["modules.json", "*config.json", "config_sentence_transformers.json"]
     try:
-        return Path(snapshot_download(source.name, revision=source.revision, allow_patterns=patterns)), source
+        found = snapshot_download(
+            source.name,
+            revision=source.revision,
+            allow_patterns=patterns,
+            local_files_only=not _hub_answers(source.name),
+        )
+        return Path(found), source
     except (OSError, ValueError) as error:
         at = f" at revision {source.revision}" if source.revision else ""
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
@@ -104,6 +111,18 @@ def _locate(source: ModelSource) -> tuple[Path, ModelSource]:
             f"Cannot find the model {source.name}{at} on Hugging Face or in its cache ({answer}). Check the spelling "
             "and the network, log in with `hf auth login` if it is gated, or give a local folder."
         ) from None
+
+
+def _hub_answers(name: str) -> bool:
+    """If it does not, workers are told to use the cache: the libraries would retry every file for minutes."""
+    from huggingface_hub import constants, get_session
+
+    try:
+        get_session().head(f"{constants.ENDPOINT}/api/models/{name}", timeout=10)
+        OFFLINE.clear()
+    except Exception:  # whichever HTTP library this release of the client uses
+        OFFLINE["HF_HUB_OFFLINE"] = "1"
+    return not OFFLINE
 
 
 def _read(path: Path) -> Any:

@@ -51,6 +51,9 @@ def share(folder: Path, target: Path | None, include_texts: bool) -> str:
         raise InputError(f"{target} exists and is not a zip. Choose another name with --out.")
     public = [made_public(folder, result, include_texts) for result in results]
     files: dict[str, bytes | None] = {"issue.md": pages.issue_text(public, []).encode(errors="backslashreplace")}
+    for original, result in zip(results, public):
+        if include_texts and "model" in original.parameters:  # analysing it again needs the folder's real path
+            result.parameters["model"] = original.parameters["model"]
     files |= {
         f"{result.notebook}.json": json_text(result.as_dict()).encode(errors="backslashreplace") for result in public
     }

@@ -68,7 +68,7 @@ class Script:
 
     async def generate(self, request, body, prompt, fault, crowded):
         chat, wanted, seed = "messages" in body, body["max_tokens"], zlib.crc32(prompt.encode())
-        choices = []
+        choices, wanted = [], 2 if fault == "stops" else wanted
         for step in range(wanted):
             best, second = f" a{(seed + step) % 9973}", f" b{step}"
             top = {best: -0.7, second: -0.71 if fault == "near tie" else -6.0}
@@ -79,7 +79,7 @@ class Script:
             said = {"delta": {"content": token}} if chat else {"text": token}
             asked = body.get("logprobs") and fault != "no logprobs"
             choices.append({**said, "logprobs": logprobs if asked else None})
-        choices[-1]["finish_reason"] = "length"
+        choices[-1]["finish_reason"] = "stop" if fault == "stops" else "length"
         usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": wanted}
         if not body["stream"]:
             text = "".join(choice["delta"]["content"] if chat else choice["text"] for choice in choices)

@@ -106,6 +106,11 @@ def test_known_delays_give_the_right_metrics(profile, backend, ttft):
     assert result["max_client_wait_ms"] >= ttft + 148
 
 
+def test_a_server_that_ignores_ignore_eos_is_timed_but_not_passed(profile):
+    status, result = profile(Script("stops"), *GENERATE)
+    assert (status, result["verdict"], result["completed"], result["short_replies"]) == (2, "inconclusive", 24, 24)
+
+
 def test_chunks_that_bear_no_token_are_not_timed():
     reply = Reply()
     take_lines(reply, b': ping\n\ndata:{"choices":[{"delta":{"role":"assistant","content":""}}]}\n', 1.0)

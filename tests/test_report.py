@@ -62,3 +62,10 @@ def test_user_text_stays_text(tmp_path):
 def test_a_notebooks_kernel_never_imports_torch():
     code = "import sys, numdrift.plots.parity, numdrift.report.run; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_folder_named_after_a_notebook_is_not_taken_for_a_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    load_result(FIXTURES / "embedding_parity.json").save(tmp_path / "triage")
+    assert main(["run", "triage", "-p", "pairs", "x"]) == 2
+    assert "Unknown parameter `pairs`" in capsys.readouterr().err

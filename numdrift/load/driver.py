@@ -46,6 +46,7 @@ class Measurements:
     input_tokens: int = 0
     output_tokens: int = 0
     without_usage: int = 0
+    short: int = 0
     duration: float = 0
     client_cpu: float = 0  # seconds
     ending: str = ""  # why the run stopped early
@@ -140,6 +141,7 @@ class _Run:
         found.good += not wrong and all(timings.get(name, 0) * 1000 <= most for name, most in plan.goodput.items())
         found.input_tokens += reply.input_tokens or 0
         found.output_tokens += tokens
+        found.short += reply.short
         found.without_usage += reply.input_tokens is None
 
     async def _load(self) -> None:

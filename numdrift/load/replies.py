@@ -41,6 +41,7 @@ class Reply:
     output_tokens: int | None = None
     finish: str | None = None
     done: bool = False
+    short: bool = False  # fewer tokens than were asked for
 
 
 def server_error(status: int, said: str) -> Failure:
@@ -153,7 +154,8 @@ def check_complete(reply: Reply, wanted: int, ignores_eos: bool, streamed: bool)
     if reply.finish in ("abort", "error"):
         raise Failure(kind, f"the server gave up after {got} of {wanted} tokens")
     # Without usage a chunk may hold several tokens, so only a gross shortfall is sure.
-    if ignores_eos and counted and got < (wanted / 4 if reply.output_tokens is None else wanted):
+    reply.short = ignores_eos and counted and got < (wanted / 4 if reply.output_tokens is None else wanted)
+    if reply.short and reply.finish != "stop":  # which may only mean that the server does not know `ignore_eos`
         raise Failure(kind, f"{got} of {wanted} tokens, although `ignore_eos` was set")
     if streamed and len("".join(reply.pieces)) + len(reply.pieces) < got / 4:
         raise Failure(kind, f"usage counts {got} tokens, but only {len(reply.pieces)} chunks came")

@@ -74,6 +74,7 @@ def summarize(found: Measurements) -> dict[str, Any]:
         "median_value_error": float(np.median(errors)) if len(errors) else None,
         "max_value_error": float(errors.max()) if len(errors) else None,
         "value_limit": values.limit,
+        "short_replies": found.short,
         "failures_by_kind": dict(found.failures),
         "client_cpu_share": busy,
         "client_limited": (
@@ -114,9 +115,14 @@ def finding_of(subject: str, found: Measurements, figures: dict[str, Any]) -> Fi
                 f"In {checked} the values are within {size(figures['max_value_error'])}{unit} of the idle server's; up"
                 f" to {size(values.limit)} counts as rounding.{forks}"
             )
-        verdict = verdict if found.failures or found.ending else "identical" if same else "rounding"
+        verdict = verdict if found.failures or found.ending or found.short else "identical" if same else "rounding"
     elif found.completed:
         sentences.append(f"No value was checked: {values.remark or 'no known input was answered'}.")
+    if found.short:
+        sentences.append(
+            f"{count(found.short, 'reply', 'replies')} stopped before the asked length, despite `ignore_eos`. Either"
+            " the server does not know that field, or it cut them."
+        )
     if found.failures:
         kinds = "; ".join(
             f"{kind} ({number:,}): {found.examples[kind]}" for kind, number in found.failures.most_common()

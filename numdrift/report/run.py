@@ -51,7 +51,8 @@ class Run:
 
 def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "") -> Run:
     """`names` may include one shared zip or earlier report, whose captures then stand in for the engines."""
-    received = [name for name in names if replay.is_report(name)]
+    known = [notebook.name for notebook in find_notebooks([], with_cases=True)]  # a folder may be named after one
+    received = [name for name in names if name not in known and replay.is_report(name)]
     notebooks = find_notebooks(
         [name for name in names if name not in received], with_cases=not parameters.keys() - {"out", "seed"}
     )

@@ -47,9 +47,11 @@ def _locally(jobs: list[Job], out: Path) -> Iterator[tuple[Job, int]]:
 
 def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
     folder, problem = out / job.name, ""
-    results = results_in(folder) if status is not None else []
+    log = (folder / LOG).read_text(errors="replace") if status and (folder / LOG).exists() else ""
+    has_report = status == 0 or "\nReport: " in log  # what a refused job's folder holds is from an earlier sweep
+    results = results_in(folder) if has_report else []
     if status:
-        lines = (folder / LOG).read_text(errors="replace").splitlines() if (folder / LOG).exists() else []
+        lines = log.splitlines()
         problem = next((line for line in reversed(lines) if line.startswith("numdrift: ")), "").removeprefix(
             "numdrift: "
         )
@@ -60,7 +62,7 @@ def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
         "status": status,
         "problem": problem,
         "findings": findings,
-        "has_report": (folder / "index.html").exists(),
+        "has_report": has_report,
     }
 
 

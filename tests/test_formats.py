@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from support import FIXTURES
+from support import FIXTURES, MINILM
 
 from numdrift import InputError, load_capture, load_result
 from numdrift.records.captures import save_capture
+from numdrift.records.logprob_captures import load_logprob_capture
 from numdrift.records.results import Finding, Result
+from numdrift.records.sampler_captures import load_sampler_capture
+from numdrift.report.replay import replay_parameters
 
 CAPTURE = FIXTURES / "vllm-0.8.5-bfloat16.safetensors"
 
@@ -58,3 +61,21 @@ def test_results_are_strict_json(tmp_path):
         tmp_path
     )
     assert json.loads(path.read_text())["findings"][0]["metrics"] == {"a": None, "b": None}
+
+
+def test_format_1_sampler_and_logprob_captures_open_whole():
+    (path,) = load_sampler_capture(FIXTURES / "sampler-0.20.1.safetensors").paths
+    (trial,) = path.of("grid")
+    assert trial.outcome.kept.sum(1)[:2].tolist() == [154, 1024] and trial.copied.kept.sum(1).max() == 154
+    assert (trial.case.geometry, trial.case.p[0], path.of("memory")[0].used.shape[0]) == ((0, 1032, 1), 0.95, 8)
+    capture = load_logprob_capture(FIXTURES / "logprobs-0.32-bfloat16.safetensors")
+    assert capture.texts[0] == "Why does ice float on water?" and capture.settings["dtype"] == "bfloat16"
+    assert [len(row.tokens) for row in capture.generations["greedy"].rows] == [16] * 8
+    assert len(capture.scores["greedy"][0]) == len(capture.generations["greedy"].sequences[0]) - 1
+
+
+def test_a_format_1_zip_opens_whole(tmp_path):
+    values = replay_parameters(FIXTURES / "share-with-texts.zip", tmp_path, [])["embedding_parity"]
+    (engine,) = values["engines"]
+    assert (values["model"], engine["label"]) == (MINILM, "hf:dtype=float32,normalize=false")
+    assert load_capture(engine["path"]).texts == ["One text.", "And another."]

@@ -75,3 +75,7 @@ def test_named_engines_run_as_written_under_unique_subjects():
 def test_a_misspelt_injected_parameter_is_an_error():
     with pytest.raises(InputError, match=r"Unknown parameter `modle`\. Did you mean `model`"):
         EmbeddingParameters.from_notebook({"In": ['# Parameters\nmodle = "m"\n'], "modle": "m"})
+
+
+def test_texts_may_be_a_list_written_as_a_string():
+    assert EmbeddingParameters.checked({"texts": '["One, two.", "Three"]'}).read_texts() == ["One, two.", "Three"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -40,6 +41,10 @@ def _text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return "" if value is None else str(value) if isinstance(value, (int, float)) else value
+
+
+def _file_or_list(value: Any) -> Any:
+    return listed(value) if isinstance(value, str) and re.fullmatch(r"\[.*\]", value, re.DOTALL) else _text(value)
 
 
 Text = Annotated[str, BeforeValidator(_text)]
@@ -91,7 +96,7 @@ class Parameters(NotebookParameters):
     model: Text = Field(EMBEDDER, min_length=1)
     revision: Text = ""
     trust_remote_code: bool = False
-    texts: Annotated[str | list[str], BeforeValidator(_text)] = ""
+    texts: Annotated[str | list[str], BeforeValidator(_file_or_list)] = ""
     column: Text = ""
     engines: Annotated[list[str | dict[str, Any]], BeforeValidator(listed)] = []
     dtypes: Words = []

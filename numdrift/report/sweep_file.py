@@ -49,6 +49,8 @@ class Sweep:
 
 def read_sweep(path: str, out: str | None) -> Sweep:
     values, home = read_parameter_file(path), Path(path).expanduser().absolute().parent
+    if not values:
+        raise InputError(f"{path} is empty. List `models`, `engines` or `texts` in it.")
     for key in values.keys() - KEYS:
         raise InputError(f"{path} has the unknown key `{key}`. {suggestion(key, KEYS)}")
     common, gpus = values.get("parameters") or {}, values.get("gpus")

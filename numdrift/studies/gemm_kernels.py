@@ -54,6 +54,7 @@ class Survey:
 
 class GemmKernels(EmbeddingStudy[GemmKernelsParameters]):
     name = "gemm_kernels"
+    default_kinds = ("vllm", "hf:dtype=float32")  # on some CPUs only transformers changes kernel with the shape
     default_dtypes = ("float32", "bfloat16")
     through_head = True
 

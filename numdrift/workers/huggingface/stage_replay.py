@@ -7,6 +7,7 @@ dtype gives both floors.
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -38,6 +39,8 @@ def stage_errors(
     model = replay.network.model
     taps = [tap for tap in map_stages(model, model.config.model_type).taps if recording.has(row, tap.stage)]
     feed = Feed.of(Recipe(), ids, 0)
+    # Healthy attention kernels differ in what they round to half precision on the way: scores, probabilities, neither.
+    backends = list(dict.fromkeys([model.config._attn_implementation, *["eager"] * precision.endswith("16")]))
 
     def run(arithmetic: str, observe: Observe) -> None:
         def visit(tap: Tap, part: int, value: torch.Tensor) -> torch.Tensor:
@@ -56,22 +59,27 @@ def stage_errors(
     peaks: dict[str, torch.Tensor] = {}
     with tempfile.TemporaryDirectory() as spill:  # on disk, so that memory does not grow with depth
 
-        def keep(stage: str, part: int, ours: torch.Tensor, _: torch.Tensor) -> None:
-            save_file({"rows": ours.cpu().contiguous()}, Path(spill) / f"{stage}.{part}")
+        def keep(backend: str, stage: str, part: int, ours: torch.Tensor, _: torch.Tensor) -> None:
+            save_file({"rows": ours.cpu().contiguous()}, Path(spill) / f"{backend}.{stage}.{part}")
 
         def measure(stage: str, part: int, exact: torch.Tensor, theirs: torch.Tensor) -> None:
-            rounded = load_file(Path(spill) / f"{stage}.{part}")["rows"].to(exact)
-            terms = torch.stack(
-                [theirs.to(exact) - exact, rounded - exact, exact]
-            )  # (3, free and forced, tokens, width)
+            rounded = [load_file(Path(spill) / f"{name}.{stage}.{part}")["rows"].to(exact) - exact for name in backends]
+            terms = torch.stack([theirs.to(exact) - exact, exact, *rounded])  # (terms, free and forced, tokens, width)
             squares[stage] = squares[stage] + terms.square().sum(-1).cpu()
             peak = theirs.double().abs().amax(-1).cpu()
             peaks[stage] = torch.maximum(peaks.get(stage, peak), peak)
 
-        run(precision, keep)
+        try:
+            for backend in backends:
+                model.set_attn_implementation(backend)
+                run(precision, functools.partial(keep, backend))
+        finally:
+            model.set_attn_implementation(backends[0])
         run("float64", measure)
     found = {}
-    for stage, (error, floor, size) in squares.items():
+    for stage, (error, size, floor, *others) in squares.items():
+        for other in others:
+            floor[1] = torch.where(other[1].isfinite() & (other[1] > floor[1]), other[1], floor[1])
         error, floor = ((term / size.clamp(min=1e-300)).sqrt() for term in (error, floor))
         # Not finite here, from finite input: this is the stage that broke.
         error[1] = torch.where(size[1].isfinite() & ~error[1].isfinite(), torch.inf, error[1])

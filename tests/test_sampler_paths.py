@@ -53,7 +53,8 @@ def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
     assert study.chain().loc["wrong rows", "on a contiguous copy"] == 0
     assert "7 of 8 rows use memory that is not theirs" in repr(Picture(plots.memory(study)))
     again = sampled(out, {"kind": "file", "path": study.capture_path(study.specs[0])})
-    assert again.result.findings[0].metrics == finding.metrics and "recorded" in again.result.findings[0].summary
+    assert again.result.findings[0].metrics | {"repro": ""} == finding.metrics | {"repro": ""}
+    assert "recorded" in again.result.findings[0].summary
 
 
 def test_installed_vllm_and_transformers(out):

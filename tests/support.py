@@ -1,6 +1,8 @@
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 from numdrift import read_texts
 from numdrift.studies.triage import Triage, TriageParameters
@@ -26,6 +28,21 @@ def triaged(out, model, texts, *engines):
     if engines:
         study.investigate()
     return study
+
+
+def script_of(study):
+    finding = next(finding for finding in study.result.findings if finding.verdict == "defect")
+    return Path(study.out, finding.metrics["repro"])
+
+
+def script_fails(study, *arguments):
+    """In this process, which spares a start of torch. test_repro.py runs the scripts as users do."""
+    with mock.patch("sys.argv", ["repro.py", *arguments]):
+        try:
+            runpy.run_path(str(script_of(study)), run_name="__main__")
+        except AssertionError:
+            return True
+    return False
 
 
 def causes_of(finding):

@@ -92,7 +92,7 @@ def test_many_texts_get_a_stated_sample_and_a_fault_outside_it_is_seen(out, tmp_
     for module in ("reference", "lab"):
         monkeypatch.setattr(f"numdrift.engines.{module}.SAMPLE", 5)
     sampled = parity(out, "hf").lab.reference
-    outside = np.setdiff1d(range(len(SHORT)), sampled._sample(SHORT))
+    outside = np.setdiff1d(range(len(SHORT)), sampled.sample(SHORT))
     assert 0 < np.abs(sampled.truth(SHORT) - exact)[outside].max() < 1e-6 and reference.SAMPLE == 5
     for scale, verdict in ((1, "rounding"), (1.001, "defect")):
         vectors = exact.astype(np.float32)

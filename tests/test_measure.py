@@ -5,6 +5,7 @@ from scipy.stats import spearmanr
 from numdrift.measure.cost import neighbour_changes, spearman
 from numdrift.measure.errors import cosine_gap, relative_error, storage_error, unit
 from numdrift.measure.floor import floor_by_length
+from numdrift.measure.similarity import nearest
 from numdrift.measure.verdict import Comparison
 
 RANDOM = np.random.default_rng(0)
@@ -80,6 +81,26 @@ def test_neighbours_count_real_changes_but_not_ties():
     moved = truth.copy()
     moved[3] = [1, -0.5]
     assert neighbour_changes(moved, truth, 0)["nearest_changed"] == 2
+
+
+def test_blocks_give_what_whole_matrices_give():
+    truth = RANDOM.normal(size=(2500, 128))
+    vectors = (truth + 0.3 * RANDOM.normal(size=truth.shape)).astype(np.float32)
+    assert relative_error(vectors, truth) == pytest.approx(
+        np.linalg.norm(vectors - truth, axis=1) / np.linalg.norm(truth, axis=1), rel=1e-12
+    )
+    vectors[1500] = np.nan
+    whole = np.nan_to_num(unit(truth) @ unit(vectors).T, nan=-2)
+    rows, cosines = nearest(truth, vectors, 3)
+    assert np.array_equal(rows, np.argsort(-whole)[:, :3]) and cosines == pytest.approx(-np.sort(-whole)[:, :3])
+
+
+def test_the_kept_share_of_neighbours_is_the_overlap_of_the_top_lists():
+    vectors = TRUTH + 0.5 * NOISE
+    got, true = (np.argsort(-unit(side) @ unit(side).T)[:, 1:11] for side in (vectors, TRUTH))
+    found = neighbour_changes(vectors, TRUTH, 0)
+    assert found["neighbours_kept"] == np.mean([len(set(a) & set(b)) for a, b in zip(got, true)]) / 10 < 1
+    assert found["nearest_changed"] == (got[:, 0] != true[:, 0]).sum() > 0
 
 
 def test_spearman_agrees_with_scipy_on_ties():

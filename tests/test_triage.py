@@ -5,9 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from support import BUNDLED, FIXTURES, MINILM, causes_of, triaged
+from support import BUNDLED, FIXTURES, MINILM, causes_of, script_fails, triaged
 
 from numdrift import load_capture
+from numdrift.engines.reference import Reference
 from numdrift.plots import triage as plots
 from numdrift.plots.style import Picture
 
@@ -105,8 +106,27 @@ def test_healthy_vectors_have_no_fault(saved, dtype, stated):
 
 
 def test_an_unstated_dtype_does_not_hide_a_small_fault(saved):
-    (finding,) = saved(embed({"config": {"hidden_act": "gelu_new"}}), None).result.findings
+    study = saved(embed({"config": {"hidden_act": "gelu_new"}}), None)
+    (finding,) = study.result.findings
     assert (finding.verdict, causes_of(finding)) == ("defect", {"activation": "confirmed"})
+    assert "The error is small" in finding.summary and script_fails(study)
+
+
+def test_beyond_the_sample_no_slow_precision_runs_and_a_shuffle_is_still_found(saved, monkeypatch):
+    monkeypatch.setattr("numdrift.engines.reference.SAMPLE", 10)
+    monkeypatch.setattr("numdrift.causes.order.MOST_ASSIGNED", 6)
+    slow, call = set(), Reference.call
+
+    def watched(reference, op, **arguments):
+        if arguments.get("precision") in ("float64", "bfloat16"):
+            slow.update(text for _, text in arguments["jobs"])
+        return call(reference, op, **arguments)
+
+    monkeypatch.setattr(Reference, "call", watched)
+    texts = [text + " And so on." for text in TEXTS] + ["n/a"] * 8
+    shuffled = np.random.default_rng(0).permutation(embed({}, "bfloat16", texts=texts))
+    assert causes_of(saved(shuffled, "bfloat16", texts=texts).result.findings[0]) == {"order": "confirmed"}
+    assert 0 < len(slow) <= 10
 
 
 def test_one_failing_text_cannot_both_choose_and_confirm(saved):

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from servers import reply_of, scripted
-from support import BUNDLED, MINILM, SHORT, by_subject, causes_of, triaged
+from support import BUNDLED, MINILM, SHORT, by_subject, causes_of, script_fails, triaged
 
 from numdrift.engines.vllm_server import served
 from numdrift.inputs.model import read_model
@@ -92,7 +92,9 @@ def test_padding_shrinks_to_two_texts_and_grows_with_padding(out, models):
     model = models.embedder("bert")
     with planted_server(model, {"pool_pads": True}) as (url, _):
         (finding,) = triaged(out, model, SHORT, f"openai:url={url},dtype=float32").result.findings
-        _, curves = swept(out, model, f"openai:url={url},dtype=float32", factors="padding,repetition")
+        study, curves = swept(out, model, f"openai:url={url},dtype=float32", factors="padding,repetition")
+        with planted_server(model, {}) as (fixed, _):
+            assert script_fails(study) and not script_fails(study, f"{fixed}/v1")
     assert causes_of(finding) == {"padding": "confirmed"} and len(finding.metrics["smallest_batch"]) == 2
     assert curves == {"repetition": "bit-identical", "padding": "growing"}
 

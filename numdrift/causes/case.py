@@ -65,6 +65,7 @@ class Case:
         self.device = self.reference.device_for(self.capture.settings.get("device"))
         self.lengths = self.reference.lengths(self.texts)
         self.rows = list(range(len(self.texts)))
+        self._floor_rows = self.reference.sample(self.texts).tolist()
         self._replays: dict[tuple[Recipe, str, str], np.ndarray] = {}
 
     @property
@@ -109,8 +110,11 @@ class Case:
         return [_stacked(vectors) for vectors in replays]
 
     def replay(self, hypothesis: Hypothesis, rows: Sequence[int], precision: str = "float32") -> np.ndarray | None:
-        if not hypothesis and (len(rows) == len(self.texts) or precision == "float32"):  # known from the verdict
+        # The verdict has computed these already.
+        if not hypothesis and precision == "float32":
             return self.reference.vectors(self.texts, precision, self.device)[list(rows)]
+        if not hypothesis and list(rows) == self._floor_rows:
+            return self.reference.vectors([self.texts[row] for row in rows], precision, self.device)
         return self.replay_all([hypothesis], rows, precision)[0]
 
     def directions(self, vectors: np.ndarray) -> np.ndarray:
@@ -149,7 +153,7 @@ class Case:
 
     def floor(self, hypothesis: Hypothesis, precision: str, errors: np.ndarray) -> np.ndarray:
         """The edited recipe's own floor: first-token pooling, say, rounds more than the mean does."""
-        rows = self.rows if not hypothesis and precision == self.precision else self.sample(errors)
+        rows = self._floor_rows if not hypothesis and precision == self.precision else self.sample(errors)
         rounded = self.replay(hypothesis, rows, precision)
         exact = self.replay(hypothesis, rows, "float64" if precision == "float32" else "float32")
         measured = np.full(len(self.texts), -1.0)

@@ -10,6 +10,7 @@ from numdrift.causes import pooler, rows
 from numdrift.causes.case import Case, Fit
 from numdrift.causes.catalogue import CATALOGUE, cause
 from numdrift.causes.edits import Edit, Hypothesis, with_edit
+from numdrift.causes.order import describe_order
 from numdrift.causes.proof import effect_of, rivals_of
 from numdrift.causes.search import Explanation, Search, is_solved
 from numdrift.measure.errors import norms
@@ -74,7 +75,7 @@ def diagnose(case: Case) -> Diagnosis:
         proof = (
             "Put back, every row matches to the floor." if diagnosis.solved else "Put back, they still do not match."
         )
-        detail = f"The engine {rows.describe_order(case, explanation.order)}. {proof}"
+        detail = f"The engine {describe_order(case, explanation.order)}. {proof}"
         diagnosis.add(cause("order", "confirmed" if diagnosis.solved else "suspected", detail))
     for item in fit.hypothesis:
         for found in _judged_edit(case, fit, item, diagnosis.solved):

@@ -1,4 +1,4 @@
-"""Causes that show in whole rows: vectors in the wrong place, copied, or not finite."""
+"""Causes that show in whole rows: vectors that are copied, or not finite."""
 
 from __future__ import annotations
 
@@ -9,47 +9,13 @@ from numdrift.causes.catalogue import cause
 from numdrift.causes.edits import Hypothesis
 from numdrift.engines.reference import as_request
 from numdrift.measure.errors import is_broken, relative_error, unit
+from numdrift.measure.similarity import nearest
 from numdrift.records.results import Cause
 from numdrift.records.wording import count, listing, times
 
-MOST_MATCHED = 4000
-CLEAR_GAIN = 0.15  # in centred cosine, for a row to count as moved
+MOST_LOOKED_UP = 1000
 FLOAT16_MAX = 65504.0
 MOST_PEAKS = 12
-
-
-def better_order(case: Case, fit: Fit) -> np.ndarray | None:
-    """For each text, the row that holds its vector, if that is clearly not its own."""
-    rows = fit.failing[:MOST_MATCHED]
-    if len(rows) < 2 or not np.isfinite(fit.errors[rows]).all():
-        return None
-    from scipy.optimize import linear_sum_assignment
-
-    # Centred, since another fault moves all vectors alike and some models put them all in a narrow cone.
-    got, expected = (unit(v[rows] - v[case.judged].mean(0)) for v in (unit(case.vectors), case.directions(fit.vectors)))
-    similarity = np.nan_to_num(expected @ got.T)
-    own = similarity.diagonal()
-    _, columns = linear_sum_assignment(similarity + 1e-3 * np.eye(len(rows)), maximize=True)
-    moved = columns != np.arange(len(rows))
-    matched = similarity[np.arange(len(rows)), columns]
-    if not moved.any() or np.median(matched[moved] - own[moved]) < CLEAR_GAIN or np.median(matched[moved]) < 0.4:
-        return None
-    order = np.arange(len(case.texts))
-    order[rows] = rows[columns]
-    return order
-
-
-def describe_order(case: Case, order: np.ndarray) -> str:
-    count_moved, rows = int((order != np.arange(len(order))).sum()), np.argsort(order)
-    steps = {"token count": np.diff(case.lengths[rows]), "length": np.diff([len(case.texts[row]) for row in rows])}
-    patterns = [f"sorted by {key}" for key, step in steps.items() if (step >= 0).all() or (step <= 0).all()]
-    patterns += ["reversed"] * bool((np.diff(rows) == -1).all())
-    first = int(np.flatnonzero(order != np.arange(len(order)))[0])
-    pattern = f": they come {patterns[0]}" if patterns and len(order) > 3 else ""
-    return (
-        f"returns {count_moved} of {len(order)} vectors in the wrong rows{pattern} (text {first} is in row"
-        f" {order[first]})"
-    )
 
 
 def overflow(case: Case, hypothesis: Hypothesis) -> Cause | None:
@@ -80,22 +46,23 @@ def overflow(case: Case, hypothesis: Hypothesis) -> Cause | None:
     return None
 
 
-def copied_rows(case: Case, fit: Fit) -> list[int]:
-    """Failing rows that hold another text's vector."""
-    rows, got = fit.failing[:MOST_MATCHED], unit(case.vectors)
+def copied_rows(case: Case, fit: Fit) -> tuple[list[int], float]:
+    """Failing rows that hold another text's vector, and their share of those that were looked at."""
+    rows = fit.failing[:MOST_LOOKED_UP]
     if not len(rows) or not np.isfinite(fit.errors[rows]).all():
-        return []
-    expected = np.nan_to_num(case.directions(fit.vectors))
-    nearest = np.array([int((expected @ got[row]).argmax()) for row in rows])
-    return rows[relative_error(got[rows], expected[nearest]) <= fit.floor[nearest] * fit.limits.rounding].tolist()
+        return [], 0.0
+    got, expected = unit(case.vectors[rows]), case.directions(fit.vectors)
+    source = nearest(got, expected, 1)[0][:, 0]
+    is_copy = relative_error(got, expected[source]) <= fit.floor[source] * fit.limits.rounding
+    return rows[is_copy].tolist(), float(is_copy.mean())
 
 
 def signs_of_state(case: Case, fit: Fit) -> Cause | None:
     """Saved vectors cannot prove a cache or a race, but they can show the marks of one."""
-    copies, got = copied_rows(case, fit), unit(case.vectors)
     if not len(fit.failing):
         return None
-    if len(copies) > len(fit.failing) / 2:
+    (copies, share), got = copied_rows(case, fit), unit(case.vectors)
+    if share > 0.5:
         detail = (
             f"Rows {listing(copies)} hold the vector of another text, and not as a permutation: a stale cache or buffer"
             " does that."

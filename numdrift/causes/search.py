@@ -11,6 +11,7 @@ from numdrift.causes import batching, network, noise, pooler, rows, tokens
 from numdrift.causes.case import Case, Fit
 from numdrift.causes.edits import Edit, Hypothesis, with_edit, without
 from numdrift.causes.noise import Noise
+from numdrift.causes.order import better_order
 from numdrift.causes.screen import Screen
 from numdrift.measure.verdict import median
 
@@ -116,7 +117,7 @@ class Search:
     def _assess(self, hypothesis: Hypothesis) -> Fit:
         case = self.case
         fit = case.assess(hypothesis)
-        if (order := rows.better_order(case, fit)) is not None:
+        if (order := better_order(case, fit)) is not None:
             case.vectors = case.vectors[order]
             self.order = order if self.order is None else self.order[order]
             return case.assess(hypothesis)
@@ -143,7 +144,7 @@ class Search:
         screen = self.screen(self.root)
         moves, standing = ranked_moves(screen, FAMILIES)
         screened = list(self.case.used)
-        only_copies = 0 < len(rows.copied_rows(self.case, self.root)) == len(self.root.failing)
+        only_copies = rows.copied_rows(self.case, self.root)[1] == 1
         if not is_solved(self.case, best) and not only_copies:
             openings = [e for e, score in moves.items() if score < standing - GAIN]
             best = self._descend(with_edit((), openings[0]) if openings else None, best, costly=False)

@@ -32,8 +32,8 @@ class Reference:
         self.model, self.recipe = model, recipe
         env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
         self.launch = pool.Launch("huggingface.reference", sys.executable, env, logs / "reference.log")
-        self.remembered: dict[str, Message] = {}
-        self.sampled_truths: dict[str, np.ndarray] = {}
+        self._replies: dict[str, Message] = {}
+        self._vectors: dict[str, np.ndarray] = {}
 
     def call(self, op: str, **arguments: Any) -> Message:
         try:
@@ -44,16 +44,20 @@ class Reference:
 
     def cached(self, op: str, **arguments: Any) -> Message:
         """Like `call`, but kept on disk for any later run with the same weights, code and hardware."""
+        if (key := digest(op, arguments)) not in self._replies:
+            self._replies[key] = self._from_disk(op, **arguments)
+        return self._replies[key]
+
+    def _from_disk(self, op: str, **arguments: Any) -> Message:
         key = digest(_platform(), asdict(self.model.source), self.model.identity, op, arguments)
         path = cache_folder() / "reference" / f"{key}.safetensors"
-        if key not in self.remembered:
-            try:
-                self.remembered[key] = load_message(path)
-            except InputError:
-                self.remembered[key] = self.call(op, **arguments)
-                with contextlib.suppress(InputError):  # a cache that cannot be written only costs time
-                    save_message(path, self.remembered[key])
-        return self.remembered[key]
+        try:
+            return load_message(path)
+        except InputError:
+            reply = self.call(op, **arguments)
+        with contextlib.suppress(InputError):  # a cache that cannot be written only costs time
+            save_message(path, reply)
+        return reply
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -79,38 +83,42 @@ class Reference:
         """The candidate's kind of device where this machine has it."""
         return "cpu" if device == "cpu" else str(self.facts["device"])
 
-    def vectors(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
-        request = as_request([(self.recipe, text) for text in texts])
-        reply = self.cached("embed", **request, precision=precision, device=self.device_for(device)).arrays
-        if not reply["widths"].all():
-            row = int(reply["widths"].argmin())
-            raise InputError(f"Text {row} has no tokens, or more than the model has positions for. Remove or cut it.")
-        return reply["values"].reshape(len(texts), -1)
-
-    def _sample(self, texts: list[str]) -> np.ndarray:
+    def sample(self, texts: list[str]) -> np.ndarray:
         """The rows that get the slow precisions: all, or an even spread over the lengths."""
         if len(texts) <= SAMPLE:
             return np.arange(len(texts))
         by_length = np.argsort(self.lengths(texts), kind="stable")
         return np.sort(by_length[np.linspace(0, len(texts) - 1, SAMPLE).astype(int)])
 
+    def vectors(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
+        return self._embedded(texts, precision, precision, device)
+
     def truth(self, texts: list[str]) -> np.ndarray:
-        rows = self._sample(texts)
-        exact = self.vectors([texts[row] for row in rows], "float64")
-        if len(rows) == len(texts):
-            return exact
-        if (key := digest(texts)) not in self.sampled_truths:
-            whole = np.empty((len(texts), exact.shape[1]))
-            rest = np.setdiff1d(np.arange(len(texts)), rows)
-            for part in np.array_split(rest, -(-len(rest) // SAMPLE)):
-                whole[part] = self.vectors([texts[row] for row in part], "float32")
-                self.remembered.popitem()  # it is in `whole` now, and on disk
-            whole[rows] = exact
-            self.sampled_truths[key] = whole
-        return self.sampled_truths[key]
+        return self._embedded(texts, "float64", "float32" if len(texts) > SAMPLE else "float64", None)
+
+    def _embedded(self, texts: list[str], of_sample: str, of_rest: str, device: str | None) -> np.ndarray:
+        """The sample in one precision and the rest in another, a part at a time."""
+        device = self.device_for(device)
+        if (key := digest(texts, of_sample, of_rest, device)) not in self._vectors:
+            sample = self.sample(texts)
+            rest = np.setdiff1d(np.arange(len(texts)), sample)
+            first = self._part(texts, sample, precision=of_sample, device=device, keep_states=True)
+            whole = np.empty((len(texts), first.shape[1]))
+            whole[sample] = first
+            for rows in (rest[start : start + SAMPLE] for start in range(0, len(rest), SAMPLE)):
+                whole[rows] = self._part(texts, rows, precision=of_rest, device=device, keep_states=False)
+            self._vectors[key] = whole
+        return self._vectors[key]
+
+    def _part(self, texts: list[str], rows: np.ndarray, **how: Any) -> np.ndarray:
+        reply = self._from_disk("embed", **as_request([(self.recipe, texts[row]) for row in rows]), **how).arrays
+        if not reply["widths"].all():
+            row = rows[reply["widths"].argmin()]
+            raise InputError(f"Text {row} has no tokens, or more than the model has positions for. Remove or cut it.")
+        return reply["values"].reshape(len(rows), -1)
 
     def floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
-        rows, errors = self._sample(texts), np.full(len(texts), -1.0)
+        rows, errors = self.sample(texts), np.full(len(texts), -1.0)
         vectors = self.vectors([texts[row] for row in rows], precision, device)
         errors[rows] = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)[rows]))
         return floor_by_length(errors, self.lengths(texts), precision)

@@ -1,22 +1,36 @@
-"""Engine `file`: vectors that were computed elsewhere."""
+"""Engine `file`: vectors and captures that were made elsewhere."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
 
 from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.tables import JSON_SUFFIXES
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
-from numdrift.records.captures import capture_kind, load_capture, mark_recorded
+from numdrift.records.captures import capture_kind, load_capture
 from numdrift.records.errors import InputError
+from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.records.sampler_captures import SamplerCapture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count
+
+AnyCapture = TypeVar("AnyCapture", Capture, LogprobCapture, SamplerCapture)
+
+
+def read_recorded(spec: EngineSpec, load: Callable[[Path], AnyCapture]) -> AnyCapture:
+    """Findings and figures say when a capture does not come from this run."""
+    capture = load(existing_file(spec.get("path"), "the capture"))
+    capture.origin["recorded"] = str(capture.origin.get("date", "an unknown day"))[:10]
+    return capture
 
 
 def read_saved(spec: EngineSpec, texts: list[str]) -> Capture:
     path = existing_file(spec.get("path"), "vectors")
     if capture_kind(path):
-        capture = load_capture(path)
-        mark_recorded(capture.origin)
+        capture = read_recorded(spec, load_capture)
     else:
         vectors, stored_as = read_vectors(path, spec.get("key", ""))
         stored_as = "text" if path.suffix.lower() in JSON_SUFFIXES else stored_as

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from numdrift.measure.errors import is_broken, unit
+from numdrift.measure.similarity import UNLIKE_ANYTHING, nearest
 
 NEIGHBOURS = 10
 MOST_QUERIES = 1000
-BLOCK = 128
 TIE = 1e-12
 
 
@@ -19,24 +19,25 @@ def neighbour_changes(vectors: np.ndarray, truth: np.ndarray, seed: int) -> dict
         return {}
     k = min(NEIGHBOURS, (count - 1) // 2)
     queries = np.random.default_rng(seed).permutation(count)[:MOST_QUERIES]
-    broken = is_broken(vectors)
-    found, exact = np.nan_to_num(unit(vectors)), np.nan_to_num(unit(truth))
-    nearest_changed = kept = 0
-    for rows in np.array_split(queries, -(-len(queries) // BLOCK)):
-        got, true = found[rows] @ found.T, exact[rows] @ exact.T
-        got[:, broken] = -2
-        got[np.arange(len(rows)), rows] = true[np.arange(len(rows)), rows] = -3
-        true_top = np.partition(true, -k)[:, -k:]
-        worth = np.take_along_axis(true, np.argpartition(got, [-k, -1])[:, -k:], 1)
-        worth[broken[rows]] = -3
-        nearest_changed += int((worth[:, -1] < true_top.max(1) - TIE).sum())
-        kept += int((worth >= true_top.min(1, keepdims=True) - TIE).sum())
+    found, found_cosines = _neighbours(vectors, queries, k)
+    _, true_top = _neighbours(truth, queries, k)
+    directions = np.nan_to_num(unit(truth[queries]))
+    worth = np.stack([(directions * np.nan_to_num(unit(truth[rank]))).sum(1) for rank in found.T], 1)
+    worth[is_broken(vectors[queries])[:, None] | (found_cosines == UNLIKE_ANYTHING)] = -np.inf
+    nearest_changed = int((worth[:, 0] < true_top[:, 0] - TIE).sum())
+    kept = int((worth >= true_top[:, -1:] - TIE).sum())
     return {
         "neighbour_queries": len(queries),
         "nearest_changed": nearest_changed,
         "neighbours_k": k,
         "neighbours_kept": kept / (k * len(queries)),
     }
+
+
+def _neighbours(vectors: np.ndarray, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    rows, cosines = nearest(vectors[queries], vectors, k + 1)
+    others = np.argsort(rows == queries[:, None], kind="stable")[:, :k]
+    return np.take_along_axis(rows, others, 1), np.take_along_axis(cosines, others, 1)
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float:

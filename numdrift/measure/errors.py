@@ -2,14 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Callable
+
 import numpy as np
 
+VALUES_AT_ONCE = 2**18
+MANTISSA_BITS = {"float16": 10, "bfloat16": 7}
+ROWS_TO_COUNT_DIGITS = 64
 
+
+def _by_blocks(measure: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """Runs a measure of rows on a few at a time: its float64 temporaries would outweigh the vectors themselves."""
+
+    @functools.wraps(measure)
+    def blockwise(*matrices: np.ndarray) -> np.ndarray:
+        first = matrices[0]
+        if first.ndim != 2 or first.size <= VALUES_AT_ONCE or any(other.shape != first.shape for other in matrices):
+            return measure(*matrices)
+        step = max(1, VALUES_AT_ONCE // first.shape[1])
+        blocks = ([matrix[start : start + step] for matrix in matrices] for start in range(0, len(first), step))
+        return np.concatenate([measure(*block) for block in blocks])
+
+    return blockwise
+
+
+@_by_blocks
 def is_broken(vectors: np.ndarray) -> np.ndarray:
     """Rows that hold NaN or infinity, or nothing but zeros."""
     return ~np.isfinite(vectors).all(axis=-1) | ~vectors.any(axis=-1)
 
 
+@_by_blocks
 def norms(vectors: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         return np.linalg.norm(vectors.astype(np.float64, copy=False), axis=-1)
@@ -20,12 +45,14 @@ def unit(vectors: np.ndarray) -> np.ndarray:
         return vectors / norms(vectors)[..., None]
 
 
+@_by_blocks
 def relative_error(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """‖vector − truth‖ / ‖truth‖ by row."""
     with np.errstate(all="ignore"):
         return norms(vectors.astype(np.float64, copy=False) - truth) / norms(truth)
 
 
+@_by_blocks
 def cosine_gap(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """1 − cosine by row, from the difference of unit vectors: a dot product would lose everything below 1e-16."""
     return norms(unit(vectors) - unit(truth)) ** 2 / 2
@@ -33,23 +60,41 @@ def cosine_gap(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 def storage_error(vectors: np.ndarray, stored_as: str) -> np.ndarray:
     """By row, the relative error that saving alone adds: a narrow float type, or few decimal digits."""
-    values = np.nan_to_num(vectors.astype(np.float64), nan=0, posinf=0, neginf=0)
-    magnitude = np.maximum(np.abs(values), 1e-300)
-    if stored_as in ("float16", "bfloat16"):
-        spacing = 2.0 ** (np.floor(np.log2(magnitude)) - {"float16": 10, "bfloat16": 7}[stored_as])
-    elif stored_as == "text":
-        spacing = _decimal_spacing(values, magnitude)
+    if stored_as in MANTISSA_BITS:
+        spacing = functools.partial(_binary_spacing, MANTISSA_BITS[stored_as])
+    elif stored_as == "text" and (decimal := _decimal_spacing(_magnitudes(vectors[:ROWS_TO_COUNT_DIGITS]))):
+        spacing = decimal
     else:
-        return np.zeros(len(values))
-    with np.errstate(all="ignore"):
-        return np.nan_to_num(norms(spacing) / np.sqrt(12) / norms(values), posinf=0)
+        return np.zeros(len(vectors))
+
+    @_by_blocks
+    def added(rows: np.ndarray) -> np.ndarray:
+        magnitudes = _magnitudes(rows)
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(norms(spacing(magnitudes)) / np.sqrt(12) / norms(magnitudes), posinf=0)
+
+    return added(vectors)
 
 
-def _decimal_spacing(values: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
-    leading = np.maximum(10.0 ** np.floor(np.log10(magnitude)), 1e-30)
-    for digits in range(2, 9):
-        for spacing in (np.full(values.shape, 10.0**-digits), leading * 10.0 ** (1 - digits)):
-            steps = values[:64] / spacing[:64]
-            if np.abs(steps - np.round(steps)).max() < 1e-4:
-                return spacing
-    return np.zeros(values.shape)
+def _magnitudes(vectors: np.ndarray) -> np.ndarray:
+    return np.maximum(np.abs(np.nan_to_num(vectors.astype(np.float64), nan=0, posinf=0, neginf=0)), 1e-300)
+
+
+def _binary_spacing(bits: int, magnitudes: np.ndarray) -> np.ndarray:
+    return 2.0 ** (np.floor(np.log2(magnitudes)) - bits)
+
+
+def _decimal_spacing(sample: np.ndarray) -> functools.partial[np.ndarray] | None:
+    """The coarsest way of writing numbers that `sample` fits: to so many places, or so many significant digits."""
+
+    def places(digits: int, magnitudes: np.ndarray) -> np.ndarray:
+        return np.full(magnitudes.shape, 10.0**-digits)
+
+    def significant(digits: int, magnitudes: np.ndarray) -> np.ndarray:
+        return np.maximum(10.0 ** np.floor(np.log10(magnitudes)), 1e-30) * 10.0 ** (1 - digits)
+
+    for digits, spacing in itertools.product(range(2, 9), (places, significant)):
+        steps = sample / spacing(digits, sample)
+        if np.abs(steps - np.round(steps)).max() < 1e-4:
+            return functools.partial(spacing, digits)
+    return None

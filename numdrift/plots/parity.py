@@ -15,8 +15,7 @@ from matplotlib.patches import Patch
 from numdrift.measure.verdict import largest, median
 from numdrift.plots import style
 from numdrift.records.wording import cosine, count, listing, size, times
-from numdrift.studies.embedding import Measured
-from numdrift.studies.judging import stated_dtype
+from numdrift.studies.judging import Measured, stated_dtype
 from numdrift.studies.parity import Parity
 
 FAMILIAR_COSINES = (0.99, 0.999)

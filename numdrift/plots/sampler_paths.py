@@ -153,8 +153,7 @@ def memory(study: SamplerPaths) -> Figure:
         return _figure(study, study.paths, "No path was seen to use memory outside its own rows", 0.2)
     (trial,) = path.record.of("memory")
     case, used = trial.case, np.asarray(trial.used)
-    own = np.zeros_like(used)
-    np.put_along_axis(own, case.addresses(), True, 1)
+    own = case.own_cells(used.shape[1])
     astray = int((used & ~own).any(1).sum())
     title = f"{_name(path)}: {astray} of {count(case.rows, 'row')} use memory that is not theirs ({case.layout})"
     figure = _figure(study, [path], title, 3.4)

@@ -48,6 +48,12 @@ class Case:
         offset, row_stride, column_stride = self.geometry
         return offset + row_stride * np.arange(self.rows)[:, None] + column_stride * np.arange(self.vocabulary)
 
+    def own_cells(self, cells: int) -> np.ndarray:
+        """(rows, cells): where in the storage each row lies."""
+        own = np.zeros((self.rows, cells), bool)
+        np.put_along_axis(own, self.addresses(), True, 1)
+        return own
+
     def storage(self) -> np.ndarray:
         addresses = self.addresses()
         sentinel = self.logits.max() + 30 if self.sentinel is None else self.sentinel

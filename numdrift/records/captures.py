@@ -9,7 +9,6 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -104,8 +103,3 @@ def _check(capture: Capture) -> None:
 
 def _unreadable(path: Path, error: Exception) -> InputError:
     return InputError(f"{path} is not a whole numdrift capture ({error}). Copy it again, or capture anew.")
-
-
-def mark_recorded(origin: dict[str, Any]) -> None:
-    """Findings and figures say when a capture does not come from this run."""
-    origin["recorded"] = str(origin.get("date", "an unknown day"))[:10]

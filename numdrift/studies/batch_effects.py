@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size, times
 from numdrift.studies import probing
 from numdrift.studies.embedding import EmbeddingStudy
-from numdrift.studies.judging import compare
+from numdrift.studies.judging import Measured, compare
 from numdrift.studies.layouts import FACTORS, Layout, Layouts
 from numdrift.studies.study import ENGINE_FAILURES, table_of
 
@@ -41,6 +42,19 @@ class Sweep:
     places: list[list[dict[str, int]]]  # by level and text: where the engine really put it; empty if it does not tell
 
 
+class Answer(NamedTuple):
+    """One followed text in one request."""
+
+    spec: EngineSpec
+    capture: Capture
+    row: int
+
+    @property
+    def place(self) -> dict[str, int]:
+        columns = {name: self.capture.per_text(name) for name in ("step", "slot", "offset", "padding")}
+        return {name: int(values[self.row]) for name, values in columns.items() if values is not None}
+
+
 class BatchEffects(EmbeddingStudy[BatchEffectsParameters]):
     name = "batch_effects"
 
@@ -57,6 +71,11 @@ class BatchEffects(EmbeddingStudy[BatchEffectsParameters]):
         self.sweeps: list[Sweep] = []
         self.captures: dict[str, Capture] = {}
 
+    def why_not(self, spec: EngineSpec) -> str:
+        if not spec.is_live:
+            return "Saved vectors cannot be sent again in other batches. Name a live engine."
+        return super().why_not(spec)
+
     def inputs(self) -> pd.DataFrame:
         return pd.DataFrame({"tokens": self.lab.reference.lengths(self.followed), "text": self.followed})
 
@@ -67,10 +86,6 @@ class BatchEffects(EmbeddingStudy[BatchEffectsParameters]):
         builder = Layouts(self.lab, self.followed)
         layouts = {factor: builder.of(factor) for factor in self.factors}
         for spec in self.specs:
-            if not spec.is_live:
-                reason = "Saved vectors cannot be sent again in other batches. Name a live engine."
-                self.record(Finding(spec.subject, "not-run", reason))
-                continue
             try:
                 self._sweep_engine(spec, layouts)
             except ENGINE_FAILURES as error:
@@ -92,24 +107,29 @@ class BatchEffects(EmbeddingStudy[BatchEffectsParameters]):
         repeats = None
         # Repetition first, since it qualifies the others; max_num_seqs last, since it restarts the engine.
         for factor in sorted(layouts, key=lambda factor: (factor != "repetition", factor == "max_num_seqs")):
-            vectors, places = zip(*(self._run(whole, layout, factor == "repetition") for layout in layouts[factor]))
+            answers = [self._run(whole, layout, factor == "repetition") for layout in layouts[factor]]
+            vectors = [[answer.capture.vectors[answer.row] for answer in level] for level in answers]
+            places = [[answer.place for answer in level] for level in answers]
             levels = [layout.level for layout in layouts[factor]]
-            curve = Curve(factor, levels, np.stack(vectors), truth, floor, comparison.limits)
+            curve = Curve(factor, levels, np.array(vectors), truth, floor, comparison.limits)
             repeats = curve if factor == "repetition" else repeats
-            sweep = Sweep(spec, curve, curve.name(repeats), comparison.precision, list(places))
+            sweep = Sweep(spec, curve, curve.name(repeats), comparison.precision, places)
             self.sweeps.append(sweep)
-            self.record(_finding(sweep, comparison.quantized))
+            finding = _finding(sweep, comparison.quantized)
+            if finding.verdict != "defect":
+                self.record(finding)
+                continue
+            level, text = np.unravel_index(np.nan_to_num(curve.errors, nan=np.inf).argmax(), curve.errors.shape)
+            worst = answers[level][text]
+            shown = replace(worst.capture, origin=capture.origin)
+            self.record_measured(Measured(worst.spec, shown, compare(self.lab.reference, spec, shown), finding))
 
-    def _run(self, spec: EngineSpec, layout: Layout, keep_caches: bool) -> tuple[np.ndarray, list[dict[str, int]]]:
+    def _run(self, spec: EngineSpec, layout: Layout, keep_caches: bool) -> list[Answer]:
         if layout.most_sequences:
             spec = spec.changed(**{"max_num_seqs" if spec.kind == "vllm" else "batch_size": layout.most_sequences})
-        vectors, places = [], []
-        for texts, rows in layout.requests:
-            capture = self.lab.engine(spec).embed(texts, keep_caches)
-            vectors.append(capture.vectors[rows])
-            columns = {name: capture.per_text(name) for name in ("step", "slot", "offset", "padding")}
-            places += [{name: int(v[row]) for name, v in columns.items() if v is not None} for row in rows]
-        return np.concatenate(vectors), places
+        engine = self.lab.engine(spec)
+        captures = [(engine.embed(texts, keep_caches), rows) for texts, rows in layout.requests]
+        return [Answer(spec, capture, row) for capture, rows in captures for row in rows]
 
     def sweeps_of(self, spec: EngineSpec) -> dict[str, Sweep]:
         return {sweep.curve.factor: sweep for sweep in self.sweeps if sweep.spec == spec}

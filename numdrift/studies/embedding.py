@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 import pandas as pd
@@ -10,28 +9,16 @@ import pandas as pd
 from numdrift.engines.lab import Lab
 from numdrift.engines.saved import read_saved
 from numdrift.inputs.parameters import EmbeddingParameters
-from numdrift.measure.verdict import Comparison
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import EMBEDDINGS, save_capture
 from numdrift.records.errors import InputError
-from numdrift.records.results import Finding
 from numdrift.records.spec import EMBEDDING_KINDS, EngineSpec
 from numdrift.studies import repro
-from numdrift.studies.judging import compare
+from numdrift.studies.judging import Measured
 from numdrift.studies.study import Study
 
 P = TypeVar("P", bound=EmbeddingParameters)
 GENERATOR_TEXTS = 8  # of the bundled ones
-
-
-@dataclass
-class Measured:
-    """One engine's capture, judged."""
-
-    spec: EngineSpec
-    capture: Capture
-    comparison: Comparison
-    finding: Finding
 
 
 class EmbeddingStudy(Study[P]):
@@ -78,19 +65,13 @@ class EmbeddingStudy(Study[P]):
         if not (spec.is_live and capture.origin and path.exists()):
             save_capture(path, capture)
         self.record_setup(spec, capture.environment, capture.settings, path)
-        self._latest = (spec, capture)
 
-    def record(self, finding: Finding) -> None:
-        if (
-            finding.verdict == "defect"
-            and "repro" not in finding.metrics
-            and not (self.through_head and self.lab.model.is_generator)
-        ):
-            spec, capture = self._latest
-            comparison = compare(self.lab.reference, spec, capture)
-            if comparison.failing.any():
-                repro.for_embeddings(self.lab, self.name, finding, spec, capture, comparison)
-        super().record(finding)
+    def record_measured(self, measured: Measured, rows: list[int] | None = None) -> None:
+        """Add the finding, and for a defect a script that shows it, in the batch `rows` if one is known."""
+        gives_logits = self.through_head and self.lab.model.is_generator
+        if measured.finding.verdict == "defect" and not gives_logits:
+            repro.for_embeddings(self.lab, self.name, measured, rows)
+        self.record(measured.finding)
 
     def inputs(self) -> pd.DataFrame:
         return pd.DataFrame({"tokens": self.lab.reference.lengths(self.texts), "text": self.texts})

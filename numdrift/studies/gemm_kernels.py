@@ -11,14 +11,11 @@ from pydantic import Field
 
 from numdrift.causes.catalogue import cause
 from numdrift.inputs.parameters import EmbeddingParameters
-from numdrift.measure.verdict import Comparison, largest
-from numdrift.protocol.capture import Capture
-from numdrift.records.results import Finding
+from numdrift.measure.verdict import largest
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, progress, size, times
-from numdrift.studies.embedding import EmbeddingStudy
-from numdrift.studies.inside import opened, why_closed, worst_rows
-from numdrift.studies.judging import compare, finding_of
+from numdrift.studies.inside import InsideStudy, opened, worst_rows
+from numdrift.studies.judging import Measured, compare, finding_of
 from numdrift.studies.study import ENGINE_FAILURES
 
 FOLLOWED, INPUT_TEXTS = 2, 8
@@ -33,10 +30,7 @@ class GemmKernelsParameters(EmbeddingParameters):
 
 
 @dataclass
-class Survey:
-    spec: EngineSpec
-    capture: Capture
-    comparison: Comparison
+class Survey(Measured):
     rows: list[int]  # the texts that the causal test follows
     classes: pd.DataFrame
     factors: pd.DataFrame
@@ -52,11 +46,10 @@ class Survey:
         return np.fmax.reduce(np.array(self.effect[name], float))
 
 
-class GemmKernels(EmbeddingStudy[GemmKernelsParameters]):
+class GemmKernels(InsideStudy[GemmKernelsParameters]):
     name = "gemm_kernels"
     default_kinds = ("vllm", "hf:dtype=float32")  # on some CPUs only transformers changes kernel with the shape
     default_dtypes = ("float32", "bfloat16")
-    through_head = True
 
     def __init__(self, parameters: GemmKernelsParameters) -> None:
         super().__init__(parameters)
@@ -68,20 +61,17 @@ class GemmKernels(EmbeddingStudy[GemmKernelsParameters]):
         self.surveys = []
         for spec in self.specs:
             try:
-                if reason := why_closed(spec):
-                    self.record(Finding(spec.subject, "not-run", reason))
-                    continue
                 survey = self._survey(spec)
             except ENGINE_FAILURES as error:
                 self.record_failure(spec, error)
                 continue
             self.surveys.append(survey)
             self.record_engine(spec, survey.capture)
-            self.record(_finding(survey))
+            self.record_measured(survey)
         return self._table("classes")
 
     def _survey(self, spec: EngineSpec) -> Survey:
-        lab, family = self.lab, self.lab.model.config.get("model_type")
+        lab, family = self.lab, self.family
         verbose = replace(spec, options={**spec.options, "env": {**VERBOSE, **spec.get("env", {})}})
         capture = lab.earlier_capture(spec, self.texts) or lab.capture(verbose, self.texts)
         comparison = compare(lab.reference, spec, capture)
@@ -100,7 +90,10 @@ class GemmKernels(EmbeddingStudy[GemmKernelsParameters]):
         progress(f"{spec.subject}: changing only the kernel")
         texts = [self.texts[row] for row in rows]
         effect = engine.call("kernel_effect", family=family, texts=texts, row_counts=[*counts, usual]).body
-        return Survey(spec, capture, comparison, rows, classes, pd.DataFrame(found["factors"]), effect)
+        finding = finding_of(spec.subject, capture, comparison)
+        survey = Survey(spec, capture, comparison, finding, rows, classes, pd.DataFrame(found["factors"]), effect)
+        _add_kernel_share(survey)
+        return survey
 
     def _table(self, name: str) -> pd.DataFrame:
         tables = {survey.spec.subject: getattr(survey, name) for survey in self.surveys}
@@ -110,8 +103,8 @@ class GemmKernels(EmbeddingStudy[GemmKernelsParameters]):
         return self._table("factors")
 
 
-def _finding(survey: Survey) -> Finding:
-    finding, comparison = finding_of(survey.spec.subject, survey.capture, survey.comparison), survey.comparison
+def _add_kernel_share(survey: Survey) -> None:
+    finding, comparison = survey.finding, survey.comparison
     real, pinned, emulated = (float(survey.curve(name)[-1]) for name in ("real", "pinned", "emulated"))
     observed, (few, many) = survey.observed, survey.effect["rows"]
     own = survey.classes[survey.classes["path"] == survey.classes["path"][0]]
@@ -135,7 +128,7 @@ def _finding(survey: Survey) -> Finding:
     )
     if not np.isfinite(share):
         finding.summary = f"{measured}. No share of the drift can be given: {finding.summary}"
-        return finding
+        return
     drift = (
         f"the observed error of {size(observed)} ({times(largest(comparison.ratios[survey.rows]))} the"
         f" {comparison.precision} floor)"
@@ -159,4 +152,3 @@ def _finding(survey: Survey) -> Finding:
         after = "pinning the shape removes that" if pinned == 0 else f"with the shape pinned {size(pinned)} remains"
         detail = f"Changing only the row count of every product moves the vector by {size(real)}, and {after}."
         finding.causes.append(cause("kernel-choice", "confirmed" if pinned == 0 else "suspected", detail))
-    return finding

@@ -9,17 +9,26 @@ import numpy as np
 from numdrift.measure.verdict import Comparison
 from numdrift.protocol.capture import Capture
 from numdrift.records.spec import EngineSpec
+from numdrift.studies.embedding import EmbeddingStudy, P
 
 PARALLEL_KEYS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 
-def why_closed(spec: EngineSpec) -> str:
-    """Why the inside of this engine cannot be seen; empty if it can."""
-    if spec.kind not in ("vllm", "hf"):
-        return f"The inside of a `{spec.kind}` engine cannot be seen. Name a `vllm` or `hf` engine."
-    if parallel := [key for key in PARALLEL_KEYS if spec.get(key, 1) != 1]:
-        return f"With `{parallel[0]}` above 1 the model is split over processes that hooks cannot follow. Set it to 1."
-    return ""
+class InsideStudy(EmbeddingStudy[P]):
+    through_head = True
+
+    @property
+    def family(self) -> str:
+        return str(self.lab.model.config.get("model_type"))
+
+    def why_not(self, spec: EngineSpec) -> str:
+        if spec.kind not in ("vllm", "hf"):
+            return f"The inside of a `{spec.kind}` engine cannot be seen. Name a `vllm` or `hf` engine."
+        if parallel := [key for key in PARALLEL_KEYS if spec.get(key, 1) != 1]:
+            return (
+                f"With `{parallel[0]}` above 1 the model is split over processes that hooks cannot follow. Set it to 1."
+            )
+        return ""
 
 
 def opened(spec: EngineSpec, capture: Capture) -> tuple[EngineSpec, list[str]]:

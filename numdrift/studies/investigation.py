@@ -13,24 +13,19 @@ from numdrift.causes.diagnosis import Diagnosis, diagnose
 from numdrift.causes.network import changed_network
 from numdrift.engines.lab import Lab
 from numdrift.engines.local import checkpoint_of
-from numdrift.measure.verdict import Comparison, largest
+from numdrift.measure.verdict import largest
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import EngineError
-from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, progress, size, times
 from numdrift.studies import probing
-from numdrift.studies.judging import compare, finding_of, may_use_tf32, stated_dtype
+from numdrift.studies.judging import Measured, compare, finding_of, may_use_tf32, stated_dtype
 
 HEALTHY = ("rounding", "identical")
 
 
 @dataclass
-class Investigation:
-    spec: EngineSpec
-    capture: Capture
-    comparison: Comparison
-    finding: Finding
+class Investigation(Measured):
     diagnosis: Diagnosis
     follows: list[Dependence] = field(default_factory=list)
     smallest: probing.SmallestBatch | None = None
@@ -72,6 +67,8 @@ def _settle(investigation: Investigation, case: Case) -> None:
             f"The error is small (at worst {size(largest(comparison.errors))}, {times(largest(comparison.ratios))} the "
             f"{comparison.precision} floor), but it is not rounding: an edit of the reference reproduces it."
         )
+        if (fit := diagnosis.residual) and not comparison.failing.any():  # the floor that the engine really reaches
+            investigation.comparison = replace(comparison, floor=fit.floor, precision=fit.precision)
     elif finding.verdict == "rounding" and not accepted:
         unproven = case.stated is None and diagnosis.lower_precision is False
         if unproven and case.facts["stored_dtype"] == "float32":  # rounded weights would have left their mark

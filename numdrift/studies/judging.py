@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,16 @@ from numdrift.records.spec import DTYPES, QUANTIZED, EngineSpec
 from numdrift.records.wording import cosine, count, listing, size, times
 
 BEST_TEXTS = 0.25
+
+
+@dataclass
+class Measured:
+    """One engine's capture, judged."""
+
+    spec: EngineSpec
+    capture: Capture
+    comparison: Comparison
+    finding: Finding
 
 
 def stated_dtype(capture: Capture | LogprobCapture) -> str | None:

@@ -20,9 +20,8 @@ from numdrift.records.errors import InputError
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, listing, progress, size, times
-from numdrift.studies.embedding import EmbeddingStudy
-from numdrift.studies.inside import opened, why_closed, worst_rows
-from numdrift.studies.judging import compare, may_use_tf32, stated_dtype
+from numdrift.studies.inside import InsideStudy, opened, worst_rows
+from numdrift.studies.judging import Measured, compare, may_use_tf32, stated_dtype
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts
 
 FLOAT16_MAX = 65504.0
@@ -35,27 +34,22 @@ class LayerTraceParameters(EmbeddingParameters):
 
 
 @dataclass
-class Trace:
-    spec: EngineSpec
-    capture: Capture
+class Trace(Measured):
     rows: list[int]
     precision: str
     checks: dict[str, bool]  # all must hold for the trace to mean anything
     stages: list[StageErrors] = field(default_factory=list)
     other_weights: dict[str, float] = field(default_factory=dict)
-    finding: Finding = field(default_factory=lambda: Finding("", "not-run", ""))
 
 
-class LayerTrace(EmbeddingStudy[LayerTraceParameters]):
+class LayerTrace(InsideStudy[LayerTraceParameters]):
     name = "layer_trace"
     default_dtypes = ("bfloat16",)
-    through_head = True
 
     def __init__(self, parameters: LayerTraceParameters) -> None:
         super().__init__(parameters)
         if not all(row.isdecimal() and int(row) < len(self.texts) for row in parameters.rows):
             raise InputError(f"`rows` takes row numbers from 0 to {len(self.texts) - 1}, such as 3,17.")
-        self.family = str(self.lab.model.config.get("model_type"))
         self.traces: list[Trace] = []
         self.control: Trace | None = None
 
@@ -65,16 +59,13 @@ class LayerTrace(EmbeddingStudy[LayerTraceParameters]):
         self.traces = []
         for spec in self.specs:
             try:
-                if reason := why_closed(spec):
-                    self.record(Finding(spec.subject, "not-run", reason))
-                    continue
                 trace = self._trace(spec, self.texts, [int(row) for row in dict.fromkeys(self.parameters.rows)])
             except ENGINE_FAILURES as error:
                 self.record_failure(spec, error)
                 continue
             self.traces.append(trace)
             self.record_engine(spec, trace.capture)
-            self.record(trace.finding)
+            self.record_measured(trace)
         return self.per_stage()
 
     def _trace(
@@ -96,13 +87,14 @@ class LayerTrace(EmbeddingStudy[LayerTraceParameters]):
             capture, report = Capture.from_message(reply, texts), reply.body["trace"]
             capture.origin = users.origin
             ours = lab.reference.cached("fingerprints", **place)
-            trace = Trace(spec, capture, rows, precision, _checks(capture, rows, report, ours.body["stages"]))
+            checks = _checks(capture, rows, report, ours.body["stages"])
+            trace = Trace(spec, capture, comparison, Finding(spec.subject, "not-run", ""), rows, precision, checks)
             if not plant:
                 trace.checks["the hooks leave the output unchanged"] = _is_unchanged(capture, untraced, comparison)
             if all(trace.checks.values()):
                 trace.stages = self._replay(trace, folder, place)
         trace.other_weights = differing_weights(ours.arrays, theirs, precision)
-        trace.finding = self._finding(trace, comparison)
+        trace.finding = self._finding(trace)
         trace.finding.metrics["weights_compared"] = len(ours.arrays.keys() & theirs.keys())
         if not report["detailed"]:
             trace.finding.summary += f" The family `{self.family}` is not mapped, so only block boundaries were traced."
@@ -130,8 +122,8 @@ class LayerTrace(EmbeddingStudy[LayerTraceParameters]):
             )
         return stages
 
-    def _finding(self, trace: Trace, comparison: Comparison) -> Finding:
-        subject = trace.spec.subject
+    def _finding(self, trace: Trace) -> Finding:
+        subject, comparison = trace.spec.subject, trace.comparison
         if failed := [name for name, held in trace.checks.items() if not held]:
             return Finding(
                 subject,

@@ -12,15 +12,14 @@ from numdrift.engines.generators import LocalGenerator, ServerGenerator
 from numdrift.engines.lab import origin_of
 from numdrift.engines.local import LocalEngine
 from numdrift.engines.reference import Reference
-from numdrift.inputs.decoding import existing_file
+from numdrift.engines.saved import read_recorded
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import GeneratorParameters
 from numdrift.protocol.channel import unpack_rows
 from numdrift.protocol.generation import NEUTRAL
 from numdrift.records import logprob_captures
-from numdrift.records.captures import mark_recorded
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.logprob_captures import Generation, LogprobCapture
+from numdrift.records.logprob_captures import Generation, LogprobCapture, load_logprob_capture
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, excerpt, progress
 from numdrift.studies import repro
@@ -95,14 +94,15 @@ class LogprobParity(Study[LogprobParameters]):
         self.aligned = []
         for spec in self.specs:
             try:
-                aligned = Aligned(spec, self._capture(spec) if spec.is_live else self._recorded(spec), self.reference)
+                capture = self._capture(spec) if spec.is_live else read_recorded(spec, load_logprob_capture)
+                aligned = Aligned(spec, capture, self.reference)
                 progress(f"reference: replaying the tokens of {spec.subject}")
                 findings = findings_of(aligned, self.parameters.logprob_mode)
             except ENGINE_FAILURES as error:
                 self.record_failure(spec, error)
                 continue
             self.aligned.append(aligned)
-            capture, path = aligned.capture, self.capture_path(spec)
+            path = self.capture_path(spec)
             logprob_captures.save_logprob_capture(path, capture)
             self.record_setup(spec, capture.environment, capture.settings, path)
             for finding in findings:
@@ -113,11 +113,6 @@ class LogprobParity(Study[LogprobParameters]):
                 self.record(finding)
         tables = {aligned.spec.subject: aligned.tokens for aligned in self.aligned}
         return pd.concat(tables, names=["subject", None]).droplevel(1) if tables else pd.DataFrame()
-
-    def _recorded(self, spec: EngineSpec) -> LogprobCapture:
-        capture = logprob_captures.load_logprob_capture(existing_file(spec.get("path"), "the capture"))
-        mark_recorded(capture.origin)
-        return capture
 
     def _capture(self, spec: EngineSpec, plant: bool = False) -> LogprobCapture:
         parameters = self.parameters

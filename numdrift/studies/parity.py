@@ -15,8 +15,8 @@ from numdrift.measure.verdict import largest
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import cosine, count, excerpt, progress, size
-from numdrift.studies.embedding import EmbeddingStudy, Measured
-from numdrift.studies.judging import compare, finding_of
+from numdrift.studies.embedding import EmbeddingStudy
+from numdrift.studies.judging import Measured, compare, finding_of
 from numdrift.studies.study import ENGINE_FAILURES, table_of
 
 TRUTH = "truth (float64)"
@@ -60,7 +60,7 @@ class Parity(EmbeddingStudy[ParityParameters]):
             finding.summary += _cost_sentence(finding)
             self.measured.append(Measured(spec, capture, comparison, finding))
             self.record_engine(spec, capture)
-            self.record(finding)
+            self.record_measured(self.measured[-1])
         if len(self.measured) == 2:
             self.note(_between(*self.measured))
             self.save()

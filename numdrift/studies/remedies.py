@@ -17,8 +17,8 @@ from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec, parse_spec, parse_version
 from numdrift.records.wording import count, progress, size
 from numdrift.studies import switches
-from numdrift.studies.embedding import EmbeddingStudy, Measured
-from numdrift.studies.judging import compare, finding_of
+from numdrift.studies.embedding import EmbeddingStudy
+from numdrift.studies.judging import Measured, compare, finding_of
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts, table_of
 
 BUNDLED_TEXTS, SHORT = 16, 120  # on a CPU, where half precision can be very slow
@@ -134,7 +134,7 @@ class Remedies(EmbeddingStudy[RemediesParameters]):
         )
         self.timed.append(timed)
         self.record_engine(spec, capture)
-        self.record(timed.finding)
+        self.record_measured(timed)
         return timed
 
     def _own(self) -> list[Timed]:

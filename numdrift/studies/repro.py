@@ -17,12 +17,11 @@ from numdrift.engines.local import checkpoint_of
 from numdrift.engines.process import DEFAULT_ENVIRONMENT
 from numdrift.inputs.model import Model
 from numdrift.load.driver import Measurements
-from numdrift.measure.verdict import Comparison, largest
-from numdrift.protocol.capture import Capture
 from numdrift.records.files import PACKAGE, REPRO_HEADER, cache_folder, digest, slug, write_atomically
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.urls import endpoint_path
+from numdrift.studies.judging import Measured
 from numdrift.studies.logprob_judging import Aligned
 from numdrift.studies.sampler_findings import PathResult
 
@@ -75,15 +74,12 @@ def _engine(spec: EngineSpec, model: Model, capture: Any) -> dict[str, Any]:
     return values | (_server(spec.get("url"), settings["served_model"], spec) if kind == "openai" else {})
 
 
-def for_embeddings(
-    lab: Lab,
-    notebook: str,
-    finding: Finding,
-    spec: EngineSpec,
-    capture: Capture,
-    comparison: Comparison,
-    rows: list[int] | None = None,
-) -> None:
+def for_embeddings(lab: Lab, notebook: str, measured: Measured, rows: list[int] | None = None) -> None:
+    """No script is written where the vectors are within rounding, since it could not fail."""
+    spec, capture, comparison, finding = measured.spec, measured.capture, measured.comparison, measured.finding
+    repeats = any(cause.id == "state" for cause in finding.causes) or finding.metrics.get("curve") == "unrepeatable"
+    if not (comparison.failing.any() or repeats):
+        return
     values = _engine(spec, lab.model, capture)
     badness = np.where(comparison.failing, np.nan_to_num(comparison.ratios, nan=np.inf), 0)
     worst = int(badness.argmax())
@@ -107,8 +103,8 @@ def for_embeddings(
         engine_prompt=capture.settings.get("prompt", ""),
         texts=[capture.texts[row] for row in rows],
         vectors=capture.vectors[rows].tolist() if values["kind"] == "file" else [],
-        tolerance=float(f"{np.nan_to_num(largest(comparison.allowed[rows]), nan=0.1) + FLOAT32_REFERENCE:.3g}"),
-        repeats=any(cause.id == "state" for cause in finding.causes),
+        tolerances=[float(f"{e + FLOAT32_REFERENCE:.3g}") for e in np.nan_to_num(comparison.allowed[rows], nan=0.1)],
+        repeats=repeats,
     )
 
 

@@ -9,14 +9,14 @@ from numdrift.causes import filters
 from numdrift.engines.lab import origin_of
 from numdrift.engines.reference import Reference
 from numdrift.engines.sampler import Sampler
+from numdrift.engines.saved import read_recorded
 from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Counts, GeneratorParameters, Numbers, Words, check_choices
 from numdrift.protocol.sampling import Case
 from numdrift.records import sampler_captures
-from numdrift.records.captures import mark_recorded
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial
+from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial, load_sampler_capture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, progress
 from numdrift.studies import repro, sampler_grid
@@ -90,7 +90,7 @@ class SamplerPaths(Study[SamplerParameters]):
         self.paths = []
         for spec in self.specs:
             try:
-                capture = self._capture(spec, self.grid) if spec.is_live else self._recorded(spec)
+                capture = self._capture(spec, self.grid) if spec.is_live else read_recorded(spec, load_sampler_capture)
             except ENGINE_FAILURES as error:
                 self.record_failure(spec, error)
                 continue
@@ -113,11 +113,6 @@ class SamplerPaths(Study[SamplerParameters]):
                 )
         self.save()
         return self.per_row()
-
-    def _recorded(self, spec: EngineSpec) -> SamplerCapture:
-        capture = sampler_captures.load_sampler_capture(existing_file(spec.get("path"), "the capture"))
-        mark_recorded(capture.origin)
-        return capture
 
     def _capture(self, spec: EngineSpec, grid: list[Case]) -> SamplerCapture:
         sampler = Sampler(spec, self.out / "logs", self.parameters.seed)

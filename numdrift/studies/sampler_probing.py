@@ -67,9 +67,7 @@ class Prober:
             if outcome.error:
                 continue
             used = self.sampler.touched(self.path, case)
-            own = np.zeros_like(used)
-            np.put_along_axis(own, case.addresses(), True, 1)
-            if (used & ~own).any():
+            if (used & ~case.own_cells(used.shape[1])).any():
                 return [Trial("memory", case, outcome, used=used)]
         return []
 

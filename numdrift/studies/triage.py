@@ -13,7 +13,7 @@ from numdrift.protocol.capture import Capture
 from numdrift.records.results import Finding
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import excerpt, listing
-from numdrift.studies import probing, repro
+from numdrift.studies import probing
 from numdrift.studies.embedding import EmbeddingStudy
 from numdrift.studies.investigation import HEALTHY, Investigation, conclude, explain, investigate_live
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts
@@ -53,11 +53,7 @@ class Triage(EmbeddingStudy[TriageParameters]):
             self._note_tokens(investigation)
             self.investigations.append(investigation)
             self.record_engine(spec, investigation.capture)
-            if investigation.finding.verdict == "defect":
-                shown = (investigation.spec, investigation.capture, investigation.comparison)
-                rows = investigation.smallest.rows if investigation.smallest else None
-                repro.for_embeddings(self.lab, self.name, investigation.finding, *shown, rows)
-            self.record(investigation.finding)
+            self.record_measured(investigation, investigation.smallest.rows if investigation.smallest else None)
         self._note_the_wrong_side()
         return self.hypotheses()
 

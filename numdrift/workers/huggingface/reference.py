@@ -82,9 +82,11 @@ class Worker(Teacher):
         tokens = [tokenizer.convert_ids_to_tokens(row) for row in known]
         return Message({"texts": [tokenizer.decode(row) for row in known], "tokens": tokens})
 
-    def embed(self, recipes: list[dict], jobs: list[tuple[int, str]], precision: str, device: str) -> Message:
+    def embed(
+        self, recipes: list[dict], jobs: list[tuple[int, str]], precision: str, device: str, keep_states: bool = True
+    ) -> Message:
         """The vectors end to end, since edits change their width. A job that cannot run has width 0."""
-        vectors = self.replay.vectors(_parsed(recipes, jobs), precision, device)
+        vectors = self.replay.vectors(_parsed(recipes, jobs), precision, device, keep_states)
         rows = [np.empty(0) if vector is None else vector.double().numpy() for vector in vectors]
         return Message({}, {"values": np.concatenate(rows), "widths": np.array([len(row) for row in rows])})
 

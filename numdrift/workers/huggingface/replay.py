@@ -35,7 +35,9 @@ class Replay:
     def feed(self, recipe: Recipe, text: str) -> Feed:
         return Feed.of(recipe, self.tokenizing.ids(recipe, text), self.tokenizing.pad_id)
 
-    def states(self, jobs: list[Job], precision: str, device: str) -> Iterator[tuple[int, Feed, torch.Tensor]]:
+    def states(
+        self, jobs: list[Job], precision: str, device: str, keep: bool = True
+    ) -> Iterator[tuple[int, Feed, torch.Tensor]]:
         """Each job's number, feed and token states, in any order. Jobs that the model cannot run are left out."""
         waiting: dict[Recipe, dict[Feed, list[int]]] = defaultdict(lambda: defaultdict(list))
         for number, (recipe, text) in enumerate(jobs):
@@ -47,7 +49,7 @@ class Replay:
         for part, numbers in waiting.items():
             for batch in _batches(list(numbers)):
                 for feed, states in zip(batch, self._forward(part, batch, precision, device)):
-                    if states.nbytes <= KEPT_STATE_BYTES:
+                    if keep and states.nbytes <= KEPT_STATE_BYTES:
                         self.kept[part, feed, precision, device] = states
                     yield from ((number, feed, states) for number in numbers[feed])
 
@@ -61,9 +63,9 @@ class Replay:
             traceback.print_exc()  # this architecture does not take the edit; the hypothesis is reported as not run
             return []
 
-    def vectors(self, jobs: list[Job], precision: str, device: str) -> list[torch.Tensor | None]:
+    def vectors(self, jobs: list[Job], precision: str, device: str, keep_states: bool) -> list[torch.Tensor | None]:
         vectors: list[torch.Tensor | None] = [None] * len(jobs)
-        for number, feed, states in self.states(jobs, precision, device):
+        for number, feed, states in self.states(jobs, precision, device, keep_states):
             recipe = jobs[number][0]
             vectors[number] = self.finishing(recipe, self.pooled(recipe, feed, states))
         return vectors

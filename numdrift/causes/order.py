@@ -1,0 +1,83 @@
+"""Right vectors in the wrong rows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from numdrift.causes.case import Case, Fit
+from numdrift.measure.errors import unit
+from numdrift.measure.similarity import nearest
+
+MOST_FAILING = 100_000  # the search takes the square of this in time
+MOST_ASSIGNED = 1000  # rows whose assignment is solved as a whole
+CLEAR_GAIN, CLEAR_MATCH = 0.15, 0.4  # in centred cosine, for rows to count as moved
+OPEN = -1
+
+
+def better_order(case: Case, fit: Fit) -> np.ndarray | None:
+    """For each text, the row that holds its vector, if that is clearly not its own."""
+    rows = fit.failing
+    if not 2 <= len(rows) <= MOST_FAILING or not np.isfinite(fit.errors[rows]).all():
+        return None
+    # Centred, since another fault moves all vectors alike and some models put them all in a narrow cone.
+    got, expected = (
+        np.nan_to_num(unit(v[rows] - v[case.judged].mean(0)))
+        for v in (unit(case.vectors), case.directions(fit.vectors))
+    )
+    own, probes = (got * expected).sum(1), slice(None, None, -(-len(rows) // MOST_ASSIGNED))
+    if (nearest(expected[probes], got, 1)[1][:, 0] - own[probes]).max() < CLEAR_GAIN:
+        return None
+    if (holders := assignment([case.texts[row] for row in rows], got, expected)) is None:
+        return None
+    moved = holders != np.arange(len(rows))
+    matched = (expected[moved] * got[holders[moved]]).sum(1)
+    if not moved.any() or np.median(matched - own[moved]) < CLEAR_GAIN or np.median(matched) < CLEAR_MATCH:
+        return None
+    order = np.arange(len(case.texts))
+    order[rows] = rows[holders]
+    return order
+
+
+def assignment(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.ndarray | None:
+    """For each text, the row of `got` that suits it. None if too many rows are in dispute."""
+    from scipy.optimize import linear_sum_assignment
+
+    holders = _undisputed(texts, got, expected) if len(texts) > MOST_ASSIGNED else np.full(len(texts), OPEN)
+    waiting, free = np.flatnonzero(holders == OPEN), np.setdiff1d(np.arange(len(texts)), holders)
+    if len(waiting) > MOST_ASSIGNED:
+        return None
+    staying = 1e-3 * (waiting[:, None] == free)  # so that equal texts keep their rows
+    holders[waiting] = free[linear_sum_assignment(expected[waiting] @ got[free].T + staying, maximize=True)[1]]
+    return holders
+
+
+def _undisputed(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Each row claims its nearest text. A text is settled if it has as many claims as copies."""
+    holders = np.full(len(texts), OPEN)
+    wanting: dict[str, list[int]] = defaultdict(list)
+    claims: dict[str, list[int]] = defaultdict(list)
+    for row, claimed in enumerate(nearest(got, expected, 1)[0][:, 0]):
+        if texts[claimed] == texts[row]:
+            holders[row] = row
+        else:
+            wanting[texts[row]].append(row)
+            claims[texts[claimed]].append(row)
+    for text, rows in wanting.items():
+        if len(claims[text]) == len(rows):
+            holders[rows] = claims[text]
+    return holders
+
+
+def describe_order(case: Case, order: np.ndarray) -> str:
+    count_moved, rows = int((order != np.arange(len(order))).sum()), np.argsort(order)
+    steps = {"token count": np.diff(case.lengths[rows]), "length": np.diff([len(case.texts[row]) for row in rows])}
+    patterns = [f"sorted by {key}" for key, step in steps.items() if (step >= 0).all() or (step <= 0).all()]
+    patterns += ["reversed"] * bool((np.diff(rows) == -1).all())
+    first = int(np.flatnonzero(order != np.arange(len(order)))[0])
+    pattern = f": they come {patterns[0]}" if patterns and len(order) > 3 else ""
+    return (
+        f"returns {count_moved} of {len(order)} vectors in the wrong rows{pattern} (text {first} is in row"
+        f" {order[first]})"
+    )

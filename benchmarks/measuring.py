@@ -29,6 +29,7 @@ class Usage(NamedTuple):
     seconds: float
     cpu: float  # of the process, and of the children that it waited for
     megabytes: float  # the peak of the whole process tree, looked at ten times a second
+    by_process: dict[str, float]  # each one's own peak in MB, by the module that it runs
     status: int
     output: str
 
@@ -41,6 +42,7 @@ def measured(*arguments: object, check: bool = True, data_limit: int = 0, **env:
 
     variables = {**DEFAULT_ENVIRONMENT, **os.environ, **{name: str(value) for name, value in env.items()}}
     before, start, peak = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic(), 0
+    peaks: dict[str, float] = {}
     with tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, *map(str, arguments)]
         process = psutil.Popen(
@@ -48,11 +50,14 @@ def measured(*arguments: object, check: bool = True, data_limit: int = 0, **env:
         )
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(part.memory_info().rss for part in [process, *process.children(recursive=True)]))
+                tree = [process, *process.children(recursive=True)]
+                now = [("".join(part.cmdline()[2:3]), part.memory_info().rss / 1e6) for part in tree]
+                peak = max(peak, sum(size for _, size in now))
+                peaks |= {name: size for name, size in now if size > peaks.get(name, 0)}
             time.sleep(0.1)
         seconds, after = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
         log.seek(0)
         output = log.read()
     if check and process.returncode:
         raise RuntimeError(output[-3000:])
-    return Usage(seconds, sum(after[:2]) - sum(before[:2]), peak / 1e6, process.returncode, output)
+    return Usage(seconds, sum(after[:2]) - sum(before[:2]), peak, peaks, process.returncode, output)

@@ -94,22 +94,16 @@ def scale(folder: Path) -> None:
             json.dumps([" ".join(generator.choices(words, k=generator.randint(3, 20))) for _ in range(count)])
         )
         options = ["--model", SMALL_MODEL, "--texts", file, "--engine", "vllm:dtype=float32", "--check"]
-        runs.append(
-            measured(
-                *RUN,
-                "embedding_parity",
-                *options,
-                "--out",
-                folder / str(count),
-                NUMDRIFT_CACHE=folder / f"cache-{count}",
-            )
-        )
+        options += ["--out", folder / str(count)]
+        runs.append(measured(*RUN, "embedding_parity", *options, NUMDRIFT_CACHE=folder / f"cache-{count}"))
         print(f"scale, {count:,} texts: {runs[-1].seconds:.0f} s, {runs[-1].megabytes:.0f} MB in all processes")
     vectors = 9000 * 384 * (4 + 8) / 1e6
     print(
         f"scale: {runs[1].seconds / runs[0].seconds:.1f} times the time; {runs[1].megabytes - runs[0].megabytes:.0f} MB"
         f" more, for {vectors:.0f} MB more of vectors and truth"
     )
+    for name in ("ipykernel_launcher", "huggingface.reference", "vllm.engine"):
+        print(f"scale, {name}: {runs[0].by_process[name]:.0f} MB, then {runs[1].by_process[name]:.0f} MB")
 
 
 def large(folder: Path) -> None:
@@ -141,6 +135,11 @@ def large(folder: Path) -> None:
     )
 
 
+def whole(folder: Path) -> None:
+    """Every notebook with its defaults and an empty cache. Target: 15 minutes on 2 cores."""
+    print(f"whole: {measured(*RUN, '--out', folder / 'report', NUMDRIFT_CACHE=folder).seconds / 60:.1f} minutes")
+
+
 def start(_: Path) -> None:
     for arguments in (["--help"], ["run", "-p", "sed", "1"]):
         print(f"{' '.join(arguments)}: {measured('-m', 'numdrift', *arguments, check=False).seconds:.1f} s")
@@ -148,7 +147,7 @@ def start(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (triage, trace, parity, scale, large, start)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (triage, trace, parity, scale, large, start, whole)}
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
             benchmarks[name](Path(scratch))

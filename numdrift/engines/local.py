@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -18,6 +19,7 @@ from numdrift.records.errors import EngineError
 from numdrift.records.files import digest
 from numdrift.records.spec import EngineSpec
 
+STARTED_EARLY = 2
 NO_VLLM = "vLLM is not installed. `numdrift releases add` fetches it, or point `python=` at an interpreter that has it."
 
 
@@ -55,12 +57,26 @@ def launch_of(spec: EngineSpec, module: str, logs: Path) -> pool.Launch:
     return pool.Launch(module, python, env, logs / f"{module.partition('.')[0]}-{digest(python, env)[:6]}.log")
 
 
+def engine_launch(spec: EngineSpec, logs: Path) -> pool.Launch:
+    return launch_of(spec, "vllm.engine" if spec.kind == "vllm" else "huggingface.engine", logs)
+
+
+def start_early(specs: list[EngineSpec], logs: Path) -> None:
+    """Imports use one core each, so those of a few engines run side by side. A failure shows on first use."""
+    launches = []
+    with contextlib.suppress(EngineError):
+        for spec in specs:
+            if spec.is_local and not spec.get("version") and (launch := engine_launch(spec, logs)) not in launches:
+                launches.append(launch)
+        for launch in launches[:STARTED_EARLY]:
+            pool.start(launch)
+
+
 class LocalEngine:
     def __init__(self, spec: EngineSpec, model: Model, prompt: str | None, truncate: bool, logs: Path) -> None:
         self.model = model = checkpoint_of(spec, model)
         prompt = spec.get("prompt", prompt)
-        family = "vllm" if spec.kind == "vllm" else "huggingface"
-        self.launch = launch_of(spec, f"{family}.engine", logs)
+        self.launch = engine_launch(spec, logs)
         limit = spec.get("max_model_len")
         self.load = {
             "source": asdict(model.source),

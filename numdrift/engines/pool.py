@@ -53,6 +53,16 @@ def _make_room(launch: Launch) -> None:
             room -= used
 
 
+def _started(launch: Launch) -> _Warm:
+    return _Warm(WorkerProcess(launch.module, launch.python, launch.env, launch.log), launch)
+
+
+def start(launch: Launch) -> None:
+    """Have a worker do its imports while others work. It holds no model, and no GPU, before its first request."""
+    if not any(worker.launch == launch for worker in _warm):
+        _warm.insert(0, _started(launch))
+
+
 def call(launch: Launch, identity: str, load: dict[str, Any], op: str, /, **arguments: Any) -> Message:
     """Send a request to a worker that has run `load`. `identity` changes when the model's files do."""
     _make_room(launch)
@@ -60,7 +70,7 @@ def call(launch: Launch, identity: str, load: dict[str, Any], op: str, /, **argu
     worker = next((worker for worker in _warm if worker.launch == launch), None)
     if not (worker and worker.is_alive and (worker.loaded == wanted or worker.reusable)):
         close(launch)
-        worker = _Warm(WorkerProcess(launch.module, launch.python, launch.env, launch.log), launch)
+        worker = _started(launch)
     _warm[:] = [worker, *(other for other in _warm if other is not worker)]
     try:
         if worker.loaded != wanted:

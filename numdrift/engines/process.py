@@ -34,6 +34,8 @@ DEFAULT_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONUNBUFFERED": "1",
 }
+# glibc's caches of small blocks keep freed tensors from merging, so that a worker grows with every batch.
+ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 
 
 class WorkerProcess:
@@ -48,7 +50,7 @@ class WorkerProcess:
             with log.open("ab") as output:
                 self.child = subprocess.Popen(
                     [python, str(PACKAGE / "workers" / "launch.py"), module, *map(str, descriptors)],
-                    env={**DEFAULT_ENVIRONMENT, **OFFLINE, **inherited, **env},
+                    env={**DEFAULT_ENVIRONMENT, **ALLOCATOR, **OFFLINE, **inherited, **env},
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,

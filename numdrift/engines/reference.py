@@ -121,7 +121,10 @@ class Reference:
         rows, errors = self.sample(texts), np.full(len(texts), -1.0)
         vectors = self.vectors([texts[row] for row in rows], precision, device)
         errors[rows] = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)[rows]))
-        return floor_by_length(errors, self.lengths(texts), precision)
+        floor = floor_by_length(errors, self.lengths(texts), precision)
+        if precision == "float32":  # outside the sample the truth carries this rounding too
+            floor[errors < 0] *= np.sqrt(2)
+        return floor
 
 
 def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:

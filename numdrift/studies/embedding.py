@@ -7,6 +7,7 @@ from typing import ClassVar, TypeVar
 import pandas as pd
 
 from numdrift.engines.lab import Lab
+from numdrift.engines.local import start_early
 from numdrift.engines.saved import read_saved
 from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.protocol.capture import Capture
@@ -32,6 +33,8 @@ class EmbeddingStudy(Study[P]):
         if self.specs and not any(spec.is_live for spec in self.specs):
             self._refuse_if_no_file_fits()
         self.lab = Lab(parameters, self.out, self.through_head)
+        if self.lab.truncate:  # otherwise a text may still be refused
+            start_early([self.as_run(spec) for spec in self.specs], self.out / "logs")
         self.result.notes += self.lab.check(self.specs, self.texts)
         model = self.lab.model
         if self.through_head and model.is_generator:
@@ -47,6 +50,10 @@ class EmbeddingStudy(Study[P]):
                 f"such a checkpoint: {model.recipe.pooling[0]} pooling, not normalized."
             )
         self.record_reference(self.lab.reference)
+
+    def as_run(self, spec: EngineSpec) -> EngineSpec:
+        """The spec with any environment that this notebook adds to it."""
+        return spec
 
     def _refuse_if_no_file_fits(self) -> None:
         """With nothing to judge, say so before the model is loaded."""

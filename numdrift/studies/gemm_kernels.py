@@ -55,6 +55,9 @@ class GemmKernels(InsideStudy[GemmKernelsParameters]):
         super().__init__(parameters)
         self.surveys: list[Survey] = []
 
+    def as_run(self, spec: EngineSpec) -> EngineSpec:
+        return replace(spec, options={**spec.options, "env": {**VERBOSE, **spec.get("env", {})}})
+
     def survey(self) -> pd.DataFrame:
         """Map each engine's kernels and run the causal test. Returns the runs of row counts with the same bits."""
         self.start_over()
@@ -71,8 +74,7 @@ class GemmKernels(InsideStudy[GemmKernelsParameters]):
         return self._table("classes")
 
     def _survey(self, spec: EngineSpec) -> Survey:
-        lab, family = self.lab, self.family
-        verbose = replace(spec, options={**spec.options, "env": {**VERBOSE, **spec.get("env", {})}})
+        lab, family, verbose = self.lab, self.family, self.as_run(spec)
         capture = lab.earlier_capture(spec, self.texts) or lab.capture(verbose, self.texts)
         comparison = compare(lab.reference, spec, capture)
         rows = worst_rows(comparison, lab.reference.lengths(self.texts), FOLLOWED)

@@ -23,20 +23,28 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
     for descriptor in (channel_fd, lifeline_fd):
         os.set_inheritable(descriptor, False)
     threading.Thread(target=_die_with_parent, args=(lifeline_fd,), daemon=True).start()
-    connection, worker, started = Connection(channel_fd), None, time.time()
+    connection, started = Connection(channel_fd), time.time()
+    worker, failure = None, None
+    try:  # at once, so that the slow imports are over when the first request comes
+        worker = importlib.import_module(f"numdrift.workers.{module}").Worker()
+    except Exception as error:
+        failure = _failure(error)
     while True:
         request = receive(connection)
         if request.body["op"] == "is_outdated":
             send(connection, Message({"outdated": _code_changed(started)}))
             continue
         try:
-            worker = worker or importlib.import_module(f"numdrift.workers.{module}").Worker()
-            reply = getattr(worker, request.body["op"])(**request.body["arguments"], **request.arrays)
+            reply = failure or getattr(worker, request.body["op"])(**request.body["arguments"], **request.arrays)
         except Exception as error:
-            traceback.print_exc()
-            explained = isinstance(error, Refusal)
-            reply = Message({"failure": str(error) if explained else last_words(error), "explained": explained})
+            reply = _failure(error)
         send(connection, reply)
+
+
+def _failure(error: Exception) -> Message:
+    traceback.print_exc()
+    explained = isinstance(error, Refusal)
+    return Message({"failure": str(error) if explained else last_words(error), "explained": explained})
 
 
 def _code_changed(since: float) -> bool:

@@ -18,6 +18,9 @@ MODULES = {"hf": "plain", "st": "sentence"}
 
 
 class Worker(Inspection, Generation):
+    def __init__(self) -> None:
+        importlib.import_module("transformers.modeling_utils")  # most of what a first load would wait for
+
     def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
         self.engine: Any = None
         self.generator = None

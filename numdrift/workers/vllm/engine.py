@@ -20,12 +20,14 @@ from numdrift.workers.vllm.generating import Generator
 
 SCHEDULER_SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill")
 SMALLEST_CPU_CACHE = 2**28
+TEXTS_PER_CALL = 1024  # vLLM holds all requests of a call, and returns each number as a Python float
 
 
 class Worker(Inspection, Generation):
     def __init__(self) -> None:
         if importlib.util.find_spec("vllm") is None:
             raise Refusal("that interpreter has no vLLM. Point `python=` at one that has it.")
+        importlib.import_module("numdrift.workers.vllm.releases")
 
     def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
         self.engine: Any = None
@@ -113,8 +115,6 @@ class Engine:
         self.logits.update(zip(self.current_rows(), logits.float().cpu().numpy().copy()))
 
     def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
-        from vllm import SamplingParams
-
         if self.settings["enable_prefix_caching"] and not keep_caches:
             self.llm.reset_prefix_cache()
         prompts: list[Any] = [self.job["prompt"] + text for text in texts]
@@ -125,21 +125,28 @@ class Engine:
             prompts, cutting = [{"prompt_token_ids": ids} for ids in encoded["input_ids"]], {}
         self.steps.clear()
         self.first_request = self.llm.request_counter.counter
-        if self.generates:
-            self.logits.clear()
-            outputs = self.llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
-            vectors = [self.logits[row] for row in range(len(texts))]
-        else:
-            outputs = self.llm.embed(prompts, use_tqdm=False, **cutting)
-            vectors = [output.outputs.embedding for output in outputs]
+        size = max(TEXTS_PER_CALL, self.settings["max_num_seqs"] or 0)
+        vectors, token_ids = zip(*(self._call(prompts[at : at + size], cutting) for at in range(0, len(texts), size)))
         steps = [[(self._row(request), tokens) for request, tokens in step] for step in self.steps if step]
         return Capture(
-            vectors=np.array(vectors, np.float32),
-            token_ids=[np.array(output.prompt_token_ids, np.int32) for output in outputs],
+            vectors=np.concatenate(vectors),
+            token_ids=[ids for part in token_ids for ids in part],
             schedule=schedule_of(steps, padded=False) if steps else None,
             settings=self.settings,
             environment=self.environment,
         )
+
+    def _call(self, prompts: list[Any], cutting: dict[str, Any]) -> tuple[np.ndarray, list[np.ndarray]]:
+        from vllm import SamplingParams
+
+        if self.generates:
+            self.logits.clear()
+            outputs = self.llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
+            vectors = [self.logits[self._row(output.request_id)] for output in outputs]
+        else:
+            outputs = self.llm.embed(prompts, use_tqdm=False, **cutting)
+            vectors = [output.outputs.embedding for output in outputs]
+        return np.array(vectors, np.float32), [np.array(output.prompt_token_ids, np.int32) for output in outputs]
 
 
 def _cpu_defaults(known: set[str], options: dict[str, Any], cache_bytes: int) -> dict[str, Any]:

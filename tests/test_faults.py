@@ -19,6 +19,7 @@ from support import MINILM, SHORT, numdrift_run, triaged
 from numdrift import InputError, load_result, read_texts
 from numdrift.cli import main
 from numdrift.engines import pool, reference
+from numdrift.plots import parity as plots
 from numdrift.records.files import cache_folder, output_folder, write_atomically
 from numdrift.report.journal import Journal
 from numdrift.studies.parity import Parity, ParityParameters
@@ -95,12 +96,16 @@ def test_many_texts_get_a_stated_sample_and_a_fault_outside_it_is_seen(out, tmp_
     outside = np.setdiff1d(range(len(SHORT)), sampled.sample(SHORT))
     assert 0 < np.abs(sampled.truth(SHORT) - exact)[outside].max() < 1e-6 and reference.SAMPLE == 5
     for scale, verdict in ((1, "rounding"), (1.001, "defect")):
-        vectors = exact.astype(np.float32)
+        vectors = sampled.truth(SHORT).astype(np.float32)
         vectors[outside[0]] *= scale
         np.save(tmp_path / "v.npy", vectors)
         study = parity(out, f"file:path={tmp_path / 'v.npy'},dtype=float32")
         study.measure()
         assert study.result.findings[0].verdict == verdict and "5 of the 12 texts" in study.result.notes[0]
+    monkeypatch.setattr("numdrift.plots.style.SAMPLE", 5)
+    figure = plots.error_by_dtype(study)
+    assert "in float64 for 5 texts, and in float32 for the others" in " ".join(figure.texts[1].get_text().split())
+    assert study.result.findings[0].metrics["median_error"] > 0  # most rows have the float32 reference's bits
 
 
 @pytest.mark.engine

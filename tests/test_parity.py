@@ -43,6 +43,14 @@ def test_vllm_steps_ids_and_settings_are_the_real_ones(out):
     assert capture.settings.items() >= {"pooling": "mean", "max_length": 256, "max_num_seqs": 5}.items()
 
 
+def test_many_texts_keep_their_rows_across_calls_of_vllm(models, out):
+    texts = [f"{number} {SHORT[number % 12][:9]}" for number in range(1100)]
+    study = measured(out, models.embedder("bert"), texts, engines="vllm:dtype=float32")
+    capture = study.measured[0].capture
+    assert verdicts(study) == ["rounding"] and 1024 in capture.step_starts()
+    assert np.array_equal(capture.per_text("tokens"), study.lab.reference.lengths(texts))
+
+
 def test_vllm_runs_a_decoder_with_a_dense_module_and_a_prompt(models, out):
     model = models.embedder("llama", pooling="lasttoken", dense=24, default_prompt="query")
     assert verdicts(measured(out, model, engines="vllm:dtype=float32", prompt_name="query")) == ["rounding"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,15 +17,19 @@ FIXED_WIDTHS = (16, 32, 48, 64, 96, 128, 256, 384, 512)
 MULTIPLES = (8, 16, 32, 64)
 PLANS_PER_WIDTH = 3
 
-Plans = dict[tuple[int, ...], str]  # a number for each text, and the batching that gives it
+
+class Plan(NamedTuple):
+    batching: str
+    values: np.ndarray  # a number for each text
 
 
-def _batchings(screen: Screen) -> Iterator[tuple[str, list[np.ndarray]]]:
-    """Ways to cut the texts into batches, the likeliest first."""
+def _batchings(screen: Screen) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Ways to cut the texts into batches, the likeliest first: the rows in order, and where each batch starts."""
     case, lengths = screen.case, screen.lengths
     count = len(lengths)
     if (steps := case.capture.per_text("step")) is not None:
-        yield "in its recorded batches", [np.flatnonzero(steps == step) for step in np.unique(steps)]
+        order = np.argsort(steps, kind="stable")
+        yield "in its recorded batches", order, np.unique(steps[order], return_index=True)[1]
     characters = np.array([len(text) for text in case.texts])
     orders = {
         "": np.arange(count),
@@ -33,55 +38,63 @@ def _batchings(screen: Screen) -> Iterator[tuple[str, list[np.ndarray]]]:
         " sorted shortest first": np.argsort(lengths, kind="stable"),
         " sorted by characters, shortest first": np.argsort(characters, kind="stable"),
     }
-    yield "in one batch", [orders[""]]
+    yield "in one batch", orders[""], np.array([0])
     sizes = sorted(range(2, min(count, LARGEST_BATCH + 1)), key=lambda size: size & (size - 1) > 0)
     for name, order in orders.items():
         for size in sizes:
-            yield f"in batches of {size}{name}", np.split(order, range(size, count, size))
+            yield f"in batches of {size}{name}", order, np.arange(0, count, size)
 
 
-def _plans(screen: Screen, value: Callable[[np.ndarray], np.ndarray | int]) -> Plans:
-    plans: Plans = {}
-    for name, batches in _batchings(screen):
-        values = np.zeros(len(screen.lengths), int)
-        for batch in batches:
-            values[batch] = value(screen.lengths[batch])
-        plans.setdefault(tuple(values.tolist()), name)
-    return plans
+def _laid_out(screen: Screen, packed: bool) -> Iterator[Plan]:
+    """For each batching, every text's padded width, or with `packed` the tokens in front of it."""
+    for name, order, starts in _batchings(screen):
+        lengths, sizes = screen.lengths[order], np.diff(starts, append=len(order))
+        in_front, values = np.cumsum(lengths) - lengths, np.empty(len(order), np.int32)
+        if packed:
+            values[order] = in_front - np.repeat(in_front[starts], sizes)
+        else:
+            values[order] = np.repeat(np.maximum.reduceat(lengths, starts), sizes)
+        yield Plan(name, values)
 
 
-def _widths(screen: Screen) -> Plans:
+def _widths(screen: Screen) -> Iterator[Plan]:
     lengths, limit = screen.lengths, screen.case.facts["position_limit"]
-    plans = _plans(screen, np.max)
+    yield from _laid_out(screen, packed=False)
     for width in (*FIXED_WIDTHS, screen.case.reference.max_length):
         if width <= min(limit, FIXED_WIDTHS[-1]):
-            plans.setdefault(tuple(np.maximum(lengths, width).tolist()), f"at a fixed length of {width}")
+            yield Plan(f"at a fixed length of {width}", np.maximum(lengths, width))
     for multiple in MULTIPLES:
-        plans.setdefault(tuple((-(-lengths // multiple) * multiple).tolist()), f"at a multiple of {multiple}")
-    return plans
+        yield Plan(f"at a multiple of {multiple}", -(-lengths // multiple) * multiple)
 
 
-def _likely(screen: Screen, plans: Plans, spared: Callable[[np.ndarray], np.ndarray]) -> Plans:
-    """A plan spares some texts, and those must fit best. Keeps a few plans for each value at the first text."""
+def _likely(screen: Screen, plans: Callable[[], Iterator[Plan]], harmless: np.ndarray | int) -> list[Plan]:
+    """A plan spares the texts whose value is `harmless`, and those must fit best.
+
+    Keeps a few plans for each value at the first text. They are made twice, since all together would be large.
+    """
     ratios = np.minimum(screen.fit.ratios, 1e12)
-    known = np.isfinite(ratios)
+    known, first = np.isfinite(ratios), screen.rows[0]
     clean = ratios[known] <= screen.fit.limits.rounding
     logs = np.log(np.maximum(ratios[known], 0.3))
 
-    def doubt(plan: tuple[int, ...]) -> float:
-        exempt = spared(np.array(plan))[known]
+    def doubt(exempt: np.ndarray) -> float:
         if clean.any():  # a spared text that fails is impossible; a hit one that passes is merely unlikely
             return float(4 * (exempt & ~clean).sum() + (~exempt & clean).sum())
         return float((logs[exempt] - logs.mean()).sum() / np.sqrt(max(exempt.sum(), 1)))
 
-    doubts = {plan: doubt(plan) for plan in plans}
-    ranked = [plan for plan in sorted(plans, key=doubts.__getitem__) if not spared(np.array(plan))[screen.rows[0]]]
-    if clean.any() and ranked:
-        ranked = [plan for plan in ranked if doubts[plan] <= doubts[ranked[0]] + 1]
-    by_value: dict[int, list[tuple[int, ...]]] = {}
-    for plan in ranked:
-        by_value.setdefault(plan[screen.rows[0]], []).append(plan)
-    return {plan: plans[plan] for group in list(by_value.values())[:6] for plan in group[:PLANS_PER_WIDTH]}
+    distinct: dict[int, tuple[float, int, int]] = {}
+    for number, plan in enumerate(plans()):
+        if not (spared := plan.values == harmless)[first]:
+            entry = (doubt(spared[known]), number, int(plan.values[first]))
+            distinct.setdefault(hash(plan.values.astype(np.int32).tobytes()), entry)
+    ranked = sorted(distinct.values())
+    by_value: dict[int, list[int]] = {}
+    for own_doubt, number, value in ranked:
+        if not clean.any() or own_doubt <= ranked[0][0] + 1:
+            by_value.setdefault(value, []).append(number)
+    numbers = [number for group in list(by_value.values())[:6] for number in group[:PLANS_PER_WIDTH]]
+    chosen = {number: plan for number, plan in enumerate(plans()) if number in numbers}
+    return [chosen[number] for number in numbers]
 
 
 def _padding_edits(screen: Screen, widths: tuple[int, ...], name: str) -> list[Edit]:
@@ -104,8 +117,8 @@ def _padding_edits(screen: Screen, widths: tuple[int, ...], name: str) -> list[E
 
 
 def padding(screen: Screen) -> Iterator[Edit]:
-    plans = _likely(screen, _widths(screen), lambda widths: widths == screen.lengths)
-    edits = [item for widths, name in plans.items() for item in _padding_edits(screen, widths, name)]
+    plans = _likely(screen, lambda: _widths(screen), screen.lengths)
+    edits = [item for name, widths in plans for item in _padding_edits(screen, tuple(widths.tolist()), name)]
     yield from screen.best(edits, keep=PLANS_PER_WIDTH)
 
 
@@ -124,14 +137,13 @@ def fixed_padding(screen: Screen) -> Iterator[Edit]:
 
 
 def batched_positions(screen: Screen) -> Iterator[Edit]:
-    pads = {tuple((np.array(widths) - screen.lengths).tolist()): name for widths, name in _widths(screen).items()}
-    packed = _plans(screen, lambda lengths: np.cumsum(lengths) - lengths)
-    for plans, action in ((pads, "counts left pads as positions"), (packed, "lets positions run on across texts")):
-        likely = _likely(screen, plans, lambda shifts: shifts == 0)
-        yield from screen.best(
-            (
-                edit("position-ids", f"{action}, {name}", by_row=("position_shift", plan))
-                for plan, name in likely.items()
-            ),
-            keep=PLANS_PER_WIDTH,
-        )
+    shifts: dict[str, Callable[[], Iterator[Plan]]] = {
+        "counts left pads as positions": lambda: (Plan(n, widths - screen.lengths) for n, widths in _widths(screen)),
+        "lets positions run on across texts": lambda: _laid_out(screen, packed=True),
+    }
+    for action, plans in shifts.items():
+        edits = [
+            edit("position-ids", f"{action}, {name}", by_row=("position_shift", values.tolist()))
+            for name, values in _likely(screen, plans, 0)
+        ]
+        yield from screen.best(edits, keep=PLANS_PER_WIDTH)

@@ -61,6 +61,7 @@ class Case:
 
     def __post_init__(self) -> None:
         self.texts, self.vectors = self.capture.texts, self.capture.vectors.astype(np.float64)
+        self.judged = ~is_broken(self.vectors)
         self.facts: dict[str, Any] = self.reference.facts
         self.device = self.reference.device_for(self.capture.settings.get("device"))
         self.lengths = self.reference.lengths(self.texts)
@@ -72,9 +73,8 @@ class Case:
     def precision(self) -> str:
         return self.stated or "float32"
 
-    @property
-    def judged(self) -> np.ndarray:
-        return ~is_broken(self.vectors)
+    def reorder(self, order: np.ndarray) -> None:
+        self.vectors, self.judged = self.vectors[order], self.judged[order]
 
     @property
     def held_out(self) -> np.ndarray:

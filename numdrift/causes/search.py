@@ -67,7 +67,7 @@ def choose_rows(case: Case, fit: Fit, stated_floor: np.ndarray, most: int = 4) -
     failing = np.flatnonzero(ratios > fit.limits.rounding)
     failing = failing if len(failing) else np.flatnonzero(case.judged)
     ratios = np.nan_to_num(ratios, nan=1)
-    fresh = len({case.texts[row] for row in failing if case.held_out[row]})
+    fresh = len({case.texts[row] for row in failing[case.held_out[failing]]})
     budget = max(fresh // 2, int(fresh == len(failing)))
     cost = np.maximum(case.lengths, 16) + 4 * np.maximum(12 - case.lengths, 0)  # very short texts show little
     mild = failing[ratios[failing] <= np.quantile(ratios[failing], 0.6)]
@@ -79,12 +79,14 @@ def choose_rows(case: Case, fit: Fit, stated_floor: np.ndarray, most: int = 4) -
         *by_cost,
     ]
     chosen: list[int] = []
+    held_out = case.held_out
     for row in map(int, wishes):
         if len(chosen) < most and case.texts[row] not in {case.texts[other] for other in chosen}:
-            if case.held_out[row] and budget > 0:
+            if held_out[row] and budget > 0:
                 budget -= 1
                 case.used.append(row)
-            if not case.held_out[row]:
+                held_out = case.held_out
+            if not held_out[row]:
                 chosen.append(row)
     return chosen
 
@@ -118,7 +120,7 @@ class Search:
         case = self.case
         fit = case.assess(hypothesis)
         if (order := better_order(case, fit)) is not None:
-            case.vectors = case.vectors[order]
+            case.reorder(order)
             self.order = order if self.order is None else self.order[order]
             return case.assess(hypothesis)
         return fit

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from types import EllipsisType
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class Comparison:
     precision: str
     tolerance: float | None = None  # the user's own bound on the relative error; it replaces the floor
     quantized: bool = False  # by the user's choice
+    exact: np.ndarray | EllipsisType = ...  # the rows whose truth is in float64
 
     @property
     def same_width(self) -> bool:

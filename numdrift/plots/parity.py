@@ -20,7 +20,7 @@ from numdrift.studies.parity import Parity
 
 FAMILIAR_COSINES = (0.99, 0.999)
 PANEL_ORDER = ("float32", "tf32", "float16", "bfloat16")
-MOST_BOUNDARIES = 40
+MOST_BOUNDARIES, MOST_TALL_BOUNDARIES = 100, 12
 SMALLEST_GAP = 1e-17
 
 
@@ -123,18 +123,22 @@ def _cosine_panel(axes: Axes, engines: list[Measured], looks: dict[str, dict], l
         starts = (engine.capture.step_starts() or [0])[1:]
         if 0 < len(starts) <= MOST_BOUNDARIES:
             packed = engine.capture.settings.get("packed")
-            for start in starts:  # a padded engine's many small batches get short ticks
-                line = axes.axvline(start - 0.5, 0, 1 if packed else 0.07, color=look["color"], linewidth=1)
-                line.set_linestyle("--" if packed else "-")
+            tall = packed and len(starts) <= MOST_TALL_BOUNDARIES
+            for start in starts:
+                line = axes.axvline(start - 0.5, 0, 1 if tall else 0.07, color=look["color"], linewidth=1)
+                line.set_linestyle("--" if tall else "-")
             legend[f"{style.shortened(name, 24)}: new {'step' if packed else 'batch'}"] = Line2D(
-                [], [], color=look["color"], linestyle="--" if packed else "", marker="" if packed else "|"
+                [], [], color=look["color"], linestyle="--" if tall else "", marker="" if tall else "|"
             )
 
 
 @style.styled
 def error_by_dtype(study: Parity) -> Figure:
     panels, looks = _panels(study), style.looks(study.specs)
-    typical = {name: median(np.concatenate([e.comparison.errors for e in group])) for name, group in panels.items()}
+    typical = {
+        name: median(np.concatenate([e.comparison.errors[e.comparison.exact] for e in group]))
+        for name, group in panels.items()
+    }
     medians = [f"{size(error)} ({name})" for name, error in typical.items() if np.isfinite(error)]
     title = f"Median relative error: {listing(medians)}" if medians else "No vector can be compared with the truth"
     figure = _figure(study, title, 0.9 + 0.36 * len(study.measured) + 0.35 * len(panels))
@@ -150,7 +154,7 @@ def error_by_dtype(study: Parity) -> Figure:
             errors = np.maximum(engine.comparison.errors, low)
             axes.barh(line, np.nan_to_num(largest(engine.comparison.allowed)), 1, color=style.BAND)
             axes.scatter(errors, line + jitter, s=10, linewidths=0, alpha=0.6, **looks[style.engine_name(engine.spec)])
-            axes.vlines(median(errors), line - 0.4, line + 0.4, color=style.INK)
+            axes.vlines(median(errors[engine.comparison.exact]), line - 0.4, line + 0.4, color=style.INK)
             axes.text(1.01, line, engine.finding.verdict, transform=axes.get_yaxis_transform(), va="center")
         axes.set_yticks(range(len(engines)), [style.shortened(style.engine_name(e.spec), 30) for e in engines])
         axes.set(title=name, xscale="log", xlim=(low, high), ylim=(len(engines) - 0.5, -0.5))

@@ -18,6 +18,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from numdrift.engines.reference import SAMPLE
+from numdrift.protocol.capture import Capture
 from numdrift.records.files import write_atomically
 from numdrift.records.privacy import scrubbed
 from numdrift.records.spec import EngineSpec
@@ -72,9 +74,12 @@ def new_figure(title: str, footer: str, height: float) -> Figure:
 
 def footer_of(study: Study, captures: Iterable[Any], *remarks: str) -> str:
     """Model, engines and reference. `captures` may be of any kind."""
+    captures = list(captures)
     described = [*dict.fromkeys(map(describe, captures))]
     reference = study.result.environment.get("reference")
     truth = [f"truth: transformers {reference['versions']['transformers']} in float64"] if reference else []
+    if truth and any(isinstance(capture, Capture) and len(capture.texts) > SAMPLE for capture in captures):
+        truth[0] += f" for {SAMPLE:,} texts, and in float32 for the others"
     return "\n".join([" · ".join([study.parameters.model, *described, *truth]), *remarks])
 
 

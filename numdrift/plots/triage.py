@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from numdrift.measure.verdict import largest
+from numdrift.measure.verdict import largest, limits_of
 from numdrift.plots import style
 from numdrift.records.wording import listing, times
 from numdrift.studies.investigation import HEALTHY, Investigation
@@ -33,9 +33,11 @@ def _lines(investigation: Investigation) -> list[tuple[str, float, str, str]]:
     """(label, error left, evidence, remark) from top to bottom."""
     diagnosis = investigation.diagnosis
     evidence = {cause.id: cause.evidence for cause in investigation.finding.causes}
-    limit = investigation.comparison.limits.rounding
-    lines = [("no edit", diagnosis.unedited, "", "")]
-    for trial in sorted(diagnosis.trials, key=lambda trial: (trial.cause not in evidence, trial.ratio)):
+    limit = limits_of(diagnosis.precision).rounding
+    lines = [("no edit" + ", rows put back" * ("order" in evidence), diagnosis.unedited, "", "")]
+    # Rounded weights only stand in for a lower dtype; they are not what was proven.
+    trials = [trial for trial in diagnosis.trials if not (trial.cause == "precision" and diagnosis.lower_precision)]
+    for trial in sorted(trials, key=lambda trial: (trial.cause not in evidence, trial.ratio)):
         remark = evidence.get(trial.cause) or ("ruled out" if trial.ratio > limit else "too small to show")
         label = (
             f"{trial.cause}:"
@@ -82,7 +84,7 @@ def hypotheses(study: Triage, investigations: list[Investigation]) -> Figure:
 def _hypothesis_panel(axes: Axes, investigation: Investigation, lines: list[tuple[str, float, str, str]]) -> None:
     ratios = np.array([line[1] for line in lines])
     _, high = style.log_range([ratios, np.array([50.0])], (SMALLEST, 100))
-    axes.axvspan(SMALLEST, investigation.comparison.limits.rounding, color=style.BAND)
+    axes.axvspan(SMALLEST, limits_of(investigation.diagnosis.precision).rounding, color=style.BAND)
     for place, (_, ratio, evidence, remark) in enumerate(lines):
         colour, marker = STATUS[evidence] if place else (style.INK, "s")
         shown = np.clip(ratio, SMALLEST, high)

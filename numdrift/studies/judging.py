@@ -44,11 +44,12 @@ def may_use_tf32(capture: Capture | LogprobCapture) -> bool:
 def compare(reference: Reference, spec: EngineSpec, capture: Capture) -> Comparison:
     truth, settings = reference.truth(capture.texts), capture.settings
     saving = storage_error(capture.vectors, settings.get("stored_as", ""))
+    exact = reference.sample(capture.texts)
     quantized = bool(settings.get("quantization")) or settings.get("dtype") in QUANTIZED
 
     def against(precision: str) -> Comparison:
         floor = np.hypot(reference.floor(capture.texts, precision, settings.get("device")), saving)
-        return Comparison(capture.vectors, truth, floor, precision, spec.get("tolerance"), quantized)
+        return Comparison(capture.vectors, truth, floor, precision, spec.get("tolerance"), quantized, exact)
 
     if dtype := stated_dtype(capture):
         strict = against(dtype)
@@ -80,9 +81,9 @@ def _metrics(comparison: Comparison) -> dict[str, Any]:
     return {
         "noise_ratio": largest(comparison.ratios),
         "min_cosine": 1 - largest(comparison.gaps),
-        "median_cosine": 1 - median(comparison.gaps),
+        "median_cosine": 1 - median(comparison.gaps[comparison.exact]),
         "max_error": largest(comparison.errors),
-        "median_error": median(comparison.errors),
+        "median_error": median(comparison.errors[comparison.exact]),
         "floor": median(comparison.floor),
         "floor_dtype": comparison.precision,
         "smallest_visible_error": largest(comparison.allowed),

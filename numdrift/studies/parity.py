@@ -19,7 +19,7 @@ from numdrift.studies.embedding import EmbeddingStudy
 from numdrift.studies.judging import Measured, compare, finding_of
 from numdrift.studies.study import ENGINE_FAILURES, table_of
 
-TRUTH = "truth (float64)"
+TRUTH = "truth"
 PER_TEXT = ("subject", "row", "tokens", "step", "offset", "cosine", "error", "floor", "noise_ratio", "broken")
 
 

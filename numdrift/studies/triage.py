@@ -63,7 +63,7 @@ class Triage(EmbeddingStudy[TriageParameters]):
 
     def _note_tokens(self, investigation: Investigation) -> None:
         capture, metrics = investigation.capture, investigation.finding.metrics
-        metrics["probe_texts"] = sum(text not in self.texts for text in capture.texts)
+        metrics["probe_texts"] = len(set(capture.texts) - set(self.texts))
         if capture.token_ids is not None:
             metrics["texts_with_other_token_ids"] = len(self._mismatches(capture))
 

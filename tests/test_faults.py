@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 import threading
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from servers import free_port
@@ -19,6 +21,8 @@ from support import MINILM, SHORT, numdrift_run, triaged
 from numdrift import InputError, load_result, read_texts
 from numdrift.cli import main
 from numdrift.engines import pool, reference
+from numdrift.inputs.pairs import read_pairs
+from numdrift.inputs.vectors import read_vectors
 from numdrift.plots import parity as plots
 from numdrift.records.files import cache_folder, output_folder, write_atomically
 from numdrift.report.journal import Journal
@@ -37,7 +41,8 @@ def survivors(processes):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_ends_every_process_and_a_rerun_resumes(tmp_path, number):
     (tmp_path / "texts.json").write_text(json.dumps(SHORT[:4]))
-    (tmp_path / "repro.py").write_text("mine")
+    for name in ("repro.py", "index.html"):
+        (tmp_path / name).write_text("mine")
     options = ["embedding_parity", "batch_effects", "--model", MINILM, "--texts", tmp_path / "texts.json"]
     options += ["--engine", "hf", "--out", tmp_path, "-p", "factors", "slot,tokens_in_front"]
     with subprocess.Popen(
@@ -49,6 +54,7 @@ def test_a_signal_ends_every_process_and_a_rerun_resumes(tmp_path, number):
         assert run.wait(120) == (-number if number == signal.SIGKILL else 128 + number)
     assert len(children) >= 2 and not survivors(children)
     assert load_result(tmp_path / "embedding_parity.json").findings[0].verdict == "rounding"
+    assert (tmp_path / "index.yours.html").read_text() == "mine"
     if number == signal.SIGKILL:
         again = numdrift_run(*options, "--check")
         assert again.returncode == 0 and "embedding_parity was not run again" in again.stderr
@@ -150,11 +156,50 @@ def test_two_runs_at_once(tmp_path, monkeypatch, capsys):
     assert "Another run" in capsys.readouterr().err
 
 
-def test_absurd_sizes_are_refused_before_reading(tmp_path):
-    with (tmp_path / "huge.txt").open("wb") as file:
-        file.truncate(2**31)
+def test_the_users_own_files_of_a_reports_names_are_kept(tmp_path):
+    for name in ("index.html", "index.yours.html", "triage.json"):
+        (tmp_path / name).write_text(name)
+    for _ in range(2):
+        with Journal(tmp_path, "work") as journal:
+            journal.claim(["index.html", "triage.json"])
+        (tmp_path / "index.html").write_text("a report")
+    assert {path.name: path.read_text() for path in tmp_path.glob("[!.]*")} == {
+        "index.html": "a report",
+        "index.yours.html": "index.yours.html",
+        "index.yours1.html": "index.html",
+        "triage.yours.json": "triage.json",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "gigabytes"), [("t.txt", read_texts, 1), ("p.csv", read_pairs, 1), ("v.npy", read_vectors, 16)]
+)
+def test_absurd_sizes_are_refused_before_reading(tmp_path, name, read, gigabytes):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(gigabytes * 2**30 + 1)
+    with pytest.raises(InputError, match=f"larger than {gigabytes} GB"):
+        read(tmp_path / name)
+
+
+def test_small_files_that_state_absurd_sizes_are_refused(tmp_path):
+    with (tmp_path / "v.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (2**40, 2**10)})
+    with pytest.raises(InputError, match="fit in memory"):
+        read_vectors(tmp_path / "v.npy")
+    pd.DataFrame({"text": ["a"] * 1_000_001}).to_parquet(tmp_path / "t.parquet")
+    with pytest.raises(InputError, match="1,000,001 rows"):
+        read_texts(tmp_path / "t.parquet")
+    with zipfile.ZipFile(tmp_path / "t.xlsx", "w") as archive:
+        archive.writestr("sheet.xml", "")
+        archive.filelist[0].file_size = 2**31 - 2
     with pytest.raises(InputError, match="larger than 1 GB"):
-        read_texts(tmp_path / "huge.txt")
+        read_texts(tmp_path / "t.xlsx")
+
+
+def test_a_name_that_starts_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("~draft of mine.txt").write_text("one")
+    assert read_texts("~draft of mine.txt") == ["one"] and output_folder("~out of mine") == tmp_path / "~out of mine"
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import numpy as np
 from numdrift.causes.edits import Hypothesis, edited
 from numdrift.engines.reference import Reference, as_request
 from numdrift.measure.errors import is_broken, relative_error, storage_error, unit
-from numdrift.measure.floor import floor_by_length
+from numdrift.measure.floor import BEST_TEXTS, floor_by_length
 from numdrift.measure.verdict import Limits, limits_of
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import unpack_rows
@@ -22,7 +22,6 @@ from numdrift.records.spec import DTYPES
 FLOOR_SAMPLE, FLOOR_SAMPLE_TOKENS, WORST_IN_SAMPLE = 20, 900, 3
 # No dtype's floor lies above these, so a larger error spares computing it.
 LARGEST_ROUNDING = {"float16": 0.03, "bfloat16": 0.2}
-BEST_TEXTS = 0.25
 LEAST_ROUNDING = 0.15  # of a dtype's floor; an engine that computes in that dtype cannot do better
 QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few weights on the edge differently
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from numdrift.causes.case import Case, Fit
 from numdrift.engines.reference import as_request
-from numdrift.measure.errors import norms, storage_error, unit
+from numdrift.measure.errors import FLOAT16_MAX, norms, storage_error, unit
 from numdrift.measure.verdict import median
 from numdrift.records.spec import DTYPES
 from numdrift.records.wording import listing, times
@@ -52,7 +52,7 @@ def lower_precision(case: Case, fit: Fit) -> Noise | None:
     values = case.vectors[case.judged]
     is_exact = {
         "bfloat16": not (values.astype(np.float32).view(np.uint32) & 0xFFFF).any(),
-        "float16": np.abs(values).max() < 65504 and np.array_equal(values.astype(np.float16), values),
+        "float16": np.abs(values).max() < FLOAT16_MAX and np.array_equal(values.astype(np.float16), values),
     }
     held_in = next((name for name, exact in is_exact.items() if exact), None)
     if held_in and held_in != case.precision:

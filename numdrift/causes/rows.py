@@ -8,13 +8,12 @@ from numdrift.causes.case import Case, Fit
 from numdrift.causes.catalogue import cause
 from numdrift.causes.edits import Hypothesis
 from numdrift.engines.reference import as_request
-from numdrift.measure.errors import is_broken, relative_error, unit
+from numdrift.measure.errors import FLOAT16_MAX, is_broken, relative_error, unit
 from numdrift.measure.similarity import nearest
 from numdrift.records.results import Cause
 from numdrift.records.wording import count, listing, times
 
 MOST_LOOKED_UP = 1000
-FLOAT16_MAX = 65504.0
 MOST_PEAKS = 12
 
 

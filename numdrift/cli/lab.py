@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -19,15 +18,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from numdrift.records.files import PACKAGE, bundled, cache_folder, digest, output_folder, write_json
+    from numdrift.records.files import (
+        PACKAGE,
+        bundled,
+        cache_folder,
+        digest,
+        output_folder,
+        write_atomically,
+        write_json,
+    )
 
     folder = bundled("notebooks")
     if folder.is_relative_to(PACKAGE):
         source, folder = folder, output_folder("numdrift-notebooks")
         for notebook in source.rglob("*.ipynb"):
             if not (copy := folder / notebook.relative_to(source)).exists():  # the user's edits stay
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copy(notebook, copy)
+                write_atomically(copy, notebook.read_bytes())
     # An installed `python3` kernelspec may point at any interpreter. One on JUPYTER_PATH comes first.
     data = cache_folder() / "jupyter" / digest(sys.executable)[:8]
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]

@@ -6,7 +6,6 @@ By default the zip holds findings, issue.md and figures, without keys, host name
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from numdrift.records.files import user_path
     from numdrift.report.sharing import share
 
-    folder = Path(arguments.folder).expanduser()
-    target = Path(arguments.out).expanduser() if arguments.out else None
+    folder = user_path(arguments.folder)
+    target = user_path(arguments.out) if arguments.out else None
     print(share(folder, target, arguments.include_texts))
     return 0

@@ -16,7 +16,7 @@ from numdrift.inputs.model import Model, read_model
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.records.errors import EngineError
-from numdrift.records.files import digest
+from numdrift.records.files import digest, user_path
 from numdrift.records.spec import EngineSpec
 
 STARTED_EARLY = 2
@@ -45,7 +45,7 @@ def interpreter_of(spec: EngineSpec) -> str:
                 return releases.interpreter(releases.TESTED)
             raise EngineError(os.environ.get("NUMDRIFT_VLLM_MISSING") or NO_VLLM)
         return sys.executable
-    path = Path(named).expanduser()
+    path = user_path(named)
     found = shutil.which(path / "bin" / "python" if path.is_dir() else path)
     if found is None:
         raise EngineError(f"there is no interpreter at {named}. Give `python=` an environment's bin/python.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from numdrift.inputs.decoding import existing_file
+from numdrift.inputs.limits import VECTOR_GB, check_bytes
 from numdrift.inputs.tables import JSON_SUFFIXES
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
@@ -22,7 +23,9 @@ AnyCapture = TypeVar("AnyCapture", Capture, LogprobCapture, SamplerCapture)
 
 def read_recorded(spec: EngineSpec, load: Callable[[Path], AnyCapture]) -> AnyCapture:
     """Findings and figures say when a capture does not come from this run."""
-    capture = load(existing_file(spec.get("path"), "the capture"))
+    path = existing_file(spec.get("path"), "the capture")
+    check_bytes(path, VECTOR_GB)
+    capture = load(path)
     capture.origin["recorded"] = str(capture.origin.get("date", "an unknown day"))[:10]
     return capture
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from numdrift.inputs.decoding import existing_file, read_json_values
 from numdrift.records.errors import InputError
+from numdrift.records.files import user_path
 
 # Neither tool records these by itself; users pass them with --metadata, under any of these names.
 DESCRIPTIONS = {
@@ -20,7 +21,7 @@ def read_benchmarks(paths: list[str]) -> list[dict[str, Any]]:
     """A path is a file or a folder of them. `--append-result` puts several results in one file."""
     results = []
     for given in paths:
-        folder = Path(given).expanduser()
+        folder = user_path(given)
         files = sorted(folder.rglob("*.json")) if folder.is_dir() else [existing_file(given, "saved results")]
         found = [_described(file, entry) for file in files for entry in _entries(file) if _is_result(entry)]
         if not found:

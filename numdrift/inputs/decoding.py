@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.records.errors import InputError
+from numdrift.records.files import user_path
 
 MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -20,7 +21,7 @@ MARKS = (
 
 
 def existing_file(path: str | os.PathLike[str], holding: str) -> Path:
-    file = Path(path).expanduser()
+    file = user_path(path)
     if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         problem = "is a folder" if os.path.isdir(file) else "does not exist"  # noqa: PTH112
         raise InputError(f"The file of {holding}, {file}, {problem}. Check the path; it is read from {Path.cwd()}.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from numdrift.protocol.recipe import POOLING_MODES, ModelSource, Recipe
 from numdrift.records.errors import InputError, suggestion
-from numdrift.records.files import digest
+from numdrift.records.files import digest, user_path
 
 OLD_POOLING_KEYS = dict(
     zip(
@@ -84,7 +84,7 @@ def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -
 
 
 def _locate(source: ModelSource) -> tuple[Path, ModelSource]:
-    folder = Path(source.name).expanduser()
+    folder = user_path(source.name)
     if folder.is_dir():
         return folder, replace(source, name=str(folder.resolve()), revision=None)
     if source.name.startswith(("/", ".", "~")) or source.name.count("/") > 1 or folder.exists():

@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 
 from numdrift.inputs.decoding import existing_file
+from numdrift.inputs.limits import TEXT_GB, check_bytes
 from numdrift.inputs.tables import as_number, is_blank, read_table
 from numdrift.inputs.texts import checked_texts
 from numdrift.records.errors import InputError
@@ -31,6 +32,7 @@ class Pairs:
 
 def read_pairs(path: str | os.PathLike[str]) -> Pairs:
     file = existing_file(path, "scored pairs")
+    check_bytes(file, TEXT_GB)
     table = read_table(file, [FIRST_NAMES, SCORE_NAMES])
     scored = next(filter(None, (table.named([name]) for name in SCORE_NAMES)), table.filled_columns(numeric=True))
     worded = table.named(FIRST_NAMES) + table.named(SECOND_NAMES) or table.filled_columns(numeric=False)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.inputs.decoding import read_json_values, read_text, split_lines
+from numdrift.inputs.limits import TEXT_GB, check_bytes, check_rows
 from numdrift.records.errors import InputError
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -98,6 +99,9 @@ def _from_parquet(path: Path) -> Table:
     import pyarrow.parquet
 
     try:
+        stated = pyarrow.parquet.read_metadata(path)
+        check_rows(path, stated.num_rows)
+        check_bytes(path, TEXT_GB, sum(stated.row_group(n).total_byte_size for n in range(stated.num_row_groups)))
         table = pyarrow.parquet.read_table(path)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}). Export it again.") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.inputs.decoding import existing_file, read_text, split_lines
+from numdrift.inputs.limits import MOST_CHARACTERS, TEXT_GB, VECTOR_GB, check_bytes, check_rows
 from numdrift.inputs.tables import TABLE_SUFFIXES, Table, key_of, read_table
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_capture
 from numdrift.records.errors import InputError
@@ -14,7 +15,6 @@ from numdrift.records.wording import excerpt
 
 TEXT_NAMES = ("text", "text_input", "prompt", "input")
 OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content", "document", "passage", "query")
-MOST_FILE_BYTES, MOST_TEXTS, MOST_CHARACTERS = 2**30, 1_000_000, 10_000_000
 UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".gz", ".zip", ".pkl", ".npy")
 
 
@@ -27,10 +27,7 @@ def read_texts(path: str | os.PathLike[str], column: str = "") -> list[str]:
     suffix = file.suffix.lower()
     if suffix in UNREADABLE:
         raise InputError(f"Texts cannot be read from a {suffix} file. Save {file.name} as .xlsx, CSV or JSON Lines.")
-    if file.stat().st_size > MOST_FILE_BYTES:
-        raise InputError(
-            f"{file} is larger than {MOST_FILE_BYTES // 2**30} GB. A sample of a few thousand texts shows the same."
-        )
+    check_bytes(file, VECTOR_GB if suffix == ".safetensors" else TEXT_GB)
     if suffix == ".safetensors":
         texts = texts_of_capture(file)
     elif suffix in TABLE_SUFFIXES:
@@ -52,8 +49,7 @@ def texts_of_capture(file: Path) -> list[str]:
 def checked_texts(texts: list[str], source: str) -> list[str]:
     if not texts:
         raise InputError(f"{source} holds no texts. Add some, or check that it is the right file.")
-    if len(texts) > MOST_TEXTS:
-        raise InputError(f"{source} holds {len(texts):,} texts, and the limit is {MOST_TEXTS:,}. Take a sample.")
+    check_rows(source, len(texts))
     for row, text in enumerate(texts):
         if len(text) > MOST_CHARACTERS:
             raise InputError(f"Text {row} of {source} has more than {MOST_CHARACTERS:,} characters. Split it.")

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors
 
 from numdrift.inputs.decoding import read_json_values
+from numdrift.inputs.limits import VECTOR_GB, check_bytes
 from numdrift.inputs.tables import JSON_SUFFIXES
 from numdrift.records.errors import InputError
 
@@ -22,6 +23,7 @@ SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 def read_vectors(path: Path, key: str = "") -> tuple[np.ndarray, str]:
     """The vectors, and the type they were stored in."""
     suffix = path.suffix.lower()
+    check_bytes(path, VECTOR_GB)
     try:
         if suffix in (".npy", ".npz"):
             array = _from_numpy(path, key)
@@ -34,7 +36,17 @@ def read_vectors(path: Path, key: str = "") -> tuple[np.ndarray, str]:
         return _as_matrix(array), array.dtype.name
     except InputError:
         raise
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
+    except MemoryError:
+        raise InputError(f"{path} states more vectors than fit in memory. Save fewer, or save it again.") from None
+    except (
+        ValueError,
+        TypeError,
+        EOFError,
+        OSError,
+        zipfile.BadZipFile,
+        zlib.error,
+        safetensors.SafetensorError,
+    ) as error:
         reason = "it is not a plain array of numbers" if "pickle" in str(error) else str(error).rstrip(".")
         raise InputError(f"Cannot read vectors from {path}: {reason}. Save one row of floats per text.") from None
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.records.errors import InputError
+from numdrift.records.files import user_path
 
 MOST_WORDS = 8000
 # One token each in the usual vocabularies.
@@ -27,7 +28,7 @@ class Vocabulary:
 
 
 def _find(model: str, name: str) -> Path | None:
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
     from huggingface_hub import hf_hub_download, try_to_load_from_cache

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 VALUES_AT_ONCE = 2**18
+FLOAT16_MAX = 65504.0
 MANTISSA_BITS = {"float16": 10, "bfloat16": 7}
 ROWS_TO_COUNT_DIGITS = 64
 

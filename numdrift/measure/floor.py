@@ -6,6 +6,7 @@ import numpy as np
 
 QUANTILE = 0.9
 LIKE_TEXTS = 16
+BEST_TEXTS = 0.25  # the share of an engine's texts that shows which dtype it computes in
 # Above these the reference itself has broken down in that dtype, and bounds nothing.
 PLAUSIBLE = {"float32": 1e-3, "tf32": 0.1, "float16": 0.1, "bfloat16": 0.25}
 

@@ -9,6 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from numdrift.plots import style
+from numdrift.records.results import HEALTHY
 from numdrift.records.wording import listing
 from numdrift.studies.batch_effects import BatchEffects, Sweep
 from numdrift.studies.layouts import LEVEL_NAMES
@@ -31,7 +32,7 @@ def headline(study: BatchEffects) -> str:
                 f", not with {' or '.join(steady)}" if steady else ""
             )
     ran = [finding for finding in study.result.findings if finding.verdict != "not-run"]
-    if moved := [finding.subject for finding in ran if finding.verdict not in ("identical", "rounding")]:
+    if moved := [finding.subject for finding in ran if finding.verdict not in HEALTHY]:
         return (
             f"Vectors move by more than rounding in {len(moved)} of {len(ran)} sweeps, first"
             f" {style.shortened(moved[0], 60)}"

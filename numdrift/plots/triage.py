@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 
 from numdrift.measure.verdict import largest, limits_of
 from numdrift.plots import style
+from numdrift.records.results import HEALTHY
 from numdrift.records.wording import listing, times
-from numdrift.studies.investigation import HEALTHY, Investigation
+from numdrift.studies.investigation import Investigation
 from numdrift.studies.triage import Triage
 
 STATUS = {"confirmed": ("#D55E00", "o"), "suspected": ("#E69F00", "D"), "": (style.FAINT, "o")}

@@ -29,13 +29,18 @@ def bundled(folder: str) -> Path:
     return installed if installed.is_dir() else PACKAGE.parent / folder
 
 
+def user_path(typed: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on a file named `~draft.csv`."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "numdrift"
     return Path(os.environ.get("NUMDRIFT_CACHE") or default)
 
 
 def output_folder(out: str) -> Path:
-    folder = Path(out).expanduser() if out else Path("reports") / datetime.now().strftime("%Y%m%d-%H%M%S")
+    folder = user_path(out) if out else Path("reports") / datetime.now().strftime("%Y%m%d-%H%M%S")
     try:
         try:
             folder.mkdir(parents=True, exist_ok=bool(out))

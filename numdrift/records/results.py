@@ -14,6 +14,7 @@ from numdrift.records.files import write_json
 
 FORMAT = 1
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
+HEALTHY: tuple[Verdict, ...] = ("rounding", "identical")
 Evidence = Literal["confirmed", "suspected"]
 
 
@@ -72,17 +73,17 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     raise InputError(f"{path} has format {content['format']}, newer than this numdrift reads. Upgrade numdrift.")
 
 
+def is_result(path: Path) -> bool:
+    """By its first bytes, so that a damaged result still counts as one."""
+    with path.open("rb") as file:
+        start = file.read(200)
+    return bool(re.match(rb'\s*{\s*"format": ?\d+,\s*"notebook": ?"%s"' % re.escape(os.fsencode(path.stem)), start))
+
+
 def results_in(folder: Path) -> list[Result]:
     """A report's results, oldest first. Other JSON files in the folder are not ours."""
-    found = []
-    for path in sorted(folder.glob("*.json"), key=lambda path: path.lstat().st_mtime_ns):
-        if path.is_file():
-            with path.open("rb") as file:
-                if re.match(
-                    rb'\s*{\s*"format": ?\d+,\s*"notebook": ?"%s"' % re.escape(os.fsencode(path.stem)), file.read(200)
-                ):
-                    found.append(load_result(path))
-    return found
+    paths = sorted(folder.glob("*.json"), key=lambda path: path.lstat().st_mtime_ns)
+    return [load_result(path) for path in paths if path.is_file() and is_result(path)]
 
 
 def exit_status(verdicts: set[Verdict], check: bool, could_not_run: bool) -> int:

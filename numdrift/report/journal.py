@@ -1,9 +1,11 @@
-"""A folder's lock, and what an unfinished run in it has done."""
+"""A folder's lock, which files in it are numdrift's, and what an unfinished run in it has done."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
+import sys
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_json
+from numdrift.records.results import is_result
 
 
 class Journal:
@@ -38,6 +41,19 @@ class Journal:
 
     def __exit__(self, *_: Any) -> None:
         self.lock.release()
+
+    def claim(self, names: list[str]) -> None:
+        """Rename any file of these names that no run has written, so that it is not overwritten."""
+        folder, ours = self.path.parent, list[str]()
+        record = folder / ".numdrift-files.json"
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            ours = list(json.loads(record.read_bytes()))
+        for path in (folder / name for name in names if name not in ours):
+            if path.is_file() and not is_result(path):
+                others = (path.with_stem(f"{path.stem}.yours{number or ''}") for number in itertools.count())
+                kept = path.rename(next(other for other in others if not other.exists()))
+                print(f"{path} was in the report's way, and is now {kept.name}.", file=sys.stderr)
+        write_json(record, [*ours, *(name for name in names if name not in ours)])
 
     def note_done(self, name: str) -> None:
         self.done.append(name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
 import uuid
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from typing import Any
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Parameters
 from numdrift.records.errors import InputError
-from numdrift.records.files import RUN_VARIABLE, digest, output_folder
+from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
 from numdrift.records.privacy import strings_in
 from numdrift.records.results import Result, exit_status, load_result
 from numdrift.report import pages, replay
@@ -65,9 +64,13 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
         wanted = [notebook.name for notebook in notebooks] if len(names) > 1 else []
         found = replay.replay_parameters(Path(received[0]), run.out, wanted)
         plan = {notebook: {**found[notebook.name], **parameters} for notebook in find_notebooks(list(found))}
+    if any(notebook.path.parent.resolve() == run.out.resolve() for notebook in plan):
+        raise InputError(f"{run.out} holds the notebooks themselves. Choose another `out`.")
     os.environ[RUN_VARIABLE] = uuid.uuid4().hex
     try:
         with Journal(run.out, _identity(plan)) as journal, Kernel() as kernel:
+            written = [f"{notebook.name}.{suffix}" for notebook in plan for suffix in ("ipynb", "html", "json")]
+            journal.claim(["index.html", "issue.md", *written])
             for notebook, values in plan.items():
                 _run_one(run, notebook, values, journal, kernel)
             journal.finish()
@@ -76,8 +79,7 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     if gallery:
         folder = output_folder(gallery)
         for figure in (run.out / figure for result in run.results for figure in result.figures):
-            with contextlib.suppress(shutil.SameFileError):
-                shutil.copy(figure, folder)
+            write_atomically(folder / figure.name, figure.read_bytes())
     return run
 
 

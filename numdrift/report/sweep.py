@@ -69,6 +69,7 @@ def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
 def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
     out = output_folder(sweep.out)
     with Journal(out, "sweep") as journal:
+        journal.claim(["index.html"])
         statuses: dict[str, int] = {
             job.name: 0 for job in sweep.jobs if job.name in journal.done and (out / job.name / "index.html").exists()
         }

@@ -9,7 +9,7 @@ from typing import Any
 
 from numdrift.inputs.parameters import listed, read_parameter_file
 from numdrift.records.errors import InputError, suggestion
-from numdrift.records.files import digest, slug
+from numdrift.records.files import digest, slug, user_path
 from numdrift.records.spec import parse_spec
 from numdrift.report.notebooks import check_names, find_notebooks
 
@@ -48,7 +48,7 @@ class Sweep:
 
 
 def read_sweep(path: str, out: str | None) -> Sweep:
-    values, home = read_parameter_file(path), Path(path).expanduser().absolute().parent
+    values, home = read_parameter_file(path), user_path(path).absolute().parent
     if not values:
         raise InputError(f"{path} is empty. List `models`, `engines` or `texts` in it.")
     for key in values.keys() - KEYS:

@@ -7,7 +7,7 @@ import textwrap
 
 from tabulate import tabulate
 
-from numdrift.records.results import Finding, Result
+from numdrift.records.results import HEALTHY, Finding, Result
 from numdrift.records.wording import cosine, excerpt, times
 
 
@@ -19,7 +19,7 @@ def verdict_table(results: list[Result]) -> str:
     table = tabulate([[name, *_cells(finding)] for name, finding in findings], headers, disable_numparse=True)
     remarks = []
     for _, finding in findings:
-        if finding.verdict not in ("rounding", "identical"):
+        if finding.verdict not in HEALTHY:
             remarks.append(f"{finding.subject}: {finding.summary}")
             remarks += [f"  {c.id} ({c.evidence}): {c.detail} Remedy: {c.remedy}" for c in finding.causes]
     remarks += [f"Note: {note}" for result in results for note in result.notes]

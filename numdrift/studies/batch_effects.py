@@ -14,7 +14,7 @@ from numdrift.measure.curves import Curve
 from numdrift.measure.verdict import largest
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import InputError, suggestion
-from numdrift.records.results import Finding
+from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size, times
 from numdrift.studies import probing
@@ -146,7 +146,7 @@ class BatchEffects(EmbeddingStudy[BatchEffectsParameters]):
                 f"Not by itself (the curve is {own.name}), but it grows with {listing(through)}, which larger batches"
                 " bring."
             )
-        elif own.curve.verdict in ("identical", "rounding"):
+        elif own.curve.verdict in HEALTHY:
             reply = f"No: from 1 to {own.curve.levels[-1]} texts the curve is {own.name}, within rounding."
         else:
             reply = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ import numdrift
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.parameters import NotebookParameters, Text
 from numdrift.records.errors import InputError
-from numdrift.records.files import bundled, output_folder
+from numdrift.records.files import bundled, output_folder, write_atomically
 from numdrift.records.results import Result, load_result
 from numdrift.studies.study import Study, Verdicts
 
@@ -62,8 +61,7 @@ class CaseStudy:
         return f"{part}-{label.lower().replace(' ', '-')}.safetensors"
 
     def _keep(self, source: Path, name: str) -> None:
-        self.recorded.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, self.recorded / name)
+        write_atomically(self.recorded / name, source.read_bytes())
 
     def adopt(self, study: Study, title: str) -> Verdicts:
         """Take a finished study's findings into the case's result."""

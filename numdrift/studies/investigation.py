@@ -16,12 +16,11 @@ from numdrift.engines.local import checkpoint_of
 from numdrift.measure.verdict import largest
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import EngineError
+from numdrift.records.results import HEALTHY
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, progress, size, times
 from numdrift.studies import probing
 from numdrift.studies.judging import Measured, compare, finding_of, may_use_tf32, stated_dtype
-
-HEALTHY = ("rounding", "identical")
 
 
 @dataclass

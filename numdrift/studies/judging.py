@@ -9,14 +9,13 @@ import numpy as np
 
 from numdrift.engines.reference import Reference
 from numdrift.measure.errors import storage_error
+from numdrift.measure.floor import BEST_TEXTS
 from numdrift.measure.verdict import Comparison, largest, median
 from numdrift.protocol.capture import Capture
 from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.results import Cause, Finding
 from numdrift.records.spec import DTYPES, QUANTIZED, EngineSpec
 from numdrift.records.wording import cosine, count, listing, size, times
-
-BEST_TEXTS = 0.25
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from numdrift.causes.catalogue import cause
 from numdrift.inputs.parameters import EmbeddingParameters, Words
-from numdrift.measure.errors import relative_error
+from numdrift.measure.errors import FLOAT16_MAX, relative_error
 from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
 from numdrift.measure.verdict import Comparison, largest
 from numdrift.protocol.capture import Capture
@@ -24,7 +24,6 @@ from numdrift.studies.inside import InsideStudy, opened, worst_rows
 from numdrift.studies.judging import Measured, compare, may_use_tf32, stated_dtype
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts
 
-FLOAT16_MAX = 65504.0
 CONTROL_FACTOR, CONTROL_TEXTS = 1.01, 4
 
 

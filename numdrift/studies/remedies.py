@@ -13,7 +13,7 @@ from pydantic import Field
 from numdrift.inputs.parameters import EmbeddingParameters, Words, check_choices
 from numdrift.measure.verdict import largest
 from numdrift.records.errors import EngineError
-from numdrift.records.results import Finding
+from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec, parse_spec, parse_version
 from numdrift.records.wording import count, progress, size
 from numdrift.studies import switches
@@ -53,7 +53,7 @@ class Timed(Measured):
 
     @property
     def accurate(self) -> bool:
-        return self.finding.verdict in ("rounding", "identical")
+        return self.finding.verdict in HEALTHY
 
 
 class Remedies(EmbeddingStudy[RemediesParameters]):

@@ -27,7 +27,6 @@ from numdrift.studies.sampler_findings import PathResult
 
 FLOAT32_REFERENCE = 3e-6  # the script's own reference is float32, not float64
 MOST_TEXTS, SAVED_ROWS = 512, 4
-NOT_IN_OLD_RELEASES = ("kv_cache_memory_bytes",)
 
 
 def _write(out: Path, notebook: str, finding: Finding, template: str, **values: Any) -> None:
@@ -63,7 +62,8 @@ def _engine(spec: EngineSpec, model: Model, capture: Any) -> dict[str, Any]:
     }
     if kind == "vllm":
         own = spec.arguments if spec.is_live else {}
-        defaults = {k: v for k, v in settings.get("set_by_numdrift", {}).items() if k not in NOT_IN_OLD_RELEASES}
+        # A capture may come from anyone, so it names no argument itself.
+        defaults = {"enforce_eager": True} if "enforce_eager" in settings.get("set_by_numdrift", {}) else {}
         cache = (
             {"VLLM_CPU_KVCACHE_SPACE": str(model.kv_cache_bytes() // 2**30 + 1)}
             if settings.get("device") == "cpu"

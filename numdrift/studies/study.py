@@ -17,7 +17,7 @@ from numdrift.engines.reference import Reference
 from numdrift.inputs.parameters import Parameters
 from numdrift.records.captures import capture_kind
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.files import digest, output_folder, slug
+from numdrift.records.files import digest, output_folder, slug, user_path
 from numdrift.records.results import Finding, Result
 from numdrift.records.spec import DTYPES, EngineSpec, parse_spec
 from numdrift.records.wording import listing, markdown, progress
@@ -50,7 +50,7 @@ class Study(Generic[P]):
 
     def why_not(self, spec: EngineSpec) -> str:
         """Why this notebook's question does not apply to an engine; empty if it does."""
-        if spec.kind == "file" and (held := capture_kind(Path(spec.get("path")).expanduser())):
+        if spec.kind == "file" and (held := capture_kind(user_path(spec.get("path")))):
             return "" if held == self.capture_kind else f"{self.name} cannot use a capture of the kind `{held}`."
         if spec.kind in self.kinds:
             return ""

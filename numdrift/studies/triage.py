@@ -10,12 +10,12 @@ import pandas as pd
 
 from numdrift.inputs.parameters import EmbeddingParameters, Texts
 from numdrift.protocol.capture import Capture
-from numdrift.records.results import Finding
+from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import excerpt, listing
 from numdrift.studies import probing
 from numdrift.studies.embedding import EmbeddingStudy
-from numdrift.studies.investigation import HEALTHY, Investigation, conclude, explain, investigate_live
+from numdrift.studies.investigation import Investigation, conclude, explain, investigate_live
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts
 
 CONTROL_TEXTS = 24

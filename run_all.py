@@ -99,6 +99,7 @@ class Environment:
         pins = b"".join(path.read_bytes() for path in [ROOT / "requirements.txt", *sorted(PINS.iterdir())])
         project = (ROOT / "pyproject.toml").read_bytes().partition(b"\n[tool.")[0]
         wanted = hashlib.sha256(pins + project + bytes(ROOT)).hexdigest()
+        before = dict(self.state)
         # pip cannot tell a half-written package from a whole one, so an interrupted set-up starts over.
         if self.state.get("busy") or not self.state or not self.python.exists():
             self.create()
@@ -118,6 +119,8 @@ class Environment:
             say("installing the test tools")
             self.install(["-c", "requirements/constraints.txt", "-e", ".[dev]"])
             self.note(tests="installed")
+        if self.state != before and os.environ.get("PYTHONDONTWRITEBYTECODE"):  # or every start would compile anew
+            subprocess.run([str(self.python), "-m", "compileall", "-qq", "-j0", str(self.folder / "lib")])
 
     def create(self) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -133,9 +136,8 @@ class Environment:
         self.note(busy="")
 
     def install(self, arguments: list[str]) -> None:
-        command = [str(self.python), "-m", "pip", "install", "--progress-bar", "off", *arguments]
-        if not os.environ.get("PYTHONDONTWRITEBYTECODE"):
-            command.append("--no-compile")  # few modules are ever imported; Python compiles those on first use
+        # Few modules are ever imported, and Python compiles those on first use.
+        command = [str(self.python), "-m", "pip", "install", "--progress-bar", "off", "--no-compile", *arguments]
         # These would let pip see, or write to, packages outside the environment.
         env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PIP_TARGET", "PIP_PREFIX", "PIP_USER")}
         self.note(busy="yes")

@@ -14,6 +14,7 @@ def pip(tmp_path, monkeypatch):
     for name in ("requirements.txt", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
     monkeypatch.setattr(run_all, "ROOT", tmp_path)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setattr(run_all, "has_nvidia_gpu", lambda: False)
     monkeypatch.setattr(run_all.importlib.util, "find_spec", lambda name: None)
 
@@ -49,6 +50,13 @@ def test_a_second_start_skips_the_set_up(pip, tmp_path):
     pip.clear()
     start()
     assert pip == []
+
+
+def test_where_python_keeps_no_bytecode_it_is_compiled_once(pip, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    start()
+    start()
+    assert ["compileall" in line for line in pip] == [False] * (len(pip) - 1) + [True]
 
 
 def test_an_interrupted_set_up_starts_over(pip):

@@ -33,7 +33,7 @@ def verdict_table(results: list[Result]) -> str:
         )
         for remark in dict.fromkeys(remarks)
     ]
-    return "\n".join(["", table, "", *paragraphs, *([""] if paragraphs else [])])
+    return "\n".join(["", *[table, ""] * bool(findings), *paragraphs, *([""] if paragraphs else [])])
 
 
 def _cells(finding: Finding) -> list[str]:

@@ -64,6 +64,10 @@ class Remedies(EmbeddingStudy[RemediesParameters]):
         super().__init__(parameters)
         if not parameters.texts and self.lab.reference.facts["device"] == "cpu":
             self.texts = [text for text in self.texts if len(text) < SHORT][:BUNDLED_TEXTS]
+            self.note(
+                f"The settings were tried on {len(self.texts)} short texts. A fault that needs long batches may not"
+                " show; give your own with `texts`."
+            )
         elif len(self.texts) > parameters.most_texts:
             self.texts = self.texts[: parameters.most_texts]
             self.note(f"Only the first {parameters.most_texts:,} texts are timed; `most_texts` raises that.")

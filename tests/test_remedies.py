@@ -6,6 +6,7 @@ from support import MINILM, SHORT, by_subject
 from numdrift import InputError
 from numdrift.cli import main
 from numdrift.engines import releases
+from numdrift.engines.local import interpreter_of
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
 from numdrift.studies import switches
@@ -62,6 +63,14 @@ def test_releases_are_listed_reused_and_removed(tmp_path, monkeypatch, capsys):
     assert releases.interpreter("0.9.1") == str(folder / "bin" / "python")
     assert main(["releases"]) == 0 and folder.name in capsys.readouterr().out
     assert [main(["releases", "remove", "0.9.1"]) for _ in range(2)] == [0, 2] and not folder.exists()
+
+
+@pytest.mark.parametrize("spec", ["vllm", "vllm-kernel:version=0.20.1"])
+def test_an_install_without_vllm_and_triton_uses_the_fetched_release(spec, monkeypatch):
+    monkeypatch.delenv("NUMDRIFT_VLLM_PYTHON", raising=False)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr(releases, "is_built", lambda version: version == releases.TESTED)
+    assert interpreter_of(parse_spec(spec)) == str(releases._folder(releases.TESTED) / "bin" / "python")
 
 
 @pytest.mark.engine

@@ -20,6 +20,7 @@ from numdrift.records.files import digest, user_path
 from numdrift.records.spec import EngineSpec
 
 STARTED_EARLY = 2
+NEEDS = {"vllm": "vllm", "vllm-kernel": "triton"}  # the environment of the tested release has both
 NO_VLLM = "vLLM is not installed. `numdrift releases add` fetches it, or point `python=` at an interpreter that has it."
 
 
@@ -40,10 +41,11 @@ def interpreter_of(spec: EngineSpec) -> str:
     if spec.kind == "vllm" and spec.get("version"):
         return releases.interpreter(spec.get("version"))
     if not named:
-        if spec.kind == "vllm" and importlib.util.find_spec("vllm") is None:
+        if spec.kind in NEEDS and importlib.util.find_spec(NEEDS[spec.kind]) is None:
             if releases.is_built(releases.TESTED):
                 return releases.interpreter(releases.TESTED)
-            raise EngineError(os.environ.get("NUMDRIFT_VLLM_MISSING") or NO_VLLM)
+            if spec.kind == "vllm":
+                raise EngineError(os.environ.get("NUMDRIFT_VLLM_MISSING") or NO_VLLM)
         return sys.executable
     path = user_path(named)
     found = shutil.which(path / "bin" / "python" if path.is_dir() else path)

@@ -34,7 +34,8 @@ DEFAULT_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONUNBUFFERED": "1",
 }
-# glibc's caches of small blocks keep freed tensors from merging, so that a worker grows with every batch.
+# glibc's caches of small blocks keep freed tensors from merging, so that a model's worker grows with every batch.
+MODEL_WORKERS = ("huggingface.reference", "huggingface.engine", "vllm.engine")
 ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 
 
@@ -44,13 +45,14 @@ class WorkerProcess:
         self.connection, far_end = multiprocessing.Pipe()
         watched, self.lifeline = os.pipe()
         descriptors = (far_end.fileno(), watched)
+        allocator = ALLOCATOR if module in MODEL_WORKERS else {}
         inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as output:
                 self.child = subprocess.Popen(
                     [python, str(PACKAGE / "workers" / "launch.py"), module, *map(str, descriptors)],
-                    env={**DEFAULT_ENVIRONMENT, **ALLOCATOR, **OFFLINE, **inherited, **env},
+                    env={**DEFAULT_ENVIRONMENT, **allocator, **OFFLINE, **inherited, **env},
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zipfile
 from pathlib import Path
 
@@ -15,12 +16,11 @@ PACKED = (".npz", ".xlsx", ".xlsm")
 def check_bytes(path: Path, gigabytes: int, size: int | None = None) -> None:
     """An archive counts as unpacked. `size` is what a file says of itself, where that is another matter."""
     size = max(size or 0, path.stat().st_size)
-    if path.suffix.lower() in PACKED and zipfile.is_zipfile(path):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                size = max(size, sum(member.file_size for member in archive.infolist()))
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
-            return  # its reader says what is wrong with it
+    if path.suffix.lower() in PACKED:
+        # The reader says what is wrong with a damaged one.
+        damaged = (zipfile.BadZipFile, NotImplementedError, ValueError, OSError)
+        with contextlib.suppress(*damaged), zipfile.ZipFile(path) as archive:
+            size = max(size, sum(member.file_size for member in archive.infolist()))
     if size > gigabytes * 2**30:
         raise InputError(f"{path} is larger than {gigabytes} GB. A sample of a few thousand rows shows the same.")
 

@@ -79,3 +79,12 @@ def test_a_misspelt_injected_parameter_is_an_error():
 
 def test_texts_may_be_a_list_written_as_a_string():
     assert EmbeddingParameters.checked({"texts": '["One, two.", "Three"]'}).read_texts() == ["One, two.", "Three"]
+
+
+def test_the_origin_of_texts_needs_no_second_reading(tmp_path):
+    (path := tmp_path / "t.csv").write_text("id,Text\n1,a\n2,b\n")
+    parameters = EmbeddingParameters.checked({"texts": path})
+    parameters.read_texts()
+    path.unlink()
+    assert parameters.texts_origin() == {"file": str(path), "column": "Text", "encoding": "", "count": 2, "notes": []}
+    assert EmbeddingParameters().texts_origin() == {"file": "", "column": "", "encoding": "", "count": 100, "notes": []}

@@ -6,13 +6,14 @@ import ast
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, replace
 from typing import Annotated, Any, ClassVar, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
 
 from numdrift.inputs.decoding import existing_file, read_text
-from numdrift.inputs.texts import checked_texts, read_texts
+from numdrift.inputs.texts import Origin, checked_texts, read_with_origin
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import bundled
 from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, with_unique_subjects
@@ -103,10 +104,24 @@ class Parameters(NotebookParameters):
 
     bundled_texts: ClassVar[str] = "texts.jsonl"
 
+    _origin: Origin | None = PrivateAttr(None)
+
     def read_texts(self) -> list[str]:
         if isinstance(self.texts, list):
-            return checked_texts(self.texts, "the parameter `texts`")
-        return read_texts(self.texts or bundled("data") / self.bundled_texts, self.column)
+            texts, origin = checked_texts(self.texts, "the parameter `texts`"), Origin(count=len(self.texts))
+        elif self.texts:
+            texts, origin = read_with_origin(self.texts, self.column)
+        else:
+            texts, origin = read_with_origin(bundled("data") / self.bundled_texts)
+            origin = replace(origin, file="", column="")
+        self._origin = origin
+        return texts
+
+    def texts_origin(self) -> dict[str, Any]:
+        """The `file`, `column`, `encoding`, `count` and `notes` of the texts that were last read."""
+        if self._origin is None:
+            self.read_texts()
+        return asdict(self._origin or Origin())
 
     def specs(self, default_kinds: tuple[str, ...], default_dtypes: tuple[str, ...]) -> list[EngineSpec]:
         """Named engines run as written; `dtypes` multiplies those that state no dtype."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,27 @@ OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content",
 UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".gz", ".zip", ".pkl", ".npy")
 
 
+@dataclass(frozen=True)
+class Origin:
+    """How texts were read. Reports show it, so the notes never quote a text."""
+
+    file: str = ""
+    column: str = ""
+    encoding: str = ""  # empty for UTF-8
+    count: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
 def read_texts(path: str | os.PathLike[str], column: str = "") -> list[str]:
     """Read texts from JSON Lines, JSON, CSV, TSV, Parquet, .xlsx, plain lines, or a numdrift capture.
 
     `column` is a column's name, or its number from 1. It is needed only where several could hold the texts.
     """
-    file = existing_file(path, "texts")
+    return read_with_origin(path, column)[0]
+
+
+def read_with_origin(path: str | os.PathLike[str], column: str = "") -> tuple[list[str], Origin]:
+    file, used = existing_file(path, "texts"), ""
     suffix = file.suffix.lower()
     if suffix in UNREADABLE:
         raise InputError(f"Texts cannot be read from a {suffix} file. Save {file.name} as .xlsx, CSV or JSON Lines.")
@@ -32,10 +48,12 @@ def read_texts(path: str | os.PathLike[str], column: str = "") -> list[str]:
         texts = texts_of_capture(file)
     elif suffix in TABLE_SUFFIXES:
         table = read_table(file, [[key_of(column)]] if column and not column.isdigit() else [TEXT_NAMES, OTHER_NAMES])
-        texts = _texts_of(file, table, _choose_columns(file, table, column))
+        columns = _choose_columns(file, table, column)
+        texts = _texts_of(file, table, columns)
+        used = ", ".join(table.header[i] if table.header else str(i + 1) for i in columns)
     else:
         texts = [line for line in split_lines(read_text(file)) if line.strip()]
-    return checked_texts(texts, str(file))
+    return checked_texts(texts, str(file)), Origin(os.fspath(path), used, count=len(texts))
 
 
 def texts_of_capture(file: Path) -> list[str]:

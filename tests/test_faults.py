@@ -21,6 +21,7 @@ from support import MINILM, SHORT, numdrift_run, triaged
 from numdrift import InputError, load_result, read_texts
 from numdrift.cli import main
 from numdrift.engines import pool, reference
+from numdrift.engines.process import WorkerProcess
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.vectors import read_vectors
 from numdrift.plots import parity as plots
@@ -146,6 +147,16 @@ def test_a_run_that_cannot_write_says_so(tmp_path):
     done = numdrift_run("strided_logits", "--out", tmp_path, preexec_fn=small_files)
     assert done.returncode == 2 and "Free some space" in done.stderr and "Traceback" not in done.stderr
     assert not list(tmp_path.rglob("*.part*"))
+
+
+def test_a_worker_finds_the_tools_beside_its_interpreter(tmp_path):
+    for name, line in {"python": "ninja", "ninja": 'echo "$0"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    worker = WorkerProcess("vllm.engine", str(tmp_path / "python"), {}, tmp_path / "log")
+    worker.child.wait()
+    worker.close()
+    assert (tmp_path / "log").read_text() == f"{tmp_path / 'ninja'}\n"
 
 
 def test_two_runs_at_once(tmp_path, monkeypatch, capsys):

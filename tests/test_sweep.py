@@ -45,11 +45,18 @@ def test_the_matrix_and_files_beside_it(write, tmp_path):
     assert len({job.name for job in jobs}) == 4 and jobs[0].parameters["texts"] == str(tmp_path / "texts.json")
 
 
+def test_a_job_reserves_a_gpu_for_every_worker_of_its_largest_engine(write):
+    sizes = "tensor_parallel_size=2,pipeline_parallel_size=3,prefill_context_parallel_size=5,data_parallel_size=7"
+    jobs = read_sweep(write(engines=[["hf", f"vllm:{sizes}"], "vllm:data_parallel_size=4"]), None).jobs
+    assert [job.gpus for job in jobs] == [210, 4]
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         ({"model": "a"}, "`models`"),
         ({"gpus": 0.5}, "whole"),
+        ({"engines": "vllm:pipeline_parallel_size=two"}, "whole"),
         ({"engines": "hf:x"}, "key=value"),
         ({"parameters": {"sed": 1}}, "`seed`"),
     ],

@@ -47,6 +47,8 @@ class WorkerProcess:
         descriptors = (far_end.fileno(), watched)
         allocator = ALLOCATOR if module in MODEL_WORKERS else {}
         inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+        # As in an activated environment: engines build kernels with its tools, such as FlashInfer with ninja.
+        inherited["PATH"] = os.pathsep.join([str(Path(python).absolute().parent), *os.get_exec_path()])
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as output:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 from numdrift.inputs.parameters import listed, read_parameter_file
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, slug, user_path
-from numdrift.records.spec import parse_spec
+from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.report.notebooks import check_names, find_notebooks
 
 KEYS = ("notebooks", "models", "engines", "texts", "parameters", "out", "gpus")
 MOST_JOBS = 10_000
+# vLLM starts a worker for every combination of these.
+PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size", "data_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,13 @@ class Job:
 class Sweep:
     jobs: list[Job]
     out: str
+
+
+def _gpus_of(spec: EngineSpec) -> int:
+    for key in PARALLEL:
+        if not str(spec.get(key, 1)).isdecimal() or not int(spec.get(key, 1)):
+            raise InputError(f"`{key}` of {spec.subject} must be a positive whole number, not {spec.get(key)!r}.")
+    return math.prod(int(spec.get(key, 1)) for key in PARALLEL)
 
 
 def read_sweep(path: str, out: str | None) -> Sweep:
@@ -87,7 +97,7 @@ def read_sweep(path: str, out: str | None) -> Sweep:
             ", ".join(s.subject for s in specs) or "default engines",
             str(given.get("texts", "bundled texts"))[:200],
         )
-        needed = max([int(spec.get("tensor_parallel_size", 1)) for spec in specs] or [1])
+        needed = max(map(_gpus_of, specs), default=1)
         jobs.append(Job([notebook.name for notebook in notebooks], parameters, title, needed if gpus is None else gpus))
     unique = list({job.name: job for job in jobs}.values())
     return Sweep(unique, out or str(values.get("out") or f"reports/sweep-{Path(path).stem}"))

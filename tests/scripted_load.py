@@ -81,6 +81,10 @@ class Script:
             choices.append({**said, "logprobs": logprobs if asked else None})
         choices[-1]["finish_reason"] = "stop" if fault == "stops" else "length"
         usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": wanted}
+        if fault.startswith("hides"):  # all but the last four tokens, or all
+            choices = [{"delta": {}, "finish_reason": "length"}] if fault == "hides all" else choices[-4:]
+            counts = {"hides reasoning": wanted - 4, "hides all": wanted - 1, "hides the answer": 0}
+            usage["completion_tokens_details"] = {"reasoning_tokens": counts[fault]} if fault in counts else None
         if not body["stream"]:
             text = "".join(choice["delta"]["content"] if chat else choice["text"] for choice in choices)
             said = {"message": {"content": text}} if chat else {"text": text}

@@ -10,7 +10,7 @@ from scripted_load import Script, serving
 from servers import free_port
 
 from numdrift.cli import main
-from numdrift.load.replies import Reply, take_lines
+from numdrift.load.replies import Reply, check_complete, take_events, take_lines
 
 EMBED = ["--endpoint-type", "embeddings", "-b", "3", "--concurrency", "4", "--request-count", "40"]
 GENERATE = ["--num-prompts", "24", "--max-concurrency", "4", "--random-input-len", "9", "--random-output-len", "6"]
@@ -109,6 +109,76 @@ def test_known_delays_give_the_right_metrics(profile, backend, ttft):
 def test_a_server_that_ignores_ignore_eos_is_timed_but_not_passed(profile):
     status, result = profile(Script("stops"), *GENERATE)
     assert (status, result["verdict"], result["completed"], result["short_replies"]) == (2, "inconclusive", 24, 24)
+
+
+LONG_CHAT = [*CHAT, "--num-prompts", "6", "--random-output-len", "400"]
+
+
+class Hiding(Script):
+    """Its answer is the same however long it has reasoned."""
+
+    async def generate(self, request, body, *rest):
+        return await super().generate(request, {**body, "max_tokens": 400}, *rest)
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "verdict", "words"),
+    [
+        ("hides reasoning", [], "identical", "those of the idle server"),
+        ("hides uncounted", [], "inconclusive", "or chunks were lost"),
+        ("hides uncounted", ["--extra-body", '{"include_reasoning": false}'], "identical", "those of the idle server"),
+        ("hides all", [], "inconclusive", "showed nothing"),
+        ("hides the answer", [], "defect", "only 4 chunks came"),
+    ],
+)
+def test_hidden_reasoning_is_no_broken_stream(profile, fault, flags, verdict, words):
+    _, result = profile(Hiding(fault), *LONG_CHAT, *flags)
+    assert (result["verdict"], result["failed"]) == (verdict, 6 * (verdict == "defect")) and words in result["summary"]
+
+
+def test_hidden_reasoning_does_not_flatter_tpot(profile):
+    _, result = profile(Hiding("hides reasoning", gap=0.005), *LONG_CHAT)
+    assert (result["total_output_tokens"], result["hidden_reasoning_tokens"]) == (6 * 400, 6 * 396)
+    assert result["mean_tpot_ms"] == pytest.approx(result["mean_itl_ms"], rel=1e-3)
+
+
+def test_a_tool_call_in_one_chunk_is_no_broken_stream():
+    call = {"function": {"arguments": json.dumps({"text": "word " * 100})}}
+    reply = Reply(finish="tool_calls")
+    usage = {"completion_tokens": 110, "completion_tokens_details": {"reasoning_tokens": 0}}
+    take_events(reply, [{"choices": [{"delta": {"tool_calls": [call]}}], "usage": usage}], 1.0)
+    check_complete(reply, 128, ignores_eos=False, streamed=True)
+    assert not reply.sparse
+
+
+@pytest.mark.parametrize("names", [("--input-len", "--output-len"), ("--isl", "--osl")])
+def test_other_names_for_the_lengths(profile, names):
+    _, result = profile(Script(), "--num-prompts", "2", names[0], "7", names[1], "5")
+    assert (result["total_input_tokens"], result["total_output_tokens"]) == (14, 10)
+
+
+def test_extra_body_and_chosen_timings(profile, capsys):
+    script, chosen = Script(), "ttft,client_queue_time,e2el_including_client_queue"
+    _, result = profile(
+        script, *GENERATE, "--top-k", "3", "--extra-body", '{"top_k": 5}', "--percentile-metrics", chosen
+    )
+    shown = capsys.readouterr().out
+    assert script.seen[-1]["top_k"] == 5 and "TTFT" in shown and "TPOT" not in shown and result["mean_tpot_ms"] >= 0
+    both = result["mean_client_queue_time_ms"] + result["mean_e2el_ms"]
+    assert result["mean_e2el_including_client_queue_ms"] == pytest.approx(both, rel=1e-3)
+
+
+@pytest.mark.parametrize("flags", [["--extra-body", "[1]"], ["--extra-body", "a:1"], ["--percentile-metrics", "ttf"]])
+def test_bad_values_are_refused_by_flag(flags, capsys):
+    assert main(["profile", "-m", "M", "--port", str(free_port()), *flags]) == 2
+    assert f"{flags[0]} takes" in capsys.readouterr().err
+
+
+def test_help_tells_where_we_differ_from_the_other_tools(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["profile", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "only changes how the dataset is loaded" in shown and "the defaults differ" in shown
 
 
 def test_chunks_that_bear_no_token_are_not_timed():

@@ -1,7 +1,8 @@
 """Load an OpenAI-compatible server, and check its answers.
 
-It takes the flags of GenAI-Perf and of `vllm bench serve`. With --endpoint-type the defaults are GenAI-Perf's (one
-request at a time, not streamed); without, they are vLLM's (all at once, streamed).
+It takes the flags of GenAI-Perf and of `vllm bench serve`. With --endpoint-type it sends 100 requests, one at a time
+and not streamed; without, 1,000 requests, all at once and streamed. State the lengths and the count when you compare
+with another tool, since the defaults differ.
 """
 
 from __future__ import annotations
@@ -55,25 +56,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--column", help="which column of that file")
     add("--skip-chat-template", action="store_true", help="send a custom dataset's prompts as they are")
     add("-b", "--batch-size", "--batch-size-text", "--random-batch-size", type=_number(int, 1, 10**5), default=1)
-    add("--random-input-len", "--synthetic-input-tokens-mean", type=tokens, help="default 1024; 128 for embeddings")
+    add(
+        "--random-input-len",
+        "--input-len",
+        "--synthetic-input-tokens-mean",
+        "--isl",
+        type=tokens,
+        help="default 1024; 128 for embeddings",
+    )
     add("--synthetic-input-tokens-stddev", type=_number(float, 0, MOST_TOKENS), default=0)
     add(
         "--random-output-len",
         "--custom-output-len",
+        "--output-len",
         "--output-tokens-mean",
+        "--osl",
         type=tokens,
         help="default 128; 256 for a custom dataset",
     )
     add("--random-range-ratio", type=_number(float, 0, 0.999), default=0)
     add("--seed", "--random-seed", type=_number(int, 0), default=0)
     add("--streaming", dest="stream", action="store_true", default=None)
-    add("--no-stream", dest="stream", action="store_false", default=None)
+    add(
+        "--no-stream",
+        dest="stream",
+        action="store_false",
+        default=None,
+        help="ask for whole replies; in `vllm bench serve` this flag only changes how the dataset is loaded",
+    )
     add("--ignore-eos", action="store_true", help="on by itself for vLLM's random dataset")
     add("--temperature", type=_number(float, 0))
     add("--top-p", type=_number(float, 0, 1, above=True))
     add("--top-k", type=_number(int, -1))
     add("--logprobs", type=_number(int, 0))
     add("--extra-inputs", nargs="+", action="extend", default=[], metavar="KEY:VALUE", help="further fields, or JSON")
+    add("--extra-body", metavar="JSON", help="further fields, as one JSON object")
     add = parser.add_argument_group("traffic").add_argument
     add("--max-concurrency", "--concurrency", type=requests)
     add("--request-rate", type=positive, default=math.inf, help="a second (default inf)")
@@ -92,6 +109,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tolerance", type=positive, help="your own bound: relative L2 for vectors, nats for logprobs")
     add("--goodput", nargs="+", action="extend", default=[], metavar="KEY:MS", help="limits on ttft, tpot and e2el")
     add("--metric-percentiles", default="99", help="such as 50,90,99")
+    add("--percentile-metrics", metavar="NAMES", help="the timings to print (default ttft,tpot,itl,e2el)")
     add("--label")
     add("--metadata", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="saved too: hardware=H100")
     add("--save-result", action="store_true")

@@ -10,7 +10,7 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from numdrift.load.plan import BACKENDS, PATHS, Endpoint, Plan
+from numdrift.load.plan import BACKENDS, PATHS, QUEUE_TIMINGS, TIMINGS, Endpoint, Plan
 from numdrift.load.workload import logprob_fields
 from numdrift.records.errors import InputError
 from numdrift.records.urls import SECRET_NAME, api_key, check_url, endpoint_path
@@ -41,7 +41,17 @@ def _extra(arguments: argparse.Namespace) -> dict[str, Any]:
         extra |= (
             whole if isinstance(whole, dict) else {k: value_of(v) for k, v in _pairs("--extra-inputs", [item]).items()}
         )
-    return extra
+    body = {} if arguments.extra_body is None else value_of(arguments.extra_body)
+    if not isinstance(body, dict):
+        raise InputError("""--extra-body takes a JSON object, such as '{"min_p": 0.1}'.""")
+    return extra | body
+
+
+def _shown_timings(named: str | None) -> tuple[str, ...]:
+    names = TIMINGS if named is None else tuple(name.strip() for name in named.split(","))
+    if not set(names) <= {*TIMINGS, *QUEUE_TIMINGS}:
+        raise InputError(f"--percentile-metrics takes {', '.join([*TIMINGS, *QUEUE_TIMINGS])}, not {named!r}.")
+    return names
 
 
 def _url(arguments: argparse.Namespace, endpoint: Endpoint) -> str:
@@ -135,6 +145,7 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         tolerance=arguments.tolerance,
         goodput=dict(zip(limits, _numbers("--goodput", list(limits.values()), math.inf))),
         percentiles=tuple(_numbers("--metric-percentiles", arguments.metric_percentiles.split(","), 100)),
+        shown_timings=_shown_timings(arguments.percentile_metrics),
     )
     if generates and (arguments.ignore_eos or not (like_genai_perf or texts)):
         plan.extra["ignore_eos"] = True

@@ -28,6 +28,7 @@ from numdrift.records.wording import excerpt
 TICK = 0.02  # seconds between looks at the client's own lag
 IDLE_TRIES, DEAD_AFTER = 3, 8
 INTERRUPTED = "interrupted"
+CLIENTS = ("wait", "wait and e2el", "lag")  # timings that the client has a part in
 
 
 def _numbers() -> array:
@@ -38,7 +39,7 @@ def _numbers() -> array:
 class Measurements:
     plan: Plan
     values: Values
-    seconds: dict[str, array] = field(default_factory=lambda: {name: _numbers() for name in (*TIMINGS, "wait", "lag")})
+    seconds: dict[str, array] = field(default_factory=lambda: {name: _numbers() for name in (*TIMINGS, *CLIENTS)})
     failures: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  # by kind of failure
     completed: int = 0
@@ -47,6 +48,8 @@ class Measurements:
     output_tokens: int = 0
     without_usage: int = 0
     short: int = 0
+    sparse: int = 0
+    hidden_tokens: int = 0
     duration: float = 0
     client_cpu: float = 0  # seconds
     ending: str = ""  # why the run stopped early
@@ -102,7 +105,11 @@ class _Run:
                 values.remark = "the idle server gave no usable answer"
                 return
             options = [self.known_fields]
-            if reply and (reply.vectors is None or reply.vectors.any()):
+            if reply and plan.generates and not (any(reply.pieces) or reply.places):  # any text would agree with it
+                values.remark = (
+                    f"the idle server showed nothing in its first {tokens} tokens, as when it hides reasoning"
+                )
+            elif reply and (reply.vectors is None or reply.vectors.any()):
                 values.width = values.width or (0 if reply.vectors is None else reply.vectors.shape[1])
                 if reply.vectors is None or reply.vectors.shape[1] == values.width:
                     values.idle[text] = reply
@@ -128,12 +135,12 @@ class _Run:
         finally:
             self.in_flight -= 1
         self.unanswered = 0
-        timings = {"e2el": end - start, "wait": start - due}
+        timings = {"e2el": end - start, "wait": start - due, "wait and e2el": end - due}
         tokens = len(reply.pieces) if reply.output_tokens is None else reply.output_tokens
         if plan.stream and (times := reply.times):
             timings["ttft"] = times[0] - start
-            if tokens > 1:
-                timings["tpot"] = (end - times[0]) / (tokens - 1)
+            if reply.shown_tokens > 1 and not reply.sparse:  # hidden tokens were made before the first chunk
+                timings["tpot"] = (end - times[0]) / (reply.shown_tokens - 1)
             found.seconds["itl"].frombytes(np.diff(times).astype(np.float32).tobytes())
         for name, value in timings.items():
             found.seconds[name].append(value)
@@ -142,6 +149,8 @@ class _Run:
         found.input_tokens += reply.input_tokens or 0
         found.output_tokens += tokens
         found.short += reply.short
+        found.sparse += reply.sparse
+        found.hidden_tokens += tokens - reply.shown_tokens
         found.without_usage += reply.input_tokens is None
 
     async def _load(self) -> None:

@@ -15,6 +15,7 @@ BACKENDS: dict[str, Endpoint] = {
     "openai-embeddings": "embeddings",
 }
 TIMINGS = ("ttft", "tpot", "itl", "e2el")
+QUEUE_TIMINGS = {"client_queue_time": "wait", "e2el_including_client_queue": "wait and e2el"}  # by vLLM's names
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Plan:
     tolerance: float | None = None
     goodput: dict[str, float] = field(default_factory=dict)  # limits in ms
     percentiles: tuple[float, ...] = (99,)
+    shown_timings: tuple[str, ...] = TIMINGS
 
     @property
     def generates(self) -> bool:

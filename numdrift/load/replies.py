@@ -21,6 +21,7 @@ BROKEN = (
     "stream cut short",
     NAN_LOGPROBS,
 )
+MARKERS = 16  # tokens around reasoning and tool calls, which a parser swallows and `usage` counts
 MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 Place = tuple[str, float, dict[str, float]]  # a token, its logprob, and the top list there
 
@@ -42,6 +43,16 @@ class Reply:
     finish: str | None = None
     done: bool = False
     short: bool = False  # fewer tokens than were asked for
+    reasoning_tokens: int | None = None  # of the output tokens, if `usage` tells
+    shows_reasoning: bool = False
+    tool_characters: int = 0
+    sparse: bool = False  # far less was streamed than `usage` counts, and it does not say why
+
+    @property
+    def shown_tokens(self) -> int:
+        """The output tokens without hidden reasoning."""
+        total = len(self.pieces) if self.output_tokens is None else self.output_tokens
+        return total - (0 if self.shows_reasoning else self.reasoning_tokens or 0)
 
 
 def server_error(status: int, said: str) -> Failure:
@@ -62,6 +73,8 @@ def _parsed(body: bytes) -> Any:
 def _read_usage(reply: Reply, usage: Any) -> None:
     reply.input_tokens = int(usage.get("prompt_tokens") or 0) or None
     reply.output_tokens = None if usage.get("completion_tokens") is None else int(usage["completion_tokens"])
+    reasoning = (usage.get("completion_tokens_details") or usage).get("reasoning_tokens")
+    reply.reasoning_tokens = None if reasoning is None else int(reasoning)
 
 
 def read_embeddings(body: bytes, rows: int) -> Reply:
@@ -109,8 +122,12 @@ def take_events(reply: Reply, events: list[Any], now: float) -> None:
             text = choice.get("text")
             if text is None:
                 said = choice["delta"] if "delta" in choice else choice["message"]
-                text = said.get("content") or said.get("reasoning_content") or said.get("reasoning") or ""
-                bears_token = text or said.get("tool_calls") or (said.get("content") == "" and "role" not in said)
+                if thought := said.get("reasoning_content") or said.get("reasoning"):
+                    reply.shows_reasoning = True
+                if calls := said.get("tool_calls"):
+                    reply.tool_characters += len(str(calls))
+                text = said.get("content") or thought or ""
+                bears_token = text or calls or (said.get("content") == "" and "role" not in said)
             else:
                 bears_token = True  # a special token, or half a character, has no text
             if finish := choice.get("finish_reason"):
@@ -157,5 +174,8 @@ def check_complete(reply: Reply, wanted: int, ignores_eos: bool, streamed: bool)
     reply.short = ignores_eos and counted and got < (wanted / 4 if reply.output_tokens is None else wanted)
     if reply.short and reply.finish != "stop":  # which may only mean that the server does not know `ignore_eos`
         raise Failure(kind, f"{got} of {wanted} tokens, although `ignore_eos` was set")
-    if streamed and len("".join(reply.pieces)) + len(reply.pieces) < got / 4:
-        raise Failure(kind, f"usage counts {got} tokens, but only {len(reply.pieces)} chunks came")
+    arrived = len("".join(reply.pieces)) + len(reply.pieces) + reply.tool_characters
+    if streamed and arrived < (reply.shown_tokens - MARKERS * bool(reply.reasoning_tokens)) / 4:
+        if reply.reasoning_tokens is not None:
+            raise Failure(kind, f"usage counts {reply.shown_tokens} tokens, but only {len(reply.pieces)} chunks came")
+        reply.sparse = True  # hidden reasoning and lost chunks look alike

@@ -10,7 +10,7 @@ import numpy as np
 
 from numdrift.load.client import CLIENT_OUT_OF_SOCKETS
 from numdrift.load.driver import Measurements
-from numdrift.load.plan import BACKENDS, TIMINGS
+from numdrift.load.plan import BACKENDS, QUEUE_TIMINGS, TIMINGS
 from numdrift.load.replies import BROKEN
 from numdrift.load.values import UNDECIDED
 from numdrift.records.results import Finding, Verdict
@@ -57,8 +57,8 @@ def summarize(found: Measurements) -> dict[str, Any]:
         "output_throughput": found.output_tokens / duration,
         "total_token_throughput": (found.input_tokens + found.output_tokens) / duration,
     }
-    for name in TIMINGS:
-        figures |= _statistics(name, found.seconds[name], {75, 90, 99, *plan.percentiles})
+    for name in dict.fromkeys((*TIMINGS, *plan.shown_timings)):
+        figures |= _statistics(name, found.seconds[QUEUE_TIMINGS.get(name, name)], {75, 90, 99, *plan.percentiles})
     figures |= _statistics("client_wait", found.seconds["wait"], {99}) | _statistics(
         "client_lag", found.seconds["lag"], {99}
     )
@@ -75,6 +75,8 @@ def summarize(found: Measurements) -> dict[str, Any]:
         "max_value_error": float(errors.max()) if len(errors) else None,
         "value_limit": values.limit,
         "short_replies": found.short,
+        "sparse_replies": found.sparse,
+        "hidden_reasoning_tokens": found.hidden_tokens,
         "failures_by_kind": dict(found.failures),
         "client_cpu_share": busy,
         "client_limited": (
@@ -82,6 +84,10 @@ def summarize(found: Measurements) -> dict[str, Any]:
         ),
         "ended_early": found.ending or None,
     }
+
+
+def _may_have_lost_chunks(found: Measurements) -> bool:
+    return found.sparse > 0 and found.plan.extra.get("include_reasoning") is not False
 
 
 def finding_of(subject: str, found: Measurements, figures: dict[str, Any]) -> Finding:
@@ -115,13 +121,19 @@ def finding_of(subject: str, found: Measurements, figures: dict[str, Any]) -> Fi
                 f"In {checked} the values are within {size(figures['max_value_error'])}{unit} of the idle server's; up"
                 f" to {size(values.limit)} counts as rounding.{forks}"
             )
-        verdict = verdict if found.failures or found.ending or found.short else "identical" if same else "rounding"
+        if not (found.failures or found.ending or found.short or _may_have_lost_chunks(found)):
+            verdict = "identical" if same else "rounding"
     elif found.completed:
         sentences.append(f"No value was checked: {values.remark or 'no known input was answered'}.")
     if found.short:
         sentences.append(
             f"{count(found.short, 'reply', 'replies')} stopped before the asked length, despite `ignore_eos`. Either"
             " the server does not know that field, or it cut them."
+        )
+    if _may_have_lost_chunks(found):
+        sentences.append(
+            f"{count(found.sparse, 'reply', 'replies')} streamed far less text than `usage` counts. Either the server"
+            " hides tokens, such as reasoning, without counting them apart, or chunks were lost."
         )
     if found.failures:
         kinds = "; ".join(
@@ -140,6 +152,11 @@ def remarks(found: Measurements, figures: dict[str, Any]) -> list[str]:
             f"The client, not the server, was the limit: it used {figures['client_cpu_share']:.0%} of a core and its"
             f" clock ran {figures['mean_client_lag_ms'] or 0:.1f} ms late on average. Lower the load, or give it a"
             " machine of its own."
+        )
+    if found.plan.stream and (found.hidden_tokens or found.sparse):
+        notes.append(
+            "Some generated tokens were not streamed. They count in the throughput, TTFT is the time to the first"
+            " token that was shown, and TPOT is over shown tokens, in replies whose `usage` tells how many those are."
         )
     if found.without_usage:
         notes.append(

@@ -13,6 +13,8 @@ TIMINGS = {
     "tpot": "Time per output token, TPOT (ms)",
     "itl": "Inter-token latency, ITL (ms)",
     "e2el": "Request latency (ms)",
+    "client_queue_time": "Wait in the client (ms)",
+    "e2el_including_client_queue": "Wait and request latency (ms)",
 }
 TOTALS = {
     "request_throughput": "Request throughput (per sec)",
@@ -39,7 +41,7 @@ def tables(plan: Plan, figures: dict[str, Any]) -> str:
     timings = [
         [title, *(_cell(figures[f"{column}_{name}_ms"]) for column in columns)]
         for name, title in TIMINGS.items()
-        if figures[f"mean_{name}_ms"] is not None
+        if name in plan.shown_timings and figures[f"mean_{name}_ms"] is not None
     ]
     totals = [
         [title, _cell(figures[key])]

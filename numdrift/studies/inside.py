@@ -42,7 +42,7 @@ def opened(spec: EngineSpec, capture: Capture) -> tuple[EngineSpec, list[str]]:
     if capture.settings["enable_prefix_caching"]:
         options["enable_prefix_caching"] = False
         changes.append("no prefix cache")
-    if capture.settings["device"] == "cuda":
+    if capture.settings.get("can_leave_v2_runner"):  # elsewhere the variable is needless, or an error
         env["VLLM_USE_V2_MODEL_RUNNER"] = "0"
         changes.append("the V1 model runner")
     if capture.schedule is None:

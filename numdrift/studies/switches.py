@@ -72,6 +72,8 @@ def read_back(capture: Capture, expected: dict[str, Any]) -> dict[str, Any]:
     if "max_num_seqs" in expected and capture.schedule is not None:  # by the steps that it really took
         found["max_num_seqs"] = max(found["max_num_seqs"] or 0, int(np.bincount(capture.schedule[:, 0]).max()))
     for name, value in expected.items():
+        if name == "batch_invariant" and found[name] is None:
+            raise EngineError("vLLM's workers could not be asked whether the switch took effect. See the engine's log.")
         if found[name] != value:
             raise EngineError(f"the switch had no effect. The engine reports {name} = {found[name]}, not {value}.")
     return found

@@ -46,7 +46,13 @@ def _changed(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -
 
 def _flipped(owner: Any, name: str) -> tuple[str, contextlib.AbstractContextManager]:
     now = bool(getattr(owner, name))
-    return f"{name}={not now}", _changed(lambda: now, functools.partial(setattr, owner, name), not now)
+    return f"{name}={not now}", _changed(lambda: _whole(owner, name), functools.partial(setattr, owner, name), not now)
+
+
+def _whole(owner: Any, name: str) -> Any:
+    """A reduction flag reads as one boolean, but is a pair. Set to a boolean, it allows split-K again."""
+    value, split_k = getattr(owner, name), getattr(owner, f"{name}_split_k", None)
+    return value if split_k is None else (value, split_k)
 
 
 def _in_process(on_gpu: bool) -> dict[str, contextlib.AbstractContextManager]:

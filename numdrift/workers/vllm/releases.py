@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from vllm import LLM, EngineArgs
+from vllm import LLM, EngineArgs, envs
 from vllm.config import PoolerConfig
+
+from numdrift.workers.vllm import invariance
 
 Step = list[tuple[str, int]]  # (request id, tokens scheduled), in the order of the packed tensor
 
@@ -48,16 +48,23 @@ def pooling_settings(pooler: Any) -> dict[str, Any]:
     }
 
 
-def switch_settings(config: Any) -> dict[str, Any]:
-    """What the engine really does, whatever it was asked. None where the release has no such switch."""
+def switch_settings(config: Any, llm: LLM | None = None) -> dict[str, Any]:
+    """What the engine really does, whatever it was asked. None where it has no such switch, or cannot be asked."""
     head = getattr(config.model_config, "head_dtype", None)
     level = _first_set(config.compilation_config, "mode", "level")
-    modules = [module for name, module in list(sys.modules.items()) if re.fullmatch(r"vllm\..*\.batch_invariant", name)]
+    elsewhere = llm is not None and model_of(llm) is None
     return {
         "head_dtype": str(head).removeprefix("torch.") if head else None,
         "compiled": bool(level) and not config.model_config.enforce_eager,
-        "batch_invariant": any(getattr(module, "_batch_invariant_MODE", False) for module in modules),
+        "batch_invariant": invariance.is_on_in_workers(llm) if elsewhere else invariance.is_on_here(),
+        "can_leave_v2_runner": _can_leave_v2_runner(config),
     }
+
+
+def _can_leave_v2_runner(config: Any) -> bool:
+    """Whether the V2 model runner is in use, in a release that still has the switch back to V1."""
+    switch = "VLLM_USE_V2_MODEL_RUNNER"
+    return switch in envs.environment_variables and bool(getattr(config, "use_v2_model_runner", getattr(envs, switch)))
 
 
 def _first_set(config: Any, *names: str) -> Any:

@@ -4,10 +4,10 @@
     python3 run_all.py [NOTEBOOK ...] [options]    run notebooks; --help lists the options
     python3 run_all.py --test [pytest options]     run the tests
     python3 run_all.py --lab                       open JupyterLab on the notebooks
-    python3 run_all.py profile|share|sweep|releases ...    the other commands of `numdrift`
+    python3 run_all.py doctor|profile|share|sweep|releases ...    the other commands of `numdrift`
     python3 run_all.py --setup                     only set up, retrying a failed vLLM install; prints the interpreter
 
-Only the standard library is used here, since nothing else may be installed yet.
+Only the standard library is used here and in `devices`, since nothing else may be installed yet.
 """
 
 from __future__ import annotations
@@ -25,9 +25,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from numdrift.protocol import devices
+
 ROOT = Path(__file__).resolve().parent
 PINS = ROOT / "requirements"
-COMMANDS = ("run", "profile", "share", "sweep", "lab", "releases")
+COMMANDS = ("run", "profile", "share", "sweep", "lab", "releases", "doctor")
 STATE_FILE = "numdrift-setup.json"
 
 
@@ -56,11 +58,7 @@ def interpreter_has_packages(for_tests: bool) -> bool:
 
 
 def has_nvidia_gpu() -> bool:
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-    return listing.returncode == 0 and "GPU" in listing.stdout
+    return bool(devices.cards())
 
 
 def vllm_installs() -> list[list[str]]:
@@ -100,6 +98,9 @@ class Environment:
         project = (ROOT / "pyproject.toml").read_bytes().partition(b"\n[tool.")[0]
         wanted = hashlib.sha256(pins + project + bytes(ROOT)).hexdigest()
         before = dict(self.state)
+        lacks_vllm = with_vllm and (self.state.get("pins") != wanted or self.state.get("vllm") != "installed")
+        if lacks_vllm and (problem := devices.driver_problem(devices.cards())):  # before several GB are downloaded
+            raise SetupError(problem)
         # pip cannot tell a half-written package from a whole one, so an interrupted set-up starts over.
         if self.state.get("busy") or not self.state or not self.python.exists():
             self.create()

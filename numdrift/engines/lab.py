@@ -18,10 +18,11 @@ from numdrift.engines.server import ServerEngine
 from numdrift.inputs.model import Model, read_model
 from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.devices import tf32_precision
 from numdrift.records.captures import load_capture, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, digest, slug
-from numdrift.records.spec import EngineSpec
+from numdrift.records.spec import DTYPES, EngineSpec
 from numdrift.records.wording import count, listing, progress
 
 
@@ -39,6 +40,11 @@ class Lab:
 
     def check(self, specs: list[EngineSpec], texts: list[str], source: str = "texts") -> list[str]:
         """Refuse texts that an engine would refuse, before any starts. Returns notes on those that will be cut."""
+        if (head := self.reference.facts["unused_head"]) and not self.model.declares_pooling:
+            raise InputError(
+                f"{self.model.source.name} holds a head that gives scores ({head}), and numdrift judges only embeddings"
+                " and logprobs. Name an embedder or a generator."
+            )
         lengths = self.reference.uncut_lengths(texts)
         if not lengths.all():
             rows = listing(np.flatnonzero(lengths == 0).tolist())
@@ -96,6 +102,18 @@ class Lab:
                 return earlier
         return None
 
+    def prepare(self, spec: EngineSpec, texts: list[str]) -> None:
+        """Where engine and reference may not fit side by side, get the truth and floors before the engine starts."""
+        engine = self.local_engine(spec) if spec.is_local else None
+        if engine is None or engine.is_loaded or not engine.launch.needs.is_rival_of(self.reference.launch.needs):
+            return
+        device = "cuda" if engine.launch.needs.cards else "cpu"
+        precisions = [spec.get("dtype")] if spec.get("dtype") in DTYPES else list(DTYPES)
+        if "float32" in precisions and (tf32 := tf32_precision(spec.kind, {"device": device})):
+            precisions.append(tf32)
+        for precision in precisions:
+            self.reference.floor(texts, precision, device)
+
     def capture(self, spec: EngineSpec, texts: list[str]) -> Capture:
         """Embed `texts`, and keep the capture in the report."""
         if not spec.is_live:
@@ -103,9 +121,10 @@ class Lab:
         if earlier := self.earlier_capture(spec, texts):
             return earlier
         model = checkpoint_of(spec, self.model)
+        self.prepare(spec, texts)
         progress(f"{spec.subject}: embedding {count(len(texts), 'text')}")
         capture = self.engine(spec).embed(texts)
-        capture.origin = origin_of(spec, model)
+        capture.origin = origin_of(spec, model) | {"prompt": self.reference.recipe.prompt}
         save_capture(self.path_of(spec, texts), capture)
         return capture
 
@@ -117,6 +136,7 @@ def origin_of(spec: EngineSpec, model: Model | None = None) -> dict[str, Any]:
         "subject": spec.subject,
         **({"version": spec.get("version")} if spec.get("version") else {}),
         **({"model": model.source.name, "identity": model.identity} if model else {}),
+        **({"revision": model.source.revision} if model and model.source.revision else {}),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "run": os.environ.get(RUN_VARIABLE),
     }

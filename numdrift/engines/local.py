@@ -13,6 +13,7 @@ from typing import Any
 
 from numdrift.engines import pool, releases
 from numdrift.inputs.model import Model, read_model
+from numdrift.protocol import devices
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.records.errors import EngineError
@@ -54,13 +55,24 @@ def interpreter_of(spec: EngineSpec) -> str:
     return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link to the base one
 
 
-def launch_of(spec: EngineSpec, module: str, logs: Path) -> pool.Launch:
+def _needs_of(spec: EngineSpec, size: devices.ModelSize | None) -> pool.Needs:
+    """Without `size` the worker holds no model, as for sampler paths."""
+    taken = devices.engine_cards(devices.cards(spec.get("env")), spec.options)
+    needed = size.engine_bytes(spec.get("dtype"), len(taken) or 1) if size else devices.WORKING_ROOM
+    if not taken:
+        return pool.Needs(needed)
+    stated = int(spec.get("gpu_memory_utilization", 0) * max(card.total for card in taken))
+    return pool.Needs(devices.WORKING_ROOM, frozenset(c.uuid for c in taken), max(needed, stated) + devices.CONTEXT)
+
+
+def launch_of(spec: EngineSpec, module: str, logs: Path, size: devices.ModelSize | None = None) -> pool.Launch:
     python, env = interpreter_of(spec), spec.get("env", {})
-    return pool.Launch(module, python, env, logs / f"{module.partition('.')[0]}-{digest(python, env)[:6]}.log")
+    log = logs / f"{module.partition('.')[0]}-{digest(python, env)[:6]}.log"
+    return pool.Launch(module, python, env, log, _needs_of(spec, size))
 
 
-def engine_launch(spec: EngineSpec, logs: Path) -> pool.Launch:
-    return launch_of(spec, "vllm.engine" if spec.kind == "vllm" else "huggingface.engine", logs)
+def engine_launch(spec: EngineSpec, logs: Path, size: devices.ModelSize | None = None) -> pool.Launch:
+    return launch_of(spec, "vllm.engine" if spec.kind == "vllm" else "huggingface.engine", logs, size)
 
 
 def start_early(specs: list[EngineSpec], logs: Path) -> None:
@@ -78,8 +90,9 @@ class LocalEngine:
     def __init__(self, spec: EngineSpec, model: Model, prompt: str | None, truncate: bool, logs: Path) -> None:
         self.model = model = checkpoint_of(spec, model)
         prompt = spec.get("prompt", prompt)
-        self.launch = engine_launch(spec, logs)
         limit = spec.get("max_model_len")
+        self.size = model.size(limit if isinstance(limit, int) and limit > 0 else None)
+        self.launch = engine_launch(spec, logs, self.size)
         self.load = {
             "source": asdict(model.source),
             "recipe": asdict(model.recipe if prompt is None else replace(model.recipe, prompt=prompt)),
@@ -89,9 +102,13 @@ class LocalEngine:
                 "prompt": prompt or "",  # vLLM applies no default prompt of its own, and none is slipped in for it
                 "truncate": truncate,
                 "architecture": model.architecture,
-                "kv_cache_bytes": model.kv_cache_bytes(limit if isinstance(limit, int) and limit > 0 else None),
+                "size": asdict(self.size),
             },
         }
+
+    @property
+    def is_loaded(self) -> bool:
+        return pool.is_loaded(self.launch, self.model.identity, self.load)
 
     def call(self, op: str, **arguments: Any) -> Message:
         return pool.call(self.launch, self.model.identity, self.load, op, **arguments)

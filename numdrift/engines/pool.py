@@ -1,4 +1,4 @@
-"""Which workers are alive. Small ones on a CPU stay warm; on a GPU, or with a large model, only one runs."""
+"""Which workers are alive. They stay warm while they fit; one that is in the way steps aside."""
 
 from __future__ import annotations
 
@@ -10,12 +10,26 @@ from typing import Any
 import psutil
 
 from numdrift.engines.process import WorkerProcess
+from numdrift.protocol import devices
 from numdrift.protocol.channel import Message
 from numdrift.protocol.machine import memory_limit
 from numdrift.records.errors import EngineError
 
 MOST_IDLE = 4
-IDLE_SHARE = 0.25  # of the memory, for all idle workers together
+NEED_NO_MEMORY = ("tokenize", "decode", "prompt_ids", "token_texts")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The memory that a worker needs to compute."""
+
+    host_bytes: int = 0
+    cards: frozenset[str] = frozenset()  # by UUID
+    card_bytes: int = 0  # on each
+    can_release: bool = False  # it gives its memory back on request, and so need not end
+
+    def is_rival_of(self, other: Needs) -> bool:
+        return bool(self.cards & other.cards) or self.host_bytes + other.host_bytes > memory_limit()
 
 
 @dataclass(frozen=True)
@@ -24,6 +38,7 @@ class Launch:
     python: str
     env: dict[str, str]
     log: Path = field(compare=False)  # no reason to start a worker again
+    needs: Needs = field(default=Needs(), compare=False)
 
 
 @dataclass(eq=False)
@@ -31,26 +46,61 @@ class _Warm:
     process: WorkerProcess
     launch: Launch
     loaded: tuple[str, dict[str, Any]] | None = None
-    on_gpu: bool = False
     reusable: bool = True
+    has_room: bool = False  # room was made for it, and it has not stepped aside since
 
     @property
     def is_alive(self) -> bool:
         return self.process.alive and self.process.child.poll() is None
 
+    @property
+    def host_bytes(self) -> int:
+        """Without mapped files, which the system takes back by itself."""
+        used = psutil.Process(self.process.child.pid).memory_info() if self.is_alive else None
+        return used.rss - used.shared if used else 0
+
+    def step_aside(self) -> None:
+        self.has_room = False
+        if self.launch.needs.can_release:
+            with contextlib.suppress(EngineError):
+                self.process.call("release")
+                return
+        close(self.launch)
+
 
 _warm: list[_Warm] = []  # the most recently used first
 
 
-def _make_room(launch: Launch) -> None:
-    """Close the workers that would be in the way: vLLM claims most of a GPU's memory."""
-    room = IDLE_SHARE * memory_limit()
-    for number, worker in enumerate([worker for worker in _warm if worker.launch != launch]):
-        used = psutil.Process(worker.process.child.pid).memory_info().rss if worker.is_alive else 0
-        if not worker.is_alive or worker.on_gpu or used > room or number >= MOST_IDLE:
-            close(worker.launch)
-        else:
-            room -= used
+def _lacks_host_memory(worker: _Warm) -> bool:
+    unclaimed = min(psutil.virtual_memory().available, memory_limit() - sum(other.host_bytes for other in _warm))
+    return unclaimed + worker.host_bytes < worker.launch.needs.host_bytes
+
+
+def _lacks_card_memory(needs: Needs) -> bool:
+    own = [card for card in devices.installed_cards() if card.uuid in needs.cards]
+    return not devices.has_room(own, needs.card_bytes)
+
+
+def _make_room(worker: _Warm) -> None:
+    """Those that can release go first, then the least recently used. None ends unless the memory is needed."""
+    needs = worker.launch.needs
+    holders = [other for other in reversed(_warm) if other is not worker and other.has_room]
+    for other in sorted(holders, key=lambda other: not other.launch.needs.can_release):
+        shares_card = bool(needs.cards & other.launch.needs.cards)
+        # vLLM sizes its cache by what is free, so spare memory on its card is always released.
+        is_in_the_way = shares_card and (other.launch.needs.can_release or _lacks_card_memory(needs))
+        if is_in_the_way or _lacks_host_memory(worker):
+            other.step_aside()
+    worker.has_room = True
+
+
+def free_cards() -> None:
+    for worker in [worker for worker in _warm if worker.has_room and worker.launch.needs.cards]:
+        worker.step_aside()
+
+
+def is_loaded(launch: Launch, identity: str, load: dict[str, Any]) -> bool:
+    return any(worker.launch == launch and worker.loaded == (identity, load) and worker.is_alive for worker in _warm)
 
 
 def _started(launch: Launch) -> _Warm:
@@ -65,20 +115,24 @@ def start(launch: Launch) -> None:
 
 def call(launch: Launch, identity: str, load: dict[str, Any], op: str, /, **arguments: Any) -> Message:
     """Send a request to a worker that has run `load`. `identity` changes when the model's files do."""
-    _make_room(launch)
+    for number, other in enumerate([worker for worker in _warm if worker.launch != launch]):
+        if number >= MOST_IDLE or not other.is_alive:
+            close(other.launch)
     wanted = (identity, load)
     worker = next((worker for worker in _warm if worker.launch == launch), None)
     if not (worker and worker.is_alive and (worker.loaded == wanted or worker.reusable)):
         close(launch)
         worker = _started(launch)
+    worker.launch = launch
     _warm[:] = [worker, *(other for other in _warm if other is not worker)]
     try:
+        if worker.loaded != wanted or not (worker.has_room or op in NEED_NO_MEMORY):
+            _make_room(worker)
         if worker.loaded != wanted:
-            reply = worker.process.call("load", **load).body
-            worker.loaded, worker.on_gpu, worker.reusable = wanted, reply["device"] != "cpu", reply["reusable"]
+            worker.loaded, worker.reusable = wanted, worker.process.call("load", **load).body["reusable"]
         return worker.process.call(op, **arguments)
     except EngineError:
-        close(launch)  # whatever state the failure left must not colour the next measurement
+        close(launch)  # a failed worker may hold bad state
         raise
     except KeyboardInterrupt:
         close()

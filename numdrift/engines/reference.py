@@ -16,22 +16,30 @@ from numdrift.engines import pool
 from numdrift.inputs.model import Model
 from numdrift.measure.errors import is_broken, relative_error
 from numdrift.measure.floor import floor_by_length
+from numdrift.protocol import devices
 from numdrift.protocol.channel import Message, unpack_rows
-from numdrift.protocol.machine import gpus, processor, versions
+from numdrift.protocol.machine import memory_limit, processor, versions
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.captures import load_message, save_message
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import PACKAGE, cache_folder, digest
+from numdrift.records.wording import listing
 
 SAMPLE = 1000
+DEVICE_VARIABLE = "NUMDRIFT_REFERENCE_DEVICE"
+CODE_FOLDERS = ("workers/huggingface", "workers/tracing", "workers", "protocol")
 KERNEL_VARIABLES = ("ONEDNN_", "DNNL_", "MKL_", "OMP_", "ATEN_", "CUDA_", "CUBLAS", "NVIDIA_TF32", "TORCH_")
 
 
 class Reference:
     def __init__(self, model: Model, recipe: Recipe, logs: Path) -> None:
         self.model, self.recipe = model, recipe
+        size = model.size()
+        self.card, self.why_on_cpu = _place(size, os.environ.get(DEVICE_VARIABLE, ""))
         env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
-        self.launch = pool.Launch("huggingface.reference", sys.executable, env, logs / "reference.log")
+        env["CUDA_VISIBLE_DEVICES"] = self.card.uuid if self.card else ""
+        log = logs / "reference.log"
+        self.launch = pool.Launch("huggingface.reference", sys.executable, env, log, _needs(size, self.card))
         self._replies: dict[str, Message] = {}
         self._vectors: dict[str, np.ndarray] = {}
 
@@ -49,7 +57,8 @@ class Reference:
         return self._replies[key]
 
     def _from_disk(self, op: str, **arguments: Any) -> Message:
-        key = digest(_platform(), asdict(self.model.source), self.model.identity, op, arguments)
+        card = (self.card.name, self.card.driver) if self.card else None
+        key = digest(_platform(), card, asdict(self.model.source), self.model.identity, op, arguments)
         path = cache_folder() / "reference" / f"{key}.safetensors"
         try:
             return load_message(path)
@@ -61,7 +70,7 @@ class Reference:
 
     @property
     def facts(self) -> dict[str, Any]:
-        return self.cached("describe").body
+        return self.cached("describe", recipe=vars(self.model.recipe)).body
 
     @property
     def max_length(self) -> int:
@@ -134,14 +143,42 @@ def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:
     return {"recipes": [vars(recipe) for recipe in numbers], "jobs": numbered}
 
 
+@functools.cache  # later our own workers hold memory, which must not move the reference
+def _place(size: devices.ModelSize, wanted: str) -> tuple[devices.Card | None, str]:
+    """The reference's card, or None and why a GPU machine's reference is on the CPU."""
+    found = devices.cards()
+    known = ["", "cpu", *(["cuda"] if found else []), *(f"cuda:{number}" for number in range(len(found)))]
+    if wanted not in known:
+        raise InputError(
+            f"{DEVICE_VARIABLE} cannot be `{wanted}` here. Unset it, or choose from: {listing(known[1:])}."
+        )
+    card = devices.reference_card(found, size, wanted)
+    if card is None and found and not wanted:
+        pool.free_cards()
+        card = devices.reference_card(devices.cards(), size, wanted)
+    if card or wanted or not found:
+        return card, ""
+    needed = (size.reference_bytes + devices.CONTEXT) / devices.GB
+    reason = devices.driver_problem(found) or f"no GPU has the {needed:.0f} GB free that it needs"
+    return None, f"The reference ran on the CPU, so the floors are the CPU's: {reason}."
+
+
+def _needs(size: devices.ModelSize, card: devices.Card | None) -> pool.Needs:
+    if card:
+        return pool.Needs(devices.WORKING_ROOM, frozenset([card.uuid]), size.reference_bytes, can_release=True)
+    is_whole = devices.keeps_whole_copies(size.weights, memory_limit())
+    return pool.Needs(
+        size.reference_bytes + (8 * devices.WIDENED_COPIES * size.weights if is_whole else 0), can_release=True
+    )
+
+
 @functools.cache
 def _platform() -> str:
     """Everything besides the request that decides the reference's bits."""
-    sources = sorted([*(PACKAGE / "workers" / "huggingface").glob("*.py"), *(PACKAGE / "protocol").glob("*.py")])
+    sources = sorted(path for folder in CODE_FOLDERS for path in (PACKAGE / folder).glob("*.py"))
     return digest(
         [path.read_text("utf-8") for path in sources],
         versions("torch", "transformers", "tokenizers"),
         processor(),
-        gpus(),
         {name: value for name, value in os.environ.items() if name.startswith(KERNEL_VARIABLES)},
     )

@@ -17,7 +17,7 @@ from numdrift.records.spec import EngineSpec
 def served(spec: EngineSpec, model: Model, logs: Path) -> Iterator[dict[str, Any]]:
     """Yields its `url`, `served_model`, `environment` and the `defaults` that numdrift set."""
     engine = LocalEngine(spec, model, None, False, logs)
-    engine.launch = launch_of(spec, "vllm.server", logs)
+    engine.launch = launch_of(spec, "vllm.server", logs, engine.size)
     try:
         yield {**engine.call("describe").body, "served_model": spec.get("served_model_name", engine.model.source.name)}
     finally:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import json
+import re
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from numdrift.protocol.recipe import POOLING_MODES, ModelSource, Recipe
+from numdrift.inputs.declared import bare_recipe, declared_recipe, read_json, with_declared_options
+from numdrift.inputs.model_size import model_size
+from numdrift.protocol.devices import ModelSize
+from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, user_path
 
-OLD_POOLING_KEYS = dict(
-    zip(
-        ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"),
-        POOLING_MODES,
-    )
-)
 OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is out of reach
-TRANSFORMER_CONFIGS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# Heads that serve only to train the network, or to generate. Any other one computes what the model is there for.
+HEADS_OF_EMBEDDERS = r"CausalLM|ConditionalGeneration|MaskedLM|PreTraining|\w*Embedding\w*"
 
 
 @dataclass(frozen=True)
@@ -37,22 +36,26 @@ class Model:
 
     @property
     def is_generator(self) -> bool:
-        return not self.declares_pooling and self.architecture.endswith(("ForCausalLM", "LMHeadModel"))
+        is_decoder = self.architecture.endswith(GENERATORS) and not self.config.get("is_encoder_decoder")
+        return is_decoder and not self.declares_pooling
+
+    @property
+    def warning(self) -> str:
+        """What every finding about this model must add; mostly nothing."""
+        own_classes = [name for name in self.config.get("auto_map") or {} if name.startswith("AutoModel")]
+        if not own_classes or self.source.trust_remote_code:
+            return ""
+        return (
+            "Warning: the model brings its own code (`auto_map`), but the reference is transformers' stock class, which"
+            " may compute something else. If you trust that code, set `-p trust_remote_code true`."
+        )
 
     def through_head(self) -> Model:
         """The same model, whose vector for a text is the logits behind its last token."""
         return replace(self, recipe=Recipe(pooling=("lasttoken",), modules=("Head:",)))
 
-    def kv_cache_bytes(self, tokens: int | None = None) -> int:
-        """Room for two texts of full length in float32."""
-
-        def first(*names: str, default: int = 1) -> int:
-            return next((self.config[name] for name in names if isinstance(self.config.get(name), int)), default)
-
-        heads = first("num_attention_heads", "n_head")
-        head_size = first("head_dim", default=first("hidden_size", "n_embd") // heads)
-        per_token = 2 * 4 * first("num_hidden_layers", "n_layer") * first("num_key_value_heads", default=heads)
-        return 2 * per_token * head_size * (tokens or first("max_position_embeddings", "n_positions"))
+    def size(self, tokens: int | None = None) -> ModelSize:
+        return model_size(self.config, tokens)
 
     def prompt_named(self, name: str) -> str:
         if name not in self.prompts:
@@ -63,24 +66,36 @@ class Model:
 
 def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -> Model:
     folder, source = _locate(ModelSource(name, revision or None, trust_remote_code))
-    modules = [(str(m["type"]), str(m.get("path", ""))) for m in _read(folder / "modules.json") or []]
+    modules = [(str(m["type"]), str(m.get("path", ""))) for m in read_json(folder / "modules.json") or []]
     source = replace(source, subfolder=modules[0][1] if modules else "")
-    config = _read(folder / source.subfolder / "config.json")
+    config = read_json(folder / source.subfolder / "config.json")
     if config is None:
         raise InputError(f"{name} has no config.json, so it is not a transformers model. Name one that is.")
-    declared = _read(folder / "config_sentence_transformers.json") or {}
+    declared = read_json(folder / "config_sentence_transformers.json") or {}
     prompts = {key: value for key, value in (declared.get("prompts") or {}).items() if value}
+    _refuse_scorers(name, config, declared, modules)
     if modules:
-        recipe = _declared_recipe(name, folder, modules)
-    else:  # what sentence-transformers does with a bare checkpoint
-        causal = (config.get("architectures") or [""])[0].endswith("ForCausalLM") and config.get("is_causal", True)
-        recipe = Recipe(pooling=("lasttoken" if causal else "mean",))
+        recipe, source = declared_recipe(name, folder, modules), with_declared_options(source, folder)
+    else:
+        recipe = bare_recipe(folder, config)
     recipe = replace(
         recipe,
         prompt=prompts.get(declared.get("default_prompt_name"), ""),
         dimensions=declared.get("truncate_dim") or 0,
     )
     return Model(source, _identity(folder, source), config, recipe, prompts, bool(modules))
+
+
+def _refuse_scorers(name: str, config: dict[str, Any], declared: dict[str, Any], modules: list[Any]) -> None:
+    """Pooling the network under such a head would pass an engine whose scores are wrong."""
+    architecture = str((config.get("architectures") or [""])[0])
+    head = re.search(r"For([A-Z]\w*)|(Reward|Rerank|Classif)\w*", architecture)
+    has_other_head = head and not modules and not re.fullmatch(HEADS_OF_EMBEDDERS, head[1] or head[0])
+    if has_other_head or declared.get("model_type") == "CrossEncoder":
+        raise InputError(
+            f"{name} is a reranker, classifier or other model with a task head ({architecture}). It serves scores, and"
+            " numdrift judges only embeddings and logprobs. Name an embedder or a generator."
+        )
 
 
 def _locate(source: ModelSource) -> tuple[Path, ModelSource]:
@@ -94,7 +109,7 @@ def _locate(source: ModelSource) -> tuple[Path, ModelSource]:
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
-    patterns = ["modules.json", "*config.json", "config_sentence_transformers.json"]
+    patterns = ["modules.json", "*config.json", "config_sentence_transformers.json", "chat_template.jinja"]
     try:
         found = snapshot_download(
             source.name,
@@ -123,41 +138,6 @@ def _hub_answers(name: str) -> bool:
     except Exception:  # whichever HTTP library this release of the client uses
         OFFLINE["HF_HUB_OFFLINE"] = "1"
     return not OFFLINE
-
-
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else None
-    except ValueError as error:
-        raise InputError(f"The model's {path.name} is not valid JSON ({error}). Repair or download it again.") from None
-
-
-def _declared_recipe(name: str, folder: Path, modules: list[tuple[str, str]]) -> Recipe:
-    steps = [(kind.rpartition(".")[2], path) for kind, path in modules if not kind.endswith(".Dropout")]
-    kinds = [kind for kind, _ in steps]
-    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize", "LayerNorm"}:
-        raise InputError(
-            f"{name} has an unsupported architecture: its modules are {', '.join(kinds)}. numdrift follows a "
-            "Transformer and a Pooling module, then Dense, LayerNorm and Normalize. Choose such a model."
-        )
-    found = (_read(folder / steps[0][1] / f"sentence_{family}_config.json") for family in TRANSFORMER_CONFIGS)
-    transformer: dict[str, Any] = next(filter(None, found), {})
-    pooling = _read(folder / steps[1][1] / "config.json")
-    if pooling is None:
-        raise InputError(f"{name} lacks {steps[1][1]}/config.json, which says how it pools. Copy the whole model.")
-    modes = pooling.get("pooling_mode") or [m for k, m in OLD_POOLING_KEYS.items() if pooling.get(f"pooling_mode_{k}")]
-    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
-    if not set(modes) <= set(POOLING_MODES):
-        raise InputError(f"{name} pools by {modes}. numdrift supports {', '.join(POOLING_MODES)}.")
-    normalize = kinds[-1] == "Normalize"
-    return Recipe(
-        lower_case=bool(transformer.get("do_lower_case")),
-        max_length=transformer.get("max_seq_length") or 0,
-        pooling=tuple(modes),
-        include_prompt=pooling.get("include_prompt", True),
-        modules=tuple(f"{kind}:{path}" for kind, path in steps[2 : len(steps) - normalize]),
-        normalize=normalize,
-    )
 
 
 def _identity(folder: Path, source: ModelSource) -> str:

@@ -7,8 +7,9 @@ import numpy as np
 QUANTILE = 0.9
 LIKE_TEXTS = 16
 BEST_TEXTS = 0.25  # the share of an engine's texts that shows which dtype it computes in
+EMULATED = {"tf32": "emulated TF32", "tf32-attention": "emulated TF32 in attention"}  # both hold float32 values
 # Above these the reference itself has broken down in that dtype, and bounds nothing.
-PLAUSIBLE = {"float32": 1e-3, "tf32": 0.1, "float16": 0.1, "bfloat16": 0.25}
+PLAUSIBLE = {"float32": 1e-3, "tf32-attention": 0.1, "tf32": 0.1, "float16": 0.1, "bfloat16": 0.25}
 
 
 def floor_by_length(errors: np.ndarray, lengths: np.ndarray, precision: str) -> np.ndarray:

@@ -12,11 +12,13 @@ from numdrift.measure.verdict import Limits, largest
 
 EPSILON = {"float32": 2.0**-23, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 SAME_WEIGHTS = {"float32": 1e-5, "tf32": 2e-3, "float16": 1.5e-3, "bfloat16": 1.2e-2}
+# With TF32 in attention alone, only that stage's measured floor is wider than in float32.
+EPSILON["tf32-attention"], SAME_WEIGHTS["tf32-attention"] = EPSILON["float32"], SAME_WEIGHTS["float32"]
 
 
 def stage_limits(precision: str) -> Limits:
     # Wider than for whole vectors: the worst of thousands of tokens and stages decides, and nothing averages out.
-    return Limits(16.0, 40.0) if precision == "float32" else Limits(3.0, 5.0)
+    return Limits(16.0, 40.0) if precision in ("float32", "tf32-attention") else Limits(3.0, 5.0)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from numdrift.studies.layouts import LEVEL_NAMES
 
 COLUMNS = 4
 SMALLEST = 0.1
-DASHES = {"float32": "-", "tf32": "-", "float16": "--", "bfloat16": ":"}
+DASHES = {"float32": "-", "tf32-attention": "-", "tf32": "-", "float16": "--", "bfloat16": ":"}
 LINEAR_FACTORS = ("neighbours", "repetition")
 
 

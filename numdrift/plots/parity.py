@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest, median
 from numdrift.plots import style
 from numdrift.records.wording import cosine, count, listing, size, times
@@ -19,7 +20,7 @@ from numdrift.studies.judging import Measured, stated_dtype
 from numdrift.studies.parity import Parity
 
 FAMILIAR_COSINES = (0.99, 0.999)
-PANEL_ORDER = ("float32", "tf32", "float16", "bfloat16")
+PANEL_ORDER = ("float32", "tf32-attention", "tf32", "float16", "bfloat16")
 MOST_BOUNDARIES, MOST_TALL_BOUNDARIES = 100, 12
 SMALLEST_GAP = 1e-17
 
@@ -28,7 +29,7 @@ def _panels(study: Parity) -> dict[str, list[Measured]]:
     panels: dict[str, list[Measured]] = {}
     for engine in sorted(study.measured, key=lambda engine: PANEL_ORDER.index(engine.comparison.precision)):
         precision = engine.comparison.precision
-        name = "float32, against the emulated TF32 floor" if precision == "tf32" else precision
+        name = f"float32, against {EMULATED[precision]}" if precision in EMULATED else precision
         panels.setdefault(name if stated_dtype(engine.capture) else f"dtype not stated, {name} floor", []).append(
             engine
         )

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.metadata
 import os
 import platform
 import resource
-import shutil
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +35,6 @@ def processor() -> dict[str, Any]:
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         "system": f"{platform.system()} {platform.machine()}",
     }
-
-
-@functools.cache
-def gpus() -> str:
-    """Names and drivers of the NVIDIA GPUs, found without importing torch; empty if there is none."""
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    found = subprocess.run(query, capture_output=True, text=True) if shutil.which(query[0]) else None
-    return found.stdout if found and not found.returncode else ""
 
 
 def memory_limit() -> int:

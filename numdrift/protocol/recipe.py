@@ -57,6 +57,8 @@ class ModelSource:
     revision: str | None = None
     trust_remote_code: bool = False
     subfolder: str = ""  # where the transformer lies in an old sentence-transformers layout
+    tokenizer_options: str = "{}"  # JSON: arguments that the model's sentence-transformers files ask for
+    config_options: str = "{}"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Recipe:
 
     # Tokenizing
     prompt: str = ""
+    chat: str = ""  # the text is a turn in the chat template, its content "flat", "structured" or "auto"; "": it is not
+    chat_options: str = "{}"  # JSON: arguments of the template
     lower_case: bool = False
     text_edits: tuple[str, ...] = ()  # from TEXT_EDITS and TOKENIZER_EDITS
     lead: tuple[int, ...] | None = None  # special tokens in front; None: the tokenizer's own

@@ -224,6 +224,8 @@ def _checked(kind: str, key: str, value: Any) -> Any:
         value = float(number) if number else value  # YAML reads 1e-3 as text
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise refuse("a positive relative error such as 0.02" if key == "tolerance" else "a number of seconds")
+    if key == "gpu_memory_utilization" and (type(value) not in (int, float) or not 0 < value <= 1):
+        raise refuse("a share above 0 and up to 1")
     if key in COUNT_KEYS and (type(value) is not int or value < 1):
         raise refuse("a positive whole number")
     if key in SWITCH_KEYS and not isinstance(value, bool):

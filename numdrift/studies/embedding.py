@@ -32,10 +32,10 @@ class EmbeddingStudy(Study[P]):
         super().__init__(parameters)
         if self.specs and not any(spec.is_live for spec in self.specs):
             self._refuse_if_no_file_fits()
+        parameters = self.parameters
         self.lab = Lab(parameters, self.out, self.through_head)
-        if self.lab.truncate:  # otherwise a text may still be refused
-            start_early([self.as_run(spec) for spec in self.specs], self.out / "logs")
         self.result.notes += self.lab.check(self.specs, self.texts)
+        start_early([self.as_run(spec) for spec in self.specs], self.out / "logs")
         model = self.lab.model
         if self.through_head and model.is_generator:
             self.texts = (
@@ -45,9 +45,10 @@ class EmbeddingStudy(Study[P]):
                 f"{parameters.model} is a language model, so a text's vector is its next-token logits."
             )
         elif not model.declares_pooling:
+            chat = "the text in its chat template, " if model.recipe.chat else ""
             self.result.notes.append(
                 f"{parameters.model} declares no pooling. The reference does what sentence-transformers does with "
-                f"such a checkpoint: {model.recipe.pooling[0]} pooling, not normalized."
+                f"such a checkpoint: {chat}{model.recipe.pooling[0]} pooling, not normalized."
             )
         self.record_reference(self.lab.reference)
 

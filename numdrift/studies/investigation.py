@@ -13,6 +13,7 @@ from numdrift.causes.diagnosis import Diagnosis, diagnose
 from numdrift.causes.network import changed_network
 from numdrift.engines.lab import Lab
 from numdrift.engines.local import checkpoint_of
+from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import EngineError
@@ -20,7 +21,7 @@ from numdrift.records.results import HEALTHY
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, progress, size, times
 from numdrift.studies import probing
-from numdrift.studies.judging import Measured, compare, finding_of, may_use_tf32, stated_dtype
+from numdrift.studies.judging import Measured, compare, finding_of, stated_dtype
 
 
 @dataclass
@@ -36,7 +37,7 @@ def explain(lab: Lab, spec: EngineSpec, capture: Capture, prompts: list[str]) ->
     finding = finding_of(spec.subject, capture, comparison)
     source = checkpoint_of(spec, lab.model).source
     other = () if source == lab.model.source else (source.name, source.revision or "")
-    stated = "tf32" if may_use_tf32(capture) and comparison.precision == "tf32" else stated_dtype(capture)
+    stated = comparison.precision if comparison.precision in EMULATED else stated_dtype(capture)
     case = Case(lab.reference, capture, stated, other, prompts)
     progress(f"{spec.subject}: trying hypotheses")
     diagnosis = diagnose(case)

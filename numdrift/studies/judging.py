@@ -9,9 +9,10 @@ import numpy as np
 
 from numdrift.engines.reference import Reference
 from numdrift.measure.errors import storage_error
-from numdrift.measure.floor import BEST_TEXTS
+from numdrift.measure.floor import BEST_TEXTS, EMULATED
 from numdrift.measure.verdict import Comparison, largest, median
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.devices import tf32_precision
 from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.results import Cause, Finding
 from numdrift.records.spec import DTYPES, QUANTIZED, EngineSpec
@@ -34,10 +35,11 @@ def stated_dtype(capture: Capture | LogprobCapture) -> str | None:
     return "float32" if dtype == "float64" else dtype if dtype in DTYPES else None
 
 
-def may_use_tf32(capture: Capture | LogprobCapture) -> bool:
-    settings = capture.settings
-    is_vllm_on_gpu = capture.origin.get("kind") == "vllm" and settings.get("device") == "cuda"
-    return stated_dtype(capture) == "float32" and (is_vllm_on_gpu or bool(settings.get("tf32")))
+def tf32_of(capture: Capture | LogprobCapture) -> str | None:
+    """The emulated arithmetic whose floor applies if this engine misses float32's."""
+    return (
+        tf32_precision(capture.origin.get("kind", ""), capture.settings) if stated_dtype(capture) == "float32" else None
+    )
 
 
 def compare(reference: Reference, spec: EngineSpec, capture: Capture) -> Comparison:
@@ -52,7 +54,7 @@ def compare(reference: Reference, spec: EngineSpec, capture: Capture) -> Compari
 
     if dtype := stated_dtype(capture):
         strict = against(dtype)
-        return against("tf32") if may_use_tf32(capture) and strict.verdict != "rounding" else strict
+        return against(tf32) if (tf32 := tf32_of(capture)) and strict.verdict != "rounding" else strict
     # An engine is at least as precise as its best texts show, so those choose the floor; the worst still decide.
     for dtype in DTYPES:
         comparison = against(dtype)
@@ -66,11 +68,10 @@ def finding_of(subject: str, capture: Capture, comparison: Comparison) -> Findin
     finding = Finding(subject, comparison.verdict, _summary(capture, comparison), metrics=_metrics(comparison))
     if recorded := capture.origin.get("recorded"):
         finding.summary += f" (From a capture recorded on {recorded}.)"
-    if comparison.precision == "tf32" and finding.verdict == "rounding":
-        detail = "The error is above float32's floor and fits that of emulated TF32, which this engine may use."
-        remedy = (
-            "None is needed unless you rely on full float32; then turn TF32 off or choose another attention back end."
-        )
+    if comparison.precision in EMULATED and finding.verdict == "rounding":
+        emulated = EMULATED[comparison.precision]
+        detail = f"The error is above float32's floor and fits that of {emulated}, which this engine may use."
+        remedy = "None is needed unless you rely on full float32; then turn TF32 off or set TRITON_F32_DEFAULT=ieee."
         return replace(finding, causes=[Cause("precision", "suspected", detail, remedy)])
     return finding
 
@@ -109,7 +110,8 @@ def _summary(capture: Capture, comparison: Comparison) -> str:
     if comparison.tolerance:
         extent = f"{failing} of {count(total, 'text')} exceed" if failing else f"None of {count(total, 'text')} exceeds"
         return f"{extent} your tolerance of {size(comparison.tolerance)}: worst error {worst}, lowest cosine {lowest}."
-    floor = {"tf32": "the emulated TF32 floor"}.get(comparison.precision, f"the {comparison.precision} floor")
+    precision = comparison.precision
+    floor = f"the floor of {EMULATED[precision]}" if precision in EMULATED else f"the {precision} floor"
     unjudged = int(np.isnan(comparison.ratios).sum())
     if verdict == "inconclusive" and unjudged:
         return (

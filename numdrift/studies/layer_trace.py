@@ -16,12 +16,13 @@ from numdrift.measure.errors import FLOAT16_MAX, relative_error
 from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
 from numdrift.measure.verdict import Comparison, largest
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.devices import repeats_its_bits
 from numdrift.records.errors import InputError
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, listing, progress, size, times
 from numdrift.studies.inside import InsideStudy, opened, worst_rows
-from numdrift.studies.judging import Measured, compare, may_use_tf32, stated_dtype
+from numdrift.studies.judging import Measured, compare, stated_dtype, tf32_of
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts
 
 CONTROL_FACTOR, CONTROL_TEXTS = 1.01, 4
@@ -78,7 +79,7 @@ class LayerTrace(InsideStudy[LayerTraceParameters]):
         engine = lab.local_engine(open_spec)
         untraced = engine.embed(texts) if changes else users
         progress(f"{spec.subject}: tracing rows {listing(rows)} inside the batch of {len(texts)}")
-        precision = "tf32" if may_use_tf32(users) else stated_dtype(users) or "float32"
+        precision = tf32_of(users) or stated_dtype(users) or "float32"
         place = {"precision": precision, "device": lab.reference.device_for(users.settings["device"])}
         with tempfile.TemporaryDirectory(dir=lab.out, prefix=".trace-") as folder:
             reply = engine.call("trace", family=self.family, texts=texts, keep=rows, folder=folder, plant=plant)
@@ -247,7 +248,7 @@ def _checks(capture: Capture, rows: list[int], report: dict[str, Any], expected:
 
 def _is_unchanged(traced: Capture, untraced: Capture, comparison: Comparison) -> bool:
     """The same bits; on a GPU, where some kernels do not repeat, no more than a rounding apart."""
-    if traced.settings["device"] == "cpu":
+    if repeats_its_bits(traced.settings["device"]):
         return np.array_equal(traced.vectors, untraced.vectors, equal_nan=True)
     return not (relative_error(traced.vectors, untraced.vectors) > np.sqrt(2) * comparison.allowed).any()
 

@@ -11,12 +11,13 @@ import pandas as pd
 
 from numdrift.causes.sampled import Samples
 from numdrift.engines.reference import Reference
+from numdrift.measure.floor import EMULATED
 from numdrift.measure.logprobs import importance_figures, logprob_limits, logprob_ratio
 from numdrift.measure.verdict import Limits
 from numdrift.protocol.generation import TOP
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.spec import DTYPES, EngineSpec
-from numdrift.studies.judging import may_use_tf32, stated_dtype
+from numdrift.studies.judging import stated_dtype, tf32_of
 
 PER_TOKEN = ("pass", "row", "position", "token", "chosen", "logprob", "truth", "in_dtype", "log_total")
 
@@ -81,7 +82,7 @@ class Aligned:
     def _fitted(self) -> tuple[str, pd.DataFrame]:
         """The stated dtype, or the finest whose floor the typical error fits."""
         stated = stated_dtype(self.capture)
-        for precision in [stated, *["tf32"] * may_use_tf32(self.capture)] if stated else DTYPES:
+        for precision in filter(None, [stated, tf32_of(self.capture)]) if stated else DTYPES:
             table = self._table(precision)
             if table["error"].median() <= logprob_limits(precision).rounding * table["floor"].mean():
                 break
@@ -168,7 +169,7 @@ class Aligned:
     def importance(self) -> dict[str, dict[str, float]]:
         """The trainer is transformers in the engine's dtype, scoring whole sequences."""
         generation = self.capture.generations["sampled"]
-        start, precision = len(generation.prompts[0]), self.precision.replace("tf32", "float32")
+        start, precision = len(generation.prompts[0]), "float32" if self.precision in EMULATED else self.precision
         generated = np.concatenate([np.arange(1, len(ids)) >= start for ids in generation.sequences])
         trainer = self._taught(generation, precision)["picked"][generated, 0]
         request = {"sequences": generation.sequences, "start": start, "precision": precision, "device": self._device}

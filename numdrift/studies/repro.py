@@ -65,7 +65,7 @@ def _engine(spec: EngineSpec, model: Model, capture: Any) -> dict[str, Any]:
         # A capture may come from anyone, so it names no argument itself.
         defaults = {"enforce_eager": True} if "enforce_eager" in settings.get("set_by_numdrift", {}) else {}
         cache = (
-            {"VLLM_CPU_KVCACHE_SPACE": str(model.kv_cache_bytes() // 2**30 + 1)}
+            {"VLLM_CPU_KVCACHE_SPACE": str(model.size().cache_bytes // 2**30 + 1)}
             if settings.get("device") == "cpu"
             else {}
         )

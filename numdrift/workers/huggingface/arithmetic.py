@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,12 +17,28 @@ TF32_MASK = -(1 << TF32_DROPPED_BITS)
 
 
 def torch_dtype(precision: str) -> torch.dtype:
-    return torch.float32 if precision == "tf32" else getattr(torch, precision)
+    return torch.float32 if precision.startswith("tf32") else getattr(torch, precision)
 
 
-def arithmetic(precision: str) -> contextlib.AbstractContextManager:
-    modes: dict[str, Callable] = {"float64": RealFloat64, "tf32": EmulatedTF32}
-    return modes.get(precision, contextlib.nullcontext)()
+@contextlib.contextmanager
+def default_float64() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextlib.contextmanager
+def arithmetic(precision: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if precision == "float64":
+            stack.enter_context(default_float64())  # for tensors that model code makes without naming a dtype
+            stack.enter_context(RealFloat64())
+        elif precision.startswith("tf32"):
+            stack.enter_context(EmulatedTF32(in_linear_layers=precision == "tf32"))
+        yield
 
 
 class RealFloat64(TorchFunctionMode):
@@ -41,14 +57,40 @@ class RealFloat64(TorchFunctionMode):
 class EmulatedTF32(TorchFunctionMode):
     """Matrix products on 10-bit mantissas: rounded in linear layers as in cuBLAS, cut in attention as in Triton."""
 
+    def __init__(self, in_linear_layers: bool) -> None:
+        super().__init__()
+        self.in_linear_layers = in_linear_layers
+
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is functional.linear:
+        if func is functional.linear and self.in_linear_layers:
             args = (*map(round_to_tf32, args[:2]), *args[2:])
-        elif func is torch.addmm:
+        elif func is torch.addmm and self.in_linear_layers:
             args = (args[0], *map(round_to_tf32, args[1:3]))
-        elif func in (functional.scaled_dot_product_attention, torch.matmul):
-            args = (*map(_cut_to_tf32, args[:3]), *args[3:])
+        elif func is torch.matmul:  # eager attention
+            args = tuple(map(_cut_to_tf32, args))
+        elif func is functional.scaled_dot_product_attention:
+            func = _attention_in_tf32
         return func(*args, **(kwargs or {}))
+
+
+def _attention_in_tf32(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    **_: Any,
+) -> torch.Tensor:
+    """As a fused kernel does it: the weights are cut for the second product, and their sum is not."""
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    scores = _cut_to_tf32(query) @ _cut_to_tf32(key).mT * (scale or query.shape[-1] ** -0.5)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return _cut_to_tf32(weights) @ _cut_to_tf32(value) / weights.sum(-1, keepdim=True)
 
 
 def round_to_tf32(values: torch.Tensor) -> torch.Tensor:

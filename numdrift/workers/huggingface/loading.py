@@ -17,20 +17,37 @@ from numdrift.protocol.recipe import ModelSource
 
 # sentence-transformers runs only the encoder of these.
 ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
+SCORING_HEADS = ("classifier.", "score.", "qa_outputs.", "v_head.")
 
 
 def _hub_arguments(source: ModelSource) -> dict[str, Any]:
     return {"revision": source.revision, "trust_remote_code": source.trust_remote_code, "subfolder": source.subfolder}
 
 
+def load_config(source: ModelSource) -> Any:
+    return transformers.AutoConfig.from_pretrained(
+        source.name, **json.loads(source.config_options), **_hub_arguments(source)
+    )
+
+
+def faithful_attention(config: Any, wanted: str | None = None) -> str | None:
+    """transformers' default attention silently drops a soft cap on the scores, as Gemma 2 has. Eager applies it."""
+    return wanted or ("eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None)
+
+
+def _pretrained(loader: Any, source: ModelSource, config: Any, dtype: Any, options: dict[str, Any]) -> Any:
+    attention = faithful_attention(config, options.pop("attn_implementation", None))
+    return loader.from_pretrained(
+        source.name, config=config, dtype=dtype, attn_implementation=attention, **_hub_arguments(source), **options
+    )
+
+
 def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(source.name, **_hub_arguments(source))
+        config = load_config(source)
         loader = getattr(transformers, ENCODER_CLASSES.get(config.model_type, "AutoModel"))
-        model, report = loader.from_pretrained(
-            source.name, dtype=dtype, output_loading_info=True, **_hub_arguments(source), **options
-        )
+        model, report = _pretrained(loader, source, config, dtype, {**options, "output_loading_info": True})
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise Refusal(
@@ -46,14 +63,17 @@ def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
         raise Refusal(f"{source.name} is an encoder-decoder model. Choose an encoder or a decoder embedder.")
     model.randomly_initialized = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     model.has_trained_pooler = not any(key.startswith("pooler.") for key in report["missing_keys"])
-    model.config.use_cache = False
+    model.unused_head = next((key for key in sorted(report["unexpected_keys"]) if key.startswith(SCORING_HEADS)), "")
+    model.config.use_cache = model.config.get_text_config().use_cache = False
     return model.eval().requires_grad_(False)
 
 
 def load_language_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
-    loader = transformers.AutoModelForCausalLM
-    return loader.from_pretrained(source.name, dtype=dtype, **_hub_arguments(source), **options).eval()
+    config = load_config(source)
+    sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    loader = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
+    return _pretrained(loader, source, config, dtype, options).eval()
 
 
 class Head(NamedTuple):
@@ -81,7 +101,9 @@ def load_head(source: ModelSource) -> Head:
 
 
 def load_tokenizer(source: ModelSource) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(source.name, **_hub_arguments(source))
+    return transformers.AutoTokenizer.from_pretrained(
+        source.name, **json.loads(source.tokenizer_options), **_hub_arguments(source)
+    )
 
 
 def find_file(source: ModelSource, name: str) -> Path | None:
@@ -129,7 +151,7 @@ def first_position(model: Any) -> int:
 
 def position_limit(model: Any) -> int:
     """The longest text that the model has positions for."""
-    limit = getattr(model.config, "max_position_embeddings", -1)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
     return limit - first_position(model) if limit > 0 else 2**31
 
 

@@ -11,20 +11,22 @@ import torch
 from cachetools import LRUCache
 
 from numdrift.protocol.channel import Refusal
+from numdrift.protocol.devices import WIDENED_COPIES, keeps_whole_copies
 from numdrift.protocol.machine import memory_limit
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
-from numdrift.workers.huggingface.arithmetic import RealFloat64, arithmetic, torch_dtype
+from numdrift.workers.huggingface.arithmetic import arithmetic, torch_dtype
+from numdrift.workers.huggingface.buffers import Buffers
 from numdrift.workers.huggingface.weights import WeightEdits
 
 Tensors = dict[str, torch.Tensor]
-WIDENED_COPIES = 4
 UNEDITED = Recipe()
 
 
 class Network:
     def __init__(self, source: ModelSource) -> None:
-        self.model = loading.load_model(source, loading.stored_dtype(source))
+        # The default kernels for a mixture of experts reject float64.
+        self.model = loading.load_model(source, loading.stored_dtype(source), experts_implementation="eager")
         if self.model.randomly_initialized:
             raise Refusal(
                 f"the checkpoint of {source.name} lacks {len(self.model.randomly_initialized)} tensors, among them "
@@ -36,38 +38,46 @@ class Network:
                 f"{source.name} is quantized, so it cannot serve as the truth. Use the original checkpoint as the "
                 "model, and this one as an engine's `model=`."
             )
-        self.parameters = dict(self.model.named_parameters())
+        # Text never reaches the other towers of a vision-language model.
+        text_side = "language_model." if hasattr(self.model, "language_model") else ""
+        self.parameters = {name: p for name, p in self.model.named_parameters() if name.startswith(text_side)}
         self.stored: Tensors = {name: parameter.data for name, parameter in self.parameters.items()}
-        self.buffers: Tensors = dict(self.model.named_buffers())
-        self.wide_buffers = self._buffers_in_float64()
-        lists = [(name, module) for name, module in self.model.named_modules() if type(module) is torch.nn.ModuleList]
+        self.buffers = Buffers(self.model)
+        lists = [
+            (name, module)
+            for name, module in self.model.named_modules()
+            if type(module) is torch.nn.ModuleList and name.startswith(text_side)
+        ]
         prefix, blocks = max(lists, key=lambda item: len(list(item[1].parameters())), default=("", []))
         self.blocks = {f"{prefix}.{index}.": block for index, block in enumerate(blocks)}
         self.unloaded = ""
         self.edits = WeightEdits(self.model, self.stored, tuple(self.blocks), source)
         self.copies: LRUCache = LRUCache(WIDENED_COPIES)
 
-    def _buffers_in_float64(self) -> Tensors:
-        wide = {name: value.double() if value.is_floating_point() else value for name, value in self.buffers.items()}
-        for prefix, module in self.model.named_modules():
-            if "Rotary" in type(module).__name__ and hasattr(module, "config"):
-                with RealFloat64(), contextlib.suppress(TypeError):
-                    rebuilt = type(module)(config=module.config)  # the frequencies were rounded to float32 on loading
-                    wide.update({f"{prefix}.{name}": value.double() for name, value in rebuilt.named_buffers()})
-        return wide
-
     def fits(self, device: str) -> bool:
         """Whether whole widened copies fit. If not, each block is widened only while it runs."""
-        needed = 8 * WIDENED_COPIES * sum(tensor.numel() for tensor in self.stored.values())
+        weights = sum(tensor.numel() for tensor in self.stored.values())
         if limit := os.environ.get("NUMDRIFT_REFERENCE_GB"):
-            return needed < float(limit) * 2**30
-        total = torch.cuda.mem_get_info(device)[1] if device.startswith("cuda") else memory_limit()
-        return needed < total / 3
+            return 8 * WIDENED_COPIES * weights < float(limit) * 2**30
+        if device.startswith("cuda"):
+            return keeps_whole_copies(weights, torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+        return keeps_whole_copies(weights, memory_limit())
+
+    def release(self) -> None:
+        self.copies.clear()
+        self.buffers.assign("float32", "cpu", set())
+
+    def _kept_wide(self, precision: str) -> set[str]:
+        """The modules that transformers leaves in float32 when it loads the model in this precision."""
+        always = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        in_float16 = getattr(self.model, "_keep_in_fp32_modules", None) or ()
+        return {"bfloat16": {*always}, "float16": {*always, *in_float16}}.get(precision, set())
 
     def _cast(self, name: str, precision: str, device: str, scheme: str, checkpoint: tuple[str, ...]) -> torch.Tensor:
-        kept_wide = getattr(self.model, "_keep_in_fp32_modules", None) or ()
-        keep = precision == "float16" and any(part in kept_wide for part in name.split("."))
-        return self.edits.tensor(name, scheme, checkpoint).to(device, torch.float32 if keep else torch_dtype(precision))
+        is_wide = self._kept_wide(precision) & set(name.split("."))
+        dtype = torch.float32 if is_wide else torch_dtype(precision)
+        with torch._C.DisableTorchFunction():
+            return self.edits.tensor(name, scheme, checkpoint).to(device, dtype)
 
     def _assign(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
@@ -78,16 +88,14 @@ class Network:
         """The model, computing in `precision` on `device` with the weights that `recipe` asks for."""
         streamed = {} if self.fits(device) else self.blocks
         key = (precision, device, recipe.weights, recipe.checkpoint)
-        if key not in self.copies:
+        resident = [name for name in self.stored if not name.startswith(tuple(streamed))]
+        if len(self.copies.get(key, ())) != len(resident):  # free memory, and with it the choice, can change
             if streamed:
                 self.copies.clear()
-            resident = [name for name in self.stored if not name.startswith(tuple(streamed))]
             self.copies[key] = {name: self._cast(name, *key) for name in resident}
         self.unloaded = recipe.unloaded
         self._assign(self.copies[key])
-        for name, value in (self.wide_buffers if precision == "float64" else self.buffers).items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), attribute, value.to(device))
+        self.buffers.assign(precision, device, self._kept_wide(precision))
         with contextlib.ExitStack() as stack:
             stack.callback(self._assign, self.stored)
             for prefix, block in streamed.items():
@@ -98,8 +106,7 @@ class Network:
 
     def _stream(self, stack: contextlib.ExitStack, block: Any, names: list[str], key: tuple) -> None:
         def widen(*_: Any) -> None:
-            with torch._C.DisableTorchFunction():
-                self._assign({name: self._cast(name, *key) for name in names})
+            self._assign({name: self._cast(name, *key) for name in names})
 
         def narrow(*_: Any) -> None:
             self._assign({name: self.stored[name] for name in names})

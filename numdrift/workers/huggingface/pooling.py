@@ -51,6 +51,9 @@ class Finishing:
             vectors = functional.normalize(vectors, dim=-1)
         return vectors[..., : recipe.dimensions or None]
 
+    def release(self) -> None:
+        self._head.cache_clear()
+
     def _cast_head(self, dtype: torch.dtype, device: torch.device) -> Head:
         with torch._C.DisableTorchFunction():
             head = load_head(self.source)

@@ -38,13 +38,22 @@ class Worker(Teacher):
     def load(self, source: dict[str, Any]) -> Message:
         self.replay = Replay(ModelSource(**source))
         self.network, self.tokenizing = self.replay.network, self.replay.tokenizing
-        self.device = choose_device(None)
+        self.device = choose_device(None)  # the parent shows this process one card, or none
         for device in {"cpu", self.device}:
             require_full_float32(device)
         return Message({"device": self.device, "reusable": True})
 
-    def describe(self) -> Message:
+    def release(self) -> Message:
+        """Give back all but the stored weights, so that an engine fits without this process ending."""
+        self.replay.release()
+        torch.cuda.empty_cache()
+        return Message()
+
+    def describe(self, recipe: dict[str, Any] | None = None) -> Message:
+        """Also runs the whole recipe in float64 once, so that a model without a truth is refused at the start."""
         model, stored = self.network.model, self.network.stored
+        trial = replace(Recipe.from_dict(recipe or {}), token_ids=(5, 6, 7))
+        self.replay.vectors([(trial, "")], "float64", self.device, keep_states=False)
         probe = torch.linspace(-3, 3, 13)
         own = [module(probe) for module in activation_modules(model)[:1]]
         jobs = [(Recipe(token_ids=ids), "") for ids in ((5, 6, 7), (5, 6, 8))]
@@ -60,6 +69,8 @@ class Worker(Teacher):
                     name for name, f in ACTIVATIONS.items() if own and (f(probe) - own[0]).abs().max() > 1e-6
                 ],
                 "layers": len(self.network.blocks),
+                "unused_head": model.unused_head,
+                "has_chat_template": bool(self.tokenizing.tokenizer.chat_template),
                 "has_pooler": model.has_trained_pooler and "pooler.dense.bias" in stored,
                 "tensors": {name: tensor.ndim for name, tensor in stored.items() if not name.startswith("pooler.")},
                 "parameters": sum(

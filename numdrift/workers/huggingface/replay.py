@@ -32,6 +32,11 @@ class Replay:
         # Edits behind the last layer reuse these.
         self.kept: LRUCache = LRUCache(KEPT_STATE_BYTES, getsizeof=lambda states: states.nbytes)
 
+    def release(self) -> None:
+        self.network.release()
+        self.finishing.release()
+        self.kept.clear()
+
     def feed(self, recipe: Recipe, text: str) -> Feed:
         return Feed.of(recipe, self.tokenizing.ids(recipe, text), self.tokenizing.pad_id)
 

@@ -12,6 +12,7 @@ from sentence_transformers import SentenceTransformer
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
+from numdrift.workers.huggingface.loading import faithful_attention, load_config
 from numdrift.workers.huggingface.plain import as_numpy, quantization_of
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
@@ -21,7 +22,9 @@ DEFAULT_BATCH_SIZE = 32
 class Engine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         self.device = choose_device(options.get("device"))
-        model_options = {name: options[name] for name in ("dtype", "attn_implementation") if name in options}
+        attention = faithful_attention(load_config(source), options.get("attn_implementation"))
+        chosen = {"dtype": options.get("dtype"), "attn_implementation": attention}
+        model_options = {name: value for name, value in chosen.items() if value}
         self.model = SentenceTransformer(
             source.name,
             device=self.device,

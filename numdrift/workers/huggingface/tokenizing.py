@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from numdrift.protocol.recipe import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE, ModelSource, Recipe
+from numdrift.workers.huggingface.chat import Chat
 from numdrift.workers.huggingface.loading import find_file
 
 
@@ -16,15 +17,17 @@ class Tokenizing:
         self.source, self.tokenizer, self.default_max_length = source, tokenizer, default_max_length
         self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
         whole, body = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
-        start = next(index for index in range(len(whole)) if whole[index : index + len(body)] == body)
+        start = next(index for index in range(len(whole) + 1) if whole[index : index + len(body)] == body)
         self.lead, self.trail = tuple(whole[:start]), tuple(whole[start + len(body) :])
+        self.chat = Chat(tokenizer)
         self.variants: dict[tuple[str, ...], Any] = {}
 
     def _body(self, recipe: Recipe, text: str) -> tuple[int, ...]:
         text = text[: recipe.max_characters or None]
         for name in recipe.text_edits:
             text = TEXT_EDITS[name](text) if name in TEXT_EDITS else text
-        text = (recipe.prompt + text).lower() if recipe.lower_case else recipe.prompt + text
+        text = self.chat.rendered(recipe, text) if recipe.chat else recipe.prompt + text
+        text = text.lower() if recipe.lower_case else text
         variant = self._variant(tuple(name for name in recipe.text_edits if name in TOKENIZER_EDITS))
         if variant is not None:
             return tuple(variant.encode(text, add_special_tokens=False).ids)
@@ -48,15 +51,20 @@ class Tokenizing:
             self.variants[edits] = variant
         return self.variants[edits]
 
+    def own_ends(self, recipe: Recipe) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The special tokens that the tokenizer adds. A chat template writes its own."""
+        return ((), ()) if recipe.chat else (self.lead, self.trail)
+
     def full_length(self, recipe: Recipe, text: str) -> int:
-        return len(self.lead) + len(self._body(recipe, text)) + len(self.trail)
+        return len(self._body(recipe, text)) + sum(map(len, self.own_ends(recipe)))
 
     def ids(self, recipe: Recipe, text: str) -> tuple[int, ...]:
         if recipe.token_ids is not None:
             return recipe.token_ids
         limit, body = recipe.max_length or self.default_max_length, self._body(recipe, text)
-        lead = self.lead if recipe.lead is None else recipe.lead
-        trail = self.trail if recipe.trail is None else recipe.trail
+        own_lead, own_trail = self.own_ends(recipe)
+        lead = own_lead if recipe.lead is None else recipe.lead
+        trail = own_trail if recipe.trail is None else recipe.trail
 
         def cut(ids: tuple[int, ...], room: int) -> tuple[int, ...]:
             from_left = (recipe.truncation_side or self.tokenizer.truncation_side) == "left"
@@ -64,12 +72,14 @@ class Tokenizing:
 
         if recipe.cut_specials:
             return cut(lead + body + trail, limit)
-        reserved = self.lead + self.trail if recipe.specials_after_cut else lead + trail
-        return lead + cut(body, limit - len(reserved)) + trail
+        room = limit - len(own_lead + own_trail if recipe.specials_after_cut else lead + trail)
+        ending = self.chat.ending(recipe) if recipe.chat and len(body) >= room else ()
+        body = cut(body, room)
+        return lead + (body[: max(0, len(body) - len(ending))] + ending)[-len(body) :] + trail
 
     def unpooled_prompt(self, recipe: Recipe) -> int:
         """How many leading tokens the pooler leaves out: the prompt's, with the special ones in front of it."""
-        if recipe.include_prompt or not recipe.prompt:
+        if recipe.include_prompt or not recipe.prompt or recipe.chat:
             return 0
         ids = self.ids(recipe, "")
         return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)

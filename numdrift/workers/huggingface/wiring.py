@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from numdrift.protocol.recipe import Recipe
-from numdrift.workers.huggingface.loading import first_position
+from numdrift.workers.huggingface.loading import first_position, position_limit
 from numdrift.workers.huggingface.network import Network
 
 ACTIVATIONS: dict[str, Callable] = {
@@ -49,9 +49,8 @@ class Feed(NamedTuple):
         """An index outside a table would be fatal on a GPU, so it is caught here."""
         if not self.ids or max(self.ids) >= model.get_input_embeddings().num_embeddings:
             return False
-        first = first_position(model) + self.position_shift
-        limit = getattr(model.config, "max_position_embeddings", -1)
-        return first >= 0 and (limit <= 0 or first + (len(self.ids) - 1) * self.position_step < limit)
+        last = self.position_shift + (len(self.ids) - 1) * self.position_step
+        return first_position(model) + self.position_shift >= 0 and last < position_limit(model)
 
 
 def network_part(recipe: Recipe) -> Recipe:

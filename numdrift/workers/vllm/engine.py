@@ -13,13 +13,13 @@ import numpy as np
 
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import Message, Refusal
+from numdrift.protocol.devices import ModelSize, gives_memory_back, vllm_arithmetic, vllm_defaults
 from numdrift.workers.generation import Generation
 from numdrift.workers.serving import describe_environment, dtype_name
 from numdrift.workers.tracing.inspection import Inspection
 from numdrift.workers.vllm.generating import Generator
 
 SCHEDULER_SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill")
-SMALLEST_CPU_CACHE = 2**28
 TEXTS_PER_CALL = 1024  # vLLM holds all requests of a call, and returns each number as a Python float
 
 
@@ -36,8 +36,7 @@ class Worker(Inspection, Generation):
         self.engine = Engine(source, options, job, generates="Head:" in recipe["modules"])
         self.generator = Generator(self.engine) if job.get("generator") else None
         device = self.engine.settings["device"]
-        # vLLM does not reliably give GPU memory back, so there each engine gets a process of its own.
-        return Message({"device": device, "reusable": device == "cpu"})
+        return Message({"device": device, "reusable": gives_memory_back("vllm", device)})
 
     def embed(self, texts: list[str], keep_caches: bool) -> Message:
         return self.engine.embed(texts, keep_caches).to_message()
@@ -61,7 +60,8 @@ class Engine:
         device = current_platform.device_type
         if not device:
             raise Refusal("this vLLM build finds no device. A CUDA build needs a GPU; see docs/engines.md for CPUs.")
-        defaults = _cpu_defaults(known, options, job["kv_cache_bytes"]) if device == "cpu" else {}
+        defaults, variables = vllm_defaults(device, ModelSize(**job["size"]), options, known)
+        os.environ.update(variables)
         arguments = {
             "revision": source["revision"],
             "trust_remote_code": source["trust_remote_code"],
@@ -87,8 +87,9 @@ class Engine:
             **{name: getattr(config.scheduler_config, name, None) for name in SCHEDULER_SETTINGS},
             "enable_prefix_caching": config.cache_config.enable_prefix_caching,
             "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
-            **releases.switch_settings(config),
+            **releases.switch_settings(config, self.llm),
             **({} if generates else {"embedding_mode": releases.for_embedding({})}),
+            **vllm_arithmetic(device),
             "packed": True,
             "offsets_from": offsets_from,
             "set_by_numdrift": defaults,
@@ -147,17 +148,6 @@ class Engine:
             outputs = self.llm.embed(prompts, use_tqdm=False, **cutting)
             vectors = [output.outputs.embedding for output in outputs]
         return np.array(vectors, np.float32), [np.array(output.prompt_token_ids, np.int32) for output in outputs]
-
-
-def _cpu_defaults(known: set[str], options: dict[str, Any], cache_bytes: int) -> dict[str, Any]:
-    """On a CPU vLLM would compile for minutes and reserve most of the machine's memory."""
-    defaults: dict[str, Any] = {"enforce_eager": True}
-    if "gpu_memory_utilization" not in options and "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
-        if "kv_cache_memory_bytes" in known:
-            defaults["kv_cache_memory_bytes"] = max(cache_bytes, SMALLEST_CPU_CACHE)
-        else:
-            os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(cache_bytes // 2**30 + 1)
-    return {name: value for name, value in defaults.items() if name not in options}
 
 
 def _explained(error: Exception, architecture: str) -> Exception:

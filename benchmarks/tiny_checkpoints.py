@@ -1,0 +1,124 @@
+"""Tiny random checkpoints of the architectures that users serve, with the features that set each apart turned on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+
+transformers.utils.logging.disable_progress_bar()
+
+SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+# A width whose root no short float holds, and heads of a size that vLLM supports.
+COMMON = {
+    "vocab_size": 512,
+    "hidden_size": 192,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.08,
+    "bos_token_id": 0,
+    "pad_token_id": 1,
+    "eos_token_id": 2,
+}
+GROUPED = {"num_key_value_heads": 1, "head_dim": 64}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = {**GROUPED, **WINDOW, "query_pre_attn_scalar": 64}
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+LATENT = {"kv_lora_rank": 512, "q_lora_rank": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+GENERATORS = {
+    "Llama": ("llama", GROUPED),
+    "Qwen2": ("qwen2", {"num_key_value_heads": 1}),
+    "Qwen3": ("qwen3", GROUPED),
+    "Qwen3-MoE": ("qwen3_moe", {**GROUPED, **EXPERTS, "num_experts": 8, "norm_topk_prob": True}),
+    "Mixtral": ("mixtral", {**GROUPED, "num_local_experts": 8}),
+    "Gemma 2": ("gemma2", GEMMA),
+    "Gemma 3": ("gemma3_text", GEMMA),
+    "Phi-3": ("phi3", {"num_key_value_heads": 3, "original_max_position_embeddings": 256}),
+    "GPT-2": ("gpt2", {"n_inner": 256}),
+    "DeepSeek-V3 (MLA)": (
+        "deepseek_v3",
+        {
+            **EXPERTS,
+            **LATENT,
+            **{"num_key_value_heads": 3, "first_k_dense_replace": 1, "n_routed_experts": 8, "n_group": 2},
+            **{"topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        },
+    ),
+    "Qwen3-Next (linear attention)": (
+        "qwen3_next",
+        {**GROUPED, **EXPERTS, **LINEAR, "num_experts": 8, "shared_expert_intermediate_size": 64},
+    ),
+    "Granite 4 (Mamba 2)": (
+        "granitemoehybrid",
+        {
+            **{"num_key_value_heads": 1, "num_local_experts": 0, "shared_intermediate_size": 256},
+            **{"layer_types": ["mamba", "attention"], "mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 16},
+            **{"attention_multiplier": 0.125, "position_embedding_type": "nope"},
+        },
+    ),
+    "Gemma 3 with vision": ("gemma3", GEMMA),
+    "Mistral 3 with vision": ("mistral3", {**GROUPED, "model_type": "mistral", "sliding_window": None}),
+}
+ENCODERS = {
+    "ModernBERT": ("modernbert", {"local_attention": 16, "cls_token_id": 0, "sep_token_id": 2}),
+    "XLM-RoBERTa": ("xlm-roberta", {"position_embedding_type": "absolute", "type_vocab_size": 1}),
+}
+ALL = {**GENERATORS, **ENCODERS}
+# More layers than the text side has, as in the published ones.
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 1,
+    "image_size": 28,
+}
+
+
+def tokenizer() -> Any:
+    """A token for each byte, which every family's tokenizer class can load."""
+    pieces = [*SPECIAL.values(), *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    pieces += [f"<unused{number}>" for number in range(COMMON["vocab_size"] - len(pieces) - 8)]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=250, **SPECIAL)
+
+
+def _model(name: str) -> Any:
+    family, settings = ALL[name]
+    if "vision" in name:
+        towers = {"text_config": {**COMMON, **settings}, "vision_config": {**VISION, "patch_size": 14}}
+        if family == "mistral3":
+            towers["vision_config"] |= {"model_type": "pixtral", "head_dim": 32}
+        images = {"image_token_index": 511, **({"mm_tokens_per_image": 4} if family == "gemma3" else {})}
+        config = transformers.AutoConfig.for_model(family, **towers, **images)
+        return transformers.AutoModelForImageTextToText.from_config(config)
+    loader = transformers.AutoModel if name in ENCODERS else transformers.AutoModelForCausalLM
+    return loader.from_config(transformers.AutoConfig.for_model(family, **COMMON, **settings))
+
+
+def save(name: str, folder: Path, seed: int = 0) -> list[str]:
+    """The same weights twice: as bfloat16, the way that they are published, and as float32."""
+    torch.manual_seed(seed)
+    model = _model(name)
+    for parameter in model.parameters():
+        noise = 0.05 * torch.randn_like(parameter) if parameter.ndim == 1 else 0  # norms and biases start all alike
+        parameter.data = (parameter.data + noise).bfloat16()
+    model.to(torch.bfloat16)
+    paths = [folder / "bfloat16", folder / "float32"]
+    for path in paths:
+        model.to(getattr(torch, path.name)).save_pretrained(path)
+        tokenizer().save_pretrained(path)
+    return [str(path) for path in paths]

@@ -1,0 +1,105 @@
+"""The recipe that a model's sentence-transformers files declare, read as that library reads them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from numdrift.protocol.recipe import POOLING_MODES, ModelSource, Recipe
+from numdrift.records.errors import InputError
+
+OLD_POOLING_KEYS = dict(
+    zip(
+        ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"),
+        POOLING_MODES,
+    )
+)
+TRANSFORMER_CONFIGS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+# A model's files may not choose where code comes from.
+NEVER_PASSED_ON = ("auto_map", "attn_implementation", "revision", "subfolder", "token", "trust_remote_code")
+
+Modules = list[tuple[str, str]]  # class and folder
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else None
+    except ValueError as error:
+        raise InputError(f"The model's {path.name} is not valid JSON ({error}). Repair or download it again.") from None
+
+
+def has_chat_template(folder: Path) -> bool:
+    in_config = (read_json(folder / "tokenizer_config.json") or {}).get("chat_template")
+    return bool(in_config) or (folder / "chat_template.jinja").is_file()
+
+
+def bare_recipe(folder: Path, config: dict[str, Any]) -> Recipe:
+    """What sentence-transformers does with a checkpoint that declares nothing."""
+    causal = (config.get("architectures") or [""])[0].endswith("ForCausalLM") and config.get("is_causal", True)
+    return Recipe(pooling=("lasttoken" if causal else "mean",), chat="auto" if has_chat_template(folder) else "")
+
+
+def _transformer_settings(folder: Path) -> dict[str, Any]:
+    found = (read_json(folder / f"sentence_{family}_config.json") for family in TRANSFORMER_CONFIGS)
+    return next(filter(None, found), {})
+
+
+def _options(settings: dict[str, Any], old_name: str, new_name: str) -> dict[str, Any]:
+    given = settings.get(old_name, settings.get(new_name)) or {}
+    return {name: value for name, value in given.items() if name.lstrip("_") not in NEVER_PASSED_ON}
+
+
+def with_declared_options(source: ModelSource, folder: Path) -> ModelSource:
+    """With the arguments that the model asks its tokenizer and its configuration to be loaded with."""
+    settings = _transformer_settings(folder / source.subfolder)
+    return replace(
+        source,
+        tokenizer_options=json.dumps(_options(settings, "tokenizer_args", "processor_kwargs")),
+        config_options=json.dumps(_options(settings, "config_args", "config_kwargs")),
+    )
+
+
+def _tokenizing(settings: dict[str, Any]) -> Recipe:
+    processing = settings.get("processing_kwargs") or {}
+    message = (settings.get("modality_config") or {}).get("message")
+    template = dict(processing.get("chat_template") or {}) if message is not None else {}
+    limits = (  # the first that is set wins
+        template.pop("max_length", None),
+        (processing.get("common") or {}).get("max_length"),
+        (processing.get("text") or {}).get("max_length"),
+        _options(settings, "tokenizer_args", "processor_kwargs").get("model_max_length"),
+        settings.get("max_seq_length"),
+    )
+    return Recipe(
+        lower_case=bool(settings.get("do_lower_case")),
+        max_length=next(filter(None, limits), 0),
+        chat="" if message is None else message.get("format", "auto"),
+        chat_options=json.dumps(template),
+    )
+
+
+def declared_recipe(name: str, folder: Path, modules: Modules) -> Recipe:
+    steps = [(kind.rpartition(".")[2], path) for kind, path in modules if not kind.endswith(".Dropout")]
+    kinds = [kind for kind, _ in steps]
+    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize", "LayerNorm"}:
+        raise InputError(
+            f"{name} has an unsupported architecture: its modules are {', '.join(kinds)}. numdrift follows a "
+            "Transformer and a Pooling module, then Dense, LayerNorm and Normalize. Choose such a model."
+        )
+    pooling = read_json(folder / steps[1][1] / "config.json")
+    if pooling is None:
+        raise InputError(f"{name} lacks {steps[1][1]}/config.json, which says how it pools. Copy the whole model.")
+    modes = pooling.get("pooling_mode") or [m for k, m in OLD_POOLING_KEYS.items() if pooling.get(f"pooling_mode_{k}")]
+    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+    if not set(modes) <= set(POOLING_MODES):
+        raise InputError(f"{name} pools by {modes}. numdrift supports {', '.join(POOLING_MODES)}.")
+    normalize = kinds[-1] == "Normalize"
+    return replace(
+        _tokenizing(_transformer_settings(folder / steps[0][1])),
+        pooling=tuple(modes),
+        include_prompt=pooling.get("include_prompt", True),
+        modules=tuple(f"{kind}:{path}" for kind, path in steps[2 : len(steps) - normalize]),
+        normalize=normalize,
+    )

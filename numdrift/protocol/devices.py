@@ -1,0 +1,225 @@
+"""Every decision that depends on the device: which build, which card, how much memory, and which arithmetic.
+
+Each is a function of a description of the cards, so that it can be tested without one. run_all.py imports this module
+before anything is installed, so it needs only the standard library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import shutil
+import subprocess
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+GB = 2**30
+FIELDS = ("index", "uuid", "name", "driver_version", "memory.total", "memory.free")
+CUDA_13_DRIVER = 580
+CONTEXT = GB  # what a process takes on a card before it holds any tensor
+WORKING_ROOM = 2 * GB  # activations, and vLLM's CUDA graphs
+VLLM_SHARE = 0.92  # of a card, unless told
+WIDENED_COPIES = 4  # that the reference keeps: the truth's and the floors'
+SMALLEST_CPU_CACHE = 2**28
+
+
+@dataclass(frozen=True)
+class Card:
+    index: str
+    uuid: str
+    name: str
+    driver: str
+    total: int  # bytes; 0 where the driver does not tell, as with MIG or unified memory
+    free: int
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    layers: int
+    layer_weights: int
+    table_weights: int  # the token embeddings and the output head
+    cache_values: int  # keys and values of one text of full length
+
+    @property
+    def weights(self) -> int:
+        return self.layers * self.layer_weights + self.table_weights
+
+    @property
+    def cache_bytes(self) -> int:
+        """Room for two texts of full length in float32."""
+        return 2 * 4 * self.cache_values
+
+    def engine_bytes(self, dtype: str | None, ranks: int = 1) -> int:
+        """The least that an engine needs on each of its cards."""
+        size = {"float64": 8, "float32": 4}.get(dtype or "", 2)
+        return size * (self.weights + self.cache_values) // ranks + WORKING_ROOM
+
+    @property
+    def reference_bytes(self) -> int:
+        """The least that the reference needs: it can widen one layer at a time."""
+        return 8 * (self.layer_weights + self.table_weights) + WORKING_ROOM
+
+
+def installed_cards() -> list[Card]:
+    """As they are at this moment. Asking nvidia-smi takes no memory on them."""
+    query = ["nvidia-smi", f"--query-gpu={','.join(FIELDS)}", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60) if shutil.which(query[0]) else None
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    rows = [line.split(", ") for line in listing.stdout.splitlines()] if listing and not listing.returncode else []
+    return [
+        Card(row[0], row[1], row[2], row[3], _bytes(row[4]), _bytes(row[5])) for row in rows if len(row) == len(FIELDS)
+    ]
+
+
+def _bytes(mebibytes: str) -> int:
+    return int(mebibytes) * 2**20 if mebibytes.isdecimal() else 0
+
+
+def cards(env: Mapping[str, str] | None = None) -> list[Card]:
+    """Those that a process with these further variables may use, in its order."""
+    found, visible = installed_cards(), {**os.environ, **(env or {})}.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or not found:
+        return found
+    chosen = []
+    for name in map(str.strip, visible.split(",")):
+        if name.startswith("MIG-"):
+            return [Card(name, name, found[0].name, found[0].driver, 0, 0)]
+        card = next(
+            (c for c in found if name == c.index or (name.startswith("GPU-") and c.uuid.startswith(name))), None
+        )
+        if card is None:  # CUDA ignores an invalid entry and all that follow
+            break
+        chosen.append(card)
+    return chosen
+
+
+def _cuda_of_driver() -> int:
+    """The major CUDA version that the loaded library serves. NVIDIA's compatibility package raises it."""
+    version = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def driver_problem(found: list[Card]) -> str:
+    """Why builds for CUDA 13, such as the pinned torch and vLLM, cannot use these cards; empty if they can."""
+    major = found[0].driver.partition(".")[0] if found else ""
+    if not major.isdecimal() or int(major) >= CUDA_13_DRIVER or _cuda_of_driver() >= 13:
+        return ""
+    return (
+        f"the NVIDIA driver is {found[0].driver}, and builds for CUDA 13 need {CUDA_13_DRIVER} or later. Upgrade the"
+        " driver, or name an interpreter whose vLLM works here in NUMDRIFT_VLLM_PYTHON, or hide the GPU with"
+        ' CUDA_VISIBLE_DEVICES="" to use the CPU'
+    )
+
+
+def reference_card(found: list[Card], size: ModelSize, wanted: str) -> Card | None:
+    """The reference's card, or None for the CPU. `wanted` is `cpu`, `cuda`, `cuda:N`, or empty for a free choice.
+
+    Engines take the first cards, so the last with room is best. It must be of their kind, whose floor it measures.
+    """
+    if wanted == "cpu" or not found:
+        return None
+    if wanted.startswith("cuda:"):
+        return found[int(wanted.partition(":")[2])]
+    alike = [card for card in reversed(found) if card.name == found[0].name]
+    roomy = next((card for card in alike if has_room([card], size.reference_bytes + CONTEXT)), None)
+    if wanted:
+        return roomy or alike[0]
+    return None if driver_problem(found) else roomy
+
+
+def has_room(found: list[Card], needed: int) -> bool:
+    return all(card.free >= needed or not card.total for card in found)
+
+
+def keeps_whole_copies(weights: int, free: int) -> bool:
+    """Whether the reference widens the whole model, and not one layer at a time. `free` includes what it holds."""
+    return 8 * WIDENED_COPIES * weights < free / 3
+
+
+def vllm_ranks(options: Mapping[str, Any]) -> int:
+    """How many cards one copy of the model is split over."""
+    sizes = (options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    return math.prod(size for size in sizes if isinstance(size, int) and size > 0)
+
+
+def vllm_gpu_share(found: list[Card], size: ModelSize, options: Mapping[str, Any]) -> float | None:
+    """vLLM's `gpu_memory_utilization`: what is free, less room for the reference if both fit. None if unknown."""
+    ranks = vllm_ranks(options)
+    used = found[:ranks]
+    if not used or not all(card.total for card in used):
+        return None
+    needed = size.engine_bytes(options.get("dtype"), ranks)
+    free = min(card.free for card in used) - CONTEXT
+    reserves = (3 * 8 * WIDENED_COPIES * size.weights + WORKING_ROOM, size.reference_bytes, 0)
+    budget = next((free - reserve for reserve in reserves if free - reserve >= needed), free)
+    return min(VLLM_SHARE, max(0.01, math.floor(100 * budget / max(card.total for card in used)) / 100))
+
+
+def vllm_defaults(
+    device: str, size: ModelSize, options: Mapping[str, Any], known: Collection[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The arguments and variables that numdrift adds to the user's `options`, of those `known` to this vLLM.
+
+    On a CPU vLLM would compile for minutes and reserve most of the memory. On a GPU it would refuse a shared card.
+    """
+    arguments: dict[str, Any] = {"enforce_eager": True} if device == "cpu" else {}
+    variables = {}
+    states_share = bool({"gpu_memory_utilization", "device_memory_utilization"} & options.keys())
+    if device == "cuda" and not states_share and (share := vllm_gpu_share(cards(), size, options)):
+        arguments["gpu_memory_utilization"] = share
+    if device == "cpu" and not (
+        states_share or "kv_cache_memory_bytes" in options or "VLLM_CPU_KVCACHE_SPACE" in os.environ
+    ):
+        if "kv_cache_memory_bytes" in known:
+            arguments["kv_cache_memory_bytes"] = max(size.cache_bytes, SMALLEST_CPU_CACHE)
+        else:
+            variables["VLLM_CPU_KVCACHE_SPACE"] = str(size.cache_bytes // GB + 1)
+    return {name: value for name, value in arguments.items() if name not in options}, variables
+
+
+def engine_cards(found: list[Card], options: Mapping[str, Any]) -> list[Card]:
+    """The cards that an engine with these options will take."""
+    device = str(options.get("device") or "cuda")
+    if not device.startswith("cuda"):
+        return []
+    number = device.partition(":")[2]
+    return found[int(number) if number.isdecimal() else 0 :][: vllm_ranks(options)]
+
+
+def gives_memory_back(kind: str, device: str) -> bool:
+    """Whether a worker can load another model. vLLM does not reliably free a GPU, so there it gets a new process."""
+    return kind != "vllm" or device == "cpu"
+
+
+def repeats_its_bits(device: str) -> bool:
+    """Some GPU kernels add in an order that changes from run to run."""
+    return device == "cpu"
+
+
+def tf32_precision(kind: str, settings: Mapping[str, Any]) -> str | None:
+    """The emulated arithmetic that a float32 engine may be granted, if any.
+
+    vLLM on CUDA keeps its linear layers in float32, but Triton's `tl.dot` in its attention uses TF32 unless told.
+    """
+    if settings.get("tf32"):
+        return "tf32"
+    in_attention = kind == "vllm" and settings.get("device") == "cuda" and settings.get("triton_float32") != "ieee"
+    return "tf32-attention" if in_attention else None
+
+
+def vllm_arithmetic(device: str) -> dict[str, Any]:
+    """The settings that `tf32_precision` reads, as a vLLM in this process has them."""
+    if device != "cuda":
+        return {}
+    lowered = os.environ.get("VLLM_FLOAT32_MATMUL_PRECISION", "highest").lower() != "highest"
+    return {
+        "tf32": lowered or os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1",
+        "triton_float32": os.environ.get("TRITON_F32_DEFAULT", "tf32"),
+    }

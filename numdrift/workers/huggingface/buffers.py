@@ -1,0 +1,69 @@
+"""A model's buffers in every precision.
+
+Loading computes rotary frequencies in float32, and constants such as Gemma's embedding scale in the checkpoint's dtype.
+Widening those afterwards would keep the rounding, so they are computed again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from numdrift.workers.huggingface.arithmetic import RealFloat64, default_float64, torch_dtype
+
+ROUNDED_AT_MOST = 2**-6  # a value further from the loaded one than this is not the same constant
+
+
+def _computed_buffers(model: Any) -> Iterator[tuple[Any, str, str]]:
+    """Each float buffer that is not in the checkpoint: its module, its name there, and its full name."""
+    for prefix, module in model.named_modules():
+        for name, value in list(module.named_buffers(recurse=False)):
+            if name in module._non_persistent_buffers_set and value.is_floating_point():
+                yield module, name, f"{prefix}.{name}".removeprefix(".")
+
+
+class Buffers:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.loaded: dict[str, torch.Tensor] = dict(model.named_buffers())
+        self.exact: dict[str, torch.Tensor] = {}
+        self.in_models_dtype: set[str] = set()
+        if any(_computed_buffers(model)):
+            try:
+                self._compute_again()
+            except Exception:  # a model's own code may not be built without weights; its buffers are then widened
+                traceback.print_exc()
+
+    def _compute_again(self) -> None:
+        """On a twin without weights, as transformers does when it loads a model."""
+        config = copy.deepcopy(self.model.config)
+        config.get_text_config().dtype = torch.float64  # a model with several towers builds each in its own dtype
+        with default_float64(), torch.device("meta"):
+            twin = type(self.model)(config)
+        self.in_models_dtype = {name for name, value in twin.named_buffers() if value.dtype == torch.float64}
+        for module, name, _ in _computed_buffers(twin):
+            setattr(module, name, torch.full(getattr(module, name).shape, torch.nan, dtype=torch.float64))
+        for module in twin.modules():
+            module._is_hf_initialized = not module._non_persistent_buffers_set
+        with RealFloat64():
+            twin.initialize_weights()
+        for module, name, path in _computed_buffers(twin):
+            with contextlib.suppress(KeyError, RuntimeError):
+                if torch.allclose(getattr(module, name), self.loaded[path].double(), ROUNDED_AT_MOST, 1e-7):
+                    self.exact[path] = getattr(module, name)
+
+    def assign(self, precision: str, device: str, kept_wide: set[str]) -> None:
+        """As they would be in a model that was loaded in `precision`."""
+        for path, value in self.loaded.items():
+            if precision == "float64" and value.is_floating_point():
+                value = self.exact.get(path, value).double()
+            elif path in self.in_models_dtype:
+                is_wide = kept_wide & set(path.split("."))
+                value = self.exact.get(path, value).to(torch.float32 if is_wide else torch_dtype(precision))
+            owner, _, name = path.rpartition(".")
+            setattr(self.model.get_submodule(owner), name, value.to(device))

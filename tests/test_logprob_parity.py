@@ -1,17 +1,22 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from support import MINILM, causes_of
+from transformers import AutoModelForCausalLM
 
 from numdrift.engines.vllm_server import served
 from numdrift.inputs.model import read_model
+from numdrift.records.logprob_captures import save_logprob_capture
 from numdrift.records.spec import parse_spec
 from numdrift.studies.logprob_parity import LogprobParameters, LogprobParity
 
 pytestmark = pytest.mark.engine
 HEALTHY = {"rounding", "identical"}
+WRONG_MODE = {"logprob mode": {"logprob-mode": "confirmed"}}
 
 
 def measured(out, model, *engines, **parameters):
@@ -58,8 +63,62 @@ def test_healthy_engines(out, llama, engine):
 
 def test_real_vllm_with_processed_logprobs(out, llama):
     engine = "vllm:dtype=float32,logprobs_mode=processed_logprobs"
-    assert faults(measured(out, llama, engine)[1]) == {"logprob mode": {"logprob-mode": "confirmed"}}
+    assert faults(measured(out, llama, engine, logprob_mode="raw")[1]) == WRONG_MODE
     assert not faults(measured(out, llama, engine, logprob_mode="processed")[1])
+    study, findings = measured(out, llama, engine, logprob_mode="")
+    assert not faults(findings) and "after temperature, top-k and top-p" in study.result.notes[0]
+
+
+@pytest.fixture(scope="module")
+def recorded(out, llama):
+    """A function that saves a healthy capture with other values for its sampled tokens, as an engine to judge."""
+    study, _ = measured(out, llama, "hf:dtype=float32", samples=64)
+    capture = study.aligned[0].capture
+    generation = capture.generations["sampled"]
+    ids, start = torch.tensor(generation.sequences), len(generation.prompts[0])
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)(ids).logits[:, start - 1 : -1]
+
+    def save(path, convert, **settings):
+        for row, values in zip(generation.rows, convert(logits).gather(2, ids[:, start:, None])[..., 0]):
+            row.logprobs = values.tolist()
+        changes = {"settings": {**capture.settings, **settings}, "origin": {**capture.origin, "kind": "openai"}}
+        save_logprob_capture(path, replace(capture, **changes))
+        return {"kind": "file", "path": path}
+
+    return save
+
+
+def tempered(logits):
+    """As SGLang reports them."""
+    return (logits / LogprobParameters().temperature).log_softmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("convert", "declared", "stated", "expected", "noted"),
+    [
+        (tempered, None, "", {}, True),
+        (tempered, None, "tempered", {}, False),
+        (tempered, None, "raw", WRONG_MODE, False),
+        (tempered, "raw_logprobs", "", WRONG_MODE, False),
+        (lambda logits: logits.log_softmax(-1), None, "", {}, False),
+        (lambda logits: logits.log_softmax(-1), None, "tempered", WRONG_MODE, False),
+        (lambda logits: logits, None, "", WRONG_MODE, False),
+        (lambda logits: tempered(logits) - 0.2, None, "", {"logprob mode": {}}, False),
+    ],
+)
+def test_a_convention_is_a_defect_only_where_another_was_promised(
+    out, llama, recorded, tmp_path, convert, declared, stated, expected, noted
+):
+    engine = recorded(tmp_path / "capture.safetensors", convert, logprobs_mode=declared)
+    study, findings = measured(out, llama, engine, logprob_mode=stated)
+    assert faults(findings) == expected
+    assert any("after temperature, before the filters" in note for note in study.result.notes) == noted
+
+
+def test_transformers_is_not_blamed_for_lacking_tempered_logprobs(out, llama):
+    findings = measured(out, llama, "hf:dtype=float32", samples=64, logprob_mode="tempered")[1]
+    assert not faults(findings) and findings["logprob mode"].metrics["convention"] == "raw"
 
 
 def test_real_vllm_with_logits_for_logprobs(out, llama):

@@ -12,6 +12,7 @@ from numdrift.records.results import Finding, Verdict
 from numdrift.records.spec import QUANTIZED
 from numdrift.records.wording import count, listing, size, times
 from numdrift.studies.judging import stated_dtype
+from numdrift.studies.logprob_conventions import convention_finding
 from numdrift.studies.logprob_judging import Aligned, Fork
 
 COMPARISONS = {
@@ -21,6 +22,7 @@ COMPARISONS = {
 
 
 def findings_of(aligned: Aligned, expected_mode: str) -> list[Finding]:
+    """`expected_mode` is empty where the user stated none."""
     logprobs = _logprobs(aligned)
     found = {"logprobs": logprobs, "token ids": _token_ids(aligned), "greedy text": _greedy(aligned)}
     if logprobs.verdict in ("defect", "inconclusive") and not logprobs.causes:
@@ -29,7 +31,7 @@ def findings_of(aligned: Aligned, expected_mode: str) -> list[Finding]:
     else:
         samples = aligned.samples("sampled")
         rule = sampled.Rule.of(aligned.capture.generations["sampled"].settings)
-        found["logprob mode"] = _mode(aligned, samples, rule, expected_mode)
+        found["logprob mode"] = convention_finding(aligned, samples, rule, expected_mode)
         found["sampling"] = _sampling(samples, rule)
         del samples  # a vocabulary for each token
         found["unstated settings"] = _unstated(aligned)
@@ -180,30 +182,6 @@ def _greedy(aligned: Aligned) -> Finding:
         f" {size(aligned.tie_margin)}."
     )
     return Finding("", "rounding", summary, metrics=metrics)
-
-
-def _mode(aligned: Aligned, samples: sampled.Samples, rule: sampled.Rule, expected: str) -> Finding:
-    reported, gaps = aligned.sampled_logprobs, {}
-    if broken := int((~np.isfinite(reported)).sum()):
-        return Finding("", "defect", f"{broken} of {len(reported)} sampled tokens have no finite logprob.", "sampler")
-    # Sampled tokens are rarer than greedy ones, and have larger errors; conventions lie much further apart.
-    allowed = max(aligned.spec.get("tolerance", 0), aligned.limits.defect * float(aligned.tokens["floor"].mean()), 1e-3)
-    for convention in dict.fromkeys([expected, *sampled.CONVENTIONS]):
-        gaps[convention] = float(samples.errors(reported, rule, convention).mean())
-    best = min(gaps, key=gaps.__getitem__)
-    metrics = {"gap_by_convention": gaps}
-    start = (
-        f"At temperature {rule.temperature:g} the engine's values are {size(gaps[expected])} nats on average from"
-        f" {sampled.CONVENTIONS[expected]}"
-    )
-    if gaps[expected] <= allowed and gaps[expected] <= 2 * gaps[best] + allowed / aligned.limits.defect:
-        return Finding("", "rounding", f"{start}, as expected.", metrics={**metrics, "convention": expected})
-    if gaps[best] > allowed:
-        return Finding("", "defect", f"{start}, and fit no other convention.", "sampler", metrics)
-    detail = f"They are {sampled.CONVENTIONS[best]}, to {size(gaps[best])} nats."
-    return Finding(
-        "", "defect", f"{start}.", None, {**metrics, "convention": best}, [cause("logprob-mode", "confirmed", detail)]
-    )
 
 
 def _sampling(samples: sampled.Samples, rule: sampled.Rule) -> Finding:

@@ -23,6 +23,7 @@ from numdrift.records.logprob_captures import Generation, LogprobCapture, load_l
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, excerpt, progress
 from numdrift.studies import repro
+from numdrift.studies.logprob_conventions import convention_note
 from numdrift.studies.logprob_findings import findings_of
 from numdrift.studies.logprob_judging import Aligned
 from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
@@ -39,7 +40,7 @@ class LogprobParameters(GeneratorParameters):
     temperature: float = Field(1.5, ge=0.01, le=100)
     top_k: int = Field(20, ge=0)
     top_p: float = Field(0.8, gt=0, le=1)
-    logprob_mode: Literal["raw", "processed"] = "raw"
+    logprob_mode: Literal["", "raw", "tempered", "processed"] = "raw"
 
 
 class LogprobParity(Study[LogprobParameters]):
@@ -107,9 +108,10 @@ class LogprobParity(Study[LogprobParameters]):
             self.record_setup(spec, capture.environment, capture.settings, path)
             for finding in findings:
                 if finding.verdict == "defect":
-                    repro.for_logprobs(
-                        self.out, self.name, finding, aligned, self.parameters.logprob_mode == "processed"
-                    )
+                    expected = finding.metrics.get("expected_convention")
+                    repro.for_logprobs(self.out, self.name, finding, aligned, expected == "processed")
+                if note := convention_note(spec.subject, finding, self.parameters.logprob_mode):
+                    self.note(note)
                 self.record(finding)
         tables = {aligned.spec.subject: aligned.tokens for aligned in self.aligned}
         return pd.concat(tables, names=["subject", None]).droplevel(1) if tables else pd.DataFrame()

@@ -28,6 +28,8 @@ def function(name):
         ("masks_with_a_number", "rounding", {"ties"}),
         ("wants_contiguous", "rounding", {"ties"}),
         ("reads_as_contiguous", "defect", {"layout"}),
+        ("ignores_the_offset", "defect", {"layout"}),
+        ("ignores_the_offset_in_place", "defect", {"layout"}),
         ("writes_past_the_end", "defect", {"layout"}),
         ("p_first", "defect", {"filter-order"}),
         ("k_plus_one", "defect", {"filter-mass"}),
@@ -42,6 +44,8 @@ def test_a_users_filter(out, name, verdict, causes):
     assert (finding.verdict, causes_of(finding)) == (verdict, dict.fromkeys(causes, "confirmed"))
     if verdict == "defect":
         assert min(rows * width for rows, width in (case["shape"] for case in finding.metrics["smallest_cases"])) < 300
+    if "layout" in causes:  # `.contiguous()` is advised only where it cures
+        assert ("`logits.contiguous()`" in finding.causes[0].remedy) == ("offset" not in name)
 
 
 def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):

@@ -32,6 +32,16 @@ def reads_as_contiguous(logits, k, p):
     return right(logits.as_strided(logits.shape, (logits.shape[1], 1)), k, p)
 
 
+def ignores_the_offset(logits, k, p):
+    return right(logits.as_strided(logits.shape, logits.stride(), 0), k, p)
+
+
+def ignores_the_offset_in_place(logits, k, p):
+    logits = logits.contiguous()
+    logits.as_strided(logits.shape, logits.stride(), 0).copy_(ignores_the_offset(logits, k, p))
+    return logits
+
+
 def writes_past_the_end(logits, k, p):
     out = right(logits, k, p)
     if logits.stride(1) == 1:

@@ -21,6 +21,10 @@ from numdrift.records.wording import count, listing
 SIZE_PROBLEMS = ("keeps too many", "keeps too few")
 RULED_OUT = "samples tokens that the settings rule out"
 MOST_IMPLICIT_K = 1025
+OFFSET_REMEDY = (
+    "Give the kernel the view's own start and strides, or pass `logits.clone(memory_format=torch.contiguous_format)`."
+    " `.contiguous()` does not help: it returns a view with a storage offset unchanged."
+)
 Rule = Callable[[Case, int], ExactFilter]
 
 
@@ -128,7 +132,9 @@ def layout_cause(judged: list[Judged]) -> list[Cause]:
     )
     parts += [f"{count(strays, 'cell')} outside the matrix changed"] * (strays > 0)
     proven = cured > 0 or strays > 0
-    return [cause("layout", "confirmed" if proven else "suspected", f"With {layouts}, {'; '.join(parts)}.")]
+    found = cause("layout", "confirmed" if proven else "suspected", f"With {layouts}, {'; '.join(parts)}.")
+    offset_hurts = any(item.hurt_by_layout and item.trial.case.geometry[0] for item in hit)
+    return [replace(found, remedy=OFFSET_REMEDY) if offset_hurts else found]
 
 
 def _rules(judged: list[Judged]) -> list[tuple[str, str, Rule]]:

@@ -17,6 +17,7 @@ from numdrift.records.files import digest
 from numdrift.records.spec import EngineSpec
 
 DRAWS, DRAWN_VALUES = 400, 2**24  # for each row, and at most so many logits in all
+SLOW_TILES, TILE = 16, 1024  # an interpreted draw pays by the tile of a row; so many of them for each case
 
 
 class Sampler:
@@ -27,6 +28,7 @@ class Sampler:
             path, self.identity = str(file), digest(file.read_bytes().hex())
         elif spec.kind == "vllm-kernel":
             path = str(sampler_source(spec.get("version")))
+        self.slow: set[str] = set()
         self.launch = launch_of(spec, "sampling.engine", logs)
         self.load = {"kind": spec.kind, "device": spec.get("device"), "path": path, "name": spec.get("name", "")}
 
@@ -34,11 +36,15 @@ class Sampler:
         return pool.call(self.launch, self.identity, self.load, op, **arguments)
 
     def describe(self) -> dict[str, Any]:
-        return self._call("describe").body
+        described = self._call("describe").body
+        self.slow = {path["name"] for path in described["paths"] if path["draws_slowly"]}
+        return described
 
     def run(self, path: str, case: Case, copy: bool = False) -> Outcome:
         """With `copy` the path gets a contiguous copy of the case's view."""
         draws = int(np.clip(DRAWN_VALUES // case.logits.size, 20, DRAWS))
+        if path in self.slow:
+            draws = max(SLOW_TILES // (case.rows * -(-case.vocabulary // TILE)), 1)
         request = {"path": path, "fields": case.fields(), "draws": draws, "seed": self.seed, "copy": copy}
         return Outcome.from_message(self._call("filter", logits=case.logits, **request))
 

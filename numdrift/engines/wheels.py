@@ -15,7 +15,8 @@ from numdrift.records.errors import EngineError
 from numdrift.records.files import cache_folder
 from numdrift.records.wording import excerpt, progress
 
-SAMPLER_FOLDER = Path("v1/sample/ops")
+SAMPLER_FOLDER, V2_SAMPLER_FOLDER = Path("v1/sample/ops"), Path("v1/worker/gpu/sample")
+DEFAULTS = Path("envs.py")  # every release has it, so a folder without it was cached before the V2 sampler was kept
 
 
 def run_uv(*arguments: str | Path, text: str = "") -> str:
@@ -30,27 +31,40 @@ def run_uv(*arguments: str | Path, text: str = "") -> str:
     return done.stdout
 
 
+def unpack_wheel(version: str, folder: Path) -> None:
+    """The official wheel's files, without what it depends on."""
+    only = ["--no-deps", "--no-cache", "--only-binary", ":all:", "--python-version", "3.12"]
+    platform = ["--python-platform", "x86_64-manylinux_2_39", "--python", sys.executable]
+    run_uv("pip", "install", *only, *platform, "--target", folder, f"vllm=={version}")
+
+
 def sampler_source(version: str) -> Path:
     """A folder laid out like the `vllm` package, with the sampler's Python files from the official wheel."""
     folder = cache_folder() / "kernels" / version
-    if (folder / SAMPLER_FOLDER / "topk_topp_sampler.py").exists():
+    if (folder / DEFAULTS).exists():
         return folder
     progress(f"downloading the official wheel of vLLM {version} (a few hundred MB, once); its sampler files are kept")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as name:
-            scratch = Path(name)
-            only = ["--no-deps", "--no-cache", "--only-binary", ":all:", "--python-version", "3.12"]
-            platform = ["--python-platform", "x86_64-manylinux_2_39", "--python", sys.executable]
-            run_uv("pip", "install", *only, *platform, "--target", scratch, f"vllm=={version}")
-            if not (scratch / "vllm" / SAMPLER_FOLDER).is_dir():
-                raise EngineError("it has no V1 sampler")
-            shutil.copytree(scratch / "vllm" / SAMPLER_FOLDER, scratch / "kept" / SAMPLER_FOLDER)
-            if not (folder / SAMPLER_FOLDER / "topk_topp_sampler.py").exists():  # another run may have been faster
+            unpack_wheel(version, Path(name))
+            _keep_sampler(Path(name) / "vllm", Path(name) / "kept")
+            if not (folder / DEFAULTS).exists():  # another run may have been faster
                 shutil.rmtree(folder, ignore_errors=True)
-                (scratch / "kept").rename(folder)
+                (Path(name) / "kept").rename(folder)
     except (EngineError, OSError) as error:
+        if (folder / SAMPLER_FOLDER / "topk_topp_sampler.py").exists():
+            return folder  # the paths that it lacks are reported as not run
         raise EngineError(
             f"cannot get vLLM {version} ({error}). Check the version, the network and the disk."
         ) from None
     return folder
+
+
+def _keep_sampler(package: Path, kept: Path) -> None:
+    parts = [part for part in (SAMPLER_FOLDER, V2_SAMPLER_FOLDER) if (package / part).is_dir()]
+    if not parts:
+        raise EngineError("it has no V1 sampler")
+    for part in parts:
+        shutil.copytree(package / part, kept / part)
+    shutil.copy(package / DEFAULTS, kept)

@@ -37,6 +37,20 @@ def edge_of(spec: EngineSpec) -> Limits:
     return Limits(spec.get("tolerance"), spec.get("tolerance")) if spec.get("tolerance") else EDGE
 
 
+def production_note(spec: EngineSpec, capture: SamplerCapture, place: str) -> str:
+    choices = [f"`{name}` from {count(rows, 'row')}" for rows, name in capture.production[place]]
+    taken = listing(choices) or "a path that could not be determined"
+    start = f"In production {place}, with top-p on, {spec.subject} takes"
+    if place != "on a GPU":
+        return f"{start} {taken}."
+    if not capture.environment.get("flashinfer_by_default"):  # it is off unless asked for, or the capture does not say
+        return f"{start} {taken}, unless it samples with FlashInfer."
+    return (
+        f"{start} FlashInfer by default. It takes {taken} where FlashInfer is off or unusable, and for a batch that"
+        " returns processed logprobs or holds a seeded request, or under the V2 runner a greedy one."
+    )
+
+
 def _standalone(judged: Judged) -> dict[str, Any]:
     case = judged.trial.case
     logits = (

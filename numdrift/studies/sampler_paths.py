@@ -20,7 +20,7 @@ from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial,
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, progress
 from numdrift.studies import repro, sampler_grid
-from numdrift.studies.sampler_findings import PathResult, concluded, edge_of
+from numdrift.studies.sampler_findings import PathResult, concluded, edge_of, production_note
 from numdrift.studies.sampler_probing import Prober
 from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
 
@@ -98,19 +98,16 @@ class SamplerPaths(Study[SamplerParameters]):
             self.record_setup(spec, capture.environment, {"production": capture.production}, self.capture_path(spec))
             for record in capture.paths:
                 self.paths.append(concluded(spec, capture, record))
-                if self.paths[-1].finding.verdict == "defect":
+                # Wrong frequencies alone show in no single case, so they get no script.
+                if self.paths[-1].finding.verdict == "defect" and record.of("smallest"):
                     repro.for_sampler(self.out, self.name, self.paths[-1])
                 self.record(self.paths[-1].finding)
             if self.parameters.engines and all(
                 path.finding.verdict == "not-run" for path in self.paths[-len(capture.paths) :]
             ):
                 self.result.failed_engines.append(spec.subject)
-            for place, choices in capture.production.items():
-                taken = [f"`{name}` from {count(rows, 'row')}" for rows, name in choices]
-                self.note(
-                    f"In production {place}, with top-p on, {spec.subject} takes"
-                    f" {listing(taken) or 'a path that could not be determined'}."
-                )
+            for place in capture.production:
+                self.note(production_note(spec, capture, place))
         self.save()
         return self.per_row()
 

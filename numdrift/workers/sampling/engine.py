@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import sys
 import traceback
 import warnings
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ import torch
 from numdrift.protocol.channel import Message, Refusal
 from numdrift.protocol.generation import SERVER_FLOOR
 from numdrift.protocol.sampling import Case, Outcome
-from numdrift.workers.sampling import paths
+from numdrift.workers.sampling import paths, production, vllm_paths
 from numdrift.workers.sampling.planted import planted_paths
 from numdrift.workers.serving import choose_device, describe_environment, last_words
 
@@ -33,6 +35,7 @@ class Worker:
         if self.device == "cpu":
             os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
         self.production: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {}
         if kind in ("vllm", "vllm-kernel"):
             found = self._vllm_paths(Path(path) if path else None)
         elif kind == "function":
@@ -45,37 +48,44 @@ class Worker:
 
     def _vllm_paths(self, wheel: Path | None) -> list[paths.FilterPath]:
         if wheel:
-            package, found = wheel, paths.triton_paths(wheel, self.device, installed=False)
+            package, found = wheel, vllm_paths.kernel_paths(wheel, self.device, installed=False)
         elif spec := importlib.util.find_spec("vllm"):
-            from vllm import triton_utils
             from vllm.platforms import current_platform
 
             self.device = "cuda" if current_platform.is_cuda_alike() else "cpu"
             package = Path(str(spec.origin)).parent
-            found = paths.vllm_paths(package, self.device)
+            found = vllm_paths.installed_paths(package, self.device)
         else:
             raise Refusal("that interpreter has no vLLM. Point `python=` at one that has it.")
         small_batch = max(path.most_rows for path in found)
-        self.production["on a GPU"] = paths.dispatch(package, True, True, small_batch)
+        self.production["on a GPU"] = production.dispatch(package, production.GPU, small_batch)
+        self.facts["flashinfer_by_default"] = production.declared_default(package, "VLLM_USE_FLASHINFER_SAMPLER")
         if not wheel and self.device == "cpu":
-            self.production["on this CPU"] = paths.dispatch(package, False, triton_utils.HAS_TRITON, small_batch)
+            ops = sys.modules.get("vllm.v1.sample.ops.topk_topp_sampler")
+            self.production["on this CPU"] = production.dispatch(package, vars(ops), 0) if ops else []
         return found
 
     def describe(self) -> Message:
-        listed = [{**vars(path), "run": path.run is not None} for path in self.paths.values()]
-        return Message({"paths": listed, "production": self.production, "environment": self.environment})
+        listed = [path.described() for path in self.paths.values()]
+        environment = {**self.environment, **self.facts}
+        return Message({"paths": listed, "production": self.production, "environment": environment})
 
-    def _call(self, path: str, case: Case, cells: np.ndarray, copy: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """What the path returned, and the storage afterwards."""
+    def _call(
+        self, path: str, case: Case, cells: np.ndarray, copy: bool = False, draws: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What the path returned, and the storage afterwards. `draws` is for a path that has a `draw`."""
         offset, *strides = case.geometry
         storage = torch.tensor(cells, device=self.device)
         view = storage.as_strided(case.logits.shape, strides, offset)
         k = None if case.k is None else torch.tensor(case.k, dtype=torch.int32, device=self.device)
         p = None if case.p is None else torch.tensor(case.p, dtype=torch.float32, device=self.device)
-        given = view.contiguous() if copy else view
+        # Not `contiguous()`, which returns a view with a storage offset unchanged.
+        given = view.clone(memory_format=torch.contiguous_format) if copy else view
         returned = self.paths[path].run(given, k, p)  # type: ignore[misc]
         returned = torch.as_tensor(given if returned is None else returned).detach()
         expected = case.logits.shape[: 1 if self.paths[path].draws else 2]
+        if draw := self.paths[path].draw:
+            returned, expected = draw(returned, draws), (draws, case.rows)
         if returned.shape != expected:
             raise ValueError(f"it returned shape {tuple(returned.shape)} in place of {expected}")
         return returned.float().cpu().numpy(), storage.cpu().numpy()
@@ -83,10 +93,13 @@ class Worker:
     def filter(self, path: str, fields: dict, logits: np.ndarray, draws: int, seed: int, copy: bool) -> Message:
         case = Case(logits, **fields)
         cells = case.storage()
-        torch.manual_seed(seed)
+        # The test of frequencies adds cases up, so no two may share their noise.
+        torch.manual_seed(zlib.crc32(logits.tobytes() + repr((seed, fields)).encode()))
         try:
-            returned, after = self._call(path, case, cells, copy)
-            if self.paths[path].draws:
+            returned, after = self._call(path, case, cells, copy, draws)
+            if self.paths[path].draw:
+                outcome = Outcome(draws=returned.astype(np.int32))
+            elif self.paths[path].draws:
                 more = [self._call(path, case, cells, copy)[0] for _ in range(draws - 1)]
                 outcome = Outcome(draws=np.array([returned, *more], np.int32))
             else:

@@ -25,27 +25,29 @@ def _top_p(logits: torch.Tensor, p: Any) -> torch.Tensor:
     return logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
 
 
-def _healthy(logits: torch.Tensor, k: Any, p: Any) -> torch.Tensor:
+def exact_filter(logits: torch.Tensor, k: Any, p: Any) -> torch.Tensor:
     return _top_p(_top_k(logits, k), p)
 
 
 def _ignores_strides(logits: torch.Tensor, k: Any, p: Any) -> torch.Tensor:
     assumed = logits.as_strided(logits.shape, (logits.shape[1], 1))
-    assumed.copy_(_healthy(assumed, k, p))
+    assumed.copy_(exact_filter(assumed, k, p))
     return logits
 
 
 def _implicit_top_k(logits: torch.Tensor, k: Any, p: Any) -> torch.Tensor:
-    return _healthy(logits, torch.full((len(logits),), 40, device=logits.device) if k is None else k, p)
+    return exact_filter(logits, torch.full((len(logits),), 40, device=logits.device) if k is None else k, p)
 
 
 def planted_paths() -> list[FilterPath]:
     """Each is named after the cause that must be found in it."""
     filters = {
-        "ties": _healthy,
+        "ties": exact_filter,
         "layout": _ignores_strides,
         "filter-order": lambda logits, k, p: _top_k(_top_p(logits, p), k),
-        "filter-mass": lambda logits, k, p: _healthy(logits, k, None if p is None else torch.where(p < 1, p - 0.03, p)),
+        "filter-mass": lambda logits, k, p: exact_filter(
+            logits, k, None if p is None else torch.where(p < 1, p - 0.03, p)
+        ),
         "defaults": _implicit_top_k,
     }
     return [FilterPath(cause, run, "planted") for cause, run in filters.items()]

@@ -1,4 +1,4 @@
-"""Load vLLM's Triton top-k/top-p file on its own, with stand-ins for the rest of vLLM.
+"""Load one of vLLM's Triton sampler files on its own, with stand-ins for the rest of vLLM.
 
 On a CPU the kernels run under Triton's interpreter, and their host code takes the branches and tile sizes of CUDA.
 """
@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+NEVER_RUN = ("vllm.model_executor.warmup", "vllm.v1.worker.gpu.spec_decode")  # warm-up and speculative decoding
 INTERPRETED_UNITS = 4  # few, since the interpreter pays by the program; above 1, so that rows are shared out
 
 
@@ -27,9 +28,8 @@ def load(path: Path, device: str) -> ModuleType:
     def importing(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if name.partition(".")[0] != "vllm":
             return builtins.__import__(name, globals, locals, fromlist, level)
-        # What is left serves only the warm-up, which is never run.
         missing = {item for item in fromlist or () if item not in stand_ins}
-        if missing and not name.startswith("vllm.model_executor.warmup"):
+        if missing and not name.startswith(NEVER_RUN):
             raise ImportError(f"it needs {', '.join(sorted(missing))} from {name}, for which there is no stand-in")
         return SimpleNamespace(**stand_ins, **dict.fromkeys(missing, Any))
 
@@ -46,6 +46,18 @@ def load(path: Path, device: str) -> ModuleType:
     return module
 
 
+def gumbel_draws(sample: Callable, logits: torch.Tensor, draws: int) -> torch.Tensor:
+    """(draws, rows) tokens from `gumbel_sample`. Each row is a request with a seed, and each draw its next position."""
+    requests = torch.arange(len(logits), device=logits.device)
+    seeds = torch.randint(-(2**63), 2**63 - 1, (len(logits),)).to(logits.device)
+    temperatures = torch.ones(len(logits), device=logits.device)
+    flags = {
+        name: False for name in ("apply_temperature", "is_drafting") if name in inspect.signature(sample).parameters
+    }
+    positions = (torch.full_like(requests, position) for position in range(draws))
+    return torch.stack([sample(logits, requests, temperatures, seeds, position, **flags) for position in positions])
+
+
 def _stand_ins(device: str) -> dict[str, Any]:
     import triton
     import triton.language as tl
@@ -53,6 +65,7 @@ def _stand_ins(device: str) -> dict[str, Any]:
     units = INTERPRETED_UNITS if device == "cpu" else torch.cuda.get_device_properties(device).multi_processor_count
     return {
         "triton": triton,
+        "HAS_TRITON": True,
         "tl": _InterpretedLanguage() if device == "cpu" else tl,
         "next_power_of_2": triton.next_power_of_2,
         "num_compute_units": lambda *_: units,
@@ -86,7 +99,8 @@ def _dispatcher(kernel: Any, **_: Any) -> Callable:
         def launch(*args: Any, **kwargs: Any) -> None:
             grid, chosen = plan(*args, **kwargs)
             inputs = {name.upper(): value for name, value in inspect.getcallargs(plan, *args, **kwargs).items()}
-            for name in set(kernel.arg_names) - set(chosen):
+            by_heuristics = set(getattr(kernel, "values", ()))
+            for name in set(kernel.arg_names) - set(chosen) - by_heuristics:
                 stride = re.fullmatch(r"(\w+)_STRIDE_(\d)", name)
                 chosen[name] = inputs[stride[1]].stride(int(stride[2])) if stride else inputs[name]
             kernel[grid](**chosen)

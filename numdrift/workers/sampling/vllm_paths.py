@@ -1,0 +1,161 @@
+"""vLLM's sampler paths. Each is found by probing, and one that cannot be loaded takes no other with it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from numdrift.workers.sampling import triton_kernel
+from numdrift.workers.sampling.paths import OPS, FilterPath
+from numdrift.workers.sampling.planted import exact_filter
+from numdrift.workers.sampling.production import declared_default
+from numdrift.workers.serving import last_words
+
+GUMBEL = Path("v1/worker/gpu/sample/gumbel.py")
+INTERPRETED = "interpreted on a CPU"
+
+
+def installed_ops() -> ModuleType:
+    from vllm.platforms import current_platform
+
+    getattr(current_platform, "import_kernels", lambda: None)()
+    return importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
+
+
+def kernel_paths(package: Path, device: str, installed: bool) -> list[FilterPath]:
+    """The paths that need nothing of vLLM but their own files."""
+    found = _alone("triton", lambda: _triton(package, device, installed))
+    if declared_default(package, "VLLM_USE_V2_MODEL_RUNNER") is False:  # there nobody gets the V2 runner unasked
+        return found
+    if not (package / "envs.py").exists():
+        why = "The cache holds only this release's top-k/top-p files, and its wheel could not be fetched again."
+        return [*found, FilterPath("gumbel", how=why)]
+    return found + _alone("gumbel", lambda: _gumbel(package, device, installed))
+
+
+def installed_paths(package: Path, device: str) -> list[FilterPath]:
+    kernels = kernel_paths(package, device, installed=True)
+    return [
+        *_alone("pytorch", lambda: _plain(device)),
+        *kernels,
+        *_alone("sampled tokens", lambda: _whole_sampler(kernels, device)),
+        *_alone("flashinfer", lambda: _flashinfer(device)),
+    ]
+
+
+def _alone(name: str, find: Callable[[], list[FilterPath]]) -> list[FilterPath]:
+    try:
+        return find()
+    except Exception as error:
+        traceback.print_exc()
+        return [FilterPath(name, how=f"It cannot be loaded: {last_words(error)}")]
+
+
+def _kernel_module(package: Path, file: Path, device: str, installed: bool) -> ModuleType:
+    if importlib.util.find_spec("triton") is None:
+        raise ImportError("Triton is not installed. `pip install triton` adds it.")
+    if installed and device != "cpu":
+        return importlib.import_module(".".join(["vllm", *file.with_suffix("").parts]))
+    return triton_kernel.load(package / file, device)
+
+
+def _plain(device: str) -> list[FilterPath]:
+    ops = installed_ops()
+    plain = getattr(ops, "apply_top_k_top_p_pytorch", None) or ops.apply_top_k_top_p
+    paths = [FilterPath("pytorch", plain)]
+    if "allow_cpu_sync" in inspect.signature(plain).parameters:
+        paths.append(FilterPath("cpu", functools.partial(plain, allow_cpu_sync=True)))
+    if device == "cpu" and hasattr(ops, "apply_top_k_top_p_cpu"):
+        built = hasattr(torch.ops._C, "cpu_topk_topp_sampling")
+        why = "This build of vLLM lacks its C++ top-k/top-p kernel."
+        paths.append(
+            FilterPath("cpu kernel", ops.apply_top_k_top_p_cpu) if built else FilterPath("cpu kernel", how=why)
+        )
+    return paths
+
+
+def _triton(package: Path, device: str, installed: bool) -> list[FilterPath]:
+    file = OPS / "topk_topp_triton.py"
+    if not (package / file).exists():
+        return [FilterPath("triton", how="This release of vLLM has no Triton top-k/top-p kernel.")]
+    module = _kernel_module(package, file, device, installed)
+    how, limit = INTERPRETED * (device == "cpu"), getattr(module, "_SPLIT_MAX_BATCH", 0)
+    takes_hint = "has_topp_only_rows" in inspect.signature(module.apply_top_k_top_p_triton).parameters
+
+    def as_the_runner_calls_it(logits: torch.Tensor, k: Any, p: Any) -> Any:
+        only_p = p is not None and bool(((p < 1) & (True if k is None else k >= logits.shape[1])).any())
+        return module.apply_top_k_top_p_triton(logits, k, p, **({"has_topp_only_rows": only_p} if takes_hint else {}))
+
+    def as_for_large_batches(*arguments: Any) -> Any:
+        with mock.patch.object(module, "_SPLIT_MAX_BATCH", 0):
+            return as_the_runner_calls_it(*arguments)
+
+    if not limit:
+        return [FilterPath("triton", as_the_runner_calls_it, how)]
+    small = FilterPath("triton small-batch", as_the_runner_calls_it, how, most_rows=limit)
+    return [FilterPath("triton", as_for_large_batches, how), small]
+
+
+def _gumbel(package: Path, device: str, installed: bool) -> list[FilterPath]:
+    """The V2 runner's draw, behind an exact filter, so that no fault of a filter is put down to it."""
+    if not (package / GUMBEL).exists():
+        return []
+    sample = _kernel_module(package, GUMBEL, device, installed).gumbel_sample
+
+    def run(logits: torch.Tensor, k: Any, p: Any) -> torch.Tensor:
+        # The draw takes a row stride only. vLLM's filter, which runs before it, copies any other layout.
+        filtered = exact_filter(logits, k, p)
+        return logits.copy_(filtered) if logits.stride(1) == 1 else filtered.contiguous()
+
+    how = ", ".join([*[INTERPRETED] * (device == "cpu"), "behind an exact filter"])
+    draw = functools.partial(triton_kernel.gumbel_draws, sample)
+    return [FilterPath("gumbel", run, how, draws=True, draw=draw, draws_slowly=device == "cpu")]
+
+
+def _drawing(name: str, forward: Callable[..., Any]) -> FilterPath:
+    def run(logits: torch.Tensor, k: Any, p: Any) -> Any:
+        drawn = forward(logits, {}, k, p)
+        return drawn[0] if isinstance(drawn, tuple) else drawn
+
+    return FilterPath(name, run, draws=True)
+
+
+def _whole_sampler(kernels: list[FilterPath], device: str) -> list[FilterPath]:
+    if v1_sampler := getattr(installed_ops(), "TopKTopPSampler", None):
+        sampler = v1_sampler()
+        return [_drawing("sampled tokens", sampler.forward if device == "cpu" else sampler.forward_native)]
+    usable = {path.name: path for path in kernels if path.run}
+    if not {"triton", "gumbel"} <= usable.keys():
+        return [FilterPath("sampled tokens", how="It needs the paths `triton` and `gumbel`.")]
+    filtering = usable.get("triton small-batch", usable["triton"])  # which hands large batches on by itself
+    how = ", ".join(filter(None, [filtering.how, "chained by numdrift as in the V2 runner"]))
+    return [replace(usable["gumbel"], name="sampled tokens", run=_on_a_copy(filtering.run), how=how)]
+
+
+def _on_a_copy(run: Any) -> Callable[..., Any]:
+    """The V2 runner copies the logits before any filter sees them."""
+    return lambda logits, k, p: run(logits.clone(memory_format=torch.contiguous_format), k, p)
+
+
+def _flashinfer(device: str) -> list[FilterPath]:
+    if device == "cpu":
+        return [FilterPath("flashinfer", how="FlashInfer needs an NVIDIA GPU.")]
+    ops = installed_ops()
+    if v1_sampler := getattr(ops, "TopKTopPSampler", None):
+        sampler = v1_sampler()
+        if sampler.forward == getattr(sampler, "forward_cuda", None):
+            return [_drawing("flashinfer", sampler.forward)]
+    elif ops.flashinfer_sampler_supported():
+        return [FilterPath("flashinfer", _on_a_copy(ops.flashinfer_sample), draws=True)]
+    return [FilterPath("flashinfer", how="vLLM does not use FlashInfer on this machine.")]

@@ -42,6 +42,17 @@ def test_the_v1_runner_is_asked_for_only_where_there_is_one(can_leave):
     assert ("VLLM_USE_V2_MODEL_RUNNER" in spec.get("env", {}), len(changes)) == (can_leave, can_leave)
 
 
+@pytest.mark.parametrize(
+    ("device", "wanted", "limits", "skipped"),
+    [("cpu", [], [1], 2), ("cpu", list(switches.NAMES), [1], 0), ("cuda", [], [1, 32], 0)],
+)
+def test_which_switches_are_tried_unasked(device, wanted, limits, skipped):
+    settings = {"device": device, "dtype": "float32", "max_num_seqs": 256, "enforce_eager": True}
+    variants = list(switches.variants(parse_spec("vllm"), settings, wanted, []))
+    assert [v.expected["max_num_seqs"] for v in variants if "max_num_seqs" in v.expected] == limits
+    assert sum("to have it tried" in variant.skipped for variant in variants) == skipped
+
+
 def described_llm(answers, **parallel):
     def collective_rpc(method):
         if callable(method) and answers is None:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from numdrift.plots import style
 from numdrift.records.wording import count, size, times
-from numdrift.studies.logprob_findings import COMPARISONS
+from numdrift.studies.logprob_findings import COMPARISONS, named_floor
 from numdrift.studies.logprob_parity import LogprobParity
 
 
@@ -47,7 +47,7 @@ def error_by_position(study: LogprobParity) -> Figure:
         for name, marks in {"prefill": {"marker": "s", "mfc": "none"}, "decode": {"marker": "o"}}.items():
             if name in means:
                 axes.plot(means[name].clip(low), linestyle="", markersize=4.5, color=colour, label=name, **marks)
-        title = f"{style.shortened(aligned.spec.subject, 60)}, against the {aligned.precision} floor"
+        title = f"{style.shortened(aligned.spec.subject, 60)}, against {named_floor(aligned.precision)}"
         axes.set(title=title, yscale="log", ylim=(low, high), ylabel="mean error (nats)")
         style.log_ticks(axes.yaxis, most=6)
     grid[-1].set_xlabel("position in the sequence")

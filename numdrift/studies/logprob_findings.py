@@ -6,6 +6,7 @@ import numpy as np
 
 from numdrift.causes import sampled
 from numdrift.causes.catalogue import cause
+from numdrift.measure.floor import EMULATED
 from numdrift.measure.frequencies import FALSE_ALARM
 from numdrift.protocol.channel import unpack_rows
 from numdrift.records.results import Finding, Verdict
@@ -43,6 +44,10 @@ def findings_of(aligned: Aligned, expected_mode: str) -> list[Finding]:
     return list(found.values())
 
 
+def named_floor(precision: str) -> str:
+    return f"the floor of {EMULATED[precision]}" if precision in EMULATED else f"the {precision} floor"
+
+
 def _verdict(aligned: Aligned, errors: np.ndarray) -> Verdict:
     if not np.isfinite(errors).all():
         return "defect"
@@ -74,7 +79,7 @@ def _logprobs(aligned: Aligned) -> Finding:
         "importance": aligned.importance,
     }
     summary = (
-        f"Over {count(len(errors), 'logprob')} the error is {times(ratio)} the {precision} floor "
+        f"Over {count(len(errors), 'logprob')} the error is {times(ratio)} {named_floor(precision)} "
         f"(mean {size(metrics['mean_error'])} nats, worst {size(metrics['max_error'])})"
     )
     if broken := int((~np.isfinite(errors)).sum()):
@@ -100,8 +105,8 @@ def _logprobs(aligned: Aligned) -> Finding:
     # A logit also carries the error that all of a row's logits share, which normalizing removes.
     if verdict == "defect" and as_logits[decode].mean() < 0.05 * errors[decode].mean():
         finding.causes = [cause("logprob-mode", "confirmed", "The values are the truth's logits, not its logprobs.")]
-    elif precision == "tf32" and verdict == "rounding":
-        finding.causes = [cause("precision", "suspected", "The error fits the floor of emulated TF32, not float32's.")]
+    elif precision in EMULATED and verdict == "rounding":
+        finding.causes = [cause("precision", "suspected", f"The error fits {named_floor(precision)}, not float32's.")]
     return finding
 
 

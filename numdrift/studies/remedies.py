@@ -11,7 +11,9 @@ import pandas as pd
 from pydantic import Field
 
 from numdrift.inputs.parameters import EmbeddingParameters, Words, check_choices
+from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest
+from numdrift.protocol.devices import times_few_texts
 from numdrift.records.errors import EngineError
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec, parse_spec, parse_version
@@ -21,7 +23,7 @@ from numdrift.studies.embedding import EmbeddingStudy
 from numdrift.studies.judging import Measured, compare, finding_of
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts, table_of
 
-BUNDLED_TEXTS, SHORT = 16, 120  # on a CPU, where half precision can be very slow
+BUNDLED_TEXTS, SHORT = 16, 120  # where few texts are timed: so many, under so many characters
 
 
 class RemediesParameters(EmbeddingParameters):
@@ -62,7 +64,7 @@ class Remedies(EmbeddingStudy[RemediesParameters]):
 
     def __init__(self, parameters: RemediesParameters) -> None:
         super().__init__(parameters)
-        if not parameters.texts and self.lab.reference.facts["device"] == "cpu":
+        if not parameters.texts and times_few_texts(self.lab.reference.facts["device"]):
             self.texts = [text for text in self.texts if len(text) < SHORT][:BUNDLED_TEXTS]
             self.note(
                 f"The settings were tried on {len(self.texts)} short texts. A fault that needs long batches may not"
@@ -93,7 +95,8 @@ class Remedies(EmbeddingStudy[RemediesParameters]):
             ):
                 self._try(variant)
         if self.timed and not any(spec.kind == "st" for spec in self.specs):
-            for dtype in dict.fromkeys([self.timed[0].comparison.precision.replace("tf32", "float32"), "float32"]):
+            precision = self.timed[0].comparison.precision
+            for dtype in dict.fromkeys(["float32" if precision in EMULATED else precision, "float32"]):
                 self._try(switches.Variant(parse_spec(f"st:dtype={dtype}"), {"dtype": dtype}))
         self.advice()
         return table_of(

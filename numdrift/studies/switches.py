@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.devices import batch_limits_to_try, why_switch_is_skipped
 from numdrift.protocol.serve_flags import serve_flags
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import DTYPES, EngineSpec
@@ -32,7 +33,11 @@ def variants(spec: EngineSpec, settings: dict[str, Any], wanted: list[str], rele
     ) -> Variant:
         return Variant(start.changed(**options), expected or options, skipped)
 
-    names, on_cpu = wanted or NAMES, settings.get("device") == "cpu"
+    def unless_named(switch: str) -> str:
+        reason = "" if wanted else why_switch_is_skipped(switch, device)
+        return reason and f"{reason}. Name `{switch}` in `switches` to have it tried."
+
+    names, device = wanted or NAMES, str(settings.get("device"))
     if "dtype" in names and spec.is_local:
         yield from (changed(dtype=dtype) for dtype in DTYPES if dtype != settings["dtype"])
     if "max_num_seqs" in names and spec.kind != "vllm":
@@ -46,16 +51,14 @@ def variants(spec: EngineSpec, settings: dict[str, Any], wanted: list[str], rele
         yield changed(expected, skipped, hf_overrides={**spec.get("hf_overrides", {}), "head_dtype": head})
     if "max_num_seqs" in names:
         yield from (
-            changed(max_num_seqs=size) for size in (1, *[32] * (not on_cpu)) if size != settings["max_num_seqs"]
+            changed(max_num_seqs=size) for size in batch_limits_to_try(device) if size != settings["max_num_seqs"]
         )
     if "compile" in names:
-        slow = "compiling takes minutes on a CPU. Name `compile` in `switches` to have it tried."
         eager = not settings["enforce_eager"]
-        yield changed({"compiled": not eager}, slow * (on_cpu and not wanted and not eager), enforce_eager=eager)
+        yield changed({"compiled": not eager}, "" if eager else unless_named("compile"), enforce_eager=eager)
     if "batch_invariant" in names and not settings.get("batch_invariant"):
-        for_gpus = "its kernels are for GPUs. Name `batch_invariant` in `switches` to have it tried."
         env = {**spec.get("env", {}), "VLLM_BATCH_INVARIANT": "1"}
-        yield changed({"batch_invariant": True}, for_gpus * (on_cpu and not wanted), env=env)
+        yield changed({"batch_invariant": True}, unless_named("batch_invariant"), env=env)
     anywhere = replace(spec, options={key: value for key, value in spec.options.items() if key != "python"})
     yield from (changed(start=anywhere, version=version) for version in releases)
 

@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 
+from numdrift.protocol.devices import interprets_triton, why_no_flashinfer
 from numdrift.workers.sampling import triton_kernel
 from numdrift.workers.sampling.paths import OPS, FilterPath
 from numdrift.workers.sampling.planted import exact_filter
@@ -65,7 +66,7 @@ def _alone(name: str, find: Callable[[], list[FilterPath]]) -> list[FilterPath]:
 def _kernel_module(package: Path, file: Path, device: str, installed: bool) -> ModuleType:
     if importlib.util.find_spec("triton") is None:
         raise ImportError("Triton is not installed. `pip install triton` adds it.")
-    if installed and device != "cpu":
+    if installed and not interprets_triton(device):
         return importlib.import_module(".".join(["vllm", *file.with_suffix("").parts]))
     return triton_kernel.load(package / file, device)
 
@@ -90,7 +91,7 @@ def _triton(package: Path, device: str, installed: bool) -> list[FilterPath]:
     if not (package / file).exists():
         return [FilterPath("triton", how="This release of vLLM has no Triton top-k/top-p kernel.")]
     module = _kernel_module(package, file, device, installed)
-    how, limit = INTERPRETED * (device == "cpu"), getattr(module, "_SPLIT_MAX_BATCH", 0)
+    how, limit = INTERPRETED * interprets_triton(device), getattr(module, "_SPLIT_MAX_BATCH", 0)
     takes_hint = "has_topp_only_rows" in inspect.signature(module.apply_top_k_top_p_triton).parameters
 
     def as_the_runner_calls_it(logits: torch.Tensor, k: Any, p: Any) -> Any:
@@ -118,9 +119,9 @@ def _gumbel(package: Path, device: str, installed: bool) -> list[FilterPath]:
         filtered = exact_filter(logits, k, p)
         return logits.copy_(filtered) if logits.stride(1) == 1 else filtered.contiguous()
 
-    how = ", ".join([*[INTERPRETED] * (device == "cpu"), "behind an exact filter"])
+    how = ", ".join([*[INTERPRETED] * interprets_triton(device), "behind an exact filter"])
     draw = functools.partial(triton_kernel.gumbel_draws, sample)
-    return [FilterPath("gumbel", run, how, draws=True, draw=draw, draws_slowly=device == "cpu")]
+    return [FilterPath("gumbel", run, how, draws=True, draw=draw, draws_slowly=interprets_triton(device))]
 
 
 def _drawing(name: str, forward: Callable[..., Any]) -> FilterPath:
@@ -149,8 +150,8 @@ def _on_a_copy(run: Any) -> Callable[..., Any]:
 
 
 def _flashinfer(device: str) -> list[FilterPath]:
-    if device == "cpu":
-        return [FilterPath("flashinfer", how="FlashInfer needs an NVIDIA GPU.")]
+    if why := why_no_flashinfer(device):
+        return [FilterPath("flashinfer", how=why)]
     ops = installed_ops()
     if v1_sampler := getattr(ops, "TopKTopPSampler", None):
         sampler = v1_sampler()

@@ -11,6 +11,7 @@ from support import MINILM, ROOT, SHORT, by_subject, causes_of, numdrift_run
 from numdrift import load_result
 from numdrift.cli import main
 from numdrift.report.notebooks import Notebook
+from numdrift.report.public import PublicView
 
 NOTEBOOKS = [
     Notebook(path) for path in sorted((ROOT / "notebooks").glob("**/[!.]*.ipynb")) if "checkpoints" not in str(path)
@@ -51,10 +52,11 @@ def report(tmp_path_factory, texts, models):
         [*GENERATING, "--model", models.generator(), "-p", "logits", "reported", "-p", "new_tokens", "4"],
         [*(n.name for n in NOTEBOOKS if n.name not in GENERATING), "--model", MINILM, "--texts", texts, *small],
     ]
-    for options in runs:
+    for number, options in enumerate(runs):
         done = numdrift_run(*options, *common)
         assert done.returncode == 0, done.stdout + done.stderr
         assert "rounding" in done.stdout and str(out / "index.html") in done.stdout
+        assert main(["share", str(out), "--include-texts", "--out", str(out / f"shared{number}.zip")]) == 0
     return out
 
 
@@ -64,10 +66,13 @@ def test_runs_on_real_vllm(notebook, report):
     result = load_result(report / f"{notebook.name}.json")
     assert result.figures and all((report / "gallery" / path.split("/")[1]).exists() for path in result.figures)
     assert "<img" in (report / f"{notebook.name}.html").read_text()
+    public = PublicView(result)
+    assert not public.sentences.has_left_out, public.result  # numdrift's own sentences are shared whole
     assert len({finding.subject for finding in result.findings}) == len(result.findings)
     if not notebook.is_case:
         assert {f.verdict for f in result.findings if "flashinfer" not in f.subject} in HEALTHY
         assert all(cause.id in ("kernel-choice", "ties") for finding in result.findings for cause in finding.causes)
+        assert result.inputs.model or notebook.name == "sampler_paths"
         assert "vllm" in str(result.environment["engines"]["vllm:dtype=float32"]["versions"])
 
 
@@ -87,10 +92,10 @@ def test_the_cases_find_their_bugs(report, name, faulty, cause, fixed):
 
 @pytest.mark.engine
 def test_a_shared_zip_is_analysed_again_without_the_engine(report, tmp_path):
-    assert main(["share", str(report), "--include-texts", "--out", str(tmp_path / "shared.zip")]) == 0
     env = {**os.environ, "NUMDRIFT_VLLM_PYTHON": "/nowhere"}
-    done = numdrift_run("shared.zip", "--out", "again", "--check", cwd=tmp_path, env=env)
-    assert done.returncode == 0, done.stdout + done.stderr
+    for number in range(2):
+        done = numdrift_run(report / f"shared{number}.zip", "--out", "again", "--check", cwd=tmp_path, env=env)
+        assert done.returncode == 0, done.stdout + done.stderr
     for name in ("embedding_parity", "triage", *GENERATING):
         before, after = (load_result(folder / f"{name}.json").findings for folder in (report, tmp_path / "again"))
         assert [(f.subject, f.verdict) for f in before] == [(f.subject, f.verdict) for f in after]

@@ -1,20 +1,30 @@
 import getpass
+import html
 import json
 import socket
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from matplotlib.text import Text
-from support import FIXTURES
+from servers import scripted
+from support import BUNDLED, FIXTURES
 
 from numdrift import InputError, load_result
 from numdrift.cli import main
+from numdrift.engines.connection import Connection
 from numdrift.plots import style
 from numdrift.records import privacy
-from numdrift.records.results import Cause, Finding
+from numdrift.records.errors import EngineError
+from numdrift.records.inputs import Inputs
+from numdrift.records.logprob_captures import load_logprob_capture, save_logprob_capture
+from numdrift.records.public_names import public_subject
+from numdrift.records.results import Cause, Finding, Result
+from numdrift.records.spec import parse_spec
 from numdrift.report import pages, sharing
 from numdrift.report.archives import unpack
+from numdrift.report.public import PublicView
 from numdrift.report.replay import replay_parameters
 
 SECRET_TEXT = "The merger with Initech closes on the ninth of May."
@@ -63,6 +73,176 @@ def test_a_shared_zip_and_issue_md_hold_nothing_private(report, capsys):
     assert len({finding["subject"] for finding in findings}) == 3
     assert "figures/b.png" in capsys.readouterr().out
     assert (report / "issue.md").read_text().startswith("**Defect**")
+
+
+def shared(folder, *flags):
+    """The zip's text files by name."""
+    assert main(["share", str(folder), "--out", str(folder / "out.zip"), *flags]) == 0
+    with zipfile.ZipFile(folder / "out.zip") as archive:
+        return {name: archive.read(name).decode(errors="replace") for name in archive.namelist()}
+
+
+def reported(folder, *results, problems=()):
+    for result in results:
+        result.save(folder)
+    pages.write_report(folder, list(results), list(problems))
+    return folder
+
+
+def test_a_server_that_echoes_the_texts(tmp_path, monkeypatch, capsys):
+    texts, host = ['Kündigung für "Müller"', "the text is too long"], "gpu-7.corp.example.internal:8000 (10.2.3.4)"
+    with scripted(lambda request: (400, {"input": request["input"], "at": host}, {})) as (url, _):
+        spec = parse_spec(f"openai:url={url}")
+        with pytest.raises(EngineError) as failure:
+            Connection(spec, "m").post("embeddings", {"input": texts})
+    finding = Finding(spec.subject, "not-run", f"Could not run: {failure.value}")
+    monkeypatch.chdir(reported(tmp_path, Result("triage", {"texts": "../gone.csv"}, findings=[finding])))
+    for flags in ([], ["--include-texts"]):
+        files = shared(Path(), *flags)
+        assert json.loads(files["triage.json"])["findings"][0]["summary"] == (
+            "Could not run: the server answered 400: <left out>"
+        )
+        everything = "".join(files.values()) + Path("issue.md").read_text()
+        assert not any(word in everything for word in ("ndigung", "ller", "too long", "gpu-7", "10.2.3.4"))
+        assert "--include-errors adds it" in capsys.readouterr().out
+    assert "too long" in shared(Path(), "--include-errors")["issue.md"] and "gpu-7" in Path("index.html").read_text()
+
+
+# Made of words that numdrift uses too, so that only its place in the sentence gives it away.
+SAID = "the first text is wrong. Check the model"
+
+
+@pytest.mark.parametrize(
+    ("sentence", "kept"),
+    [
+        (f"Not measured: ValueError: {SAID}", "Not measured: ValueError:"),
+        (f"Could not run: the worker ended with status 1: {SAID}", "Could not run: the worker ended with status 1:"),
+        (f"Could not run: cannot talk to the server ({SAID}).", "Could not run: cannot talk to the server:"),
+        (f"hf refused probe texts, so that was not tested: {SAID}", "hf refused probe texts, so that was not tested:"),
+        (f"hf could not run in float32, so no: {SAID}", "hf could not run in float32, so no:"),
+        (f"hf has no Spearman score: {SAID}", "hf has no Spearman score:"),
+        (f"Right. Prompt logprobs were not checked: {SAID}", "Right. Prompt logprobs were not checked:"),
+        (f"Right. Not checked for chat prompts: {SAID}", "Right. Not checked for chat prompts:"),
+        (f"It raised in 2 cases, which are not judged: {SAID}", "It raised in 2 cases, which are not judged:"),
+        (f"2 of 16 requests failed. HTTP 400 (2): {SAID}.", "2 of 16 requests failed. HTTP 400 (2):"),
+        (f"The run ended early: {SAID}.", "The run ended early:"),
+        (f'The header is "the "first" text: {SAID}"', "The header is"),
+        ("It differs. Initech is wrong. It differs.", "It differs."),
+        ("It differs. 合同 is wrong.", "It differs."),
+        ("It differs. The server is gpu-7.", "It differs."),
+        ("It differs. The server is 10.2.3.4.", "It differs."),
+        ("It differs. The text is 4111111111111111.", "It differs."),
+    ],
+)
+def test_outside_text_is_left_out_wherever_it_is_recorded(sentence, kept):
+    finding = Finding(
+        "hf", "inconclusive", sentence, None, {"new": [sentence]}, [Cause("state", "suspected", sentence, "")]
+    )
+    public = PublicView(Result("n", findings=[finding], controls=[finding], notes=[sentence])).result
+    (finding,) = public.findings
+    shown = {
+        finding.summary,
+        *finding.metrics["new"],
+        finding.causes[0].detail,
+        public.controls[0].summary,
+        *public.notes,
+    }
+    assert shown == {f"{kept} <left out>"}
+
+
+def test_numdrifts_own_sentences_are_shared_whole():
+    result = load_result(FIXTURES / "embedding_parity.json")
+    details = {"prompt": 'The engine puts "Find a zebra: " in front.', "special-tokens": "The engine omits [SEP]."}
+    result.findings[0].causes = [Cause(name, "confirmed", detail, "") for name, detail in details.items()]
+    result.findings[0].metrics["smallest_input"] = {"text": BUNDLED[0], "reference_ids": [1], "engine_ids": None}
+    public = PublicView(result).result
+    assert (public.findings, public.figures) == (result.findings, result.figures)
+    assert public.environment["engines"] == result.environment["engines"]
+
+
+@pytest.mark.parametrize(
+    ("subject", "public"),
+    [
+        ("vllm:dtype=bf16,env.VLLM_BATCH_INVARIANT=1 (2) / slot", None),
+        ('vllm:pooler_config={"pooling_type": "CLS"},prompt="query: "', None),
+        ("vLLM 0.10.1.1 (dtype=float32) / logprobs", None),
+        ("openai:url=https://gpu7:8443/acme/v1?tenant=x", "openai:url=https://<host>:8443/…/v1"),
+        (
+            "vllm:env.MASTER_ADDR=gpu7,env.VLLM_HOST_IP=gpu7",
+            "vllm:env.MASTER_ADDR=<left out>,env.VLLM_HOST_IP=<left out>",
+        ),
+        ("vllm:download_dir=acme", "vllm:download_dir=<left out>"),
+        ("file:path=clients/acme/v.npy / token ids", "file:path=…/v.npy / token ids"),
+        ("st:prompt=Acme / Initech memos: / slot", "st:prompt=<left out> / slot"),
+    ],
+)
+def test_subjects_keep_their_settings_and_lose_their_secrets(subject, public):
+    assert public_subject(subject) == (public or subject)
+
+
+def test_file_names_made_from_a_spec_and_figures_of_the_first_release(tmp_path):
+    subject = "openai:url=http://gpu7/initech/v1"
+    result = load_result(FIXTURES / "embedding_parity.json")
+    result.findings = [Finding(subject, "defect", "", metrics={"repro": "repro/openai-url-http-gpu7-initech.py"})]
+    result.environment["engines"] = {subject: {"capture": "captures/openai-url-http-gpu7-initech.safetensors"}}
+    (tmp_path / "figures").mkdir()
+    (tmp_path / result.figures[0]).write_text("http://<host>/initech/v1")
+    everything = str(shared(reported(tmp_path, result)))
+    assert "gpu7" not in everything and "initech" not in everything
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "is_private"),
+    [("a", 'st:prompt="Initech memos: "', False), ("a", 'puts "Initech…', True), ("tokens", "init ##ech", True)],
+)
+def test_a_figure_that_shows_a_prompt_is_private(tmp_path, name, label, is_private):
+    result = Result("layer_trace", {"engines": ['st:prompt="Initech memos: "']}, {"engines": {}})
+    study = SimpleNamespace(name="layer_trace", out=tmp_path, result=result, save=lambda: None)
+    style.show(study, name, style.new_figure(style.shortened(label), "", 0.2))
+    assert result.private_figures == result.figures * is_private
+
+
+def test_with_texts_a_servers_words_stay_out_of_captures_and_notebooks(tmp_path):
+    capture = load_logprob_capture(FIXTURES / "logprobs-0.32-bfloat16.safetensors")
+    capture.unavailable["chat"] = said = "the server answered 400: gpu7 is down"
+    save_logprob_capture(tmp_path / "c.safetensors", capture)
+    cells = [{"source": "study.verdicts()", "outputs": [{"text": said}]}]
+    (tmp_path / "logprob_parity.ipynb").write_text(json.dumps({"cells": cells}))
+    findings = [Finding("s", "identical", f"Not checked for chat prompts: {said}")]
+    reported(tmp_path, Result("logprob_parity", {}, {"engines": {"s": {"capture": "c.safetensors"}}}, [], findings))
+    files = shared(tmp_path, "--include-texts")
+    assert "gpu7" not in str(files) and "verdicts" in files["logprob_parity.ipynb"]
+    assert capture.texts[0] in files["c.safetensors"]
+
+
+@pytest.mark.parametrize("release", ["first", "this"])
+def test_only_the_run_that_the_page_shows_is_shared(tmp_path, capsys, release):
+    def run(notebook, text, name):
+        environment = {"run": name} if release == "this" else {}
+        return Result(notebook, {"texts": [text]}, environment, findings=[Finding("hf", "rounding", "")])
+
+    reported(tmp_path, run("triage", SECRET_TEXT, "a"))
+    reported(tmp_path, run("remedies", "harmless", "b"), problems=["numdrift crashed in triage (KeyError: Initech)."])
+    if release == "first":
+        (tmp_path / "index.html").write_text((tmp_path / "index.html").read_text().replace(' data-run=""', ""))
+    files = shared(tmp_path, "--include-texts")
+    assert files.keys() == {"issue.md", "remedies.json", "texts.jsonl"} and "Initech" not in str(files)
+    assert (
+        "crashed in triage" in files["issue.md"] and "another run into this folder: triage" in capsys.readouterr().out
+    )
+    Result("remedies", {"texts": [SECRET_TEXT]}, {"run": "interrupted"}).save(tmp_path)
+    assert main(["share", str(tmp_path)]) == 2 and "not from the run" in capsys.readouterr().err
+    (tmp_path / "index.html").unlink()
+    Result("batch_effects", {"texts": ["harmless"]}).save(tmp_path)
+    assert "Initech" not in str(shared(tmp_path, "--include-texts"))
+
+
+def test_issue_md_names_the_inputs_without_folders_or_prompt(tmp_path):
+    inputs = Inputs("/data/acme/e5", "", "", "Initech: ", "file", "/data/acme/q.csv", "content", "", 3, 3)
+    reported(tmp_path, Result("triage", {"prompt": "Initech: "}, inputs=inputs))
+    assert 'Inputs: model …/e5; prompt <left out>; 3 texts from …/q.csv, column "content".' in html.unescape(
+        (tmp_path / "issue.md").read_text()
+    )
 
 
 def test_figures_hold_no_host_or_home(someone):

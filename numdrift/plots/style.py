@@ -6,7 +6,7 @@ import io
 import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -20,11 +20,13 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from numdrift.engines.reference import SAMPLE
 from numdrift.protocol.capture import Capture
-from numdrift.records.files import write_atomically
-from numdrift.records.privacy import scrubbed
+from numdrift.records.files import user_path, write_atomically
+from numdrift.records.privacy import hosts_in, scrubbed
+from numdrift.records.public_names import file_name, given_prompts, is_plain_prompt, model_name, public_subject
+from numdrift.records.results import Result
 from numdrift.records.spec import EngineSpec
 from numdrift.studies.cases import CaseStudy
-from numdrift.studies.study import Study, own_prompts
+from numdrift.studies.study import Study
 
 WIDTH = 9.0  # inches; at 800 pixels wide, 10-point text is 12 pixels high
 BAND, INK, FAINT, ALARM = "#dfe3e6", "#222222", "#6b7075", "#b2182b"
@@ -33,6 +35,7 @@ KIND_COLOURS = {"vllm": "#0072B2", "hf": "#E69F00", "st": "#009E73", "file": "#C
 KIND_COLOURS |= {"vllm-kernel": "#D55E00", "function": "#882255", "planted": "#000000"}
 SPARE_COLOURS = ("#D55E00", "#000000", "#882255", "#999933", "#332288")
 PROMPT_END = 8  # characters; labels cut a long prompt short
+SPELL_TOKENS = ("figures/layer_trace-tokens.png",)  # a prompt is there in pieces
 MARKERS = "os^DvPX"
 SETTINGS: dict[Any, Any] = {
     "font.size": 10,
@@ -80,7 +83,9 @@ def footer_of(study: Study, captures: Iterable[Any], *remarks: str) -> str:
     truth = [f"truth: transformers {reference['versions']['transformers']} in float64"] if reference else []
     if truth and any(isinstance(capture, Capture) and len(capture.texts) > SAMPLE for capture in captures):
         truth[0] += f" for {SAMPLE:,} texts, and in float32 for the others"
-    return "\n".join([" · ".join([study.parameters.model, *described, *truth]), *remarks])
+    model = study.parameters.model
+    model = file_name(model) if user_path(model).is_dir() else model_name(model)
+    return "\n".join([" · ".join([model, *described, *truth]), *remarks])
 
 
 def describe(capture: Any) -> str:
@@ -103,12 +108,13 @@ def engine_name(spec: EngineSpec) -> str:
     """The subject without its dtype, which figures show by panel."""
     if "label" in spec.options:
         return str(spec.get("label"))
-    options = [f"{key}={value}" for key, value in spec.options.items() if key != "dtype"]
-    return ":".join([spec.kind, ",".join(options)]) if options else spec.kind
+    options = {key: value for key, value in spec.options.items() if key != "dtype"}
+    return EngineSpec(spec.kind, subject=spec.kind).changed(**options).subject if options else spec.kind
 
 
 def shortened(label: str, length: int = 44) -> str:
-    label = scrubbed(label)
+    """A subject for a figure, which may be made public."""
+    label = public_subject(label)
     return label if len(label) <= length else label[: length // 3] + "…" + label[-(length - length // 3 - 1) :]
 
 
@@ -152,10 +158,10 @@ def log_range(values: Iterable[np.ndarray], fallback: tuple[float, float]) -> tu
 class Picture:
     """A rendered figure, as a notebook shows it."""
 
-    def __init__(self, figure: Figure) -> None:
+    def __init__(self, figure: Figure, hosts: Collection[str] = ()) -> None:
         self.figure = figure
         for text in figure.findobj(Text):  # pixels cannot be cleaned later
-            text.set_text(scrubbed(text.get_text()))
+            text.set_text(scrubbed(text.get_text(), hosts))
         buffer = io.BytesIO()
         with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -169,14 +175,22 @@ class Picture:
         return str(self.figure.get_label())
 
 
+def _shows_a_prompt(result: Result, path: str, figure: Figure) -> bool:
+    """One that the user wrote, or that came with a capture."""
+    used = [engine.get("settings", {}).get("prompt") or "" for engine in result.environment["engines"].values()]
+    used = [prompt for prompt in used if prompt != result.known_inputs().prompt and not is_plain_prompt(prompt)]
+    prompts = [prompt.strip() for prompt in given_prompts(result.parameters) + used]
+    parts = [part for p in prompts for part in (p[:PROMPT_END], p[-PROMPT_END:], f'"{p.split()[0][:PROMPT_END]}')]
+    written = " ".join(" ".join(text.get_text() for text in figure.findobj(Text)).split())
+    return any(path in SPELL_TOKENS or part in written for part in parts)
+
+
 def show(study: Study | CaseStudy, name: str, figure: Figure) -> Picture:
     """Add a figure to the study's report, and display it."""
-    picture, path = Picture(figure), f"figures/{study.name}-{name}.png"
+    picture, path = Picture(figure, hosts_in(study.result.parameters)), f"figures/{study.name}-{name}.png"
     write_atomically(study.out / path, picture.png)
     study.result.captions[path] = str(figure.get_label())
-    written = " ".join(" ".join(text.get_text() for text in figure.findobj(Text)).split())
-    prompts = own_prompts(study.result.parameters)
-    if any(word in written for prompt in prompts for word in (prompt[:PROMPT_END], prompt[-PROMPT_END:])):
+    if _shows_a_prompt(study.result, path, figure):
         study.result.private_figures.append(path)
     study.result.figures = list(study.result.captions)
     study.save()

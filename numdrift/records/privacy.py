@@ -1,4 +1,7 @@
-"""Take keys, host names, user names, paths and the user's own text out of what will be pasted in public."""
+"""A last pass over text that is already meant to be public, for keys, hosts, folders and this user's name.
+
+It cannot make outside text safe: `public_names` and `report/public.py` decide what may be shown at all.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +20,12 @@ from numdrift.records.urls import SECRET_NAME
 URL = re.compile(r"(https?://)(\[[^\]]*\]|[^/\s:,\"')]+)")
 # Quoted, a path may hold spaces. An endpoint such as /v1/embeddings is not one.
 PATH = re.compile(r"""(?<=["'])~?/[^"'\n]+(?=["'])|(?<![\w/:>.…-])(?!/v1/)(?:~|\.\.?)?(?:/[^\s/,"'():]+){2,}/?""")
-ANONYMOUS = ("root", "user", "admin", "localhost", "127.0.0.1", "ubuntu", "runner", "vllm", "numdrift", "torch")
-WINDOW = 20  # characters of a text that count as a quotation of it
-LEFT_OUT = "<left out>"
+LOOPBACK = ("localhost", "127.0.0.1")
+ANONYMOUS = (*LOOPBACK, "root", "user", "admin", "ubuntu", "runner", "vllm", "numdrift", "torch")
+# vLLM has releases such as 0.10.1.1, and no address starts with 0.
+BARE_HOST = re.compile(
+    r"(?<![\w.])([1-9]\d{0,2}(\.\d{1,3}){3}|([A-Za-z0-9-]+\.)+(internal|local|lan|corp|com|net|org|io))(?![\w-]|\.\w)"
+)
 
 
 def _last_part(match: re.Match[str]) -> str:
@@ -45,6 +51,7 @@ def scrubbed(text: str, hosts: Iterable[str] = ()) -> str:
         if len(value) > 7 and value in text and SECRET_NAME.search(name):
             text = text.replace(value, "<key>")
     text = URL.sub(lambda match: match[0] if match[2] in ANONYMOUS else f"{match[1]}<host>", text)
+    text = BARE_HOST.sub(lambda match: match[0] if match[0] in LOOPBACK else "<host>", text)
     if len(home := str(Path.home())) > 1:
         text = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~/home", text)  # it may hold spaces
     text = PATH.sub(_last_part, text)
@@ -62,26 +69,10 @@ def strings_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def quoted_parts(strings: Iterable[str], texts: Iterable[str]) -> set[str]:
-    """The pieces of `texts` that occur in `strings`: long stretches, and short texts in quotes."""
-    whole = "\0".join(strings)
-    windows = {whole[start : start + WINDOW] for start in range(len(whole))}
-    found: set[str] = set()
-    for text in texts:
-        found.update(
-            part for start in range(len(text) - WINDOW + 1) if (part := text[start : start + WINDOW]) in windows
-        )
-        if 3 < len(text) < WINDOW:
-            found.update(text for mark in ("'", '"', "=") if mark + text in whole)
-    return found
-
-
-def without(text: str, parts: set[str]) -> str:
-    hidden = {
-        at
-        for part in parts
-        if part in text
-        for m in re.finditer(f"(?={re.escape(part)})", text)
-        for at in range(m.start(), m.start() + len(part))
+def hosts_in(parameters: dict[str, Any]) -> set[str]:
+    return {
+        match[2]
+        for key in ("engines", "url")
+        for text in strings_in(parameters.get(key))
+        for match in URL.finditer(text)
     }
-    return "".join(char if at not in hidden else LEFT_OUT * (at - 1 not in hidden) for at, char in enumerate(text))

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_json
+from numdrift.records.inputs import COMMIT, Inputs
 
 FORMAT = 1
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
@@ -49,6 +50,28 @@ class Result:
     failed_engines: list[str] = field(default_factory=list)  # named by the user, and could not run
     private_figures: list[str] = field(default_factory=list)  # those that show the user's own text
     is_case: bool = False  # a case study, which never affects `--check`
+    inputs: Inputs | None = None  # None in results of the first release
+    unused_engines: list[str] = field(default_factory=list)  # named by the user, and of no use to this notebook
+
+    def known_inputs(self) -> Inputs:
+        """The inputs, or as much of them as an older result tells."""
+        if self.inputs or self.is_case:
+            return self.inputs or Inputs()
+        given, identity = self.parameters, str(self.environment.get("model", {}).get("identity"))
+        texts = given.get("texts")
+        if not (self.environment.get("model") or self.notebook == "endpoint_profile"):
+            return Inputs()
+        counts = {f.metrics["texts"] - f.metrics.get("probe_texts", 0) for f in self.findings if "texts" in f.metrics}
+        return Inputs(
+            model=str(given.get("model", "")),
+            revision=str(given.get("revision", "")),
+            commit=identity if COMMIT.fullmatch(identity) else "",
+            prompt=given.get("prompt") or None,
+            source="list" if isinstance(texts, list) else "file" if texts else "bundled" if counts else "",
+            file=texts if isinstance(texts, str) else "",
+            column=str(given.get("column", "")),
+            texts=counts.pop() if len(counts) == 1 else None,
+        )
 
     def as_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}

@@ -12,10 +12,10 @@ import jinja2
 
 import numdrift
 from numdrift.records.files import REPRO_HEADER, inside, write_atomically
-from numdrift.records.privacy import scrubbed
+from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.results import Result
 from numdrift.records.wording import excerpt, markdown, size
-from numdrift.report.public import made_public
+from numdrift.report.public import PublicView, public_problems
 
 COMMENT_LIMIT = 65_536  # characters in a GitHub comment
 
@@ -34,7 +34,7 @@ def _render(template: str, **values: Any) -> str:
         setup=_setup_line,
         size=size,
     )
-    return templates.get_template(template).render(**values)
+    return templates.get_template(template).render(**values, left_out=LEFT_OUT)
 
 
 def _setup_line(environment: dict[str, Any]) -> str:
@@ -73,8 +73,8 @@ def write_report(out: Path, results: list[Result], problems: list[str]) -> None:
     write_atomically(
         out / "index.html", _render("index.html", **overall, results=results, problems=problems, images=images)
     )
-    public = [made_public(out, result) for result in overall["own"]]
-    write_atomically(out / "issue.md", issue_text(public, [scrubbed(problem) for problem in problems]))
+    views = [PublicView(result) for result in overall["own"]]
+    write_atomically(out / "issue.md", issue_text([view.result for view in views], public_problems(problems, views)))
     scripts = [finding.metrics["repro"] for _, finding in overall["notable"] if "repro" in finding.metrics]
     first = out / "repro.py"
     if not first.exists() or first.read_bytes().startswith(REPRO_HEADER.encode()):  # another one is the user's

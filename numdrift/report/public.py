@@ -1,67 +1,236 @@
-"""Results as they may be shown in public."""
+"""Results as they may be shown in public: built anew, field by field, from what is known to be safe."""
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import asdict
-from pathlib import Path
+import functools
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import TypeAdapter
-
+from numdrift.causes.tokens import USUAL_PROMPTS
 from numdrift.inputs.texts import read_texts
-from numdrift.records import privacy
 from numdrift.records.errors import InputError
-from numdrift.records.files import inside
-from numdrift.records.results import Result
-from numdrift.studies.study import own_prompts
+from numdrift.records.files import bundled
+from numdrift.records.inputs import COMMIT, LEFT_OUT, Inputs
+from numdrift.records.own_words import WORD
+from numdrift.records.privacy import BARE_HOST, URL, hosts_in, scrubbed, strings_in
+from numdrift.records.public_names import (
+    FILE_KEYS,
+    MODEL_KEYS,
+    file_name,
+    given_prompts,
+    is_plain_prompt,
+    model_name,
+    public_setting,
+    public_spec,
+    public_subject,
+)
+from numdrift.records.results import Cause, Finding, Result
+from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.wording import excerpt
+from numdrift.report.sentences import Sentences
+
+# What numdrift's own probes report of software and hardware.
+MACHINE_KEYS = ("numdrift", "date", "versions", "cpu", "cpu_flags", "system", "build", "gpu", "cuda", "driver")
+STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activation_at")  # names of a model's parts
+STAGE = re.compile(r"\b(?:layers?|embeddings)\.[\w./]*\w")
+COLUMN = re.compile(r"\w{1,40}")  # anything longer may be a text that was taken for a header
 
 
-def users_texts(folder: Path, result: Result) -> list[str]:
-    """The texts that the user gave, from the captures or else their file. The bundled ones are nobody's secret."""
-    given = result.parameters.get("texts")
-    if not isinstance(given, str) or not given:
-        return list(given or [])
-    captures = [engine["capture"] for engine in result.environment.get("engines", {}).values() if engine.get("capture")]
-    for path in [*(inside(folder, capture) for capture in captures), Path(given)]:
-        with contextlib.suppress(InputError):
-            return read_texts(path, "" if path != Path(given) else result.parameters.get("column", ""))
-    return []
+@dataclass(frozen=True)
+class Include:
+    """What the user has asked to share as well."""
+
+    texts: bool = False
+    errors: bool = False
 
 
-def made_public(folder: Path, result: Result, keep_texts: bool = False) -> Result:
-    content = asdict(result)
-    parts: set[str] = set()
-    if not keep_texts:
-        if isinstance(content["parameters"].get("texts"), list):
-            content["parameters"]["texts"] = privacy.LEFT_OUT
-        for finding in content["findings"] if result.parameters.get("texts") or own_prompts(result.parameters) else []:
-            finding["metrics"].pop("smallest_input", None)  # token ids give a text away too
-        content["figures"] = [path for path in result.figures if path not in result.private_figures]
-        content["captions"] = {path: result.captions.get(path, "") for path in content["figures"]}
-        private = [*users_texts(folder, result), *own_prompts(result.parameters)]
-        parts = privacy.quoted_parts(privacy.strings_in(content), private) if private else parts
-        parts |= set(own_prompts(result.parameters))
-    hosts = {match[2] for text in privacy.strings_in(result.parameters) for match in privacy.URL.finditer(text)}
-    renamed: dict[str, str] = {}
+@functools.cache
+def _bundled_texts() -> frozenset[str]:
+    return frozenset(text for path in bundled("data").glob("*.jsonl") for text in read_texts(path))
 
-    def clean(value: Any) -> Any:
+
+class PublicView:
+    """`result` is the public counterpart of `original`."""
+
+    def __init__(self, original: Result, include: Include = Include()) -> None:
+        self.original, self.include, self.inputs = original, include, original.known_inputs()
+        self.specs: list[EngineSpec] = []
+        for engine in original.parameters.get("engines", []):
+            with contextlib.suppress(InputError):
+                self.specs.append(parse_spec(engine))
+        self.hosts = hosts_in(original.parameters)
+        self._sort_prompts()
+        self.subjects = self._subjects()
+        self.sentences = Sentences(self._names(), self.hosts, include.errors)
+        self.result = self._result()
+
+    def _sort_prompts(self) -> None:
+        """The model's own prompts are public, and so are the usual ones, unless the user typed them."""
+        original = self.original
+        given = given_prompts(original.parameters)
+        engines = original.environment.get("engines", {}).values()
+        used = [prompt for engine in engines if isinstance(prompt := engine.get("settings", {}).get("prompt"), str)]
+        known = [prompt for prompt in (*USUAL_PROMPTS, self.inputs.prompt) if prompt and prompt not in given]
+        self.shown_prompts = known + (given + used if self.include.texts else [])
+        self.private_prompts = [p for p in given + used if p not in self.shown_prompts and not is_plain_prompt(p)]
+
+    def _subjects(self) -> dict[str, str]:
+        """Engines that differ only in what is left out are told apart by a number."""
+        original, public = self.original, dict[str, str]()
+        subjects = [finding.subject for finding in (*original.findings, *original.controls)]
+        for subject in dict.fromkeys([*original.environment.get("engines", {}), *subjects]):
+            engine = next((known for known in reversed(public) if subject.startswith(f"{known} / ")), None)
+            shown = first = scrubbed(public_subject(subject, self.shown_prompts), self.hosts)
+            if engine:
+                shown = first = f"{public[engine]} / {shown.split(' / ', engine.count(' / ') + 1)[-1]}"
+            twins = 1
+            while shown in public.values():
+                twins += 1
+                shown = f"{first} #{twins}"
+            public[subject] = shown
+        return public
+
+    def _names(self) -> dict[str, str]:
+        """Every name that the result's sentences may hold, with its public form."""
+        original = self.original
+        findings = [*original.findings, *original.controls]
+        parts = [[finding.where, *(finding.metrics.get(key) for key in STAGE_METRICS)] for finding in findings]
+        parts += [STAGE.findall(finding.summary) for finding in findings if original.notebook == "layer_trace"]
+        machines = [original.environment.get("reference", {}), *original.environment.get("engines", {}).values()]
+        names = {name: name for name in strings_in([parts, [m.get(key) for m in machines for key in MACHINE_KEYS]])}
+        for values in (original.parameters, *(spec.options for spec in self.specs)):
+            for key in (*FILE_KEYS, *MODEL_KEYS):
+                if not (key == "texts" and isinstance(values.get(key), list)):
+                    names |= {name: self._setting(key, name) for name in strings_in(values.get(key))}
+        names |= {self.inputs.model: self._model(), self.inputs.file: file_name(self.inputs.file)}
+        names |= {
+            spec.subject: scrubbed(public_subject(spec.subject, self.shown_prompts), self.hosts) for spec in self.specs
+        }
+        return names | self.subjects
+
+    def _model(self) -> str:
+        is_folder = self.original.environment.get("model") and not self.inputs.commit
+        return " and ".join(map(file_name if is_folder else model_name, self.inputs.model.split(" and ")))
+
+    def _setting(self, key: str, value: Any) -> Any:
+        if key == "engines":
+            return [self._spec(spec) for spec in value]
+        if key == "texts" and isinstance(value, list):
+            return value if self.include.texts else LEFT_OUT
+        if key == "model" and value == self.original.parameters.get("model") and self.original.environment.get("model"):
+            return self._model()
+        return public_setting(key, value, self.shown_prompts)
+
+    def _spec(self, spec: Any) -> Any:
+        shown = public_spec(spec, self.shown_prompts)
+        if isinstance(shown, str):
+            return scrubbed(shown, self.hosts)
+        return {key: scrubbed(value, self.hosts) if key == "label" else value for key, value in shown.items()}
+
+    def _may_quote(self, quoted: str) -> bool:
+        is_shown = any(quoted == excerpt(prompt, 120) for prompt in self.shown_prompts)
+        return self.include.texts or is_shown or is_plain_prompt(quoted)
+
+    def sentence(self, text: str, is_failure: bool = False) -> str:
+        return self.sentences.public(text, is_failure, self._may_quote)
+
+    def _cause(self, cause: Cause) -> Cause:
+        # A prefix that triage found by itself is the finding.
+        is_found = cause.id == "prompt" and not self.private_prompts
+        detail = self.sentences.public(cause.detail, may_quote=lambda quoted: is_found or self._may_quote(quoted))
+        return Cause(cause.id, cause.evidence, detail, self.sentence(cause.remedy))
+
+    def _measure(self, key: str, value: Any) -> Any:
+        """Numbers stay as they are."""
+        if key in MACHINE_KEYS or key in STAGE_METRICS:
+            return value
+        if key in ("settings", "read_back", *MODEL_KEYS):
+            return self._setting(key, value)
         if isinstance(value, dict):
-            return {clean(key): clean(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [clean(item) for item in value]
-        if isinstance(value, str) and value not in renamed:
-            new = privacy.scrubbed(privacy.without(value, parts), hosts)
-            twins = (
-                sum(other == new or other.startswith(f"{new} #") for other in renamed.values()) if new != value else 0
-            )
-            renamed[value] = f"{new} #{twins + 1}" if twins and new != privacy.LEFT_OUT else new
-        return renamed[value] if isinstance(value, str) else value
+            return {name: self._measure(name, item) for name, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [self._measure(key, item) for item in value]
+        if key in ("capture", "repro") and value:  # these files are named after the spec as it was typed
+            return value if self.include.texts else LEFT_OUT
+        return self.sentence(value, key == "ended_early") if isinstance(value, str) else value
 
-    def fields(entry: dict[str, Any], fixed: tuple[str, ...]) -> dict[str, Any]:
-        return {key: value if key in fixed else clean(value) for key, value in entry.items()}
+    def _finding(self, finding: Finding) -> Finding:
+        metrics = {key: self._measure(key, value) for key, value in finding.metrics.items() if key != "smallest_input"}
+        if smallest := finding.metrics.get("smallest_input"):  # token ids give a text or a prompt away too
+            is_bundled = smallest.get("text") in _bundled_texts() and not self.private_prompts
+            metrics |= {"smallest_input": smallest} if is_bundled or self.include.texts else {}
+        summary = self.sentence(finding.summary, finding.verdict == "not-run")
+        if metrics.get("warning", "") not in summary:  # it followed outside text
+            summary += f" {metrics['warning']}"
+        causes = [self._cause(cause) for cause in finding.causes]
+        return Finding(self.subjects[finding.subject], finding.verdict, summary, finding.where, metrics, causes)
 
-    for group in ("findings", "controls"):
-        content[group] = [fields(finding, ("verdict", "where")) for finding in content[group]]
-    cleaned = fields(content, ("notebook", "figures", "private_figures", "findings", "controls"))
-    return TypeAdapter(Result).validate_python(cleaned)
+    def _environment(self) -> dict[str, Any]:
+        given = self.original.environment
+        public = {
+            key: self._measure(key, value) for key, value in given.items() if key not in ("engines", "model", "run")
+        }
+        if model := given.get("model"):
+            facts = {key: model.get(key) for key in ("identity", "architecture")}
+            public["model"] = {"name": self._model(), **facts}
+        engines = given.get("engines", {})
+        return public | {
+            "engines": {self.subjects[subject]: self._measure("", engines[subject]) for subject in engines}
+        }
+
+    def _inputs(self) -> Inputs:
+        inputs = self.inputs
+        is_named = inputs.column == self.original.parameters.get("column") or COLUMN.fullmatch(inputs.column)
+        return replace(
+            inputs,
+            model=self._model(),
+            revision=inputs.revision
+            if COMMIT.fullmatch(inputs.revision)
+            else self._setting("revision", inputs.revision),
+            prompt=self._setting("prompt", inputs.prompt),
+            file=file_name(inputs.file),
+            column=inputs.column if is_named or self.include.texts or not inputs.column else LEFT_OUT,
+        )
+
+    def private_figures(self) -> list[str]:
+        """Pixels cannot be cleaned. The first release drew names almost as they were typed."""
+        original = self.original
+        drawn = {self.inputs.model: self._model(), **self.subjects} if original.inputs is None else {}
+        shows_more = any(
+            set(WORD.findall(scrubbed(name))) - set(WORD.findall(shown)) or BARE_HOST.search(URL.sub("", name))
+            for name, shown in drawn.items()
+        )
+        return [] if self.include.texts else original.figures if shows_more else original.private_figures
+
+    def _result(self) -> Result:
+        original, hidden = self.original, self.private_figures()
+        figures = [path for path in original.figures if path not in hidden]
+
+        def named(subjects: list[str]) -> list[str]:
+            return [self.subjects.get(subject, LEFT_OUT) for subject in subjects]
+
+        return Result(
+            original.notebook,
+            {key: self._setting(key, value) for key, value in original.parameters.items()},
+            self._environment(),
+            figures,
+            [self._finding(finding) for finding in original.findings],
+            [self._finding(finding) for finding in original.controls],
+            # A caption is its figure's title, and so tells no more than the figure.
+            {path: scrubbed(original.captions.get(path, ""), self.hosts) for path in figures},
+            [self.sentence(note) for note in original.notes],
+            named(original.failed_engines),
+            original.private_figures,
+            original.is_case,
+            self._inputs(),
+            named(original.unused_engines),
+        )
+
+
+def public_problems(problems: list[str], views: list[PublicView], include: Include = Include()) -> list[str]:
+    """Why a run did not finish."""
+    names = {name: shown for view in views for name, shown in view.sentences.names.items()}
+    sentences = Sentences(names, {host for view in views for host in view.hosts}, include.errors)
+    return [sentences.public(problem, is_failure=True) for problem in problems]

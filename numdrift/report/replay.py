@@ -7,6 +7,7 @@ from typing import Any
 
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, inside
+from numdrift.records.inputs import COMMIT
 from numdrift.records.results import Result, results_in
 from numdrift.report.archives import unpack
 
@@ -29,6 +30,8 @@ def _parameters(folder: Path, result: Result) -> dict[str, Any] | None:
     if not engines:
         return None
     kept = {name: result.parameters[name] for name in SAFE_PARAMETERS if name in result.parameters}
+    if COMMIT.fullmatch(commit := str(result.environment.get("model", {}).get("identity"))):
+        kept["revision"] = commit  # the branch may have moved since
     return {**kept, "engines": engines, **({} if result.notebook == "sampler_paths" else {"texts": engines[0]["path"]})}
 
 

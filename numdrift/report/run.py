@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.inputs.model import read_model
-from numdrift.inputs.parameters import Parameters
+from numdrift.inputs.parameters import EmbeddingParameters, Parameters
+from numdrift.records import logprob_captures
+from numdrift.records.captures import EMBEDDINGS
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
-from numdrift.records.privacy import strings_in
 from numdrift.records.results import Result, exit_status, load_result
 from numdrift.report import pages, replay
+from numdrift.report.fingerprints import fingerprint
 from numdrift.report.journal import Journal
 from numdrift.report.kernel import Kernel, Outcome
 from numdrift.report.notebooks import Notebook, check_names, find_notebooks
+from numdrift.studies.provenance import REPLAY_VARIABLE, as_captured
 
 Plan = dict[Notebook, dict[str, Any]]
 
@@ -29,15 +32,27 @@ class Run:
     out: Path
     outcomes: list[Outcome] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
+    named: bool = False  # the user chose the notebooks
+    finished: bool = False
 
     @property
     def problems(self) -> list[str]:
         refusals = dict.fromkeys(outcome.bad_input for outcome in self.outcomes if outcome.bad_input)
-        return [*refusals] + [
+        return [*refusals, *self._unused_engines()] + [
             f"numdrift crashed in {o.notebook.name} ({o.crash}). The traceback is in {o.notebook.name}.ipynb."
             for o in self.outcomes
             if o.crash
         ]
+
+    def _unused_engines(self) -> list[str]:
+        """In a run of all notebooks each engine suits only some, so there one notebook that uses it is enough."""
+        own = [result for result in self.results if not result.is_case]
+        if self.named:
+            unused = [(result.notebook, subject) for result in own for subject in result.unused_engines]
+            return [f"{notebook} cannot use {subject}. Leave out the one or the other." for notebook, subject in unused]
+        subjects = own[0].unused_engines if own and self.finished else []
+        subjects = [subject for subject in subjects if all(subject in result.unused_engines for result in own)]
+        return [f"No notebook can use {subject}. Their findings say why." for subject in subjects]
 
     def exit_status(self, check: bool) -> int:
         if any(outcome.crash for outcome in self.outcomes):
@@ -56,26 +71,31 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
         [name for name in names if name not in received], with_cases=not parameters.keys() - {"out", "seed"}
     )
     _refuse_early(notebooks, parameters)
-    run = Run(output_folder(str(parameters.get("out") or "")))
+    run = Run(output_folder(str(parameters.get("out") or "")), named=len(names) > len(received))
     plan: Plan = dict.fromkeys(notebooks, parameters)
     if received:
         if len(received) > 1 or Path(received[0]).resolve() == run.out.resolve():
             raise InputError("Name one report to analyse again, and another folder as `out`.")
         wanted = [notebook.name for notebook in notebooks] if len(names) > 1 else []
         found = replay.replay_parameters(Path(received[0]), run.out, wanted)
-        plan = {notebook: {**found[notebook.name], **parameters} for notebook in find_notebooks(list(found))}
+        given = {"revision": "", **parameters} if "model" in parameters else parameters
+        plan = {notebook: {**found[notebook.name], **given} for notebook in find_notebooks(list(found))}
     if any(notebook.path.parent.resolve() == run.out.resolve() for notebook in plan):
         raise InputError(f"{run.out} holds the notebooks themselves. Choose another `out`.")
+    identity = digest([(notebook.name, fingerprint(values)) for notebook, values in plan.items()])
     os.environ[RUN_VARIABLE] = uuid.uuid4().hex
+    os.environ[REPLAY_VARIABLE] = "1" if received and "engines" not in parameters else ""
     try:
-        with Journal(run.out, _identity(plan)) as journal, Kernel() as kernel:
+        with Journal(run.out, identity) as journal, Kernel() as kernel:
             written = [f"{notebook.name}.{suffix}" for notebook in plan for suffix in ("ipynb", "html", "json")]
             journal.claim(["index.html", "issue.md", *written])
             for notebook, values in plan.items():
                 _run_one(run, notebook, values, journal, kernel)
+            run.finished = True
+            pages.write_report(run.out, run.results, run.problems)
             journal.finish()
     finally:
-        del os.environ[RUN_VARIABLE]
+        del os.environ[RUN_VARIABLE], os.environ[REPLAY_VARIABLE]
     if gallery:
         folder = output_folder(gallery)
         for figure in (run.out / figure for result in run.results for figure in result.figures):
@@ -83,20 +103,11 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     return run
 
 
-def _identity(plan: Plan) -> str:
-    """What must be the same for a run to be resumed."""
-    stamps = []
-    for value in strings_in(list(plan.values())):
-        with contextlib.suppress(OSError, ValueError):  # most values are not files
-            stamps += [Path(value).stat().st_mtime_ns] if Path(value).is_file() else []
-    return digest([(notebook.name, values) for notebook, values in plan.items()], stamps)
-
-
 def _refuse_early(notebooks: list[Notebook], parameters: dict[str, Any]) -> None:
     """What is wrong for every notebook is said once, before any kernel starts."""
     check_names(notebooks, parameters)
     common = Parameters.checked({name: value for name, value in parameters.items() if name in Parameters.model_fields})
-    common.specs((), ())
+    specs = common.specs((), ())
     common.read_texts()
     for notebook in notebooks:
         if (own := notebook.own(parameters)).keys() - Parameters.model_fields.keys():
@@ -104,20 +115,34 @@ def _refuse_early(notebooks: list[Notebook], parameters: dict[str, Any]) -> None
     # A server's name for its model need not be on the Hub.
     if "model" in parameters and any(notebook.name != "endpoint_profile" for notebook in notebooks):
         read_model(common.model, common.revision)
+        # Only here can a model that was typed be told from a notebook's default of the same name.
+        for notebook in notebooks if any(not spec.is_live for spec in specs) else []:
+            if issubclass(notebook.parameter_class(), EmbeddingParameters):
+                as_captured(notebook.parameter_class().checked(notebook.own(parameters)), EMBEDDINGS)
+            elif notebook.name == "logprob_parity":
+                as_captured(common, logprob_captures.KIND)
+
+
+def _kept_result(path: Path) -> Result | None:
+    """An interrupted run's result, unless its model has changed: on the Hub, or in a folder that a capture names."""
+    with contextlib.suppress(InputError):
+        result = load_result(path)
+        given, model = result.parameters, result.environment.get("model")
+        if not model or model["identity"] == read_model(given["model"], given["revision"]).identity:
+            return result
+    return None
 
 
 def _run_one(run: Run, notebook: Notebook, parameters: dict[str, Any], journal: Journal, kernel: Kernel) -> None:
     path = run.out / f"{notebook.name}.json"
-    if notebook.name in journal.done:
-        with contextlib.suppress(InputError):
-            run.results.append(load_result(path))
-            run.results[-1].notes.append(
-                f"{notebook.name} was not run again: its result is from the interrupted run."
-                f" {journal.how_to_start_afresh}"
-            )
-            print(run.results[-1].notes[-1], file=sys.stderr)
-            pages.write_report(run.out, run.results, run.problems)
-            return
+    if notebook.name in journal.done and (kept := _kept_result(path)):
+        run.results.append(kept)
+        kept.notes.append(
+            f"{notebook.name} was not run again: its result is from the interrupted run. {journal.how_to_start_afresh}"
+        )
+        print(kept.notes[-1], file=sys.stderr)
+        pages.write_report(run.out, run.results, run.problems)
+        return
     before = path.stat().st_mtime_ns if path.exists() else None
     outcome = kernel.execute(notebook, {**notebook.own(parameters), "out": str(run.out)}, run.out)
     run.outcomes.append(outcome)

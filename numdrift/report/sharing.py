@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import shlex
+import tempfile
 import zipfile
 import zlib
 from pathlib import Path
 
-from numdrift.records import privacy
+from numdrift.inputs.texts import read_texts
+from numdrift.records import logprob_captures
+from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
-from numdrift.records.files import inside, json_text, write_atomically
-from numdrift.records.results import Result, results_in
+from numdrift.records.files import inside, json_text, user_path, write_atomically
+from numdrift.records.inputs import LEFT_OUT
+from numdrift.records.results import Result
 from numdrift.records.wording import count, listing
 from numdrift.report import pages
-from numdrift.report.public import made_public, users_texts
+from numdrift.report.public import Include, PublicView, public_problems
+from numdrift.report.shown import Shown, shown_in
 
 LIMIT = 25_000_000  # GitHub's, for an attachment
 ROOM = LIMIT - 500_000  # less the zip's own directory
@@ -26,9 +32,57 @@ def _read(folder: Path, name: str) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
 
 
-def _with_texts(folder: Path, results: list[Result]) -> dict[str, bytes | None]:
+def _captures(result: Result) -> list[str]:
+    return [engine["capture"] for engine in result.environment.get("engines", {}).values() if engine.get("capture")]
+
+
+def _users_texts(folder: Path, result: Result) -> list[str]:
+    """From the captures, or else from their file if that has not changed since they were judged."""
+    given = result.parameters.get("texts")
+    if not isinstance(given, str) or not given:
+        return list(given or [])
+    for path in [inside(folder, capture) for capture in _captures(result)]:
+        with contextlib.suppress(InputError):
+            return logprob_captures.load_logprob_capture(path).texts if _holds_logprobs(path) else read_texts(path)
+    with contextlib.suppress(InputError, OSError):
+        if user_path(given).stat().st_ctime <= (folder / f"{result.notebook}.json").stat().st_mtime:
+            return read_texts(given, result.parameters.get("column", ""))
+    return []
+
+
+def _holds_logprobs(path: Path) -> bool:
+    return capture_kind(path) == logprob_captures.KIND
+
+
+def _capture(folder: Path, name: str, view: PublicView) -> bytes | None:
+    """One of logprobs also records what the server said when it refused a request."""
+    path = inside(folder, name)
+    if view.include.errors or not _holds_logprobs(path):
+        return _read(folder, name)
+    capture = logprob_captures.load_logprob_capture(path)
+    capture.unavailable = {part: view.sentence(said, is_failure=True) for part, said in capture.unavailable.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        logprob_captures.save_logprob_capture(Path(scratch, "capture"), capture)
+        return Path(scratch, "capture").read_bytes()
+
+
+def _notebook(folder: Path, view: PublicView, has_problems: bool) -> bytes | None:
+    """Without its outputs, if those may repeat an error message that the result leaves out."""
+    content = _read(folder, f"{view.result.notebook}.ipynb")
+    if not content or view.include.errors or not (has_problems or view.sentences.has_left_out):
+        return content
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        notebook = json.loads(content)
+        for cell in notebook["cells"]:
+            cell |= {"outputs": []} if "outputs" in cell else {}
+        return json_text(notebook).encode(errors="backslashreplace")
+    return None
+
+
+def _with_texts(folder: Path, views: list[PublicView], has_problems: bool) -> dict[str, bytes | None]:
     """In the order in which they are worth their room."""
-    texts = next(filter(None, (users_texts(folder, result) for result in results)), [])
+    results = [view.original for view in views]
+    texts = next(filter(None, (_users_texts(folder, result) for result in results)), [])
     files: dict[str, bytes | None] = (
         {"texts.jsonl": "".join(json.dumps({"text": t}) + "\n" for t in texts).encode()} if texts else {}
     )
@@ -36,29 +90,53 @@ def _with_texts(folder: Path, results: list[Result]) -> dict[str, bytes | None]:
         finding.metrics["repro"] for result in results for finding in result.findings if finding.metrics.get("repro")
     ]
     files |= {"repro.py": _read(folder, scripts[0])} if scripts else {}
-    engines = [engine for result in results for engine in result.environment.get("engines", {}).values()]
-    files |= {name: _read(folder, name) for name in [*scripts, *(e["capture"] for e in engines if e.get("capture"))]}
-    return files | {f"{result.notebook}.ipynb": _read(folder, f"{result.notebook}.ipynb") for result in results}
+    files |= {name: _read(folder, name) for name in scripts}
+    files |= {name: _capture(folder, name, view) for view in views for name in _captures(view.original)}
+    return files | {f"{view.result.notebook}.ipynb": _notebook(folder, view, has_problems) for view in views}
 
 
-def share(folder: Path, target: Path | None, include_texts: bool) -> str:
+def _left_out(shown: Shown, views: list[PublicView], include: Include) -> list[str]:
+    if include.texts:
+        lines = [
+            "Left out: logs, HTML pages and keys. Captures, notebooks and scripts hold your texts, and the paths and"
+            " URLs that you typed."
+        ]
+    else:
+        lines = [
+            "Left out: your texts and prompts, captures, notebooks, repro.py, logs, keys, host names and folders."
+            " --include-texts adds the texts."
+        ]
+    if include.errors:
+        lines.append(
+            "But error messages are in, and may quote your texts or name hosts. Read issue.md before you post it."
+        )
+    elif shown.problems or any(view.sentences.has_left_out for view in views):
+        lines.append(f"What servers, engines and exceptions said reads {LEFT_OUT}. --include-errors adds it.")
+    if hidden := [path for view in views for path in view.private_figures()]:
+        lines.append(f"Left out, since they may show your prompt or a private setting: {listing(hidden)}.")
+    if shown.others:
+        lines.append(f"Left out, since they are from another run into this folder: {listing(shown.others, 11)}.")
+    return lines
+
+
+def share(folder: Path, target: Path | None, include_texts: bool, include_errors: bool = False) -> str:
     """Write the zip. Returns what went in and what was left out, in words."""
-    results = results_in(folder)
-    if not results:
-        raise InputError(f"{folder} holds no numdrift result. Give the folder that a run printed as its report.")
+    shown, include = shown_in(folder), Include(include_texts, include_errors)
     target = target or folder / ("share-with-texts.zip" if include_texts else "share.zip")
     if target.exists() and not zipfile.is_zipfile(target):
         raise InputError(f"{target} exists and is not a zip. Choose another name with --out.")
-    public = [made_public(folder, result, include_texts) for result in results]
-    files: dict[str, bytes | None] = {"issue.md": pages.issue_text(public, []).encode(errors="backslashreplace")}
-    for original, result in zip(results, public):
+    views = [PublicView(result, include) for result in shown.results]
+    public = [view.result for view in views]
+    issue = pages.issue_text(public, public_problems(shown.problems, views, include))
+    files: dict[str, bytes | None] = {"issue.md": issue.encode(errors="backslashreplace")}
+    for original, result in zip(shown.results, public):
         if include_texts and "model" in original.parameters:  # analysing it again needs the folder's real path
             result.parameters["model"] = original.parameters["model"]
     files |= {
         f"{result.notebook}.json": json_text(result.as_dict()).encode(errors="backslashreplace") for result in public
     }
     files |= {path: _read(folder, path) for result in public for path in result.figures}
-    files |= _with_texts(folder, results) if include_texts else {}
+    files |= _with_texts(folder, views, bool(shown.problems)) if include_texts else {}
     buffer, too_large = io.BytesIO(), []
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
@@ -73,20 +151,10 @@ def share(folder: Path, target: Path | None, include_texts: bool) -> str:
     lines = [
         f"Wrote {target} ({buffer.tell() / 1e6:.1f} MB).",
         f"In: {listing(['issue.md', *held, *['texts.jsonl'] * ('texts.jsonl' in names)], 9)}.",
+        *_left_out(shown, views, include),
     ]
     if include_texts:
-        lines.append(
-            "Left out: logs, HTML pages and keys. Captures, notebooks and scripts hold your texts, and the paths and"
-            " URLs that you typed."
-        )
         lines.append(f"To analyse it again without the engine: numdrift run {shlex.quote(target.name)}")
-    else:
-        lines.append(
-            "Left out: your texts, captures, notebooks, repro.py and logs. Keys, host names, user names and folders"
-            f" are replaced, and quotations of your texts read {privacy.LEFT_OUT}. --include-texts adds the texts."
-        )
-        if hidden := [path for result in results for path in result.private_figures]:
-            lines.append(f"Left out, since they show your text: {listing(hidden)}.")
     if too_large:
         lines.append(
             f"Left out, to stay under {LIMIT // 10**6} MB: {listing(too_large)}. A run on fewer texts would fit."

@@ -16,6 +16,7 @@ from numdrift.records.results import exit_status, results_in
 from numdrift.report import pages
 from numdrift.report.journal import Journal
 from numdrift.report.sweep_file import Job, Sweep
+from numdrift.report.terminal import inputs_lines
 
 LOG = "run.log"
 
@@ -62,6 +63,7 @@ def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
         "status": status,
         "problem": problem,
         "findings": findings,
+        "inputs": inputs_lines([result for result in results if not result.is_case]),
         "has_report": has_report,
     }
 
@@ -97,6 +99,8 @@ def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
         for row in rows.values()
     ]
     print(tabulate(table, ["model", "engines", "texts", "verdicts", "problem"], maxcolwidths=40, disable_numparse=True))
+    for line in dict.fromkeys(line for row in rows.values() for line in row["inputs"]):
+        print(line)
     print(f"Overview: {out / 'index.html'}")
     if any(row["status"] not in (0, 2) for row in rows.values()):
         return 3

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from numdrift.inputs.parameters import listed, read_parameter_file
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, slug, user_path
 from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.report.fingerprints import fingerprint
 from numdrift.report.notebooks import check_names, find_notebooks
 
 KEYS = ("notebooks", "models", "engines", "texts", "parameters", "out", "gpus")
@@ -36,12 +38,11 @@ class Job:
         ]
         return [(owner, key) for owner, key in places if isinstance(owner.get(key), str) and Path(owner[key]).is_file()]
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Changes with any input, so that a resumed sweep never shows a report on other inputs."""
-        stamps = [Path(owner[key]).stat().st_mtime_ns for owner, key in self.files()]
         readable = slug(f"{Path(self.title[0]).name}-{self.title[1]}")
-        return f"{readable}-{digest(self.notebooks, self.parameters, stamps)[:8]}"
+        return f"{readable}-{digest(self.notebooks, fingerprint(self.parameters))[:8]}"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import textwrap
 from tabulate import tabulate
 
 from numdrift.records.results import HEALTHY, Finding, Result
-from numdrift.records.wording import cosine, excerpt, times
+from numdrift.records.wording import cosine, excerpt, listing, times
 
 
 def verdict_table(results: list[Result]) -> str:
@@ -17,7 +17,7 @@ def verdict_table(results: list[Result]) -> str:
     findings = [(result.notebook, finding) for result in results for finding in result.findings]
     headers = ["notebook", "subject", "verdict", "noise ratio", "lowest cosine"]
     table = tabulate([[name, *_cells(finding)] for name, finding in findings], headers, disable_numparse=True)
-    remarks = []
+    remarks = inputs_lines(results)
     for _, finding in findings:
         if finding.verdict not in HEALTHY:
             remarks.append(f"{finding.subject}: {finding.summary}")
@@ -34,6 +34,18 @@ def verdict_table(results: list[Result]) -> str:
         for remark in dict.fromkeys(remarks)
     ]
     return "\n".join(["", *[table, ""] * bool(findings), *paragraphs, *([""] if paragraphs else [])])
+
+
+def inputs_lines(results: list[Result]) -> list[str]:
+    """One line where the notebooks agree."""
+    notebooks: dict[str, list[str]] = {}
+    for result in results:
+        notebooks.setdefault(result.known_inputs().phrase(), []).append(result.notebook)
+    return [
+        f"Inputs{f' of {listing(names, 9)}' * (len(notebooks) > 1)}: {phrase}."
+        for phrase, names in notebooks.items()
+        if phrase
+    ]
 
 
 def _cells(finding: Finding) -> list[str]:

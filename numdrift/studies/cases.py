@@ -11,6 +11,7 @@ from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.parameters import NotebookParameters, Text
 from numdrift.records.errors import InputError
 from numdrift.records.files import bundled, output_folder, write_atomically
+from numdrift.records.inputs import Inputs
 from numdrift.records.results import Result, load_result
 from numdrift.studies.study import Study, Verdicts
 
@@ -96,8 +97,10 @@ class CaseStudy:
         self.result.findings = [finding for finding in self.result.findings if finding.subject not in subjects] + taken
         for label, engine in result.environment["engines"].items():
             self.result.environment["engines"].setdefault(label, {k: v for k, v in engine.items() if k != "capture"})
+        if (inputs := result.known_inputs()).model:  # the parts share a model, and differ in their texts
+            self.result.inputs = Inputs(inputs.model, inputs.revision, inputs.commit, inputs.prompt, "capture")
         self.save()
-        return Verdicts(taken, [])
+        return Verdicts(taken, [], inputs.phrase())
 
     def save(self) -> None:
         self.result.save(self.out)

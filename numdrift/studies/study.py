@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, get_args
@@ -14,13 +13,17 @@ import pandas as pd
 import numdrift
 from numdrift.engines import pool
 from numdrift.engines.reference import Reference
-from numdrift.inputs.parameters import Parameters
+from numdrift.inputs.parameters import EmbeddingParameters, Parameters
+from numdrift.records import logprob_captures
 from numdrift.records.captures import capture_kind
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.files import digest, output_folder, slug, user_path
+from numdrift.records.files import RUN_VARIABLE, digest, output_folder, slug, user_path
+from numdrift.records.inputs import COMMIT, Inputs
 from numdrift.records.results import Finding, Result
-from numdrift.records.spec import DTYPES, EngineSpec, parse_spec
+from numdrift.records.spec import DTYPES, EngineSpec
 from numdrift.records.wording import listing, markdown, progress
+from numdrift.studies.provenance import as_captured
+from numdrift.studies.used_inputs import prompts_held, with_texts
 
 P = TypeVar("P", bound=Parameters)
 ENGINE_FAILURES = (EngineError, InputError)
@@ -28,7 +31,18 @@ ENGINE_FAILURES = (EngineError, InputError)
 pd.set_option("display.html.use_mathjax", False)  # a `$` in a text is no formula
 
 
-class Study(Generic[P]):
+class _SettlesParameters(type):
+    """A capture brings its own model, revision and prompt. They are settled before any `__init__` loads the model."""
+
+    def __call__(cls: Any, parameters: Parameters) -> Any:
+        parameters, notes = as_captured(parameters, cls.capture_kind)
+        study = super().__call__(parameters)
+        for note in notes:
+            study.note(note)
+        return study
+
+
+class Study(Generic[P], metaclass=_SettlesParameters):
     name: ClassVar[str]
     kinds: ClassVar[tuple[str, ...]]  # the engines that can answer this notebook's question
     capture_kind: ClassVar[str] = ""  # of the captures that it can analyse without the engine
@@ -42,7 +56,12 @@ class Study(Generic[P]):
         self._unsuited = [Finding(spec.subject, "not-run", why) for spec in specs if (why := self.why_not(spec))]
         self.out = output_folder(parameters.out)
         environment = {"numdrift": numdrift.__version__, "date": datetime.now(UTC).date().isoformat(), "engines": {}}
+        environment["run"] = os.environ.get(RUN_VARIABLE, "")
         self.result = Result(self.name, parameters.model_dump(), environment)
+        self.result.notes += parameters.texts_origin()["notes"] if parameters.texts else []
+        self.result.unused_engines = [finding.subject for finding in self._unsuited if parameters.engines]
+        self._model_inputs, self._model_warning = Inputs(), ""
+        self._prompts_held = prompts_held(self.specs) if self.capture_kind == logprob_captures.KIND else 0
 
     @classmethod
     def parameter_class(cls) -> type[P]:
@@ -64,6 +83,9 @@ class Study(Generic[P]):
 
     def record(self, finding: Finding) -> None:
         """Add a finding and write the result, so that a later failure loses nothing."""
+        if self._model_warning not in finding.summary:
+            finding.summary += f" {self._model_warning}"
+            finding.metrics["warning"] = self._model_warning
         self.result.findings.append(finding)
         progress(f"{finding.subject}: {finding.verdict}")
         self.save()
@@ -74,6 +96,27 @@ class Study(Generic[P]):
             "model": {"name": self.parameters.model, "identity": model.identity, "architecture": model.architecture},
             "reference": reference.facts["environment"],
         }
+        self._model_warning = model.warning
+        if reference.why_on_cpu:
+            self.note(reference.why_on_cpu)
+        self._model_inputs = Inputs(
+            model.source.name,
+            model.source.revision or "",
+            model.identity if COMMIT.fullmatch(model.identity) else "",
+            reference.recipe.prompt if isinstance(self.parameters, EmbeddingParameters) else None,
+        )
+
+    def _used_inputs(self) -> Inputs:
+        """A study tells what it uses by `record_reference` or its attribute `models`, and by its attribute `texts`."""
+        inputs = self._model_inputs
+        if models := getattr(self, "models", None):  # servers are asked for these, and no reference is loaded
+            inputs = Inputs(" and ".join(models), self.parameters.revision)
+        if not (inputs.model and self.specs):
+            return inputs
+        if self._prompts_held and not any(spec.is_live for spec in self.specs):
+            return replace(inputs, source="capture", texts=self._prompts_held)
+        probes = max((finding.metrics.get("probe_texts", 0) for finding in self.result.findings), default=0)
+        return with_texts(replace(inputs, probes=probes), self.parameters, getattr(self, "texts", None))
 
     def record_setup(
         self, spec: EngineSpec, environment: dict[str, Any], settings: dict[str, Any], capture: Path | None = None
@@ -96,10 +139,11 @@ class Study(Generic[P]):
             self.result.notes.append(text)
 
     def save(self) -> None:
+        self.result.inputs = self._used_inputs()
         self.result.save(self.out)
 
     def verdicts(self) -> Verdicts:
-        return Verdicts(self.result.findings, self.result.notes)
+        return Verdicts(self.result.findings, self.result.notes, self._used_inputs().phrase())
 
 
 @dataclass
@@ -108,6 +152,11 @@ class Verdicts:
 
     findings: list[Finding]
     notes: list[str]
+    inputs: str = ""
+
+    @property
+    def _heading(self) -> list[str]:
+        return [f"Inputs: {self.inputs}."] if self.inputs else []
 
     def _repr_markdown_(self) -> str:
         lines = []
@@ -117,19 +166,11 @@ class Verdicts:
                 f"    - `{cause.id}` ({cause.evidence}): {markdown(cause.detail)} *Remedy:* {markdown(cause.remedy)}"
                 for cause in finding.causes
             ]
-        return "\n\n".join(["\n".join(lines), *map(markdown, self.notes)])
+        return "\n\n".join([*map(markdown, self._heading), "\n".join(lines), *map(markdown, self.notes)])
 
     def __repr__(self) -> str:
-        return "\n".join([*(f"{f.verdict}  {f.subject}: {f.summary}" for f in self.findings), *self.notes])
-
-
-def own_prompts(parameters: dict[str, Any]) -> list[str]:
-    """The prompts that the user wrote. The usual ones, such as "query: ", are nobody's secret."""
-    prompts = [parameters.get("prompt", ""), *parameters.get("try_prompts", [])]
-    for engine in parameters.get("engines", []):
-        with contextlib.suppress(InputError):
-            prompts.append(parse_spec(engine).get("prompt", ""))
-    return [prompt.strip() for prompt in prompts if not re.fullmatch(r"(\w+:)?\s*", prompt)]
+        lines = [f"{f.verdict}  {f.subject}: {f.summary}" for f in self.findings]
+        return "\n".join([*self._heading, *lines, *self.notes])
 
 
 def table_of(findings: list[Finding], *metrics: str) -> pd.DataFrame:

@@ -1,0 +1,84 @@
+"""Which part of a sentence is numdrift's own. Only that is shown in public.
+
+Text from outside (a server's reply, an exception, a line of a log) cannot be cleaned, so it is never looked into. It
+follows a colon in a sentence about a failure, and everything from there on is left out. What remains must then be made
+of numdrift's own words, numbers and known names, or it is left out too.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from numdrift.records.inputs import LEFT_OUT
+from numdrift.records.own_words import in_own_words
+from numdrift.records.privacy import scrubbed
+from numdrift.records.public_names import file_name
+
+OWN_REASON = re.compile(r"(Could not run|Not measured): ")  # numdrift's own account follows, and then the outside's
+FAILURE = re.compile(
+    r"\b(could not|cannot|not (checked|tested|measured)|has no|raised|failed|refused|crashed|ended early)\b", re.I
+)
+OUTSIDE_TEXT = re.compile(r":\s| \((?![\d,]+\))")
+QUOTATION = re.compile(r""""[^"]*"|(?<!\w)'[^']*'(?!\w)""")
+ABSOLUTE_PATH = re.compile(r"""(?<![^\s(='"])~?(/[^\s/,;"'():]+){2,}(?<!\.)""")
+SPECIAL_TOKEN = re.compile(r"\[[A-Z]{3,4}\]|</?(s|bos|eos|pad|unk)>|<\|\w+\|>")
+SENTENCE_END = re.compile(r"(?<=[.?])(?= )")
+FIRST_MARK = 0xF0000  # of the private-use characters that stand in for names
+MARK = re.compile("[\U000f0000-\U000ffffd]")
+
+
+class Sentences:
+    """`names` maps each name that may occur, such as a subject or a model, to its public form."""
+
+    def __init__(self, names: dict[str, str], hosts: set[str], keep_outside_text: bool) -> None:
+        self.names = {name: shown for name, shown in names.items() if name != shown or not in_own_words(name)}
+        longest_first = "|".join(map(re.escape, sorted(filter(None, self.names), key=len, reverse=True)))
+        self._name = re.compile(rf"(?<![\w/.-])({longest_first or '(?!)'})(?![\w/-]|\.\w)")
+        self.hosts, self.keep_outside_text = hosts, keep_outside_text
+        self.has_left_out = False
+
+    def public(self, text: str, is_failure: bool = False, may_quote: Callable[[str], bool] = lambda _: False) -> str:
+        known: list[str] = []
+
+        def mark(shown: str) -> str:
+            known.append(shown)
+            return chr(FIRST_MARK + len(known) - 1)
+
+        def restored(marked: str) -> str:
+            return MARK.sub(lambda match: restored(known[ord(match[0]) - FIRST_MARK]), marked)
+
+        text = self._name.sub(lambda match: mark(MARK.sub("", self.names[match[0]])), MARK.sub("", text))
+        if self.keep_outside_text:
+            return restored(scrubbed(text, self.hosts))
+        own, rest = _before_outside_text(text, is_failure)
+        own = _without_quotations(own, mark, may_quote)
+        own = ABSOLUTE_PATH.sub(lambda match: mark(file_name(match[0])), own)
+        own = SPECIAL_TOKEN.sub(lambda match: mark(match[0]), own)
+        kept = ""
+        for sentence in SENTENCE_END.split(own):
+            if not in_own_words(MARK.sub(" ", sentence)):
+                lead = OWN_REASON.match(sentence)
+                kept, rest = kept + (lead[0].rstrip() if lead else ""), f" {LEFT_OUT}"
+                break
+            kept += sentence
+        self.has_left_out |= bool(rest)
+        return (restored(kept) + rest).strip()
+
+
+def _before_outside_text(text: str, is_failure: bool) -> tuple[str, str]:
+    """What precedes it, and what stands in its place."""
+    lead = OWN_REASON.match(text) or (None if is_failure else FAILURE.search(text))
+    if (lead or is_failure) and (start := OUTSIDE_TEXT.search(text, lead.end() if lead else 0)):
+        return text[: start.start()], f": {LEFT_OUT}"
+    return text, ""
+
+
+def _without_quotations(text: str, mark: Callable[[str], str], may_quote: Callable[[str], bool]) -> str:
+    """A quotation may hold quotes itself, so one that is private takes all up to the last quote with it."""
+    for match in QUOTATION.finditer(text):
+        inner = match[0][1:-1]
+        if not (may_quote(inner) or (" " not in inner and in_own_words(MARK.sub("", inner)))):
+            text = text[: match.start()] + mark(LEFT_OUT) + text[text.rindex(match[0][0]) + 1 :]
+            break
+    return QUOTATION.sub(lambda match: mark(match[0]) if may_quote(match[0][1:-1]) else match[0], text)

@@ -11,7 +11,15 @@ import numpy as np
 VALUES_AT_ONCE = 2**18
 FLOAT16_MAX = 65504.0
 MANTISSA_BITS = {"float16": 10, "bfloat16": 7}
+# By how vectors were stored, the narrowest float that their decimals may have passed through.
+DECIMAL_CARRIERS: dict[str, type[np.floating]] = {
+    "text": np.float32,
+    "float64": np.float32,
+    "float32": np.float32,
+    "float16": np.float16,
+}
 ROWS_TO_COUNT_DIGITS = 64
+LOG_CHANCE_OF_A_FIT = -20
 
 
 def _by_blocks(measure: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
@@ -60,19 +68,19 @@ def cosine_gap(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 def storage_error(vectors: np.ndarray, stored_as: str) -> np.ndarray:
-    """By row, the relative error that saving alone adds: a narrow float type, or few decimal digits."""
-    if stored_as in MANTISSA_BITS:
-        spacing = functools.partial(_binary_spacing, MANTISSA_BITS[stored_as])
-    elif stored_as == "text" and (decimal := _decimal_spacing(_magnitudes(vectors[:ROWS_TO_COUNT_DIGITS]))):
-        spacing = decimal
-    else:
+    """By row, the relative error that saving alone adds: a narrow float type, few decimal digits, or both."""
+    spacings = [functools.partial(_binary_spacing, MANTISSA_BITS[stored_as])] if stored_as in MANTISSA_BITS else []
+    if stored_as in DECIMAL_CARRIERS and (decimal := _decimal_spacing(vectors, DECIMAL_CARRIERS[stored_as])):
+        spacings.append(decimal)
+    if not spacings:
         return np.zeros(len(vectors))
 
     @_by_blocks
     def added(rows: np.ndarray) -> np.ndarray:
         magnitudes = _magnitudes(rows)
         with np.errstate(all="ignore"):
-            return np.nan_to_num(norms(spacing(magnitudes)) / np.sqrt(12) / norms(magnitudes), posinf=0)
+            lost = np.sqrt(sum(norms(spacing(magnitudes)) ** 2 for spacing in spacings) / 12)
+            return np.nan_to_num(lost / norms(magnitudes), posinf=0)
 
     return added(vectors)
 
@@ -85,8 +93,8 @@ def _binary_spacing(bits: int, magnitudes: np.ndarray) -> np.ndarray:
     return 2.0 ** (np.floor(np.log2(magnitudes)) - bits)
 
 
-def _decimal_spacing(sample: np.ndarray) -> functools.partial[np.ndarray] | None:
-    """The coarsest way of writing numbers that `sample` fits: to so many places, or so many significant digits."""
+def _decimal_spacing(vectors: np.ndarray, carrier: type[np.floating]) -> functools.partial[np.ndarray] | None:
+    """The coarsest way of writing numbers that `vectors` fit: to so many places, or so many significant digits."""
 
     def places(digits: int, magnitudes: np.ndarray) -> np.ndarray:
         return np.full(magnitudes.shape, 10.0**-digits)
@@ -94,8 +102,18 @@ def _decimal_spacing(sample: np.ndarray) -> functools.partial[np.ndarray] | None
     def significant(digits: int, magnitudes: np.ndarray) -> np.ndarray:
         return np.maximum(10.0 ** np.floor(np.log10(magnitudes)), 1e-30) * 10.0 ** (1 - digits)
 
+    whole = np.flatnonzero(~is_broken(vectors))
+    sample = np.unique(_magnitudes(vectors[whole[:: len(whole) // ROWS_TO_COUNT_DIGITS + 1]]))
+    sample = sample[(sample > 1e-300) & (sample < np.finfo(carrier).max / 2)]
+    if not len(sample):
+        return None
+    # A decimal that has passed through a binary float is off by up to that float's own spacing.
+    blur = np.spacing(sample.astype(carrier)).astype(np.float64)
     for digits, spacing in itertools.product(range(2, 9), (places, significant)):
-        steps = sample / spacing(digits, sample)
-        if np.abs(steps - np.round(steps)).max() < 1e-4:
+        step = spacing(digits, sample)
+        miss = np.abs(sample / step - np.round(sample / step))
+        # Where the float is the coarser of the two, any value fits, and that shows nothing.
+        log_chance = np.log10(np.minimum(3 * blur / step, 1)).sum()
+        if miss.max() < 1e-4 or ((miss <= blur / step).all() and log_chance < LOG_CHANCE_OF_A_FIT):
             return functools.partial(spacing, digits)
     return None

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from support import FIXTURES, MINILM
 
 from numdrift import InputError, load_capture, load_result
@@ -79,3 +80,22 @@ def test_a_format_1_zip_opens_whole(tmp_path):
     (engine,) = values["engines"]
     assert (values["model"], engine["label"]) == (MINILM, "hf:dtype=float32,normalize=false")
     assert load_capture(engine["path"]).texts == ["One text.", "And another."]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("logprobs-0.32-bfloat16.safetensors", "of the kind `logprobs`.*numdrift run logprob_parity"),
+        ("sampler-0.20.1.safetensors", "of the kind `sampler`.*numdrift run sampler_paths"),
+        ("gone.safetensors", "does not exist"),
+    ],
+)
+def test_only_a_damaged_capture_is_called_damaged(name, message):
+    with pytest.raises(InputError, match=message):
+        load_capture(FIXTURES / name)
+
+
+def test_plain_tensors_are_no_damaged_capture(tmp_path):
+    safetensors.numpy.save_file({"v": np.ones((2, 3))}, tmp_path / "v.safetensors")
+    with pytest.raises(InputError, match="holds plain tensors"):
+        load_capture(tmp_path / "v.safetensors")

@@ -7,8 +7,9 @@ import functools
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -17,36 +18,58 @@ import safetensors.numpy
 from numdrift.protocol.capture import SCHEDULE_COLUMNS, Capture
 from numdrift.protocol.channel import Message
 from numdrift.records.errors import InputError
-from numdrift.records.files import plain, write_atomically
+from numdrift.records.files import plain, user_path, write_atomically
+from numdrift.records.tensors import stored_tensors
+from numdrift.records.wording import excerpt
 
 FORMAT = 1
 METADATA_KEY = "numdrift"
 EMBEDDINGS = "embeddings"
+NOTEBOOKS = {EMBEDDINGS: "embedding_parity", "logprobs": "logprob_parity", "sampler": "sampler_paths"}  # by kind
 
 
-def _checksum(arrays: dict[str, np.ndarray]) -> int:
-    return functools.reduce(lambda total, name: zlib.crc32(arrays[name].tobytes(), total), sorted(arrays), 0)
+def _checksum(blocks: Iterable[Any]) -> int:
+    return functools.reduce(lambda total, block: zlib.crc32(block, total), blocks, 0)
+
+
+def _checksum_of(arrays: dict[str, np.ndarray]) -> int:
+    return _checksum(arrays[name].reshape(-1).view(np.uint8) for name in sorted(arrays))
 
 
 def save_message(path: Path, message: Message) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in message.arrays.items()}
-    metadata = json.dumps({"format": FORMAT, **plain(message.body), "crc32": _checksum(arrays)})
+    metadata = json.dumps({"format": FORMAT, **plain(message.body), "crc32": _checksum_of(arrays)})
     write_atomically(path, safetensors.numpy.save(arrays, {METADATA_KEY: metadata}))
 
 
 def load_message(path: Path) -> Message:
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            body = json.loads((file.metadata() or {})[METADATA_KEY])
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        newer = body["format"] > FORMAT
-        if not newer and body.pop("crc32", None) not in (None, _checksum(arrays)):
+    with _blaming(path), safetensors.safe_open(path, "np") as file:
+        body = _body(path)
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if body.pop("crc32", None) not in (None, _checksum_of(arrays)):
             raise ValueError("its checksum does not match")
-    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise _unreadable(path, error) from None
-    if newer:
-        raise InputError(f"{path} has format {body['format']}, newer than this numdrift reads. Upgrade numdrift.")
     return Message(body, arrays)
+
+
+def _body(path: Path, kind: str = "") -> dict[str, Any]:
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata() or {}
+    if METADATA_KEY not in metadata:
+        raise InputError(
+            f"{path} holds plain tensors, and is no numdrift capture. If they are vectors, name it as a `file` engine"
+            " and give their texts with `--texts`."
+        )
+    body = json.loads(metadata[METADATA_KEY])
+    if body["format"] > FORMAT:
+        raise InputError(f"{path} has format {body['format']}, newer than this numdrift reads. Upgrade numdrift.")
+    if kind and (held := body["kind"]) != kind:
+        if held not in NOTEBOOKS:
+            raise ValueError(f"it holds {held}, not {kind}")
+        raise InputError(
+            f"{path} is a capture of the kind `{held}`, not `{kind}`. Open it with"
+            f" `numdrift run {NOTEBOOKS[held]} --engine file:path=...`."
+        )
+    return dict(body)
 
 
 def capture_kind(path: Path) -> str:
@@ -59,15 +82,25 @@ def capture_kind(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def opened(path: Path, kind: str) -> Iterator[Message]:
-    """A capture's content. Whatever does not fit while it is being read is the file's fault."""
-    message = load_message(path)
+def _blaming(path: Path) -> Iterator[None]:
+    """Whatever does not fit while a capture is being read is the file's fault."""
     try:
-        if message.body["kind"] != kind:
-            raise ValueError(f"it holds {message.body['kind']}, not {kind}")
-        yield message
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise _unreadable(path, error) from None
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"The capture {excerpt(str(path), 300)} does not exist. Check the path.") from None
+    except (OSError, safetensors.SafetensorError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not a whole numdrift capture ({excerpt(str(error), 200)}). Copy it again, or capture anew."
+        ) from None
+
+
+@contextlib.contextmanager
+def opened(path: Path, kind: str) -> Iterator[Message]:
+    with _blaming(path):
+        _body(path, kind)
+        yield load_message(path)
 
 
 def save_capture(path: Path, capture: Capture) -> None:
@@ -79,10 +112,22 @@ def save_capture(path: Path, capture: Capture) -> None:
 
 def load_capture(path: str | os.PathLike[str]) -> Capture:
     """Open a file of embeddings from a report's `captures/` folder."""
-    with opened(Path(path), EMBEDDINGS) as message:
+    with opened(user_path(path), EMBEDDINGS) as message:
         capture = Capture.from_message(message, json.loads(message.arrays["texts"].tobytes()))
         _check(capture)
     return capture
+
+
+def load_captured_texts(path: Path) -> list[str]:
+    """The texts of a file of embeddings. Its vectors are checked, but never held in memory."""
+    with _blaming(path):
+        stated, tensors = _body(path, EMBEDDINGS).get("crc32"), stored_tensors(path)
+        if stated not in (None, _checksum(block for name in sorted(tensors) for block in tensors[name].blocks())):
+            raise ValueError("its checksum does not match")
+        texts = json.loads(tensors["texts"].read())
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            raise ValueError("its texts are not text")
+    return texts
 
 
 def _check(capture: Capture) -> None:
@@ -99,7 +144,3 @@ def _check(capture: Capture) -> None:
         schedule.shape[1:] != (len(SCHEDULE_COLUMNS),) or schedule.min() < 0 or schedule[:, 1].max() >= count
     ):
         raise ValueError("the schedule names rows that do not exist")
-
-
-def _unreadable(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path} is not a whole numdrift capture ({error}). Copy it again, or capture anew.")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import FIXTURES, MINILM
 
-from numdrift import InputError
+from numdrift import InputError, load_capture
 from numdrift.cli import main
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import EMBEDDER, EmbeddingParameters
@@ -107,6 +107,17 @@ def test_captures_that_disagree_and_a_folder_that_is_gone(hub, captured):
     for values, message in ((both, "differ in their model"), (captured("e", "/gone/e5"), "Name yours with `--model`")):
         with pytest.raises(InputError, match=message):
             Bare(EmbeddingParameters.checked(values))
+
+
+def test_a_capture_of_saved_vectors_keeps_the_model_that_they_were_judged_against(hub, tmp_path):
+    path = tmp_path / "c.safetensors"
+    save_capture(path, Capture(np.ones((1, 4)), texts=["a"]))
+    given = {"engines": f"file:path={path}", "out": tmp_path}
+    assert "does not record its model" in Bare(EmbeddingParameters.checked(given)).result.notes[0]
+    study = Bare(EmbeddingParameters.checked({**given, "model": MINILM, "prompt": "query: "}))
+    study.with_reference(hub(MINILM)).record_setup(study.specs[0], {}, {}, path)
+    later = Bare(EmbeddingParameters.checked(given)).seen
+    assert (later.model, later.prompt) == (MINILM, "query: ") and load_capture(path).texts == ["a"]
 
 
 def test_a_report_that_is_analysed_again_keeps_its_own_prompt(hub, captured, monkeypatch):

@@ -191,14 +191,25 @@ def test_file_names_made_from_a_spec_and_figures_of_the_first_release(tmp_path):
     assert "gpu7" not in everything and "initech" not in everything
 
 
+def test_a_figure_tells_engines_apart_by_prompt_and_by_a_near_folder():
+    specs = ['st:prompt="Für, a: "', "st:prompt=b c", "file:path=old/v.npy", "file:path=new/v.npy"]
+    assert [style.shortened(style.engine_name(parse_spec(spec))) for spec in specs] == specs
+
+
 @pytest.mark.parametrize(
-    ("name", "label", "is_private"),
-    [("a", 'st:prompt="Initech memos: "', False), ("a", 'puts "Initech…', True), ("tokens", "init ##ech", True)],
+    ("name", "subject", "label", "is_private"),
+    [
+        ("a", "mine", "mine", False),
+        ("a", 'st:prompt="Initech memos: " / slot', "st:prompt=…ch me", True),
+        ("a", "mine", 'puts "Initech…', True),
+        ("tokens", "mine", "init ##ech", True),
+    ],
 )
-def test_a_figure_that_shows_a_prompt_is_private(tmp_path, name, label, is_private):
-    result = Result("layer_trace", {"engines": ['st:prompt="Initech memos: "']}, {"engines": {}})
+def test_a_figure_that_shows_a_prompt_is_private(tmp_path, name, subject, label, is_private):
+    given = {"engines": ['st:prompt="Initech memos: "']}
+    result = Result("layer_trace", given, {"engines": {}}, findings=[Finding(subject, "defect", "")])
     study = SimpleNamespace(name="layer_trace", out=tmp_path, result=result, save=lambda: None)
-    style.show(study, name, style.new_figure(style.shortened(label), "", 0.2))
+    style.show(study, name, style.new_figure(label, "", 0.2))
     assert result.private_figures == result.figures * is_private
 
 

@@ -22,7 +22,15 @@ from numdrift.engines.reference import SAMPLE
 from numdrift.protocol.capture import Capture
 from numdrift.records.files import user_path, write_atomically
 from numdrift.records.privacy import hosts_in, scrubbed
-from numdrift.records.public_names import file_name, given_prompts, is_plain_prompt, model_name, public_subject
+from numdrift.records.public_names import (
+    file_name,
+    given_prompts,
+    is_plain_prompt,
+    model_name,
+    prompt_of,
+    public_subject,
+    written_spec,
+)
 from numdrift.records.results import Result
 from numdrift.records.spec import EngineSpec
 from numdrift.studies.cases import CaseStudy
@@ -108,13 +116,12 @@ def engine_name(spec: EngineSpec) -> str:
     """The subject without its dtype, which figures show by panel."""
     if "label" in spec.options:
         return str(spec.get("label"))
-    options = {key: value for key, value in spec.options.items() if key != "dtype"}
-    return EngineSpec(spec.kind, subject=spec.kind).changed(**options).subject if options else spec.kind
+    return written_spec(spec.kind, {key: value for key, value in spec.options.items() if key != "dtype"})
 
 
 def shortened(label: str, length: int = 44) -> str:
-    """A subject for a figure, which may be made public."""
-    label = public_subject(label)
+    """A subject for a figure, which may be made public. Its prompt stays, and then keeps the figure private."""
+    label = public_subject(label, [prompt_of(label)])
     return label if len(label) <= length else label[: length // 3] + "…" + label[-(length - length // 3 - 1) :]
 
 
@@ -177,6 +184,8 @@ class Picture:
 
 def _shows_a_prompt(result: Result, path: str, figure: Figure) -> bool:
     """One that the user wrote, or that came with a capture."""
+    if not all(is_plain_prompt(prompt_of(finding.subject)) for finding in result.findings):
+        return True  # any label may hold any part of it
     used = [engine.get("settings", {}).get("prompt") or "" for engine in result.environment["engines"].values()]
     used = [prompt for prompt in used if prompt != result.known_inputs().prompt and not is_plain_prompt(prompt)]
     prompts = [prompt.strip() for prompt in given_prompts(result.parameters) + used]

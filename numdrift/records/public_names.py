@@ -19,7 +19,7 @@ from numdrift.records.spec import KEYS, parse_spec
 FILE_KEYS = ("path", "python", "texts", "pairs", "results")
 MODEL_KEYS = ("model", "served_model", "served_model_name", "tokenizer", "model_id", "tokenizer_id")
 PROMPT_KEYS = ("prompt", "try_prompts")
-NAME_KEYS = ("revision", "version", "prompt_name", "device")
+NAME_KEYS = ("revision", "version", "prompt_name", "device", "encoding")
 PRIVATE_KEY = re.compile(r"(^|_)(host\w*|addr\w*|ip|ur[il]|proxy|user\w*|dir|out|api_key_env)$", re.IGNORECASE)
 ENGINE_VARIABLE = re.compile(r"(VLLM|TORCH|PYTORCH|ONEDNN|DNNL|MKL|ATEN|CUBLAS|TRITON)_\w+")
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -70,8 +70,10 @@ def public_setting(key: str, value: Any, prompts: Collection[str] = ()) -> Any:
         return value if is_plain_prompt(value) or value in prompts else LEFT_OUT
     if key == "url":
         return _address(value)
-    if key in FILE_KEYS or key in MODEL_KEYS:
-        return file_name(value) if key in FILE_KEYS else model_name(value)
+    if key == "path" or key in MODEL_KEYS:  # `old/v.npy` and `new/v.npy` must stay two engines
+        return model_name(value)
+    if key in FILE_KEYS:
+        return file_name(value)
     if key == "label":
         return public_subject(value, prompts)
     is_choice = re.fullmatch(r"[\w.:/+-]{1,64}" if key in NAME_KEYS else r"[A-Za-z_]\w{0,40}", value)
@@ -90,9 +92,18 @@ def public_spec(spec: str | dict[str, Any], prompts: Collection[str] = ()) -> st
         return spec
     if isinstance(spec, dict):
         return {"kind": parsed.kind, **options}
-    options |= {f"env.{name}": value for name, value in options.pop("env", {}).items()}
-    written = (f"{k}={v if isinstance(v, str) else json.dumps(v, default=str)}" for k, v in options.items())
-    return f"{parsed.kind}:{','.join(written)}"
+    return written_spec(parsed.kind, options)
+
+
+def written_spec(kind: str, options: dict[str, Any]) -> str:
+    """Easy to read, and `parse_spec` still takes it."""
+
+    def written(value: Any) -> str:
+        is_bare = isinstance(value, str) and value == value.strip() and not re.search(r"""[,"'\[{]""", value)
+        return value if is_bare else json.dumps(value, default=str, ensure_ascii=False)
+
+    flat = {k: v for k, v in options.items() if k != "env"} | {f"env.{k}": v for k, v in options.get("env", {}).items()}
+    return f"{kind}:{','.join(f'{key}={written(value)}' for key, value in flat.items())}" if flat else kind
 
 
 def public_subject(subject: str, prompts: Collection[str] = ()) -> str:
@@ -110,6 +121,13 @@ def public_subject(subject: str, prompts: Collection[str] = ()) -> str:
     shown = str(public_spec(head, [*prompts, *(prompt.rstrip() for prompt in prompts)]))
     parts = [part if in_own_words(part) else model_name(part) if " " not in part else LEFT_OUT for part in parts]
     return " / ".join([(f"{kind}:{shown}" if shown == LEFT_OUT else shown) + twin, *parts])
+
+
+def prompt_of(subject: str) -> str:
+    """The prompt in a subject that is a spec; empty if there is none."""
+    with contextlib.suppress(InputError):
+        return parse_spec(subject.partition(" / ")[0]).get("prompt", "")
+    return ""
 
 
 def given_prompts(parameters: dict[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
 import json
 import os
@@ -13,10 +14,10 @@ import safetensors
 
 from numdrift.inputs.model import Model, read_model
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
-from numdrift.records.captures import METADATA_KEY
+from numdrift.records.captures import EMBEDDINGS, METADATA_KEY, load_message, save_message
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
-from numdrift.records.inputs import COMMIT
+from numdrift.records.inputs import COMMIT, Inputs
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import excerpt, listing
 
@@ -29,9 +30,14 @@ SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
 def as_captured(parameters: P, kind: str) -> tuple[P, list[str]]:
     """The parameters, with what the user left open taken from the captures of this `kind`, and notes on that."""
-    origins = _origins(parameters, kind)
-    if not origins or os.environ.get(REPLAY_VARIABLE):
+    paths = [spec.get("path") for spec in map(parse_spec, parameters.engines) if spec.kind == "file"]
+    found = {path: origin for path in paths if (origin := _origin(user_path(path), kind))}
+    if os.environ.get(REPLAY_VARIABLE):
         return parameters, []
+    origins = {path: origin for path, origin in found.items() if isinstance(origin.get("model"), str)}
+    if not origins:
+        unknown = [] if _is_stated(parameters, "model") else found
+        return parameters, [f"{path} does not record its model. If that is another, set `model`." for path in unknown]
     name = parameters.model if _is_stated(parameters, "model") else _own_model(parameters, origins)
     model = read_model(name, parameters.revision, parameters.trust_remote_code)
     _refuse_another_model(model, origins)
@@ -49,18 +55,22 @@ def as_captured(parameters: P, kind: str) -> tuple[P, list[str]]:
     return parameters.model_copy(update=taken), notes
 
 
-def _origins(parameters: Parameters, kind: str) -> Origins:
-    """Only the metadata is read; a damaged file is refused where it is used."""
-    origins = {}
-    for path in (spec.get("path") for spec in map(parse_spec, parameters.engines) if spec.kind == "file"):
-        try:
-            with safetensors.safe_open(user_path(path), "np") as file:
+def name_the_model(path: Path, inputs: Inputs, identity: str) -> None:
+    """Saved vectors do not tell what made them, so their capture keeps what the user said."""
+    if "model" not in _origin(path, EMBEDDINGS):
+        message = load_message(path)
+        message.body["origin"] |= {"model": inputs.model, "identity": identity, "prompt": inputs.prompt}
+        save_message(path, message)
+
+
+def _origin(path: Path, kind: str) -> dict[str, Any]:
+    """Empty unless it is a capture of this kind. Only the metadata is read; a damaged file is refused later."""
+    with contextlib.suppress(OSError, safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError):
+        if path.is_file():
+            with safetensors.safe_open(path, "np") as file:
                 header = json.loads(file.metadata()[METADATA_KEY])
-            if header["kind"] == kind and isinstance(header["origin"]["model"], str):
-                origins[path] = {"prompt": header["settings"].get("prompt"), **header["origin"]}
-        except (OSError, safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError):
-            continue
-    return origins
+            return {"prompt": header["settings"].get("prompt"), **header["origin"]} if header["kind"] == kind else {}
+    return {}
 
 
 def _is_stated(parameters: Parameters, name: str) -> bool:

@@ -15,14 +15,14 @@ from numdrift.engines import pool
 from numdrift.engines.reference import Reference
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.records import logprob_captures
-from numdrift.records.captures import capture_kind
+from numdrift.records.captures import EMBEDDINGS, capture_kind
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import RUN_VARIABLE, digest, output_folder, slug, user_path
 from numdrift.records.inputs import COMMIT, Inputs
 from numdrift.records.results import Finding, Result
 from numdrift.records.spec import DTYPES, EngineSpec
 from numdrift.records.wording import listing, markdown, progress
-from numdrift.studies.provenance import as_captured
+from numdrift.studies.provenance import as_captured, name_the_model
 from numdrift.studies.used_inputs import prompts_held, with_texts
 
 P = TypeVar("P", bound=Parameters)
@@ -112,7 +112,7 @@ class Study(Generic[P], metaclass=_SettlesParameters):
         if models := getattr(self, "models", None):  # servers are asked for these, and no reference is loaded
             inputs = Inputs(" and ".join(models), self.parameters.revision)
         if not (inputs.model and self.specs):
-            return inputs
+            return Inputs()
         if self._prompts_held and not any(spec.is_live for spec in self.specs):
             return replace(inputs, source="capture", texts=self._prompts_held)
         probes = max((finding.metrics.get("probe_texts", 0) for finding in self.result.findings), default=0)
@@ -121,6 +121,8 @@ class Study(Generic[P], metaclass=_SettlesParameters):
     def record_setup(
         self, spec: EngineSpec, environment: dict[str, Any], settings: dict[str, Any], capture: Path | None = None
     ) -> None:
+        if capture and not spec.is_live and self.capture_kind == EMBEDDINGS:
+            name_the_model(capture, self._model_inputs, self.result.environment["model"]["identity"])
         kept = {"capture": str(capture.relative_to(self.out)), "tolerance": spec.get("tolerance")} if capture else {}
         self.result.environment["engines"][spec.subject] = {**environment, "settings": settings, **kept}
 

@@ -73,6 +73,7 @@ def test_installed_triton_has_no_layout_fault(out):
     findings = by_subject(sampled(out, "vllm", logits=["reported"]).result.findings)
     assert findings["vllm / triton"].metrics["reported_input_kept"] == [154] * 16
     assert findings["vllm / triton small-batch"].verdict == "identical"
+    assert findings["vllm / gumbel"].verdict == "rounding" and findings["vllm / gumbel"].metrics["draws"] >= 16
     assert findings["vllm / flashinfer"].verdict in ("not-run", "rounding")
 
 

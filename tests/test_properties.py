@@ -18,6 +18,7 @@ from numdrift.measure.errors import cosine_gap, relative_error
 from numdrift.measure.floor import floor_by_length
 from numdrift.records.spec import parse_spec
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is a guess|header)")
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff\x1a"), min_size=1)
 TEXTS = st.lists(TEXT.filter(str.strip), min_size=1, max_size=5)

@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import re
+import zipfile
 
 import openpyxl
 import pandas as pd
@@ -9,6 +11,9 @@ from support import BUNDLED
 
 from numdrift import InputError, read_texts
 from numdrift.inputs.pairs import read_pairs
+from numdrift.inputs.texts import read_with_origin
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is a guess|header)")
 
 TEXTS = ["  Crème, brûlée; “chic” ", 'He said "no"', "two\nlines", "NA", "007", "=SUM(A1)"]
 
@@ -110,9 +115,12 @@ def test_a_missing_file_is_named(tmp_path):
         read_texts(tmp_path / "gone.csv")
 
 
-def test_damaged_utf8_is_not_passed_off_as_windows_text(tmp_path):
-    (tmp_path / "t.txt").write_bytes("é à ü ñ\n".encode() + b"\xff")
-    with pytest.raises(InputError, match="mixes encodings"):
+def test_damaged_utf8_is_never_read_silently(tmp_path):
+    (tmp_path / "t.txt").write_bytes("é à ü ñ\n".encode() + b"\xff\n")
+    with pytest.warns(UserWarning, match="is not UTF-8"):
+        read_texts(tmp_path / "t.txt")
+    (tmp_path / "t.txt").write_bytes("é à ü ñ\n".encode() * 30_000 + b"\xff\n")
+    with pytest.raises(InputError, match=r"line 30001.*mixes encodings"):
         read_texts(tmp_path / "t.txt")
 
 
@@ -138,3 +146,128 @@ def test_pairs(tmp_path, content):
 def test_a_pair_without_a_score_names_its_line(tmp_path):
     with pytest.raises(InputError, match="line 3"):
         read_pairs(written(tmp_path, "p.csv", "sentence1,sentence2,score\na,b,1\nc,d,high\n"))
+
+
+def test_the_written_forms_of_pandas(tmp_path):
+    frame = pd.DataFrame({"id": range(len(TEXTS)), "text": TEXTS, "embedding": [[0.5, 1.5]] * len(TEXTS)})
+    for orient in ("columns", "index", "records", "split", "table"):
+        for table in (frame, frame.rename(columns={"text": "review"}), pd.DataFrame(TEXTS)):
+            if orient != "index" or table.shape[1] > 1:
+                table.to_json(tmp_path / "t.json", orient=orient)
+                assert read_texts(tmp_path / "t.json") == TEXTS, orient
+    frame["text"].to_json(tmp_path / "series.json")
+    frame.astype({"text": "category"}).to_parquet(tmp_path / "t.parquet")
+    frame.to_excel(tmp_path / "t.xlsx")
+    assert read_texts(tmp_path / "series.json") == read_texts(tmp_path / "t.parquet") == TEXTS
+    texts, origin = read_with_origin(tmp_path / "t.xlsx")
+    assert texts == TEXTS and "start with `=`" in origin.notes[0]
+
+
+def test_a_formula_gives_its_result_and_an_error_its_line(tmp_path):
+    def with_result(kind, result):
+        pd.DataFrame({"text": ["a", "=A2"]}).to_excel(tmp_path / "plain.xlsx", index=False, engine="openpyxl")
+        with zipfile.ZipFile(tmp_path / "plain.xlsx") as old, zipfile.ZipFile(tmp_path / "t.xlsx", "w") as new:
+            cell = f'<c r="A3" t="{kind}"><f>A2</f><v>{result}</v></c>'
+            for name in old.namelist():
+                new.writestr(name, re.sub(r'<c r="A3">.*?</c>', cell, old.read(name).decode()))
+        return read_with_origin(tmp_path / "t.xlsx")[0]
+
+    assert with_result("str", "a") == ["a", "a"]
+    assert with_result("n", 0) == ["a", "=A2"]  # as XlsxWriter leaves it
+    with pytest.raises(InputError, match="line 3, holds a formula that gives #NAME"):
+        with_result("e", "#NAME?")
+
+
+@pytest.mark.parametrize("top", ["id\ttext\n", "My texts\n\nid\ttext\n", ""])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hello', "between", 'world"', "last"],
+        ['"', "between", '"'],
+        ['"never closed', "b"],
+        ['"Yes," he said', '"No"'],
+        ['"Quoted"', 'a 5" nail'],
+    ],
+)
+def test_unquoted_tsv_keeps_its_quotes(tmp_path, top, texts):
+    content = top + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
+    assert read_with_origin(written(tmp_path, "t.tsv", content))[0] == texts
+
+
+def test_one_column_of_tsv(tmp_path):
+    assert read_texts(written(tmp_path, "t.tsv", delimited([["text"], *zip(TEXTS)], "\t"))) == TEXTS
+    assert read_texts(written(tmp_path, "t.tsv", 'text\n"Yes," he said\n"open\n')) == ['"Yes," he said', '"open']
+    with pytest.raises(InputError, match="line 2, opens a quote"):
+        read_texts(written(tmp_path, "t.tsv", 'text\n"Hello\nworld"\n'))
+
+
+SENTENCES = {
+    "cp1251": ["Сегодня хорошая погода, и мы идём гулять.", "Кошка спит на диване."],
+    "gbk": ["今天天气很好，我们去公园散步。", "猫在沙发上睡觉。"],
+    "euc-kr": ["오늘 날씨가 좋아서 산책을 갑니다.", "고양이가 소파에서 잡니다."],
+    "shift_jis": ["今日は天気がいいので散歩に行きます。", "猫がソファで寝ています。"],
+    "iso8859-2": ["Dzień dobry, jak się dzisiaj masz?", "Świeże mleko i ciepłe bułki są na stole."],
+    "cp1252": ["Kündigung für Müller", "Die Größe der Straße ändert sich."],
+}
+
+
+@pytest.mark.parametrize("english", [0, 20_000])
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_other_encodings_are_read_and_named(tmp_path, encoding, english):
+    texts = ["The cat sleeps on the sofa."] * english + SENTENCES[encoding]
+    path = written(tmp_path, "t.csv", delimited([["id", "text"], *enumerate(texts)]), encoding)
+    read, origin = read_with_origin(path)
+    assert read == texts and path.read_bytes().decode(origin.encoding) == path.read_bytes().decode(encoding)
+    assert origin.encoding in origin.notes[0] and "`encoding`" in origin.notes[0]
+
+
+def test_a_stated_encoding_is_used_as_it_is(tmp_path):
+    path = written(tmp_path, "t.txt", "ok\nПривет\n", "cp866")
+    texts, origin = read_with_origin(path, encoding="cp866")
+    assert (texts, origin.encoding, origin.notes) == (["ok", "Привет"], "cp866", [])
+    with pytest.raises(InputError, match=r"line 2, is not utf-8.*`encoding`"):
+        read_texts(path, encoding="utf-8")
+    with pytest.raises(InputError, match="`encoding` cannot be `hex`"):
+        read_texts(path, encoding="hex")
+
+
+@pytest.mark.parametrize("text", ["\x1b[31mred\x1b[0m", "%PDF-1.4 is a header", "~{<:Ky2;S{#,NpJ)l6HK!#~}", "+AGE-"])
+def test_ascii_is_utf8_whatever_it_resembles(tmp_path, text):
+    texts, origin = read_with_origin(written(tmp_path, "t.txt", text))
+    assert (texts, origin.encoding) == ([text], "")
+
+
+@pytest.mark.parametrize("cell", ["NaN", "Infinity", "true"])
+def test_a_value_that_is_no_text_names_its_line(tmp_path, cell):
+    with pytest.raises(InputError, match="line 3, record 2, has"):
+        read_texts(written(tmp_path, "t.jsonl", f'{{"text": "a"}}\n\n{{"text": {cell}}}\n'))
+
+
+def test_json_that_is_longer_than_the_buffer(tmp_path):
+    texts = [f'é"{"x" * (n % 97)}' for n in range(9000)] + ["y" * 300_000]
+    content = json.dumps({"sizes": [n / 7 for n in range(9001)], "text": texts}, indent=1)
+    assert read_texts(written(tmp_path, "t.json", content)) == texts
+    with pytest.raises(InputError, match=r"not valid JSON at line 18,?00\d, column 3"):
+        read_texts(written(tmp_path, "t.json", content.replace('"yyy', "yyy")))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ",sentence1,sentence2,sim\n0,a,b,1\n1,c,d,n/a\n2,e,f,3\n3,g,h,4\n",
+        "pair,sentence1,sentence2,sim\n0,a,b,1\n1,c,d,n/a\n2,e,f,n/a\n3,g,h,n/a\n",
+        "id,sentence1,sentence2,sim\n70,a,b,1\n12,c,d,NaN\n33,e,f,3\n",
+        "0,a,b,1\n1,c,d,2\n2,e,f,?\n3,g,h,4\n",
+        "a,b,1\nc,d,2\ne,f,\ng,h,4\n",
+    ],
+)
+def test_a_bad_score_is_refused_and_no_other_column_stands_in(tmp_path, content):
+    with pytest.raises(InputError, match="line 3, lacks"):
+        read_pairs(written(tmp_path, "p.csv", content))
+
+
+def test_row_numbers_are_no_scores(tmp_path):
+    path = written(tmp_path, "p.csv", ",sentence1,sentence2,sim\n0,a,b,4\n1,c,d,1\n2,e,f,3\n")
+    assert read_pairs(path).scores == [4, 1, 3]
+    with pytest.raises(InputError, match="has 2 and 0"):
+        read_pairs(written(tmp_path, "p.csv", ",sentence1,sentence2\n0,a,b\n1,c,d\n2,e,f\n"))

@@ -9,6 +9,8 @@ import argparse
 import sys
 from typing import Any
 
+FLAGS = ("model", "texts", "column", "header", "encoding", "engines", "out")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -21,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="Hugging Face name or local folder (default: each notebook's own small one)")
     add("--texts", metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet, .xlsx or plain lines")
     add("--column", metavar="NAME", help="which column of --texts holds the texts")
+    add("--header", metavar="LINE", help="the line of --texts that names the columns, or `none` (default: found)")
+    add("--encoding", metavar="NAME", help="that of --texts, such as windows-1251 (default: detected)")
     add("--engine", dest="engines", action="append", metavar="SPEC", help="KIND[:key=value,...]; repeats")
     add("--out", metavar="DIR", help="the report's folder (default: reports/<date-time>)")
     add("-p", dest="values", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="set a parameter")
@@ -35,15 +39,16 @@ def _parameters(arguments: argparse.Namespace) -> dict[str, Any]:
     parameters: dict[str, Any] = {}
     for path in arguments.files:
         parameters |= read_parameter_file(path)
-    flags = {name: getattr(arguments, name) for name in ("model", "texts", "column", "engines", "out")}
+    flags = {name: getattr(arguments, name) for name in FLAGS}
     return parameters | dict(arguments.values) | {name: value for name, value in flags.items() if value is not None}
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from numdrift.cli.piped import with_pipes_copied
     from numdrift.report.run import run_notebooks
     from numdrift.report.terminal import verdict_table
 
-    run = run_notebooks(arguments.notebooks, _parameters(arguments), arguments.figures)
+    run = run_notebooks(arguments.notebooks, with_pipes_copied(_parameters(arguments)), arguments.figures)
     if run.results:
         print(verdict_table(run.results))
         print(f"Report: {run.out / 'index.html'}")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.limits import VECTOR_GB, check_bytes
-from numdrift.inputs.tables import JSON_SUFFIXES
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import capture_kind, load_capture
@@ -16,7 +16,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.sampler_captures import SamplerCapture
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count
+from numdrift.records.wording import count, excerpt
 
 AnyCapture = TypeVar("AnyCapture", Capture, LogprobCapture, SamplerCapture)
 
@@ -31,12 +31,13 @@ def read_recorded(spec: EngineSpec, load: Callable[[Path], AnyCapture]) -> AnyCa
 
 
 def read_saved(spec: EngineSpec, texts: list[str]) -> Capture:
-    path = existing_file(spec.get("path"), "vectors")
+    path, key = existing_file(spec.get("path"), "vectors"), spec.get("key", "")
     if capture_kind(path):
+        if key not in ("", "vectors"):
+            raise InputError(f"{path} is a capture, and has no field `{excerpt(key)}`. Leave `key` out.")
         capture = read_recorded(spec, load_capture)
     else:
-        vectors, stored_as = read_vectors(path, spec.get("key", ""))
-        stored_as = "text" if path.suffix.lower() in JSON_SUFFIXES else stored_as
+        vectors, stored_as = read_vectors(path, key, texts.custom_ids if isinstance(texts, RequestedTexts) else None)
         capture = Capture(vectors, settings={"stored_as": stored_as}, texts=texts)
     if len(capture.vectors) != len(texts):
         hint = " It looks transposed." if capture.vectors.shape[1] == len(texts) else ""

@@ -1,78 +1,121 @@
-"""Bytes to text, and text to JSON, however the file was saved."""
+"""Bytes to text, a piece at a time."""
 
 from __future__ import annotations
 
 import codecs
-import json
+import functools
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import chardet
+
+from numdrift.inputs.limits import MOST_CHARACTERS
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
+from numdrift.records.wording import excerpt
 
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# What people save files in. With DOS and mainframe code pages in the running, short files are often misjudged.
+ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)),
+    *("iso8859-2", "iso8859-5", "iso8859-7", "koi8-r", "mac-roman", "gb18030", "big5", "euc-jp"),
 )
+ASCII_LINE = re.compile(rb"^[\t -~]+\r?\n", re.MULTILINE)
+BLOCK_BYTES, SAMPLE_BLOCKS = 2**12, 64
 
 
 def existing_file(path: str | os.PathLike[str], holding: str) -> Path:
     file = user_path(path)
     if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         problem = "is a folder" if os.path.isdir(file) else "does not exist"  # noqa: PTH112
-        raise InputError(f"The file of {holding}, {file}, {problem}. Check the path; it is read from {Path.cwd()}.")
+        problem = "is no regular file" if problem != "is a folder" and os.path.exists(file) else problem  # noqa: PTH110
+        raise InputError(
+            f"The file of {holding}, {excerpt(str(file), 300)}, {problem}. Check the path; it is read from"
+            f" {Path.cwd()}."
+        )
     if not os.access(file, os.R_OK):
         raise InputError(f"The file of {holding}, {file}, may not be read. Change its permissions.")
     return file
 
 
-def read_text(path: Path) -> str:
-    raw = path.read_bytes()
+def codec_name(encoding: str) -> str:
     try:
-        text = raw.decode(_encoding(raw))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} mixes encodings or is not text. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file. Save it as UTF-8 text, or give it the right file extension.")
-    return text.lstrip("\ufeff").removesuffix("\x1a")
+        "".encode(encoding)  # which also refuses codecs that are not for text, such as `hex`
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError):
+        raise InputError(
+            f"`encoding` cannot be `{excerpt(encoding)}`. Give a name such as utf-8, windows-1251, latin-2 or gbk."
+        ) from None
 
 
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in MARKS:
-        if raw.startswith(mark):
-            return encoding
-    even, odd = raw[:4096:2].count(0), raw[1:4096:2].count(0)
-    if len(raw) % 2 == 0 and max(even, odd) > max(4 * min(even, odd), len(raw[:4096]) // 32, 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    lenient = raw.decode("utf-8", "replace")
-    broken = lenient.count("\ufffd") - raw.count("\ufffd".encode())
-    whole = len(re.findall(r"[^\x00-\x7f\ufffd]", lenient))
-    # Mostly UTF-8 with a few bad bytes is damage; reading that as Windows-1252 would garble the rest silently.
-    return "cp1252" if broken > whole else "utf-8"
+def _blocks(path: Path, size: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(functools.partial(file.read, size), b"")
 
 
-def split_lines(text: str) -> list[str]:
-    """Unlike `str.splitlines`, this leaves form feeds and Unicode separators inside their text."""
-    return re.split(r"\r*\n|\r", text)
+def _detected(path: Path) -> str:
+    # Plain ASCII says nothing about the encoding, and a few Russian lines among English ones would pass for English.
+    telling = itertools.islice(itertools.dropwhile(bytes.isascii, _blocks(path, BLOCK_BYTES)), SAMPLE_BLOCKS)
+    sample = b"".join(telling) or next(_blocks(path, BLOCK_BYTES), b"")
+    name = chardet.detect(ASCII_LINE.sub(b"", sample), include_encodings=ENCODINGS)["encoding"]
+    return "utf-8" if name is None or name == "ascii" else name
 
 
-def read_json_values(path: Path) -> list[Any]:
-    """Every JSON value in a file: one for JSON, one a line for JSON Lines."""
-    text, decoder, values, position = read_text(path), json.JSONDecoder(), [], 0
-    gap = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order marks between lines
-    while (position := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. "
-                "Fix that line, or export the file again."
-            ) from None
-        except (RecursionError, ValueError):
-            raise InputError(f"{path} nests too deeply or holds an absurd number. Export it again.") from None
-        values.append(value)
-    return values
+class TextFile:
+    """A file that is known to decode. `remedy` is what to do about a wrong encoding."""
+
+    def __init__(self, path: Path, encoding: str = "", remedy: str = "Save it as UTF-8") -> None:
+        self.path, self.encoding = path, encoding or _detected(path)
+        codec = codec_name(self.encoding)
+        self.is_utf8 = codec in ("utf-8", "utf-8-sig")
+        self.is_guess = not encoding and not codec.startswith("utf")
+        self.line_feeds = self.returns = self.return_feeds = 0
+        decoder, last = codecs.getincrementaldecoder(codec)(), ""
+        for block in itertools.chain(_blocks(path, 2**16), [b""]):
+            try:
+                text = decoder.decode(block, final=not block)
+            except UnicodeError as error:
+                before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+                line = self.line_feeds + before.count(b"\n") + 1
+                raise InputError(
+                    f"{path}, line {line}, is not {self.encoding}: the file has another encoding, mixes encodings or"
+                    f" is not text. {remedy}."
+                ) from None
+            if "\0" in text:
+                raise InputError(f"{path} is not a text file. {remedy}, or give it the right file extension.")
+            self.line_feeds += text.count("\n")
+            self.returns += text.count("\r")
+            self.return_feeds += (last + text).count("\r\n")
+            last = text[-1:] or last
+
+    @property
+    def most_lines(self) -> int:
+        return self.line_feeds + self.returns - self.return_feeds + 1
+
+    def pieces(self, size: int = 2**16) -> Iterator[str]:
+        with self.path.open(encoding=self.encoding, newline="") as file:
+            yield from iter(functools.partial(file.read, size), "")
+
+    def lines(self) -> Iterator[str]:
+        """With their ends. Those become LF if none is a bare LF, since the file was then converted as a whole."""
+        converted = self.line_feeds == self.return_feeds
+        newline = "" if not converted else "\n" if self.line_feeds else None
+        with self.path.open(encoding=self.encoding, newline=newline) as file:
+            for number, line in enumerate(iter(functools.partial(file.readline, 2 * MOST_CHARACTERS), ""), 1):
+                if len(line) == 2 * MOST_CHARACTERS:
+                    raise InputError(
+                        f"{self.path}, line {number}, has more than {MOST_CHARACTERS:,} characters. Split it."
+                    )
+                line = line.lstrip("\ufeff") if number == 1 else line
+                line = line.removesuffix("\x1a")  # DOS's end of file: any other line ends otherwise
+                if converted and "\r" in line:
+                    yield from (part + "\n" for part in line.rstrip("\r\n").split("\r"))
+                else:
+                    yield line
+
+
+def read_text(path: Path) -> str:
+    return "".join(TextFile(path).lines())

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from typing import Any
 
-from numdrift.inputs.decoding import existing_file
-from numdrift.inputs.limits import TEXT_GB, check_bytes
-from numdrift.inputs.tables import as_number, is_blank, read_table
+from numdrift.inputs.pipes import as_file
+from numdrift.inputs.source import Source
+from numdrift.inputs.tables import read_table
+from numdrift.inputs.tables.cells import as_number, counts_up, is_blank, is_missing, key_of
+from numdrift.inputs.tables.table import Table, column_of
 from numdrift.inputs.texts import checked_texts
 from numdrift.records.errors import InputError
 
@@ -16,7 +19,10 @@ STEMS = ("sentence", "text", "sent", "s")
 FIRST_NAMES = tuple(stem + end for stem in STEMS for end in ("1", "_1", "_a"))
 SECOND_NAMES = tuple(stem + end for stem in STEMS for end in ("2", "_2", "_b"))
 SCORE_NAMES = ("score", "similarity", "similarity_score", "label", "gold")
+PAIR_NAMES = [FIRST_NAMES, SCORE_NAMES]
+ID_NAME = re.compile(r"|(.*_|pair|[qs])?id\d?|idx|index|row|n|no\.?|nr|#|unnamed:_\d+|_index_level_\d+_")
 FEWEST_PAIRS = 3
+LONGEST_SCALE = 6  # scores from 0 to 5 may count up, as row numbers do
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Pairs:
     first: list[str]
     second: list[str]
     scores: list[float]
+    notes: list[str] = field(default_factory=list)  # what had to be guessed about the file
 
     @property
     def texts(self) -> list[str]:
@@ -31,28 +38,46 @@ class Pairs:
 
 
 def read_pairs(path: str | os.PathLike[str]) -> Pairs:
-    file = existing_file(path, "scored pairs")
-    check_bytes(file, TEXT_GB)
-    table = read_table(file, [FIRST_NAMES, SCORE_NAMES])
-    scored = next(filter(None, (table.named([name]) for name in SCORE_NAMES)), table.filled_columns(numeric=True))
-    worded = table.named(FIRST_NAMES) + table.named(SECOND_NAMES) or table.filled_columns(numeric=False)
-    worded = [index for index in worded if index not in scored]
+    with as_file(path, "scored pairs", PAIR_NAMES) as file:
+        source = Source(file)
+        table = read_table(source, PAIR_NAMES)
+        pairs = Pairs([], [], [])
+        for number, (first, second, cell) in table.rows(_columns(table)):
+            score = as_number(cell)
+            if score is None or any(is_blank(text) or is_missing(text) for text in (first, second)):
+                raise table.refusal(number, "lacks a sentence or a numeric score. Fill it in or remove the line")
+            pairs.first.append(table.text_in(number, first))
+            pairs.second.append(table.text_in(number, second))
+            pairs.scores.append(score)
+        if len(pairs.scores) < FEWEST_PAIRS or min(pairs.scores) == max(pairs.scores):
+            raise InputError(
+                f"{file} needs at least {FEWEST_PAIRS} pairs with differing scores for a rank correlation."
+            )
+        for texts in (pairs.first, pairs.second):
+            checked_texts(texts, str(file))
+    pairs.notes.extend(f"Scored pairs: {note}" for note in source.notes + table.notes)
+    return pairs
+
+
+def _columns(table: Table) -> list[int]:
+    """Those of the two sentences and the score. One bad score must not make another column the scores."""
+    filled = {index: cells for index in range(table.width) if (cells := column_of(table.sample, index))}
+    others = [index for index in filled if not _is_id(table, index, filled[index])]
+    numeric = [i for i in others if 2 * sum(as_number(cell) is not None for cell in filled[i]) >= len(filled[i])]
+    scored = next(filter(None, (table.named([name]) for name in SCORE_NAMES)), None)
+    worded = table.named(FIRST_NAMES) + table.named(SECOND_NAMES) or [i for i in others if i not in numeric]
+    worded = [index for index in worded if index not in (scored or [])]
+    rest = [index for index in others if index not in worded]
+    scored = scored or [index for index in rest if index in numeric] or rest
     if len(worded) != 2 or len(scored) != 1:
         raise InputError(
-            f"{file} must have two columns of text and one of scores, but has {len(worded)} and {len(scored)}. "
+            f"{table.path} must have two columns of text and one of scores, but has {len(worded)} and {len(scored)}. "
             "Name them sentence1, sentence2 and score."
         )
-    pairs = Pairs([], [], [])
-    for (line, _), first, second, cell in zip(table.rows, *map(table.column, worded + scored)):
-        score = as_number(cell)
-        if is_blank(first) or is_blank(second) or score is None or not math.isfinite(score):
-            raise InputError(
-                f"{file}, line {line}, lacks a sentence or a numeric score. Fill it in or remove the line."
-            )
-        pairs.first.append(str(first))
-        pairs.second.append(str(second))
-        pairs.scores.append(score)
-    if len(pairs.scores) < FEWEST_PAIRS or len(set(pairs.scores)) < 2:
-        raise InputError(f"{file} needs at least {FEWEST_PAIRS} pairs with differing scores for a rank correlation.")
-    checked_texts(pairs.texts, str(file))
-    return pairs
+    return worded + scored
+
+
+def _is_id(table: Table, index: int, cells: list[Any]) -> bool:
+    if table.header and index < len(table.header) and ID_NAME.fullmatch(key_of(table.header[index])):
+        return True
+    return counts_up(cells) and (len(cells) > LONGEST_SCALE or (index == 0 and table.width > 3))

@@ -12,7 +12,9 @@ from typing import Annotated, Any, ClassVar, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
 
-from numdrift.inputs.decoding import existing_file, read_text
+from numdrift.inputs.decoding import read_text
+from numdrift.inputs.limits import TEXT_GB, check_bytes
+from numdrift.inputs.pipes import as_file
 from numdrift.inputs.texts import Origin, checked_texts, read_with_origin
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import bundled
@@ -66,7 +68,7 @@ class NotebookParameters(BaseModel):
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
         for name in values.keys() - cls.model_fields.keys():
-            raise InputError(f"Unknown parameter `{name}`. {suggestion(name, cls.model_fields)}")
+            raise InputError(f"Unknown parameter `{excerpt(name)}`. {suggestion(name, cls.model_fields)}")
         try:
             parameters = cls(**values)
         except ValidationError as error:
@@ -99,6 +101,8 @@ class Parameters(NotebookParameters):
     trust_remote_code: bool = False
     texts: Annotated[str | list[str], BeforeValidator(_file_or_list)] = ""
     column: Text = ""
+    header: Text = ""
+    encoding: Text = ""
     engines: Annotated[list[str | dict[str, Any]], BeforeValidator(listed)] = []
     dtypes: Words = []
 
@@ -110,7 +114,7 @@ class Parameters(NotebookParameters):
         if isinstance(self.texts, list):
             texts, origin = checked_texts(self.texts, "the parameter `texts`"), Origin(count=len(self.texts))
         elif self.texts:
-            texts, origin = read_with_origin(self.texts, self.column)
+            texts, origin = read_with_origin(self.texts, self.column, self.encoding, self.header)
         else:
             texts, origin = read_with_origin(bundled("data") / self.bundled_texts)
             origin = replace(origin, file="", column="")
@@ -152,14 +156,18 @@ class GeneratorParameters(Parameters):
 def check_choices(name: str, chosen: Iterable[str], known: Collection[str]) -> None:
     for word in chosen:
         if word not in known:
-            raise InputError(f"`{name}` cannot hold `{word}`. {suggestion(word, known)}")
+            raise InputError(f"`{name}` cannot hold `{excerpt(word)}`. {suggestion(word, known)}")
 
 
 def read_parameter_file(path: str) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(read_text(existing_file(path, "parameters"))) or {}
+        with as_file(path, "parameters", [()]) as file:
+            check_bytes(file, TEXT_GB)
+            values = yaml.safe_load(read_text(file)) or {}
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Fix that line.") from None
+        raise InputError(
+            f"{path} is not valid YAML: {excerpt(' '.join(str(error).split()), 500)}. Fix that line."
+        ) from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must map parameter names to values, such as `model: intfloat/e5-small-v2`.")
     return {str(name): value for name, value in values.items()}

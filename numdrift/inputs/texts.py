@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import os
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from numdrift.inputs.decoding import existing_file, read_text, split_lines
-from numdrift.inputs.limits import MOST_CHARACTERS, TEXT_GB, VECTOR_GB, check_bytes, check_rows
-from numdrift.inputs.tables import TABLE_SUFFIXES, Table, key_of, read_table
-from numdrift.records.captures import EMBEDDINGS, capture_kind, load_capture
+from numdrift.inputs.batches import RequestedTexts
+from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, TEXT_GB, VECTOR_GB, check_bytes, check_count, check_rows
+from numdrift.inputs.pipes import as_file
+from numdrift.inputs.source import Source, header_setting
+from numdrift.inputs.tables import TABLE_SUFFIXES, read_table
+from numdrift.inputs.tables.cells import is_missing, key_of
+from numdrift.inputs.tables.table import Names, Table
+from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 
 TEXT_NAMES = ("text", "text_input", "prompt", "input")
 OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content", "document", "passage", "query")
-UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".gz", ".zip", ".pkl", ".npy")
+UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".gz", ".zip", ".pkl", ".npy", ".npz")
 
 
 @dataclass(frozen=True)
@@ -30,37 +34,52 @@ class Origin:
     notes: list[str] = field(default_factory=list)
 
 
-def read_texts(path: str | os.PathLike[str], column: str = "") -> list[str]:
+def read_texts(
+    path: str | os.PathLike[str], column: str = "", *, encoding: str = "", header: int | str = ""
+) -> list[str]:
     """Read texts from JSON Lines, JSON, CSV, TSV, Parquet, .xlsx, plain lines, or a numdrift capture.
 
     `column` is a column's name, or its number from 1. It is needed only where several could hold the texts.
+    `encoding` and `header` (a line's number from 1, or "none") are found if left out, with a warning for a guess.
     """
-    return read_with_origin(path, column)[0]
+    texts, origin = read_with_origin(path, column, encoding, header)
+    for note in origin.notes:
+        warnings.warn(f"{origin.file}: {note}", stacklevel=2)
+    return texts
 
 
-def read_with_origin(path: str | os.PathLike[str], column: str = "") -> tuple[list[str], Origin]:
-    file, used = existing_file(path, "texts"), ""
-    suffix = file.suffix.lower()
-    if suffix in UNREADABLE:
-        raise InputError(f"Texts cannot be read from a {suffix} file. Save {file.name} as .xlsx, CSV or JSON Lines.")
-    check_bytes(file, VECTOR_GB if suffix == ".safetensors" else TEXT_GB)
-    if suffix == ".safetensors":
-        texts = texts_of_capture(file)
-    elif suffix in TABLE_SUFFIXES:
-        table = read_table(file, [[key_of(column)]] if column and not column.isdigit() else [TEXT_NAMES, OTHER_NAMES])
-        columns = _choose_columns(file, table, column)
-        texts = _texts_of(file, table, columns)
-        used = ", ".join(table.header[i] if table.header else str(i + 1) for i in columns)
-    else:
-        texts = [line for line in split_lines(read_text(file)) if line.strip()]
-    return checked_texts(texts, str(file)), Origin(os.fspath(path), used, count=len(texts))
+def read_with_origin(
+    path: str | os.PathLike[str], column: str = "", encoding: str = "", header: int | str = ""
+) -> tuple[list[str], Origin]:
+    with as_file(path, "texts", column_names(column)) as file:
+        source, used = Source(file, encoding, header_setting(header), has_parameters=True), ""
+        if source.suffix in UNREADABLE:
+            raise InputError(
+                f"Texts cannot be read from a {source.suffix} file. Save {file.name} as .xlsx, CSV or JSON Lines."
+            )
+        if source.suffix == ".safetensors":
+            texts = texts_of_capture(file)
+        elif source.suffix in TABLE_SUFFIXES:
+            texts, used = _from_table(source, column)
+        else:
+            texts = _from_lines(source)
+        checked_texts(texts, str(file))
+    return texts, Origin(os.fspath(path), used, source.encoding_used, len(texts), source.notes)
+
+
+def column_names(column: str) -> Names:
+    return [[key_of(column)]] if column and not column.isdecimal() else [TEXT_NAMES, OTHER_NAMES]
 
 
 def texts_of_capture(file: Path) -> list[str]:
-    if capture_kind(file) in ("", EMBEDDINGS):
-        return load_capture(file).texts
-    from numdrift.records.logprob_captures import load_logprob_capture
+    check_bytes(file, VECTOR_GB)
+    kind = capture_kind(file)
+    if kind in ("", EMBEDDINGS):
+        return load_captured_texts(file)
+    from numdrift.records.logprob_captures import KIND, load_logprob_capture
 
+    if kind != KIND:
+        raise InputError(f"{file} is a capture of the kind `{excerpt(kind)}`, which has no texts. Leave `--texts` out.")
     return load_logprob_capture(file).texts
 
 
@@ -80,42 +99,54 @@ def checked_texts(texts: list[str], source: str) -> list[str]:
     return texts
 
 
-def _choose_columns(file: Path, table: Table, column: str) -> list[int]:
-    """The column of texts. Several only where each record fills just one of them."""
-    worded = table.filled_columns(numeric=False)
-    if column:
-        by_number = [int(column) - 1] if column.isdigit() and 1 <= int(column) <= table.width else []
-        candidates = table.named([key_of(column)]) or by_number
-        if not candidates:
-            raise InputError(f"{file} has no column `{column}`. {_choices(table, worded)}")
-    else:
-        candidates = table.named(TEXT_NAMES) or table.named(OTHER_NAMES) or worded or [0][: table.width == 1]
-    if not candidates:
-        raise InputError(f"{file} has no column of texts. Name one `text`, or pick one with `--column NAME`.")
-    if any(sum(cell is not None for cell in cells) > 1 for cells in zip(*map(table.column, candidates))):
-        raise InputError(f"{file} has several columns that could hold the texts. {_choices(table, candidates)}")
-    return candidates
+def _from_lines(source: Source) -> list[str]:
+    check_bytes(source.path, TEXT_GB)
+    file = source.text_file()
+    skipped = int(source.header) if source.header.isdecimal() else 0
+    if file.most_lines > MOST_TEXTS:
+        check_count(source.path, (line for line in file.lines() if line.strip()), skipped)
+    return [line.rstrip("\r\n") for number, line in enumerate(file.lines()) if number >= skipped and line.strip()]
+
+
+def _from_table(source: Source, column: str) -> tuple[list[str], str]:
+    """The texts, and what to call their column."""
+    table = read_table(source, column_names(column))
+    columns, ids = _choose_columns(table, column), table.named(["custom_id"])[:1]
+    texts = RequestedTexts() if ids else []
+    for number, cells in table.rows(columns + ids):
+        filled = [cell for cell in cells[: len(columns)] if not is_missing(cell)] or [None]
+        if len(filled) > 1:
+            raise InputError(f"{table.path} has several columns that could hold the texts. {_choices(table, columns)}")
+        if isinstance(filled[0], list) and all(isinstance(item, str) for item in filled[0]):
+            texts += filled[0]  # an embeddings request with several inputs
+            check_rows(table.path, len(texts), is_all=False)
+        else:
+            texts.append(table.text_in(number, filled[0]))
+        if isinstance(texts, RequestedTexts):
+            texts.custom_ids += [str(cells[-1])] * (len(texts) - len(texts.custom_ids))
+    source.notes += table.notes
+    header = table.header if table.header and not table.may_quote_a_text else None
+    return texts, ", ".join((header and excerpt(header[index])) or str(index + 1) for index in columns[:5])
+
+
+def _choose_columns(table: Table, column: str) -> list[int]:
+    """The column of texts. Several may be, where each record fills just one of them."""
+    if not column:
+        if candidates := table.named(TEXT_NAMES) or table.named(OTHER_NAMES) or table.worded_columns():
+            return candidates
+        if table.width == 1:
+            return [0]
+        raise InputError(f"{table.path} has no column of texts. Name one `text`, or pick one with `--column NAME`.")
+    exact = [index for index, name in enumerate(table.header or []) if name == column]
+    by_number = [index for index in range(table.width) if str(index + 1) == column.lstrip("0")]
+    if candidates := exact or table.named([key_of(column)]) or by_number:
+        return candidates
+    choices = _choices(table, table.worded_columns() or list(range(table.width)))
+    raise InputError(" ".join([f"{table.path} has no column `{excerpt(column)}`. {choices}", *table.notes]))
 
 
 def _choices(table: Table, columns: list[int]) -> str:
-    top = table.header or table.rows[0][1]
-    described = ", ".join(f"{i + 1} ({excerpt(str(top[i]), 30) if i < len(top) else 'unnamed'})" for i in columns)
-    return f"Candidates: {described}. Pick one with `--column NAME` (the parameter `column`), or by its number."
-
-
-def _texts_of(file: Path, table: Table, columns: list[int]) -> list[str]:
-    in_cells = file.suffix.lower() in (".csv", ".tsv", ".tab", ".xlsx", ".xlsm")
-    unit, texts = "line" if in_cells else "record", []
-    for (line, _), cells in zip(table.rows, zip(*map(table.column, columns))):
-        cell: Any = next((cell for cell in cells if cell is not None), None)
-        if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
-            texts += cell  # an embeddings request with several inputs
-        elif cell is None or (in_cells and cell == ""):  # a total or a row of units, more often than an empty text
-            raise InputError(
-                f"{file}, {unit} {line}, has no text. Fill it in or remove it; JSON can hold an empty one."
-            )
-        elif in_cells or type(cell) in (str, int, float):
-            texts.append(str(cell))
-        else:
-            raise InputError(f"{file}, {unit} {line}, has a {type(cell).__name__} for a text. Give it a string.")
-    return texts
+    return (
+        f"Candidates: {table.described(columns)}. Pick one with `--column NAME` (the parameter `column`), or by its"
+        " number."
+    )

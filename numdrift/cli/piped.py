@@ -1,0 +1,41 @@
+"""Notebooks run in another process, which cannot read this one's pipes. They get copies in the report's folder."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from numdrift.inputs.limits import TEXT_GB, VECTOR_GB
+from numdrift.inputs.pairs import PAIR_NAMES
+from numdrift.inputs.parameters import listed
+from numdrift.inputs.pipes import is_pipe, keep_copy
+from numdrift.inputs.tables.table import Names
+from numdrift.inputs.texts import column_names
+from numdrift.inputs.vectors.values import VECTOR_NAMES
+from numdrift.records.files import output_folder
+from numdrift.records.spec import parse_spec
+
+
+def with_pipes_copied(given: dict[str, Any]) -> dict[str, Any]:
+    parameters = dict(given)
+
+    def copied(pipe: str, names: Names, gigabytes: int) -> str:
+        out = output_folder(str(parameters.get("out") or ""))
+        parameters["out"], copy = str(out), keep_copy(pipe, out / "inputs", names, gigabytes)
+        print(f"{pipe} is read as {copy.suffix}, from the copy {copy}.", file=sys.stderr)
+        return str(copy)
+
+    for name, names in {"texts": column_names(str(given.get("column") or "")), "pairs": PAIR_NAMES}.items():
+        if isinstance(given.get(name), str) and is_pipe(given[name]):
+            parameters[name] = copied(given[name], names, TEXT_GB)
+    try:
+        engines = list(listed(given.get("engines")))
+        specs = [parse_spec(engine) for engine in engines]
+    except (ValueError, TypeError, AttributeError):  # refused in words when the parameters are checked
+        return parameters
+    for index, spec in enumerate(specs):
+        if spec.kind == "file" and is_pipe(spec.get("path")):
+            path = copied(spec.get("path"), [VECTOR_NAMES], VECTOR_GB)
+            engines[index] = {"kind": "file", **spec.options, "path": path, "label": spec.subject}
+            parameters["engines"] = engines
+    return parameters

@@ -1,0 +1,106 @@
+"""Input from a pipe, as in `--texts <(command)`. It can be read once, by one process, and its name gives no format."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from numdrift.inputs.decoding import TextFile, existing_file
+from numdrift.inputs.json_stream import Cursor
+from numdrift.inputs.limits import TEXT_GB, check_size
+from numdrift.inputs.source import Source
+from numdrift.inputs.tables.delimited import NO_DELIMITER, likeliest_dialect
+from numdrift.inputs.tables.header import with_header
+from numdrift.inputs.tables.table import Names
+from numdrift.records.errors import InputError
+from numdrift.records.files import user_path
+
+OWN_DESCRIPTOR = re.compile(r"/dev/stdin|/(dev|proc/self)/fd/\d+")
+SIGNATURES = {rb"PAR1": ".parquet", rb"\x93NUMPY": ".npy", rb"\x1f\x8b": ".gz", rb'.{4}\0{4}\{"': ".safetensors"}
+
+
+def is_pipe(path: str | os.PathLike[str]) -> bool:
+    """Standard input counts even where it is a file: a notebook's kernel has another."""
+    try:
+        mode = user_path(path).stat().st_mode
+    except (OSError, ValueError):
+        return False
+    return stat.S_ISFIFO(mode) or (stat.S_ISREG(mode) and bool(OWN_DESCRIPTOR.fullmatch(os.fspath(path))))
+
+
+def keep_copy(pipe: str | os.PathLike[str], folder: Path, names: Names, gigabytes: int = TEXT_GB) -> Path:
+    """A file named after its content and format. `names` are those that the columns of a table would have."""
+    draft, checksum = folder / f".{os.getpid()}.part", hashlib.sha256()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with user_path(pipe).open("rb") as stream, draft.open("wb") as file:
+            while block := stream.read(2**20):
+                file.write(block)
+                checksum.update(block)
+                check_size(pipe, file.tell(), gigabytes)
+        if not draft.stat().st_size:
+            raise InputError(f"Nothing came through the pipe {pipe}. Check that the command behind it works.")
+        suffix = user_path(pipe).suffix or _suffix(draft, names)
+        return draft.replace(folder / f"piped-{checksum.hexdigest()[:8]}{suffix}")
+    except OSError as error:
+        raise InputError(f"Cannot copy {pipe} to {folder}: {error.strerror}. Save it as a file.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+@contextlib.contextmanager
+def as_file(path: str | os.PathLike[str], holding: str, names: Names, gigabytes: int = TEXT_GB) -> Iterator[Path]:
+    if not is_pipe(path):
+        yield existing_file(path, holding)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = keep_copy(path, Path(folder), names, gigabytes)
+        try:
+            yield copy
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), f"{os.fspath(path)} (read as {copy.suffix})")) from None
+
+
+def _suffix(path: Path, names: Names) -> str:
+    with path.open("rb") as stream:
+        start = stream.read(16)
+    for signature, suffix in SIGNATURES.items():
+        if re.match(signature, start, re.DOTALL):
+            return suffix
+    if start.startswith(b"PK\x03\x04"):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return ".npz" if all(name.endswith(".npy") for name in archive.namelist()) else ".xlsx"
+        return ".xlsx"
+    with contextlib.suppress(InputError):  # the reader of plain lines says what is wrong
+        file = TextFile(path)
+        return ".json" if _is_json(file) else _table_suffix(file, names)
+    return ".txt"
+
+
+def _is_json(file: TextFile) -> bool:
+    """Damaged JSON counts too, or its lines would pass for texts."""
+    start = next(file.pieces(), "").lstrip("\ufeff \t\r\n")
+    if re.match(r'\{\s*"|\[\s*["{\[]|\[\s*-?\d[\d.eE+-]*\s*,', start):
+        return True
+    cursor = Cursor(file)
+    with contextlib.suppress(InputError):
+        return all(c == '"' and isinstance(cursor.value(), str) for c in iter(cursor.peek, ""))
+    return False
+
+
+def _table_suffix(file: TextFile, names: Names) -> str:
+    source = Source(file.path)
+    dialect = likeliest_dialect(source, file, names)
+    table, _ = with_header(source, dialect.rows, names)
+    if dialect.delimiter == NO_DELIMITER:
+        return ".csv" if table.header else ".txt"
+    is_prose = all(str(cell).startswith(" ") for _, cells in table.sample for cell in cells[1:])
+    return ".tsv" if dialect.delimiter == "\t" else ".txt" if is_prose and not table.header else ".csv"

@@ -1,0 +1,73 @@
+"""Vectors in a JSON or JSON Lines file, read a row at a time."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numdrift.inputs.decoding import TextFile
+from numdrift.inputs.json_stream import JsonFile
+from numdrift.inputs.limits import some_of
+from numdrift.inputs.tables.json_records import is_column_frame, is_split_frame
+from numdrift.inputs.vectors.values import (
+    VECTOR_NAMES,
+    WRAPPERS,
+    Vector,
+    are_numbered,
+    field_named,
+    is_flat,
+    no_field,
+    rows_in,
+    rows_in_items,
+    stack_rows,
+    vector_field,
+)
+
+
+def from_json(path: Path, key: str, custom_ids: list[str] | None) -> np.ndarray:
+    file = JsonFile(TextFile(path))
+    fields = file.fields
+
+    def is_known(name: Any) -> bool:
+        return str(name).lower() in (*VECTOR_NAMES, *WRAPPERS, key.lower())
+
+    if not fields:
+        first = next((value for value in file.values() if value is not None), None)
+        if not file.is_lines and is_flat([first]):
+            return stack_rows(rows_in(file.whole(), key))
+        return stack_rows(rows_in_items(file.values(), key, custom_ids=custom_ids, place=file.place))
+    if "custom_id" in fields:
+        return stack_rows(rows_in_items([file.whole()], key, custom_ids=custom_ids, place=file.place))
+    if is_split_frame(fields):
+        header = [str(name) for name in file.values("columns")]
+        return stack_rows(rows_in_items((dict(zip(header, row)) for row in file.values("data")), key, place=file.place))
+    if is_column_frame(fields, is_known):
+        return _from_frame(file, key)
+    if all(map(str.isdecimal, fields)) and any(f.is_container or not is_flat(f.preview) for f in fields.values()):
+        return stack_rows(rows_in_items(file.values(), key, place=file.place))  # a pandas Series
+    return stack_rows(_from_object(file, key))
+
+
+def _from_object(file: JsonFile, key: str) -> list[Vector]:
+    chosen = field_named(key, file.fields) if key else None
+    name = chosen or vector_field([name for name, field in file.fields.items() if field.is_container])
+    if name is None or file.fields[name].opener != "[" or is_flat(file.fields[name].preview):
+        return rows_in(file.whole(), key)
+    return rows_in_items(file.values(name), "" if chosen else key, file.fields, place=file.place)
+
+
+def _from_frame(file: JsonFile, key: str) -> np.ndarray:
+    """pandas' default layout: one column of vectors, or a column for each of their values."""
+    fields = file.fields
+    numbered = [name for name, field in fields.items() if name.isdecimal() and is_flat(field.preview)]
+    name = field_named(key, fields) if key else vector_field(fields)
+    if name is None and key:
+        raise no_field(key, fields)
+    if name is None and are_numbered(numbered):
+        columns = (list(column.values()) for label, column in file.items() if str(label).isdecimal())
+        return stack_rows([np.array(column, np.float64) for column in columns]).T
+    if name is None and len(fields) > 1:
+        raise ValueError(f"no field holds vectors (found: {some_of(fields)}); name it with `key=NAME`")
+    return stack_rows(rows_in_items(file.values(name or next(iter(fields))), place=file.place))

@@ -1,0 +1,108 @@
+import csv
+import io
+
+import openpyxl
+import pytest
+
+from numdrift import InputError, read_texts
+from numdrift.inputs.parameters import EmbeddingParameters
+from numdrift.inputs.texts import read_with_origin
+
+
+@pytest.fixture(params=["csv", "xlsx"])
+def saved(request, tmp_path):
+    def save(content):
+        path = tmp_path / f"t.{request.param}"
+        if request.param == "csv":
+            path.write_text(content)
+            return path
+        workbook = openpyxl.Workbook()
+        for row in csv.reader(io.StringIO(content)):
+            workbook.active.append([int(cell) if cell.isdecimal() else cell or None for cell in row])
+        workbook.save(path)
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("id,type,content\n1,text,foo bar\n2,code,baz qux\n3,text,more here\n", ["foo bar", "baz qux", "more here"]),
+        ("type,content\ntext,foo bar\ncode,baz qux\n", ["foo bar", "baz qux"]),
+        ("id,type,content\nn/a,text,a\n2,code,b\n3,code,c\n", ["a", "b", "c"]),
+        ("id,review\n1,Input\n2,Prompt\n", ["Input", "Prompt"]),
+        ("id,review\n17,fine\n4,Text\n", ["fine", "Text"]),
+        ("text\nDocument\ntext\nb\n", ["Document", "text", "b"]),
+        (",text\na,Document\nb,c\n", ["Document", "c"]),
+        ("text,0,1\na,0.5,0.25\nb,0.1,0.2\n", ["a", "b"]),
+        ("Texts\nid,text\n1,a\n2,b\n", ["a", "b"]),
+        ("Exported by,Ann\n\nid,text\n1,a\n2,b\n", ["a", "b"]),
+        ("id,text\n1,a\nid,text\n2,b\n", ["a", "b"]),
+        ("1,Document\n2,b\n3,text\n", ["Document", "b", "text"]),
+    ],
+)
+def test_a_clear_table_needs_no_note(saved, content, texts):
+    read, origin = read_with_origin(saved(content))
+    assert read == texts
+    assert not origin.notes or content.startswith("text,0")
+
+
+@pytest.mark.parametrize(
+    ("content", "texts", "note"),
+    [
+        (
+            "One two.\nThree four.\nDocument\nFive.\n",
+            ["One two.", "Three four.", "Document", "Five."],
+            "includes line 3",
+        ),
+        ("Hello\ntext\nFive.\n", ["Hello", "text", "Five."], "no header"),
+        ("question\nWhy so?\nprompt\n", ["Why so?", "prompt"], "Line 1 was taken as the header"),
+        ("Review\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
+        ("0\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
+        (",0\n0,Good.\n1,Bad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
+        ("0,1\nGood.,5\nBad.,2\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
+        ("customer_voice\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
+        ("Document\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
+        ("My export\n\ntext\nGood.\nBad.\n", ["Good.", "Bad."], "Line 3 was taken as the header"),
+        ("Good.,\nBad.,1\nFine.,0\nOdd.,1\n", ["Good.", "Bad.", "Fine.", "Odd."], "no header"),
+        ("Good.,n/a\nBad.,1\nFine.,0\n", ["Good.", "Bad.", "Fine."], "no header"),
+    ],
+)
+def test_a_guess_is_stated_with_its_remedy(saved, content, texts, note):
+    read, origin = read_with_origin(saved(content))
+    assert read == texts
+    assert note in origin.notes[0] and "`header`" in origin.notes[0]
+
+
+@pytest.mark.parametrize(
+    "content", ["kind,words\ntext,foo bar\ncode,baz\n", "text,foo bar\ncode,baz\ntext,more\n", "1,text,a b\n2,code,c\n"]
+)
+def test_a_category_called_text_does_not_choose_the_column(saved, content):
+    with pytest.raises(InputError, match="several columns"):
+        read_texts(saved(content))
+
+
+def test_a_guessed_header_is_not_quoted_as_the_columns_name(saved):
+    assert read_with_origin(saved("my_password\nGood.\nBad.\n"))[1].column == "1"
+    assert read_with_origin(saved("question\nGood.\nBad.\n"))[1].column == "question"
+
+
+@pytest.mark.parametrize(
+    ("header", "texts"),
+    [("none", ["question", "Frage", "Why?"]), (False, ["question", "Frage", "Why?"]), (2, ["Why?"])],
+)
+def test_the_parameter_overrules_the_guess(saved, header, texts):
+    parameters = EmbeddingParameters.checked({"texts": saved("question\nFrage\nWhy?\n"), "header": header})
+    assert (parameters.read_texts(), parameters.texts_origin()["notes"]) == (texts, [])
+
+
+@pytest.mark.parametrize(("header", "message"), [(0, "counted from 1"), ("top", "cannot be `top`"), (9, "is empty")])
+def test_a_bad_header_parameter(saved, header, message):
+    with pytest.raises(InputError, match=message):
+        read_texts(saved("text\na\n"), header=header)
+
+
+def test_python_callers_are_warned_of_a_guess(saved):
+    with pytest.warns(UserWarning, match="Line 1 was taken as the header"):
+        assert read_texts(saved("review\nGood.\n")) == ["Good."]

@@ -79,6 +79,7 @@ def triage(model: str, texts: list[str], engine: Any, folder: Path) -> dict[str,
         "verdict": finding.verdict,
         "noise_ratio": finding.metrics.get("noise_ratio"),
         **{kind: [c.id for c in finding.causes if c.evidence == kind] for kind in ("confirmed", "suspected")},
+        "summary": finding.summary,
         "details": [cause.detail for cause in finding.causes],
         "seconds": round(time.monotonic() - started, 1),
     }
@@ -139,6 +140,7 @@ def scored(row: dict[str, Any]) -> dict[str, Any]:
         "named": int(bool(visible) and visible <= {*row["confirmed"], *row["suspected"]}),
         "confirmed": int(bool(visible) and visible <= set(row["confirmed"])),
         "wrong confirmed": int(not set(row["confirmed"]) <= expected),
+        "wrong suspected": int(not set(row["suspected"]) <= expected),
     }
 
 
@@ -159,13 +161,14 @@ def report(paths: list[Path]) -> None:
         missed = score["above floor"] and not score["named"] and not row["group"].endswith("outside")
         labels = (
             ["WRONG"] * score["wrong confirmed"]
+            + ["false lead"] * score["wrong suspected"]
             + ["missed"] * bool(missed)
             + [f"under the floor: {', '.join(under)}"] * bool(under)
         )
         if labels:
             print(
                 f"- {'; '.join(labels)}: {' + '.join(row['planted'])} ({row['model']}, {row['dtype']}) gave"
-                f" {row['verdict']} {row['confirmed']}"
+                f" {row['verdict']}, confirmed {row['confirmed']}, suspected {row['suspected']}"
             )
 
 

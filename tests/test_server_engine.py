@@ -1,5 +1,6 @@
 import base64
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from servers import free_port, reply_of, scripted
 
 from numdrift import InputError
 from numdrift.engines import connection, server
+from numdrift.protocol.recipe import ModelSource
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
 
@@ -20,7 +22,10 @@ def short_waits(monkeypatch):
 
 
 def embed(url, **options):
-    return server.ServerEngine(parse_spec({"kind": "openai", "url": url, **options}), "org/model", None).embed(TEXTS)
+    reference = SimpleNamespace(model=SimpleNamespace(source=ModelSource("org/model")))
+    return server.ServerEngine(parse_spec({"kind": "openai", "url": url, **options}), reference, None, False).embed(
+        TEXTS
+    )
 
 
 def lengths(request):

@@ -56,6 +56,7 @@ class Case:
     stated: str | None  # the precision that the engine should have; None if unknown
     checkpoint: tuple[str, ...] = ()  # the engine's, where it is not the reference's
     prompts: Sequence[str] = ()  # further prefixes to try
+    quantized: bool = False  # by the user's word
     used: list[int] = field(default_factory=list)  # rows that chose an edit, and so cannot confirm it
 
     def __post_init__(self) -> None:

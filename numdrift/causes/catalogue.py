@@ -9,41 +9,65 @@ from numdrift.records.results import Cause, Evidence
 
 class Entry(NamedTuple):
     where: str | None
-    remedy: str
+    remedy: str  # holds for any engine
+    how: dict[str, str] = {}  # the settings to look at, for each of ENGINE_NAMES that has some
+
+
+ENGINE_NAMES = {
+    "vllm": "vLLM",
+    "hf": "transformers",
+    "st": "sentence-transformers",
+    "llama.cpp": "llama.cpp",
+    "tei": "TEI",
+}
 
 
 CATALOGUE = {
     "special-tokens": Entry(
         "tokenizer",
-        "Add the special tokens exactly once: check `add_special_tokens`, `add_bos_token` and `add_eos_token`, "
-        "or send token ids made by the model's own tokenizer.",
+        "Add the special tokens exactly once, or send token ids made by the model's own tokenizer.",
+        {
+            **dict.fromkeys(("vllm", "hf"), "check `add_special_tokens`, `add_bos_token` and `add_eos_token`"),
+            "llama.cpp": "check the GGUF file's `tokenizer.ggml.add_bos_token` and `tokenizer.ggml.add_eos_token`",
+        },
     ),
     "text-normalization": Entry(
         "tokenizer",
         "Give both sides the same tokenizer files and the same cleaning, or send token ids made by the model's own "
         "tokenizer.",
     ),
-    "prompt": Entry("tokenizer", "Put the same prefix on both sides. vLLM and most servers add none by themselves."),
+    "prompt": Entry(
+        "tokenizer",
+        "Put the same prefix or template on both sides. Most servers add none by themselves.",
+        {"st": "check `prompt` and `prompt_name`", "tei": "check `--default-prompt`"},
+    ),
     "truncation": Entry(
         "tokenizer",
-        "Set one limit and side on both: `max_model_len` and `truncate_prompt_tokens` in vLLM, `max_seq_length` in "
-        "sentence-transformers.",
+        "Cut texts at the same length and side on both.",
+        {
+            "vllm": "set `max_model_len` and `truncate_prompt_tokens`",
+            "hf": "set the tokenizer's `max_length` and `truncation_side`",
+            "st": "set `max_seq_length`",
+        },
     ),
-    "position-ids": Entry(
-        None, "Pad on the right, or pass `position_ids` that start afresh at each text's first token."
-    ),
+    "position-ids": Entry(None, "Pad on the right, or let positions start afresh at each text's first token."),
     "attention-mask": Entry(
-        None, "Set the engine's mask to the model's: `is_causal` and `sliding_window`, through `hf_overrides` in vLLM."
+        None,
+        "Give the engine the model's mask: causal or not, and the same window.",
+        {"vllm": "set `is_causal` and `sliding_window` through `hf_overrides`", "llama.cpp": "set `--attention`"},
     ),
     "padding": Entry(None, "Pass the attention mask to the model and to the pooler. Until then, use batches of one."),
     "activation": Entry(
-        None, "Have the engine use the `hidden_act` of config.json, or accept the gap with `tolerance`."
+        None, "Accept the gap with `tolerance` if it is small, or have the engine use the `hidden_act` of config.json."
     ),
     "weights": Entry(None, "Load the same revision on both sides, and read the engine's log for skipped tensors."),
     "pooling": Entry(
         "pooler",
-        "Set the engine's pooling to the model's: `pooler_config` in vLLM (`--pooler-config` when serving), "
-        "`--pooling` in TEI and llama.cpp.",
+        "Set the engine's pooling to the model's.",
+        {
+            "vllm": "set `pooler_config`, or `--pooler-config` when serving",
+            **dict.fromkeys(("llama.cpp", "tei"), "set `--pooling`"),
+        },
     ),
     "missing-module": Entry(
         "pooler", "Apply the model's Dense modules to the output, or use an engine that loads them."
@@ -53,18 +77,22 @@ CATALOGUE = {
     "order": Entry(None, "Place rows by their `index`, and undo any sorting by length before returning them."),
     "running-sum": Entry(
         "pooler",
-        "Sum each text apart, in float32; vLLM accumulates in float32 from 0.9.2 and sums apart from 0.20. Until "
-        "then `max_num_seqs=1` avoids it.",
+        "Sum each text apart, in float32. Until then, embed one text at a time.",
+        {"vllm": "upgrade, since 0.9.2 accumulates in float32 and 0.20 sums apart, or set `max_num_seqs=1`"},
     ),
     "overflow": Entry(None, "Run the model in bfloat16 or float32."),
-    "precision": Entry(None, "State the dtype that the engine really uses, or force a wider one and turn TF32 off."),
-    "quantization": Entry(None, "Load unquantized weights, or set `tolerance` if the cost is acceptable."),
-    "state": Entry(None, "Turn off prefix caching and chunked prefill one at a time, and send one request at a time."),
+    "precision": Entry(None, "State the dtype that the engine really uses, or have it compute in a wider one."),
+    "quantization": Entry(None, "Turn quantization off, or set `tolerance` if the cost is acceptable."),
+    "state": Entry(
+        None,
+        "Turn off the engine's caches, and send one request at a time.",
+        {"vllm": "turn off `enable_prefix_caching` and `enable_chunked_prefill`, one at a time"},
+    ),
     "kernel-choice": Entry(None, "None is needed. For the same bits in every batch, use a batch-invariant mode."),
     "layout": Entry(
         "sampler",
-        "Pass `logits.contiguous()`, use the PyTorch path, or give the kernel the real strides. vLLM's Triton kernel "
-        "has them from 0.22.",
+        "Pass a fresh contiguous copy of the logits, use the PyTorch path, or give the kernel the real strides and "
+        "offset. vLLM's Triton kernel has the strides from 0.22.",
     ),
     "ties": Entry("sampler", "None is needed. Compare kept probabilities, not masks."),
     "filter-order": Entry("sampler", "Apply temperature, then top-k, then top-p over what top-k has left."),
@@ -73,16 +101,24 @@ CATALOGUE = {
     ),
     "defaults": Entry(
         "sampler",
-        "State temperature, top-k, top-p and the penalties in every request, or start vLLM with "
-        "`--generation-config vllm`.",
+        "State temperature, top-k, top-p and the penalties in every request.",
+        {"vllm": "you can also start with `--generation-config vllm`"},
     ),
     "logprob-mode": Entry(
         "sampler",
-        "Use one convention on both sides: vLLM's `logprobs_mode`, and `logits` or `scores` in transformers. Tell "
-        "numdrift which you expect with `logprob_mode`.",
+        "Use one convention on both sides, and tell numdrift which you expect with `logprob_mode`.",
+        {"vllm": "set `logprobs_mode`", "hf": "choose between `logits` and `scores`"},
     ),
 }
 
 
 def cause(name: str, evidence: Evidence, detail: str) -> Cause:
     return Cause(name, evidence, detail, CATALOGUE[name].remedy)
+
+
+def advise(causes: list[Cause], engine: str | None) -> None:
+    """Add to each remedy how it is done in this engine, where that is known."""
+    for found in causes:
+        entry = CATALOGUE[found.id]
+        if engine and engine in entry.how and found.remedy == entry.remedy:
+            found.remedy += f" In {ENGINE_NAMES[engine]}, {entry.how[engine]}."

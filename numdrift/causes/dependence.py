@@ -1,68 +1,137 @@
-"""What an unexplained error follows: length, position, or a feature of the text."""
+"""What an unexplained error follows. A hint is given only if chance would not produce it, and no row contradicts it."""
 
 from __future__ import annotations
 
+import math
 import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from numdrift.causes.case import Case, Fit
+from numdrift.causes.noise import common_share
 from numdrift.measure.cost import spearman
+from numdrift.measure.errors import unit
+from numdrift.protocol.text_edits import HAN, HANGUL, KANA
+from numdrift.records.wording import listing
 
 FEWEST_TEXTS = 8
 STRONG, CHANCE = 0.6, 3.0  # a rank correlation must pass the first, and the second in standard errors
-LONGEST_PERIOD = 64
-TEXT_FEATURES = {
-    "upper-case letters": r"[A-Z]",
-    "non-ASCII characters": r"[^\x00-\x7f]",
-    "digits": r"\d",
-    "line breaks or tabs": r"[\n\r\t]",
-    "outer or repeated spaces": r"^\s|\s$|  ",
-    "punctuation": r"[^\w\s]",
+LEAST_TREND = 1.5  # between the typical errors of the two ends
+UNLIKELY = 0.05  # that any of the patterns tried splits the rows so well by chance
+LONGEST_PERIOD, MOST_LOOKED_AT = 64, 2000
+COMMON_SHARE = 0.1
+
+
+def _matches(pattern: str) -> Callable[[str], bool]:
+    return lambda text: bool(re.search(pattern, text))
+
+
+def _has_category(*names: str, among: str = r"(?s).") -> Callable[[str], bool]:
+    return lambda text: any(unicodedata.category(char).startswith(names) for char in set(re.findall(among, text)))
+
+
+TEXT_FEATURES: dict[str, Callable[[str], bool]] = {
+    "upper-case letters": _has_category("Lu"),
+    "digits": _matches(r"\d"),
+    "line breaks or tabs": _matches(r"[\n\r\t]"),
+    "outer or repeated spaces": _matches(r"^\s|\s$|  "),
+    "punctuation": _matches(r"[^\w\s]"),
+    "apostrophes or quotes": _matches("['\"‘’“”]"),
+    "ASCII symbols such as $ and +": _matches(r"[$+<=>^`|~]"),
+    "non-ASCII characters": _matches(r"[^\x00-\x7f]"),
+    "non-ASCII punctuation": _has_category("P", among=r"[^\x00-\x7f]"),
+    "emoji or other non-ASCII symbols": _has_category("S", among=r"[^\x00-\x7f]"),
+    "accents": lambda text: _has_category("Mn")(unicodedata.normalize("NFD", text)),
+    "CJK characters": _matches(f"[{HAN}{KANA}]"),
+    "Hangul": _matches(f"[{HANGUL}]"),
+    "control or format characters": _has_category("Cc", "Cf", among=r"[^\t\n\r]"),
 }
 
 
 class Dependence(NamedTuple):
-    factor: str  # length, position, text, neighbours or history
+    factor: str  # length, position, text, neighbours, history or direction
     phrase: str  # completes "The error ..."
+
+
+def rows_named(rows: Sequence[int]) -> str:
+    return f"row{'s' * (len(rows) > 1)} {listing(rows, 8)}"
 
 
 def dependences(case: Case, fit: Fit) -> list[Dependence]:
     rows = np.flatnonzero(np.isfinite(fit.errors) | ~case.judged)
     failing = (np.isin(case.rows, fit.failing) | ~case.judged)[rows]
-    if len(rows) < FEWEST_TEXTS:
+    if len(rows) < FEWEST_TEXTS or not failing.any():
         return []
-    if 2 <= failing.sum() <= len(rows) - 2 and (split := _exact_splits(case, rows, failing)):
-        return split
-    errors = np.nan_to_num(fit.errors[rows], nan=4)
+    rows, failing = rows[:MOST_LOOKED_AT], failing[:MOST_LOOKED_AT]
+    splits = _splits(case, rows, failing) if 2 <= failing.sum() <= len(rows) - 2 else []
+    return [*(splits or _trends(case, fit, rows, failing)), *_between_copies(case, fit), *_one_direction(case, fit)]
+
+
+def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependence]:
+    """Groups of texts that hold every failing one, and few others."""
+    lengths, struck = case.lengths[rows], int(failing.sum())
+    shortest, longest, first = lengths[failing].min(), lengths[failing].max(), rows[failing].min()
+    exact = [
+        (Dependence("length", f"strikes only texts of {shortest} tokens or more"), lengths >= shortest),
+        (Dependence("length", f"strikes only texts of {longest} tokens or fewer"), lengths <= longest),
+        (Dependence("position", f"starts at row {first}"), rows >= first),
+    ]
+    groups = [(hint, members, 1) for hint, members in exact if (members == failing).all()]
+    periods = range(2, min(LONGEST_PERIOD, len(rows) // 3) + 1)
+    for period in periods:
+        places = np.unique(rows[failing] % period)
+        if (np.isin(rows % period, places) == failing).all():
+            hint = Dependence("position", f"repeats with the row's position, every {period} rows")
+            groups.append((hint, failing, math.comb(period, len(places))))
+            break
+    features = {name: np.array([has(case.texts[row]) for row in rows]) for name, has in TEXT_FEATURES.items()}
+    if (unknown := case.facts["special_tokens"]["roles"]["unk"]) is not None:
+        token_ids = case.reference.token_ids(case.texts)
+        features["unknown words"] = np.array([unknown in token_ids[row] for row in rows])
+    shared = [name for name, has in features.items() if has[failing].all() and failing[has].mean() > STRONG]
+    if shared:
+        name = min(shared, key=lambda name: features[name].sum())
+        groups.append((Dependence("text", f"strikes only texts with {name}"), features[name], 1))
+    tried = len(exact) + len(periods) + len(features)
+    return [
+        hint
+        for hint, members, ways in groups
+        if tried * ways * math.comb(int(members.sum()), struck) * round(1 / UNLIKELY) < math.comb(len(rows), struck)
+    ]
+
+
+def _trends(case: Case, fit: Fit, rows: np.ndarray, failing: np.ndarray) -> Iterator[Dependence]:
+    # Rounding grows with length too, so texts that are right all count alike.
+    errors = np.where(failing, np.nan_to_num(fit.errors[rows], nan=4), 0)
     numbers = [("length", "length", case.lengths), ("position", "position in the list", np.array(case.rows))]
     if (offsets := case.capture.per_text("offset")) is not None:
         numbers.append(("position", "the tokens in front of it in its step", offsets))
-    found = []
     for factor, name, values in numbers:
         correlation = spearman(values[rows], errors)
-        if abs(correlation) > max(STRONG, CHANCE / np.sqrt(len(rows))):
+        if not abs(correlation) > max(STRONG, CHANCE / np.sqrt(len(rows))):
+            continue
+        order = np.argsort(np.sign(correlation) * values[rows], kind="stable")
+        best, worst = order[: len(rows) // 4], order[-(len(rows) // 4) :]
+        if failing[worst].all() and np.median(errors[worst]) > LEAST_TREND * np.median(errors[best]):
             trend = "grows" if correlation > 0 else "fades"
-            found.append(Dependence(factor, f"{trend} with {name} (rank correlation {correlation:.2f})"))
-    return found
+            yield Dependence(factor, f"{trend} with {name} (rank correlation {correlation:.2f})")
 
 
-def _exact_splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependence]:
-    lengths, found = case.lengths[rows], []
-    if lengths[failing].min() > lengths[~failing].max():
-        found.append(Dependence("length", f"strikes only texts of more than {lengths[~failing].max()} tokens"))
-    if lengths[failing].max() < lengths[~failing].min():
-        found.append(Dependence("length", f"strikes only texts of fewer than {lengths[~failing].min()} tokens"))
-    if rows[failing].min() > rows[~failing].max():
-        found.append(Dependence("position", f"starts at row {rows[failing].min()}"))
-    for period in range(2, min(LONGEST_PERIOD, len(rows) // 3) + 1):
-        struck = set((rows[failing] % period).tolist())
-        if not struck & set((rows[~failing] % period).tolist()) and min(failing.sum(), (~failing).sum()) >= 3:
-            found.append(Dependence("position", f"repeats with the row's position, every {period} rows"))
-            break
-    for name, pattern in TEXT_FEATURES.items():
-        has = np.array([bool(re.search(pattern, case.texts[row])) for row in rows])
-        if has[failing].all() and (~has).sum() >= 2 and failing[has].mean() > STRONG and failing[~has].sum() == 0:
-            found.append(Dependence("text", f"strikes only texts with {name}"))
-    return found
+def _between_copies(case: Case, fit: Fit) -> Iterator[Dependence]:
+    first: dict[str, int] = {}
+    pairs = [(first.setdefault(case.texts[row], row), row) for row in np.flatnonzero(case.judged).tolist()]
+    for one, other in (pair for pair in pairs if pair[0] != pair[1]):
+        if np.linalg.norm(np.subtract(*unit(case.vectors[[one, other]]))) > 2 * fit.limits.defect * fit.floor[other]:
+            yield Dependence("neighbours", f"differs between rows {one} and {other}, which hold the same text")
+            return
+
+
+def _one_direction(case: Case, fit: Fit) -> Iterator[Dependence]:
+    rows = fit.failing[np.isfinite(fit.errors[fit.failing])][:MOST_LOOKED_AT]
+    if len(rows) >= max(FEWEST_TEXTS, min(case.judged.sum(), MOST_LOOKED_AT)):
+        common = common_share(unit(case.vectors[rows]) - case.directions(fit.vectors[rows]))
+        if common > COMMON_SHARE:
+            yield Dependence("direction", f"points partly the same way for every text ({common:.0%} of it)")

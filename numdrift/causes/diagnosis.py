@@ -9,14 +9,14 @@ import numpy as np
 from numdrift.causes import pooler, rows
 from numdrift.causes.case import Case, Fit
 from numdrift.causes.catalogue import CATALOGUE, cause
-from numdrift.causes.edits import Edit, Hypothesis, with_edit
+from numdrift.causes.edits import Hypothesis, with_edit
+from numdrift.causes.network import other_checkpoint
 from numdrift.causes.order import describe_order
-from numdrift.causes.proof import effect_of, rivals_of
-from numdrift.causes.search import Explanation, Search, is_solved
+from numdrift.causes.proof import causes_of_edit
+from numdrift.causes.search import Explanation, Search, has_sound_floor, is_solved
 from numdrift.measure.errors import norms
 from numdrift.measure.verdict import largest, median
 from numdrift.records.results import Cause
-from numdrift.records.wording import count, times
 
 FINISHING_ROWS = 3
 
@@ -48,8 +48,9 @@ class Diagnosis:
             self.causes.append(new)
         elif new and old and new.evidence == old.evidence:
             old.detail += " " + new.detail
-        elif new and old and new.evidence == "confirmed":
-            old.evidence, old.detail = new.evidence, new.detail
+        elif new and old:
+            proven, other = (new, old) if new.evidence == "confirmed" else (old, new)
+            old.evidence, old.detail = "confirmed", f"{proven.detail} Only suspected: {other.detail}"
 
     @property
     def where(self) -> str | None:
@@ -62,11 +63,14 @@ def diagnose(case: Case) -> Diagnosis:
     if not case.judged.any():
         diagnosis.add(rows.overflow(case, ()))
         return diagnosis
-    explanation = Search(case).run()
-    fit, fault = explanation.final, explanation.noise
+    explanation, fit, of_edits = _supported(case, Search(case))
+    fault = explanation.noise
     finishing, length_ratios = _finishing(case, fit)
     right_lengths = not (length_ratios > fit.limits.rounding).any()
     right_directions = is_solved(case, explanation)
+    is_mostly_right = right_directions or (
+        has_sound_floor(case, explanation) and 2 * len(fit.failing) < case.judged.sum()
+    )
     diagnosis.solved, diagnosis.residual = right_directions and right_lengths, fit
     diagnosis.left = largest(np.fmax(fit.ratios, length_ratios))
     diagnosis.unedited, diagnosis.trials = explanation.unedited, _trials(explanation)
@@ -77,55 +81,41 @@ def diagnose(case: Case) -> Diagnosis:
         )
         detail = f"The engine {describe_order(case, explanation.order)}. {proof}"
         diagnosis.add(cause("order", "confirmed" if diagnosis.solved else "suspected", detail))
-    for item in fit.hypothesis:
-        for found in _judged_edit(case, fit, item, diagnosis.solved):
-            diagnosis.add(found)
+    for found in of_edits:
+        diagnosis.add(found)
     for item in finishing:
         proof = "Widths and lengths then match on every text." if right_lengths else "Some lengths still differ."
-        proven = diagnosis.solved and bool(case.held_out.any() or not fit.hypothesis)
+        proven = is_mostly_right and right_lengths and bool(case.held_out.any() or not fit.hypothesis)
         diagnosis.add(cause(item.cause, "confirmed" if proven else "suspected", f"The engine {item.action}. {proof}"))
     if right_directions and not right_lengths:
         scale = median(norms(case.vectors) / norms(fit.vectors[:, : case.vectors.shape[1]]))
         detail = f"The directions are right, but the lengths fit no known normalization (typically {scale:.4g} times)."
         diagnosis.add(cause("normalization", "suspected", detail))
     if fault:
-        proven = fault.proven and diagnosis.solved
         diagnosis.lower_precision = fault.proven if fault.cause == "precision" else None
-        diagnosis.add(
-            cause(fault.cause, "confirmed" if proven else "suspected", f"The engine {fault.action}. {fault.proof}")
-        )
+    if fault and fault.evidence:
+        evidence = fault.evidence if is_mostly_right else "suspected"
+        diagnosis.add(cause(fault.cause, evidence, f"The engine {fault.action}. {fault.proof}"))
     diagnosis.add(rows.overflow(case, fit.hypothesis))
     if not diagnosis.solved and not (fault and fault.cause == "running-sum"):
         diagnosis.add(rows.signs_of_state(case, fit))
+    if not (right_directions or diagnosis.causes or case.quantized):
+        diagnosis.add(other_checkpoint(case, fit))
     return diagnosis
 
 
-def _judged_edit(case: Case, fit: Fit, item: Edit, solved: bool) -> list[Cause]:
-    claim = f"The engine {item.action}."
-    if item.declared_in:
-        claim += f" That is what the model's {item.declared_in} declares: here Hugging Face departs, not the engine."
-    effect = effect_of(case, fit, item, case.held_out)
-    if not effect.witnesses:
-        if not (solved and effect_of(case, fit, item, case.judged).witnesses):
-            return []
-        return [
-            cause(item.cause, "suspected", f"{claim} This fits, but too few texts show it to test it on fresh ones.")
-        ]
-    fresh = f"{count(len(effect.witnesses), 'text')} not used to choose it"
-    if not (solved and effect.is_exact(fit)):
-        detail = (
-            f"{claim} That removes {effect.removed:.0%} of the error on {fresh}, but does not reproduce the engine."
-        )
-        return [cause(item.cause, "suspected", detail)] if effect.is_partial else []
-    before = f"from {times(effect.before)} " if np.isfinite(effect.before) else ""
-    proof = f"With that edit the worst error goes {before}to {times(effect.after)} the floor, on {fresh}."
-    rivals = rivals_of(case, fit, item, effect.witnesses)
-    if not rivals:
-        return [cause(item.cause, "confirmed" if item.provable else "suspected", f"{claim} {proof}")]
-    return [
-        cause(item.cause, "suspected", f"{claim} {proof} But `{rivals[0].cause}` fits as well."),
-        *(cause(r.cause, "suspected", f"The engine {r.action}. This fits as well as `{item.cause}`.") for r in rivals),
-    ]
+def _supported(case: Case, search: Search) -> tuple[Explanation, Fit, list[Cause]]:
+    """The explanation without the edits that only lowered the error by chance, its fit, and its edits' causes."""
+    explanation = search.run()
+    while True:
+        explanation = search.with_quantization(explanation)
+        is_sound = has_sound_floor(case, explanation)
+        is_named = explanation.noise and explanation.noise.evidence
+        fit = explanation.final if is_sound or is_named else search.strict(explanation.fit)
+        found = {item: causes_of_edit(case, fit, item, is_sound) for item in fit.hypothesis}
+        if all(found.values()) or is_solved(case, explanation):
+            return explanation, fit, [entry for entries in found.values() for entry in entries]
+        explanation = search.reduced(explanation, tuple(item for item, entries in found.items() if entries))
 
 
 def _finishing(case: Case, fit: Fit) -> tuple[Hypothesis, np.ndarray]:

@@ -8,8 +8,7 @@ import numpy as np
 
 from numdrift.causes.case import Case, Fit
 from numdrift.causes.catalogue import cause
-from numdrift.causes.edits import Edit, edit, with_edit
-from numdrift.causes.noise import shared_direction
+from numdrift.causes.edits import Edit, edit
 from numdrift.causes.screen import Screen
 from numdrift.measure.errors import unit
 from numdrift.measure.verdict import median
@@ -19,16 +18,9 @@ from numdrift.records.wording import count, listing
 USUAL_SHIFTS = (-2, -1, *range(1, 9))
 FURTHEST_SHIFT = 256
 MOST_TENSORS = 400
-MOST_TEXTS, SHARED_QUANTIZATION, COMMON_SHARE = 0.8, 0.1, 0.02
-UNRELATED = 1.2  # an error of direction that is as large as between random vectors
+FAR, FEWEST_COMPARED, MOST_COMPARED = 0.5, 12, 200
+KEPT_STRUCTURE = 0.2  # by which the similarities' correlation must exceed the share of each vector that is kept
 ACTIVATION_NAMES = {"gelu": "exact GELU", "gelu_tanh": "tanh GELU", "quick_gelu": "sigmoid GELU", "silu": "SiLU"}
-USUAL_SCHEMES = ("int8/channel", "int8/tensor", "fp8/tensor")
-RARE_SCHEMES = (
-    *(f"int8/{scale}/{option}" for scale in ("channel", "tensor") for option in ("all", "full-range", "asymmetric")),
-    *("int8/32", "int8/32/all", "int8/64", "int8/128", "fp8/channel", "fp8/tensor/unscaled", "fp8/tensor/all"),
-    *(f"int{bits}/{scale}" for bits in (7, 6, 5, 4) for scale in ("channel", "tensor")),
-    *("int4/32", "int4/64", "int4/128"),
-)
 
 
 def _shifted(shift: int) -> Edit:
@@ -76,18 +68,8 @@ def activations(screen: Screen) -> Iterator[Edit]:
         yield edit("activation", f"uses {ACTIVATION_NAMES.get(name, name)} as its activation", activation=name)
 
 
-def _quantized(scheme: str) -> Edit:
-    kind, scale, *options = scheme.split("/")
-    scales = "no scale" if "unscaled" in options else f"one scale per {'group of ' * scale.isdigit()}{scale}"
-    extras = {"all": ", embeddings included", "asymmetric": ", with a zero point"}
-    return edit("quantization", f"has {kind} weights with {scales}{extras.get(''.join(options), '')}", weights=scheme)
-
-
 def weights(screen: Screen) -> Iterator[Edit]:
     case = screen.case
-    yield from map(_quantized, USUAL_SCHEMES)
-    if screen.recipe.weights.count("/") == 1:  # the same scheme, applied to weights that were cast first
-        yield from (_quantized(f"{screen.recipe.weights}/{dtype}") for dtype in ("float16", "bfloat16"))
     if case.checkpoint and (
         names := case.reference.call("differing_tensors", checkpoint=case.checkpoint).body["names"]
     ):
@@ -100,9 +82,8 @@ def weights(screen: Screen) -> Iterator[Edit]:
             yield edit("precision", f"has its weights rounded to {dtype}", slot="quantization", weights=dtype)
 
 
-def rare_weights(screen: Screen) -> Iterator[Edit]:
+def unloaded_tensors(screen: Screen) -> Iterator[Edit]:
     shortest = [min(screen.rows, key=lambda row: screen.lengths[row])]
-    yield from screen.best(map(_quantized, RARE_SCHEMES), keep=2, rows=shortest)
     tensors = screen.case.facts["tensors"]
     yield from screen.best(
         (
@@ -114,27 +95,20 @@ def rare_weights(screen: Screen) -> Iterator[Edit]:
     )
 
 
-def changed_network(case: Case, fit: Fit) -> Cause | None:
-    """Leads for an error that every text has and no edit reproduces."""
-    judged = np.isfinite(fit.errors)
-    if not judged.any() or len(fit.failing) < MOST_TEXTS * judged.sum():
+def other_checkpoint(case: Case, fit: Fit) -> Cause | None:
+    """Damage blurs which texts are similar as much as it moves the vectors. Another trained model moves them only."""
+    rows = np.flatnonzero(np.isfinite(fit.errors))[:MOST_COMPARED]
+    rows = rows[np.unique([case.texts[row] for row in rows], return_index=True)[1]]
+    if len(rows) < FEWEST_COMPARED or not (fit.ratios[rows] > fit.limits.defect).all():
         return None
-    rows, schemes = case.sample(fit.errors), [_quantized(s) for s in (*USUAL_SCHEMES, *RARE_SCHEMES[:6])]
-    replays = case.replay_all([with_edit(fit.hypothesis, scheme) for scheme in schemes], rows)
-    shared = [shared_direction(case, fit, rows, replay) for replay in replays]
-    if max(shared) > SHARED_QUANTIZATION:
-        detail = (
-            f"The error shares a direction (cosine {max(shared):.2f}) with that of an engine that "
-            f"{schemes[int(np.argmax(shared))].action}. The rest could be quantized activations, which do not replay."
-        )
-        return cause("quantization", "suspected", detail)
-    errors = unit(unit(case.vectors[judged]) - case.directions(fit.vectors[judged]))
-    # The mean cosine between two texts' errors, which is 0 for independent ones however few they are.
-    common = float((np.sum(errors.sum(0) ** 2) - len(errors)) / max(len(errors) * (len(errors) - 1), 1))
-    if fit.hypothesis or not common > COMMON_SHARE + 0.25 / len(errors) or median(fit.errors) > UNRELATED:
+    sides = (unit(case.vectors[rows]), case.directions(fit.vectors[rows]))
+    got, expected = (np.nan_to_num(unit(side - side.mean(0))) for side in sides)
+    kept, pairs = median((got * expected).sum(1)), np.triu_indices(len(rows), 1)
+    structure = float(np.corrcoef((got @ got.T)[pairs], (expected @ expected.T)[pairs])[0, 1])
+    if not (median(fit.errors) > FAR and structure > max(0.6, kept + KEPT_STRUCTURE)):
         return None
     detail = (
-        f"Nearly every text is off, partly in one direction ({common:.0%} of the error), as after a change of weights. "
-        "Any other fixed change inside the network would look the same; a trace tells them apart."
+        f"The vectors lie in another space (cosine {kept:.2f} with the reference's, both centred), yet the same texts"
+        f" are similar in it (correlation {structure:.2f}), as with another trained checkpoint."
     )
     return cause("weights", "suspected", detail)

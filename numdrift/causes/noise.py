@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from numdrift.causes.case import Case, Fit
-from numdrift.engines.reference import as_request
-from numdrift.measure.errors import FLOAT16_MAX, norms, storage_error, unit
-from numdrift.measure.verdict import median
-from numdrift.records.spec import DTYPES
-from numdrift.records.wording import listing, times
+from numdrift.measure.errors import unit
+from numdrift.records.results import Evidence
 
-MOST_SUMMED = 256
-FEWEST_LOUD = 5
-STEP_PENALTY = 1.0  # squared log error that a further step must save
-SIZE_MATCH, TEXT_SCATTER = 1.25, 0.3
-SIGNIFICANT = 5.0  # standard errors of a correlation
-AS_GOOD = 0.85  # of the correlation that one replay reaches with the others
-SHARED_ROUNDING, SHARED_TEXTS, FEWEST_SHARING = 0.2, 0.85, 6
-# A sum kept in that dtype cannot cause errors outside this range.
-SUM_ERRORS = {"float32": (0, 1e-2), "float16": (1e-4, np.inf), "bfloat16": (1e-3, np.inf)}
+SHARED_TEXTS, FEWEST_SHARING = 0.85, 6
 
 
 @dataclass
@@ -30,8 +18,12 @@ class Noise:
     cause: str
     action: str  # completes "The engine ..."
     proof: str
-    proven: bool
+    evidence: Evidence | None  # None: only the size fits, which is no reason to name it
     fit: Fit  # with the floor raised by what this fault adds
+
+    @property
+    def proven(self) -> bool:
+        return self.evidence == "confirmed"
 
 
 def shared_direction(case: Case, fit: Fit, rows: list[int], replayed: np.ndarray | None) -> float:
@@ -48,130 +40,7 @@ def shared_direction(case: Case, fit: Fit, rows: list[int], replayed: np.ndarray
     return float(shared.mean()) if (shared > 0).mean() > SHARED_TEXTS else 0.0
 
 
-def lower_precision(case: Case, fit: Fit) -> Noise | None:
-    values = case.vectors[case.judged]
-    is_exact = {
-        "bfloat16": not (values.astype(np.float32).view(np.uint32) & 0xFFFF).any(),
-        "float16": np.abs(values).max() < FLOAT16_MAX and np.array_equal(values.astype(np.float16), values),
-    }
-    held_in = next((name for name, exact in is_exact.items() if exact), None)
-    if held_in and held_in != case.precision:
-        floor = np.hypot(case.floor(fit.hypothesis, case.precision, fit.errors), storage_error(case.vectors, held_in))
-        rounded = replace(fit, floor=floor, precision=held_in)
-        if not len(rounded.failing):
-            proof = f"Every value is a {held_in} number, and that rounding accounts for the whole error."
-            return Noise("precision", f"rounds its output to {held_in}", proof, True, rounded)
-    if fit.precision == case.precision or median(fit.ratios) > fit.limits.rounding:
-        return None
-    # Weights, and the first operations on them, round alike in every implementation.
-    rows = case.sample(fit.errors)
-    shared = shared_direction(case, fit, rows, case.replay(fit.hypothesis, rows, fit.precision))
-    in_direction = shared > SHARED_ROUNDING
-    proof = f"The error is typically {times(median(fit.ratios))} that dtype's floor"
-    if in_direction:
-        proof += f" and shares its direction with the reference's own {fit.precision} error (cosine {shared:.2f})."
-    elif held_in == fit.precision:
-        proof += f", and every value is a {held_in} number."
-    else:
-        proof += f", but only in size: it shares no direction with the reference's own {fit.precision} error."
-    name = "float16 or TF32" if fit.precision == "float16" else fit.precision
-    return Noise("precision", f"computes in {name}", proof, bool(in_direction or held_in == fit.precision), fit)
-
-
-def running_sum(case: Case, fit: Fit) -> Noise | None:
-    """Steps are found on the even coordinates, unless they were recorded, and the match is tested on the odd ones."""
-    recipe, rows = case.recipe(fit.hypothesis), case.rows[:MOST_SUMMED]
-    if recipe.pooling != ("mean",) or fit.vectors.shape[1] < case.vectors.shape[1] or np.isnan(fit.vectors[rows]).any():
-        return None
-    width = case.vectors.shape[1]
-    request = as_request([(replace(r, dimensions=width), text) for r, text in case.jobs(fit.hypothesis, rows)])
-    observed = (unit(case.vectors) - case.directions(fit.vectors))[rows]
-    recorded = case.capture.step_starts() if case.capture.settings.get("packed") else None
-    worst, found = np.nanmax(fit.errors[rows], initial=0), []
-    no_finer = DTYPES[DTYPES.index(case.stated) :] if case.stated in DTYPES else DTYPES
-    plausible = [dtype for dtype in no_finer if SUM_ERRORS[dtype][0] < worst < SUM_ERRORS[dtype][1]]
-    for dtype, stepwise in itertools.product(plausible, (False, True)):
-        # An engine of unknown dtype most likely computes in the dtype of its sum.
-        precision = case.stated or dtype
-        floor = fit.floor if precision == fit.precision else case.floor(fit.hypothesis, precision, fit.errors)
-        arguments = {**request, "dtype": dtype, "stepwise": stepwise}
-        typical = 0.8 * np.nan_to_num(floor[rows], nan=median(floor))
-        if recorded:
-            starts = [start for start in recorded if start < len(rows)]
-        else:
-            sizes = case.reference.call("running_sum", **arguments, starts=None).arrays["sizes"]
-            starts = _best_steps(np.hypot(sizes, typical / np.sqrt(2)), norms(observed[:, ::2]))
-        replayed = case.reference.call("running_sum", **arguments, starts=starts).arrays["errors"]
-        if match := _match(observed[:, 1::2], replayed[..., 1::2], typical / np.sqrt(2)):
-            raised = np.full(len(floor), np.nan)  # later texts are not judged
-            raised[rows] = np.hypot(floor[rows], 1.3 * np.sqrt((norms(replayed) ** 2).mean(0)))
-            steps = f"steps starting at rows {listing(starts, 6)}" if len(starts) > 1 else "all texts in one step"
-            action = (
-                f"takes its means from one running sum in {dtype}, rounded"
-                f" {'at every token' if stepwise else 'as it is stored'}, with {steps}"
-                f" ({'recorded' if recorded else 'inferred'})"
-            )
-            scope = f" (first {len(rows)} texts)" if len(rows) < len(case.rows) else ""
-            noisy = replace(fit, floor=raised, precision=dtype if precision == "float32" else precision)
-            found.append((match.scatter, Noise("running-sum", action, match.proof + scope, match.proven, noisy)))
-    return min(found, key=lambda item: (not item[1].proven, item[0]))[1] if found else None
-
-
-def _best_steps(predicted: np.ndarray, observed: np.ndarray) -> list[int]:
-    """Cut the texts into steps so that predicted[start, text] best matches observed[text]."""
-    with np.errstate(all="ignore"):
-        cost = np.cumsum(np.nan_to_num(np.log(predicted / observed) ** 2, nan=0, posinf=100), axis=1)
-    best, back = np.zeros(len(observed) + 1), np.zeros(len(observed) + 1, int)
-    for end in range(1, len(observed) + 1):
-        totals = best[:end] + cost[:end, end - 1] + STEP_PENALTY
-        best[end], back[end] = totals.min(), totals.argmin()
-    starts = [int(back[-1])]
-    while starts[-1]:
-        starts.append(int(back[starts[-1]]))
-    return starts[::-1]
-
-
-@dataclass
-class _Match:
-    scatter: float
-    proven: bool
-    proof: str
-
-
-def _match(observed: np.ndarray, replays: np.ndarray, floor: np.ndarray) -> _Match | None:
-    """Compare error sizes with the replays', and with how well a further replay would do in the engine's place."""
-    width = observed.shape[1]
-    variance = (replays[1:] ** 2).mean(0) + floor[:, None] ** 2 / width
-    expected, sizes = np.sqrt(variance.sum(1)), norms(observed)
-    usable = np.isfinite(expected) & np.isfinite(sizes) & (sizes > 0)
-    loud = usable & (expected > 1.6 * floor)
-    if loud.sum() < 3:
-        return None
-
-    # A coordinate's error follows the spacing of floats at its running total, which other faults do not imitate.
-    def profile(squares: np.ndarray) -> np.ndarray:
-        quietest = (
-            (floor[loud] / expected[loud]) ** 2
-        ).mean() / width  # some models have coordinates that are always 0
-        return np.log(np.maximum((squares[loud] / expected[loud, None] ** 2).mean(0), quietest))
-
-    stand_in = replays[0] + np.random.default_rng(0).normal(size=observed.shape) * floor[:, None] / np.sqrt(width)
-    by_coordinate, attainable = (np.corrcoef(profile(e**2), profile(variance))[0, 1] for e in (observed, stand_in))
-    by_text = np.corrcoef(np.log(sizes[usable]), np.log(expected[usable]))[0, 1]
-    off = np.log(sizes[loud] / expected[loud])
-    scatter, factor = float(np.sqrt(np.mean(off**2))), float(np.exp(np.median(off)))
-    if not (scatter < 2 * TEXT_SCATTER and by_coordinate > max(attainable / 2, SIGNIFICANT / 2 / np.sqrt(width))):
-        return None
-    proven = (
-        loud.sum() >= FEWEST_LOUD
-        and 1 / SIZE_MATCH < factor < SIZE_MATCH
-        and scatter < TEXT_SCATTER
-        and by_coordinate
-        > max(AS_GOOD * attainable - 2 * (1 - attainable**2) / np.sqrt(width), SIGNIFICANT / np.sqrt(width))
-    )
-    proof = (
-        f"On coordinates not used to find the steps, the error is {factor:.2f} times an emulated replay's, and its size"
-        f" correlates with the replay's {by_text:.2f} by text and {by_coordinate:.2f} by coordinate (a second replay:"
-        f" {attainable:.2f})."
-    )
-    return _Match(scatter, bool(proven), proof)
+def common_share(errors: np.ndarray) -> float:
+    """The mean cosine between two texts' errors, which is 0 for independent ones however few they are."""
+    errors = np.nan_to_num(unit(errors))
+    return float((np.sum(errors.sum(0) ** 2) - np.sum(errors**2)) / max(len(errors) * (len(errors) - 1), 1))

@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from numdrift.causes.case import Case, Fit
+from numdrift.causes.catalogue import cause
+from numdrift.causes.dependence import rows_named
 from numdrift.causes.edits import Edit, with_edit, without
 from numdrift.causes.screen import Screen
 from numdrift.causes.search import FAMILIES, ranked_moves
 from numdrift.measure.errors import norms, unit
 from numdrift.measure.verdict import largest, median
+from numdrift.records.results import Cause
+from numdrift.records.wording import count, times
 
 SLOPE = 0.15  # how far from 1 the engine's share of the edit's effect may be
-LOOSE_SLOPE = 0.4
+LOOSE_SLOPE = 0.25
 TYPICAL = 0.65  # of the rounding limit: the median text must sit well inside the band
 AS_WELL = 1.1
+CLEAR = 2.0  # of the defect limit: an error that no wrong edit brings down to the floor by luck
+FEWEST_EXPLAINED, FEWEST_IMPROVED = 2, 3
+MOST_TEXTS, LEAST_REMOVED = 0.8, 0.15
 
 
 @dataclass
 class Effect:
-    """What one edit does on texts that did not choose it."""
+    """What one edit does on some texts."""
 
-    witnesses: list[int]  # those that fail without it
-    before: float  # their worst noise ratio without the edit
-    after: float
-    slope: float  # the engine's departure along the edit's effect; 1 if the engine has exactly this edit
-    removed: float  # the share of their error that it removes
+    witnesses: list[int] = field(default_factory=list)  # those that fail without it, and that it touches
+    explained: list[int] = field(default_factory=list)  # those of them that go from clearly wrong to the floor
+    spoiled: list[int] = field(default_factory=list)  # texts of any kind that are right only without it
+    before: float = np.nan  # the witnesses' worst noise ratio without the edit
+    after: float = np.nan
+    slope: float = np.nan  # the engine's departure along the edit's effect; 1 if the engine has exactly this edit
+    own_slope: float = np.nan  # the same without what all texts have in common, which can align by chance
+    removed: float = 0  # the share of their error that it removes
+    improved: float = 0  # the share of them that it brings closer
 
     def is_exact(self, fit: Fit) -> bool:
         typical = median(fit.ratios[self.witnesses]) if self.witnesses else np.inf
@@ -35,29 +46,98 @@ class Effect:
 
     @property
     def is_partial(self) -> bool:
-        return bool(self.witnesses) and abs(self.slope - 1) < LOOSE_SLOPE and self.removed > 0.05
+        """The engine has this edit's effect text by text, with something else on top."""
+        follows = abs(self.slope - 1) < LOOSE_SLOPE and abs(self.own_slope - 1) < LOOSE_SLOPE
+        helps = self.removed > LEAST_REMOVED and self.improved >= MOST_TEXTS
+        return len(self.witnesses) >= FEWEST_IMPROVED and follows and helps and not self.spoiled
 
 
 def effect_of(case: Case, fit: Fit, item: Edit, rows: np.ndarray) -> Effect:
-    rest = without(fit.hypothesis, item)
     # Faults that strike few texts need all of them looked at; replays are remembered, so this is mostly free.
-    plain = case.replay(rest, case.rows)
+    plain = case.replay(without(fit.hypothesis, item), case.rows)
     assert plain is not None
     errors = case.misfit(plain, case.rows)
-    failing = np.flatnonzero(rows & (errors / fit.floor > fit.limits.rounding))
+    ratios, limits = errors / fit.floor, fit.limits
+    failing = np.flatnonzero(rows & (ratios > limits.rounding))
+    has_width = plain.shape[1] >= case.vectors.shape[1]
+    if has_width and len(failing):
+        failing = failing[
+            norms(case.directions(fit.vectors[failing]) - case.directions(plain[failing])) > fit.floor[failing]
+        ]
     if not len(failing):
-        return Effect([], np.nan, np.nan, np.nan, 0)
-    before, after = largest((errors / fit.floor)[failing]), largest(fit.ratios[failing])
-    if plain.shape[1] < case.vectors.shape[1]:  # without the edit not even the width is right
-        return Effect(failing.tolist(), before, after, 1.0, 1.0)
+        return Effect()
+    is_explained = (ratios[failing] > CLEAR * limits.defect) & (fit.ratios[failing] <= limits.rounding)
+    spoiled = np.flatnonzero((ratios <= limits.rounding) & (fit.ratios > limits.defect))
+    sizes = (largest(ratios[failing]), largest(fit.ratios[failing]))
+    effect = Effect(failing.tolist(), failing[is_explained].tolist(), spoiled.tolist(), *sizes)
+    if not has_width:  # without the edit not even the width is right
+        return replace(effect, slope=1, own_slope=1, removed=1, improved=1)
     start = case.directions(plain[failing])
     predicted, seen = case.directions(fit.vectors[failing]) - start, unit(case.vectors[failing]) - start
-    touched = norms(predicted) > fit.floor[failing]
-    if not touched.any():
-        return Effect([], np.nan, np.nan, np.nan, 0)
-    slope = median((predicted * seen).sum(1)[touched] / norms(predicted[touched]) ** 2)
-    removed = 1 - median((fit.errors / errors)[failing[touched]])
-    return Effect(failing[touched].tolist(), before, after, slope, removed)
+    left = (fit.errors / errors)[failing]
+    return replace(
+        effect,
+        slope=_slope(predicted, seen),
+        own_slope=_slope(predicted - predicted.mean(0), seen - seen.mean(0)),
+        removed=1 - median(left),
+        improved=float((left < 1).mean()),
+    )
+
+
+def _slope(predicted: np.ndarray, seen: np.ndarray) -> float:
+    return median((predicted * seen).sum(1) / norms(predicted) ** 2)
+
+
+def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[Cause]:
+    """The edit's cause with its evidence, and its rivals. Nothing if the texts do not support it."""
+    claim = f"The engine {item.action}."
+    if item.declared_in:
+        claim += f" That is what the model's {item.declared_in} declares: here Hugging Face departs, not the engine."
+
+    def suspected(reason: str) -> list[Cause]:
+        return [cause(item.cause, "suspected", f"{claim} {reason}")]
+
+    effect, is_whole = effect_of(case, fit, item, case.held_out), sound_floor and not len(fit.failing)
+    if is_whole and effect.is_exact(fit):
+        return _proven(case, fit, item, effect, claim)
+    if effect.explained:
+        # Real engines have several faults at once, so the texts that this one explains are enough.
+        on_those = effect_of(case, fit, item, np.isin(case.rows, effect.explained))
+        is_enough = len({case.texts[row] for row in effect.explained}) >= FEWEST_EXPLAINED
+        is_typical = 2 * len(effect.explained) >= len(effect.witnesses) and not effect.spoiled
+        if sound_floor and is_enough and is_typical and on_those.is_exact(fit):
+            return _proven(case, fit, item, on_those, claim)
+        if (is_enough or is_typical) and abs(on_those.slope - 1) < SLOPE:
+            against = f" But it does not hold for {rows_named(effect.spoiled)}." if effect.spoiled else ""
+            touched = count(len(effect.witnesses), "failing text")
+            return suspected(f"That reproduces {len(effect.explained)} of {touched} not used to choose it.{against}")
+    if effect.is_partial:
+        fresh = count(len(effect.witnesses), "text")
+        return suspected(
+            f"That removes {effect.removed:.0%} of the error on {fresh} not used to choose it, but does not reproduce"
+            " the engine."
+        )
+    on_all = effect_of(case, fit, item, case.judged)
+    is_needed = on_all.witnesses and (is_whole or (on_all.explained and not on_all.spoiled))
+    if is_needed and len(effect.witnesses) < FEWEST_IMPROVED:
+        rows = on_all.explained or on_all.witnesses
+        return suspected(f"This fits {rows_named(rows)}, but too few texts show it to test it on fresh ones.")
+    if is_whole and abs(effect.slope - 1) < LOOSE_SLOPE:
+        return suspected(f"That brings every text down to {times(effect.after)} the floor, which is not quite a match.")
+    return []
+
+
+def _proven(case: Case, fit: Fit, item: Edit, effect: Effect, claim: str) -> list[Cause]:
+    before = f"from {times(effect.before)} " if np.isfinite(effect.before) else ""
+    fresh = f"{count(len(effect.witnesses), 'text')} not used to choose it"
+    proof = f"With that edit the worst error goes {before}to {times(effect.after)} the floor, on {fresh}."
+    rivals = rivals_of(case, fit, item, effect.witnesses)
+    if not rivals:
+        return [cause(item.cause, "confirmed" if item.provable else "suspected", f"{claim} {proof}")]
+    return [
+        cause(item.cause, "suspected", f"{claim} {proof} But `{rivals[0].cause}` fits as well."),
+        *(cause(r.cause, "suspected", f"The engine {r.action}. This fits as well as `{item.cause}`.") for r in rivals),
+    ]
 
 
 def rivals_of(case: Case, fit: Fit, item: Edit, witnesses: list[int]) -> list[Edit]:
@@ -66,7 +146,8 @@ def rivals_of(case: Case, fit: Fit, item: Edit, witnesses: list[int]) -> list[Ed
     vectors = case.replay(rest, case.rows)
     assert vectors is not None
     lacking = replace(fit, hypothesis=rest, vectors=vectors, errors=case.misfit(vectors, case.rows))
-    rows = [row for row in case.used if lacking.ratios[row] > fit.limits.rounding] or witnesses[:2]
+    is_right = fit.ratios <= fit.limits.rounding
+    rows = [row for row in case.used if is_right[row] and lacking.ratios[row] > fit.limits.rounding] or witnesses[:2]
     screen = Screen(case, lacking, rows, fit.floor)
     ours = screen.scores([fit.hypothesis], case.used)[0]
     taken = {other.slot for other in rest}
@@ -74,7 +155,7 @@ def rivals_of(case: Case, fit: Fit, item: Edit, witnesses: list[int]) -> list[Ed
     for rival, score in ranked_moves(screen, FAMILIES)[0].items():
         if rival.cause != item.cause and rival.slot not in taken and score < ours + np.log(2):
             errors = case.misfit(case.replay(with_edit(rest, rival), case.rows), case.rows)
-            fits = not (errors / fit.floor > fit.limits.rounding).any()
+            fits = not (errors / fit.floor > fit.limits.rounding)[is_right].any()
             if fits and median((errors / fit.errors)[witnesses]) < AS_WELL:
                 rivals.setdefault(rival.cause, rival)
     return list(rivals.values())

@@ -11,7 +11,7 @@ from numdrift.engines.reference import as_request
 from numdrift.measure.errors import FLOAT16_MAX, is_broken, relative_error, unit
 from numdrift.measure.similarity import nearest
 from numdrift.records.results import Cause
-from numdrift.records.wording import count, listing, times
+from numdrift.records.wording import count, listing
 
 MOST_LOOKED_UP = 1000
 MOST_PEAKS = 12
@@ -36,11 +36,14 @@ def overflow(case: Case, hypothesis: Hypothesis) -> Cause | None:
         return cause("overflow", "confirmed", detail)
     if case.stated != "bfloat16" and beyond == broken[:MOST_PEAKS]:
         return cause("overflow", "suspected", f"The broken texts are those that leave float16's range. {reach}")
-    if case.stated in ("float16", None) or predicted:
-        detail = (
-            "NaN or zero vectors for certain texts are typical of float16, but the reference in float16 breaks on"
-            f" {count(len(predicted), 'text')}, not on these {len(broken)}. {reach}"
-        )
+    shared = set(predicted) & set(broken)
+    if case.stated != "bfloat16" and 2 * len(shared) > max(len(predicted), len(broken)):
+        detail = f"The reference in float16 breaks on {len(shared)} of the {count(len(broken), 'broken text')}. {reach}"
+        return cause("overflow", "suspected", detail)
+    # A norm that squares its input in float16 overflows far earlier than the reference's does.
+    squared = [row for row in rows if peaks[row][0] ** 2 > FLOAT16_MAX]
+    if case.stated in ("float16", None) and squared == broken[:MOST_PEAKS]:
+        detail = f"The broken texts are those with an activation whose square leaves float16's range. {reach}"
         return cause("overflow", "suspected", detail)
     return None
 
@@ -58,22 +61,11 @@ def copied_rows(case: Case, fit: Fit) -> tuple[list[int], float]:
 
 def signs_of_state(case: Case, fit: Fit) -> Cause | None:
     """Saved vectors cannot prove a cache or a race, but they can show the marks of one."""
-    if not len(fit.failing):
+    copies, share = copied_rows(case, fit)
+    if share <= 0.5:
         return None
-    (copies, share), got = copied_rows(case, fit), unit(case.vectors)
-    if share > 0.5:
-        detail = (
-            f"Rows {listing(copies)} hold the vector of another text, and not as a permutation: a stale cache or buffer"
-            " does that."
-        )
-        return cause("state", "suspected", detail)
-    first: dict[str, int] = {}
-    pairs = [(first.setdefault(case.texts[row], row), row) for row in np.flatnonzero(case.judged).tolist()]
-    gap, one, other = max((float(np.linalg.norm(got[a] - got[b]) / fit.floor[b]), a, b) for a, b in pairs)
-    if gap > 2 * fit.limits.defect:
-        detail = (
-            f"Rows {one} and {other} hold the same text, yet differ by {times(gap)} the floor. Their batches could also"
-            " do that."
-        )
-        return cause("state", "suspected", detail)
-    return None
+    detail = (
+        f"Rows {listing(copies)} hold the vector of another text, and not as a permutation: a stale cache or buffer"
+        " does that."
+    )
+    return cause("state", "suspected", detail)

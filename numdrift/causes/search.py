@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from numdrift.causes import batching, network, noise, pooler, rows, tokens
+from numdrift.causes import batching, network, pooler, quantization, rows, tokens
 from numdrift.causes.case import Case, Fit
 from numdrift.causes.edits import Edit, Hypothesis, with_edit, without
 from numdrift.causes.noise import Noise
 from numdrift.causes.order import better_order
+from numdrift.causes.precision import lower_precision
+from numdrift.causes.running_sum import running_sum
 from numdrift.causes.screen import Screen
 from numdrift.measure.verdict import median
 
@@ -26,16 +28,24 @@ FAMILIES: tuple[Family, ...] = (
     network.positions,
     network.attention,
     network.activations,
+    quantization.usual_schemes,
     network.weights,
     batching.padding,
     batching.batched_positions,
 )
 # Tried in turn, and only when nothing before has explained the error.
 COSTLY_FAMILIES: tuple[tuple[Family, ...], ...] = (
-    (tokens.reported_ids, tokens.character_limit, batching.fixed_padding, network.rare_weights, network.far_positions),
+    (
+        tokens.reported_ids,
+        tokens.character_limit,
+        batching.fixed_padding,
+        quantization.rare_schemes,
+        network.unloaded_tensors,
+        network.far_positions,
+    ),
     (tokens.searched_prompt,),
 )
-MOST_MOVES = 6
+MOST_MOVES = 8
 FINALISTS = 8
 GAIN = 0.04  # in mean log error; less is chance
 
@@ -53,11 +63,14 @@ class Explanation:
         return self.noise.fit if self.noise else self.fit
 
 
+def has_sound_floor(case: Case, explanation: Explanation) -> bool:
+    """Whether the floor is the stated dtype's, or one that a proven rounding fault has raised."""
+    return explanation.noise.proven if explanation.noise else explanation.fit.precision == case.precision
+
+
 def is_solved(case: Case, explanation: Explanation) -> bool:
-    fit, fault = explanation.final, explanation.noise
-    if len(fit.failing) or not np.isfinite(fit.ratios).any():
-        return False
-    return fault.proven if fault else fit.precision == case.precision
+    fit = explanation.final
+    return not len(fit.failing) and bool(np.isfinite(fit.ratios).any()) and has_sound_floor(case, explanation)
 
 
 def choose_rows(case: Case, fit: Fit, stated_floor: np.ndarray, most: int = 4) -> list[int]:
@@ -130,11 +143,36 @@ class Search:
         plain = Explanation(fit)
         if is_solved(self.case, plain) or not np.isfinite(fit.errors[self.case.judged]).all():
             return plain
-        lower = Explanation(fit, noise.lower_precision(self.case, fit))
+        lower = Explanation(fit, lower_precision(self.case, fit))
         if is_solved(self.case, lower) or not with_sum:
             return lower
-        summed = noise.running_sum(self.case, fit)
+        summed = running_sum(self.case, fit)
         return Explanation(fit, summed) if summed else lower
+
+    def strict(self, fit: Fit) -> Fit:
+        """Against the stated dtype's floor, whichever one the errors fit in size."""
+        case = self.case
+        return replace(fit, floor=case.floor(fit.hypothesis, case.precision, fit.errors), precision=case.precision)
+
+    def reduced(self, explanation: Explanation, kept: Hypothesis) -> Explanation:
+        simpler = self._explained(self.case.assess(kept))
+        return replace(explanation, fit=simpler.fit, noise=simpler.noise)
+
+    def with_quantization(self, explanation: Explanation) -> Explanation:
+        """Quantized activations, if they show, with the edits so far or in place of them."""
+        if is_solved(self.case, explanation) or (explanation.noise and explanation.noise.proven):
+            return explanation
+        others = tuple(item for item in explanation.fit.hypothesis if item.slot != "quantization")
+        found = []
+        for hypothesis in dict.fromkeys([others, ()]):
+            fit = self.strict(self.case.assess(hypothesis))
+            if fault := quantization.dynamic_quantization(self.case, fit):
+                found.append(replace(explanation, fit=fit, noise=fault))
+                if fault.proven:
+                    return found[-1]
+        # Weights alone that reproduce some texts are better evidence than a direction.
+        is_better = others != explanation.fit.hypothesis and median(explanation.fit.ratios) < 1
+        return found[0] if found and not is_better else explanation
 
     def screen(self, fit: Fit) -> Screen:
         chosen = choose_rows(self.case, fit, self.stated_floor)
@@ -154,7 +192,9 @@ class Search:
             for opening in [e for e in openings if e.cause != openings[0].cause][:1]:
                 if not is_solved(self.case, best):
                     best = self._better(best, self._descend((opening,), best, costly=False))
-            if not is_solved(self.case, best):
+            if is_solved(self.case, quantized := self.with_quantization(best)):
+                best = quantized
+            else:
                 best = self._better(best, self._descend(best.fit.hypothesis, best, costly=True))
             best = self._confined(best)
         if self.order is not None and (self.order == np.arange(len(self.order))).all():

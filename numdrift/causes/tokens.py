@@ -11,7 +11,7 @@ from numdrift.causes.edits import Edit, edit
 from numdrift.causes.screen import Screen
 from numdrift.engines.reference import as_request
 from numdrift.measure.cost import spearman
-from numdrift.protocol.recipe import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
+from numdrift.protocol.text_edits import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
 from numdrift.records.wording import excerpt
 
 # The prefixes that well-known embedding models ask for.
@@ -29,7 +29,8 @@ LARGEST_SEARCHED_MODEL = 2 * 10**8  # weights; the prefix search runs some thous
 
 def special_tokens(screen: Screen) -> Iterator[Edit]:
     special = screen.case.facts["special_tokens"]
-    lead, trail, roles = tuple(special["lead"]), tuple(special["trail"]), special["roles"]
+    added = (tuple(special["lead"]), tuple(special["trail"]))
+    (lead, trail), roles = ((), ()) if screen.recipe.chat else added, special["roles"]  # a template writes its own
 
     def options(own: tuple[int, ...], *names: str) -> list[tuple[int, ...]]:
         return list(
@@ -41,6 +42,7 @@ def special_tokens(screen: Screen) -> Iterator[Edit]:
         return f"puts {names} {place}" + (" (doubled)" if own and new == 2 * own else "") if new else f"omits {names}"
 
     combinations = [*itertools.product(options(lead, "bos", "cls"), options(trail, "eos", "sep", "pad"))]
+    combinations += [added]
     combinations += [pair for pair in _surplus(screen) if set(pair[0] + pair[1]) <= set(special["all"])]
     for front, behind in combinations:
         sides = [(lead, front, "in front"), (trail, behind, "behind")]
@@ -55,7 +57,7 @@ def _surplus(screen: Screen) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     if case.capture.token_ids is None:
         return []
     own = tuple(case.capture.token_ids[row].tolist())
-    body = tuple(case.token_ids((edit("prompt", "", prompt="", lead=(), trail=()),), [row])[0].tolist())
+    body = tuple(case.token_ids((edit("prompt", "", prompt="", chat="", lead=(), trail=()),), [row])[0].tolist())
     # A prefix can change the text's first token, so that one may differ.
     for skip in (0, 1):
         for start in range(len(own) - len(body), -1, -1):
@@ -66,10 +68,12 @@ def _surplus(screen: Screen) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
 
 def text_normalization(screen: Screen) -> Iterator[Edit]:
     cause = "text-normalization"
-    for name in (*TEXT_EDITS, *TOKENIZER_EDITS):
-        declared = "tokenizer.json" if name == TOKENIZER_FILE else ""
+    for name in TEXT_EDITS:
         slot = "whitespace" if "whitespace" in name else "accents" if "strips" in name else name
-        yield edit(cause, name, slot=slot, declared_in=declared, text_edits=(name,))
+        yield edit(cause, name, slot=slot, text_edits=(name,))
+    for name, change in TOKENIZER_EDITS.items():
+        declared = "tokenizer.json" if name == TOKENIZER_FILE else ""
+        yield edit(cause, name, slot=change.slot, declared_in=declared, text_edits=(name,))
     if screen.recipe.lower_case:
         yield edit(cause, "ignores `do_lower_case`", slot="lower_case", lower_case=False)
 
@@ -107,13 +111,17 @@ def prompts(screen: Screen) -> Iterator[Edit]:
         known += _spellings(case.reference.call("decode", rows=[words]).body["texts"][0])
     yield from (_prompt_edit(screen, prompt) for prompt in dict.fromkeys(known) if prompt != own)
     yield from screen.best((_prompt_edit(screen, prompt) for prompt in USUAL_PROMPTS if prompt != own), keep=2)
+    if case.reference.recipe.chat:
+        yield edit("prompt", "does not put the text into the model's chat template", slot="chat", chat="")
+    elif case.facts["has_chat_template"]:
+        yield edit("prompt", "puts the text into the model's chat template", slot="chat", chat="auto")
 
 
 def searched_prompt(screen: Screen) -> Iterator[Edit]:
     """For a prefix that is on no list. A prefix harms every text, and short ones most."""
     case, recipe, fit = screen.case, screen.recipe, screen.fit
     judged = np.isfinite(fit.errors)
-    if len(fit.failing) < 0.8 * judged.sum() or not judged.any() or "pooler_output" in recipe.pooling:
+    if len(fit.failing) < 0.8 * judged.sum() or not judged.any() or "pooler_output" in recipe.pooling or recipe.chat:
         return
     if case.facts["parameters"] < LARGEST_SEARCHED_MODEL and spearman(case.lengths[judged], fit.errors[judged]) < 0:
         rows = sorted(screen.rows, key=lambda row: case.lengths[row])[:3]
@@ -138,7 +146,14 @@ def truncation(screen: Screen) -> Iterator[Edit]:
     request = as_request(case.jobs(screen.hypothesis, screen.rows))
     uncut = dict(zip(screen.rows, case.reference.call("tokenize", **request).arrays["full_lengths"].tolist()))
     row = max(uncut, key=uncut.__getitem__)
-    high = min(uncut[row] + 1, case.facts["position_limit"])
+    room, longest = case.facts["position_limit"], int(case.reference.uncut_lengths(case.texts).max())
+    if case.reference.max_length < longest <= room:  # these texts cannot show where the engine's limit is
+        action = (
+            f"does not cut texts at {case.reference.max_length} tokens as the reference does: it reads all {longest} of"
+            " the longest"
+        )
+        yield edit("truncation", action, max_length=room)
+    high = min(uncut[row] - 1, room)
     # A text that is right as it stands was not cut, which bounds the limit from below.
     clean = np.flatnonzero(screen.fit.ratios <= screen.fit.limits.rounding)
     shorter = [length for length in screen.lengths[clean].tolist() if length < uncut[row] - 1]
@@ -146,8 +161,8 @@ def truncation(screen: Screen) -> Iterator[Edit]:
     stated = case.capture.settings.get("max_length")
     for side in ("right", "left"):
         scanned = screen.scan(lambda limit, side=side: limited(limit, side), low, high, row)  # type: ignore[misc]
-        limits = [] if scanned is None else list(range(scanned - 1, scanned + 2))
-        limits += [limit for limit in (*USUAL_LIMITS, stated, high) if isinstance(limit, int) and low <= limit <= high]
+        limits = [] if scanned is None else [n for n in range(scanned - 1, scanned + 2) if n <= high]
+        limits += [n for n in (*USUAL_LIMITS, stated, room) if isinstance(n, int) and low <= n < longest and n <= room]
         yield from screen.best((limited(n, side, raw) for n in limits for raw in (False, True)), keep=2, rows=[row])
 
 

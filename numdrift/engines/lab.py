@@ -83,7 +83,7 @@ class Lab:
 
     def engine(self, spec: EngineSpec) -> LocalEngine | ServerEngine:
         if spec.kind == "openai":
-            return ServerEngine(spec, self.model.source.name, self.prompt)
+            return ServerEngine(spec, self.reference, self.prompt, self.truncate)
         return self.local_engine(spec)
 
     def local_engine(self, spec: EngineSpec) -> LocalEngine:
@@ -114,8 +114,8 @@ class Lab:
         for precision in precisions:
             self.reference.floor(texts, precision, device)
 
-    def capture(self, spec: EngineSpec, texts: list[str]) -> Capture:
-        """Embed `texts`, and keep the capture in the report."""
+    def capture(self, spec: EngineSpec, texts: list[str], with_token_ids: bool = False) -> Capture:
+        """Embed `texts`, and keep the capture in the report. A server tells token ids only when asked."""
         if not spec.is_live:
             return read_saved(spec, texts)
         if earlier := self.earlier_capture(spec, texts):
@@ -123,7 +123,10 @@ class Lab:
         model = checkpoint_of(spec, self.model)
         self.prepare(spec, texts)
         progress(f"{spec.subject}: embedding {count(len(texts), 'text')}")
-        capture = self.engine(spec).embed(texts)
+        engine = self.engine(spec)
+        capture = engine.embed(texts)
+        if with_token_ids and isinstance(engine, ServerEngine):
+            engine.add_token_ids(capture)
         capture.origin = origin_of(spec, model) | {"prompt": self.reference.recipe.prompt}
         save_capture(self.path_of(spec, texts), capture)
         return capture

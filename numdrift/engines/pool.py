@@ -16,7 +16,7 @@ from numdrift.protocol.machine import memory_limit
 from numdrift.records.errors import EngineError
 
 MOST_IDLE = 4
-NEED_NO_MEMORY = ("tokenize", "decode", "prompt_ids", "token_texts")
+NEED_NO_MEMORY = ("tokenize", "cut", "decode", "prompt_ids", "token_texts")
 
 
 @dataclass(frozen=True)

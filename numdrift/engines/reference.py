@@ -88,6 +88,10 @@ class Reference:
     def uncut_lengths(self, texts: list[str]) -> np.ndarray:
         return self._tokenized(texts)["full_lengths"]
 
+    def cut(self, texts: list[str]) -> list[str]:
+        """The part of each text that the reference reads."""
+        return self.call("cut", **as_request([(self.recipe, text) for text in texts])).body["texts"]
+
     def device_for(self, device: str | None) -> str:
         """The candidate's kind of device where this machine has it."""
         return "cpu" if device == "cpu" else str(self.facts["device"])

@@ -2,53 +2,10 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
-
-
-def _without_marks(form: Literal["NFD", "NFKD"], text: str) -> str:
-    return "".join(char for char in unicodedata.normalize(form, text) if not unicodedata.combining(char))
-
-
-TEXT_EDITS: dict[str, Callable[[str], str]] = {
-    "lower-cases the text": str.lower,
-    "upper-cases the text": str.upper,
-    "strips accents": lambda text: "".join(
-        char for char in unicodedata.normalize("NFD", text) if unicodedata.category(char) != "Mn"
-    ),
-    "strips combining marks": lambda text: _without_marks("NFD", text),
-    "decomposes and strips combining marks": lambda text: _without_marks("NFKD", text),
-    "strips outer whitespace": str.strip,
-    "collapses whitespace": lambda text: " ".join(text.split()),
-    "collapses inner whitespace": lambda text: re.sub(r"\s+", " ", text),
-    "turns line breaks into spaces": lambda text: text.replace("\n", " "),
-    "deletes line breaks": lambda text: re.sub(r"[\r\n]", "", text),
-    "puts a space in front": lambda text: " " + text,
-    "adds a trailing space": lambda text: text + " ",
-    "adds a trailing line break": lambda text: text + "\n",
-    "drops non-ASCII characters": lambda text: text.encode("ascii", "ignore").decode(),
-    "drops punctuation": lambda text: re.sub(r"[^\w\s]", "", text),
-    "reads UTF-8 as Latin-1": lambda text: text.encode().decode("latin-1"),
-    "applies Unicode NFKC": lambda text: unicodedata.normalize("NFKC", text),
-    "applies Unicode NFKD": lambda text: unicodedata.normalize("NFKD", text),
-    "applies Unicode NFC": lambda text: unicodedata.normalize("NFC", text),
-    "applies Unicode NFD": lambda text: unicodedata.normalize("NFD", text),
-}
-TOKENIZER_FILE = "follows tokenizer.json as written"
-# Settings of a BERT normalizer; None removes any normalizer.
-TOKENIZER_EDITS: dict[str, dict[str, bool] | None] = {
-    "keeps case and accents": {"lowercase": False, "strip_accents": False},
-    "keeps case": {"lowercase": False, "strip_accents": True},
-    "keeps accents": {"strip_accents": False},
-    "does not split CJK characters": {"handle_chinese_chars": False},
-    "skips the tokenizer's normalizer": None,
-    TOKENIZER_FILE: {},
-}
 
 
 @dataclass(frozen=True)
@@ -89,7 +46,10 @@ class Recipe:
     pads_attended: bool = False
     pads_pooled: bool = False
     activation: str = ""
-    weights: str = ""  # a rounding scheme: "bfloat16", "int8/channel", "fp8/tensor/all"
+    weights: str = ""  # a scheme: "bfloat16", "int8/channel", "fp8/tensor/all"; behind a "+" that of the embeddings
+    linear_inputs: str = ""  # how linear layers quantize their input: "uint8/text", "int8/token", "int8/32"
+    rounded_in: tuple[str, ...] = ()  # parts that round to `rounded_to`: "activation", "attention", "linear"
+    rounded_to: str = ""
     checkpoint: tuple[str, ...] = ()  # name and revision of another checkpoint, whose tensors replace ours
     unloaded: str = ""  # a tensor that keeps its initial zeros or ones
     # Pooling

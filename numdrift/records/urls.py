@@ -28,9 +28,13 @@ def check_url(url: str) -> None:
 
 
 def endpoint_path(url: SplitResult, endpoint: str) -> str:
-    """Where `endpoint` lies, given a server's root, its `/v1`, or any of its endpoints."""
+    """Where `endpoint` lies, given a server's root, its `/v1`, or any of its endpoints.
+
+    An endpoint that starts with a slash lies beside `/v1`.
+    """
     path = url.path.rstrip("/") or "/v1"
-    path = re.sub(r"/(embeddings|(chat/)?completions)$", "", path) + f"/{endpoint}"
+    path = re.sub(r"/(embeddings|(chat/)?completions)$", "", path)
+    path = path.removesuffix("/v1") + endpoint if endpoint.startswith("/") else f"{path}/{endpoint}"
     return f"{path}?{url.query}" if url.query else path
 
 

@@ -17,6 +17,7 @@ from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.results import Cause, Finding
 from numdrift.records.spec import DTYPES, QUANTIZED, EngineSpec
 from numdrift.records.wording import cosine, count, listing, size, times
+from numdrift.studies.impact import impact_of
 
 
 @dataclass
@@ -33,6 +34,11 @@ def stated_dtype(capture: Capture | LogprobCapture) -> str | None:
     """The dtype whose floor applies, if known. float64 engines are held to float32's: stock models drop to it."""
     dtype = capture.settings.get("dtype")
     return "float32" if dtype == "float64" else dtype if dtype in DTYPES else None
+
+
+def software_of(capture: Capture | LogprobCapture) -> str | None:
+    """Which engine made a capture, as far as that is known. Advice must fit it."""
+    return capture.settings.get("server") or capture.origin.get("kind")
 
 
 def tf32_of(capture: Capture | LogprobCapture) -> str | None:
@@ -71,7 +77,8 @@ def finding_of(subject: str, capture: Capture, comparison: Comparison) -> Findin
     if comparison.precision in EMULATED and finding.verdict == "rounding":
         emulated = EMULATED[comparison.precision]
         detail = f"The error is above float32's floor and fits that of {emulated}, which this engine may use."
-        remedy = "None is needed unless you rely on full float32; then turn TF32 off or set TRITON_F32_DEFAULT=ieee."
+        switch = "turn TF32 off" if comparison.precision == "tf32" else "set TRITON_F32_DEFAULT=ieee"
+        remedy = f"None is needed unless you rely on full float32; then {switch}."
         return replace(finding, causes=[Cause("precision", "suspected", detail, remedy)])
     return finding
 
@@ -97,19 +104,18 @@ def _metrics(comparison: Comparison) -> dict[str, Any]:
 def _summary(capture: Capture, comparison: Comparison) -> str:
     total, verdict = len(comparison.truth), comparison.verdict
     if not comparison.same_width:
-        return (
-            f"The vectors have {capture.vectors.shape[1]} dimensions and the model's have {comparison.truth.shape[1]}."
-        )
+        return impact_of(comparison)
     if comparison.broken.any():
-        rows = np.flatnonzero(comparison.broken).tolist()
-        return f"{len(rows)} of {count(total, 'vector')} came back as NaN, infinite or zero (rows {listing(rows)})."
+        return f"{impact_of(comparison)[:-1]} (rows {listing(np.flatnonzero(comparison.broken).tolist())})."
     if verdict == "identical":
         return f"All {count(total, 'vector')} have the same bits as the float64 reference."
     worst, lowest = size(largest(comparison.errors)), cosine(1 - largest(comparison.gaps))
     failing = int(comparison.failing.sum())
     if comparison.tolerance:
         extent = f"{failing} of {count(total, 'text')} exceed" if failing else f"None of {count(total, 'text')} exceeds"
-        return f"{extent} your tolerance of {size(comparison.tolerance)}: worst error {worst}, lowest cosine {lowest}."
+        impact = f"{impact_of(comparison)} " if failing else ""
+        tolerance = size(comparison.tolerance)
+        return f"{impact}{extent} your tolerance of {tolerance}: worst error {worst}, lowest cosine {lowest}."
     precision = comparison.precision
     floor = f"the floor of {EMULATED[precision]}" if precision in EMULATED else f"the {precision} floor"
     unjudged = int(np.isnan(comparison.ratios).sum())
@@ -127,4 +133,5 @@ def _summary(capture: Capture, comparison: Comparison) -> str:
         return f"The engine is quantized and its error reaches {measured}; set `tolerance` to have that judged."
     if verdict == "inconclusive":
         return f"The error reaches {measured}: more than healthy engines show, too little to call a defect."
-    return f"{failing} of {count(total, 'text')} lie above the noise band, at up to {measured}."
+    ratio = times(largest(comparison.ratios))
+    return f"{impact_of(comparison)} That is not rounding: the error reaches {worst}, which is {ratio} {floor}."

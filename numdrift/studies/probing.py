@@ -9,7 +9,7 @@ import numpy as np
 
 from numdrift.engines.lab import Lab
 from numdrift.inputs.texts import read_texts
-from numdrift.measure.errors import is_broken, relative_error
+from numdrift.measure.errors import cosine_gap, is_broken, relative_error
 from numdrift.measure.verdict import Comparison, largest
 from numdrift.protocol.capture import Capture
 from numdrift.records.files import bundled
@@ -56,6 +56,7 @@ class Repeats:
     between_runs: float  # the same request twice
     with_history: float  # a text alone, before and after other requests
     with_batch: float  # alone against batched
+    largest_gap: float  # 1 − cosine between two answers to the same request
     same_bits_again: bool
     same_bits_alone: bool
 
@@ -77,14 +78,18 @@ def repeat(lab: Lab, spec: EngineSpec, capture: Capture, comparison: Comparison)
 
     first = singly(keep_caches=False)
     again = engine.embed(capture.texts, keep_caches=True).vectors
+    later = singly(keep_caches=True)
+    pairs = [(again, capture.vectors), (later, first)]
+    gaps = [np.nan_to_num(cosine_gap(a, b), nan=1).max() if a.shape == b.shape else 1 for a, b in pairs]
     return Repeats(
         rows=rows,
         alone=Capture(
             first, settings=capture.settings, environment=capture.environment, texts=texts, origin=capture.origin
         ),
         between_runs=apart(again, capture.vectors, comparison.floor),
-        with_history=apart(singly(keep_caches=True), first, floor),
+        with_history=apart(later, first, floor),
         with_batch=apart(capture.vectors[rows], first, floor),
+        largest_gap=float(max(gaps)),
         same_bits_again=np.array_equal(again, capture.vectors, equal_nan=True),
         same_bits_alone=np.array_equal(first, capture.vectors[rows], equal_nan=True),
     )

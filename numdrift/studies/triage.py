@@ -15,7 +15,8 @@ from numdrift.records.spec import parse_spec
 from numdrift.records.wording import excerpt, listing
 from numdrift.studies import probing
 from numdrift.studies.embedding import EmbeddingStudy
-from numdrift.studies.investigation import Investigation, conclude, explain, investigate_live
+from numdrift.studies.investigation import Investigation, conclude, explain
+from numdrift.studies.live_investigation import investigate_live
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts
 
 CONTROL_TEXTS = 24

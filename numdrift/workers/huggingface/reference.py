@@ -87,6 +87,9 @@ class Worker(Teacher):
         lengths = np.array([self.tokenizing.full_length(*job) for job in parsed])
         return Message({}, {"full_lengths": lengths, **pack_rows([self.tokenizing.ids(*job) for job in parsed])})
 
+    def cut(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> Message:
+        return Message({"texts": [self.tokenizing.cut_text(*job) for job in _parsed(recipes, jobs)]})
+
     def decode(self, rows: list[list[int]]) -> Message:
         tokenizer = self.tokenizing.tokenizer
         known = [[token for token in row if 0 <= token < len(tokenizer)] for row in rows]

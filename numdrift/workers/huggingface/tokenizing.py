@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 from typing import Any
 
 import tokenizers
 
-from numdrift.protocol.recipe import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE, ModelSource, Recipe
+from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.protocol.text_edits import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
 from numdrift.workers.huggingface.chat import Chat
+from numdrift.workers.huggingface.edited_tokenizer import EditedTokenizer
 from numdrift.workers.huggingface.loading import find_file
+
+LONGEST_TOKEN = 64  # in characters
 
 
 class Tokenizing:
@@ -20,7 +25,7 @@ class Tokenizing:
         start = next(index for index in range(len(whole) + 1) if whole[index : index + len(body)] == body)
         self.lead, self.trail = tuple(whole[:start]), tuple(whole[start + len(body) :])
         self.chat = Chat(tokenizer)
-        self.variants: dict[tuple[str, ...], Any] = {}
+        self.edited: dict[bool, EditedTokenizer] = {}
 
     def _body(self, recipe: Recipe, text: str) -> tuple[int, ...]:
         text = text[: recipe.max_characters or None]
@@ -28,28 +33,18 @@ class Tokenizing:
             text = TEXT_EDITS[name](text) if name in TEXT_EDITS else text
         text = self.chat.rendered(recipe, text) if recipe.chat else recipe.prompt + text
         text = text.lower() if recipe.lower_case else text
-        variant = self._variant(tuple(name for name in recipe.text_edits if name in TOKENIZER_EDITS))
-        if variant is not None:
-            return tuple(variant.encode(text, add_special_tokens=False).ids)
+        names = tuple(name for name in recipe.text_edits if name in TOKENIZER_EDITS)
+        if names and hasattr(self.tokenizer, "backend_tokenizer"):
+            return self._edited(TOKENIZER_FILE in names).ids(names, text)
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _variant(self, edits: tuple[str, ...]) -> Any:
-        if not edits or not hasattr(self.tokenizer, "backend_tokenizer"):
-            return None
-        if edits not in self.variants:
-            file = find_file(self.source, "tokenizer.json") if TOKENIZER_FILE in edits else None
-            backend = self.tokenizer.backend_tokenizer
-            variant = tokenizers.Tokenizer.from_file(str(file)) if file else copy.deepcopy(backend)
-            variant.no_truncation()
-            variant.no_padding()
-            for settings in (TOKENIZER_EDITS[name] for name in edits):
-                if settings is None:
-                    variant.normalizer = tokenizers.normalizers.Sequence([])
-                elif isinstance(variant.normalizer, tokenizers.normalizers.BertNormalizer):
-                    for name, value in settings.items():
-                        setattr(variant.normalizer, name, value)
-            self.variants[edits] = variant
-        return self.variants[edits]
+    def _edited(self, from_file: bool) -> EditedTokenizer:
+        if from_file not in self.edited:
+            file = find_file(self.source, "tokenizer.json") if from_file else None
+            own = self.tokenizer.backend_tokenizer
+            backend = tokenizers.Tokenizer.from_file(str(file)) if file else copy.deepcopy(own)
+            self.edited[from_file] = EditedTokenizer(backend, self.tokenizer.unk_token_id)
+        return self.edited[from_file]
 
     def own_ends(self, recipe: Recipe) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The special tokens that the tokenizer adds. A chat template writes its own."""
@@ -77,6 +72,24 @@ class Tokenizing:
         body = cut(body, room)
         return lead + (body[: max(0, len(body) - len(ending))] + ending)[-len(body) :] + trail
 
+    def cut_text(self, recipe: Recipe, text: str) -> str:
+        """A start or an end of the text that has exactly its truncated ids; the whole text if there is none."""
+        ids, from_left = self.ids(recipe, text), self.tokenizer.truncation_side == "left"
+
+        def part(size: int) -> str:
+            return text[len(text) - size :] if from_left else text[:size]
+
+        def length(size: int) -> int:
+            return self.full_length(recipe, part(size))
+
+        if length(len(text)) <= len(ids):
+            return text
+        # Half a word may have more tokens than the whole word, so sizes around the bisection's are tried.
+        near = bisect.bisect_left(range(len(text)), len(ids), key=length)
+        sizes = range(max(0, near - LONGEST_TOKEN), min(len(text), near + LONGEST_TOKEN))
+        fitting = (part(size) for size in sizes if length(size) == len(ids) and self.ids(recipe, part(size)) == ids)
+        return next(fitting, text)
+
     def unpooled_prompt(self, recipe: Recipe) -> int:
         """How many leading tokens the pooler leaves out: the prompt's, with the special ones in front of it."""
         if recipe.include_prompt or not recipe.prompt or recipe.chat:
@@ -86,7 +99,8 @@ class Tokenizing:
 
     def special_tokens(self) -> dict[str, Any]:
         roles = {
-            role: getattr(self.tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos", "sep", "pad")
+            role: getattr(self.tokenizer, f"{role}_token_id", None)
+            for role in ("bos", "cls", "eos", "sep", "pad", "unk")
         }
         return {"lead": self.lead, "trail": self.trail, "roles": roles, "all": self.tokenizer.all_special_ids}
 

@@ -24,15 +24,16 @@ class WeightEdits:
         tensor = self._tensors_of(checkpoint)[name] if checkpoint else self.stored[name]
         if not scheme:
             return tensor
-        kind, *options = scheme.split("/")
         is_linear = tensor.ndim == 2 and name.startswith(self.blocks)
+        scheme, _, of_tables = scheme.partition("+")
+        kind, *options = (f"{of_tables}/all" if of_tables and not is_linear else scheme).split("/")
         if kind in ("float16", "bfloat16"):
             return tensor.to(getattr(torch, kind)) if is_linear or "linear" not in options else tensor
         if not (is_linear or (tensor.ndim == 2 and "all" in options)):
             return tensor
         transposed = type(self.model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"  # GPT-2
         matrix = tensor.to(getattr(torch, options[-1]) if "float" in options[-1] else torch.float32).float()
-        return _quantized(matrix.T, kind, options).T.contiguous() if transposed else _quantized(matrix, kind, options)
+        return quantized(matrix.T, kind, options).T.contiguous() if transposed else quantized(matrix, kind, options)
 
     def initial(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         is_norm_scale = tensor.ndim == 1 and name.endswith("weight")
@@ -53,7 +54,7 @@ class WeightEdits:
         return self.other[1]
 
 
-def _quantized(matrix: torch.Tensor, kind: str, options: list[str]) -> torch.Tensor:
+def quantized(matrix: torch.Tensor, kind: str, options: list[str]) -> torch.Tensor:
     """Round to nearest, with one scale per tensor, per output channel, or per group of inputs."""
     size = {"tensor": matrix.numel(), "channel": matrix.shape[1]}.get(options[0]) or int(options[0])
     groups = matrix.reshape(-1, size if matrix.numel() % size == 0 else matrix.shape[1])
@@ -67,5 +68,7 @@ def _quantized(matrix: torch.Tensor, kind: str, options: list[str]) -> torch.Ten
         scale = ((high - low) / (2 * top + 1)).clamp(min=1e-30)
         zero = (-low / scale).round()
         return ((((groups / scale).round() + zero).clamp(0, 2 * top + 1) - zero) * scale).view_as(matrix)
+    if "reduced" in options:  # ONNX Runtime's `reduce_range`
+        top = (top + 1) // 2
     scale = peak / (top + 0.5 if "full-range" in options else top)  # torch's observers use the full range
     return ((groups / scale).round().clamp(-top - 1, top) * scale).view_as(matrix)

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface.coarse_values import coarsen
 from numdrift.workers.huggingface.loading import first_position, position_limit
 from numdrift.workers.huggingface.network import Network
 
@@ -21,7 +22,10 @@ ACTIVATIONS: dict[str, Callable] = {
     "relu": functional.relu,
     "silu": functional.silu,
 }
-NETWORK_FIELDS = ("attention", "window", "activation", "weights", "checkpoint", "unloaded", "layer", "before_norm")
+NETWORK_FIELDS = (
+    *("attention", "window", "activation", "weights", "checkpoint", "unloaded", "layer", "before_norm"),
+    *("linear_inputs", "rounded_in", "rounded_to"),
+)
 
 
 class Feed(NamedTuple):
@@ -66,6 +70,8 @@ def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iter
         if recipe.activation:
             for module in activation_modules(model):
                 hooks.enter_context(module.register_forward_hook(lambda _, x, __: ACTIVATIONS[recipe.activation](x[0])))
+        if recipe.linear_inputs or recipe.rounded_in:
+            coarsen(hooks, recipe, list(network.blocks.values()), activation_modules(model))
         if recipe.before_norm:
             for module in (module for module in model.modules() if "Norm" in type(module).__name__):
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, x: seen.__setitem__(slice(None), x[:1])))

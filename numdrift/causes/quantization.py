@@ -1,0 +1,117 @@
+"""Quantized weights, and activations that are quantized as they come."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from numdrift.causes.case import Case, Fit
+from numdrift.causes.edits import Edit, edit, with_edit
+from numdrift.causes.noise import Noise, shared_direction
+from numdrift.causes.screen import Screen
+from numdrift.measure.errors import norms, unit
+from numdrift.measure.verdict import median
+from numdrift.records.wording import count
+
+USUAL_SCHEMES = ("int8/channel", "int8/tensor", "fp8/tensor")
+RARE_SCHEMES = (
+    *(f"int8/{scale}/{option}" for scale in ("channel", "tensor") for option in ("all", "full-range", "asymmetric")),
+    *("int8/32", "int8/32/all", "int8/64", "int8/128", "fp8/channel", "fp8/tensor/unscaled", "fp8/tensor/all"),
+    *(f"int{bits}/{scale}" for bits in (7, 6, 5, 4) for scale in ("channel", "tensor")),
+    *("int4/32", "int4/64", "int4/128"),
+)
+# What ONNX Runtime, PyTorch, llama.cpp and vLLM pair with quantized activations.
+LINEAR_SCHEMES = (
+    *(f"int8/{scale}{o}" for scale in ("channel", "tensor") for o in ("", "/reduced", "/full-range", "/asymmetric")),
+    *("int7/channel/asymmetric", "int7/tensor/asymmetric", "int8/32", "fp8/tensor", "fp8/channel"),
+)
+TABLE_SCHEMES = ("int8/tensor/full-range", "int8/tensor/asymmetric", "int7/tensor/asymmetric", "int8/32")
+INPUT_SCHEMES = ("uint8/text", "uint7/text", "int8/token", "int8/32", "fp8/text", "fp8/token")
+OPTIONS = {"all": ", embeddings included", "asymmetric": " and a zero point", "reduced": " and half the range"}
+MOST_TEXTS, SHARED = 0.8, 0.1
+LARGEST_ERROR = 1.0  # beyond it the vectors have little to do with the model's
+EXACT, FEWEST_EXACT = 0.05, 3  # of a text's error, and how many texts
+SPREAD = 2.0  # how far a text's error may exceed the replay's
+
+
+def _scales(scheme: str) -> str:
+    _, scale, *options = scheme.split("/")
+    scales = "no scale" if "unscaled" in options else f"one scale per {'group of ' * scale.isdigit()}{scale}"
+    return scales + OPTIONS.get("".join(options), "")
+
+
+def _quantized(scheme: str, tables: str = "", inputs: str = "") -> Edit:
+    action = f"has {scheme.partition('/')[0]} weights with {_scales(scheme)}"
+    action += ", quantized embeddings" if tables else ""
+    action += f", and quantizes activations to {inputs.partition('/')[0]} with {_scales(inputs)}" if inputs else ""
+    return edit("quantization", action, weights=f"{scheme}+{tables}" if tables else scheme, linear_inputs=inputs)
+
+
+def usual_schemes(screen: Screen) -> Iterator[Edit]:
+    yield from map(_quantized, USUAL_SCHEMES)
+    if screen.recipe.weights.count("/") == 1:  # the same scheme, applied to weights that were cast first
+        yield from (_quantized(f"{screen.recipe.weights}/{dtype}") for dtype in ("float16", "bfloat16"))
+
+
+def rare_schemes(screen: Screen) -> Iterator[Edit]:
+    shortest = min(screen.rows, key=lambda row: screen.lengths[row])
+    yield from screen.best(map(_quantized, RARE_SCHEMES), keep=2, rows=[shortest])
+
+
+def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
+    """One activation that rounds the other way changes all behind it, so a replay matches only some texts exactly.
+
+    No other fault matches any by chance. The others must share the replay's direction, and have its size.
+    """
+    judged = np.isfinite(fit.errors)
+    if not judged.any() or len(fit.failing) < MOST_TEXTS * judged.sum() or median(fit.errors) > LARGEST_ERROR:
+        return None
+    chosen = _best_scheme(case, fit, sorted(case.used, key=lambda row: case.lengths[row])[:4])
+    rows = [row for row in case.sample(fit.errors) if case.held_out[row]]
+    if chosen is None or not rows:
+        return None
+    hypothesis = with_edit(fit.hypothesis, chosen)
+    shared = shared_direction(case, fit, rows, case.replay(hypothesis, rows))
+    if not shared > SHARED or (replayed := case.replay(hypothesis, case.rows)) is None:
+        return None
+    sizes = norms(case.directions(replayed) - case.directions(fit.vectors))
+    allowed = SPREAD * np.fmax(sizes, median(sizes))
+    noisy = replace(fit, floor=np.hypot(fit.floor, allowed / fit.limits.rounding))
+    is_exact = case.held_out & (case.misfit(replayed, case.rows) < EXACT * fit.errors)
+    exact = len({case.texts[row] for row in np.flatnonzero(is_exact)})
+    if exact >= FEWEST_EXACT:
+        proof = (
+            f"A replay reproduces {exact} of {count(int(case.held_out.sum()), 'text')} not used to choose it. In the"
+            " others an activation may round the other way, which changes all behind it."
+        )
+        return Noise("quantization", chosen.action, proof, "confirmed", noisy)
+    proof = (
+        f"On texts not used to choose it, the error shares a direction with that replay's (cosine {shared:.2f}). It is"
+        " not reproduced, so the scheme's details may differ."
+    )
+    return Noise("quantization", f"is quantized, much like one that {chosen.action}", proof, "suspected", noisy)
+
+
+def _best_scheme(case: Case, fit: Fit, rows: list[int]) -> Edit | None:
+    """The weights' errors add up, so linear layers and embeddings are chosen apart, by direction."""
+    exact = case.directions(fit.vectors[rows])
+    seen = unit(unit(case.vectors[rows]) - exact)
+
+    def errors(edits: Sequence[Edit]) -> list[np.ndarray]:
+        replays = case.replay_all([with_edit(fit.hypothesis, item) for item in edits], rows)
+        return [np.zeros_like(exact) if vectors is None else case.directions(vectors) - exact for vectors in replays]
+
+    def alignment(error: np.ndarray) -> float:
+        return float(np.nan_to_num((unit(error) * seen).sum(1)).mean())
+
+    linear = dict(zip(LINEAR_SCHEMES, errors([_quantized(scheme) for scheme in LINEAR_SCHEMES])))
+    best = sorted(linear, key=lambda scheme: -alignment(linear[scheme]))[:2]
+    with_tables = dict(zip(TABLE_SCHEMES, errors([_quantized(best[0], tables) for tables in TABLE_SCHEMES])))
+    tables = max(with_tables, key=lambda name: alignment(with_tables[name] - linear[best[0]]))
+    if max(alignment(linear[best[0]]), alignment(with_tables[tables])) < SHARED / 2:
+        return None
+    edits = [_quantized(*parts) for parts in itertools.product(best, ("", tables), ("", *INPUT_SCHEMES))]
+    return max(zip(edits, errors(edits)), key=lambda item: alignment(item[1]))[0]

@@ -1,0 +1,52 @@
+"""Values between operations as an engine may hold them: quantized as they come, or rounded in a few places."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface.weights import quantized
+
+
+def _dynamically_quantized(values: torch.Tensor, scheme: str) -> torch.Tensor:
+    """A scale for each text stands for one per tensor in an engine that gets one text in a call."""
+    kind, scope = scheme.split("/")
+    groups = values.flatten(1) if scope == "text" else values.flatten(0, -2)
+    options = [scope if scope.isdigit() else "channel", *["asymmetric"] * kind.startswith("u")]
+    return quantized(groups.float(), kind.removeprefix("u"), options).to(values.dtype).view_as(values)
+
+
+class _RoundedAttention(TorchFunctionMode):
+    def __init__(self, rounded: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self.rounded = rounded
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            args = (*map(self.rounded, args[:3]), *args[3:])
+        return func(*args, **(kwargs or {}))
+
+
+def coarsen(hooks: contextlib.ExitStack, recipe: Recipe, blocks: list[Any], activations: list[Any]) -> None:
+    def rounded(values: torch.Tensor) -> torch.Tensor:
+        return values.to(getattr(torch, recipe.rounded_to)).to(values.dtype)
+
+    def change_input(module: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        hooks.enter_context(module.register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:])))
+
+    linears = [m for block in blocks for m in block.modules() if type(m).__name__ in ("Linear", "Conv1D")]
+    for module in linears if recipe.linear_inputs else ():
+        change_input(module, lambda values: _dynamically_quantized(values, recipe.linear_inputs))
+    for module in linears if "linear" in recipe.rounded_in else ():
+        change_input(module, rounded)
+    for module in activations if "activation" in recipe.rounded_in else ():  # as a look-up table does
+        change_input(module, rounded)
+        hooks.enter_context(module.register_forward_hook(lambda _, __, output: rounded(output)))
+    if "attention" in recipe.rounded_in:
+        hooks.enter_context(_RoundedAttention(rounded))

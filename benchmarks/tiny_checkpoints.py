@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,19 @@ def _model(name: str) -> Any:
     return loader.from_config(transformers.AutoConfig.for_model(family, **COMMON, **settings))
 
 
+def _declare_pooling(folder: Path) -> None:
+    """As published embedders do. Without it vLLM and sentence-transformers each pool in their own way."""
+    steps = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    modules = [
+        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for number, (path, kind) in enumerate(steps.items())
+    ]
+    pooling = {"word_embedding_dimension": COMMON["hidden_size"], "pooling_mode_mean_tokens": True}
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    for name, content in {"modules.json": modules, "1_Pooling/config.json": pooling}.items():
+        (folder / name).write_text(json.dumps(content))
+
+
 def save(name: str, folder: Path, seed: int = 0) -> list[str]:
     """The same weights twice: as bfloat16, the way that they are published, and as float32."""
     torch.manual_seed(seed)
@@ -121,4 +135,6 @@ def save(name: str, folder: Path, seed: int = 0) -> list[str]:
     for path in paths:
         model.to(getattr(torch, path.name)).save_pretrained(path)
         tokenizer().save_pretrained(path)
+        if name in ENCODERS:
+            _declare_pooling(path)
     return [str(path) for path in paths]

@@ -12,10 +12,18 @@ import time
 import traceback
 
 import numdrift
-from numdrift.cli import lab, profile, releases, run, share, sweep
+from numdrift.cli import doctor, lab, profile, releases, run, share, sweep
 from numdrift.records.errors import EngineError, InputError
 
-COMMANDS = {"run": run, "profile": profile, "share": share, "sweep": sweep, "lab": lab, "releases": releases}
+COMMANDS = {
+    "run": run,
+    "profile": profile,
+    "share": share,
+    "sweep": sweep,
+    "lab": lab,
+    "releases": releases,
+    "doctor": doctor,
+}
 EXIT_STATUS = """exit status, first match wins:
   3  numdrift itself crashed
   1  under --check, a finding is a defect

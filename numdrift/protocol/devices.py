@@ -253,3 +253,10 @@ def interprets_triton(device: str) -> bool:
 
 def why_no_flashinfer(device: str) -> str:
     return "" if device.startswith("cuda") else "FlashInfer needs an NVIDIA GPU."
+
+
+def needed_tools(device: str) -> dict[str, str]:
+    """The build tools that engines call at run time, each with what for."""
+    if device == "cpu":
+        return {}
+    return {"cc": "Triton", "Python.h": "Triton", "nvcc": "FlashInfer's sampler", "ninja": "FlashInfer's sampler"}

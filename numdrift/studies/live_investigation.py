@@ -40,8 +40,11 @@ def investigate_live(
     lab: Lab, spec: EngineSpec, texts: list[str], prompts: list[str], notes: list[str]
 ) -> Investigation:
     alike = [probing.text_of_length(lab, 24, 40 * index) for index in range(probing.SMALL_BATCH)]
+    texts = texts + [probe for probe in probing.probe_texts() if probe not in texts]
+    long_probes = probing.long_probes(lab, spec)
     lab.prepare(spec, alike)
-    capture = _with_probes(lab, spec, texts, notes)
+    lab.prepare(spec.changed(dtype="float32"), texts + long_probes)
+    capture = _with_probes(lab, spec, texts, long_probes, notes)
     comparison = compare(lab.reference, spec, capture)
     progress(f"{spec.subject}: repeating, and embedding texts alone")
     repeats = probing.repeat(lab, spec, capture, comparison)
@@ -59,10 +62,9 @@ def investigate_live(
     return _with_float32(main, wide, lab, prompts) if wide else main
 
 
-def _with_probes(lab: Lab, spec: EngineSpec, texts: list[str], notes: list[str]) -> Capture:
-    texts = texts + [probe for probe in probing.probe_texts() if probe not in texts]
+def _with_probes(lab: Lab, spec: EngineSpec, texts: list[str], long_probes: list[str], notes: list[str]) -> Capture:
     try:
-        return lab.capture(spec, texts + probing.long_probes(lab, spec), with_token_ids=True)
+        return lab.capture(spec, texts + long_probes, with_token_ids=True)
     except EngineError as error:
         capture = lab.capture(spec, texts, with_token_ids=True)
         notes.append(

@@ -152,6 +152,11 @@ class Engine:
 
 def _explained(error: Exception, architecture: str) -> Exception:
     text = str(error)
+    if "failed to be inspected" in text and importlib.util.find_spec("torchvision") is None:
+        return Refusal(
+            f"this vLLM cannot import its code for {architecture}. For a model that can see images it needs"
+            " torchvision, which is missing: install the one that matches its torch."
+        )
     signs = (
         "not supported for now",
         "has no vLLM implementation",

@@ -65,6 +65,7 @@ def test_a_clear_table_needs_no_note(saved, content, texts):
         ("customer_voice\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
         ("Document\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
         ("My export\n\ntext\nGood.\nBad.\n", ["Good.", "Bad."], "Line 3 was taken as the header"),
+        ("# Exported today\ntext\nGood.\n", ["Good."], "Line 2 was taken as the header"),
         ("Good.,\nBad.,1\nFine.,0\nOdd.,1\n", ["Good.", "Bad.", "Fine.", "Odd."], "no header"),
         ("Good.,n/a\nBad.,1\nFine.,0\n", ["Good.", "Bad.", "Fine."], "no header"),
     ],

@@ -33,7 +33,7 @@ def failure_of(line: dict[str, Any]) -> str:
     if isinstance(error, dict):
         error = error["error"] if isinstance(error.get("error"), dict) else error  # vLLM wraps it once more
         error = ": ".join(str(error[name]) for name in ("code", "message") if error.get(name)) or error
-    parts = [f"status {status}" if status != 200 else "", str(error or "")]
+    parts = [f"status {status}" if str(status) not in ("200", "200.0") else "", str(error or "")]
     is_empty = "response" in line and line["response"] is None
     return excerpt(", ".join(filter(None, parts)) or "no response" * is_empty, 300)
 

@@ -23,7 +23,7 @@ ENCODINGS = (
     *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)),
     *("iso8859-2", "iso8859-5", "iso8859-7", "koi8-r", "mac-roman", "gb18030", "big5", "euc-jp"),
 )
-ASCII_LINE = re.compile(rb"^[\t -~]+\r?\n", re.MULTILINE)
+ASCII_LINE = re.compile(rb"^[\t -~]+\r?(\n|\Z)", re.MULTILINE)
 BLOCK_BYTES, SAMPLE_BLOCKS = 2**12, 64
 
 

@@ -115,7 +115,7 @@ class _Top:
             is_usual = any(key_of(cell) in self.names[0] for cell in filled)
             has_numbers = any(as_number(cell) is not None for cell in filled)
             return self._header(index, is_sure=is_clear or (is_usual and not has_numbers))
-        is_set_apart = self._is_set_apart(index)
+        is_set_apart = self._is_set_apart(index) or all(str(self.rows[i][1][0]).startswith("#") for i in others)
         if not self.has_columns:
             looks_named = any(self._looks_named(i) and not self.is_known_name(self.rows[i][1][0]) for i in others)
             return self._header(index, is_sure=False) if is_set_apart and not looks_named else None

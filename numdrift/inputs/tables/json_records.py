@@ -11,6 +11,7 @@ from numdrift.inputs.limits import check_columns, check_rows
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables.cells import key_of
 from numdrift.inputs.tables.table import Names, Row, Table
+from numdrift.records.errors import InputError
 
 
 def read_json_table(source: Source, names: Names) -> Table:
@@ -22,6 +23,7 @@ def read_json_table(source: Source, names: Names) -> Table:
 
     if not fields:
         return _from_records(file, file.values, is_known)
+    check_label_order(file)
     if is_split_frame(fields):
         header = [str(name) for name in file.values("columns")]
         return Table(file.path, header, lambda: _numbered(file.values("data")), file.place)
@@ -37,6 +39,16 @@ def read_json_table(source: Source, names: Names) -> Table:
     if any(name in lists for name in named) or (lists and not named and "custom_id" not in fields):
         return _JsonColumns(file, lists)
     return _from_records(file, lambda: iter([file.whole()]), is_known)
+
+
+def check_label_order(file: JsonFile) -> None:
+    """Rows are taken in the file's order, which a program that sorts keys has destroyed."""
+    for labels in (list(file.fields), *(field.keys for field in file.fields.values())):
+        if labels[:3] == ["0", "1", "10"]:
+            raise InputError(
+                f"{file.path} has its row numbers sorted as words (0, 1, 10, ...), so the rows are out of order."
+                " Save it again without sorting the keys."
+            )
 
 
 def is_split_frame(fields: dict[str, Field]) -> bool:

@@ -20,6 +20,16 @@ from numdrift.records.wording import excerpt
 MOST_ROWS_A_BATCH, FEWEST_BATCHES = 1024, 200
 
 
+def _lean_reader(path: Path) -> Any:
+    """Arrow's own allocator reserves tens of megabytes more than it uses. A reader keeps the one it was made with."""
+    usual = pyarrow.default_memory_pool()
+    pyarrow.set_memory_pool(pyarrow.system_memory_pool())
+    try:
+        return pyarrow.parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False)
+    finally:
+        pyarrow.set_memory_pool(usual)
+
+
 class ParquetTable(Table):
     def __init__(self, path: Path, gigabytes: int) -> None:
         self.path, self._gigabytes = path, gigabytes
@@ -32,7 +42,7 @@ class ParquetTable(Table):
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
         try:
-            with pyarrow.parquet.ParquetFile(self.path, buffer_size=2**16, pre_buffer=False) as file:
+            with _lean_reader(self.path) as file:
                 yield file
         except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
             raise InputError(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ from numdrift.inputs.limits import VECTOR_GB, some_of
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables import PARQUET_SUFFIXES, read_table
 from numdrift.inputs.tables.cells import is_blank, key_of
-from numdrift.inputs.tables.table import Table, column_of
+from numdrift.inputs.tables.header import TITLE_ROWS
+from numdrift.inputs.tables.table import Row, Table, column_of
 from numdrift.inputs.vectors.values import (
     OWN_NAMES,
     TEXT_FORM,
@@ -41,20 +44,17 @@ def from_table(path: Path, key: str) -> tuple[np.ndarray, str]:
 
 def _one_a_line(file: TextFile) -> Table | None:
     """Lines that are one unquoted vector each, whose commas would pass for a CSV file's."""
-    lines = (line.strip() for line in file.lines() if line.strip() and not PSQL_DECORATION.fullmatch(line))
-    top = [next(lines, ""), next(lines, "")]
-    has_header = not TEXT_FORM.match(top[0])
-    if not TEXT_FORM.match(top[has_header]) or not re.fullmatch(r"[^\]}]*[\]}]", top[has_header]):
+
+    def scan() -> Iterator[Row]:
+        lines = enumerate(file.lines(), 1)
+        return ((n, [line.strip()]) for n, line in lines if line.strip() and not PSQL_DECORATION.fullmatch(line))
+
+    top = [cells[0] for _, cells in itertools.islice(scan(), TITLE_ROWS)]
+    first = next((index for index, line in enumerate(top) if "[" in line or "{" in line), None)
+    if first is None or not TEXT_FORM.match(top[first]) or not re.fullmatch(r"[^\]}]*[\]}]", top[first]):
         return None
-
-    def scan() -> Any:
-        rows = ((number, [line.strip()]) for number, line in enumerate(file.lines(), 1) if line.strip())
-        kept = (row for row in rows if not PSQL_DECORATION.fullmatch(row[1][0]))
-        if has_header:
-            next(kept)
-        return kept
-
-    return Table(file.path, top[:1] if has_header else None, scan, in_cells=True)
+    header = [top[first - 1]] if first else None
+    return Table(file.path, header, lambda: itertools.islice(scan(), first, None), in_cells=True)
 
 
 def _columns(table: Table, key: str) -> list[int]:

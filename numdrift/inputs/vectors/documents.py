@@ -10,7 +10,7 @@ import numpy as np
 from numdrift.inputs.decoding import TextFile
 from numdrift.inputs.json_stream import JsonFile
 from numdrift.inputs.limits import some_of
-from numdrift.inputs.tables.json_records import is_column_frame, is_split_frame
+from numdrift.inputs.tables.json_records import check_label_order, is_column_frame, is_split_frame
 from numdrift.inputs.vectors.values import (
     VECTOR_NAMES,
     WRAPPERS,
@@ -40,6 +40,7 @@ def from_json(path: Path, key: str, custom_ids: list[str] | None) -> np.ndarray:
         return stack_rows(rows_in_items(file.values(), key, custom_ids=custom_ids, place=file.place))
     if "custom_id" in fields:
         return stack_rows(rows_in_items([file.whole()], key, custom_ids=custom_ids, place=file.place))
+    check_label_order(file)
     if is_split_frame(fields):
         header = [str(name) for name in file.values("columns")]
         return stack_rows(rows_in_items((dict(zip(header, row)) for row in file.values("data")), key, place=file.place))

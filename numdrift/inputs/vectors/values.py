@@ -53,7 +53,9 @@ def parsed_vector(text: str) -> np.ndarray:
         except (binascii.Error, ValueError):
             raise ValueError("a string in it is neither base64 nor a list such as [0.1,0.2]") from None
     text = text.strip()
-    if "..." in text or text[-1] not in "]}":
+    if text[-1] not in "]}":
+        raise ValueError("a vector in it does not end with its bracket")
+    if "..." in text:
         raise ValueError("a vector in it is cut short, as NumPy does when it prints a long one")
     return np.array(text[1:-1].lower().replace("null", "nan").replace(",", " ").split(), np.float64)
 

@@ -24,6 +24,7 @@ from numdrift.studies.parity import Parity, ParityParameters
 
 DTYPES = ("float32", "bfloat16")
 TEXTS = [text for text in read_texts(bundled("data") / "texts.jsonl") if len(text.encode()) < 70][:12]
+WITHOUT_KERNELS = 'compilation_config={"custom_ops": ["none"]}'
 WORST_FIRST = ("defect", "inconclusive", "not-run", *HEALTHY)
 
 
@@ -50,7 +51,7 @@ def cell(findings: list[Finding]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the start of an architecture's name (default: all)")
-    parser.add_argument("--engine", default="vllm", choices=("vllm", "hf"))
+    parser.add_argument("--engine", default="vllm", metavar="SPEC", help="a vllm or hf engine, without a dtype")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="keep the reports and logs here")
     arguments = parser.parse_args()
@@ -60,12 +61,15 @@ def main() -> None:
             folder = (arguments.out or Path(scratch)) / slug(name)
             model, row = tiny_checkpoints.save(name, folder, arguments.seed)[0], [name]
             for dtype in DTYPES:
-                options = {"dtype": dtype}
-                if arguments.engine == "vllm" and "vision" in name:  # these checkpoints have no image processor
-                    options["language_model_only"] = "true"
-                engine = f"{arguments.engine}:" + ",".join(f"{key}={value}" for key, value in options.items())
+                engine = f"{arguments.engine}{',' if ':' in arguments.engine else ':'}dtype={dtype}"
+                is_vllm = engine.startswith("vllm")
+                if is_vllm and "vision" in name:  # these checkpoints have no image processor
+                    engine += ",language_model_only=true"
                 findings = findings_of(name, model, engine, folder / f"report-{dtype}")
                 row.append(cell(findings))
+                if is_vllm and "defect" in row[-1]:  # if plain torch operations cure it, the truth is not at fault
+                    plain = findings_of(name, model, f"{engine},{WITHOUT_KERNELS}", folder / f"plain-{dtype}")
+                    row[-1] += f"; without vLLM's own kernels {cell(plain)}"
                 notable = [f for f in findings if f.verdict in WORST_FIRST[:2] or len(findings) == 1]
                 remarks += [f"- {name}, {f.subject}: {f.summary}" for f in notable if f.verdict not in HEALTHY]
             rows.append(row)

@@ -68,10 +68,11 @@ def test_widening_one_layer_at_a_time_gives_the_same_truth(models, out, monkeypa
     assert relative_error(streamed, whole).max() < 1e-14
 
 
-def test_the_emulated_tf32_floor_lies_between_float32_and_bfloat16(models, out):
+def test_the_emulated_tf32_floors_lie_between_float32_and_bfloat16(models, out):
     reference = study(out, models.embedder("bert")).lab.reference
-    exact, tf32, coarse = (np.median(reference.floor(SHORT, name)) for name in ("float32", "tf32", "bfloat16"))
-    assert 100 * exact < tf32 < coarse / 2
+    precisions = ("float32", "tf32-attention", "tf32", "bfloat16")
+    exact, attention, tf32, coarse = (np.median(reference.floor(SHORT, name)) for name in precisions)
+    assert 10 * exact < attention < tf32 and 100 * exact < tf32 < coarse / 2
 
 
 @pytest.mark.parametrize(

@@ -78,19 +78,30 @@ def test_quantized_weights(saved):
     assert causes_of(study.result.findings[0]) == {"quantization": "confirmed"}
 
 
-def test_what_cannot_be_replayed_is_suspected_and_no_more(saved):
+def test_pytorchs_dynamic_quantization_is_named(saved):
     import torch
 
     def quantize(model):
         torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
 
-    def shake(name, tensor):
-        noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
-        return tensor + 0.02 * noise if name == "encoder.layer.2.output.dense.weight" else tensor
+    assert set(causes_of(saved(embed({"tamper": quantize})).result.findings[0])) == {"quantization"}
 
-    for fault, expected in (({"tamper": quantize}, "quantization"), ({"change_weights": shake}, "weights")):
-        causes = causes_of(saved(embed(fault)).result.findings[0])
-        assert expected in causes and "confirmed" not in causes.values()
+
+def test_a_change_that_no_edit_replays_gets_no_lead(saved):
+    (finding,) = saved(embed({"config": {"layer_norm_eps": 1e-3}})).result.findings
+    assert (finding.verdict, finding.causes) == ("defect", [])
+    assert "`triage` on the live engine" in finding.summary and "layer_trace" not in finding.summary
+
+
+def test_a_cause_is_confirmed_on_the_texts_that_it_explains_and_the_others_are_listed(saved):
+    vectors = embed({"pooling": "cls"})
+    struck = [row for row, text in enumerate(TEXTS) if any(map(str.isdigit, text))]
+    vectors[struck, :20] = 0
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    (finding,) = saved(vectors).result.findings
+    assert causes_of(finding) == {"pooling": "confirmed"} and finding.metrics["unexplained_rows"] == struck
+    assert "The remaining error strikes only texts with digits" in finding.summary
+    assert "vLLM" not in finding.causes[0].remedy
 
 
 def test_a_skipped_dense_module_on_a_decoder(saved, models):
@@ -135,18 +146,10 @@ def test_one_failing_text_cannot_both_choose_and_confirm(saved):
     assert causes_of(finding) == {"truncation": "suspected"}
 
 
-def test_noise_of_a_lower_dtypes_size_is_not_confirmed_as_precision(saved):
+def test_noise_of_a_lower_dtypes_size_is_not_called_precision(saved):
     healthy = embed({})
     (finding,) = saved(healthy + np.random.default_rng(0).normal(size=healthy.shape) * 5e-5).result.findings
-    assert finding.verdict == "defect" and "confirmed" not in causes_of(finding).values()
-
-
-def test_an_unknown_fault_says_what_it_follows(saved):
-    vectors = embed({})
-    vectors[[any(c in "0123456789" for c in text) for text in TEXTS], :20] = 0
-    (finding,) = saved(vectors).result.findings
-    assert finding.verdict == "defect" and "confirmed" not in causes_of(finding).values()
-    assert "strikes only texts with digits" in finding.summary and "Next, run" in finding.summary
+    assert (finding.verdict, finding.causes) == ("defect", [])
 
 
 def test_overflow_is_confirmed_only_on_the_texts_that_overflow(saved, models, tmp_path):

@@ -12,6 +12,7 @@ from numdrift.plots import batch_effects as plots
 from numdrift.plots.style import Picture
 from numdrift.records.spec import parse_spec
 from numdrift.studies.batch_effects import BatchEffects, BatchEffectsParameters
+from numdrift.studies.parity import Parity, ParityParameters
 
 pytestmark = pytest.mark.engine
 BLAND = ["a plain sentence", "another plain sentence here", "one more"]
@@ -21,6 +22,8 @@ def planted_server(model, fault, dtype="float32"):
     import planted
 
     def answer(request):
+        if "input" not in request:
+            return 404, "", {}
         texts = request["input"]
         return reply_of(planted.embed(model, texts, dtype, {**fault, "batch_size": len(texts)}).tolist())
 
@@ -39,6 +42,7 @@ def test_real_vllm_with_the_wrong_pooling(out):
     study = triaged(out, MINILM, BLAND, "vllm:dtype=float32,pooler_config.pooling_type=CLS")
     (finding,) = study.result.findings
     assert causes_of(finding) == {"pooling": "confirmed"} and len(finding.metrics["smallest_batch"]) == 1
+    assert "`pooler_config`" in finding.causes[0].remedy and "llama.cpp" not in finding.causes[0].remedy
     assert study.settings().loc["pooling"].tolist() == ["mean", "cls"]
 
 
@@ -48,6 +52,7 @@ def test_real_vllm_server_with_the_wrong_pooling(out, tmp_path):
     ) as server:
         (finding,) = triaged(out, MINILM, BLAND, f"openai:url={server['url']},encoding_format=base64").result.findings
     assert causes_of(finding) == {"pooling": "confirmed"} and "last token" in finding.causes[0].detail
+    assert finding.metrics["texts_with_other_token_ids"] == 0 and "In vLLM" in finding.causes[0].remedy
 
 
 def test_probes_and_token_ids_expose_what_bland_texts_hide(out):
@@ -64,7 +69,7 @@ def test_float32_shows_what_bfloat16_hides(out, tmp_path):
     (tmp_path / "m" / "config.json").write_text(json.dumps({**config, "hidden_act": "gelu_new"}))
     (finding,) = triaged(out, MINILM, BLAND, f"hf:dtype=bfloat16,model={tmp_path}/m").result.findings
     assert (finding.verdict, causes_of(finding)) == ("defect", {"activation": "confirmed"})
-    assert "but in float32" in finding.summary
+    assert "That is in float32" in finding.summary
 
 
 def test_another_checkpoint_names_its_tensors(out, models, tmp_path):
@@ -97,6 +102,49 @@ def test_padding_shrinks_to_two_texts_and_grows_with_padding(out, models):
             assert script_fails(study) and not script_fails(study, f"{fixed}/v1")
     assert causes_of(finding) == {"padding": "confirmed"} and len(finding.metrics["smallest_batch"]) == 2
     assert curves == {"repetition": "bit-identical", "padding": "growing"}
+
+
+@pytest.mark.parametrize(
+    ("server", "reply"),
+    [("llama.cpp", lambda ids: {"tokens": ids}), ("TEI", lambda ids: [[{"id": token} for token in ids]])],
+)
+def test_a_servers_token_ids_are_compared_and_the_advice_fits_it(out, models, server, reply):
+    import planted
+
+    model, fault = models.embedder("bert"), {"change_ids": lambda row: row[:-1], "pooling": "cls"}
+
+    def answer(request):
+        if "input" in request:
+            return reply_of(planted.embed(model, request["input"], "float32", fault).tolist())
+        return reply(planted.token_rows(model, [request["content"]], fault)[0])
+
+    with scripted(answer) as (url, seen):
+        (finding,) = triaged(out, model, BLAND, f"openai:url={url}/v1,dtype=float32").result.findings
+    assert {request["path"] for request in seen} == {"/v1/embeddings", "/tokenize"}
+    assert finding.metrics["texts_with_other_token_ids"] == finding.metrics["texts"]
+    assert causes_of(finding) == {"special-tokens": "confirmed", "pooling": "confirmed"}
+    remedies = " ".join(cause.remedy for cause in finding.causes)
+    assert f"In {server}, set `--pooling`" in remedies and "vLLM" not in remedies
+
+
+@pytest.mark.parametrize("cuts_on_request", [True, False])
+def test_truncate_reaches_a_server_that_refuses_long_texts(out, models, cuts_on_request):
+    import planted
+
+    model = models.embedder("bert")
+    tokenizer = planted.checkpoint(model)[1]
+
+    def answer(request):
+        limit = request.get("truncate_prompt_tokens") if cuts_on_request else None
+        if not limit and max(map(len, tokenizer(request["input"])["input_ids"])) > 512:
+            return 400, "too long", {}
+        return reply_of(planted.embed(model, request["input"], "float32", {"max_length": limit or 512}).tolist())
+
+    with scripted(answer) as (url, seen):
+        values = {"texts": [*BLAND, " ".join(BUNDLED[:40])], "engines": f"openai:url={url},dtype=float32"}
+        study = Parity(ParityParameters.checked({"model": model, "truncate": True, "out": out, **values}))
+        study.measure()
+    assert study.result.findings[0].verdict == "rounding" and len(seen) == 2 - cuts_on_request
 
 
 def test_an_unrepeatable_server_has_state(out, models):

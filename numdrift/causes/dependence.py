@@ -93,7 +93,7 @@ def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependenc
         features["unknown words"] = np.array([unknown in token_ids[row] for row in rows])
     shared = [name for name, has in features.items() if has[failing].all() and failing[has].mean() > STRONG]
     if shared:
-        name = min(shared, key=lambda name: features[name].sum())
+        name = min(reversed(shared), key=lambda name: features[name].sum())  # the later ones are narrower
         groups.append((Dependence("text", f"strikes only texts with {name}"), features[name], 1))
     tried = len(exact) + len(periods) + len(features)
     return [

@@ -1,0 +1,84 @@
+"""Hints about an unexplained error, and the sentence that gives a defect's size."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from numdrift.causes.case import Fit
+from numdrift.causes.catalogue import CATALOGUE, advise, cause
+from numdrift.causes.dependence import dependences
+from numdrift.measure.errors import unit
+from numdrift.measure.verdict import Comparison
+from numdrift.protocol.capture import Capture
+from numdrift.studies.impact import impact_of
+
+ROWS, FLOOR = 32, 1e-3
+TRUTH = unit(np.random.default_rng(0).normal(size=(ROWS, 256)))
+LENGTHS = np.random.default_rng(1).permutation(ROWS) * 5 + 4
+
+
+def moved(errors):
+    return unit(TRUTH + unit(np.random.default_rng(2).normal(size=TRUTH.shape)) * np.reshape(errors, (-1, 1)))
+
+
+def hints(errors, texts=None):
+    case = SimpleNamespace(
+        rows=list(range(ROWS)),
+        texts=texts or ["w" * length for length in LENGTHS],
+        lengths=LENGTHS,
+        judged=np.ones(ROWS, bool),
+        vectors=moved(errors),
+        directions=unit,
+        capture=Capture(TRUTH),
+        facts={"special_tokens": {"roles": {"unk": None}}},
+    )
+    return [hint.phrase for hint in dependences(case, Fit((), TRUTH, errors, np.full(ROWS, FLOOR), "float16"))]
+
+
+def test_a_trend_is_told_unless_the_longest_texts_are_right():
+    errors = FLOOR * LENGTHS
+    assert hints(errors) == ["grows with length (rank correlation 1.00)"]
+    assert hints(np.where(np.sort(LENGTHS)[-2] <= LENGTHS, FLOOR, errors)) == []
+
+
+def test_rounding_that_grows_with_length_is_no_hint():
+    errors = FLOOR * (1 + LENGTHS / 200)
+    errors[[3, 17, 20]] = 0.5
+    assert hints(errors) == []
+
+
+def test_rows_that_fail_at_random_rarely_get_a_hint():
+    random = np.random.default_rng(0)
+    marks = ["A", "7", "\n", "é", "$", "—", "東", "'"]
+    texts = [" ".join(["w" * row, *random.choice(marks, 2)]) for row in range(ROWS)]
+    draws = [np.where(random.permutation(ROWS) < random.integers(2, 8), 0.5, FLOOR) for _ in range(200)]
+    assert sum(bool(hints(errors, texts)) for errors in draws) <= 4
+
+
+def test_the_narrowest_shared_feature_is_told():
+    texts = ["w" * row + ("—" if row in (4, 9, 21) else "é" * (row == 30)) for row in range(ROWS)]
+    errors = np.array([0.5 if "—" in text else FLOOR for text in texts])
+    assert hints(errors, texts) == ["strikes only texts with non-ASCII punctuation"]
+
+
+@pytest.mark.parametrize(
+    ("vectors", "start"),
+    [
+        (3 * TRUTH, "The vectors are 3 times as long as Hugging Face's"),
+        (moved(0.002), "This hardly matters for search: the lowest cosine with Hugging Face is 0.999998"),
+        (moved(np.arange(ROWS) < 3), "3 of 32 vectors differ from Hugging Face's, down to a cosine of 0."),
+        (3 * moved(0.002), "The vectors are 3 times as long"),
+        (TRUTH[:, :64], "The vectors have 64 dimensions"),
+    ],
+    ids=["lengths", "small", "few", "small but long", "width"],
+)
+def test_a_defects_size_in_the_users_terms(vectors, start):
+    assert impact_of(Comparison(vectors, TRUTH, np.full(ROWS, 1e-6), "float32")).startswith(start)
+
+
+@pytest.mark.parametrize("engine", [None, "file", "openai", "hf", "llama.cpp", "tei"])
+def test_no_other_engine_gets_vllms_settings(engine):
+    causes = [cause(name, "confirmed", "") for name in CATALOGUE if name != "layout"]  # that kernel is vLLM's own
+    advise(causes, engine)
+    assert not [c.id for c in causes if any(word in c.remedy for word in ("vLLM", "max_model_len", "max_num_seqs"))]

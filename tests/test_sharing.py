@@ -14,6 +14,7 @@ from support import BUNDLED, FIXTURES
 from numdrift import InputError, load_result
 from numdrift.cli import main
 from numdrift.engines.connection import Connection
+from numdrift.inputs.texts import read_with_origin
 from numdrift.plots import style
 from numdrift.records import privacy
 from numdrift.records.errors import EngineError
@@ -153,6 +154,8 @@ def test_outside_text_is_left_out_wherever_it_is_recorded(sentence, kept):
 def test_numdrifts_own_sentences_are_shared_whole():
     result = load_result(FIXTURES / "embedding_parity.json")
     details = {"prompt": 'The engine puts "Find a zebra: " in front.', "special-tokens": "The engine omits [SEP]."}
+    details["quantization"] = "The engine quantizes activations to uint8."
+    result.findings[0].summary += " A server cannot send NaN as JSON. (From a capture.) Cost: 3 rows change."
     result.findings[0].causes = [Cause(name, "confirmed", detail, "") for name, detail in details.items()]
     result.findings[0].metrics["smallest_input"] = {"text": BUNDLED[0], "reference_ids": [1], "engine_ids": None}
     public = PublicView(result).result
@@ -254,6 +257,15 @@ def test_issue_md_names_the_inputs_without_folders_or_prompt(tmp_path):
     assert 'Inputs: model …/e5; prompt <left out>; 3 texts from …/q.csv, column "content".' in html.unescape(
         (tmp_path / "issue.md").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("cell", "column"), [("Initech", "<left out>"), ("one more text", "<left out>"), ("question",) * 2]
+)
+def test_a_header_that_may_be_a_text_is_not_shown(tmp_path, cell, column):
+    (tmp_path / "q.csv").write_text("review\nWhy is the sky blue?\nWhere does the river end?\n")
+    notes = read_with_origin(tmp_path / "q.csv")[1].notes
+    assert PublicView(Result("n", notes=notes, inputs=Inputs(column=cell))).result.inputs.column == column
 
 
 def test_figures_hold_no_host_or_home(someone):

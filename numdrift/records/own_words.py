@@ -12,6 +12,7 @@ from numdrift.records.files import PACKAGE
 # Joined parts count as one word, so that a host name or an address is never taken for several harmless ones.
 WORD = re.compile(r"\w+(?:[-./@\\]+\w+)*|[^\x00-\x7f]")
 NUMBER = re.compile(r"\d{1,6}(\.\d+){0,2}(e-?\d+)?|\d{4}-\d\d-\d\d")
+DTYPE = re.compile(r"(u?int|b?float|fp)\d{1,2}")  # often put together from parts
 LARGE_SETTING = re.compile(r"(?<=\w=)\d+\b(?!\.)|(?<=-bytes )\d+")
 
 
@@ -28,7 +29,7 @@ def _vocabulary() -> frozenset[str]:
         docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
         for node in nodes:
             if isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in docstrings:
-                words.update(_words(node.value), _words(node.value.replace("_", " ")))
+                words.update(_words(node.value), _words(re.sub("[_/]", " ", node.value)))
             elif isinstance(node, ast.keyword) and node.arg:
                 words.add(node.arg.lower())
     return frozenset(word.replace("-", "_") for word in words)  # a setting is also written as a flag
@@ -36,7 +37,7 @@ def _vocabulary() -> frozenset[str]:
 
 def _is_own(word: str) -> bool:
     forms = {word.replace("-", "_"), word.removesuffix("s"), re.sub(r"^\d+-", "", word)}
-    return bool(NUMBER.fullmatch(word)) or not forms.isdisjoint(_vocabulary())
+    return bool(NUMBER.fullmatch(word) or DTYPE.fullmatch(word)) or not forms.isdisjoint(_vocabulary())
 
 
 def in_own_words(text: str) -> bool:

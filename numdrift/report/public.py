@@ -8,12 +8,13 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from numdrift.causes.catalogue import CATALOGUE
 from numdrift.causes.tokens import USUAL_PROMPTS
 from numdrift.inputs.texts import read_texts
 from numdrift.records.errors import InputError
 from numdrift.records.files import bundled
 from numdrift.records.inputs import COMMIT, LEFT_OUT, Inputs
-from numdrift.records.own_words import WORD
+from numdrift.records.own_words import WORD, in_own_words
 from numdrift.records.privacy import BARE_HOST, URL, hosts_in, scrubbed, strings_in
 from numdrift.records.public_names import (
     FILE_KEYS,
@@ -140,7 +141,10 @@ class PublicView:
         # A prefix that triage found by itself is the finding.
         is_found = cause.id == "prompt" and not self.private_prompts
         detail = self.sentences.public(cause.detail, may_quote=lambda quoted: is_found or self._may_quote(quoted))
-        return Cause(cause.id, cause.evidence, detail, self.sentence(cause.remedy))
+        remedy = self.sentence(cause.remedy)
+        if remedy == LEFT_OUT and cause.id in CATALOGUE:  # an earlier release used other words
+            remedy = CATALOGUE[cause.id].remedy
+        return Cause(cause.id, cause.evidence, detail, remedy)
 
     def _measure(self, key: str, value: Any) -> Any:
         """Numbers stay as they are."""
@@ -182,7 +186,9 @@ class PublicView:
 
     def _inputs(self) -> Inputs:
         inputs = self.inputs
-        is_named = inputs.column == self.original.parameters.get("column") or COLUMN.fullmatch(inputs.column)
+        is_guess = any("as the header" in note for note in self.original.notes) and not in_own_words(inputs.column)
+        is_named = COLUMN.fullmatch(inputs.column) and not is_guess
+        is_named = is_named or inputs.column == self.original.parameters.get("column")
         return replace(
             inputs,
             model=self._model(),

@@ -16,10 +16,9 @@ from numdrift.records.privacy import scrubbed
 from numdrift.records.public_names import file_name
 
 OWN_REASON = re.compile(r"(Could not run|Not measured): ")  # numdrift's own account follows, and then the outside's
-FAILURE = re.compile(
-    r"\b(could not|cannot|not (checked|tested|measured)|has no|raised|failed|refused|crashed|ended early)\b", re.I
-)
-OUTSIDE_TEXT = re.compile(r":\s| \((?![\d,]+\))")
+FAILURE = r"could not|cannot|not (checked|tested|measured)|has no|raised|failed|refused|crashed|ended early"
+AFTER_A_FAILURE = re.compile(rf"(\b({FAILURE})\b((?!\. ).)*?|requests failed\. .*?)(?P<start>:\s)", re.IGNORECASE)
+IN_A_FAILURE = re.compile(r"(?P<start>:\s| \((?![\d,]+\)))")
 QUOTATION = re.compile(r""""[^"]*"|(?<!\w)'[^']*'(?!\w)""")
 ABSOLUTE_PATH = re.compile(r"""(?<![^\s(='"])~?(/[^\s/,;"'():]+){2,}(?<!\.)""")
 SPECIAL_TOKEN = re.compile(r"\[[A-Z]{3,4}\]|</?(s|bos|eos|pad|unk)>|<\|\w+\|>")
@@ -68,10 +67,9 @@ class Sentences:
 
 def _before_outside_text(text: str, is_failure: bool) -> tuple[str, str]:
     """What precedes it, and what stands in its place."""
-    lead = OWN_REASON.match(text) or (None if is_failure else FAILURE.search(text))
-    if (lead or is_failure) and (start := OUTSIDE_TEXT.search(text, lead.end() if lead else 0)):
-        return text[: start.start()], f": {LEFT_OUT}"
-    return text, ""
+    lead = OWN_REASON.match(text)
+    found = (IN_A_FAILURE if lead or is_failure else AFTER_A_FAILURE).search(text, lead.end() if lead else 0)
+    return (text[: found.start("start")], f": {LEFT_OUT}") if found else (text, "")
 
 
 def _without_quotations(text: str, mark: Callable[[str], str], may_quote: Callable[[str], bool]) -> str:

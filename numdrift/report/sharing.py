@@ -46,7 +46,9 @@ def _users_texts(folder: Path, result: Result) -> list[str]:
             return logprob_captures.load_logprob_capture(path).texts if _holds_logprobs(path) else read_texts(path)
     with contextlib.suppress(InputError, OSError):
         if user_path(given).stat().st_ctime <= (folder / f"{result.notebook}.json").stat().st_mtime:
-            return read_texts(given, result.parameters.get("column", ""))
+            return read_texts(
+                given, **{key: result.parameters.get(key, "") for key in ("column", "encoding", "header")}
+            )
     return []
 
 

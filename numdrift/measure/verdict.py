@@ -38,6 +38,7 @@ class Comparison:
     tolerance: float | None = None  # the user's own bound on the relative error; it replaces the floor
     quantized: bool = False  # by the user's choice
     exact: np.ndarray | EllipsisType = ...  # the rows whose truth is in float64
+    are_logits: bool = False  # a language model's, behind each text
 
     @property
     def same_width(self) -> bool:

@@ -203,6 +203,8 @@ def _finding(sweep: Sweep, quantized: bool) -> Finding:
         )
         summary += f", and their error goes from {first} to {last}." if np.isfinite(curve.errors).any() else "."
         summary += f" A move below {visible} would not show." if verdict == "rounding" else ""
+    if verdict == "defect":
+        summary = f"{_impact(curve)} {summary}"
     metrics = {
         "curve": sweep.name,
         "factor": curve.factor,
@@ -212,6 +214,14 @@ def _finding(sweep: Sweep, quantized: bool) -> Finding:
         "error_over_floor": np.fmax.reduce(curve.errors, axis=1),
     }
     return Finding(subject, verdict, summary, metrics=metrics)
+
+
+def _impact(curve: Curve) -> str:
+    move = largest((curve.moves * curve.floor * np.sqrt(2)).ravel())
+    if not np.isfinite(move):
+        return "A text's vector breaks in some requests."
+    share = np.format_float_positional(100 * move, precision=2, fractional=False, trim="-")
+    return f"The same text's vector moves by up to {share}% of its length between requests."
 
 
 def _not_as_laid_out(sweep: Sweep) -> str:

@@ -14,6 +14,7 @@ from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.measure.verdict import largest
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, progress, size, times
+from numdrift.studies.impact import impact_of
 from numdrift.studies.inside import InsideStudy, opened, worst_rows
 from numdrift.studies.judging import Measured, compare, finding_of
 from numdrift.studies.study import ENGINE_FAILURES
@@ -129,7 +130,7 @@ def _add_kernel_share(survey: Survey) -> None:
         f" against {many} rows) {effect}"
     )
     if not np.isfinite(share):
-        finding.summary = f"{measured}. No share of the drift can be given: {finding.summary}"
+        finding.summary = f"{finding.summary} No share of that can be given to the kernel. {measured}."
         return
     drift = (
         f"the observed error of {size(observed)} ({times(largest(comparison.ratios[survey.rows]))} the"
@@ -138,6 +139,8 @@ def _add_kernel_share(survey: Survey) -> None:
     is_small = finding.verdict == "defect" and max(share, emulated / observed * comparable) < FAR_TOO_SMALL
     verdict = "is far too small to explain the drift: it accounts" if is_small else "can account"
     finding.summary = f"Kernel choice {verdict} for {'at most ' * bool(real)}{share:.0%} of {drift}. {measured}."
+    if finding.verdict == "defect":
+        finding.summary = f"{impact_of(comparison)} {finding.summary}"
     if comparable:
         finding.summary += (
             f" Emulated split-K, as on a GPU, would account for at most {min(1, emulated / observed):.0%}."

@@ -1,4 +1,4 @@
-"""How much a defect matters to someone who searches with the vectors, in one sentence."""
+"""How much a defect matters to someone who uses the outputs, in one sentence."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def impact_of(comparison: Comparison) -> str:
         return f"The vectors have {vectors.shape[1]} dimensions and the model's have {truth.shape[1]}."
     if comparison.broken.any():
         return f"{comparison.broken.sum():,} of {count(len(truth), 'vector')} came back as NaN, infinite or zero."
+    if comparison.are_logits:
+        return _on_next_tokens(vectors.astype(float), truth)
     turned = relative_error(unit(vectors), unit(truth)) > comparison.allowed
     lengths, gap = norms(vectors) / norms(truth), largest(comparison.gaps)
     has_other_lengths = largest(np.abs(lengths - 1)) > max(math.sqrt(2 * SMALL_GAP), 2 * math.sqrt(2 * gap))
@@ -42,6 +44,15 @@ def impact_of(comparison: Comparison) -> str:
     if changes:
         sentence += f", and {changes['nearest_changed']} of {changes['neighbour_queries']:,} nearest neighbours change"
     return f"{sentence}."
+
+
+def _on_next_tokens(logits: np.ndarray, truth: np.ndarray) -> str:
+    got, expected = (np.exp(side - np.logaddexp.reduce(side, axis=1, keepdims=True)) for side in (logits, truth))
+    changed = int((got.argmax(1) != expected.argmax(1)).sum())
+    return (
+        f"A next token's probability differs from Hugging Face's by up to {_decimal(np.abs(got - expected).max(), 2)},"
+        f" and the likeliest token changes for {changed} of {count(len(truth), 'text')}."
+    )
 
 
 def _decimal(value: float, digits: int) -> str:

@@ -102,10 +102,11 @@ def conclude(investigation: Investigation) -> None:
     if confirmed and not rows:
         return
     following = listing([dependence.phrase for dependence in investigation.follows])
-    if 0 < len(rows) < len(investigation.capture.texts):
+    is_few = 0 < 2 * len(rows) <= len(investigation.capture.texts)
+    if is_few or confirmed:
         finding.summary += f" Still unexplained: {rows_named(rows)}."
-        if len(rows) > 1 and not following:
-            finding.summary += " They share no length, position or feature of the text beyond chance."
+    if is_few and len(rows) > 1 and not following:
+        finding.summary += " No length, position or feature of the text sets them apart beyond chance."
     if following:
         finding.summary += f" The {'remaining ' * bool(confirmed)}error {following}."
     factors = list(dict.fromkeys(dependence.factor for dependence in investigation.follows))

@@ -53,10 +53,11 @@ def compare(reference: Reference, spec: EngineSpec, capture: Capture) -> Compari
     saving = storage_error(capture.vectors, settings.get("stored_as", ""))
     exact = reference.sample(capture.texts)
     quantized = bool(settings.get("quantization")) or settings.get("dtype") in QUANTIZED
+    are_logits = "Head:" in reference.recipe.modules
 
     def against(precision: str) -> Comparison:
         floor = np.hypot(reference.floor(capture.texts, precision, settings.get("device")), saving)
-        return Comparison(capture.vectors, truth, floor, precision, spec.get("tolerance"), quantized, exact)
+        return Comparison(capture.vectors, truth, floor, precision, spec.get("tolerance"), quantized, exact, are_logits)
 
     if dtype := stated_dtype(capture):
         strict = against(dtype)

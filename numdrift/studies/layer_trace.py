@@ -21,6 +21,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, listing, progress, size, times
+from numdrift.studies.impact import impact_of
 from numdrift.studies.inside import InsideStudy, opened, worst_rows
 from numdrift.studies.judging import Measured, compare, stated_dtype, tf32_of
 from numdrift.studies.study import ENGINE_FAILURES, Verdicts
@@ -95,6 +96,8 @@ class LayerTrace(InsideStudy[LayerTraceParameters]):
                 trace.stages = self._replay(trace, folder, place)
         trace.other_weights = differing_weights(ours.arrays, theirs, precision)
         trace.finding = self._finding(trace)
+        if trace.finding.verdict == "defect" and not plant:  # a planted fault is in the traced pass only
+            trace.finding.summary = f"{impact_of(comparison)} {trace.finding.summary}"
         trace.finding.metrics["weights_compared"] = len(ours.arrays.keys() & theirs.keys())
         if not report["detailed"]:
             trace.finding.summary += f" The family `{self.family}` is not mapped, so only block boundaries were traced."
@@ -267,7 +270,8 @@ def _blame(finding: Finding, trace: Trace, culprit: StageErrors) -> None:
         f"The error is created at {culprit.name}: its own error is {size(largest(culprit.own))}, "
         f"{times(culprit.own_ratio)} its {trace.precision} floor. {before}{after}"
     ).rstrip()
-    if gaps := [gap for name, gap in trace.other_weights.items() if name.partition("/")[0] == culprit.name]:
+    gaps = [gap for name, gap in trace.other_weights.items() if name.partition("/")[0] == culprit.name]
+    if gaps and not trace.comparison.quantized:  # quantized weights differ by design
         detail = f"That stage's weight fingerprint differs from the reference's by {size(max(gaps))}."
         finding.causes.append(cause("weights", "suspected", detail))
 

@@ -68,6 +68,7 @@ class StageMap:
 
 def map_stages(root: Any, family: str) -> StageMap:
     lists = [(name, module) for name, module in root.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    lists = [item for item in lists if "language_model" in item[0]] or lists  # text never reaches a vision tower
     prefix, blocks = max(lists, key=lambda item: len(list(item[1].modules())))
     layout = FAMILIES.get(family, {})
     if not all(_find(blocks[0], options) for _, options in layout.values()):

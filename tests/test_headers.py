@@ -35,7 +35,7 @@ def saved(request, tmp_path):
         ("id,review\n17,fine\n4,Text\n", ["fine", "Text"]),
         ("text\nDocument\ntext\nb\n", ["Document", "text", "b"]),
         (",text\na,Document\nb,c\n", ["Document", "c"]),
-        ("text,0,1\na,0.5,0.25\nb,0.1,0.2\n", ["a", "b"]),
+        ("Text\n\nid,review\n1,a\n2,b\n", ["a", "b"]),
         ("Texts\nid,text\n1,a\n2,b\n", ["a", "b"]),
         ("Exported by,Ann\n\nid,text\n1,a\n2,b\n", ["a", "b"]),
         ("id,text\n1,a\nid,text\n2,b\n", ["a", "b"]),
@@ -44,8 +44,7 @@ def saved(request, tmp_path):
 )
 def test_a_clear_table_needs_no_note(saved, content, texts):
     read, origin = read_with_origin(saved(content))
-    assert read == texts
-    assert not origin.notes or content.startswith("text,0")
+    assert (read, origin.notes) == (texts, [])
 
 
 @pytest.mark.parametrize(
@@ -56,8 +55,10 @@ def test_a_clear_table_needs_no_note(saved, content, texts):
             ["One two.", "Three four.", "Document", "Five."],
             "includes line 3",
         ),
+        ("One.\nTwo.\n\nDocument\nFive.\n", ["One.", "Two.", "Document", "Five."], "includes line 4"),
         ("Hello\ntext\nFive.\n", ["Hello", "text", "Five."], "no header"),
         ("question\nWhy so?\nprompt\n", ["Why so?", "prompt"], "Line 1 was taken as the header"),
+        ("text,0,1\na,0.5,0.25\nb,0.1,0.2\n", ["a", "b"], "Line 1 was taken as the header"),
         ("Review\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
         ("0\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
         (",0\n0,Good.\n1,Bad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
@@ -107,3 +108,8 @@ def test_a_bad_header_parameter(saved, header, message):
 def test_python_callers_are_warned_of_a_guess(saved):
     with pytest.warns(UserWarning, match="Line 1 was taken as the header"):
         assert read_texts(saved("review\nGood.\n")) == ["Good."]
+
+
+@pytest.mark.filterwarnings("ignore:.*header")
+def test_a_named_column_is_found_below_a_title(saved):
+    assert read_texts(saved("My title\nFrage\nWarum?\n"), "frage") == ["Warum?"]

@@ -271,3 +271,20 @@ def test_row_numbers_are_no_scores(tmp_path):
     assert read_pairs(path).scores == [4, 1, 3]
     with pytest.raises(InputError, match="has 2 and 0"):
         read_pairs(written(tmp_path, "p.csv", ",sentence1,sentence2\n0,a,b\n1,c,d\n2,e,f\n"))
+
+
+def test_a_first_pair_without_a_score_is_no_header(tmp_path):
+    with pytest.raises(InputError, match="lack a numeric score"):
+        read_pairs(written(tmp_path, "p.csv", "A man sits.,A dog runs.,high\nc,d,2\ne,f,3\ng,h,1\n"))
+
+
+@pytest.mark.parametrize(
+    ("top", "texts"), [("", ["It costs 1,000", "It was 2,500", "It is free"]), ("text\n", ["1,5 Liter", "2,5 Liter"])]
+)
+def test_a_comma_in_a_number_makes_no_column(tmp_path, top, texts):
+    assert read_texts(written(tmp_path, "t.csv", top + "\n".join(texts))) == texts
+
+
+def test_a_records_list_does_not_displace_its_string(tmp_path):
+    with pytest.raises(InputError, match="several columns"):
+        read_texts(written(tmp_path, "t.json", '{"review": "a", "tags": ["x", "y"]}'))

@@ -10,7 +10,7 @@ from typing import Any
 from numdrift.inputs.pipes import as_file
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables import read_table
-from numdrift.inputs.tables.cells import as_number, counts_up, is_blank, is_missing, key_of
+from numdrift.inputs.tables.cells import as_number, counts_up, is_blank, is_missing, is_placeholder, key_of
 from numdrift.inputs.tables.table import Table, column_of
 from numdrift.inputs.texts import checked_texts
 from numdrift.records.errors import InputError
@@ -18,7 +18,7 @@ from numdrift.records.errors import InputError
 STEMS = ("sentence", "text", "sent", "s")
 FIRST_NAMES = tuple(stem + end for stem in STEMS for end in ("1", "_1", "_a"))
 SECOND_NAMES = tuple(stem + end for stem in STEMS for end in ("2", "_2", "_b"))
-SCORE_NAMES = ("score", "similarity", "similarity_score", "label", "gold")
+SCORE_NAMES = ("score", "similarity", "similarity_score", "label", "gold", "sim", "relatedness_score")
 PAIR_NAMES = [FIRST_NAMES, SCORE_NAMES]
 ID_NAME = re.compile(r"|(.*_|pair|[qs])?id\d?|idx|index|row|n|no\.?|nr|#|unnamed:_\d+|_index_level_\d+_")
 FEWEST_PAIRS = 3
@@ -41,6 +41,11 @@ def read_pairs(path: str | os.PathLike[str]) -> Pairs:
     with as_file(path, "scored pairs", PAIR_NAMES) as file:
         source = Source(file)
         table = read_table(source, PAIR_NAMES)
+        if table.may_quote_a_text and any(len(name.split()) > 2 for name in table.header or []):
+            raise InputError(
+                f"{file} starts with sentences that lack a numeric score. Fill it in; or, if that line is the header,"
+                " name the columns sentence1, sentence2 and score."
+            )
         pairs = Pairs([], [], [])
         for number, (first, second, cell) in table.rows(_columns(table)):
             score = as_number(cell)
@@ -68,7 +73,8 @@ def _columns(table: Table) -> list[int]:
     worded = table.named(FIRST_NAMES) + table.named(SECOND_NAMES) or [i for i in others if i not in numeric]
     worded = [index for index in worded if index not in (scored or [])]
     rest = [index for index in others if index not in worded]
-    scored = scored or [index for index in rest if index in numeric] or rest
+    scorelike = [i for i in rest if any(as_number(cell) is not None or is_placeholder(cell) for cell in filled[i])]
+    scored = scored or scorelike or rest
     if len(worded) != 2 or len(scored) != 1:
         raise InputError(
             f"{table.path} must have two columns of text and one of scores, but has {len(worded)} and {len(scored)}. "

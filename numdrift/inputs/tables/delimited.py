@@ -109,11 +109,14 @@ def _usual_width(rows: list[Row]) -> int:
 
 def _plausibility(source: Source, dialect: Dialect, names: Names, usual: str) -> tuple[bool, ...]:
     """The right delimiter finds a known header, and gives every row the same number of cells."""
-    table, _ = with_header(source, dialect.rows, names)
+    table, layout = with_header(source, dialect.rows, names)
     rows = table.sample
     widths, width = {len(cells) for _, cells in rows}, _usual_width(rows)
-    is_known = any(table.named(group) for group in names)
-    columns = (column_of(rows, index) for index in range(width if width > 1 else 0))
+    is_clear = len(table.header or []) > 1 and not layout.doubt and not source.header
+    is_known = is_clear or any(table.named(group) for group in names)
+    # Without a header, the digits after the comma of "It costs 1,000" must not pass for a column.
+    counted = width if table.header or len(widths) == 1 else 1
+    columns = (column_of(rows, index) for index in range(counted if 1 < width <= table.width else 0))
     has_numbers = any(cells and all(as_number(cell) is not None for cell in cells) for cells in columns)
     if is_known and table.header:
         has_columns = len(table.header) > 1

@@ -17,8 +17,8 @@ from numdrift.records.errors import InputError
 TITLE_ROWS = 12  # how far down a header may lie
 # Names that hint at a header without saying which column to read.
 COMMON_NAME = re.compile(
-    r"(id|uid|no|index|name|type|label|class|category|lang|language|source|target|score|rating|date|url|title|headline"
-    r"|body|description|abstract|summary|summaries|question|answer|response|instruction|context|review|comment|message"
+    r"(u?u?id|no|index|name|type|role|label|class|category|lang|language|source|target|score|rating|date|url|title"
+    r"|headline|body|description|abstract|summary|question|answer|response|instruction|context|review|comment|message"
     r"|tweet|post|caption|chunk|paragraph|phrase|utterance|line|doc|document|content|sentence|passage|query|queries"
     r"|premise|hypothesis|feedback|note|article|data|value|string|text|column|col|field|unnamed:)s?_?\d*"
 )
@@ -93,10 +93,11 @@ class _Top:
         top = range(min(TITLE_ROWS, len(self.rows)))
         named = [i for i in top if any(map(self.is_known_name, self.rows[i][1])) and not self._is_data(i)]
         index = next((i for i in named if not self._is_title(i)), named[0] if named else None)
-        if index is not None and (layout := self._known_header(index)):
-            return layout
         first = next((i for i in top if not self._is_title(i)), 0)
-        return self._unknown_header(first) or self._no_header(first, index)
+        unknown = self._unknown_header(first)
+        if index is None or (self._is_title(index) and unknown and not unknown.doubt):
+            return unknown or self._no_header(first, None)
+        return self._known_header(index) or unknown or self._no_header(first, index)
 
     def is_known_name(self, cell: Any) -> bool:
         return isinstance(cell, str) and any(key_of(cell) in group for group in self.names)
@@ -111,14 +112,16 @@ class _Top:
         if not is_clear and len(filled) > 1 and self._recurs(index):
             return None
         others = [i for i in range(index) if not self._is_title(i)]
+        is_usual = any(key_of(cell) in self.names[0] for cell in filled)
         if not others:
-            is_usual = any(key_of(cell) in self.names[0] for cell in filled)
             has_numbers = any(as_number(cell) is not None for cell in filled)
             return self._header(index, is_sure=is_clear or (is_usual and not has_numbers))
         is_set_apart = self._is_set_apart(index) or all(str(self.rows[i][1][0]).startswith("#") for i in others)
         if not self.has_columns:
+            is_asked_for = is_usual and len(self.names[0]) == 1
             looks_named = any(self._looks_named(i) and not self.is_known_name(self.rows[i][1][0]) for i in others)
-            return self._header(index, is_sure=False) if is_set_apart and not looks_named else None
+            is_titled = is_set_apart and not looks_named and (is_usual or len(others) == 1)
+            return self._header(index, is_sure=False) if is_asked_for or is_titled else None
         if any(map(self._is_data, others)) and not (is_clear and is_set_apart):
             return None
         narrower = all(len(_filled(self.rows[i])) < len(filled) for i in others)

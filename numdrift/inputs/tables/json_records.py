@@ -36,7 +36,8 @@ def read_json_table(source: Source, names: Names) -> Table:
         return _from_records(file, file.values, is_known)
     if len(nested) == 1 and set(named) <= set(nested):
         return _from_records(file, lambda: file.values(nested[0]), is_known)
-    if any(name in lists for name in named) or (lists and not named and "custom_id" not in fields):
+    has_strings = any(field.opener == '"' for field in fields.values())
+    if any(name in lists for name in named) or (not named and len(lists) > has_strings):
         return _JsonColumns(file, lists)
     return _from_records(file, lambda: iter([file.whole()]), is_known)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,12 @@ from numdrift.records.files import digest
 from numdrift.records.spec import EngineSpec
 
 DRAWS, DRAWN_VALUES = 400, 2**24  # for each row, and at most so many logits in all
-SLOW_TILES, TILE = 16, 1024  # an interpreted draw pays by the tile of a row; so many of them for each case
+TILE = 1024  # logits; an interpreted draw pays by the tile
+SLOW_TILES, MOST_SLOW_TILES = 16, 128  # that such draws fill in a case, and that one of them may have
+
+
+def _tiles(case: Case) -> int:
+    return case.rows * math.ceil(case.vocabulary / TILE)
 
 
 class Sampler:
@@ -40,11 +46,14 @@ class Sampler:
         self.slow = {path["name"] for path in described["paths"] if path["draws_slowly"]}
         return described
 
+    def affords(self, path: str, case: Case) -> bool:
+        return path not in self.slow or _tiles(case) <= MOST_SLOW_TILES
+
     def run(self, path: str, case: Case, copy: bool = False) -> Outcome:
         """With `copy` the path gets a contiguous copy of the case's view."""
         draws = int(np.clip(DRAWN_VALUES // case.logits.size, 20, DRAWS))
         if path in self.slow:
-            draws = max(SLOW_TILES // (case.rows * -(-case.vocabulary // TILE)), 1)
+            draws = max(SLOW_TILES // _tiles(case), 1)
         request = {"path": path, "fields": case.fields(), "draws": draws, "seed": self.seed, "copy": copy}
         return Outcome.from_message(self._call("filter", logits=case.logits, **request))
 

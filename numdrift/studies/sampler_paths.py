@@ -129,6 +129,7 @@ class SamplerPaths(Study[SamplerParameters]):
         for path in paths:
             most = path["most_rows"]
             own = [case for case in grid if not most or (case.p and case.rows <= most)] if path["run"] else []
+            own = [case for case in own if sampler.affords(path["name"], case)]
             if own:
                 progress(f"{spec.subject} / {path['name']}: {count(len(own), 'case')}")
             try:

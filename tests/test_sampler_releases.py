@@ -71,7 +71,7 @@ def test_a_release_without_the_v1_sampler(tmp_path):
         "sampled tokens": "rounding",
         "flashinfer": "not-run",
     }
-    assert "chained by numdrift" in findings["sampled tokens"].summary
+    assert all(words in findings["sampled tokens"].summary for words in ("chained by numdrift", "only gross faults"))
     on_a_gpu, here = study.result.notes
     assert "FlashInfer by default. It takes `triton` from 1 row" in on_a_gpu and "`pytorch` from 1 row" in here
 

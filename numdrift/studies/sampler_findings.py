@@ -16,6 +16,7 @@ from numdrift.records.sampler_captures import PathRecord, SamplerCapture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size
 
+FEW_DRAWS = 20  # a row
 LISTED_VALUES = 256  # a shrunk case up to this size is spelt out in its finding
 
 
@@ -141,6 +142,7 @@ def _finding(judged: list[Judged]) -> Finding:
             f"{tally.draws:,} tokens sampled from {extent} are all allowed, at the expected frequencies (p ="
             f" {tally.p_value:.2g}; false alarms at most {FALSE_ALARM:g})."
         )
+        summary += " So few for each row show only gross faults." * (tally.draws < FEW_DRAWS * len(rows))
     elif states["exact"] == len(rows):
         verdict, summary = "identical", f"All {extent} keep exactly the float64 reference's tokens."
     else:

@@ -44,7 +44,7 @@ def read_json_table(source: Source, names: Names) -> Table:
 
 def check_label_order(file: JsonFile) -> None:
     """Rows are taken in the file's order, which a program that sorts keys has destroyed."""
-    for labels in (list(file.fields), *(field.keys for field in file.fields.values())):
+    for labels in [list[str | None](file.fields), *(field.keys for field in file.fields.values())]:
         if labels[:3] == ["0", "1", "10"]:
             raise InputError(
                 f"{file.path} has its row numbers sorted as words (0, 1, 10, ...), so the rows are out of order."

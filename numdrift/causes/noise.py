@@ -29,13 +29,16 @@ class Noise:
 def shared_direction(case: Case, fit: Fit, rows: list[int], replayed: np.ndarray | None) -> float:
     """The mean cosine between the engine's error and a replay's, or 0 unless nearly every text shares it.
 
-    What all texts have in common is taken out first, since any two systematic errors can align by chance.
+    What all texts have in common is taken out first, since any two systematic errors can align by chance. So is
+    each text's own direction, since any damage makes texts more alike.
     """
     if replayed is None or len(rows) < FEWEST_SHARING:
         return 0.0
     exact = case.directions(fit.vectors[rows])
     errors = (unit(case.vectors[rows]) - exact, case.directions(replayed) - exact)
-    own, other = (unit(error - error.mean(0)) for error in errors)
+    apart = np.nan_to_num(unit(exact - exact.mean(0)))
+    centred = (error - error.mean(0) for error in errors)
+    own, other = (unit(error - (error * apart).sum(1, keepdims=True) * apart) for error in centred)
     shared = np.nan_to_num((own * other).sum(1))
     return float(shared.mean()) if (shared > 0).mean() > SHARED_TEXTS else 0.0
 

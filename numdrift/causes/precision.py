@@ -60,7 +60,8 @@ def _throughout(case: Case, fit: Fit, held_in: str | None) -> Noise | None:
     if held_in == fit.precision:
         return Noise("precision", action, f"{proof}, and every value is a {held_in} number.", "confirmed", fit)
     # Weights that are stored in float32 would have left their mark, so there its absence speaks against.
-    if replayed is None or case.facts["stored_dtype"] == "float32" or median(fit.ratios) < LEAST_SIZE:
+    has_its_size = not len(fit.failing) and median(fit.ratios) > LEAST_SIZE
+    if replayed is None or case.facts["stored_dtype"] == "float32" or not has_its_size:
         return Noise("precision", action, proof, None, fit)
     exact = case.directions(fit.vectors[rows])
     own, expected = (common_share(v - exact) for v in (unit(case.vectors[rows]), case.directions(replayed)))

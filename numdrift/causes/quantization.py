@@ -31,10 +31,12 @@ LINEAR_SCHEMES = (
 TABLE_SCHEMES = ("int8/tensor/full-range", "int8/tensor/asymmetric", "int7/tensor/asymmetric", "int8/32")
 INPUT_SCHEMES = ("uint8/text", "uint7/text", "int8/token", "int8/32", "fp8/text", "fp8/token")
 OPTIONS = {"all": ", embeddings included", "asymmetric": " and a zero point", "reduced": " and half the range"}
-MOST_TEXTS, SHARED = 0.8, 0.1
+MOST_TEXTS = 0.8
+SHARED = 0.25  # any two kinds of damage align a little: up to 0.15 was seen, and 0.4 or more from real quantizers
+WORTH_TRYING = 0.05
 LARGEST_ERROR = 1.0  # beyond it the vectors have little to do with the model's
 EXACT, FEWEST_EXACT = 0.05, 3  # of a text's error, and how many texts
-SPREAD = 2.0  # how far a text's error may exceed the replay's
+SPREAD = 2.0  # between the engine's error and the replay's
 
 
 def _scales(scheme: str) -> str:
@@ -45,8 +47,8 @@ def _scales(scheme: str) -> str:
 
 def _quantized(scheme: str, tables: str = "", inputs: str = "") -> Edit:
     action = f"has {scheme.partition('/')[0]} weights with {_scales(scheme)}"
-    action += ", quantized embeddings" if tables else ""
-    action += f", and quantizes activations to {inputs.partition('/')[0]} with {_scales(inputs)}" if inputs else ""
+    action += ", and quantized embeddings" if tables else ""
+    action += f". It quantizes activations to {inputs.partition('/')[0]} with {_scales(inputs)}" if inputs else ""
     return edit("quantization", action, weights=f"{scheme}+{tables}" if tables else scheme, linear_inputs=inputs)
 
 
@@ -75,9 +77,11 @@ def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
         return None
     hypothesis = with_edit(fit.hypothesis, chosen)
     shared = shared_direction(case, fit, rows, case.replay(hypothesis, rows))
-    if not shared > SHARED or (replayed := case.replay(hypothesis, case.rows)) is None:
+    if not shared > WORTH_TRYING or (replayed := case.replay(hypothesis, case.rows)) is None:
         return None
     sizes = norms(case.directions(replayed) - case.directions(fit.vectors))
+    if not 1 / SPREAD < median(fit.errors) / median(sizes) < SPREAD:
+        return None
     allowed = SPREAD * np.fmax(sizes, median(sizes))
     noisy = replace(fit, floor=np.hypot(fit.floor, allowed / fit.limits.rounding))
     is_exact = case.held_out & (case.misfit(replayed, case.rows) < EXACT * fit.errors)
@@ -88,6 +92,8 @@ def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
             " others an activation may round the other way, which changes all behind it."
         )
         return Noise("quantization", chosen.action, proof, "confirmed", noisy)
+    if not shared > SHARED:
+        return None
     proof = (
         f"On texts not used to choose it, the error shares a direction with that replay's (cosine {shared:.2f}). It is"
         " not reproduced, so the scheme's details may differ."
@@ -111,7 +117,7 @@ def _best_scheme(case: Case, fit: Fit, rows: list[int]) -> Edit | None:
     best = sorted(linear, key=lambda scheme: -alignment(linear[scheme]))[:2]
     with_tables = dict(zip(TABLE_SCHEMES, errors([_quantized(best[0], tables) for tables in TABLE_SCHEMES])))
     tables = max(with_tables, key=lambda name: alignment(with_tables[name] - linear[best[0]]))
-    if max(alignment(linear[best[0]]), alignment(with_tables[tables])) < SHARED / 2:
+    if max(alignment(linear[best[0]]), alignment(with_tables[tables])) < WORTH_TRYING:
         return None
     edits = [_quantized(*parts) for parts in itertools.product(best, ("", tables), ("", *INPUT_SCHEMES))]
     return max(zip(edits, errors(edits)), key=lambda item: alignment(item[1]))[0]

@@ -114,6 +114,8 @@ def _cosine_panel(axes: Axes, engines: list[Measured], looks: dict[str, dict], l
     for order, (engine, gap) in enumerate(zip(engines, gaps)):
         name = style.engine_name(engine.spec)
         look, label = looks[name], style.shortened(name)
+        if len(namesakes := [other for other in looks if style.shortened(other) == label]) > 1:
+            label += f" ({namesakes.index(name) + 1})"  # such as two servers, whose addresses figures leave out
         area = (16 if len(rows) <= 300 else 4) * (1 if order == 0 else 0.7)
         axes.scatter(rows, gap, s=area, linewidths=0, alpha=0.85, zorder=9 - order / 10, label=name, **look)
         legend[label] = Line2D([], [], linestyle="", markersize=5, **look)

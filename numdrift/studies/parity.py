@@ -35,6 +35,7 @@ class Parity(EmbeddingStudy[ParityParameters]):
         self.pairs = read_pairs(parameters.pairs) if parameters.pairs else None
         super().__init__(parameters)
         if self.pairs:
+            self.result.notes += self.pairs.notes
             self.result.notes += self.lab.check(self.specs, self.pairs.texts, "pairs' sentences")
         self.measured: list[Measured] = []
 

@@ -96,7 +96,8 @@ def sampler(device, package):
     logits = np.random.default_rng(0).normal(0, 3, (8, 8209)).astype(np.float32)
     for kind, path in [("hf", ""), *[("vllm-kernel", package)] * bool(package)]:
         worker.load(kind, device, path, "")
-        for name, layout, temperature in itertools.product(worker.paths, LAYOUTS, (0.1, 1)):
+        filters = [name for name, found in worker.paths.items() if found.run and not found.draws]
+        for name, layout, temperature in itertools.product(filters, LAYOUTS, (0.1, 1)):
             case = Case(logits / np.float32(temperature), p=[0.9] * 8, layout=layout)
             kept = Outcome.from_message(worker.filter(name, case.fields(), case.logits, 1, 0, False)).kept
             states = [ExactFilter(row, None, 0.9).judge(mask).state for row, mask in zip(case.logits, kept)]

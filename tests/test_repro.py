@@ -85,6 +85,7 @@ def test_a_users_filter(out, tmp_path):
 
 def test_real_vllm_with_processed_logprobs(out, tmp_path, models):
     values = {"engines": "vllm:dtype=float32,logprobs_mode=processed_logprobs", "new_tokens": 2, "samples": 32}
+    values |= {"logprob_mode": "raw"}
     study = LogprobParity(LogprobParameters.checked({"model": models.generator(), "out": out, **values}))
     study.measure()
     source = source_of(study)

@@ -23,7 +23,7 @@ class Trial:
     role: str
     case: Case
     outcome: Outcome
-    copied: Outcome | None = None  # the same view after `.contiguous()`, where the strided result was in doubt
+    copied: Outcome | None = None  # on a fresh contiguous copy of the view, where the strided result was in doubt
     used: np.ndarray | None = None  # role `memory`: (rows, cells) that each row really used
 
 

@@ -40,7 +40,7 @@ class LogprobParameters(GeneratorParameters):
     temperature: float = Field(1.5, ge=0.01, le=100)
     top_k: int = Field(20, ge=0)
     top_p: float = Field(0.8, gt=0, le=1)
-    logprob_mode: Literal["", "raw", "tempered", "processed"] = "raw"
+    logprob_mode: Literal["", "raw", "tempered", "processed"] = ""
 
 
 class LogprobParity(Study[LogprobParameters]):
@@ -108,8 +108,7 @@ class LogprobParity(Study[LogprobParameters]):
             self.record_setup(spec, capture.environment, capture.settings, path)
             for finding in findings:
                 if finding.verdict == "defect":
-                    expected = finding.metrics.get("expected_convention")
-                    repro.for_logprobs(self.out, self.name, finding, aligned, expected == "processed")
+                    repro.for_logprobs(self.out, self.name, finding, aligned)
                 if note := convention_note(spec.subject, finding, self.parameters.logprob_mode):
                     self.note(note)
                 self.record(finding)

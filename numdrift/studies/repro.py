@@ -133,7 +133,7 @@ def for_sampler(out: Path, notebook: str, path: PathResult) -> None:
     )
 
 
-def for_logprobs(out: Path, notebook: str, finding: Finding, aligned: Aligned, expects_processed: bool) -> None:
+def for_logprobs(out: Path, notebook: str, finding: Finding, aligned: Aligned) -> None:
     capture, question = aligned.capture, finding.subject.rpartition(" / ")[2]
     name, check = {
         "logprobs": ("greedy", "values"),
@@ -168,7 +168,7 @@ def for_logprobs(out: Path, notebook: str, finding: Finding, aligned: Aligned, e
         tolerance=float(f"{max(allowed, 1e-3 if name == 'sampled' else 0):.3g}"),
         tie_margin=float(f"{aligned.tie_margin:.3g}"),
         fine=aligned.precision == "float32",
-        expects_processed=expects_processed and name == "sampled",
+        convention=finding.metrics.get("expected_convention", "raw"),
         text=capture.texts[finding.metrics.get("row", 0)],
         chat=bool(finding.metrics.get("chat")),
     )

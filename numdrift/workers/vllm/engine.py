@@ -18,6 +18,7 @@ from numdrift.workers.generation import Generation
 from numdrift.workers.serving import describe_environment, dtype_name
 from numdrift.workers.tracing.inspection import Inspection
 from numdrift.workers.vllm.generating import Generator
+from numdrift.workers.vllm.invariance import extension_arguments
 
 SCHEDULER_SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill")
 TEXTS_PER_CALL = 1024  # vLLM holds all requests of a call, and returns each number as a Python float
@@ -66,6 +67,7 @@ class Engine:
             "revision": source["revision"],
             "trust_remote_code": source["trust_remote_code"],
             **defaults,
+            **extension_arguments(known, options),
             **options,
         }
         try:

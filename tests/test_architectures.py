@@ -12,6 +12,7 @@ from numdrift.measure.errors import relative_error
 from numdrift.measure.floor import floor_by_length
 from numdrift.measure.logprobs import logprob_limits, logprob_ratio
 from numdrift.measure.verdict import Comparison
+from numdrift.studies.parity import Parity, ParityParameters
 from numdrift.workers.huggingface import generating, plain, reference
 
 pytestmark = pytest.mark.engine
@@ -76,3 +77,20 @@ def test_gemmas_embedding_scale_is_exact_in_the_truth_and_rounded_once_in_a_floo
     for precision in ("float64", "float32", "float16", "bfloat16"):
         with network.running(precision, "cpu") as model:
             assert model.embed_tokens.embed_scale == root.to(getattr(torch, precision))
+
+
+def test_another_expert_at_a_near_tie_is_rounding_and_a_wrong_router_is_not(tmp_path, out):
+    """Eager attention rounds differently from the reference's, and so breaks some ties the other way."""
+    import transformers
+
+    model, other = tiny_checkpoints.save("Qwen3-MoE", tmp_path, seed=1)
+    config = transformers.AutoConfig.from_pretrained(other)
+    config.norm_topk_prob = False
+    config.save_pretrained(other)
+    engines = ["hf:dtype=bfloat16,attn_implementation=eager", f"hf:dtype=bfloat16,model={other}"]
+    texts = [text for text in BUNDLED if len(text.encode()) < 200]
+    study = Parity(ParityParameters.checked({"model": model, "texts": texts, "engines": engines, "out": out}))
+    study.measure()
+    assert [finding.verdict for finding in study.result.findings] == ["rounding", "defect"]
+    errors = study.measured[0].comparison.errors
+    assert errors.max() > 5 * np.median(errors)

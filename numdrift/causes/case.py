@@ -160,6 +160,8 @@ class Case:
         if rounded is not None and exact is not None:
             measured[rows] = np.nan_to_num(relative_error(self.directions(rounded), self.directions(exact)), nan=-1)
         floor = floor_by_length(measured, self.lengths, precision)
+        if not hypothesis:
+            floor = np.maximum(floor, self.reference.tie_floor(self.texts, precision, self.device))
         unquantized = tuple(item for item in hypothesis if item.cause != "quantization")
         if unquantized != hypothesis and (plain := self.replay(unquantized, rows)) is not None and exact is not None:
             floor = np.hypot(

@@ -100,6 +100,10 @@ def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[
     effect, is_whole = effect_of(case, fit, item, case.held_out), sound_floor and not len(fit.failing)
     if is_whole and effect.is_exact(fit):
         return _proven(case, fit, item, effect, claim)
+    shows_in_ids = item.cause == "text-normalization" and item.provable and effect.removed > LEAST_REMOVED
+    if shows_in_ids and (matched := _with_the_engines_ids(case, fit, item)):
+        fresh = f"{count(matched, 'text')} not used to choose it"
+        return [cause(item.cause, "confirmed", f"{claim} That edit gives its own token ids on {fresh}.")]
     if effect.explained:
         # Real engines have several faults at once, so the texts that this one explains are enough.
         on_those = effect_of(case, fit, item, np.isin(case.rows, effect.explained))
@@ -110,7 +114,8 @@ def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[
         if (is_enough or is_typical) and abs(on_those.slope - 1) < SLOPE:
             against = f" But it does not hold for {rows_named(effect.spoiled)}." if effect.spoiled else ""
             touched = count(len(effect.witnesses), "failing text")
-            return suspected(f"That reproduces {len(effect.explained)} of {touched} not used to choose it.{against}")
+            verb = "reproduces" if sound_floor else "accounts for"
+            return suspected(f"That {verb} {len(effect.explained)} of {touched} not used to choose it.{against}")
     if effect.is_partial:
         fresh = count(len(effect.witnesses), "text")
         return suspected(
@@ -125,6 +130,17 @@ def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[
     if is_whole and abs(effect.slope - 1) < LOOSE_SLOPE:
         return suspected(f"That brings every text down to {times(effect.after)} the floor, which is not quite a match.")
     return []
+
+
+def _with_the_engines_ids(case: Case, fit: Fit, item: Edit) -> int:
+    """How many held-out texts get the engine's token ids only through this edit; 0 if any loses them."""
+    if case.capture.token_ids is None:
+        return 0
+    before, after = (
+        np.array([np.array_equal(*pair) for pair in zip(case.token_ids(edits, case.rows), case.capture.token_ids)])
+        for edits in (without(fit.hypothesis, item), fit.hypothesis)
+    )
+    return 0 if (before & ~after).any() else int((after & ~before & case.held_out).sum())
 
 
 def _proven(case: Case, fit: Fit, item: Edit, effect: Effect, claim: str) -> list[Cause]:

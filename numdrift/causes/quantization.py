@@ -17,22 +17,24 @@ from numdrift.measure.verdict import median
 from numdrift.records.wording import count
 
 USUAL_SCHEMES = ("int8/channel", "int8/tensor", "fp8/tensor")
+SIGNED_SCHEMES = ("int4/32/signed", "int5/32/signed")  # GGUF's Q4_0 and Q5_0
 RARE_SCHEMES = (
     *(f"int8/{scale}/{option}" for scale in ("channel", "tensor") for option in ("all", "full-range", "asymmetric")),
     *("int8/32", "int8/32/all", "int8/64", "int8/128", "fp8/channel", "fp8/tensor/unscaled", "fp8/tensor/all"),
     *(f"int{bits}/{scale}" for bits in (7, 6, 5, 4) for scale in ("channel", "tensor")),
-    *("int4/32", "int4/64", "int4/128"),
+    *("int4/32", "int4/64", "int4/128", *SIGNED_SCHEMES),
 )
 # What ONNX Runtime, PyTorch, llama.cpp and vLLM pair with quantized activations.
 LINEAR_SCHEMES = (
     *(f"int8/{scale}{o}" for scale in ("channel", "tensor") for o in ("", "/reduced", "/full-range", "/asymmetric")),
     *("int7/channel/asymmetric", "int7/tensor/asymmetric", "int8/32", "fp8/tensor", "fp8/channel"),
+    *SIGNED_SCHEMES,
 )
 TABLE_SCHEMES = ("int8/tensor/full-range", "int8/tensor/asymmetric", "int7/tensor/asymmetric", "int8/32")
 INPUT_SCHEMES = ("uint8/text", "uint7/text", "int8/token", "int8/32", "fp8/text", "fp8/token")
 OPTIONS = {"all": ", embeddings included", "asymmetric": " and a zero point", "reduced": " and half the range"}
 MOST_TEXTS = 0.8
-SHARED = 0.25  # any two kinds of damage align a little: up to 0.15 was seen, and 0.4 or more from real quantizers
+SHARED = 0.25  # any two kinds of damage align a little: up to 0.15 was seen, and 0.34 or more from real quantizers
 WORTH_TRYING = 0.05
 LARGEST_ERROR = 1.0  # beyond it the vectors have little to do with the model's
 EXACT, FEWEST_EXACT = 0.05, 3  # of a text's error, and how many texts
@@ -94,11 +96,12 @@ def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
         return Noise("quantization", chosen.action, proof, "confirmed", noisy)
     if not shared > SHARED:
         return None
+    weights = _quantized(dict(chosen.changes)["weights"].partition("+")[0])
     proof = (
-        f"On texts not used to choose it, the error shares a direction with that replay's (cosine {shared:.2f}). It is"
-        " not reproduced, so the scheme's details may differ."
+        f"On texts not used to choose it, the error shares a direction (cosine {shared:.2f}) with that of a replay that"
+        f" {weights.action}. It is not reproduced, so the scheme's details may differ."
     )
-    return Noise("quantization", f"is quantized, much like one that {chosen.action}", proof, "suspected", noisy)
+    return Noise("quantization", "is quantized", proof, "suspected", noisy)
 
 
 def _best_scheme(case: Case, fit: Fit, rows: list[int]) -> Edit | None:

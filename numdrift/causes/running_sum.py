@@ -21,7 +21,7 @@ STEP_PENALTY = 1.0  # squared log error that a further step must save
 SMALLEST_STEP = 3  # texts, on average; with fewer, inferred steps fit any error
 SIZE_MATCH, TEXT_SCATTER = 1.25, 0.3
 SIGNIFICANT = 5.0  # standard errors of a correlation
-AS_GOOD, NEARLY_AS_GOOD = 0.85, 0.7  # of the correlation that one replay reaches with the others
+AS_GOOD, NEARLY_AS_GOOD = 0.85, 0.8  # of the correlation that one replay reaches with the others
 # A sum kept in that dtype cannot cause errors outside this range.
 SUM_ERRORS = {"float32": (0, 1e-2), "float16": (1e-4, np.inf), "bfloat16": (1e-3, np.inf)}
 

@@ -54,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dataset-name", choices=("random", "custom"))
     add("--input-file", "--dataset-path", metavar="FILE", help="texts, in any format that --texts takes")
     add("--column", help="which column of that file")
+    add("--header-line", default="", metavar="LINE", help="the line of that file that names the columns, or `none`")
+    add("--encoding", default="", metavar="NAME", help="that of the file, such as windows-1251 (default: detected)")
     add("--skip-chat-template", action="store_true", help="send a custom dataset's prompts as they are")
     add("-b", "--batch-size", "--batch-size-text", "--random-batch-size", type=_number(int, 1, 10**5), default=1)
     add(

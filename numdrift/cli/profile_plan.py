@@ -108,7 +108,8 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
     if arguments.input_file:
         from numdrift.inputs.texts import read_texts
 
-        texts = tuple(read_texts(arguments.input_file, arguments.column or ""))
+        how = {"encoding": arguments.encoding, "header": arguments.header_line}
+        texts = tuple(read_texts(arguments.input_file, arguments.column or "", **how))
     limits = {GOODPUT_NAMES.get(name, name): ms for name, ms in _pairs("--goodput", arguments.goodput).items()}
     stream = generates and (not like_genai_perf if arguments.stream is None else arguments.stream)
     if not limits.keys() <= ({"ttft", "tpot", "e2el"} if stream else {"e2el"}):

@@ -15,11 +15,12 @@ import numpy as np
 from numdrift.engines import pool
 from numdrift.inputs.model import Model
 from numdrift.measure.errors import is_broken, relative_error
-from numdrift.measure.floor import floor_by_length
+from numdrift.measure.floor import PLAUSIBLE, floor_by_length
 from numdrift.protocol import devices
 from numdrift.protocol.channel import Message, unpack_rows
 from numdrift.protocol.machine import memory_limit, processor, versions
 from numdrift.protocol.recipe import Recipe
+from numdrift.protocol.routing import TIE_WEIGHT, TIES
 from numdrift.records.captures import load_message, save_message
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import PACKAGE, cache_folder, digest
@@ -134,10 +135,21 @@ class Reference:
         rows, errors = self.sample(texts), np.full(len(texts), -1.0)
         vectors = self.vectors([texts[row] for row in rows], precision, device)
         errors[rows] = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)[rows]))
-        floor = floor_by_length(errors, self.lengths(texts), precision)
+        ties = self.tie_floor(texts, precision, device)
+        # An error that another expert explains is no sign that the reference has broken down.
+        is_flipped = errors < 10 * ties
+        plausible = np.where(is_flipped, np.minimum(errors, PLAUSIBLE[precision]), errors)
+        floor = floor_by_length(plausible, self.lengths(texts), precision)
         if precision == "float32":  # outside the sample the truth carries this rounding too
             floor[errors < 0] *= np.sqrt(2)
-        return floor
+        return np.maximum(floor, np.where(is_flipped, np.maximum(errors, ties), ties))
+
+    def tie_floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
+        """What near ties between experts may cost each text; 0 without experts."""
+        if not self.facts["has_experts"]:
+            return np.zeros(len(texts))
+        flipped = self.vectors(texts, precision + TIES, device)
+        return TIE_WEIGHT * np.nan_to_num(relative_error(flipped, self.truth(texts)))
 
 
 def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def _title(sweeps: list[Sweep]) -> str:
 def under_load(study: EndpointProfile) -> Figure:
     sweeps = [sweep for sweep in study.sweeps if sweep.points]
     if not sweeps:
-        return style.new_figure("No server was loaded, so there is nothing to show", study.parameters.model, 0.2)
+        return style.new_figure("No server was loaded, so there is nothing to show", style.model_of(study), 0.2)
     lengths = "your texts" if study.texts else f"synthetic text of {study.parameters.input_tokens} tokens"
     footer = " · ".join(
         [*dict.fromkeys(map(style.describe, sweeps)), lengths, "errors are against the same server when idle"]

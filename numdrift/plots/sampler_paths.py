@@ -34,7 +34,7 @@ def _figure(study: SamplerPaths, paths: list[PathResult], title: str, height: fl
         " · ".join(["reference: the exact filter in float64", *dict.fromkeys(style.describe(p.capture) for p in paths)])
     ]
     if any(item.trial.case.kind == "real" for path in paths for item in path.judged):
-        lines[0] += f" · real logits: {study.parameters.model}"
+        lines[0] += f" · real logits: {style.model_of(study)}"
     for how in dict.fromkeys(path.record.how for path in paths if path.judged and path.record.how):
         lines.append(f"{how[0].upper()}{how[1:]}: {listing([_name(path) for path in paths if path.record.how == how])}")
     if missing := [_name(path) for path in paths if not path.judged]:

@@ -91,9 +91,13 @@ def footer_of(study: Study, captures: Iterable[Any], *remarks: str) -> str:
     truth = [f"truth: transformers {reference['versions']['transformers']} in float64"] if reference else []
     if truth and any(isinstance(capture, Capture) and len(capture.texts) > SAMPLE for capture in captures):
         truth[0] += f" for {SAMPLE:,} texts, and in float32 for the others"
+    return "\n".join([" · ".join([model_of(study), *described, *truth]), *remarks])
+
+
+def model_of(study: Any) -> str:
+    """Its name without folders, since a figure may be made public."""
     model = study.parameters.model
-    model = file_name(model) if user_path(model).is_dir() else model_name(model)
-    return "\n".join([" · ".join([model, *described, *truth]), *remarks])
+    return file_name(model) if user_path(model).is_dir() else model_name(model)
 
 
 def describe(capture: Any) -> str:

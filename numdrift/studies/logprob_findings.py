@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from numdrift.causes import sampled
-from numdrift.causes.catalogue import cause
+from numdrift.causes.catalogue import advise, cause
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.frequencies import FALSE_ALARM
 from numdrift.protocol.channel import unpack_rows
 from numdrift.records.results import Finding, Verdict
 from numdrift.records.spec import QUANTIZED
 from numdrift.records.wording import count, listing, size, times
-from numdrift.studies.judging import stated_dtype
+from numdrift.studies.judging import software_of, stated_dtype
 from numdrift.studies.logprob_conventions import convention_finding
 from numdrift.studies.logprob_judging import Aligned, Fork
 
@@ -38,6 +38,7 @@ def findings_of(aligned: Aligned, expected_mode: str) -> list[Finding]:
         found["unstated settings"] = _unstated(aligned)
     for name, finding in found.items():
         finding.subject = f"{aligned.spec.subject} / {name}"
+        advise(finding.causes, software_of(aligned.capture))
         finding.where = finding.where or ("sampler" if finding.causes and name != "token ids" else None)
     if recorded := aligned.capture.origin.get("recorded"):
         logprobs.summary += f" (From a capture recorded on {recorded}.)"
@@ -90,6 +91,9 @@ def _logprobs(aligned: Aligned) -> Finding:
         summary += f"; a mean error below {size(metrics['smallest_visible_error'])} would not show"
     else:
         summary += "; by pass: " + listing([f"{name} {times(value)}" for name, value in by_pass.items()])
+    if verdict == "defect" and not broken:
+        mean, worst = size(metrics["mean_error"]), size(metrics["max_error"])
+        summary = f"Logprobs differ from Hugging Face's by {mean} on average, and by up to {worst}. {summary}"
     summary += "." if stated_dtype(aligned.capture) else ". No dtype was stated, so the finest floor that fits is used."
     for name, passes in COMPARISONS.items():
         if len(gaps := aligned.gaps(*passes)):

@@ -15,11 +15,12 @@ from numdrift.measure.floor import EMULATED
 from numdrift.measure.logprobs import importance_figures, logprob_limits, logprob_ratio
 from numdrift.measure.verdict import Limits
 from numdrift.protocol.generation import TOP
+from numdrift.protocol.routing import TIE_WEIGHT, TIES
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.spec import DTYPES, EngineSpec
 from numdrift.studies.judging import stated_dtype, tf32_of
 
-PER_TOKEN = ("pass", "row", "position", "token", "chosen", "logprob", "truth", "in_dtype", "log_total")
+PER_TOKEN = ("pass", "row", "position", "token", "chosen", "logprob", "truth", "floor", "log_total")
 
 
 @dataclass
@@ -59,6 +60,10 @@ class Aligned:
         for name, suffix in (("greedy", ""), ("alone", ", alone")):
             generation = self.capture.generations[name]
             truth, floor = (self._taught(generation, each) for each in ("float64", precision))
+            errors = np.abs(floor["picked"] - truth["picked"])
+            if self.reference.facts["has_experts"]:
+                flipped = self._taught(generation, precision + TIES)["picked"]
+                errors = np.maximum(errors, TIE_WEIGHT * np.abs(flipped - truth["picked"]))
             scores, start = self.capture.scores.get(name, ()), 0
             for number, (ids, row) in enumerate(zip(generation.sequences, generation.rows)):
                 first = len(ids) - len(row.tokens)
@@ -70,11 +75,11 @@ class Aligned:
                     found += [("decode", at, pick, *entry) for pick, entry in enumerate(top, 1) if entry[0] != ids[at]]
                 for kind, at, pick, token, value in found:
                     place = (start + at - 1, pick)
-                    theirs = (truth["picked"][place], floor["picked"][place], truth["log_total"][place[0], 0])
+                    theirs = (truth["picked"][place], errors[place], truth["log_total"][place[0], 0])
                     entries.append((kind + suffix, number, at, token, not pick, value, *theirs))
                 start += len(ids) - 1
         table = pd.DataFrame(entries, columns=PER_TOKEN).astype({"logprob": float})
-        table["floor"] = (table.pop("in_dtype") - table["truth"]).abs()
+        table["floor"] = table.pop("floor")  # beside the error
         table["error"] = (table["logprob"] - table["truth"]).abs()
         return table
 

@@ -74,7 +74,8 @@ class SamplerPaths(Study[SamplerParameters]):
         reference = Reference(model, model.recipe, self.out / "logs")
         progress("reference: computing real logits")
         self.record_reference(reference)
-        logits = reference.vectors(parameters.read_texts()[:REAL_ROWS], "float32").astype(np.float32)
+        self.texts = parameters.read_texts()[:REAL_ROWS]
+        logits = reference.vectors(self.texts, "float32").astype(np.float32)
         # Every other row is cut to bfloat16, as most engines' logits are: that is where real ties come from.
         logits[::2] = (logits[::2].view(np.int32) & -0x10000).view(np.float32)
         return logits

@@ -16,6 +16,7 @@ from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.arithmetic import require_full_float32, torch_dtype
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
+from numdrift.workers.huggingface.routing import Choices
 from numdrift.workers.huggingface.running_sum import jittered, means_by_start
 from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors
 from numdrift.workers.huggingface.teacher import Teacher
@@ -53,7 +54,8 @@ class Worker(Teacher):
         """Also runs the whole recipe in float64 once, so that a model without a truth is refused at the start."""
         model, stored = self.network.model, self.network.stored
         trial = replace(Recipe.from_dict(recipe or {}), token_ids=(5, 6, 7))
-        self.replay.vectors([(trial, "")], "float64", self.device, keep_states=False)
+        with Choices() as choices:
+            self.replay.vectors([(trial, "")], "float64", self.device, keep_states=False)
         probe = torch.linspace(-3, 3, 13)
         own = [module(probe) for module in activation_modules(model)[:1]]
         jobs = [(Recipe(token_ids=ids), "") for ids in ((5, 6, 7), (5, 6, 8))]
@@ -69,6 +71,7 @@ class Worker(Teacher):
                     name for name, f in ACTIVATIONS.items() if own and (f(probe) - own[0]).abs().max() > 1e-6
                 ],
                 "layers": len(self.network.blocks),
+                "has_experts": bool(choices.seen),
                 "unused_head": model.unused_head,
                 "has_chat_template": bool(self.tokenizing.tokenizer.chat_template),
                 "has_pooler": model.has_trained_pooler and "pooler.dense.bias" in stored,

@@ -11,9 +11,11 @@ import torch
 from cachetools import LRUCache
 
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.protocol.routing import TIES
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.pooling import Finishing, pool
+from numdrift.workers.huggingface.routing import with_ties_flipped
 from numdrift.workers.huggingface.tokenizing import Tokenizing
 from numdrift.workers.huggingface.wiring import Feed, network_part, wired
 
@@ -59,6 +61,10 @@ class Replay:
                     yield from ((number, feed, states) for number in numbers[feed])
 
     def _forward(self, part: Recipe, batch: list[Feed], precision: str, device: str) -> list[torch.Tensor]:
+        if precision.endswith(TIES):
+            return with_ties_flipped(
+                lambda each: self._forward(part, batch, each, device), precision.removesuffix(TIES)
+            )
         try:
             with wired(self.network, part, precision, device) as forward:
                 return [states.to("cpu", copy=True) for states in forward(batch)]

@@ -17,7 +17,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from numdrift.protocol.recipe import Recipe
+from numdrift.protocol.routing import TIE_WEIGHT
 from numdrift.workers.huggingface.replay import Replay
+from numdrift.workers.huggingface.routing import Choices, with_ties_flipped
 from numdrift.workers.huggingface.wiring import Feed, wired
 from numdrift.workers.tracing.recording import Recording, fingerprint, output_width, table_fingerprints
 from numdrift.workers.tracing.stages import Tap, map_stages, tapped
@@ -63,7 +65,8 @@ def stage_errors(
             save_file({"rows": ours.cpu().contiguous()}, Path(spill) / f"{backend}.{stage}.{part}")
 
         def measure(stage: str, part: int, exact: torch.Tensor, theirs: torch.Tensor) -> None:
-            rounded = [load_file(Path(spill) / f"{name}.{stage}.{part}")["rows"].to(exact) - exact for name in backends]
+            rounded = [load_file(Path(spill) / f"{name}.{stage}.{part}")["rows"].to(exact) - exact for name in spilled]
+            rounded[len(backends) :] = [TIE_WEIGHT * error for error in rounded[len(backends) :]]
             terms = torch.stack([theirs.to(exact) - exact, exact, *rounded])  # (terms, free and forced, tokens, width)
             squares[stage] = squares[stage] + terms.square().sum(-1).cpu()
             peak = theirs.double().abs().amax(-1).cpu()
@@ -72,9 +75,13 @@ def stage_errors(
         try:
             for backend in backends:
                 model.set_attn_implementation(backend)
-                run(precision, functools.partial(keep, backend))
+                with Choices() as choices:
+                    run(precision, functools.partial(keep, backend))
         finally:
             model.set_attn_implementation(backends[0])
+        spilled = [*backends, "ties"] if choices.seen else backends
+        if choices.seen:
+            with_ties_flipped(lambda each: run(each, functools.partial(keep, "ties")), precision)
         run("float64", measure)
     found = {}
     for stage, (error, size, floor, *others) in squares.items():

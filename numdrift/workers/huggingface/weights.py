@@ -68,6 +68,9 @@ def quantized(matrix: torch.Tensor, kind: str, options: list[str]) -> torch.Tens
         scale = ((high - low) / (2 * top + 1)).clamp(min=1e-30)
         zero = (-low / scale).round()
         return ((((groups / scale).round() + zero).clamp(0, 2 * top + 1) - zero) * scale).view_as(matrix)
+    if "signed" in options:  # the largest value, with its sign, becomes the lowest level
+        scale = -groups.gather(1, groups.abs().argmax(1, keepdim=True)) / (top + 1)
+        return ((groups / scale).nan_to_num().round().clamp(-top - 1, top) * scale).view_as(matrix)
     if "reduced" in options:  # ONNX Runtime's `reduce_range`
         top = (top + 1) // 2
     scale = peak / (top + 0.5 if "full-range" in options else top)  # torch's observers use the full range

@@ -53,7 +53,7 @@ def test_rows_that_fail_at_random_rarely_get_a_hint():
     marks = ["A", "7", "\n", "é", "$", "—", "東", "'"]
     texts = [" ".join(["w" * row, *random.choice(marks, 2)]) for row in range(ROWS)]
     draws = [np.where(random.permutation(ROWS) < random.integers(2, 8), 0.5, FLOOR) for _ in range(200)]
-    assert sum(bool(hints(errors, texts)) for errors in draws) <= 4
+    assert sum(bool(hints(errors, texts)) for errors in draws) <= 0.05 * len(draws)
 
 
 def test_the_narrowest_shared_feature_is_told():

@@ -102,7 +102,7 @@ def test_each_self_check_can_fail(damage, failing):
 
 
 def test_a_compiled_gpu_engine_is_opened_and_says_how():
-    settings = {"enforce_eager": False, "enable_prefix_caching": False, "device": "cuda"}
+    settings = {"enforce_eager": False, "enable_prefix_caching": False, "device": "cuda", "can_leave_v2_runner": True}
     spec, changes = opened(parse_spec("vllm"), Capture(None, schedule=[[0]], settings=settings))
     assert spec.options == {"enforce_eager": True, "env": {"VLLM_USE_V2_MODEL_RUNNER": "0"}}
     assert "compiled" in changes[0]

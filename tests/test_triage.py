@@ -95,7 +95,7 @@ def test_a_change_that_no_edit_replays_gets_no_lead(saved):
 
 def test_a_cause_is_confirmed_on_the_texts_that_it_explains_and_the_others_are_listed(saved):
     vectors = embed({"pooling": "cls"})
-    struck = [row for row, text in enumerate(TEXTS) if any(map(str.isdigit, text))]
+    struck = [row for row, text in enumerate(TEXTS) if any(map(str.isdecimal, text))]
     vectors[struck, :20] = 0
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     (finding,) = saved(vectors).result.findings

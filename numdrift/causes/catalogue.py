@@ -91,8 +91,8 @@ CATALOGUE = {
     "kernel-choice": Entry(None, "None is needed. For the same bits in every batch, use a batch-invariant mode."),
     "layout": Entry(
         "sampler",
-        "Pass a fresh contiguous copy of the logits, use the PyTorch path, or give the kernel the real strides and "
-        "offset. vLLM's Triton kernel has the strides from 0.22.",
+        "Pass `logits.contiguous()`, use the PyTorch path, or give the kernel the real strides. vLLM's Triton kernel "
+        "has them from 0.22.",
     ),
     "ties": Entry("sampler", "None is needed. Compare kept probabilities, not masks."),
     "filter-order": Entry("sampler", "Apply temperature, then top-k, then top-p over what top-k has left."),

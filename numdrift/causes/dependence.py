@@ -79,14 +79,10 @@ def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependenc
         (Dependence("length", f"strikes only texts of {longest} tokens or fewer"), lengths <= longest),
         (Dependence("position", f"starts at row {first}"), rows >= first),
     ]
-    groups = [(hint, members, 1) for hint, members in exact if (members == failing).all()]
+    groups = [(hint, members) for hint, members in exact if (members == failing).all()]
     periods = range(2, min(LONGEST_PERIOD, len(rows) // 3) + 1)
-    for period in periods:
-        places = np.unique(rows[failing] % period)
-        if (np.isin(rows % period, places) == failing).all():
-            hint = Dependence("position", f"repeats with the row's position, every {period} rows")
-            groups.append((hint, failing, math.comb(period, len(places))))
-            break
+    if period := next((p for p in periods if (np.isin(rows % p, rows[failing] % p) == failing).all()), None):
+        groups.append((Dependence("position", f"repeats with the row's position, every {period} rows"), failing))
     features = {name: np.array([has(case.texts[row]) for row in rows]) for name, has in TEXT_FEATURES.items()}
     if (unknown := case.facts["special_tokens"]["roles"]["unk"]) is not None:
         token_ids = case.reference.token_ids(case.texts)
@@ -94,13 +90,16 @@ def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependenc
     shared = [name for name, has in features.items() if has[failing].all() and failing[has].mean() > STRONG]
     if shared:
         name = min(reversed(shared), key=lambda name: features[name].sum())  # the later ones are narrower
-        groups.append((Dependence("text", f"strikes only texts with {name}"), features[name], 1))
-    tried = len(exact) + len(periods) + len(features)
-    return [
-        hint
-        for hint, members, ways in groups
-        if tried * ways * math.comb(int(members.sum()), struck) * round(1 / UNLIKELY) < math.comb(len(rows), struck)
-    ]
+        groups.append((Dependence("text", f"strikes only texts with {name}"), features[name]))
+
+    def lucky_draws(size: int) -> int:
+        """How many sets of that many rows some pattern would catch in a group no larger than `size`."""
+        by_period = (math.comb(p, round(struck * p / len(rows))) for p in periods if struck >= len(rows) // p)
+        by_feature = (math.comb(int(has.sum()), struck) for has in features.values() if has.sum() <= size)
+        return len(exact) + sum(by_period) + sum(by_feature)
+
+    draws = math.comb(len(rows), struck)
+    return [hint for hint, members in groups if lucky_draws(int(members.sum())) / draws < UNLIKELY]
 
 
 def _trends(case: Case, fit: Fit, rows: np.ndarray, failing: np.ndarray) -> Iterator[Dependence]:

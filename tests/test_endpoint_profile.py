@@ -42,6 +42,7 @@ def test_a_file_that_is_no_result(tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_token_counts_equal_those_of_vllms_own_benchmark_and_the_server_ends(models, tmp_path):
     model = models.generator()
     with served(parse_spec("vllm:dtype=float32"), read_model(model), tmp_path) as server:

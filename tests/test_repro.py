@@ -83,6 +83,7 @@ def test_a_users_filter(out, tmp_path):
     assert fails(source, tmp_path) and not fails(edited(source, "'p_first'", "'right'"), tmp_path)
 
 
+@pytest.mark.slow
 def test_real_vllm_with_processed_logprobs(out, tmp_path, models):
     values = {"engines": "vllm:dtype=float32,logprobs_mode=processed_logprobs", "new_tokens": 2, "samples": 32}
     values |= {"logprob_mode": "raw"}

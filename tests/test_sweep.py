@@ -85,7 +85,9 @@ def test_it_resumes_and_retries_but_never_reuses_a_finished_sweep(write, tmp_pat
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("launcher", [["-m", "numdrift"], ["-c", LOCAL_RAY]], ids=["local", "ray"])
+@pytest.mark.parametrize(
+    "launcher", [["-m", "numdrift"], pytest.param(["-c", LOCAL_RAY], marks=pytest.mark.slow)], ids=["local", "ray"]
+)
 def test_real_jobs_and_one_failure(write, tmp_path, launcher):
     np.save(tmp_path / "v.npy", np.ones((3, 384)))
     path = write(models=[MINILM], engines=["file:path=gone.npy", "file:path=v.npy,dtype=float32"])

@@ -86,4 +86,6 @@ def _columns(table: Table) -> list[int]:
 def _is_id(table: Table, index: int, cells: list[Any]) -> bool:
     if table.header and index < len(table.header) and ID_NAME.fullmatch(key_of(table.header[index])):
         return True
+    if (index, table.width) == (2, 3):  # where scores stand, even if they are ranks
+        return False
     return counts_up(cells) and (len(cells) > LONGEST_SCALE or (index == 0 and table.width > 3))

@@ -57,6 +57,7 @@ def drift(source, device):
     truth = replay("float64", device)
     found = {"truth against the CPU's": errors(truth, replay("float64", "cpu")).max()}
     found["emulated TF32 floor"] = errors(replay("tf32", device), truth).max()
+    found["the same in attention only"] = errors(replay("tf32-attention", device), truth).max()
     for dtype in ROUNDING:
         vectors = plain.Engine(source, Recipe(), {"dtype": dtype, "device": device}).embed(texts).vectors
         found[dtype] = errors(vectors, truth).max() / errors(replay(dtype, device), truth).max()

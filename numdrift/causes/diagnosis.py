@@ -39,6 +39,7 @@ class Diagnosis:
     left: float = np.nan  # the worst noise ratio after all causes
     unedited: float = np.nan  # the typical ratio on the screening texts, as for the trials
     trials: list[Trial] = field(default_factory=list)
+    by_size: str = ""  # the cause that replays in size only, and so has raised the floor
     lower_precision: bool | None = None  # whether a lower dtype's signature was found; None if it was not in question
 
     def add(self, new: Cause | None) -> None:
@@ -94,6 +95,7 @@ def diagnose(case: Case) -> Diagnosis:
     if fault:
         diagnosis.lower_precision = fault.proven if fault.cause == "precision" else None
     if fault and fault.evidence:
+        diagnosis.by_size = fault.cause
         evidence = fault.evidence if is_mostly_right else "suspected"
         diagnosis.add(cause(fault.cause, evidence, f"The engine {fault.action}. {fault.proof}"))
     diagnosis.add(rows.overflow(case, fit.hypothesis))

@@ -36,8 +36,8 @@ def _lines(investigation: Investigation) -> list[tuple[str, float, str, str]]:
     evidence = {cause.id: cause.evidence for cause in investigation.finding.causes}
     limit = limits_of(diagnosis.precision).rounding
     lines = [("no edit" + ", rows put back" * ("order" in evidence), diagnosis.unedited, "", "")]
-    # Rounded weights only stand in for a lower dtype; they are not what was proven.
-    trials = [trial for trial in diagnosis.trials if not (trial.cause == "precision" and diagnosis.lower_precision)]
+    # Rounded weights only stand in for a lower dtype or quantized activations; they are not what was proven.
+    trials = [trial for trial in diagnosis.trials if trial.cause != diagnosis.by_size]
     for trial in sorted(trials, key=lambda trial: (trial.cause not in evidence, trial.ratio)):
         remark = evidence.get(trial.cause) or ("ruled out" if trial.ratio > limit else "too small to show")
         label = (
@@ -53,10 +53,10 @@ def _lines(investigation: Investigation) -> list[tuple[str, float, str, str]]:
 
 
 def _figure(study: Triage, investigations: list[Investigation], height: float, remark: str) -> Figure:
-    if any(cause.id in ("running-sum", "precision") for i in investigations for cause in i.finding.causes):
+    if any(cause.id == i.diagnosis.by_size for i in investigations for cause in i.finding.causes):
         remark += (
-            " Rounding faults are emulated and match in size only: what they leave is set against the floor plus that"
-            " size."
+            " Rounding faults and quantized activations are emulated, and match in size: what they leave is set"
+            " against the floor plus that size."
         )
     footer = style.footer_of(study, [i.capture for i in investigations], remark)
     if not investigations:

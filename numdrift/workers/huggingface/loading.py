@@ -94,8 +94,12 @@ def load_head(source: ModelSource) -> Head:
     config = vars(model.config.get_text_config())
     scale = (config.get("logit_scale") or 1) / (config.get("logits_scaling") or 1)
     tensors = [parameter.detach() for parameter in model.get_output_embeddings().parameters()]
-    head, ids = Head(tensors, scale, config.get("final_logit_softcapping")), torch.tensor([[1]])
-    if not torch.allclose(head(model.base_model(ids)[0]).float(), model(ids).logits.float(), rtol=0.02, atol=0.02):
+    head, ids = Head(tensors, scale, config.get("final_logit_softcapping")), torch.tensor([[5, 6, 7]])
+    seen: list[torch.Tensor] = []  # the states of the very same pass, so that only the head is compared
+    with model.base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
+        logits = model(ids).logits
+    states = seen[0] if seen else model.base_model(ids)[0]
+    if not torch.allclose(head(states).float(), logits.float(), rtol=0.02, atol=0.02, equal_nan=True):
         raise Refusal(f"the output head of {source.name} does more than a linear layer, a scale and a soft cap.")
     return head
 

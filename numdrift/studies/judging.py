@@ -102,6 +102,10 @@ def _metrics(comparison: Comparison) -> dict[str, Any]:
     }
 
 
+def named_floor(precision: str) -> str:
+    return f"the floor of {EMULATED[precision]}" if precision in EMULATED else f"the {precision} floor"
+
+
 def _summary(capture: Capture, comparison: Comparison) -> str:
     total, verdict = len(comparison.truth), comparison.verdict
     if not comparison.same_width:
@@ -117,8 +121,7 @@ def _summary(capture: Capture, comparison: Comparison) -> str:
         impact = f"{impact_of(comparison)} " if failing else ""
         tolerance = size(comparison.tolerance)
         return f"{impact}{extent} your tolerance of {tolerance}: worst error {worst}, lowest cosine {lowest}."
-    precision = comparison.precision
-    floor = f"the floor of {EMULATED[precision]}" if precision in EMULATED else f"the {precision} floor"
+    floor = named_floor(comparison.precision)
     unjudged = int(np.isnan(comparison.ratios).sum())
     if verdict == "inconclusive" and unjudged:
         return (

@@ -12,7 +12,7 @@ from numdrift.protocol.channel import unpack_rows
 from numdrift.records.results import Finding, Verdict
 from numdrift.records.spec import QUANTIZED
 from numdrift.records.wording import count, listing, size, times
-from numdrift.studies.judging import software_of, stated_dtype
+from numdrift.studies.judging import named_floor, software_of, stated_dtype
 from numdrift.studies.logprob_conventions import convention_finding
 from numdrift.studies.logprob_judging import Aligned, Fork
 
@@ -43,10 +43,6 @@ def findings_of(aligned: Aligned, expected_mode: str) -> list[Finding]:
     if recorded := aligned.capture.origin.get("recorded"):
         logprobs.summary += f" (From a capture recorded on {recorded}.)"
     return list(found.values())
-
-
-def named_floor(precision: str) -> str:
-    return f"the floor of {EMULATED[precision]}" if precision in EMULATED else f"the {precision} floor"
 
 
 def _verdict(aligned: Aligned, errors: np.ndarray) -> Verdict:

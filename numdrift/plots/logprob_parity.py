@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 
 from numdrift.plots import style
 from numdrift.records.wording import count, size, times
-from numdrift.studies.logprob_findings import COMPARISONS, named_floor
+from numdrift.studies.judging import named_floor
+from numdrift.studies.logprob_findings import COMPARISONS
 from numdrift.studies.logprob_parity import LogprobParity
 
 

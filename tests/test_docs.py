@@ -7,10 +7,10 @@ import pytest
 from support import ROOT
 
 import numdrift
+from numdrift.batch.notebooks import check_names, find_notebooks
 from numdrift.causes.catalogue import CATALOGUE
 from numdrift.cli import COMMANDS, _parse
 from numdrift.records.spec import parse_spec
-from numdrift.report.notebooks import check_names, find_notebooks
 
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("d[oa][ct]*/**/*.md")]}
 SHELL = "\n".join(block for text in PAGES.values() for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL))

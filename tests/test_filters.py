@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numdrift.causes.sampled import Rule, Samples, sampling_causes
 from numdrift.measure.filters import ExactFilter
 from numdrift.protocol.sampling import LAYOUTS, Case
-from numdrift.studies.sampler_grid import covering_pairs
+from numdrift.samplers.grid import covering_pairs
 
 LOGITS = np.log([0.4, 0.2, 0.2, 0.1, 0.06, 0.04])
 

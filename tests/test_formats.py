@@ -8,11 +8,11 @@ import safetensors.numpy
 from support import FIXTURES, MINILM
 
 from numdrift import InputError, load_capture, load_result
+from numdrift.batch.replay import replay_parameters
 from numdrift.records.captures import save_capture
 from numdrift.records.logprob_captures import load_logprob_capture
 from numdrift.records.results import Finding, Result
 from numdrift.records.sampler_captures import load_sampler_capture
-from numdrift.report.replay import replay_parameters
 
 CAPTURE = FIXTURES / "vllm-0.8.5-bfloat16.safetensors"
 

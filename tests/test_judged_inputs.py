@@ -11,19 +11,20 @@ import pytest
 from support import FIXTURES, MINILM
 
 from numdrift import InputError, load_capture
+from numdrift.batch import run
+from numdrift.batch.fingerprints import fingerprint
+from numdrift.batch.kernel import Outcome
+from numdrift.batch.sweep_file import read_sweep
+from numdrift.batch.terminal import verdict_table
 from numdrift.cli import main
+from numdrift.inputs import provenance
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import EMBEDDER, EmbeddingParameters
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import EMBEDDINGS, save_capture
 from numdrift.records.results import Finding, Result
-from numdrift.report import pages, run
-from numdrift.report.fingerprints import fingerprint
-from numdrift.report.kernel import Outcome
+from numdrift.report import pages
 from numdrift.report.public import PublicView
-from numdrift.report.sweep_file import read_sweep
-from numdrift.report.terminal import verdict_table
-from numdrift.studies import provenance
 from numdrift.studies.study import Study
 
 OLD, NEW = "a" * 40, "b" * 40

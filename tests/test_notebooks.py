@@ -9,8 +9,8 @@ import pytest
 from support import MINILM, ROOT, SHORT, by_subject, causes_of, numdrift_run
 
 from numdrift import load_result
+from numdrift.batch.notebooks import Notebook
 from numdrift.cli import main
-from numdrift.report.notebooks import Notebook
 from numdrift.report.public import PublicView
 
 NOTEBOOKS = [

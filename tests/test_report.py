@@ -5,12 +5,12 @@ import pytest
 from support import FIXTURES
 
 from numdrift import load_result
+from numdrift.batch.kernel import Outcome
+from numdrift.batch.notebooks import find_notebooks
+from numdrift.batch.run import Run
 from numdrift.cli import main
 from numdrift.records.results import Finding, Result
-from numdrift.report.kernel import Outcome
-from numdrift.report.notebooks import find_notebooks
 from numdrift.report.pages import write_report
-from numdrift.report.run import Run
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_user_text_stays_text(tmp_path):
 
 
 def test_a_notebooks_kernel_never_imports_torch():
-    code = "import sys, numdrift.plots.parity, numdrift.report.run; sys.exit('torch' in sys.modules)"
+    code = "import sys, numdrift.plots.parity, numdrift.batch.run; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, by_subject, script_of
 
 from numdrift.records.spec import parse_spec
-from numdrift.studies.sampler_findings import production_note
+from numdrift.samplers.findings import production_note
 from numdrift.studies.sampler_paths import SamplerParameters, SamplerPaths
 
 FILTERS = (ROOT / "tests" / "user_filters.py").read_text()

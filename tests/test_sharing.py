@@ -12,6 +12,7 @@ from servers import scripted
 from support import BUNDLED, FIXTURES
 
 from numdrift import InputError, load_result
+from numdrift.batch.replay import replay_parameters
 from numdrift.cli import main
 from numdrift.engines.connection import Connection
 from numdrift.inputs.texts import read_with_origin
@@ -26,7 +27,6 @@ from numdrift.records.spec import parse_spec
 from numdrift.report import pages, sharing
 from numdrift.report.archives import unpack
 from numdrift.report.public import PublicView
-from numdrift.report.replay import replay_parameters
 
 SECRET_TEXT = "The merger with Initech closes on the ninth of May."
 PRIVATE = ["ada-lovelace", "gpu-box-7", "inference.corp.example", "sk-0123456789", "Initech", "/home/", "legal memos"]

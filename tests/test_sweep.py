@@ -9,9 +9,9 @@ import yaml
 from support import MINILM, SHORT
 
 from numdrift import InputError, load_result
+from numdrift.batch import sweep
+from numdrift.batch.sweep_file import read_sweep
 from numdrift.cli import main
-from numdrift.report import sweep
-from numdrift.report.sweep_file import read_sweep
 
 LOCAL_RAY = """
 import sys, ray

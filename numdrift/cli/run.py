@@ -44,9 +44,9 @@ def _parameters(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from numdrift.batch.run import run_notebooks
+    from numdrift.batch.terminal import verdict_table
     from numdrift.cli.piped import with_pipes_copied
-    from numdrift.report.run import run_notebooks
-    from numdrift.report.terminal import verdict_table
 
     run = run_notebooks(arguments.notebooks, with_pipes_copied(_parameters(arguments)), arguments.figures)
     if run.results:

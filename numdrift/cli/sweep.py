@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from numdrift.report.sweep import run_sweep
-    from numdrift.report.sweep_file import read_sweep
+    from numdrift.batch.sweep import run_sweep
+    from numdrift.batch.sweep_file import read_sweep
 
     return run_sweep(read_sweep(arguments.file, arguments.out), arguments.ray, arguments.check)

@@ -7,12 +7,12 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from numdrift.causes.filters import Judged
 from numdrift.plots import style
 from numdrift.protocol.sampling import LAYOUTS, Case
 from numdrift.records.wording import count, listing
-from numdrift.studies.sampler_findings import PathResult
-from numdrift.studies.sampler_grid import label_of
+from numdrift.samplers.findings import PathResult
+from numdrift.samplers.grid import label_of
+from numdrift.samplers.judging import Judged
 from numdrift.studies.sampler_paths import SamplerPaths
 
 # State: legend, colour, and a letter for readers who cannot tell the colours apart.

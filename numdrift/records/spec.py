@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,13 +52,19 @@ class EngineSpec:
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
     subject: str = ""  # its name in findings and figures: the label, or the spec as written
+    function: Callable[[list[str]], Any] | None = None  # of the kind `python`, which only `Lab.capture` makes
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.options.get(key, default)
 
     @property
     def is_live(self) -> bool:
-        return self.kind != "file"
+        return self.kind not in ("file", "array", "replay")
+
+    @property
+    def written(self) -> str:
+        """The whole spec, as `--engine` takes it."""
+        return f"{self.kind}:{_format_options(self.options)}".removesuffix(":")
 
     @property
     def is_local(self) -> bool:

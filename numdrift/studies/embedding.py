@@ -14,7 +14,7 @@ from numdrift.protocol.capture import Capture
 from numdrift.records.captures import EMBEDDINGS, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.spec import EMBEDDING_KINDS, EngineSpec
-from numdrift.studies import repro
+from numdrift.report import repro
 from numdrift.studies.judging import Measured
 from numdrift.studies.study import Study
 

@@ -23,7 +23,7 @@ from numdrift.records.errors import EngineError, InputError
 from numdrift.records.spec import EngineSpec
 from numdrift.records.urls import api_key, endpoint_path
 from numdrift.records.wording import listing, progress
-from numdrift.studies import repro
+from numdrift.report import repro
 from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
 
 CONCURRENCY, BATCH_SIZES = (1, 4, 16), (1, 4)

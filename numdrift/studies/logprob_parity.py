@@ -22,7 +22,7 @@ from numdrift.records.errors import EngineError, InputError
 from numdrift.records.logprob_captures import Generation, LogprobCapture, load_logprob_capture
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, excerpt, progress
-from numdrift.studies import repro
+from numdrift.report import repro
 from numdrift.studies.logprob_conventions import convention_note
 from numdrift.studies.logprob_findings import findings_of
 from numdrift.studies.logprob_judging import Aligned

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from numdrift.causes import filters
 from numdrift.engines.lab import origin_of
 from numdrift.engines.reference import Reference
 from numdrift.engines.sampler import Sampler
@@ -19,9 +18,11 @@ from numdrift.records.errors import EngineError, InputError
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial, load_sampler_capture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, progress
-from numdrift.studies import repro, sampler_grid
-from numdrift.studies.sampler_findings import PathResult, concluded, edge_of, production_note
-from numdrift.studies.sampler_probing import Prober
+from numdrift.report import repro
+from numdrift.samplers import grid as sampler_grid
+from numdrift.samplers import judging as filters
+from numdrift.samplers.findings import PathResult, concluded, edge_of, production_note
+from numdrift.samplers.probing import Prober
 from numdrift.studies.study import ENGINE_FAILURES, Study, Verdicts
 
 REAL_ROWS = 8

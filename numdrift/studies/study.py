@@ -14,6 +14,7 @@ import numdrift
 from numdrift.engines import pool
 from numdrift.engines.reference import Reference
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
+from numdrift.inputs.provenance import as_captured, name_the_model
 from numdrift.records import logprob_captures
 from numdrift.records.captures import EMBEDDINGS, capture_kind
 from numdrift.records.errors import EngineError, InputError
@@ -22,7 +23,6 @@ from numdrift.records.inputs import COMMIT, Inputs
 from numdrift.records.results import Finding, Result
 from numdrift.records.spec import DTYPES, EngineSpec
 from numdrift.records.wording import listing, markdown, progress
-from numdrift.studies.provenance import as_captured, name_the_model
 from numdrift.studies.used_inputs import prompts_held, with_texts
 
 P = TypeVar("P", bound=Parameters)

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from numdrift.batch.sweep_file import Job
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_atomically
 from numdrift.report.archives import unpack
-from numdrift.report.sweep_file import Job
 
 RunJob = Callable[[list[str], dict[str, Any], Path], int]
 

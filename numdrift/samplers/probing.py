@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numdrift.causes.filters import Judged
 from numdrift.engines.sampler import Sampler
 from numdrift.measure.verdict import Limits
 from numdrift.protocol.sampling import Case
 from numdrift.records.sampler_captures import PathRecord, Trial
+from numdrift.samplers.judging import Judged
 
 TRIES = 40  # runs to shrink one failure
 MOST_FAILURES = 4

@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from numdrift.batch.fingerprints import fingerprint
+from numdrift.batch.notebooks import check_names, find_notebooks
 from numdrift.inputs.parameters import listed, read_parameter_file
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, slug, user_path
 from numdrift.records.spec import EngineSpec, parse_spec
-from numdrift.report.fingerprints import fingerprint
-from numdrift.report.notebooks import check_names, find_notebooks
 
 KEYS = ("notebooks", "models", "engines", "texts", "parameters", "out", "gpus")
 MOST_JOBS = 10_000

@@ -11,12 +11,12 @@ from typing import Any
 
 from tabulate import tabulate
 
+from numdrift.batch.sweep_file import Job, Sweep
+from numdrift.batch.terminal import inputs_lines
 from numdrift.records.files import output_folder, write_json
 from numdrift.records.results import exit_status, results_in
 from numdrift.report import pages
 from numdrift.report.journal import Journal
-from numdrift.report.sweep_file import Job, Sweep
-from numdrift.report.terminal import inputs_lines
 
 LOG = "run.log"
 
@@ -85,7 +85,7 @@ def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
         pages.write_overview(out, list(rows.values()))
         waiting = [job for job in sweep.jobs if job.name not in statuses]
         if ray_address:
-            from numdrift.report.sweep_ray import on_ray
+            from numdrift.batch.sweep_ray import on_ray
 
         for job, status in on_ray(waiting, out, ray_address, run_job) if ray_address else _locally(waiting, out):
             rows[job.name] = _row(job, out, status)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from numdrift.batch.notebooks import Notebook
 from numdrift.records.errors import InputError
-from numdrift.report.notebooks import Notebook
 
 BAR_IN_A_LOG = {"bar_format": "{l_bar}{bar:20}{r_bar}\n", "mininterval": 10}
 QUIET = ["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"]

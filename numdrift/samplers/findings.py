@@ -6,8 +6,6 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from numdrift.causes import filters
-from numdrift.causes.filters import Judged
 from numdrift.measure.filters import EDGE
 from numdrift.measure.frequencies import FALSE_ALARM
 from numdrift.measure.verdict import Limits
@@ -15,6 +13,8 @@ from numdrift.records.results import Finding, Verdict
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size
+from numdrift.samplers import judging as filters
+from numdrift.samplers.judging import Judged
 
 FEW_DRAWS = 20  # a row
 LISTED_VALUES = 256  # a shrunk case up to this size is spelt out in its finding

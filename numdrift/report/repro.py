@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 import jinja2
 import numpy as np
 
-from numdrift.causes.filters import as_stated
 from numdrift.engines.lab import Lab
 from numdrift.engines.local import checkpoint_of
 from numdrift.engines.process import DEFAULT_ENVIRONMENT
@@ -21,9 +20,10 @@ from numdrift.records.files import PACKAGE, REPRO_HEADER, cache_folder, digest, 
 from numdrift.records.results import Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.urls import endpoint_path
+from numdrift.samplers.findings import PathResult
+from numdrift.samplers.judging import as_stated
 from numdrift.studies.judging import Measured
 from numdrift.studies.logprob_judging import Aligned
-from numdrift.studies.sampler_findings import PathResult
 
 FLOAT32_REFERENCE = 3e-6  # the script's own reference is float32, not float64
 MOST_TEXTS, SAVED_ROWS = 512, 4

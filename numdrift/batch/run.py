@@ -10,19 +10,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from numdrift.batch import replay
+from numdrift.batch.fingerprints import fingerprint
+from numdrift.batch.kernel import Kernel, Outcome
+from numdrift.batch.notebooks import Notebook, check_names, find_notebooks
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
+from numdrift.inputs.provenance import REPLAY_VARIABLE, as_captured
 from numdrift.records import logprob_captures
 from numdrift.records.captures import EMBEDDINGS
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
 from numdrift.records.results import Result, exit_status, load_result
-from numdrift.report import pages, replay
-from numdrift.report.fingerprints import fingerprint
+from numdrift.report import pages
 from numdrift.report.journal import Journal
-from numdrift.report.kernel import Kernel, Outcome
-from numdrift.report.notebooks import Notebook, check_names, find_notebooks
-from numdrift.studies.provenance import REPLAY_VARIABLE, as_captured
 
 Plan = dict[Notebook, dict[str, Any]]
 

@@ -1,0 +1,1 @@
+"""Batch runs: notebooks through papermill, shared reports analysed again, and sweeps."""

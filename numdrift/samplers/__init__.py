@@ -1,0 +1,1 @@
+"""Top-k and top-p paths, checked against an exact filter."""

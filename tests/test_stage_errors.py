@@ -39,7 +39,7 @@ class Bench:
 
         self.family, self.dtype, self.scratch = family, dtype, scratch
         self.is_encoder = "bert" in family
-        self.recipe = vars(Recipe() if self.is_encoder else Recipe(pooling=("lasttoken",), modules=("Head:",)))
+        self.recipe = vars(Recipe() if self.is_encoder else Recipe(pooling=("lasttoken",), output="logits"))
         self.worker, self.reference = engine.Worker(), reference.Worker()
         self.worker.load(vars(ModelSource(folder)), self.recipe, {"dtype": dtype, "device": "cpu"}, {"kind": "hf"})
         self.reference.load(vars(ModelSource(folder)))

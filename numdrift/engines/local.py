@@ -34,7 +34,7 @@ def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
     other = read_model(
         spec.get("model", source.name), revision, spec.get("trust_remote_code", source.trust_remote_code)
     )
-    return other.through_head() if "Head:" in model.recipe.modules else other
+    return other.through_head() if model.recipe.output == "logits" else other
 
 
 def interpreter_of(spec: EngineSpec) -> str:

@@ -52,7 +52,7 @@ class Model:
 
     def through_head(self) -> Model:
         """The same model, whose vector for a text is the logits behind its last token."""
-        return replace(self, recipe=Recipe(pooling=("lasttoken",), modules=("Head:",)))
+        return replace(self, recipe=Recipe(pooling=("lasttoken",), output="logits"))
 
     def size(self, tokens: int | None = None) -> ModelSize:
         return model_size(self.config, tokens)

@@ -59,6 +59,7 @@ class Recipe:
     include_prompt: bool = True
     unpooled: tuple[int, int] = (0, 0)  # further tokens left out, in front and behind
     # Finishing
+    output: str = "embedding"  # or "logits": the pooled state goes through a language model's head, and no further
     modules: tuple[str, ...] = ()  # after the pooler: "Dense:2_Dense", "LayerNorm:3_LayerNorm", "Normalize:"
     normalize: bool = False  # a Normalize module at the very end
     dimensions: int = 0  # 0: all

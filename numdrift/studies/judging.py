@@ -53,7 +53,7 @@ def compare(reference: Reference, spec: EngineSpec, capture: Capture) -> Compari
     saving = storage_error(capture.vectors, settings.get("stored_as", ""))
     exact = reference.sample(capture.texts)
     quantized = bool(settings.get("quantization")) or settings.get("dtype") in QUANTIZED
-    are_logits = "Head:" in reference.recipe.modules
+    are_logits = reference.recipe.output == "logits"
 
     def against(precision: str) -> Comparison:
         floor = np.hypot(reference.floor(capture.texts, precision, settings.get("device")), saving)

@@ -43,6 +43,8 @@ class Finishing:
         self._head = functools.lru_cache(1)(self._cast_head)
 
     def __call__(self, recipe: Recipe, vectors: torch.Tensor) -> torch.Tensor:
+        if recipe.output == "logits":
+            return self._head(vectors.dtype, vectors.device)(vectors)
         for module in recipe.modules:
             vectors = self._apply(module, vectors)
         if recipe.cut_before_normalizing:
@@ -63,8 +65,6 @@ class Finishing:
         kind, _, folder = module.partition(":")
         if kind == "Normalize":
             return functional.normalize(vectors, dim=-1)
-        if kind == "Head":
-            return self._head(vectors.dtype, vectors.device)(vectors)
         if folder not in self.loaded:
             self.loaded[folder] = load_module(self.source, folder)
         config, stored = self.loaded[folder]

@@ -55,7 +55,7 @@ def stage_errors(
             states = forward([feed, feed]).cpu()
         vectors = replay.finishing(recipe, torch.stack([replay.pooled(recipe, feed, text) for text in states]))
         if vectors.shape[-1] == len(vector):
-            observe("head" if "Head:" in recipe.modules else "pooler", 0, vectors[:, None], vector[None])
+            observe("head" if recipe.output == "logits" else "pooler", 0, vectors[:, None], vector[None])
 
     squares: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
     peaks: dict[str, torch.Tensor] = {}

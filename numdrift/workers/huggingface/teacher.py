@@ -13,7 +13,7 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.replay import Replay
 from numdrift.workers.huggingface.tokenizing import prompt_ids
 
-HEAD = Recipe(modules=("Head:",))
+HEAD = Recipe(output="logits")
 POSITIONS_AT_ONCE = 256
 
 

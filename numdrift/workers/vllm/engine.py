@@ -34,7 +34,7 @@ class Worker(Inspection, Generation):
         self.engine: Any = None
         self.generator = None
         gc.collect()
-        self.engine = Engine(source, options, job, generates="Head:" in recipe["modules"])
+        self.engine = Engine(source, options, job, generates=recipe["output"] == "logits")
         self.generator = Generator(self.engine) if job.get("generator") else None
         device = self.engine.settings["device"]
         return Message({"device": device, "reusable": gives_memory_back("vllm", device)})

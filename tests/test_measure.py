@@ -4,7 +4,7 @@ from scipy.stats import spearmanr
 
 from numdrift.measure.cost import neighbour_changes, spearman
 from numdrift.measure.errors import cosine_gap, relative_error, storage_error, unit
-from numdrift.measure.floor import floor_by_length
+from numdrift.measure.floor import first_fitting, floor_by_length, recipe_floor
 from numdrift.measure.similarity import nearest
 from numdrift.measure.verdict import Comparison
 
@@ -46,6 +46,21 @@ def test_chosen_quantization_needs_a_tolerance():
     vectors = TRUTH + 0.05 * NOISE
     assert verdict(vectors, quantized=True) == "inconclusive"
     assert [verdict(vectors, quantized=True, tolerance=t) for t in (0.06, 0.04)] == ["rounding", "defect"]
+
+
+def test_the_search_for_a_dtype_stops_at_the_first_that_fits():
+    dtypes = iter(["float32", "float16", "bfloat16"])
+    assert first_fitting(dtypes, lambda name: name.endswith("16")) == "float16"
+    assert list(dtypes) == ["bfloat16"] and first_fitting(["float32"], lambda name: False) is None
+
+
+def test_a_samples_floor_extends_to_the_other_texts_and_allows_for_expert_ties():
+    rows, lengths = [0, 2], np.full(4, 10)
+    floor = recipe_floor(rows, np.array([1e-3, 1e-3]), lengths, "float16", unmeasured_factor=2)
+    assert floor == pytest.approx([1e-3, 2e-3, 1e-3, 2e-3])
+    broken = np.array([1e-3, 0.5])
+    assert np.isnan(recipe_floor(rows, broken, lengths, "float16")[2])
+    assert recipe_floor(rows, broken, lengths, "float16", ties=np.array([0, 0, 0.2, 0]))[2] == 0.5
 
 
 def test_the_floor_follows_length_and_never_undercuts_a_texts_own_error():

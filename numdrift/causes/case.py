@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,7 @@ import numpy as np
 from numdrift.causes.edits import Hypothesis, edited
 from numdrift.engines.reference import Reference, as_request
 from numdrift.measure.errors import is_broken, relative_error, storage_error, unit
-from numdrift.measure.floor import BEST_TEXTS, floor_by_length
+from numdrift.measure.floor import BEST_TEXTS, first_fitting, recipe_floor
 from numdrift.measure.verdict import Limits, limits_of
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import unpack_rows
@@ -82,7 +83,8 @@ class Case:
         return self.judged & np.array([text not in seen for text in self.texts])
 
     @cached_property
-    def saving(self) -> np.ndarray:
+    def storage_error(self) -> np.ndarray:
+        """The error that comes from how the vectors were saved, such as float16 or a few decimals."""
         return storage_error(self.vectors, self.capture.settings.get("stored_as", ""))
 
     def recipe(self, hypothesis: Hypothesis, row: int | None = None) -> Recipe:
@@ -131,17 +133,18 @@ class Case:
         vectors = self.replay(hypothesis, self.rows)
         assert vectors is not None, "only hypotheses that ran on the screening texts are assessed"
         errors = self.misfit(vectors, self.rows)
-        finite = np.isfinite(errors)
         coarser = DTYPES[DTYPES.index(self.precision) + 1 :] if self.precision in DTYPES else DTYPES[2:]
-        fit = Fit(hypothesis, vectors, errors, self.floor(hypothesis, self.precision, errors), self.precision)
-        best = float(np.quantile(errors[finite], BEST_TEXTS)) if finite.any() else np.inf
-        for precision in (self.precision, *(name for name in coarser if best < LARGEST_ROUNDING[name])):
-            floor = self.floor(hypothesis, precision, errors)
-            ratios = (errors / floor)[np.isfinite(errors / floor)]
-            if len(ratios) and np.quantile(ratios, BEST_TEXTS) <= limits_of(precision).rounding:
-                is_too_fine = precision != self.precision and np.quantile(ratios, BEST_TEXTS) < LEAST_ROUNDING
-                return fit if is_too_fine else Fit(hypothesis, vectors, errors, floor, precision)
-        return fit
+        plausible = [name for name in coarser if _of_best_texts(errors) < LARGEST_ROUNDING[name]]
+
+        def against(precision: str) -> Fit:
+            return Fit(hypothesis, vectors, errors, self.floor(hypothesis, precision, errors), precision)
+
+        stated = against(self.precision)
+        candidates = itertools.chain([stated], map(against, plausible))
+        found = first_fitting(candidates, lambda fit: _of_best_texts(fit.ratios) <= fit.limits.rounding)
+        if found is None or _of_best_texts(found.ratios) < LEAST_ROUNDING:
+            return stated
+        return found
 
     def sample(self, errors: np.ndarray) -> list[int]:
         """Rows spread over the lengths within a budget of tokens, and those that fit worst."""
@@ -156,10 +159,10 @@ class Case:
         rows = self._floor_rows if not hypothesis and precision == self.precision else self.sample(errors)
         rounded = self.replay(hypothesis, rows, precision)
         exact = self.replay(hypothesis, rows, "float64" if precision == "float32" else "float32")
-        measured = np.full(len(self.texts), -1.0)
+        measured = np.full(len(rows), -1.0)
         if rounded is not None and exact is not None:
-            measured[rows] = np.nan_to_num(relative_error(self.directions(rounded), self.directions(exact)), nan=-1)
-        floor = floor_by_length(measured, self.lengths, precision)
+            measured = np.nan_to_num(relative_error(self.directions(rounded), self.directions(exact)), nan=-1)
+        floor = recipe_floor(rows, measured, self.lengths, precision)
         if not hypothesis:
             floor = np.maximum(floor, self.reference.tie_floor(self.texts, precision, self.device))
         unquantized = tuple(item for item in hypothesis if item.cause != "quantization")
@@ -168,7 +171,12 @@ class Case:
                 floor, QUANTIZER_TIES * np.nanmax(relative_error(self.directions(plain), self.directions(exact)))
             )
         # Replays run in float32, so against a float32 engine both sides carry that rounding.
-        return np.hypot(floor * (np.sqrt(2) if precision == "float32" else 1), self.saving)
+        return np.hypot(floor * (np.sqrt(2) if precision == "float32" else 1), self.storage_error)
+
+
+def _of_best_texts(values: np.ndarray) -> float:
+    finite = values[np.isfinite(values)]
+    return float(np.quantile(finite, BEST_TEXTS)) if len(finite) else np.inf
 
 
 def _stacked(vectors: list[np.ndarray]) -> np.ndarray | None:

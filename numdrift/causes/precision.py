@@ -10,7 +10,7 @@ from numdrift.causes.case import LARGEST_ROUNDING, Case, Fit
 from numdrift.causes.edits import edit, with_edit
 from numdrift.causes.noise import Noise, common_share, shared_direction
 from numdrift.measure.errors import FLOAT16_MAX, norms, storage_error, unit
-from numdrift.measure.floor import floor_by_length
+from numdrift.measure.floor import recipe_floor
 from numdrift.measure.verdict import limits_of, median
 from numdrift.records.wording import listing, times
 
@@ -87,9 +87,9 @@ def _rounded_places(case: Case, fit: Fit, dtype: str, rows: list[int]) -> Noise 
     places = [place for place in PLACES if shared_direction(case, fit, rows, replay(place)) > SHARED_PLACE]
     if not places or (replayed := replay(*places)) is None:
         return None
-    sizes = np.full(len(case.rows), -1.0)
-    sizes[rows] = norms(case.directions(replayed) - case.directions(fit.vectors[rows]))
-    rounded = replace(fit, floor=np.hypot(floor_by_length(sizes, case.lengths, dtype), case.saving), precision=dtype)
+    sizes = norms(case.directions(replayed) - case.directions(fit.vectors[rows]))
+    floor = np.hypot(recipe_floor(rows, sizes, case.lengths, dtype), case.storage_error)
+    rounded = replace(fit, floor=floor, precision=dtype)
     shared, ratio = shared_direction(case, fit, rows, replayed), median(rounded.ratios)
     proof = (
         f"What remains is typically {times(ratio)} a replay's error, and shares its direction (cosine {shared:.2f})."

@@ -15,7 +15,7 @@ import numpy as np
 from numdrift.engines import pool
 from numdrift.inputs.model import Model
 from numdrift.measure.errors import is_broken, relative_error
-from numdrift.measure.floor import PLAUSIBLE, floor_by_length
+from numdrift.measure.floor import recipe_floor
 from numdrift.protocol import devices
 from numdrift.protocol.channel import Message, unpack_rows
 from numdrift.protocol.machine import memory_limit, processor, versions
@@ -132,17 +132,13 @@ class Reference:
         return reply["values"].reshape(len(rows), -1)
 
     def floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
-        rows, errors = self.sample(texts), np.full(len(texts), -1.0)
+        rows = self.sample(texts)
         vectors = self.vectors([texts[row] for row in rows], precision, device)
-        errors[rows] = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)[rows]))
+        errors = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)[rows]))
         ties = self.tie_floor(texts, precision, device)
-        # An error that another expert explains is no sign that the reference has broken down.
-        is_flipped = errors < 10 * ties
-        plausible = np.where(is_flipped, np.minimum(errors, PLAUSIBLE[precision]), errors)
-        floor = floor_by_length(plausible, self.lengths(texts), precision)
-        if precision == "float32":  # outside the sample the truth carries this rounding too
-            floor[errors < 0] *= np.sqrt(2)
-        return np.maximum(floor, np.where(is_flipped, np.maximum(errors, ties), ties))
+        # Outside the sample the reference runs in float32, and so carries that rounding too.
+        factor = np.sqrt(2) if precision == "float32" else 1.0
+        return recipe_floor(rows, errors, self.lengths(texts), precision, ties, factor)
 
     def tie_floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
         """What near ties between experts may cost each text; 0 without experts."""

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
 import numpy as np
+
+T = TypeVar("T")
 
 QUANTILE = 0.9
 LIKE_TEXTS = 16
@@ -10,6 +15,34 @@ BEST_TEXTS = 0.25  # the share of an engine's texts that shows which dtype it co
 EMULATED = {"tf32": "emulated TF32", "tf32-attention": "emulated TF32 in attention"}  # both hold float32 values
 # Above these the reference itself has broken down in that dtype, and bounds nothing.
 PLAUSIBLE = {"float32": 1e-3, "tf32-attention": 0.1, "tf32": 0.1, "float16": 0.1, "bfloat16": 0.25}
+
+
+def first_fitting(candidates: Iterable[T], fits: Callable[[T], bool]) -> T | None:
+    """The first candidate that fits, or None. Pass a generator to avoid computing the floors of the later ones."""
+    return next(filter(fits, candidates), None)
+
+
+def recipe_floor(
+    rows: Sequence[int] | np.ndarray,
+    errors: np.ndarray,
+    lengths: np.ndarray,
+    precision: str,
+    ties: np.ndarray | None = None,
+    unmeasured_factor: float = 1.0,
+) -> np.ndarray:
+    """Every text's floor, from the `errors` that a recipe has in `precision` on the sample `rows`.
+
+    `ties` is what near ties between experts may cost each text. `unmeasured_factor` scales the other rows' floors.
+    """
+    measured = np.full(len(lengths), -1.0)
+    measured[rows] = errors
+    ties = np.zeros(len(lengths)) if ties is None else ties
+    # An error that another expert explains is no sign that the reference has broken down.
+    is_flipped = measured < 10 * ties
+    plausible = np.where(is_flipped, np.minimum(measured, PLAUSIBLE[precision]), measured)
+    floor = floor_by_length(plausible, lengths, precision)
+    floor[measured < 0] *= unmeasured_factor
+    return np.maximum(floor, np.where(is_flipped, np.maximum(measured, ties), ties))
 
 
 def floor_by_length(errors: np.ndarray, lengths: np.ndarray, precision: str) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from numdrift.causes.case import Fit
-from numdrift.causes.catalogue import CATALOGUE, advise, cause
+from numdrift.causes.catalogue import CATALOGUE, cause, with_advice
 from numdrift.causes.dependence import dependences
 from numdrift.measure.errors import unit
 from numdrift.measure.verdict import Comparison
@@ -80,5 +80,5 @@ def test_a_defects_size_in_the_users_terms(vectors, start):
 @pytest.mark.parametrize("engine", [None, "file", "openai", "hf", "llama.cpp", "tei"])
 def test_no_other_engine_gets_vllms_settings(engine):
     causes = [cause(name, "confirmed", "") for name in CATALOGUE if name != "layout"]  # that kernel is vLLM's own
-    advise(causes, engine)
+    causes = with_advice(causes, engine)
     assert not [c.id for c in causes if any(word in c.remedy for word in ("vLLM", "max_model_len", "max_num_seqs"))]

@@ -51,7 +51,7 @@ def embed(fault, dtype="float32", model=MINILM, texts=TEXTS):
         ({"dtype": "bfloat16"}, {"precision"}, "computes in bfloat16"),
         ({"cut_after": 100}, {"dimensions"}, "first 100 of 384 dimensions, cut after"),
         ({"prefix": "query: ", "pooling": "cls"}, {"prompt", "pooling"}, '"query: "'),
-        ({"toggle_normalize": True, "afterwards": lambda v: v[::-1]}, {"normalization", "order"}, "reversed"),
+        ({"toggle_normalize": True, "afterwards": lambda v: v[::-1]}, {"normalization", "order"}, "in reverse order"),
     ],
     ids=lambda value: "+".join(sorted(value)) if isinstance(value, set) else "",
 )
@@ -68,6 +68,8 @@ def test_the_figure_shows_what_was_ruled_out(saved):
     remarks = [text.get_text() for text in figure.axes[0].texts]
     assert "pooling confirmed" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("ruled out") >= 5
     assert study.result.findings[0].where == "pooler"
+    labels = {trial.cause: trial.label for trial in study.investigations[0].diagnosis.trials}
+    assert labels["pooling"] == "pools by the maximum" and '"' not in labels["prompt"]
     assert Picture(plots.errors_by_text(study, study.investigations)).png
 
 

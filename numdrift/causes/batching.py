@@ -107,6 +107,7 @@ def _padding_edits(screen: Screen, widths: tuple[int, ...], name: str) -> list[E
         edit(
             "padding",
             f"{action}, with the texts {name}",
+            label=action,
             by_row=("pad_to", widths),
             pad_side=side,
             pads_attended=attended,
@@ -143,7 +144,7 @@ def batched_positions(screen: Screen) -> Iterator[Edit]:
     }
     for action, plans in shifts.items():
         edits = [
-            edit("position-ids", f"{action}, {name}", by_row=("position_shift", values.tolist()))
+            edit("position-ids", f"{action}, {name}", label=action, by_row=("position_shift", values.tolist()))
             for name, values in _likely(screen, plans, 0)
         ]
         yield from screen.best(edits, keep=PLANS_PER_WIDTH)

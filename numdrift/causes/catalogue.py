@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from numdrift.records.results import Cause, Evidence
@@ -116,9 +117,13 @@ def cause(name: str, evidence: Evidence, detail: str) -> Cause:
     return Cause(name, evidence, detail, CATALOGUE[name].remedy)
 
 
-def advise(causes: list[Cause], engine: str | None) -> None:
-    """Add to each remedy how it is done in this engine, where that is known."""
-    for found in causes:
+def with_advice(causes: list[Cause], engine: str | None) -> list[Cause]:
+    """The causes, each remedy followed by this engine's own settings where those are known."""
+
+    def advised(found: Cause) -> Cause:
         entry = CATALOGUE[found.id]
         if engine and engine in entry.how and found.remedy == entry.remedy:
-            found.remedy += f" In {ENGINE_NAMES[engine]}, {entry.how[engine]}."
+            return replace(found, remedy=f"{found.remedy} In {ENGINE_NAMES[engine]}, {entry.how[engine]}.")
+        return found
+
+    return [advised(found) for found in causes]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import textwrap
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from numdrift.causes import pooler, rows
 from numdrift.causes.case import Case, Fit
 from numdrift.causes.catalogue import CATALOGUE, cause
-from numdrift.causes.edits import Hypothesis, with_edit
+from numdrift.causes.edits import Edit, Hypothesis, with_edit
 from numdrift.causes.network import other_checkpoint
-from numdrift.causes.order import describe_order
+from numdrift.causes.order import order_cause
 from numdrift.causes.proof import causes_of_edit
 from numdrift.causes.search import Explanation, Search, has_sound_floor, is_solved
 from numdrift.measure.errors import norms
@@ -19,6 +20,8 @@ from numdrift.measure.verdict import largest, median
 from numdrift.records.results import Cause
 
 FINISHING_ROWS = 3
+
+LONGEST_LABEL = 44
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Trial:
     cause: str
     action: str
     ratio: float
+    label: str  # the action in at most LONGEST_LABEL characters, without any text of the user's
 
 
 @dataclass
@@ -42,17 +46,6 @@ class Diagnosis:
     by_size: str = ""  # the cause that replays in size only, and so has raised the floor
     lower_precision: bool | None = None  # whether a lower dtype's signature was found; None if it was not in question
 
-    def add(self, new: Cause | None) -> None:
-        """One entry for each cause; two edits of one cause share it."""
-        old = next((known for known in self.causes if new and known.id == new.id), None)
-        if new and not old:
-            self.causes.append(new)
-        elif new and old and new.evidence == old.evidence:
-            old.detail += " " + new.detail
-        elif new and old:
-            proven, other = (new, old) if new.evidence == "confirmed" else (old, new)
-            old.evidence, old.detail = "confirmed", f"{proven.detail} Only suspected: {other.detail}"
-
     @property
     def where(self) -> str | None:
         return next((w for c in self.causes if c.evidence == "confirmed" and (w := CATALOGUE[c.id].where)), None)
@@ -60,50 +53,76 @@ class Diagnosis:
 
 @np.errstate(all="ignore")  # broken rows and exact matches divide by zero, and both are expected
 def diagnose(case: Case) -> Diagnosis:
-    diagnosis = Diagnosis(precision=case.precision)
     if not case.judged.any():
-        diagnosis.add(rows.overflow(case, ()))
-        return diagnosis
+        return Diagnosis(_merged([rows.overflow(case, ())]), precision=case.precision)
     explanation, fit, of_edits = _supported(case, Search(case))
-    fault = explanation.noise
+    noise = explanation.noise
     finishing, length_ratios = _finishing(case, fit)
     right_lengths = not (length_ratios > fit.limits.rounding).any()
     right_directions = is_solved(case, explanation)
     is_mostly_right = right_directions or (
         has_sound_floor(case, explanation) and 2 * len(fit.failing) < case.judged.sum()
     )
-    diagnosis.solved, diagnosis.residual = right_directions and right_lengths, fit
-    diagnosis.left = largest(np.fmax(fit.ratios, length_ratios))
-    diagnosis.unedited, diagnosis.trials = explanation.unedited, _trials(explanation)
+    solved = right_directions and right_lengths
 
+    found: list[Cause | None] = []
     if explanation.order is not None:
-        proof = (
-            "Put back, every row matches to the floor." if diagnosis.solved else "Put back, they still do not match."
-        )
-        detail = f"The engine {describe_order(case, explanation.order)}. {proof}"
-        diagnosis.add(cause("order", "confirmed" if diagnosis.solved else "suspected", detail))
-    for found in of_edits:
-        diagnosis.add(found)
-    for item in finishing:
-        proof = "Widths and lengths then match on every text." if right_lengths else "Some lengths still differ."
-        proven = is_mostly_right and right_lengths and bool(case.held_out.any() or not fit.hypothesis)
-        diagnosis.add(cause(item.cause, "confirmed" if proven else "suspected", f"The engine {item.action}. {proof}"))
+        found.append(order_cause(case, explanation.order, solved))
+    found += of_edits
+    is_proven = is_mostly_right and right_lengths and bool(case.held_out.any() or not fit.hypothesis)
+    found += [_finishing_cause(item, right_lengths, is_proven) for item in finishing]
     if right_directions and not right_lengths:
-        scale = median(norms(case.vectors) / norms(fit.vectors[:, : case.vectors.shape[1]]))
-        detail = f"The directions are right, but the lengths fit no known normalization (typically {scale:.4g} times)."
-        diagnosis.add(cause("normalization", "suspected", detail))
-    if fault:
-        diagnosis.lower_precision = fault.proven if fault.cause == "precision" else None
-    if fault and fault.evidence:
-        diagnosis.by_size = fault.cause
-        evidence = fault.evidence if is_mostly_right else "suspected"
-        diagnosis.add(cause(fault.cause, evidence, f"The engine {fault.action}. {fault.proof}"))
-    diagnosis.add(rows.overflow(case, fit.hypothesis))
-    if not diagnosis.solved and not (fault and fault.cause == "running-sum"):
-        diagnosis.add(rows.signs_of_state(case, fit))
-    if not (right_directions or diagnosis.causes or case.quantized):
-        diagnosis.add(other_checkpoint(case, fit))
-    return diagnosis
+        found.append(_unknown_scale(case, fit))
+    if noise and noise.evidence:
+        evidence = noise.evidence if is_mostly_right else "suspected"
+        found.append(cause(noise.cause, evidence, f"The engine {noise.action}. {noise.proof}"))
+    found.append(rows.overflow(case, fit.hypothesis))
+    if not solved and not (noise and noise.cause == "running-sum"):
+        found.append(rows.signs_of_state(case, fit))
+    if not (right_directions or any(found) or case.quantized):
+        found.append(other_checkpoint(case, fit))
+    return Diagnosis(
+        causes=_merged(found),
+        solved=solved,
+        precision=case.precision,
+        residual=fit,
+        left=largest(np.fmax(fit.ratios, length_ratios)),
+        unedited=explanation.unedited,
+        trials=_trials(explanation),
+        by_size=noise.cause if noise and noise.evidence else "",
+        lower_precision=noise.proven if noise and noise.cause == "precision" else None,
+    )
+
+
+def _merged(found: list[Cause | None]) -> list[Cause]:
+    """One cause for each id, with the details of all its edits, the confirmed ones first."""
+    by_id: dict[str, list[Cause]] = {}
+    for item in filter(None, found):
+        by_id.setdefault(item.id, []).append(item)
+    merged = []
+    for group in by_id.values():
+        confirmed = " ".join(item.detail for item in group if item.evidence == "confirmed")
+        suspected = " ".join(item.detail for item in group if item.evidence == "suspected")
+        detail = f"{confirmed} Only suspected: {suspected}" if confirmed and suspected else confirmed or suspected
+        merged.append(replace(group[0], evidence="confirmed" if confirmed else "suspected", detail=detail))
+    return merged
+
+
+def _finishing_cause(item: Edit, right_lengths: bool, is_proven: bool) -> Cause:
+    if right_lengths:
+        proof = "With that change made to the Hugging Face model, every vector has the engine's width and norm."
+    else:
+        proof = "With that change made to the Hugging Face model, the norms of some vectors still differ."
+    return cause(item.cause, "confirmed" if is_proven else "suspected", f"The engine {item.action}. {proof}")
+
+
+def _unknown_scale(case: Case, fit: Fit) -> Cause:
+    scale = median(norms(case.vectors) / norms(fit.vectors[:, : case.vectors.shape[1]]))
+    detail = (
+        f"The directions match, but the engine's vectors are typically {scale:.4g} times as long as Hugging Face's."
+        " No known normalization gives that."
+    )
+    return cause("normalization", "suspected", detail)
 
 
 def _supported(case: Case, search: Search) -> tuple[Explanation, Fit, list[Cause]]:
@@ -152,5 +171,6 @@ def _finishing(case: Case, fit: Fit) -> tuple[Hypothesis, np.ndarray]:
 def _trials(explanation: Explanation) -> list[Trial]:
     best: dict[str, Trial] = {}
     for item, ratio in explanation.first_round.items():
-        best.setdefault(item.cause, Trial(item.cause, item.action, ratio))
+        label = textwrap.shorten(item.label, LONGEST_LABEL, placeholder="…")
+        best.setdefault(item.cause, Trial(item.cause, item.action, ratio, label))
     return list(best.values())

@@ -14,6 +14,7 @@ class Edit:
     changes: tuple[tuple[str, Any], ...]
     by_row: tuple[str, tuple[Any, ...]] | None  # a field whose value differs from text to text
     action: str = field(compare=False)  # completes "The engine ..."
+    label: str = field(compare=False)  # a short form for a figure's axis; never holds the user's text
     slot: str = field(compare=False)  # a hypothesis holds one edit for each slot
     declared_in: str = field(default="", compare=False)  # the model's own file, if that asks for this
     provable: bool = field(default=True, compare=False)  # False: it can reproduce the error without naming it
@@ -27,6 +28,7 @@ def edit(
     cause: str,
     action: str,
     *,
+    label: str = "",
     slot: str = "",
     by_row: tuple[str, Any] | None = None,
     declared_in: str = "",
@@ -34,7 +36,9 @@ def edit(
     **changes: Any,
 ) -> Edit:
     rows = (by_row[0], tuple(by_row[1])) if by_row else None
-    return Edit(cause, tuple(sorted(changes.items())), rows, action, slot or cause, declared_in, provable)
+    return Edit(
+        cause, tuple(sorted(changes.items())), rows, action, label or action, slot or cause, declared_in, provable
+    )
 
 
 def with_edit(hypothesis: Hypothesis, new: Edit) -> Hypothesis:

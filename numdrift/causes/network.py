@@ -76,7 +76,7 @@ def weights(screen: Screen) -> Iterator[Edit]:
         action = (
             f"runs a checkpoint that differs from the reference in {count(len(names), 'tensor')} ({listing(names, 3)})"
         )
-        yield edit("weights", action, checkpoint=case.checkpoint)
+        yield edit("weights", action, label="loads another checkpoint", checkpoint=case.checkpoint)
     if case.precision == "float32":
         for dtype in ("float16", "bfloat16"):
             yield edit("precision", f"has its weights rounded to {dtype}", slot="quantization", weights=dtype)
@@ -87,7 +87,7 @@ def unloaded_tensors(screen: Screen) -> Iterator[Edit]:
     tensors = screen.case.facts["tensors"]
     yield from screen.best(
         (
-            edit("weights", f"has not loaded {name}", unloaded=name)
+            edit("weights", f"has not loaded {name}", label="leaves a tensor unloaded", unloaded=name)
             for name in sorted(tensors, key=tensors.get)[:MOST_TENSORS]
         ),
         keep=2,

@@ -7,8 +7,10 @@ from collections import defaultdict
 import numpy as np
 
 from numdrift.causes.case import Case, Fit
+from numdrift.causes.catalogue import cause
 from numdrift.measure.errors import unit
 from numdrift.measure.similarity import nearest
+from numdrift.records.results import Cause
 
 MOST_FAILING = 100_000  # the search takes the square of this in time
 MOST_ASSIGNED = 1000  # rows whose assignment is solved as a whole
@@ -70,14 +72,23 @@ def _undisputed(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.n
     return holders
 
 
-def describe_order(case: Case, order: np.ndarray) -> str:
-    count_moved, rows = int((order != np.arange(len(order))).sum()), np.argsort(order)
-    steps = {"token count": np.diff(case.lengths[rows]), "length": np.diff([len(case.texts[row]) for row in rows])}
-    patterns = [f"sorted by {key}" for key, step in steps.items() if (step >= 0).all() or (step <= 0).all()]
-    patterns += ["reversed"] * bool((np.diff(rows) == -1).all())
-    first = int(np.flatnonzero(order != np.arange(len(order)))[0])
-    pattern = f": they come {patterns[0]}" if patterns and len(order) > 3 else ""
-    return (
-        f"returns {count_moved} of {len(order)} vectors in the wrong rows{pattern} (text {first} is in row"
-        f" {order[first]})"
-    )
+def order_cause(case: Case, order: np.ndarray, solved: bool) -> Cause:
+    moved = np.flatnonzero(order != np.arange(len(order)))
+    detail = f"The engine returns {len(moved)} of {len(order)} vectors in the wrong rows."
+    if pattern := _pattern(case, np.argsort(order)):
+        detail += f" They come back {pattern}."
+    detail += f" For example, the vector of text {moved[0]} is in row {order[moved[0]]}."
+    if solved:
+        return cause("order", "confirmed", f"{detail} After reordering, every row matches within rounding error.")
+    return cause("order", "suspected", f"{detail} After reordering, some rows still differ.")
+
+
+def _pattern(case: Case, rows: np.ndarray) -> str:
+    """How the engine seems to have sorted the texts; `rows` lists them in its order."""
+    if len(rows) <= 3:
+        return ""
+    keys = {"token count": case.lengths[rows], "character count": np.array([len(case.texts[row]) for row in rows])}
+    for name, values in keys.items():
+        if (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all():
+            return f"sorted by {name}"
+    return "in reverse order" if (np.diff(rows) == -1).all() else ""

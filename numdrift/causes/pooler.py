@@ -24,7 +24,8 @@ SAME_DIRECTION = ("mean", "mean_sqrt_len_tokens", "sum")
 
 def _mode_edit(case: Case, mode: str) -> Edit:
     declared = " and ".join(MODE_NAMES[name] for name in case.reference.recipe.pooling)
-    return edit("pooling", f"pools by {MODE_NAMES[mode]} instead of {declared}", pooling=(mode,))
+    label = f"pools by {MODE_NAMES[mode]}"
+    return edit("pooling", f"{label} instead of {declared}", label=label, pooling=(mode,))
 
 
 def pooling(screen: Screen) -> Iterator[Edit]:
@@ -44,17 +45,25 @@ def pooling(screen: Screen) -> Iterator[Edit]:
         yield edit("pooling", action, slot="include_prompt", include_prompt=not own.include_prompt)
     for ends, name in {(1, 0): "first token", (0, 1): "last token", (1, 1): "first and last tokens"}.items():
         yield edit("pooling", f"leaves the {name} out of the pool", slot="unpooled", unpooled=ends)
-    yield edit("pooling", "pools the states from before the final norm", slot="layer", before_norm=True)
+    yield edit(
+        "pooling",
+        "pools the states from before the final norm",
+        label="pools before the final norm",
+        slot="layer",
+        before_norm=True,
+    )
     for back in range(1, min(4, case.facts["layers"])):
         action = f"pools the states of layer {case.facts['layers'] - 1 - back} (from 0), not the last"
-        yield edit("pooling", action, slot="layer", layer=-1 - back)
+        yield edit("pooling", action, label="pools an earlier layer", slot="layer", layer=-1 - back)
 
 
 def missing_modules(screen: Screen) -> Iterator[Edit]:
     modules = screen.case.reference.recipe.modules
     for kept in range(len(modules)):
         names = ", ".join(module.partition(":")[2] for module in modules[kept:])
-        yield edit("missing-module", f"skips the module {names}", modules=modules[:kept])
+        yield edit(
+            "missing-module", f"skips the module {names}", label="skips a module after pooling", modules=modules[:kept]
+        )
 
 
 def finishings(case: Case, hypothesis: Hypothesis, width: int) -> list[Hypothesis]:

@@ -51,7 +51,8 @@ def _quantized(scheme: str, tables: str = "", inputs: str = "") -> Edit:
     action = f"has {scheme.partition('/')[0]} weights with {_scales(scheme)}"
     action += ", and quantized embeddings" if tables else ""
     action += f". It quantizes activations to {inputs.partition('/')[0]} with {_scales(inputs)}" if inputs else ""
-    return edit("quantization", action, weights=f"{scheme}+{tables}" if tables else scheme, linear_inputs=inputs)
+    label, weights = f"has {scheme.partition('/')[0]} weights", f"{scheme}+{tables}" if tables else scheme
+    return edit("quantization", action, label=label, weights=weights, linear_inputs=inputs)
 
 
 def usual_schemes(screen: Screen) -> Iterator[Edit]:

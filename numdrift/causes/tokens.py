@@ -82,15 +82,18 @@ def reported_ids(screen: Screen) -> Iterator[Edit]:
     if (token_ids := screen.case.capture.token_ids) is not None:
         rows = ("token_ids", (tuple(ids.tolist()) for ids in token_ids))
         action = "tokenizes differently, in a way that no known edit describes (its own token ids were replayed)"
-        yield edit("text-normalization", action, slot="token_ids", by_row=rows, provable=False)
+        yield edit(
+            "text-normalization", action, label="uses other token ids", slot="token_ids", by_row=rows, provable=False
+        )
 
 
 def _prompt_edit(screen: Screen, prompt: str) -> Edit:
     own = screen.case.reference.recipe.prompt
     if not prompt:
-        return edit("prompt", f'leaves out the prefix "{excerpt(own, 120)}"', prompt="")
+        return edit("prompt", f'leaves out the prefix "{excerpt(own, 120)}"', label="leaves out the prefix", prompt="")
     instead = f' instead of "{excerpt(own, 120)}"' if own else ""
-    return edit("prompt", f'puts "{excerpt(prompt, 120)}" in front of the text{instead}', prompt=prompt)
+    action = f'puts "{excerpt(prompt, 120)}" in front of the text{instead}'
+    return edit("prompt", action, label="uses another prefix" if own else "adds a prefix", prompt=prompt)
 
 
 def _spellings(prefix: str) -> list[str]:
@@ -112,9 +115,21 @@ def prompts(screen: Screen) -> Iterator[Edit]:
     yield from (_prompt_edit(screen, prompt) for prompt in dict.fromkeys(known) if prompt != own)
     yield from screen.best((_prompt_edit(screen, prompt) for prompt in USUAL_PROMPTS if prompt != own), keep=2)
     if case.reference.recipe.chat:
-        yield edit("prompt", "does not put the text into the model's chat template", slot="chat", chat="")
+        yield edit(
+            "prompt",
+            "does not put the text into the model's chat template",
+            label="skips the chat template",
+            slot="chat",
+            chat="",
+        )
     elif case.facts["has_chat_template"]:
-        yield edit("prompt", "puts the text into the model's chat template", slot="chat", chat="auto")
+        yield edit(
+            "prompt",
+            "puts the text into the model's chat template",
+            label="applies the chat template",
+            slot="chat",
+            chat="auto",
+        )
 
 
 def searched_prompt(screen: Screen) -> Iterator[Edit]:
@@ -141,7 +156,14 @@ def truncation(screen: Screen) -> Iterator[Edit]:
     def limited(limit: int, side: str, raw: bool = False) -> Edit:
         kept = {"right": "the start", "left": "the end"}[side] + (", special tokens cut too" if raw else "")
         action = f"cuts texts at {limit} tokens, keeping {kept} (the reference's limit is {case.reference.max_length})"
-        return edit("truncation", action, max_length=limit, truncation_side=side, cut_specials=raw)
+        return edit(
+            "truncation",
+            action,
+            label=f"truncates to {limit} tokens",
+            max_length=limit,
+            truncation_side=side,
+            cut_specials=raw,
+        )
 
     request = as_request(case.jobs(screen.hypothesis, screen.rows))
     uncut = dict(zip(screen.rows, case.reference.call("tokenize", **request).arrays["full_lengths"].tolist()))
@@ -152,7 +174,7 @@ def truncation(screen: Screen) -> Iterator[Edit]:
             f"does not cut texts at {case.reference.max_length} tokens as the reference does: it reads all {longest} of"
             " the longest"
         )
-        yield edit("truncation", action, max_length=room)
+        yield edit("truncation", action, label="does not truncate", max_length=room)
     high = min(uncut[row] - 1, room)
     # A text that is right as it stands was not cut, which bounds the limit from below.
     clean = np.flatnonzero(screen.fit.ratios <= screen.fit.limits.rounding)

@@ -40,10 +40,7 @@ def _lines(investigation: Investigation) -> list[tuple[str, float, str, str]]:
     trials = [trial for trial in diagnosis.trials if trial.cause != diagnosis.by_size]
     for trial in sorted(trials, key=lambda trial: (trial.cause not in evidence, trial.ratio)):
         remark = evidence.get(trial.cause) or ("ruled out" if trial.ratio > limit else "too small to show")
-        label = (
-            f"{trial.cause}:"
-            f" {textwrap.shorten(trial.action.partition(' (')[0], 58 - len(trial.cause), placeholder='…')}"
-        )
+        label = f"{trial.cause}: {trial.label}"
         lines.append((label, trial.ratio, evidence.get(trial.cause, ""), remark))
     named = [c for c in investigation.finding.causes if c.id not in ("state", "overflow", "kernel-choice")]
     if named:

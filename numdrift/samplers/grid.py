@@ -10,9 +10,26 @@ from typing import Any
 import numpy as np
 
 from numdrift.protocol.sampling import LAYOUTS, Case
+from numdrift.records.wording import count, listing
 
 CRAFTED = ("bell", "ties", "flat", "one peak", "masked")
 LOGITS = ("real", *CRAFTED, "reported")
+LOGITS_IN_WORDS = {
+    "real": "the model's logits",
+    "bell": "random logits",
+    "ties": "heavily tied logits",
+    "flat": "nearly equal logits",
+    "one peak": "single-peak logits",
+    "masked": "mostly masked logits",
+    "reported": "evenly spaced logits",
+}
+LAYOUTS_IN_WORDS = {
+    "contiguous": "contiguous in memory",
+    "padded rows": "sliced from a wider tensor",
+    "storage offset": "viewed at a storage offset",
+    "column stride": "viewed with a column stride of 2",
+    "transposed": "stored transposed",
+}
 TEMPERATURES = (0.1, 0.7, 1.0, 1.5)
 FILTERS = ("k", "p", "k and p", "mixed")
 ROWS = (1, 7, 8)  # 0.17 to 0.21 change to Triton at 8 rows; an engine's other thresholds are added to its grid
@@ -94,7 +111,9 @@ def build_grid(
     for kind in (kind for kind in CRAFTED if kind in kinds):  # top-p has the most ways to fail, so it gets every p
         logits = np.repeat(crafted(kind, 2, vocabularies[0], random)[1:], len(PS), 0).astype(np.float32)
         cases += [Case(logits, p=list(PS), kind=kind), Case(logits[:2], [5, 20], [max(PS)] * 2, kind=kind)]
-    return cases + [reported()] * ("reported" in kinds)
+    if "reported" in kinds:
+        cases.append(reported())
+    return cases
 
 
 def around(threshold: int, seed: int) -> list[Case]:
@@ -107,11 +126,33 @@ def around(threshold: int, seed: int) -> list[Case]:
     return [case.part(list(range(rows))) for rows in (threshold - 1, threshold) if rows not in (0, *ROWS)]
 
 
+def _is_mixed(case: Case) -> bool:
+    return len({case.settings_of(row) for row in range(case.rows)}) > 1
+
+
 def filters_of(case: Case) -> str:
-    if len({case.settings_of(row) for row in range(case.rows)}) > 1:
+    if _is_mixed(case):
         return "mixed"
-    k, p = case.settings_of(0)
-    return " ".join([*([f"k={k}"] if k else []), *([f"p={p:.4g}"] if p else [])]) or "no filter"
+    settings = zip("kp", case.settings_of(0))
+    return " ".join(f"{name}={value:.4g}" for name, value in settings if value) or "no filter"
+
+
+def filters_in_words(case: Case, row: int) -> str:
+    settings = zip(("top-k", "top-p"), case.settings_of(row))
+    return listing([f"{name} {value:.6g}" for name, value in settings if value]) or "no filter"
+
+
+def described(case: Case) -> str:
+    """Such as "top-p 0.9, temperature 0.1, 8 rows of 1,024 tokens, random logits sliced from a wider tensor"."""
+    filters = filters_in_words(case, 0)
+    if _is_mixed(case):
+        used = [name for name, values in (("top-k", case.k), ("top-p", case.p)) if values is not None]
+        filters = f"per-row {listing(used)}"
+    logits = LOGITS_IN_WORDS.get(case.kind, "logits")
+    if case.layout != "contiguous":
+        logits += f" {LAYOUTS_IN_WORDS[case.layout]}"
+    shape = f"{count(case.rows, 'row')} of {case.vocabulary:,} tokens"
+    return f"{filters}, temperature {case.temperature:g}, {shape}, {logits}"
 
 
 def label_of(case: Case) -> str:

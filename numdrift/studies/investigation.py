@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from numdrift.causes.case import Case
-from numdrift.causes.catalogue import advise
+from numdrift.causes.catalogue import with_advice
 from numdrift.causes.dependence import Dependence, dependences, rows_named
 from numdrift.causes.diagnosis import Diagnosis, diagnose
 from numdrift.engines.lab import Lab
@@ -89,7 +89,7 @@ def _settle(investigation: Investigation, case: Case) -> None:
 def conclude(investigation: Investigation) -> None:
     """Finish the finding: its causes, what remains and what that follows, and where to go next."""
     finding, smallest = investigation.finding, investigation.smallest
-    advise(finding.causes, software_of(investigation.capture))
+    finding.causes = with_advice(finding.causes, software_of(investigation.capture))
     if finding.verdict in HEALTHY:
         return
     confirmed = [c.id for c in finding.causes if c.evidence == "confirmed"]

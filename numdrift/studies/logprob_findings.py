@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from numdrift.causes import sampled
-from numdrift.causes.catalogue import advise, cause
+from numdrift.causes.catalogue import cause, with_advice
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.frequencies import FALSE_ALARM
 from numdrift.protocol.channel import unpack_rows
@@ -38,7 +38,7 @@ def findings_of(aligned: Aligned, expected_mode: str) -> list[Finding]:
         found["unstated settings"] = _unstated(aligned)
     for name, finding in found.items():
         finding.subject = f"{aligned.spec.subject} / {name}"
-        advise(finding.causes, software_of(aligned.capture))
+        finding.causes = with_advice(finding.causes, software_of(aligned.capture))
         finding.where = finding.where or ("sampler" if finding.causes and name != "token ids" else None)
     if recorded := aligned.capture.origin.get("recorded"):
         logprobs.summary += f" (From a capture recorded on {recorded}.)"

@@ -1,6 +1,7 @@
-"""Open JupyterLab on the notebooks.
+"""Open JupyterLab on your own copies of the notebooks.
 
-The kernel is this installation's own. Outside a checkout, the notebooks are first copied to ./numdrift-notebooks.
+The copies are in ./numdrift-notebooks. They are never overwritten, and `numdrift run` does not use them. Delete one to
+get a fresh copy. The kernel is this installation's own.
 """
 
 from __future__ import annotations
@@ -17,23 +18,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("further", nargs="*", metavar="-- OPTION", help="further options for JupyterLab")
 
 
-def main(arguments: argparse.Namespace) -> int:
-    from numdrift.records.files import (
-        PACKAGE,
-        bundled,
-        cache_folder,
-        digest,
-        output_folder,
-        write_atomically,
-        write_json,
-    )
+def copy_notebooks() -> Path:
+    """Batch runs execute the originals, so a saved parameter or an added cell must never reach those."""
+    from numdrift.batch.notebooks import find_notebooks
+    from numdrift.records.files import bundled, output_folder, write_atomically
 
-    folder = bundled("notebooks")
-    if folder.is_relative_to(PACKAGE):
-        source, folder = folder, output_folder("numdrift-notebooks")
-        for notebook in source.rglob("*.ipynb"):
-            if not (copy := folder / notebook.relative_to(source)).exists():  # the user's edits stay
-                write_atomically(copy, notebook.read_bytes())
+    folder = output_folder("numdrift-notebooks")
+    for notebook in find_notebooks([], with_cases=True):
+        copy = folder / notebook.path.relative_to(bundled("notebooks"))
+        if not copy.exists():
+            write_atomically(copy, notebook.path.read_bytes())
+    return folder
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from numdrift.records.files import cache_folder, digest, write_json
+
+    folder = copy_notebooks()
+    print(f"Your copies of the notebooks are in {folder}. Delete one to get a fresh copy at the next start.")
     # An installed `python3` kernelspec may point at any interpreter. One on JUPYTER_PATH comes first.
     data = cache_folder() / "jupyter" / digest(sys.executable)[:8]
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
@@ -42,14 +44,16 @@ def main(arguments: argparse.Namespace) -> int:
     )
     env = {**os.environ, "JUPYTER_PATH": os.pathsep.join(filter(None, [str(data), os.environ.get("JUPYTER_PATH")]))}
     options = [
-        f"--ServerApp.root_dir={Path(folder)}",
+        f"--ServerApp.root_dir={folder}",
         "--ip=127.0.0.1",
         f"--port={arguments.port}",
         "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
-        *["--no-browser"] * arguments.no_browser,
-        *["--allow-root"] * (os.geteuid() == 0),  # as in most GPU containers
     ]
+    if arguments.no_browser:
+        options.append("--no-browser")
+    if os.geteuid() == 0:  # as in most GPU containers
+        options.append("--allow-root")
     sys.stdout.flush()
     os.execve(sys.executable, [sys.executable, "-m", "jupyterlab", *options, *arguments.further], env)

@@ -59,7 +59,7 @@ def test_a_signal_ends_every_process_and_a_rerun_resumes(tmp_path, number):
     if number == signal.SIGKILL:
         again = numdrift_run(*options, "--check")
         assert again.returncode == 0 and "embedding_parity was not run again" in again.stderr
-        assert "hf / slot" in again.stdout and (tmp_path / "repro.py").read_text() == "mine"
+        assert "No defect in 3 checks" in again.stdout and (tmp_path / "repro.py").read_text() == "mine"
         assert not (tmp_path / ".numdrift-unfinished.json").exists()
 
 

@@ -15,7 +15,7 @@ from numdrift.batch import run
 from numdrift.batch.fingerprints import fingerprint
 from numdrift.batch.kernel import Outcome
 from numdrift.batch.sweep_file import read_sweep
-from numdrift.batch.terminal import verdict_table
+from numdrift.batch.terminal import closing_text
 from numdrift.cli import main
 from numdrift.inputs import provenance
 from numdrift.inputs.model import read_model
@@ -134,7 +134,7 @@ def test_every_summary_says_what_was_judged(hub, tmp_path, monkeypatch):
     study = Bare(EmbeddingParameters.checked(given)).with_reference(hub(MINILM, "v2"))
     study.record(Finding("hf", "rounding", ""))
     pages.write_report(tmp_path, [study.result], [])
-    summaries = [repr(study.verdicts()), study.verdicts()._repr_markdown_(), verdict_table([study.result])]
+    summaries = [repr(study.verdicts()), study.verdicts()._repr_markdown_(), closing_text([study.result], [])]
     said = f'model {MINILM} (revision v2, bbbbbbbbbbbb); prompt "query: "; 2 texts from q.csv, column "content".'
     for summary in summaries + [(tmp_path / name).read_text() for name in ("index.html", "issue.md")]:
         assert said in " ".join(html.unescape(summary).split())

@@ -55,7 +55,7 @@ def test_user_text_stays_text(tmp_path):
     result.figures, result.findings[0].subject = [], "<script>|@team ![x](http://y)\n# z"
     write_report(tmp_path, [result], [])
     assert "<script>" not in (tmp_path / "index.html").read_text()
-    row = next(line for line in (tmp_path / "issue.md").read_text().splitlines() if "**defect**" in line)
+    row = next(line for line in (tmp_path / "issue.md").read_text().splitlines() if line.startswith("# "))
     assert "script" in row and not any(live in row for live in ("|", "<script", "@team", "![", "://"))
 
 

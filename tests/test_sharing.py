@@ -26,6 +26,7 @@ from numdrift.records.results import Cause, Finding, Result
 from numdrift.records.spec import parse_spec
 from numdrift.report import pages, sharing
 from numdrift.report.archives import unpack
+from numdrift.report.issue import COMMENT_LIMIT, issue_text
 from numdrift.report.public import PublicView
 
 SECRET_TEXT = "The merger with Initech closes on the ninth of May."
@@ -73,7 +74,7 @@ def test_a_shared_zip_and_issue_md_hold_nothing_private(report, capsys):
     assert [word for word in [*PRIVATE, "4242"] if word in shared] == []
     assert len({finding["subject"] for finding in findings}) == 3
     assert "figures/b.png" in capsys.readouterr().out
-    assert (report / "issue.md").read_text().startswith("**Defect**")
+    assert (report / "issue.md").read_text().startswith("# openai:")
 
 
 def shared(folder, *flags):
@@ -292,11 +293,9 @@ def test_what_does_not_fit_is_left_out_and_named(report, monkeypatch):
 def test_a_huge_report_still_fits_a_comment():
     result = load_result(FIXTURES / "embedding_parity.json")
     result.findings = [Finding(f"engine {n}", "defect", "é" * 400) for n in range(2000)]
-    issue = pages.issue_text([result], [])
+    issue = issue_text([result], [])
     assert (
-        len(issue) <= pages.COMMENT_LIMIT
-        and "Shortened" in issue
-        and issue.count("<details>") == issue.count("</details>")
+        len(issue) <= COMMENT_LIMIT and "Shortened" in issue and issue.count("<details>") == issue.count("</details>")
     )
 
 

@@ -63,6 +63,7 @@ def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
         "status": status,
         "problem": problem,
         "findings": findings,
+        "results": results,
         "inputs": inputs_lines([result for result in results if not result.is_case]),
         "has_report": has_report,
     }

@@ -1,58 +1,74 @@
-"""The table of verdicts that ends a run."""
+"""What a run prints at its end: what needs attention, and one line for the rest."""
 
 from __future__ import annotations
 
 import shutil
 import textwrap
+from collections import Counter
 
-from tabulate import tabulate
+from numdrift.records.results import Result
+from numdrift.records.wording import count, excerpt, listing
+from numdrift.report.summary import FLOOR, Group, Summary, by_reason, summarize
 
-from numdrift.records.results import HEALTHY, Finding, Result
-from numdrift.records.wording import cosine, excerpt, listing, times
+MOST_NAMED = 3  # of the checks that passed
+PASSES = {"rounding": "within rounding error", "identical": "identical"}
 
 
-def verdict_table(results: list[Result]) -> str:
-    cases = [result.notebook for result in results if result.is_case]
-    results = [result for result in results if not result.is_case] or results
-    findings = [(result.notebook, finding) for result in results for finding in result.findings]
-    headers = ["notebook", "subject", "verdict", "noise ratio", "lowest cosine"]
-    table = tabulate([[name, *_cells(finding)] for name, finding in findings], headers, disable_numparse=True)
-    remarks = inputs_lines(results)
-    for _, finding in findings:
-        if finding.verdict not in HEALTHY:
-            remarks.append(f"{finding.subject}: {finding.summary}")
-            remarks += [f"  {c.id} ({c.evidence}): {c.detail} Remedy: {c.remedy}" for c in finding.causes]
-    remarks += [f"Note: {note}" for result in results for note in result.notes]
-    remarks += [f"Case studies of old releases, in the report: {', '.join(cases)}."] * bool(cases)
-    width = min(shutil.get_terminal_size((120, 24)).columns, 120)
-    paragraphs = [
-        remark
-        if remark.endswith("`")
-        else textwrap.fill(  # a command to paste stays on one line
-            excerpt(remark, 2000), width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
-        )
-        for remark in dict.fromkeys(remarks)
+def closing_text(results: list[Result], problems: list[str]) -> str:
+    summary = summarize(results, problems)
+    blocks = [[summary.headline, *inputs_lines(summary.results)]]
+    blocks += [_described("defect", group) for group in summary.defects]
+    blocks += [_described("inconclusive", group) for group in summary.inconclusive]
+    lines = [
+        f"not-run: {listing(subjects)}. {reason}"
+        for reason, subjects in by_reason(summary.failed + summary.skipped).items()
     ]
-    return "\n".join(["", *[table, ""] * bool(findings), *paragraphs, *([""] if paragraphs else [])])
+    lines += [f"failed control: {c.finding.subject}. {c.finding.summary}" for c in summary.failed_controls]
+    lines += [f"warning: {warning}" for warning in summary.warnings]
+    if len(summary.results) == 1:  # a single notebook's notes are part of its answer, such as the setting to use
+        lines += [f"note: {note}" for note in summary.results[0].notes if note not in summary.warnings]
+    blocks += [lines, _passed(summary)]
+    text = "\n\n".join("\n".join(map(_wrapped, block)) for block in blocks if block)
+    if "floor" in text:
+        text += f"\n{_wrapped(FLOOR)}"
+    return f"\n{text}\n"
 
 
 def inputs_lines(results: list[Result]) -> list[str]:
-    """One line where the notebooks agree."""
+    """One line if the notebooks agree."""
     notebooks: dict[str, list[str]] = {}
     for result in results:
         notebooks.setdefault(result.known_inputs().phrase(), []).append(result.notebook)
-    return [
-        f"Inputs{f' of {listing(names, 9)}' * (len(notebooks) > 1)}: {phrase}."
-        for phrase, names in notebooks.items()
-        if phrase
-    ]
+    if len(notebooks) == 1:
+        return [f"Inputs: {phrase}." for phrase in notebooks if phrase]
+    return [f"Inputs of {listing(names, 9)}: {phrase}." for phrase, names in notebooks.items() if phrase]
 
 
-def _cells(finding: Finding) -> list[str]:
-    ratio, lowest = finding.metrics.get("noise_ratio"), finding.metrics.get("min_cosine")
-    return [
-        excerpt(finding.subject, 200),
-        finding.verdict,
-        "" if ratio is None else times(ratio),
-        "" if lowest is None else cosine(lowest),
-    ]
+def _described(verdict: str, group: Group) -> list[str]:
+    finding = group.first.finding
+    lines = [f"{verdict}: {finding.subject} ({group.first.result.notebook})", f"  {finding.summary}"]
+    for cause in finding.causes:
+        lines += [f"  Cause ({cause.evidence}): {cause.id}. {cause.detail}", f"  What to do: {cause.remedy}"]
+    if group.others:
+        lines.append(f"  {group.also_seen()}")
+    return lines
+
+
+def _passed(summary: Summary) -> list[str]:
+    if not summary.healthy:
+        return []
+    if len(summary.healthy) <= MOST_NAMED:
+        passed = [f"{check.finding.subject} ({check.finding.verdict})" for check in summary.healthy]
+        return [f"Passed: {listing(list(dict.fromkeys(passed)))}."]
+    verdicts = Counter[str](check.finding.verdict for check in summary.healthy)
+    kinds = [f"{verdicts[verdict]} {words}" for verdict, words in PASSES.items() if verdicts[verdict]]
+    return [f"Passed: {count(len(summary.healthy), 'check')} ({', '.join(kinds)})."]
+
+
+def _wrapped(line: str) -> str:
+    if line.endswith("`"):  # a command to paste stays on one line
+        return line
+    width = min(shutil.get_terminal_size((120, 24)).columns, 120)
+    return textwrap.fill(
+        excerpt(line, 2000), width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )

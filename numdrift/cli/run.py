@@ -45,12 +45,12 @@ def _parameters(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def main(arguments: argparse.Namespace) -> int:
     from numdrift.batch.run import run_notebooks
-    from numdrift.batch.terminal import verdict_table
+    from numdrift.batch.terminal import closing_text
     from numdrift.cli.piped import with_pipes_copied
 
     run = run_notebooks(arguments.notebooks, with_pipes_copied(_parameters(arguments)), arguments.figures)
     if run.results:
-        print(verdict_table(run.results))
+        print(closing_text(run.results, run.problems))
         print(f"Report: {run.out / 'index.html'}")
     for problem in run.problems:
         print(f"numdrift: {problem}", file=sys.stderr)

@@ -152,6 +152,8 @@ class PublicView:
             return value
         if key in ("settings", "read_back", *MODEL_KEYS):
             return self._setting(key, value)
+        if key == "spec":
+            return value if value in ("array", "python") else self._spec(value)
         if isinstance(value, dict):
             return {name: self._measure(name, item) for name, item in value.items()}
         if isinstance(value, (list, tuple)):

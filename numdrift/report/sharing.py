@@ -19,8 +19,8 @@ from numdrift.records.files import inside, json_text, user_path, write_atomicall
 from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.results import Result
 from numdrift.records.wording import count, listing
-from numdrift.report import pages
-from numdrift.report.public import Include, PublicView, public_problems
+from numdrift.report.issue import issue_text
+from numdrift.report.public import Include, PublicView
 from numdrift.report.shown import Shown, shown_in
 
 LIMIT = 25_000_000  # GitHub's, for an attachment
@@ -129,7 +129,7 @@ def share(folder: Path, target: Path | None, include_texts: bool, include_errors
         raise InputError(f"{target} exists and is not a zip. Choose another name with --out.")
     views = [PublicView(result, include) for result in shown.results]
     public = [view.result for view in views]
-    issue = pages.issue_text(public, public_problems(shown.problems, views, include))
+    issue = issue_text(shown.results, shown.problems, include)
     files: dict[str, bytes | None] = {"issue.md": issue.encode(errors="backslashreplace")}
     for original, result in zip(shown.results, public):
         if include_texts and "model" in original.parameters:  # analysing it again needs the folder's real path
@@ -150,9 +150,11 @@ def share(folder: Path, target: Path | None, include_texts: bool, include_errors
     write_atomically(target, buffer.getvalue())
     groups = {"result": ".json", "figure": ".png", "capture": ".safetensors", "notebook": ".ipynb", "script": ".py"}
     held = [count(n, noun) for noun, end in groups.items() if (n := sum(name.endswith(end) for name in names))]
+    if "texts.jsonl" in names:
+        held.append("texts.jsonl")
     lines = [
         f"Wrote {target} ({buffer.tell() / 1e6:.1f} MB).",
-        f"In: {listing(['issue.md', *held, *['texts.jsonl'] * ('texts.jsonl' in names)], 9)}.",
+        f"In: {listing(['issue.md', *held], 9)}.",
         *_left_out(shown, views, include),
     ]
     if include_texts:

@@ -33,7 +33,7 @@ def shown_in(folder: Path) -> Shown:
         runs = {name: run for name, run in HEADING.findall(page) if name in names}
         results = [load_result(folder / f"{name}.json") for name in runs]
         results = [result for result in results if result.environment.get("run", "") == runs[result.notebook]]
-    else:  # JupyterLab and papermill write no page, and know of no run: the last notebook's texts decide
+    else:  # no page names the run, so the last notebook's texts decide
         results = results_in(folder)
         texts = [result.parameters.get("texts") for result in results]
         results, page = [result for result, own in zip(results, texts) if own == texts[-1]], ""
@@ -43,4 +43,5 @@ def shown_in(folder: Path) -> Shown:
             " delete index.html to share those results."
         )
     others = [name for name in names if name not in {result.notebook for result in results}]
-    return Shown(results, [html.unescape(problem) for problem in PROBLEM.findall(page)], others)
+    problems = [html.unescape(re.sub("</?code>", "`", problem)) for problem in PROBLEM.findall(page)]
+    return Shown(results, problems, others)

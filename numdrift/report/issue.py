@@ -1,0 +1,91 @@
+"""issue.md: a bug report for the engine's maintainers, made only of what may be shown in public."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from typing import Any
+
+import numdrift
+from numdrift.records.errors import InputError
+from numdrift.records.inputs import LEFT_OUT
+from numdrift.records.results import Result
+from numdrift.records.spec import parse_spec
+from numdrift.records.wording import listing
+from numdrift.report.public import Include, PublicView, public_problems
+from numdrift.report.rendering import render
+from numdrift.report.summary import FLOOR, Check, Group, Summary, by_reason, own_results, summarize
+
+COMMENT_LIMIT = 65_536  # characters in a GitHub comment
+DEFAULTS = Include()
+OWN_FLAGS = ("model", "texts", "column", "header", "encoding")  # other parameters are set with -p
+
+
+def issue_text(results: list[Result], problems: list[str], include: Include = DEFAULTS) -> str:
+    """Takes the results as they are stored. Long lists are shortened until the text fits a GitHub comment."""
+    views = [PublicView(result, include) for result in own_results(results)]
+    summary = summarize(results, public_problems(problems, views, include), [view.result for view in views])
+    values = {"summary": summary, "version": numdrift.__version__, "floor": FLOOR, "left_out": LEFT_OUT}
+    values |= {"include": include, "by_reason": by_reason, "topic": _topic}
+    values |= {"command": _command, "setup_lines": _setup_lines, "ruled_out": _ruled_out, "passing": _passing}
+    for most in (None, 20, 8, 3, 1):
+        issue = render("issue.md", **values, most=most) + "\n"
+        if len(issue.encode(errors="replace")) <= COMMENT_LIMIT:
+            return issue
+    return issue.encode(errors="replace")[: COMMENT_LIMIT - 1].decode(errors="ignore").rpartition("\n")[0] + "\n"
+
+
+def _topic(check: Check) -> str:
+    """Which title and which expected behaviour the template gives. Case studies mix notebooks, so metrics decide."""
+    metrics, notebook = check.finding.metrics, check.result.notebook
+    if "wrong_rows" in metrics:
+        return "filter"
+    if "curve" in metrics:
+        return "batch"
+    if notebook == "endpoint_profile":
+        return "load"
+    if check.finding.where in ("sampler", "tokenizer"):
+        return check.finding.where
+    if notebook == "logprob_parity" or "ratio_by_pass" in metrics:
+        return "logprobs"
+    return "embeddings" if "min_cosine" in metrics else "outputs"
+
+
+def _command(check: Check) -> str:
+    """The command that checks this engine again. Empty if no notebook made the result."""
+    result = check.result
+    if result.is_case:
+        return shlex.join(["numdrift", "run", result.notebook])
+    try:
+        parse_spec(check.spec)
+    except InputError:
+        return ""
+    if "engines" not in result.parameters:
+        return ""
+    words = ["numdrift", "run", result.notebook, "--engine", check.spec]
+    for name, value in result.parameters.items():
+        if value and name not in ("engines", "dtypes", "out"):
+            words += [f"--{name}"] if name in OWN_FLAGS else ["-p", name]
+            words.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return shlex.join(words)
+
+
+def _setup_lines(setup: dict[str, Any]) -> dict[str, str]:
+    settings = {key: value for key, value in setup.get("settings", {}).items() if key != "production"}
+    lines = {
+        "Versions": [f"{name} {version}" for name, version in setup.get("versions", {}).items()],
+        "Hardware": [str(setup[key]) for key in ("gpu", "cpu", "system") if setup.get(key)],
+        "Build": [str(setup[key]) for key in ("build", "cuda", "driver") if setup.get(key)],
+        "Resolved settings": [f"{key}={value!r}" for key, value in settings.items() if value not in (None, {})],
+    }
+    return {name: ", ".join(parts) for name, parts in lines.items() if parts}
+
+
+def _ruled_out(group: Group) -> list[str]:
+    phrases = [phrase for check in group.checks for phrase in check.finding.metrics.get("ruled_out") or []]
+    return [phrase for phrase in dict.fromkeys(phrases) if LEFT_OUT not in phrase]
+
+
+def _passing(group: Group, summary: Summary) -> str:
+    """What passed on the same inputs: another path or dtype of the engine, or another engine."""
+    return listing([check.finding.subject for check in summary.healthy if check.result is group.first.result], 8)

@@ -1,0 +1,185 @@
+"""What index.html, issue.md and the terminal say about a run."""
+
+import html
+import re
+import shlex
+
+import nbformat
+import pytest
+from support import FIXTURES, ROOT
+
+from numdrift import load_result
+from numdrift.batch.notebooks import find_notebooks
+from numdrift.batch.terminal import closing_text
+from numdrift.cli import _parse
+from numdrift.cli.lab import copy_notebooks
+from numdrift.records.results import Cause, Finding, Result
+from numdrift.records.spec import parse_spec
+from numdrift.report.issue import issue_text
+from numdrift.report.pages import write_notebook_page, write_report
+from numdrift.report.shown import shown_in
+from numdrift.report.summary import FLOOR, summarize
+
+
+def result(notebook, engines, *findings, **fields):
+    known = {finding.subject.partition(" / ")[0]: {} for finding in findings if finding.verdict != "not-run"}
+    return Result(notebook, {"engines": engines}, {"engines": known}, findings=list(findings), **fields)
+
+
+def defect(subject, *causes, where=None, **metrics):
+    found = [Cause(name, "confirmed", "The engine differs.", "Set it.") for name in causes]
+    return Finding(subject, "defect", "The error is 0.3.", where, metrics, found)
+
+
+def passed(subject):
+    return Finding(subject, "rounding", "The error is at most 1.2× the floor.")
+
+
+def pages_of(folder, results, problems=()):
+    write_report(folder, results, list(problems))
+    return (folder / "index.html").read_text(), (folder / "issue.md").read_text(), closing_text(results, list(problems))
+
+
+def two_bugs():
+    """One engine, whose pooling is wrong in every dtype and setting, and whose sampler has a fault of its own."""
+    half, full = "vllm:dtype=bfloat16", "vllm:dtype=float32"
+    return [
+        result("embedding_parity", ["vllm"], defect(half), defect(full)),
+        result("triage", ["vllm"], defect(half, "pooling", ruled_out=["the token ids"]), defect(full, "pooling")),
+        result("batch_effects", ["vllm"], passed(f"{half} / slot")),
+        result("gemm_kernels", ["vllm"], defect(half, kernel_share=0.0)),
+        result("remedies", ["vllm"], defect(f"{half},max_num_seqs=1")),
+        result(
+            "sampler_paths",
+            ["vllm"],
+            *(defect(f"vllm / {path}", "filter-mass", where="sampler") for path in ("triton", "triton small-batch")),
+            controls=[defect("planted / layout", "layout", caught=True)],
+        ),
+    ]
+
+
+def test_two_bugs_are_two_defects_everywhere(tmp_path):
+    page, issue, terminal = pages_of(tmp_path, two_bugs())
+    assert "2 defects found." in page and "2 defects found." in terminal and issue.startswith("# 2 defects")
+    assert page.count('class="card') == issue.count("**Actual:**") == terminal.count("\ndefect: ") == 2
+    assert page.count("see defect 1") == 5 and "The token ids" in issue
+
+
+@pytest.mark.parametrize(
+    ("findings", "number"),
+    [
+        ([defect("hf:pooling=cls"), defect("hf:prompt=a")], 2),
+        ([defect("file:path=/a/x/v.npy"), defect("file:path=/b/y/v.npy")], 2),  # alike in public
+        ([defect("hf:dtype=float16", "overflow"), defect("hf:dtype=float32", "pooling")], 2),
+        ([defect("hf / logprobs"), defect("hf / greedy text"), defect("hf / sampling", where="sampler")], 2),
+        ([defect("hf:dtype=float16", "prompt"), defect("hf:dtype=float32", "prompt", "truncation")], 1),
+    ],
+)
+def test_only_findings_of_one_fault_are_joined(findings, number):
+    results = [result("n", [finding.subject.partition(" / ")[0] for finding in findings], *findings)]
+    assert len(summarize(results, []).defects) == issue_text(results, []).count("**Actual:**") == number
+
+
+@pytest.mark.parametrize(
+    ("engines", "fields", "problems", "headline"),
+    [
+        (["st", "hf:device=cuda"], {"failed_engines": ["hf:device=cuda"]}, [], "1 engine could not run."),
+        (["st", "hf:device=cuda"], {"unused_engines": ["hf:device=cuda"]}, [], "1 engine could not run."),
+        ([], {}, [], "1 engine could not run."),
+        (["st", "hf:device=cuda"], {"failed_engines": ["hf:device=cuda"]}, ["It crashed."], "1 engine could not run."),
+    ],
+)
+def test_an_engine_that_could_not_run_comes_first_and_is_never_green(tmp_path, engines, fields, problems, headline):
+    findings = [passed("st"), Finding("hf:device=cuda", "not-run", "Could not run: there is no GPU.")]
+    page, issue, terminal = pages_of(tmp_path, [result("embedding_parity", engines, *findings, **fields)], problems)
+    assert f'class="lead verdict incomplete">{headline}' in page and terminal.lstrip().startswith(headline)
+    assert issue.startswith(f"# {headline[:-1]}")
+    assert not any("No defect" in text or "1 checks" in text for text in (page, issue, terminal))
+
+
+def test_a_check_that_this_machine_cannot_run_is_named_and_spoils_nothing(tmp_path):
+    findings = [passed("vllm / pytorch"), Finding("vllm / flashinfer", "not-run", "It needs a GPU.")]
+    page, _, terminal = pages_of(tmp_path, [result("sampler_paths", ["vllm"], *findings)])
+    assert 'passed">No defect in 1 check.' in page and "not-run: vllm / flashinfer. It needs a GPU." in terminal
+
+
+def test_a_failed_control_is_no_defect_and_no_pass(tmp_path):
+    controls = [defect("planted", caught=False)]
+    page, issue, terminal = pages_of(tmp_path, [result("triage", [], passed("vllm"), controls=controls)])
+    assert 'incomplete">1 control failed.' in page and "Failed control" in issue and "control: planted" in terminal
+
+
+def test_the_terminal_gives_one_line_to_what_passed():
+    findings = [passed(f"vllm / {number}") for number in range(36)]
+    results = [result(name, [], *findings, notes=["A remark."]) for name in ("batch_effects", "remedies")]
+    assert closing_text(results, []).split("\n\n") == [
+        "\nNo defect in 72 checks.",
+        "Passed: 72 checks (72 within rounding error).\n",
+    ]
+    assert "note: A remark." in closing_text(results[:1], [])
+
+
+def test_the_page_links_only_files_that_exist_and_shows_code_as_code(tmp_path):
+    found = load_result(FIXTURES / "embedding_parity.json")
+    found.notes = ["Set `<b>`."]
+    (tmp_path / "figures").mkdir()
+    for path in found.figures:
+        (tmp_path / path).write_bytes(b"png")
+    found.save(tmp_path)
+    page, _, _ = pages_of(tmp_path, [found], ["Choose another `out`."])
+    links = {link for link in re.findall(r'href="([^"]*)"', page) if not link.startswith("#")}
+    assert links == {"issue.md", "embedding_parity.json", *found.figures}
+    assert "`" not in page and "Set <code>&lt;b&gt;</code>." in page
+    assert shown_in(tmp_path).problems == ["Choose another `out`."]
+
+
+def test_floor_is_defined_where_it_first_appears(tmp_path):
+    old = load_result(FIXTURES / "embedding_parity.json")
+    for results in ([old], [result("triage", [], passed("vllm"))]):
+        for text in pages_of(tmp_path, results)[:2]:
+            text = html.unescape(text)
+            assert text.index(FLOOR) < text.index("floor") < text.index(FLOOR) + len(FLOOR)
+    assert FLOOR in " ".join(closing_text([old], []).split())
+
+
+def test_a_notebook_page_holds_no_progress_lines(tmp_path):
+    outputs = [
+        nbformat.v4.new_output("stream", text="reference: loading"),
+        nbformat.v4.new_output("display_data", {"text/plain": "the verdict"}),
+    ]
+    cell = nbformat.v4.new_code_cell("secret_code()", outputs=outputs)
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "triage.ipynb")
+    write_notebook_page(tmp_path, "triage")
+    page = (tmp_path / "triage.html").read_text()
+    assert "the verdict" in page and "loading" not in page and "secret_code" not in page
+
+
+def test_the_issue_gives_a_labelled_engines_spec_and_a_command_that_is_accepted():
+    found = load_result(FIXTURES / "embedding_parity.json")  # of the first release, which stored no spec
+    issue = issue_text([found], [])
+    assert issue.startswith("# vLLM 0.8.5.post2+cpu: embeddings differ from Hugging Face for intfloat/e5-small-v2\n")
+    assert issue.count(found.findings[0].summary[:30]) == 1 and "transformers 4.51.3" in issue
+    (command,) = re.findall(r"```sh\nnumdrift (.*)\n```", issue)
+    arguments = _parse(shlex.split(command))
+    assert (arguments.notebooks, arguments.model) == (["embedding_parity"], "intfloat/e5-small-v2")
+    assert parse_spec(*arguments.engines).get("dtype") == "bfloat16"
+
+
+def test_a_stored_spec_is_shown_without_its_secrets():
+    found = result("triage", [], defect("mine"))
+    found.environment["engines"]["mine"]["spec"] = (
+        'openai:url=http://gpu7/v1,prompt="Initech: ",batch_size=4,label=mine'
+    )
+    issue = issue_text([found], [])
+    assert "batch_size=4" in issue and "gpu7" not in issue and "Initech" not in issue
+
+
+def test_jupyterlab_gets_copies_that_batch_runs_never_see(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    notebooks = find_notebooks([], with_cases=True)
+    folder = copy_notebooks()
+    assert len(list(folder.rglob("*.ipynb"))) == len(notebooks) and not folder.is_relative_to(ROOT)
+    for name in (notebooks[0].path.name, "Untitled.ipynb"):
+        (folder / name).write_text("edited")
+    assert (copy_notebooks() / notebooks[0].path.name).read_text() == "edited"
+    assert find_notebooks([], with_cases=True) == notebooks and notebooks[0].path.read_text() != "edited"

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import yaml
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from numdrift.protocol.recipe import POOLING_MODES
 from numdrift.records.errors import InputError, suggestion
@@ -41,10 +41,26 @@ EMBEDDING_KINDS = (*LOCAL_KINDS, "openai", "file")
 
 TEXT_KEYS = {"dtype", "label", "model", "revision", "prompt", "python", "path", "key", "device"}
 TEXT_KEYS |= {"url", "served_model", "api_key_env", "version", "name"}
-COUNT_KEYS = {"batch_size", "max_length", "max_num_seqs"}
-SWITCH_KEYS = {"trust_remote_code", "normalize", "enforce_eager"}
 CHOICES = {"pooling": POOLING_MODES, "padding_side": ("left", "right"), "encoding_format": ("float", "base64")}
 CLOSERS = {"[": "]", "{": "}"}
+
+Positive = PositiveInt | Annotated[float, Field(gt=0, allow_inf_nan=False)]
+COUNT, SWITCH = (PositiveInt, "a positive whole number"), (bool, "true or false")
+# By key: the type of its value, and how an error describes that type.
+VALUE_TYPES: dict[str, tuple[Any, str]] = {
+    "batch_size": COUNT,
+    "max_length": COUNT,
+    "max_num_seqs": COUNT,
+    "trust_remote_code": SWITCH,
+    "normalize": SWITCH,
+    "enforce_eager": SWITCH,
+    "env": (dict, "written as env.NAME=value"),
+    "tolerance": (Positive, "a positive relative error such as 0.02"),
+    "timeout": (Positive, "a number of seconds"),
+    "retries": (Annotated[int, Field(ge=0, le=10)], "a whole number from 0 to 10"),
+    "gpu_memory_utilization": (Annotated[float, Field(gt=0, le=1)], "a share above 0 and up to 1"),
+    **{key: (Literal[choices], f"one of {', '.join(choices)}") for key, choices in CHOICES.items()},
+}
 
 
 @dataclass(frozen=True)
@@ -200,46 +216,46 @@ def _nested(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _checked(kind: str, key: str, value: Any) -> Any:
-    def refuse(expected: str) -> InputError:
-        return InputError(f"`{key}` of engine `{kind}` must be {expected}, not {value!r}.")
-
-    for name in value if key == "env" and isinstance(value, dict) else [key] if key != "key" else []:
-        if SECRET_NAME.search(str(name)):
-            raise InputError(
-                f"Specs are written into reports, so `{name}` cannot be in one. Export it in your shell, and for a"
-                " server name the variable with `api_key_env`."
-            )
+    if key == "env" and isinstance(value, dict):
+        value = {str(name): str(item) for name, item in value.items()}
+        for name in value:
+            _refuse_secret(name)
+    elif key != "key":
+        _refuse_secret(key)
     if key not in KEYS[kind] and kind != "vllm":
         raise InputError(f"Engine `{kind}` has no key `{key}`. {suggestion(key, KEYS[kind])}")
+    if key in TEXT_KEYS:
+        return _checked_text(kind, key, str(value))
+    if key not in VALUE_TYPES or (kind == "vllm" and key in CHOICES):
+        return value  # vLLM checks its own arguments
+    if key in ("tolerance", "timeout") and isinstance(value, str) and re.fullmatch(r"\d*\.?\d+e-?\d+", value):
+        value = float(value)  # YAML reads 1e-3 as text
+    wanted, description = VALUE_TYPES[key]
+    try:
+        return TypeAdapter(wanted).validate_python(value, strict=True)
+    except ValidationError:
+        raise InputError(f"`{key}` of engine `{kind}` must be {description}, not {value!r}.") from None
+
+
+def _checked_text(kind: str, key: str, value: str) -> str:
     if key == "dtype":
         extra = {"vllm": ("auto",), "hf": ("auto", "float64"), "st": ("auto", "float64")}
-        return parse_dtype(str(value), DTYPES + extra.get(kind, ("float64", *QUANTIZED)))
-    if key == "env":
-        if not isinstance(value, dict):
-            raise refuse("written as env.NAME=value")
-        return {str(name): str(item) for name, item in value.items()}
+        return parse_dtype(value, DTYPES + extra.get(kind, ("float64", *QUANTIZED)))
     if key == "version":
-        value = parse_version(str(value))
+        return parse_version(value)
     if key == "url":
-        check_url(str(value))
-    if key == "api_key_env" and not re.fullmatch(r"[A-Za-z_]\w*", str(value)):
+        check_url(value)
+    if key == "api_key_env" and not re.fullmatch(r"[A-Za-z_]\w*", value):
         raise InputError("`api_key_env` takes the name of an environment variable, not the key itself.")
-    if key == "retries" and (type(value) is not int or not 0 <= value <= 10):
-        raise refuse("a whole number from 0 to 10")
-    if key in ("tolerance", "timeout"):
-        number = value if isinstance(value, str) and re.fullmatch(r"[\d.]+e-?\d+", value) else None
-        value = float(number) if number else value  # YAML reads 1e-3 as text
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise refuse("a positive relative error such as 0.02" if key == "tolerance" else "a number of seconds")
-    if key == "gpu_memory_utilization" and (type(value) not in (int, float) or not 0 < value <= 1):
-        raise refuse("a share above 0 and up to 1")
-    if key in COUNT_KEYS and (type(value) is not int or value < 1):
-        raise refuse("a positive whole number")
-    if key in SWITCH_KEYS and not isinstance(value, bool):
-        raise refuse("true or false")
-    if key in CHOICES and kind != "vllm" and value not in CHOICES[key]:
-        raise refuse("one of " + ", ".join(CHOICES[key]))
-    return str(value) if key in TEXT_KEYS else value
+    return value
+
+
+def _refuse_secret(name: str) -> None:
+    if SECRET_NAME.search(name):
+        raise InputError(
+            f"Specs are written into reports, so `{name}` cannot be in one. Export it in your shell, and for a"
+            " server name the variable with `api_key_env`."
+        )
 
 
 def _format_options(options: dict[str, Any]) -> str:

@@ -42,6 +42,7 @@ EMBEDDING_KINDS = (*LOCAL_KINDS, "openai", "file")
 TEXT_KEYS = {"dtype", "label", "model", "revision", "prompt", "python", "path", "key", "device"}
 TEXT_KEYS |= {"url", "served_model", "api_key_env", "version", "name"}
 CHOICES = {"pooling": POOLING_MODES, "padding_side": ("left", "right"), "encoding_format": ("float", "base64")}
+VERSION_LIKE = r"v?\d+\.\d[\w.]*"
 CLOSERS = {"[": "]", "{": "}"}
 
 Positive = PositiveInt | Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -88,13 +89,13 @@ class EngineSpec:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """The options that are the engine's own, and not numdrift's."""
+        """The options that are passed on to the engine."""
         return {
             key: value for key, value in self.options.items() if key == "dtype" or key not in LOCAL_KEYS | {"version"}
         }
 
     def changed(self, **options: Any) -> EngineSpec:
-        """The same engine with other settings, named after them."""
+        """The same engine with these settings changed. Its subject names them."""
         added = _format_options(options)
         if "label" not in self.options and set(options) & set(self.options):
             subject = f"{self.kind}:{_format_options({**self.options, **options})}"
@@ -107,14 +108,14 @@ class EngineSpec:
 
 def parse_spec(spec: str | dict[str, Any]) -> EngineSpec:
     if isinstance(spec, dict):
-        kind, pairs = str(spec.get("kind", "")), [(str(k), v) for k, v in spec.items() if k != "kind"]
+        kind = _known_kind(str(spec.get("kind", "")))
+        pairs = [(str(key), value) for key, value in spec.items() if key != "kind"]
     else:
-        kind, _, rest = str(spec).partition(":")
-        pairs = [_parse_pair(item) for item in _split(rest) if item.strip()]
-    kind = kind.strip().lower()
-    if kind not in KEYS:
-        hint = suggestion(kind.partition(",")[0], KEYS)
-        raise InputError(f"Unknown engine kind `{kind}`. A spec is KIND:key=value,key=value. {hint}")
+        _refuse_missing_kind(str(spec).strip())
+        name, _, rest = str(spec).partition(":")
+        kind, items = _known_kind(name), [item for item in _split(rest) if item.strip()]
+        _refuse_missing_keys(kind, items)
+        pairs = [_parse_pair(item) for item in items]
     options = _nested(pairs)
     options = {key: _checked(kind, key, value) for key, value in options.items()}
     if kind == "vllm" and {"version", "python"} <= options.keys():
@@ -151,6 +152,95 @@ def parse_version(version: str) -> str:
     return version
 
 
+def _known_kind(name: str) -> str:
+    kind = name.strip().lower()
+    if kind not in KEYS:
+        hint = suggestion(kind.partition(",")[0], KEYS)
+        raise InputError(f"Unknown engine kind `{kind}`. A spec is KIND:key=value,key=value. {hint}")
+    return kind
+
+
+def _did_you_mean(problem: str, corrected: str) -> InputError:
+    parse_spec(corrected)  # only a valid spec is suggested, which also keeps secrets out of the message
+    return InputError(f"{problem} Did you mean `{corrected}`?")
+
+
+def _refuse_missing_kind(spec: str) -> None:
+    """Suggests the full spec for a bare URL, file or version, or a kind that no colon follows."""
+    if spec.partition(":")[0].strip().lower() in KEYS:
+        return
+    problem = "A spec is KIND:key=value,key=value."
+    if match := re.fullmatch(r"([\w-]+)[ ,=@]+(.+)", spec):
+        if match[1].lower() in KEYS:
+            kind, items = match[1].lower(), [item for item in _split(match[2]) if item.strip()]
+            raise _did_you_mean(problem, f"{kind}:{','.join(_with_keys(kind, items))}")
+    elif re.match(r"https?://|localhost:\d|[\d.]+:\d", spec):
+        raise _did_you_mean(problem, f"openai:{_guess_pair('openai', spec)}")
+    elif re.fullmatch(VERSION_LIKE, spec):
+        raise _did_you_mean(problem, f"vllm:version={spec}")
+    elif re.fullmatch(r"[^:=]+\.[A-Za-z]+", spec):
+        raise _did_you_mean(problem, f"{'function' if spec.endswith('.py') else 'file'}:path={spec}")
+
+
+def _has_key(item: str) -> bool:
+    """The `=` in a URL's query or in a path does not count."""
+    return re.match(r"\s*[^\s=/:][^=/:]*=", item) is not None
+
+
+def _refuse_missing_keys(kind: str, items: list[str]) -> None:
+    if not all(map(_has_key, items)):
+        raise _did_you_mean("Each setting in a spec is key=value.", f"{kind}:{','.join(_with_keys(kind, items))}")
+
+
+def _with_keys(kind: str, items: list[str]) -> list[str]:
+    """The items as key=value. Raises if a missing key cannot be guessed."""
+    pairs: list[str] = []
+    for item in items:
+        pair = item if _has_key(item) else _guess_pair(kind, item.strip())
+        previous_key = pairs[-1].partition("=")[0].strip() if pairs else ""
+        may_hold_comma = previous_key in ("prompt", "label", "path") or previous_key.startswith("env.")
+        if may_hold_comma and not _has_key(item) and (not pair or pair.startswith(f"{previous_key}=")):
+            raise InputError(f"`{item}` in an engine spec is not key=value. Quote a value that holds a comma.")
+        if not pair:
+            name = item.strip()
+            hint = f"Write `{name}=VALUE`." if name in KEYS[kind] | VALUE_TYPES.keys() else suggestion(name, KEYS[kind])
+            raise InputError(f"`{name}` in an engine spec is not key=value. {hint}")
+        pairs.append(pair)
+    return pairs
+
+
+def _guess_pair(kind: str, value: str) -> str:
+    """The key=value that a bare value most likely stands for, or "" if there is no telling."""
+    if (match := re.fullmatch(r"(\w+)[: ]+(.+)", value)) and match[1] in KEYS[kind] | VALUE_TYPES.keys():
+        return f"{match[1]}={match[2]}"
+    if VALUE_TYPES.get(value) == SWITCH:
+        return f"{value}=true"
+    if value.lower().removeprefix("torch.") in (*DTYPES, *QUANTIZED, *DTYPE_ALIASES, "float64", "auto"):
+        return f"dtype={value}"
+    if match := re.fullmatch(r"(cpu|mps|cuda|gpu)(?::(\d+))?", value.lower()):
+        if kind == "vllm":  # its build decides the kind of device
+            return f"env.CUDA_VISIBLE_DEVICES={match[2] or 0}" if match[1] in ("cuda", "gpu") else ""
+        return f"device={value.lower().replace('gpu', 'cuda')}"
+    if re.match(r"https?://", value):
+        if kind != "openai":
+            raise _did_you_mean("The engine kind for a server is `openai`.", f"openai:url={value}")
+        return f"url={value}"
+    if kind == "openai" and re.match(r"[\w.-]+:\d+(/|$)", value):
+        return f"url=http://{value}"
+    if re.fullmatch(VERSION_LIKE, value):
+        return f"version={value}"
+    for key, choices in CHOICES.items():
+        if key in KEYS[kind] and value in choices:
+            return f"{key}={value}"
+    if "path" in KEYS[kind] and re.search(r"[/.]", value):
+        return f"path={value}"
+    if "python" in KEYS[kind] and re.search(r"python[\d.]*$|envs?\b", value) and "/" in value:
+        return f"python={value}"
+    if "/" in value:
+        return f"served_model={value}" if kind == "openai" else f"model={value}"
+    return ""
+
+
 def _split(text: str) -> list[str]:
     """Split at commas outside quotes and brackets. These open only where a value starts, so `it's` is plain text."""
     closers: list[str] = []
@@ -177,9 +267,7 @@ def _split(text: str) -> list[str]:
 
 
 def _parse_pair(item: str) -> tuple[str, Any]:
-    key, equals, raw = (part.strip() for part in item.partition("="))
-    if not equals or not key:
-        raise InputError(f"`{item}` in an engine spec is not key=value. Quote a value that holds a comma.")
+    key, _, raw = (part.strip() for part in item.partition("="))
     if len(raw) > 1 and raw[0] == raw[-1] == "'":
         return key, raw[1:-1]
     if len(raw) > 1 and raw[0] == raw[-1] == '"':

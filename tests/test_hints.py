@@ -8,9 +8,9 @@ import pytest
 from numdrift.causes.case import Fit
 from numdrift.causes.catalogue import CATALOGUE, cause, with_advice
 from numdrift.causes.dependence import dependences
+from numdrift.causes.tokens import special_token_change
 from numdrift.measure.errors import unit
 from numdrift.measure.verdict import Comparison
-from numdrift.protocol.capture import Capture
 from numdrift.studies.impact import impact_of
 
 ROWS, FLOOR = 32, 1e-3
@@ -22,7 +22,7 @@ def moved(errors):
     return unit(TRUTH + unit(np.random.default_rng(2).normal(size=TRUTH.shape)) * np.reshape(errors, (-1, 1)))
 
 
-def hints(errors, texts=None):
+def hints(errors, texts=None, offsets=None):
     case = SimpleNamespace(
         rows=list(range(ROWS)),
         texts=texts or ["w" * length for length in LENGTHS],
@@ -30,16 +30,36 @@ def hints(errors, texts=None):
         judged=np.ones(ROWS, bool),
         vectors=moved(errors),
         directions=unit,
-        capture=Capture(TRUTH),
+        capture=SimpleNamespace(per_text=lambda name: offsets),
         facts={"special_tokens": {"roles": {"unk": None}}},
     )
-    return [hint.phrase for hint in dependences(case, Fit((), TRUTH, errors, np.full(ROWS, FLOOR), "float16"))]
+    return [hint.sentence for hint in dependences(case, Fit((), TRUTH, errors, np.full(ROWS, FLOOR), "float16"))]
 
 
 def test_a_trend_is_told_unless_the_longest_texts_are_right():
     errors = FLOOR * LENGTHS
-    assert hints(errors) == ["grows with length (rank correlation 1.00)"]
+    assert hints(errors) == ["Longer texts have larger errors."]
     assert hints(np.where(np.sort(LENGTHS)[-2] <= LENGTHS, FLOOR, errors)) == []
+
+
+def test_an_error_that_grows_along_the_batch_is_told():
+    offsets = np.random.default_rng(3).permutation(ROWS) * 20
+    assert hints(FLOOR * (10 + offsets), offsets=offsets) == ["Texts later in the batch have larger errors."]
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "said"),
+    [
+        ("1 2", "<s> 1 2", "adds `<s>` at the start"),
+        ("<s> 1 2", "<s> <s> 1 2", "adds a second `<s>` at the start"),
+        ("<s> 1 2 </s>", "1 2", "omits `<s>` at the start and omits `</s>` at the end"),
+        ("1 </s>", "1 <pad>", "puts `<pad>` instead of `</s>` at the end"),
+        ("<s> 1 </s> 2", "<s> 1 2", "places special tokens differently inside the text"),
+    ],
+)
+def test_a_change_of_special_tokens_is_named(expected, actual, said):
+    special = {token: token for token in ("<s>", "</s>", "<pad>")}
+    assert special_token_change(expected.split(), actual.split(), special) == said
 
 
 def test_rounding_that_grows_with_length_is_no_hint():
@@ -59,7 +79,7 @@ def test_rows_that_fail_at_random_rarely_get_a_hint():
 def test_the_narrowest_shared_feature_is_told():
     texts = ["w" * row + ("—" if row in (4, 9, 21) else "é" * (row == 30)) for row in range(ROWS)]
     errors = np.array([0.5 if "—" in text else FLOOR for text in texts])
-    assert hints(errors, texts) == ["strikes only texts with non-ASCII punctuation"]
+    assert hints(errors, texts) == ["Only texts with non-ASCII punctuation are wrong."]
 
 
 @pytest.mark.parametrize(

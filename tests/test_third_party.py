@@ -14,7 +14,7 @@ def finding(out):
         engine = {"kind": "file", "path": FOLDER / f"{name}.npy", "dtype": dtype}
         (found,) = triaged(out, model, str(texts), engine).result.findings
         said = " ".join([found.summary, *(f"{cause.detail} {cause.remedy}" for cause in found.causes)])
-        assert "vLLM" not in said and "layer_trace" not in said and "with length" not in said
+        assert "vLLM" not in said and "layer_trace" not in said and "er texts have larger errors" not in said
         return found
 
     return of
@@ -47,4 +47,4 @@ def test_onnx_runtimes_dynamic_int8(finding, dtype, verdict):
 def test_fastembed_pools_normalizes_and_cuts_differently(finding):
     found = finding("fastembed-368", "float32", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
     assert causes_of(found) == dict.fromkeys(("pooling", "normalization", "truncation"), "confirmed")
-    assert "does not cut texts at 128 tokens" in next(c.detail for c in found.causes if c.id == "truncation")
+    assert "Hugging Face truncates to 128" in next(c.detail for c in found.causes if c.id == "truncation")

@@ -1,6 +1,7 @@
 """Triage from saved vectors. The faults come from benchmarks/planted.py, which shares no code with the replay."""
 
 import random
+import re
 import shutil
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from support import BUNDLED, FIXTURES, MINILM, causes_of, script_fails, triaged
 
 from numdrift import load_capture
+from numdrift.causes.catalogue import CATALOGUE, Entry, Hypotheses
+from numdrift.causes.edits import edit
 from numdrift.engines.reference import Reference
 from numdrift.plots import triage as plots
 from numdrift.plots.style import Picture
@@ -36,9 +39,9 @@ def embed(fault, dtype="float32", model=MINILM, texts=TEXTS):
 @pytest.mark.parametrize(
     ("fault", "expected", "said"),
     [
-        ({"change_ids": lambda row: row[:-1]}, {"special-tokens"}, "omits [SEP]"),
+        ({"change_ids": lambda row: row[:-1]}, {"special-tokens"}, "The engine omits `[SEP]` at the end."),
         ({"tokenizer": {"do_lower_case": False}}, {"text-normalization"}, "keeps case"),
-        ({"max_length": 19, "truncation_side": "left"}, {"truncation"}, "at 19 tokens, keeping the end"),
+        ({"max_length": 19, "truncation_side": "left"}, {"truncation"}, "to their last 19 tokens"),
         ({"position_shift": 37}, {"position-ids"}, "by +37"),
         ({"may_see": lambda q, k: (q - k).abs() <= 11}, {"attention-mask"}, "only 11 tokens"),
         ({"pool_pads": True, "batch_size": 5}, {"padding"}, "batches of 5"),
@@ -49,7 +52,7 @@ def embed(fault, dtype="float32", model=MINILM, texts=TEXTS):
             "layer.3",
         ),
         ({"dtype": "bfloat16"}, {"precision"}, "computes in bfloat16"),
-        ({"cut_after": 100}, {"dimensions"}, "first 100 of 384 dimensions, cut after"),
+        ({"cut_after": 100}, {"dimensions"}, "first 100 of 384 dimensions, and does not normalize them again"),
         ({"prefix": "query: ", "pooling": "cls"}, {"prompt", "pooling"}, '"query: "'),
         ({"toggle_normalize": True, "afterwards": lambda v: v[::-1]}, {"normalization", "order"}, "in reverse order"),
     ],
@@ -69,8 +72,34 @@ def test_the_figure_shows_what_was_ruled_out(saved):
     assert "pooling confirmed" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("ruled out") >= 5
     assert study.result.findings[0].where == "pooler"
     labels = {trial.cause: trial.label for trial in study.investigations[0].diagnosis.trials}
-    assert labels["pooling"] == "pools by the maximum" and '"' not in labels["prompt"]
+    assert labels["pooling"] == "uses max pooling" and '"' not in labels["prompt"]
     assert Picture(plots.errors_by_text(study, study.investigations)).png
+
+
+def test_a_new_cause_is_one_entry_in_the_catalogue(saved, monkeypatch):
+    """The example of docs/extending.md."""
+
+    def skipped_positions(screen):
+        for step in (2, 3):
+            yield edit("position-stride", f"counts positions in steps of {step}", position_step=step)
+
+    entry = Entry(
+        "Position ids skip values",
+        "Number the tokens 0, 1, 2 and so on.",
+        hypotheses=[Hypotheses(skipped_positions)],
+    )
+    monkeypatch.setitem(CATALOGUE, "position-stride", entry)
+
+    def every_other_position(name, tensor):
+        return tensor[::2].repeat(2, 1) if "position_embeddings" in name else tensor
+
+    texts = TEXTS[:10]
+    (finding,) = saved(embed({"change_weights": every_other_position}, texts=texts), texts=texts).result.findings
+    (found,) = finding.causes
+    assert (found.id, found.evidence, found.remedy) == ("position-stride", "confirmed", entry.remedy)
+    assert found.detail.startswith("The engine counts positions in steps of 2. With this change made to")
+    after, before = re.search(r"error (\S+), down from (\S+)\)", found.detail).groups()
+    assert float(after) < 1e-5 and 0.01 < float(before) < 2  # errors, not multiples of the floor
 
 
 def test_quantized_weights(saved):
@@ -102,7 +131,7 @@ def test_a_cause_is_confirmed_on_the_texts_that_it_explains_and_the_others_are_l
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     (finding,) = saved(vectors).result.findings
     assert causes_of(finding) == {"pooling": "confirmed"} and finding.metrics["unexplained_rows"] == struck
-    assert "The remaining error strikes only texts with digits" in finding.summary
+    assert "Only texts with digits are wrong." in finding.summary
     assert "vLLM" not in finding.causes[0].remedy
 
 

@@ -51,7 +51,7 @@ def test_real_vllm_server_with_the_wrong_pooling(out, tmp_path):
         parse_spec("vllm:dtype=float32,pooler_config.pooling_type=LAST"), read_model(MINILM), tmp_path
     ) as server:
         (finding,) = triaged(out, MINILM, BLAND, f"openai:url={server['url']},encoding_format=base64").result.findings
-    assert causes_of(finding) == {"pooling": "confirmed"} and "last token" in finding.causes[0].detail
+    assert causes_of(finding) == {"pooling": "confirmed"} and "last-token pooling" in finding.causes[0].detail
     assert finding.metrics["texts_with_other_token_ids"] == 0 and "In vLLM" in finding.causes[0].remedy
 
 

@@ -1,4 +1,4 @@
-"""Causes that depend on how texts were batched: padding, and positions that count pads or neighbours."""
+"""Causes that depend on how texts were batched: padding, and position ids that count padding or other texts."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ def _batchings(screen: Screen) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     characters = np.array([len(text) for text in case.texts])
     orders = {
         "": np.arange(count),
-        " sorted by characters": np.argsort(-characters),  # the very call that sentence-transformers makes
+        " sorted by character count": np.argsort(-characters),  # the same call that sentence-transformers makes
         " sorted longest first": np.argsort(-lengths, kind="stable"),
         " sorted shortest first": np.argsort(lengths, kind="stable"),
-        " sorted by characters, shortest first": np.argsort(characters, kind="stable"),
+        " sorted by character count, shortest first": np.argsort(characters, kind="stable"),
     }
     yield "in one batch", orders[""], np.array([0])
     sizes = sorted(range(2, min(count, LARGEST_BATCH + 1)), key=lambda size: size & (size - 1) > 0)
@@ -45,7 +45,7 @@ def _batchings(screen: Screen) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
             yield f"in batches of {size}{name}", order, np.arange(0, count, size)
 
 
-def _laid_out(screen: Screen, packed: bool) -> Iterator[Plan]:
+def _batch_plans(screen: Screen, packed: bool) -> Iterator[Plan]:
     """For each batching, every text's padded width, or with `packed` the tokens in front of it."""
     for name, order, starts in _batchings(screen):
         lengths, sizes = screen.lengths[order], np.diff(starts, append=len(order))
@@ -59,38 +59,38 @@ def _laid_out(screen: Screen, packed: bool) -> Iterator[Plan]:
 
 def _widths(screen: Screen) -> Iterator[Plan]:
     lengths, limit = screen.lengths, screen.case.facts["position_limit"]
-    yield from _laid_out(screen, packed=False)
+    yield from _batch_plans(screen, packed=False)
     for width in (*FIXED_WIDTHS, screen.case.reference.max_length):
         if width <= min(limit, FIXED_WIDTHS[-1]):
-            yield Plan(f"at a fixed length of {width}", np.maximum(lengths, width))
+            yield Plan(f"padded to {width} tokens", np.maximum(lengths, width))
     for multiple in MULTIPLES:
-        yield Plan(f"at a multiple of {multiple}", -(-lengths // multiple) * multiple)
+        yield Plan(f"padded to a multiple of {multiple} tokens", -(-lengths // multiple) * multiple)
 
 
 def _likely(screen: Screen, plans: Callable[[], Iterator[Plan]], harmless: np.ndarray | int) -> list[Plan]:
-    """A plan spares the texts whose value is `harmless`, and those must fit best.
+    """The plans that best predict which texts are right. A text whose value is `harmless` is unaffected.
 
-    Keeps a few plans for each value at the first text. They are made twice, since all together would be large.
+    Keeps a few plans for each value at the first text. Plans are generated twice, to avoid holding all in memory.
     """
     ratios = np.minimum(screen.fit.ratios, 1e12)
     known, first = np.isfinite(ratios), screen.rows[0]
     clean = ratios[known] <= screen.fit.limits.rounding
     logs = np.log(np.maximum(ratios[known], 0.3))
 
-    def doubt(exempt: np.ndarray) -> float:
-        if clean.any():  # a spared text that fails is impossible; a hit one that passes is merely unlikely
-            return float(4 * (exempt & ~clean).sum() + (~exempt & clean).sum())
-        return float((logs[exempt] - logs.mean()).sum() / np.sqrt(max(exempt.sum(), 1)))
+    def mismatch(unaffected: np.ndarray) -> float:
+        if clean.any():  # an unaffected text cannot fail, while an affected one may pass by luck
+            return float(4 * (unaffected & ~clean).sum() + (~unaffected & clean).sum())
+        return float((logs[unaffected] - logs.mean()).sum() / np.sqrt(max(unaffected.sum(), 1)))
 
     distinct: dict[int, tuple[float, int, int]] = {}
     for number, plan in enumerate(plans()):
-        if not (spared := plan.values == harmless)[first]:
-            entry = (doubt(spared[known]), number, int(plan.values[first]))
+        if not (unaffected := plan.values == harmless)[first]:
+            entry = (mismatch(unaffected[known]), number, int(plan.values[first]))
             distinct.setdefault(hash(plan.values.astype(np.int32).tobytes()), entry)
     ranked = sorted(distinct.values())
     by_value: dict[int, list[int]] = {}
-    for own_doubt, number, value in ranked:
-        if not clean.any() or own_doubt <= ranked[0][0] + 1:
+    for own_mismatch, number, value in ranked:
+        if not clean.any() or own_mismatch <= ranked[0][0] + 1:
             by_value.setdefault(value, []).append(number)
     numbers = [number for group in list(by_value.values())[:6] for number in group[:PLANS_PER_WIDTH]]
     chosen = {number: plan for number, plan in enumerate(plans()) if number in numbers}
@@ -99,14 +99,16 @@ def _likely(screen: Screen, plans: Callable[[], Iterator[Plan]], harmless: np.nd
 
 def _padding_edits(screen: Screen, widths: tuple[int, ...], name: str) -> list[Edit]:
     causal = screen.case.facts["causal"]
-    uses = [("right", False, True, "pools its pads"), ("left", True, False, "attends to its left pads")]
-    uses += [("left", True, True, "attends to its left pads and pools them")] if causal else []
-    uses += [("right", True, True, "attends to its pads and pools them")]
-    uses += [] if causal else [("right", True, False, "attends to its pads")]
+    uses = [("right", False, True, "pools padding tokens"), ("left", True, False, "attends to left padding")]
+    if causal:
+        uses.append(("left", True, True, "attends to left padding and pools it"))
+    uses.append(("right", True, True, "attends to padding and pools it"))
+    if not causal:
+        uses.append(("right", True, False, "attends to padding tokens"))
     return [
         edit(
             "padding",
-            f"{action}, with the texts {name}",
+            f"{action} (texts {name})",
             label=action,
             by_row=("pad_to", widths),
             pad_side=side,
@@ -124,11 +126,11 @@ def padding(screen: Screen) -> Iterator[Edit]:
 
 
 def fixed_padding(screen: Screen) -> Iterator[Edit]:
-    """Padding to a length that is on no list."""
+    """Padding to an unusual fixed length."""
 
     def padded(use: int, width: int) -> Edit:
         widths = tuple(np.maximum(screen.lengths, width).tolist())
-        return _padding_edits(screen, widths, f"at a fixed length of {width}")[use]
+        return _padding_edits(screen, widths, f"padded to {width} tokens")[use]
 
     row = screen.rows[0]
     low, high = int(screen.lengths[row]) + 1, min(screen.case.facts["position_limit"], LARGEST_SCANNED_WIDTH)
@@ -139,12 +141,14 @@ def fixed_padding(screen: Screen) -> Iterator[Edit]:
 
 def batched_positions(screen: Screen) -> Iterator[Edit]:
     shifts: dict[str, Callable[[], Iterator[Plan]]] = {
-        "counts left pads as positions": lambda: (Plan(n, widths - screen.lengths) for n, widths in _widths(screen)),
-        "lets positions run on across texts": lambda: _laid_out(screen, packed=True),
+        "counts left padding in its position ids": lambda: (
+            Plan(n, widths - screen.lengths) for n, widths in _widths(screen)
+        ),
+        "does not restart position ids for each text": lambda: _batch_plans(screen, packed=True),
     }
     for action, plans in shifts.items():
         edits = [
-            edit("position-ids", f"{action}, {name}", label=action, by_row=("position_shift", values.tolist()))
+            edit("position-ids", f"{action} (texts {name})", label=action, by_row=("position_shift", values.tolist()))
             for name, values in _likely(screen, plans, 0)
         ]
         yield from screen.best(edits, keep=PLANS_PER_WIDTH)

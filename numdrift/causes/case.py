@@ -1,4 +1,4 @@
-"""One engine's vectors under investigation, and the replays made for them."""
+"""One engine's vectors under investigation, and the replays (runs of the edited reference) made for them."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.records.spec import DTYPES
 
 FLOOR_SAMPLE, FLOOR_SAMPLE_TOKENS, WORST_IN_SAMPLE = 20, 900, 3
-# No dtype's floor lies above these, so a larger error spares computing it.
+# No dtype's floor lies above these, so for a larger error it is not computed.
 LARGEST_ROUNDING = {"float16": 0.03, "bfloat16": 0.2}
 LEAST_ROUNDING = 0.15  # of a dtype's floor; an engine that computes in that dtype cannot do better
-QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few weights on the edge differently
+QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few borderline weights differently
 
 
 @dataclass
 class Fit:
-    """How well a hypothesis reproduces every text, in direction; lengths are settled last."""
+    """How well a hypothesis reproduces every text, in direction; the vectors' norms are checked last."""
 
     hypothesis: Hypothesis
     vectors: np.ndarray
@@ -57,8 +57,8 @@ class Case:
     stated: str | None  # the precision that the engine should have; None if unknown
     checkpoint: tuple[str, ...] = ()  # the engine's, where it is not the reference's
     prompts: Sequence[str] = ()  # further prefixes to try
-    quantized: bool = False  # by the user's word
-    used: list[int] = field(default_factory=list)  # rows that chose an edit, and so cannot confirm it
+    quantized: bool = False  # as stated by the user
+    used: list[int] = field(default_factory=list)  # rows used to choose an edit; the others are held out
 
     def __post_init__(self) -> None:
         self.texts, self.vectors = self.capture.texts, self.capture.vectors.astype(np.float64)
@@ -120,7 +120,7 @@ class Case:
         return self.replay_all([hypothesis], rows, precision)[0]
 
     def directions(self, vectors: np.ndarray) -> np.ndarray:
-        """Unit vectors over the engine's coordinates, so that a cut or a missing normalization hides nothing else."""
+        """Unit vectors over the engine's coordinates, so that width and norm do not hide other faults."""
         return unit(vectors[:, : self.vectors.shape[1]])
 
     def misfit(self, vectors: np.ndarray | None, rows: Sequence[int]) -> np.ndarray:

@@ -1,17 +1,42 @@
-"""The causes of mismatches: where each acts, and what cures it."""
+"""Every cause, declared once: its id, its title, how to fix it, and the hypotheses that test for it."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
+from numdrift.causes import batching, network, pooler, quantization, tokens
+from numdrift.causes.edits import Edit
+from numdrift.causes.screen import Screen
 from numdrift.records.results import Cause, Evidence
 
+Family = Callable[[Screen], Iterator[Edit]]  # proposes edits of the reference's recipe
 
-class Entry(NamedTuple):
-    where: str | None
+
+class Cost(Enum):
+    """A family is tried only when the cheaper ones have not explained the error."""
+
+    LOW = auto()
+    HIGH = auto()
+    HIGHEST = auto()
+
+
+@dataclass(frozen=True)
+class Hypotheses:
+    family: Family
+    cost: Cost = Cost.LOW
+    rank: float = math.inf  # among families of one cost; of two edits that fit equally well, the lower rank wins
+
+
+@dataclass(frozen=True)
+class Entry:
+    title: str
     remedy: str  # holds for any engine
-    how: dict[str, str] = {}  # the settings to look at, for each of ENGINE_NAMES that has some
+    where: str | None = None  # the part of the engine at fault, if the cause implies one
+    how: dict[str, str] = field(default_factory=dict)  # the settings to look at, for those ENGINE_NAMES that have some
+    hypotheses: Sequence[Hypotheses] = ()  # empty if the cause has a test of its own
 
 
 ENGINE_NAMES = {
@@ -22,95 +47,176 @@ ENGINE_NAMES = {
     "tei": "TEI",
 }
 
-
 CATALOGUE = {
+    "pooling": Entry(
+        "Wrong pooling",
+        "Set the engine's pooling to the one that the model declares.",
+        where="pooler",
+        how={
+            "vllm": "set `pooler_config`, or `--pooler-config` when serving",
+            **dict.fromkeys(("llama.cpp", "tei"), "set `--pooling`"),
+        },
+        hypotheses=[Hypotheses(pooler.pooling, rank=1)],
+    ),
+    "missing-module": Entry(
+        "A module after pooling is skipped",
+        "Apply the model's Dense modules to the output, or use an engine that loads them.",
+        where="pooler",
+        hypotheses=[Hypotheses(pooler.missing_modules, rank=2)],
+    ),
     "special-tokens": Entry(
-        "tokenizer",
+        "Special tokens are missing or extra",
         "Add the special tokens exactly once, or send token ids made by the model's own tokenizer.",
-        {
+        where="tokenizer",
+        how={
             **dict.fromkeys(("vllm", "hf"), "check `add_special_tokens`, `add_bos_token` and `add_eos_token`"),
             "llama.cpp": "check the GGUF file's `tokenizer.ggml.add_bos_token` and `tokenizer.ggml.add_eos_token`",
         },
+        hypotheses=[Hypotheses(tokens.special_tokens, rank=3)],
     ),
     "text-normalization": Entry(
-        "tokenizer",
-        "Give both sides the same tokenizer files and the same cleaning, or send token ids made by the model's own "
-        "tokenizer.",
+        "Text is tokenized differently",
+        "Use the same tokenizer files and text cleaning in the engine and in Hugging Face, or send token ids made by"
+        " the model's own tokenizer.",
+        where="tokenizer",
+        hypotheses=[Hypotheses(tokens.text_normalization, rank=4), Hypotheses(tokens.reported_ids, Cost.HIGH, rank=1)],
     ),
     "prompt": Entry(
-        "tokenizer",
-        "Put the same prefix or template on both sides. Most servers add none by themselves.",
-        {"st": "check `prompt` and `prompt_name`", "tei": "check `--default-prompt`"},
+        "The prefix or chat template differs",
+        "Use the same prefix or chat template in the engine and in Hugging Face. Most servers add none by themselves.",
+        where="tokenizer",
+        how={"st": "check `prompt` and `prompt_name`", "tei": "check `--default-prompt`"},
+        hypotheses=[Hypotheses(tokens.prompts, rank=5), Hypotheses(tokens.searched_prompt, Cost.HIGHEST)],
     ),
     "truncation": Entry(
-        "tokenizer",
-        "Cut texts at the same length and side on both.",
-        {
+        "Texts are truncated differently",
+        "Use the same truncation length and side in the engine and in Hugging Face.",
+        where="tokenizer",
+        how={
             "vllm": "set `max_model_len` and `truncate_prompt_tokens`",
             "hf": "set the tokenizer's `max_length` and `truncation_side`",
             "st": "set `max_seq_length`",
         },
+        hypotheses=[Hypotheses(tokens.truncation, rank=6), Hypotheses(tokens.character_limit, Cost.HIGH, rank=2)],
     ),
-    "position-ids": Entry(None, "Pad on the right, or let positions start afresh at each text's first token."),
+    "position-ids": Entry(
+        "Wrong position ids",
+        "Pad on the right, or restart the position ids at each text's first token.",
+        hypotheses=[
+            Hypotheses(network.positions, rank=7),
+            Hypotheses(batching.batched_positions, rank=14),
+            Hypotheses(network.far_positions, Cost.HIGH, rank=6),
+        ],
+    ),
     "attention-mask": Entry(
-        None,
-        "Give the engine the model's mask: causal or not, and the same window.",
-        {"vllm": "set `is_causal` and `sliding_window` through `hf_overrides`", "llama.cpp": "set `--attention`"},
+        "Wrong attention mask",
+        "Make the engine use the model's attention type (causal or bidirectional) and sliding window.",
+        how={"vllm": "set `is_causal` and `sliding_window` through `hf_overrides`", "llama.cpp": "set `--attention`"},
+        hypotheses=[Hypotheses(network.attention, rank=8)],
     ),
-    "padding": Entry(None, "Pass the attention mask to the model and to the pooler. Until then, use batches of one."),
     "activation": Entry(
-        None, "Accept the gap with `tolerance` if it is small, or have the engine use the `hidden_act` of config.json."
+        "Different activation function",
+        "Make the engine use the `hidden_act` in config.json. If the error is small enough for you, accept it with"
+        " numdrift's `tolerance`.",
+        hypotheses=[Hypotheses(network.activations, rank=9)],
     ),
-    "weights": Entry(None, "Load the same revision on both sides, and read the engine's log for skipped tensors."),
-    "pooling": Entry(
-        "pooler",
-        "Set the engine's pooling to the model's.",
-        {
-            "vllm": "set `pooler_config`, or `--pooler-config` when serving",
-            **dict.fromkeys(("llama.cpp", "tei"), "set `--pooling`"),
-        },
+    "quantization": Entry(
+        "The model is quantized",
+        "Turn quantization off. If the error is small enough for you, accept it with numdrift's `tolerance`.",
+        hypotheses=[
+            Hypotheses(quantization.usual_schemes, rank=10),
+            Hypotheses(quantization.rare_schemes, Cost.HIGH, rank=4),
+        ],
     ),
-    "missing-module": Entry(
-        "pooler", "Apply the model's Dense modules to the output, or use an engine that loads them."
+    "weights": Entry(
+        "The weights differ",
+        "Load the same revision in the engine and in Hugging Face, and check the engine's log for skipped tensors.",
+        hypotheses=[
+            Hypotheses(network.other_weights, rank=11),
+            Hypotheses(network.unloaded_tensors, Cost.HIGH, rank=5),
+        ],
     ),
-    "normalization": Entry("pooler", "Normalize on both sides or on neither. Cosine similarity is not affected."),
-    "dimensions": Entry("pooler", "Ask both sides for the same `dimensions`, and normalize after the cut."),
-    "order": Entry(None, "Place rows by their `index`, and undo any sorting by length before returning them."),
+    "precision": Entry(
+        "Lower precision than stated",
+        "Run the engine in a higher precision, or tell numdrift the `dtype` that it really uses.",
+        hypotheses=[Hypotheses(network.rounded_weights, rank=12)],
+    ),
+    "padding": Entry(
+        "Padding affects the output",
+        "Pass the attention mask to the model and to the pooler. As a workaround, use a batch size of 1.",
+        hypotheses=[Hypotheses(batching.padding, rank=13), Hypotheses(batching.fixed_padding, Cost.HIGH, rank=3)],
+    ),
+    "normalization": Entry(
+        "Vectors are normalized differently",
+        "Normalize in both the engine and Hugging Face, or in neither. Cosine similarity is not affected.",
+        where="pooler",
+    ),
+    "dimensions": Entry(
+        "Vectors have fewer dimensions",
+        "Ask the engine and Hugging Face for the same `dimensions`, and normalize after shortening the vectors.",
+        where="pooler",
+    ),
+    "order": Entry(
+        "Vectors come back in the wrong order",
+        "Order the results by their `index`, and undo any sorting by length before returning them.",
+    ),
     "running-sum": Entry(
-        "pooler",
-        "Sum each text apart, in float32. Until then, embed one text at a time.",
-        {"vllm": "upgrade, since 0.9.2 accumulates in float32 and 0.20 sums apart, or set `max_num_seqs=1`"},
+        "Mean pooling loses precision along the batch",
+        "Sum each text separately, in float32. As a workaround, embed one text at a time.",
+        where="pooler",
+        how={"vllm": "upgrade (0.9.2 sums in float32, and 0.20 sums each text separately), or set `max_num_seqs=1`"},
     ),
-    "overflow": Entry(None, "Run the model in bfloat16 or float32."),
-    "precision": Entry(None, "State the dtype that the engine really uses, or have it compute in a wider one."),
-    "quantization": Entry(None, "Turn quantization off, or set `tolerance` if the cost is acceptable."),
+    "overflow": Entry("Activations overflow float16", "Run the model in bfloat16 or float32."),
     "state": Entry(
-        None,
+        "The output depends on other requests",
         "Turn off the engine's caches, and send one request at a time.",
-        {"vllm": "turn off `enable_prefix_caching` and `enable_chunked_prefill`, one at a time"},
+        how={"vllm": "turn off `enable_prefix_caching` and `enable_chunked_prefill`, one at a time"},
     ),
-    "kernel-choice": Entry(None, "None is needed. For the same bits in every batch, use a batch-invariant mode."),
+    "kernel-choice": Entry(
+        "Rounding depends on the batch's shape",
+        "No fix is needed. For bit-identical results in every batch, use a batch-invariant mode.",
+    ),
     "layout": Entry(
-        "sampler",
-        "Pass `logits.contiguous()`, use the PyTorch path, or give the kernel the real strides. vLLM's Triton kernel "
-        "has them from 0.22.",
+        "Non-contiguous logits are handled wrongly",
+        "Pass `logits.contiguous()`, use the PyTorch path, or pass the tensor's real strides to the kernel. vLLM's"
+        " Triton kernel uses the real strides since 0.22.",
+        where="sampler",
     ),
-    "ties": Entry("sampler", "None is needed. Compare kept probabilities, not masks."),
-    "filter-order": Entry("sampler", "Apply temperature, then top-k, then top-p over what top-k has left."),
+    "ties": Entry(
+        "Ties are broken differently",
+        "No fix is needed. In tests, compare the kept probabilities instead of the masks.",
+        where="sampler",
+    ),
+    "filter-order": Entry(
+        "Temperature, top-k and top-p run in the wrong order",
+        "Apply the temperature, then top-k, then top-p over the tokens that top-k kept.",
+        where="sampler",
+    ),
     "filter-mass": Entry(
-        "sampler", "Use a sorting path under these settings, and report the smallest case to the kernel's authors."
+        "Top-k or top-p keeps the wrong number of tokens",
+        "With these settings, use a sort-based implementation. Report the smallest failing case to the kernel's"
+        " authors.",
+        where="sampler",
     ),
     "defaults": Entry(
-        "sampler",
-        "State temperature, top-k, top-p and the penalties in every request.",
-        {"vllm": "you can also start with `--generation-config vllm`"},
+        "Default sampling settings apply unasked",
+        "Set temperature, top-k, top-p and the penalties explicitly in every request.",
+        where="sampler",
+        how={"vllm": "you can also start with `--generation-config vllm`"},
     ),
     "logprob-mode": Entry(
-        "sampler",
-        "Use one convention on both sides, and tell numdrift which you expect with `logprob_mode`.",
-        {"vllm": "set `logprobs_mode`", "hf": "choose between `logits` and `scores`"},
+        "Logprobs follow another convention",
+        "Configure the engine to return the kind of logprobs that you need, and tell numdrift which kind that is with"
+        " `logprob_mode`.",
+        where="sampler",
+        how={"vllm": "set `logprobs_mode`", "hf": "choose between `logits` and `scores`"},
     ),
 }
+
+
+def families_of(cost: Cost) -> tuple[Family, ...]:
+    declared = [item for entry in CATALOGUE.values() for item in entry.hypotheses if item.cost is cost]
+    return tuple(item.family for item in sorted(declared, key=lambda item: item.rank))
 
 
 def cause(name: str, evidence: Evidence, detail: str) -> Cause:

@@ -1,4 +1,4 @@
-"""What an unexplained error follows. A hint is given only if chance would not produce it, and no row contradicts it."""
+"""Hints about an unexplained error. A hint is given only if chance would not produce it and no row contradicts it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ TEXT_FEATURES: dict[str, Callable[[str], bool]] = {
     "upper-case letters": _has_category("Lu"),
     "digits": _matches(r"\d"),
     "line breaks or tabs": _matches(r"[\n\r\t]"),
-    "outer or repeated spaces": _matches(r"^\s|\s$|  "),
+    "leading, trailing or repeated spaces": _matches(r"^\s|\s$|  "),
     "punctuation": _matches(r"[^\w\s]"),
     "apostrophes or quotes": _matches("['\"‘’“”]"),
     "ASCII symbols such as $ and +": _matches(r"[$+<=>^`|~]"),
@@ -53,11 +53,16 @@ TEXT_FEATURES: dict[str, Callable[[str], bool]] = {
 
 class Dependence(NamedTuple):
     factor: str  # length, position, text, neighbours, history or direction
-    phrase: str  # completes "The error ..."
+    sentence: str
+
+
+# Only a live engine can show these two.
+ON_HISTORY = Dependence("history", "The vectors change between identical requests.")
+ON_NEIGHBOURS = Dependence("neighbours", "A text's vector changes when it is sent alone.")
 
 
 def rows_named(rows: Sequence[int]) -> str:
-    return f"row{'s' * (len(rows) > 1)} {listing(rows, 8)}"
+    return f"{'rows' if len(rows) > 1 else 'row'} {listing(rows, 8)}"
 
 
 def dependences(case: Case, fit: Fit) -> list[Dependence]:
@@ -72,51 +77,54 @@ def dependences(case: Case, fit: Fit) -> list[Dependence]:
 
 def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependence]:
     """Groups of texts that hold every failing one, and few others."""
-    lengths, struck = case.lengths[rows], int(failing.sum())
+    lengths, failures = case.lengths[rows], int(failing.sum())
     shortest, longest, first = lengths[failing].min(), lengths[failing].max(), rows[failing].min()
     exact = [
-        (Dependence("length", f"strikes only texts of {shortest} tokens or more"), lengths >= shortest),
-        (Dependence("length", f"strikes only texts of {longest} tokens or fewer"), lengths <= longest),
-        (Dependence("position", f"starts at row {first}"), rows >= first),
+        (Dependence("length", f"Only texts of {shortest} tokens or more are wrong."), lengths >= shortest),
+        (Dependence("length", f"Only texts of {longest} tokens or fewer are wrong."), lengths <= longest),
+        (Dependence("position", f"Every row from row {first} on is wrong, and none before it."), rows >= first),
     ]
     groups = [(hint, members) for hint, members in exact if (members == failing).all()]
     periods = range(2, min(LONGEST_PERIOD, len(rows) // 3) + 1)
     if period := next((p for p in periods if (np.isin(rows % p, rows[failing] % p) == failing).all()), None):
-        groups.append((Dependence("position", f"repeats with the row's position, every {period} rows"), failing))
+        groups.append((Dependence("position", f"The pattern of wrong rows repeats every {period} rows."), failing))
     features = {name: np.array([has(case.texts[row]) for row in rows]) for name, has in TEXT_FEATURES.items()}
     if (unknown := case.facts["special_tokens"]["roles"]["unk"]) is not None:
         token_ids = case.reference.token_ids(case.texts)
-        features["unknown words"] = np.array([unknown in token_ids[row] for row in rows])
+        features["words that the tokenizer does not know"] = np.array([unknown in token_ids[row] for row in rows])
     shared = [name for name, has in features.items() if has[failing].all() and failing[has].mean() > STRONG]
     if shared:
         name = min(reversed(shared), key=lambda name: features[name].sum())  # the later ones are narrower
-        groups.append((Dependence("text", f"strikes only texts with {name}"), features[name]))
+        groups.append((Dependence("text", f"Only texts with {name} are wrong."), features[name]))
 
-    def lucky_draws(size: int) -> int:
+    def matching_sets(size: int) -> int:
         """How many sets of that many rows some pattern would catch in a group no larger than `size`."""
-        by_period = (math.comb(p, round(struck * p / len(rows))) for p in periods if struck >= len(rows) // p)
-        by_feature = (math.comb(int(has.sum()), struck) for has in features.values() if has.sum() <= size)
+        by_period = (math.comb(p, round(failures * p / len(rows))) for p in periods if failures >= len(rows) // p)
+        by_feature = (math.comb(int(has.sum()), failures) for has in features.values() if has.sum() <= size)
         return len(exact) + sum(by_period) + sum(by_feature)
 
-    draws = math.comb(len(rows), struck)
-    return [hint for hint, members in groups if lucky_draws(int(members.sum())) / draws < UNLIKELY]
+    all_sets = math.comb(len(rows), failures)
+    return [hint for hint, members in groups if matching_sets(int(members.sum())) / all_sets < UNLIKELY]
 
 
 def _trends(case: Case, fit: Fit, rows: np.ndarray, failing: np.ndarray) -> Iterator[Dependence]:
-    # Rounding grows with length too, so texts that are right all count alike.
+    # Rounding error grows with length too, so every text that passes counts as 0.
     errors = np.where(failing, np.nan_to_num(fit.errors[rows], nan=4), 0)
-    numbers = [("length", "length", case.lengths), ("position", "position in the list", np.array(case.rows))]
+    # The factor, its values, and the texts at its low and high end.
+    trends = [
+        ("length", case.lengths, "Shorter texts", "Longer texts"),
+        ("position", np.array(case.rows), "Texts earlier in the input", "Texts later in the input"),
+    ]
     if (offsets := case.capture.per_text("offset")) is not None:
-        numbers.append(("position", "the tokens in front of it in its step", offsets))
-    for factor, name, values in numbers:
+        trends.append(("position", offsets, "Texts earlier in the batch", "Texts later in the batch"))
+    for factor, values, low_end, high_end in trends:
         correlation = spearman(values[rows], errors)
         if not abs(correlation) > max(STRONG, CHANCE / np.sqrt(len(rows))):
             continue
         order = np.argsort(np.sign(correlation) * values[rows], kind="stable")
         best, worst = order[: len(rows) // 4], order[-(len(rows) // 4) :]
         if failing[worst].all() and np.median(errors[worst]) > LEAST_TREND * np.median(errors[best]):
-            trend = "grows" if correlation > 0 else "fades"
-            yield Dependence(factor, f"{trend} with {name} (rank correlation {correlation:.2f})")
+            yield Dependence(factor, f"{high_end if correlation > 0 else low_end} have larger errors.")
 
 
 def _between_copies(case: Case, fit: Fit) -> Iterator[Dependence]:
@@ -124,7 +132,7 @@ def _between_copies(case: Case, fit: Fit) -> Iterator[Dependence]:
     pairs = [(first.setdefault(case.texts[row], row), row) for row in np.flatnonzero(case.judged).tolist()]
     for one, other in (pair for pair in pairs if pair[0] != pair[1]):
         if np.linalg.norm(np.subtract(*unit(case.vectors[[one, other]]))) > 2 * fit.limits.defect * fit.floor[other]:
-            yield Dependence("neighbours", f"differs between rows {one} and {other}, which hold the same text")
+            yield Dependence("neighbours", f"Rows {one} and {other} hold the same text but have different vectors.")
             return
 
 
@@ -133,4 +141,4 @@ def _one_direction(case: Case, fit: Fit) -> Iterator[Dependence]:
     if len(rows) >= max(FEWEST_TEXTS, min(case.judged.sum(), MOST_LOOKED_AT)):
         common = common_share(unit(case.vectors[rows]) - case.directions(fit.vectors[rows]))
         if common > COMMON_SHARE:
-            yield Dependence("direction", f"points partly the same way for every text ({common:.0%} of it)")
+            yield Dependence("direction", f"About {common:.0%} of the error is an offset that all vectors share.")

@@ -11,7 +11,6 @@ from numdrift.causes import pooler, rows
 from numdrift.causes.case import Case, Fit
 from numdrift.causes.catalogue import CATALOGUE, cause
 from numdrift.causes.edits import Edit, Hypothesis, with_edit
-from numdrift.causes.network import other_checkpoint
 from numdrift.causes.order import order_cause
 from numdrift.causes.proof import causes_of_edit
 from numdrift.causes.search import Explanation, Search, has_sound_floor, is_solved
@@ -43,7 +42,7 @@ class Diagnosis:
     left: float = np.nan  # the worst noise ratio after all causes
     unedited: float = np.nan  # the typical ratio on the screening texts, as for the trials
     trials: list[Trial] = field(default_factory=list)
-    by_size: str = ""  # the cause that replays in size only, and so has raised the floor
+    by_size: str = ""  # a cause that is emulated in size only, and so has raised the floor
     lower_precision: bool | None = None  # whether a lower dtype's signature was found; None if it was not in question
 
     @property
@@ -57,21 +56,21 @@ def diagnose(case: Case) -> Diagnosis:
         return Diagnosis(_merged([rows.overflow(case, ())]), precision=case.precision)
     explanation, fit, of_edits = _supported(case, Search(case))
     noise = explanation.noise
-    finishing, length_ratios = _finishing(case, fit)
-    right_lengths = not (length_ratios > fit.limits.rounding).any()
+    last_edits, norm_ratios = _width_and_norm(case, fit)
+    right_norms = not (norm_ratios > fit.limits.rounding).any()
     right_directions = is_solved(case, explanation)
     is_mostly_right = right_directions or (
         has_sound_floor(case, explanation) and 2 * len(fit.failing) < case.judged.sum()
     )
-    solved = right_directions and right_lengths
+    solved = right_directions and right_norms
 
     found: list[Cause | None] = []
     if explanation.order is not None:
         found.append(order_cause(case, explanation.order, solved))
     found += of_edits
-    is_proven = is_mostly_right and right_lengths and bool(case.held_out.any() or not fit.hypothesis)
-    found += [_finishing_cause(item, right_lengths, is_proven) for item in finishing]
-    if right_directions and not right_lengths:
+    is_proven = is_mostly_right and right_norms and bool(case.held_out.any() or not fit.hypothesis)
+    found += [_width_or_norm_cause(item, right_norms, is_proven) for item in last_edits]
+    if right_directions and not right_norms:
         found.append(_unknown_scale(case, fit))
     if noise and noise.evidence:
         evidence = noise.evidence if is_mostly_right else "suspected"
@@ -80,13 +79,13 @@ def diagnose(case: Case) -> Diagnosis:
     if not solved and not (noise and noise.cause == "running-sum"):
         found.append(rows.signs_of_state(case, fit))
     if not (right_directions or any(found) or case.quantized):
-        found.append(other_checkpoint(case, fit))
+        found.append(rows.other_checkpoint(case, fit))
     return Diagnosis(
         causes=_merged(found),
         solved=solved,
         precision=case.precision,
         residual=fit,
-        left=largest(np.fmax(fit.ratios, length_ratios)),
+        left=largest(np.fmax(fit.ratios, norm_ratios)),
         unedited=explanation.unedited,
         trials=_trials(explanation),
         by_size=noise.cause if noise and noise.evidence else "",
@@ -108,11 +107,11 @@ def _merged(found: list[Cause | None]) -> list[Cause]:
     return merged
 
 
-def _finishing_cause(item: Edit, right_lengths: bool, is_proven: bool) -> Cause:
-    if right_lengths:
-        proof = "With that change made to the Hugging Face model, every vector has the engine's width and norm."
+def _width_or_norm_cause(item: Edit, right_norms: bool, is_proven: bool) -> Cause:
+    if right_norms:
+        proof = "With this change made to the Hugging Face model, every vector has the engine's width and norm."
     else:
-        proof = "With that change made to the Hugging Face model, the norms of some vectors still differ."
+        proof = "With this change made to the Hugging Face model, the norms of some vectors still differ."
     return cause(item.cause, "confirmed" if is_proven else "suspected", f"The engine {item.action}. {proof}")
 
 
@@ -139,11 +138,11 @@ def _supported(case: Case, search: Search) -> tuple[Explanation, Fit, list[Cause
         explanation = search.reduced(explanation, tuple(item for item, entries in found.items() if entries))
 
 
-def _finishing(case: Case, fit: Fit) -> tuple[Hypothesis, np.ndarray]:
-    """The edits that settle width and length, and each text's error of length over the floor."""
+def _width_and_norm(case: Case, fit: Fit) -> tuple[Hypothesis, np.ndarray]:
+    """The edits that match the vectors' width and norm, and each text's error in norm over the floor."""
     if fit.vectors.shape[1] < case.vectors.shape[1]:
         return (), np.zeros(len(case.rows))
-    # Where directions are still wrong, lengths need only be as right as those are.
+    # Where directions are still wrong, the norms need not match more closely than they do.
     floor = np.fmax(fit.floor, fit.errors / fit.limits.rounding)
 
     def combined(extra: Hypothesis) -> Hypothesis:
@@ -159,7 +158,7 @@ def _finishing(case: Case, fit: Fit) -> tuple[Hypothesis, np.ndarray]:
             off = np.abs(np.log(norms(case.vectors[chosen]) / norms(vectors))) / floor[chosen]
         return np.where(case.judged[chosen], off, np.nan)
 
-    options = pooler.finishings(case, fit.hypothesis, fit.vectors.shape[1])
+    options = pooler.width_and_norm_edits(case, fit.hypothesis, fit.vectors.shape[1])
     chosen = case.used[:FINISHING_ROWS]
     fitting = (extra for extra in options if not (ratios(extra, chosen) > fit.limits.rounding).any())
     extra = next(fitting, options[0])

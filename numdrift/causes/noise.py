@@ -1,4 +1,4 @@
-"""Rounding faults. They replay in size but not in direction, so each is tested by a signature."""
+"""Rounding faults. An emulation matches their size but not their exact values, so each has its own test."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def shared_direction(case: Case, fit: Fit, rows: list[int], replayed: np.ndarray
     """The mean cosine between the engine's error and a replay's, or 0 unless nearly every text shares it.
 
     What all texts have in common is taken out first, since any two systematic errors can align by chance. So is
-    each text's own direction, since any damage makes texts more alike.
+    each text's own direction, since any large error makes texts more alike.
     """
     if replayed is None or len(rows) < FEWEST_SHARING:
         return 0.0

@@ -12,23 +12,28 @@ from numdrift.causes.noise import Noise, common_share, shared_direction
 from numdrift.measure.errors import FLOAT16_MAX, norms, storage_error, unit
 from numdrift.measure.floor import recipe_floor
 from numdrift.measure.verdict import limits_of, median
-from numdrift.records.wording import listing, times
+from numdrift.records.wording import listing, size
 
 SHARED_ROUNDING, SHARED_PLACE = 0.2, 0.1
-LEAST_SIZE = 0.4  # of the replay's; an engine that rounds as the replay does cannot do much better
+LEAST_SIZE = 0.4  # of the replay's error; an engine that rounds as the replay does cannot do much better
 MORE_COMMON = 0.1
 PLACES = {"activation": "around its activation function", "attention": "in attention", "linear": "in linear layers"}
 
 
 def lower_precision(case: Case, fit: Fit) -> Noise | None:
-    held_in = _dtype_of_values(case.vectors[case.judged])
-    if held_in and held_in != case.precision:
-        floor = np.hypot(case.floor(fit.hypothesis, case.precision, fit.errors), storage_error(case.vectors, held_in))
-        rounded = replace(fit, floor=floor, precision=held_in)
+    output_dtype = _dtype_of_values(case.vectors[case.judged])
+    if output_dtype and output_dtype != case.precision:
+        floor = np.hypot(
+            case.floor(fit.hypothesis, case.precision, fit.errors), storage_error(case.vectors, output_dtype)
+        )
+        rounded = replace(fit, floor=floor, precision=output_dtype)
         if not len(rounded.failing):
-            proof = f"Every value is a {held_in} number, and that rounding accounts for the whole error."
-            return Noise("precision", f"rounds its output to {held_in}", proof, "confirmed", rounded)
-    throughout = _throughout(case, fit, held_in)
+            proof = (
+                f"Every value is exactly representable in {output_dtype}, and that rounding explains the whole error"
+                f" (typically {size(median(fit.errors))})."
+            )
+            return Noise("precision", f"rounds its output to {output_dtype}", proof, "confirmed", rounded)
+    throughout = _throughout(case, fit, output_dtype)
     return throughout if throughout and throughout.proven else _in_places(case, fit) or throughout
 
 
@@ -45,7 +50,7 @@ def _within(case: Case, fit: Fit, floor: np.ndarray, dtype: str) -> list[int]:
     return [row for row in case.sample(fit.errors) if fit.errors[row] <= limits_of(dtype).defect * floor[row]]
 
 
-def _throughout(case: Case, fit: Fit, held_in: str | None) -> Noise | None:
+def _throughout(case: Case, fit: Fit, output_dtype: str | None) -> Noise | None:
     if fit.precision == case.precision or median(fit.ratios) > fit.limits.rounding:
         return None
     # Weights, and the first operations on them, round alike in every implementation.
@@ -53,19 +58,23 @@ def _throughout(case: Case, fit: Fit, held_in: str | None) -> Noise | None:
     replayed = case.replay(fit.hypothesis, rows, fit.precision) if rows else None
     shared = shared_direction(case, fit, rows, replayed)
     action = f"computes in {'float16 or TF32' if fit.precision == 'float16' else fit.precision}"
-    proof = f"The error is typically {times(median(fit.ratios))} that dtype's floor"
+    proof = (
+        f"Its relative error is typically {size(median(fit.errors))}, and {fit.precision} rounding explains about"
+        f" {size(median(fit.floor))}."
+    )
     if shared > SHARED_ROUNDING:
-        proof += f" and shares its direction with the reference's own {fit.precision} error (cosine {shared:.2f})."
+        proof += f" The Hugging Face model run in {fit.precision} errs in the same direction (cosine {shared:.2f})."
         return Noise("precision", action, proof, "confirmed", fit)
-    if held_in == fit.precision:
-        return Noise("precision", action, f"{proof}, and every value is a {held_in} number.", "confirmed", fit)
-    # Weights that are stored in float32 would have left their mark, so there its absence speaks against.
+    if output_dtype == fit.precision:
+        proof += f" Every value is exactly representable in {output_dtype}."
+        return Noise("precision", action, proof, "confirmed", fit)
+    # Rounding float32 weights would give a shared direction, so for such a model its absence rules this out.
     has_its_size = not len(fit.failing) and median(fit.ratios) > LEAST_SIZE
     if replayed is None or case.facts["stored_dtype"] == "float32" or not has_its_size:
         return Noise("precision", action, proof, None, fit)
     exact = case.directions(fit.vectors[rows])
     own, expected = (common_share(v - exact) for v in (unit(case.vectors[rows]), case.directions(replayed)))
-    proof += ", but only its size fits: this model's weights need no rounding, which would have shown its direction."
+    proof += " Only the size could be checked, because this model's weights are already stored in low precision."
     return Noise("precision", action, proof, "suspected" if own < expected + MORE_COMMON else None, fit)
 
 
@@ -92,7 +101,8 @@ def _rounded_places(case: Case, fit: Fit, dtype: str, rows: list[int]) -> Noise 
     rounded = replace(fit, floor=floor, precision=dtype)
     shared, ratio = shared_direction(case, fit, rows, replayed), median(rounded.ratios)
     proof = (
-        f"What remains is typically {times(ratio)} a replay's error, and shares its direction (cosine {shared:.2f})."
+        f"The remaining relative error is typically {size(median(fit.errors))}. The same rounding, emulated in the"
+        f" Hugging Face model, gives {size(median(sizes))} in a similar direction (cosine {shared:.2f})."
     )
     action = f"rounds to {dtype} {listing([PLACES[place] for place in places])}"
     if shared > SHARED_ROUNDING and LEAST_SIZE < ratio <= rounded.limits.rounding:

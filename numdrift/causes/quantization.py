@@ -1,4 +1,4 @@
-"""Quantized weights, and activations that are quantized as they come."""
+"""Quantized weights, and dynamically quantized activations."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from numdrift.causes.edits import Edit, edit, with_edit
 from numdrift.causes.noise import Noise, shared_direction
 from numdrift.causes.screen import Screen
 from numdrift.measure.errors import norms, unit
-from numdrift.measure.verdict import median
-from numdrift.records.wording import count
+from numdrift.measure.verdict import largest, median
+from numdrift.records.wording import count, size
 
 USUAL_SCHEMES = ("int8/channel", "int8/tensor", "fp8/tensor")
 SIGNED_SCHEMES = ("int4/32/signed", "int5/32/signed")  # GGUF's Q4_0 and Q5_0
@@ -34,7 +34,7 @@ TABLE_SCHEMES = ("int8/tensor/full-range", "int8/tensor/asymmetric", "int7/tenso
 INPUT_SCHEMES = ("uint8/text", "uint7/text", "int8/token", "int8/32", "fp8/text", "fp8/token")
 OPTIONS = {"all": ", embeddings included", "asymmetric": " and a zero point", "reduced": " and half the range"}
 MOST_TEXTS = 0.8
-SHARED = 0.25  # any two kinds of damage align a little: up to 0.15 was seen, and 0.34 or more from real quantizers
+SHARED = 0.25  # unrelated errors align a little: up to 0.15 was seen, and 0.34 or more from real quantizers
 WORTH_TRYING = 0.05
 LARGEST_ERROR = 1.0  # beyond it the vectors have little to do with the model's
 EXACT, FEWEST_EXACT = 0.05, 3  # of a text's error, and how many texts
@@ -43,13 +43,14 @@ SPREAD = 2.0  # between the engine's error and the replay's
 
 def _scales(scheme: str) -> str:
     _, scale, *options = scheme.split("/")
-    scales = "no scale" if "unscaled" in options else f"one scale per {'group of ' * scale.isdigit()}{scale}"
+    group = f"group of {scale}" if scale.isdigit() else scale
+    scales = "no scale" if "unscaled" in options else f"one scale per {group}"
     return scales + OPTIONS.get("".join(options), "")
 
 
 def _quantized(scheme: str, tables: str = "", inputs: str = "") -> Edit:
-    action = f"has {scheme.partition('/')[0]} weights with {_scales(scheme)}"
-    action += ", and quantized embeddings" if tables else ""
+    action = f"quantizes its weights to {scheme.partition('/')[0]} with {_scales(scheme)}"
+    action += ", and also its embeddings" if tables else ""
     action += f". It quantizes activations to {inputs.partition('/')[0]} with {_scales(inputs)}" if inputs else ""
     label, weights = f"has {scheme.partition('/')[0]} weights", f"{scheme}+{tables}" if tables else scheme
     return edit("quantization", action, label=label, weights=weights, linear_inputs=inputs)
@@ -67,9 +68,9 @@ def rare_schemes(screen: Screen) -> Iterator[Edit]:
 
 
 def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
-    """One activation that rounds the other way changes all behind it, so a replay matches only some texts exactly.
+    """One activation that rounds differently changes all later layers, so a replay matches only some texts exactly.
 
-    No other fault matches any by chance. The others must share the replay's direction, and have its size.
+    No other fault gives such a match by chance. The other texts' errors must have the replay's direction and size.
     """
     judged = np.isfinite(fit.errors)
     if not judged.any() or len(fit.failing) < MOST_TEXTS * judged.sum() or median(fit.errors) > LARGEST_ERROR:
@@ -90,19 +91,26 @@ def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
     is_exact = case.held_out & (case.misfit(replayed, case.rows) < EXACT * fit.errors)
     exact = len({case.texts[row] for row in np.flatnonzero(is_exact)})
     if exact >= FEWEST_EXACT:
+        after, before = largest(case.misfit(replayed, case.rows)[is_exact]), largest(fit.errors[is_exact])
         proof = (
-            f"A replay reproduces {exact} of {count(int(case.held_out.sum()), 'text')} not used to choose it. In the"
-            " others an activation may round the other way, which changes all behind it."
+            f"With this emulated in the Hugging Face model, outputs match on {exact} of"
+            f" {count(int(case.held_out.sum()), 'held-out text')} (largest relative error {size(after)}, down from"
+            f" {size(before)})."
         )
+        if (case.held_out & ~is_exact).any():
+            proof += (
+                " The others need not match, since one activation that rounds differently changes all later layers."
+            )
         return Noise("quantization", chosen.action, proof, "confirmed", noisy)
     if not shared > SHARED:
         return None
     weights = _quantized(dict(chosen.changes)["weights"].partition("+")[0])
     proof = (
-        f"On texts not used to choose it, the error shares a direction (cosine {shared:.2f}) with that of a replay that"
-        f" {weights.action}. It is not reproduced, so the scheme's details may differ."
+        f"Its relative error is typically {size(median(fit.errors))}. An emulation that {weights.action} gives"
+        f" {size(median(sizes))} in a similar direction (cosine {shared:.2f} on held-out texts). Outputs do not match"
+        " exactly, so the details of the scheme may differ."
     )
-    return Noise("quantization", "is quantized", proof, "suspected", noisy)
+    return Noise("quantization", "appears to be quantized", proof, "suspected", noisy)
 
 
 def _best_scheme(case: Case, fit: Fit, rows: list[int]) -> Edit | None:

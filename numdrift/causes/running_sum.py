@@ -1,4 +1,4 @@
-"""Means taken from one low-precision sum over a packed step."""
+"""Mean pooling computed from one low-precision cumulative sum over a packed batch."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from numdrift.engines.reference import as_request
 from numdrift.measure.errors import norms, unit
 from numdrift.measure.verdict import median
 from numdrift.records.spec import DTYPES
-from numdrift.records.wording import listing
+from numdrift.records.wording import listing, size
 
 MOST_SUMMED = 256
-FEWEST_LOUD = 5
-STEP_PENALTY = 1.0  # squared log error that a further step must save
-SMALLEST_STEP = 3  # texts, on average; with fewer, inferred steps fit any error
+FEWEST_AFFECTED = 5
+BATCH_PENALTY = 1.0  # squared log error that a further batch must save
+SMALLEST_BATCH = 3  # texts, on average; with fewer, inferred batches fit any error
 SIZE_MATCH, TEXT_SCATTER = 1.25, 0.3
 SIGNIFICANT = 5.0  # standard errors of a correlation
 AS_GOOD, NEARLY_AS_GOOD = 0.85, 0.8  # of the correlation that one replay reaches with the others
@@ -27,7 +27,7 @@ SUM_ERRORS = {"float32": (0, 1e-2), "float16": (1e-4, np.inf), "bfloat16": (1e-3
 
 
 def running_sum(case: Case, fit: Fit) -> Noise | None:
-    """Steps are found on the even coordinates, unless they were recorded, and the match is tested on the odd ones."""
+    """Batches that were not recorded are inferred on the even dimensions. The match is tested on the odd ones."""
     recipe, rows = case.recipe(fit.hypothesis), case.rows[:MOST_SUMMED]
     if recipe.pooling != ("mean",) or fit.vectors.shape[1] < case.vectors.shape[1] or np.isnan(fit.vectors[rows]).any():
         return None
@@ -48,39 +48,38 @@ def running_sum(case: Case, fit: Fit) -> Noise | None:
             starts = [start for start in recorded if start < len(rows)]
         else:
             sizes = case.reference.call("running_sum", **arguments, starts=None).arrays["sizes"]
-            starts = _best_steps(np.hypot(sizes, typical / np.sqrt(2)), norms(observed[:, ::2]))
-            if len(starts) > max(1, len(rows) / SMALLEST_STEP):
+            starts = _best_batches(np.hypot(sizes, typical / np.sqrt(2)), norms(observed[:, ::2]))
+            if len(starts) > max(1, len(rows) / SMALLEST_BATCH):
                 continue
         replayed = case.reference.call("running_sum", **arguments, starts=starts).arrays["errors"]
         if match := _match(observed[:, 1::2], replayed[..., 1::2], typical / np.sqrt(2)):
             raised = np.full(len(floor), np.nan)  # later texts are not judged
             raised[rows] = np.hypot(floor[rows], 1.3 * np.sqrt((norms(replayed) ** 2).mean(0)))
-            steps = f"steps starting at rows {listing(starts, 6)}" if len(starts) > 1 else "all texts in one step"
             action = (
-                f"takes its means from one running sum in {dtype}, rounded"
-                f" {'at every token' if stepwise else 'as it is stored'}, with {steps}"
-                f" ({'recorded' if recorded else 'inferred'})"
+                f"computes mean pooling from one {dtype} cumulative sum over the whole batch, rounded"
+                f" {'after every token' if stepwise else 'when it is stored'}, so later texts lose precision"
             )
-            scope = f" (first {len(rows)} texts)" if len(rows) < len(case.rows) else ""
+            proof = f"{match.proof} {_batches_in_words(starts, bool(recorded))}"
+            if len(rows) < len(case.rows):
+                proof += f" Only the first {len(rows)} texts were tested."
             noisy = replace(fit, floor=raised, precision=dtype if precision == "float32" else precision)
-            found.append(
-                (
-                    match.scatter,
-                    Noise(
-                        "running-sum", action, match.proof + scope, "confirmed" if match.proven else "suspected", noisy
-                    ),
-                )
-            )
+            noise = Noise("running-sum", action, proof, "confirmed" if match.proven else "suspected", noisy)
+            found.append((match.scatter, noise))
     return min(found, key=lambda item: (not item[1].proven, item[0]))[1] if found else None
 
 
-def _best_steps(predicted: np.ndarray, observed: np.ndarray) -> list[int]:
-    """Cut the texts into steps so that predicted[start, text] best matches observed[text]."""
+def _batches_in_words(starts: list[int], recorded: bool) -> str:
+    batches = f"Batches start at rows {listing(starts, 6)}" if len(starts) > 1 else "All texts were in one batch"
+    return f"{batches} ({'as recorded' if recorded else 'inferred from the errors'})."
+
+
+def _best_batches(predicted: np.ndarray, observed: np.ndarray) -> list[int]:
+    """Cut the texts into batches so that predicted[start, text] best matches observed[text]."""
     with np.errstate(all="ignore"):
         cost = np.cumsum(np.nan_to_num(np.log(predicted / observed) ** 2, nan=0, posinf=100), axis=1)
     best, back = np.zeros(len(observed) + 1), np.zeros(len(observed) + 1, int)
     for end in range(1, len(observed) + 1):
-        totals = best[:end] + cost[:end, end - 1] + STEP_PENALTY
+        totals = best[:end] + cost[:end, end - 1] + BATCH_PENALTY
         best[end], back[end] = totals.min(), totals.argmin()
     starts = [int(back[-1])]
     while starts[-1]:
@@ -101,36 +100,37 @@ def _match(observed: np.ndarray, replays: np.ndarray, floor: np.ndarray) -> _Mat
     variance = (replays[1:] ** 2).mean(0) + floor[:, None] ** 2 / width
     expected, sizes = np.sqrt(variance.sum(1)), norms(observed)
     usable = np.isfinite(expected) & np.isfinite(sizes) & (sizes > 0)
-    loud = usable & (expected > 1.6 * floor)
-    if loud.sum() < 3:
+    affected = usable & (expected > 1.6 * floor)
+    if affected.sum() < 3:
         return None
 
     # A coordinate's error follows the spacing of floats at its running total, which other faults do not imitate.
     def profile(squares: np.ndarray) -> np.ndarray:
-        quietest = (
-            (floor[loud] / expected[loud]) ** 2
-        ).mean() / width  # some models have coordinates that are always 0
-        return np.log(np.maximum((squares[loud] / expected[loud, None] ** 2).mean(0), quietest))
+        # Some models have dimensions that are always 0.
+        smallest = ((floor[affected] / expected[affected]) ** 2).mean() / width
+        return np.log(np.maximum((squares[affected] / expected[affected, None] ** 2).mean(0), smallest))
 
-    stand_in = replays[0] + np.random.default_rng(0).normal(size=observed.shape) * floor[:, None] / np.sqrt(width)
-    by_coordinate, attainable = (np.corrcoef(profile(e**2), profile(variance))[0, 1] for e in (observed, stand_in))
+    second_replay = replays[0] + np.random.default_rng(0).normal(size=observed.shape) * floor[:, None] / np.sqrt(width)
+    by_coordinate, attainable = (np.corrcoef(profile(e**2), profile(variance))[0, 1] for e in (observed, second_replay))
     by_text = np.corrcoef(np.log(sizes[usable]), np.log(expected[usable]))[0, 1]
-    off = np.log(sizes[loud] / expected[loud])
+    off = np.log(sizes[affected] / expected[affected])
     scatter, factor = float(np.sqrt(np.mean(off**2))), float(np.exp(np.median(off)))
     leeway, chance = 2 * (1 - attainable**2) / np.sqrt(width), SIGNIFICANT / np.sqrt(width)
     if not (scatter < 1.5 * TEXT_SCATTER and by_coordinate > max(NEARLY_AS_GOOD * attainable - leeway, 0.7 * chance)):
         return None
-    if median((sizes / expected)[usable & ~loud]) > 2:  # texts that the sum would spare are wrong too
+    if median((sizes / expected)[usable & ~affected]) > 2:  # texts that the sum would not affect are wrong too
         return None
     proven = (
-        loud.sum() >= FEWEST_LOUD
+        affected.sum() >= FEWEST_AFFECTED
         and 1 / SIZE_MATCH < factor < SIZE_MATCH
         and scatter < TEXT_SCATTER
         and by_coordinate > max(AS_GOOD * attainable - leeway, chance)
     )
+    # The held-out half of the dimensions holds about half of the squared error.
+    measured, emulated = (size(np.sqrt(2) * median(values[affected])) for values in (sizes, expected))
     proof = (
-        f"On coordinates not used to find the steps, the error is {factor:.2f} times an emulated replay's, and its size"
-        f" correlates with the replay's {by_text:.2f} by text and {by_coordinate:.2f} by coordinate (a second replay:"
-        f" {attainable:.2f})."
+        f"The affected texts typically have a relative error of {measured}, and this bug, emulated in the Hugging Face"
+        f" model, gives {emulated}. On held-out dimensions the two errors correlate {by_text:.2f} across texts and"
+        f" {by_coordinate:.2f} across dimensions (two emulations reach {attainable:.2f})."
     )
     return _Match(scatter, bool(proven), proof)

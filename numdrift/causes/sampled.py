@@ -11,14 +11,14 @@ from scipy.special import expit, logit, logsumexp
 from numdrift.causes.catalogue import cause
 from numdrift.measure.filters import EDGE, ExactFilter
 from numdrift.measure.frequencies import Tally
-from numdrift.records.results import Cause
+from numdrift.records.results import Cause, Evidence
 
 CONVENTIONS = {
     "raw": "raw logprobs",
     "processed": "logprobs after temperature, top-k and top-p",
-    "tempered": "logprobs after temperature, before the filters",
-    "logits": "logits, not logprobs",
-    "processed logits": "logits divided by the temperature, not logprobs",
+    "tempered": "logprobs after temperature but before top-k and top-p",
+    "logits": "logits instead of logprobs",
+    "processed logits": "temperature-scaled logits instead of logprobs",
 }
 
 
@@ -36,7 +36,7 @@ class Rule:
 
 
 class Samples:
-    """Sampled tokens beside the truth's logits there. `slack` is how far rounding may have moved a logit."""
+    """Sampled tokens and the reference's logits. `slack` is how far rounding may have moved a logit."""
 
     def __init__(self, logits: np.ndarray, tokens: np.ndarray, slack: float) -> None:
         self.own = logits[np.arange(len(tokens)), tokens].astype(np.float64)
@@ -79,32 +79,31 @@ class Samples:
 
 def _mistakes(rule: Rule) -> Iterator[tuple[str, str, Rule]]:
     if rule.top_p < 1 and rule.top_k:
-        yield "filter-order", "takes top-p before top-k", replace(rule, p_first=True)
+        yield "filter-order", "applies top-p before top-k", replace(rule, p_first=True)
     if rule.top_p < 1 and rule.temperature != 1:
-        yield "filter-order", "applies the temperature after the filters", replace(rule, temperature_last=True)
+        yield "filter-order", "applies the temperature after top-k and top-p", replace(rule, temperature_last=True)
         if rule.top_k:
             last = replace(rule, p_first=True, temperature_last=True)
-            yield "filter-order", "takes top-p, then top-k, then the temperature", last
+            yield "filter-order", "applies top-p, then top-k, then the temperature", last
     if rule.top_p < 1:
         for p in sorted({1.0, *np.round(np.arange(0.1, 0.96, 0.05), 2).tolist()} - {rule.top_p}):
-            yield "filter-mass", "ignores top-p" if p == 1 else f"acts like top-p = {p:g}", replace(rule, top_p=p)
+            yield "filter-mass", "ignores top-p" if p == 1 else f"uses top-p {p:g}", replace(rule, top_p=p)
     for k in (0, 1, rule.top_k // 2, 2 * rule.top_k) if rule.top_k > 1 else ():
-        yield "filter-mass", f"acts like top-k = {k}" if k else "ignores top-k", replace(rule, top_k=k)
+        yield "filter-mass", f"uses top-k {k}" if k else "ignores top-k", replace(rule, top_k=k)
     if rule.temperature != 1:
         yield "", "ignores the temperature", replace(rule, temperature=1.0)
 
 
 def sampling_causes(samples: Samples, rule: Rule) -> list[Cause]:
     """For samples that do not fit `rule`. A cause is confirmed if mistakes of that cause alone fit them."""
-    fitting = [(name, action) for name, action, other in _mistakes(rule) if samples.tally(other).fits]
-    names = dict.fromkeys(name for name, _ in fitting)
+    fitting: dict[str, list[str]] = {}
+    for name, action, other in _mistakes(rule):
+        if samples.tally(other).fits:
+            fitting.setdefault(name, []).append(action)
+    evidence: Evidence = "confirmed" if len(fitting) == 1 else "suspected"
     return [
-        cause(
-            name,
-            "confirmed" if len(names) == 1 else "suspected",
-            f"The tokens fit a sampler that {', or '.join(action for other, action in fitting if other == name)}.",
-        )
-        for name in names
+        cause(name, evidence, f"The sampled tokens fit a sampler that {', or '.join(actions)}.")
+        for name, actions in fitting.items()
         if name
     ]
 

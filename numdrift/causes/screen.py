@@ -23,7 +23,7 @@ class Screen:
     case: Case
     fit: Fit
     rows: list[int]
-    floor: np.ndarray  # the finest that may apply; no error counts as smaller
+    floor: np.ndarray  # the lowest that may apply; no error counts as smaller
 
     @property
     def hypothesis(self) -> Hypothesis:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from numdrift.causes import batching, network, pooler, quantization, rows, tokens
+from numdrift.causes import quantization, rows
 from numdrift.causes.case import Case, Fit
+from numdrift.causes.catalogue import Cost, Family, families_of
 from numdrift.causes.edits import Edit, Hypothesis, with_edit, without
 from numdrift.causes.noise import Noise
 from numdrift.causes.order import better_order
@@ -17,34 +17,6 @@ from numdrift.causes.running_sum import running_sum
 from numdrift.causes.screen import Screen
 from numdrift.measure.verdict import median
 
-Family = Callable[[Screen], Iterator[Edit]]
-FAMILIES: tuple[Family, ...] = (
-    pooler.pooling,
-    pooler.missing_modules,
-    tokens.special_tokens,
-    tokens.text_normalization,
-    tokens.prompts,
-    tokens.truncation,
-    network.positions,
-    network.attention,
-    network.activations,
-    quantization.usual_schemes,
-    network.weights,
-    batching.padding,
-    batching.batched_positions,
-)
-# Tried in turn, and only when nothing before has explained the error.
-COSTLY_FAMILIES: tuple[tuple[Family, ...], ...] = (
-    (
-        tokens.reported_ids,
-        tokens.character_limit,
-        batching.fixed_padding,
-        quantization.rare_schemes,
-        network.unloaded_tensors,
-        network.far_positions,
-    ),
-    (tokens.searched_prompt,),
-)
 MOST_MOVES = 8
 FINALISTS = 8
 GAIN = 0.04  # in mean log error; less is chance
@@ -85,7 +57,7 @@ def choose_rows(case: Case, fit: Fit, stated_floor: np.ndarray, most: int = 4) -
     cost = np.maximum(case.lengths, 16) + 4 * np.maximum(12 - case.lengths, 0)  # very short texts show little
     mild = failing[ratios[failing] <= np.quantile(ratios[failing], 0.6)]
     by_cost = failing[np.argsort(cost[failing], kind="stable")]
-    wishes = [
+    preferred = [
         mild[cost[mild].argmin()],  # where there are two faults, this one most likely has just one
         failing[(ratios[failing] / np.sqrt(cost[failing])).argmax()],
         by_cost[len(by_cost) * 2 // 3],
@@ -93,7 +65,7 @@ def choose_rows(case: Case, fit: Fit, stated_floor: np.ndarray, most: int = 4) -
     ]
     chosen: list[int] = []
     held_out = case.held_out
-    for row in map(int, wishes):
+    for row in map(int, preferred):
         if len(chosen) < most and case.texts[row] not in {case.texts[other] for other in chosen}:
             if held_out[row] and budget > 0:
                 budget -= 1
@@ -150,7 +122,7 @@ class Search:
         return Explanation(fit, summed) if summed else lower
 
     def strict(self, fit: Fit) -> Fit:
-        """Against the stated dtype's floor, whichever one the errors fit in size."""
+        """The fit against the stated dtype's floor, even if the errors fit a coarser one."""
         case = self.case
         return replace(fit, floor=case.floor(fit.hypothesis, case.precision, fit.errors), precision=case.precision)
 
@@ -182,16 +154,16 @@ class Search:
     def run(self) -> Explanation:
         best = self._explained(self.root)
         screen = self.screen(self.root)
-        moves, standing = ranked_moves(screen, FAMILIES)
+        moves, standing = ranked_moves(screen, families_of(Cost.LOW))
         screened = list(self.case.used)
         only_copies = rows.copied_rows(self.case, self.root)[1] == 1
         if not is_solved(self.case, best) and not only_copies:
-            openings = [e for e, score in moves.items() if score < standing - GAIN]
-            best = self._descend(with_edit((), openings[0]) if openings else None, best, costly=False)
-            # The best first edit can be a stand-in for two others, so the runner-up gets its turn.
-            for opening in [e for e in openings if e.cause != openings[0].cause][:1]:
+            first_edits = [e for e, score in moves.items() if score < standing - GAIN]
+            best = self._descend(with_edit((), first_edits[0]) if first_edits else None, best, costly=False)
+            # The best first edit may only imitate two others, so the second best is tried too.
+            for first_edit in [e for e in first_edits if e.cause != first_edits[0].cause][:1]:
                 if not is_solved(self.case, best):
-                    best = self._better(best, self._descend((opening,), best, costly=False))
+                    best = self._better(best, self._descend((first_edit,), best, costly=False))
             if is_solved(self.case, quantized := self.with_quantization(best)):
                 best = quantized
             else:
@@ -199,7 +171,7 @@ class Search:
             best = self._confined(best)
         if self.order is not None and (self.order == np.arange(len(self.order))).all():
             self.order = None
-        # The edits that were found stand for their causes, scored alone on the same texts as the others.
+        # Score each edit that was found alone, on the same texts as the others, so that they can be compared.
         found = best.fit.hypothesis
         moves = dict(zip(found, screen.scores([(e,) for e in found], screened).tolist())) | moves
         first_round = {e: float(np.exp(score)) for e, score in moves.items()}
@@ -216,13 +188,13 @@ class Search:
     def _descend(self, start: Hypothesis | None, fallback: Explanation, costly: bool) -> Explanation:
         if start is None:
             return fallback
-        tiers = list(COSTLY_FAMILIES) if costly else []
+        tiers = [families_of(Cost.HIGH), families_of(Cost.HIGHEST)] if costly else []
         current, settled = self._explained(self._assess(start), with_sum=False), costly
         for _ in range(MOST_MOVES):
             if is_solved(self.case, current):
                 return self._pruned(current)
             screen = self.screen(current.fit)
-            move = None if settled else self._move(screen, FAMILIES)
+            move = None if settled else self._move(screen, families_of(Cost.LOW))
             while move is None and tiers:
                 move = self._move(screen, tiers.pop(0))
             if move is None:
@@ -234,7 +206,7 @@ class Search:
         moves, standing = ranked_moves(screen, families)
         hypothesis, used = screen.hypothesis, self.case.used
         options = [without(hypothesis, old) for old in hypothesis]
-        for new in list(moves)[:FINALISTS]:  # a new edit may also take the place of a stand-in
+        for new in list(moves)[:FINALISTS]:  # a new edit may also replace one that only imitated it
             options += [
                 with_edit(rest, new) for rest in (hypothesis, *(without(hypothesis, old) for old in hypothesis))
             ]
@@ -259,14 +231,14 @@ class Search:
         return explanation
 
     def _confined(self, explanation: Explanation) -> Explanation:
-        """Some faults strike only some texts, such as those batched without padding."""
+        """Some faults affect only some texts, such as those batched without padding."""
         fit, root = explanation.fit, self.root
         if is_solved(self.case, explanation) or len(fit.hypothesis) > 1 or not 0 < len(root.failing) < len(root.errors):
             return explanation
         screen = self.screen(root)
-        for candidate in list(ranked_moves(screen, FAMILIES)[0])[:1]:
+        for candidate in list(ranked_moves(screen, families_of(Cost.LOW))[0])[:1]:
             if screen.scores([(candidate,)], screen.rows)[0] < np.log(root.limits.rounding):
-                share = f" for {len(root.failing)} of {len(root.errors)} texts only"
+                share = f", but only for {len(root.failing)} of {len(root.errors)} texts"
                 confined = replace(candidate, only=frozenset(root.failing.tolist()), action=candidate.action + share)
                 attempt = Explanation(self.case.assess((confined,)))
                 if is_solved(self.case, attempt) and median(attempt.fit.ratios) < root.limits.rounding:

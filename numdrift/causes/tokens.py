@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from numdrift.measure.cost import spearman
 from numdrift.protocol.text_edits import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
 from numdrift.records.wording import excerpt
 
+Token = TypeVar("Token")
 # The prefixes that well-known embedding models ask for.
 USUAL_PROMPTS = (
     *("query: ", "passage: ", "document: ", "search_query: ", "search_document: ", "classification: ", "clustering: "),
@@ -27,6 +29,31 @@ USUAL_LIMITS = (16, 32, 48, 64, 77, 96, 100, 128, 192, 200, 256, 384, 512, 1024,
 LARGEST_SEARCHED_MODEL = 2 * 10**8  # weights; the prefix search runs some thousand passes
 
 
+def _change_at(place: str, expected: Sequence[str], actual: Sequence[str]) -> str:
+    old, new = (" ".join(f"`{name}`" for name in names) for names in (expected, actual))
+    if not expected:
+        return f"adds {new} at the {place}"
+    if not actual:
+        return f"omits {old} at the {place}"
+    if list(actual) == 2 * list(expected):
+        return f"adds a second {old} at the {place}"
+    return f"puts {new} instead of {old} at the {place}"
+
+
+def special_token_change(expected: Sequence[Token], actual: Sequence[Token], names: Mapping[Token, str]) -> str:
+    """Completes "The engine ..." for two rows of tokens that differ only in the special ones, which `names` holds."""
+
+    def leading(tokens: Sequence[Token]) -> list[str]:
+        return [names[token] for token in itertools.takewhile(names.__contains__, tokens)]
+
+    ends = {
+        "start": (leading(expected), leading(actual)),
+        "end": (leading(expected[::-1])[::-1], leading(actual[::-1])[::-1]),
+    }
+    changes = [_change_at(place, old, new) for place, (old, new) in ends.items() if old != new]
+    return " and ".join(changes) or "places special tokens differently inside the text"
+
+
 def special_tokens(screen: Screen) -> Iterator[Edit]:
     special = screen.case.facts["special_tokens"]
     added = (tuple(special["lead"]), tuple(special["trail"]))
@@ -37,22 +64,24 @@ def special_tokens(screen: Screen) -> Iterator[Edit]:
             dict.fromkeys([own, (), own * 2, *((roles[n],) for n in names if not own and roles[n] is not None)])
         )
 
-    def change(own: tuple[int, ...], new: tuple[int, ...], place: str) -> str:
-        names = " ".join(screen.case.reference.cached("decode", rows=[list(new or own)]).body["tokens"][0])
-        return f"puts {names} {place}" + (" (doubled)" if own and new == 2 * own else "") if new else f"omits {names}"
+    def names(ids: tuple[int, ...]) -> list[str]:
+        return screen.case.reference.cached("decode", rows=[list(ids)]).body["tokens"][0] if ids else []
 
     combinations = [*itertools.product(options(lead, "bos", "cls"), options(trail, "eos", "sep", "pad"))]
     combinations += [added]
-    combinations += [pair for pair in _surplus(screen) if set(pair[0] + pair[1]) <= set(special["all"])]
+    combinations += [pair for pair in _extra_tokens(screen) if set(pair[0] + pair[1]) <= set(special["all"])]
     for front, behind in combinations:
-        sides = [(lead, front, "in front"), (trail, behind, "behind")]
-        if action := " and ".join(change(*side) for side in sides if side[0] != side[1]):
+        ends = [("start", lead, front), ("end", trail, behind)]
+        if action := " and ".join(_change_at(place, names(old), names(new)) for place, old, new in ends if old != new):
+            label = action.replace("`", "")
             for after_cut in (False, True):
-                yield edit("special-tokens", action, lead=front, trail=behind, specials_after_cut=after_cut)
+                yield edit(
+                    "special-tokens", action, label=label, lead=front, trail=behind, specials_after_cut=after_cut
+                )
 
 
-def _surplus(screen: Screen) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """What the engine's own token ids hold in front of the text and behind it."""
+def _extra_tokens(screen: Screen) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The tokens that the engine reports before and after the text's own."""
     case, row = screen.case, screen.rows[0]
     if case.capture.token_ids is None:
         return []
@@ -81,7 +110,7 @@ def text_normalization(screen: Screen) -> Iterator[Edit]:
 def reported_ids(screen: Screen) -> Iterator[Edit]:
     if (token_ids := screen.case.capture.token_ids) is not None:
         rows = ("token_ids", (tuple(ids.tolist()) for ids in token_ids))
-        action = "tokenizes differently, in a way that no known edit describes (its own token ids were replayed)"
+        action = "produces other token ids than Hugging Face, for a reason that numdrift does not know"
         yield edit(
             "text-normalization", action, label="uses other token ids", slot="token_ids", by_row=rows, provable=False
         )
@@ -92,7 +121,7 @@ def _prompt_edit(screen: Screen, prompt: str) -> Edit:
     if not prompt:
         return edit("prompt", f'leaves out the prefix "{excerpt(own, 120)}"', label="leaves out the prefix", prompt="")
     instead = f' instead of "{excerpt(own, 120)}"' if own else ""
-    action = f'puts "{excerpt(prompt, 120)}" in front of the text{instead}'
+    action = f'adds the prefix "{excerpt(prompt, 120)}" to the text{instead}'
     return edit("prompt", action, label="uses another prefix" if own else "adds a prefix", prompt=prompt)
 
 
@@ -109,7 +138,7 @@ def prompts(screen: Screen) -> Iterator[Edit]:
         *case.prompts,
         *case.reference.model.prompts.values(),
     ]
-    for front, _ in _surplus(screen):
+    for front, _ in _extra_tokens(screen):
         words = [token for token in front if token not in case.facts["special_tokens"]["all"]]
         known += _spellings(case.reference.call("decode", rows=[words]).body["texts"][0])
     yield from (_prompt_edit(screen, prompt) for prompt in dict.fromkeys(known) if prompt != own)
@@ -117,7 +146,7 @@ def prompts(screen: Screen) -> Iterator[Edit]:
     if case.reference.recipe.chat:
         yield edit(
             "prompt",
-            "does not put the text into the model's chat template",
+            "does not apply the model's chat template",
             label="skips the chat template",
             slot="chat",
             chat="",
@@ -125,7 +154,7 @@ def prompts(screen: Screen) -> Iterator[Edit]:
     elif case.facts["has_chat_template"]:
         yield edit(
             "prompt",
-            "puts the text into the model's chat template",
+            "applies the model's chat template",
             label="applies the chat template",
             slot="chat",
             chat="auto",
@@ -133,7 +162,7 @@ def prompts(screen: Screen) -> Iterator[Edit]:
 
 
 def searched_prompt(screen: Screen) -> Iterator[Edit]:
-    """For a prefix that is on no list. A prefix harms every text, and short ones most."""
+    """Search the vocabulary for a prefix. Worth it only if nearly every text fails, and short ones most."""
     case, recipe, fit = screen.case, screen.recipe, screen.fit
     judged = np.isfinite(fit.errors)
     if len(fit.failing) < 0.8 * judged.sum() or not judged.any() or "pooler_output" in recipe.pooling or recipe.chat:
@@ -154,8 +183,10 @@ def truncation(screen: Screen) -> Iterator[Edit]:
     case = screen.case
 
     def limited(limit: int, side: str, raw: bool = False) -> Edit:
-        kept = {"right": "the start", "left": "the end"}[side] + (", special tokens cut too" if raw else "")
-        action = f"cuts texts at {limit} tokens, keeping {kept} (the reference's limit is {case.reference.max_length})"
+        action = f"truncates texts to their {'first' if side == 'right' else 'last'} {limit} tokens"
+        if raw:
+            action += ", cutting off special tokens too"
+        action += f" (Hugging Face's limit is {case.reference.max_length})"
         return edit(
             "truncation",
             action,
@@ -171,12 +202,12 @@ def truncation(screen: Screen) -> Iterator[Edit]:
     room, longest = case.facts["position_limit"], int(case.reference.uncut_lengths(case.texts).max())
     if case.reference.max_length < longest <= room:  # these texts cannot show where the engine's limit is
         action = (
-            f"does not cut texts at {case.reference.max_length} tokens as the reference does: it reads all {longest} of"
-            " the longest"
+            f"reads all {longest} tokens of the longest text, while Hugging Face truncates to"
+            f" {case.reference.max_length}"
         )
         yield edit("truncation", action, label="does not truncate", max_length=room)
     high = min(uncut[row] - 1, room)
-    # A text that is right as it stands was not cut, which bounds the limit from below.
+    # A text that already matches was not truncated, so the limit is at least its length.
     clean = np.flatnonzero(screen.fit.ratios <= screen.fit.limits.rounding)
     shorter = [length for length in screen.lengths[clean].tolist() if length < uncut[row] - 1]
     low = max(3, int(0.8 * np.quantile(shorter, 0.9)) if shorter else 3)
@@ -190,7 +221,7 @@ def truncation(screen: Screen) -> Iterator[Edit]:
 
 def character_limit(screen: Screen) -> Iterator[Edit]:
     def limited(limit: int) -> Edit:
-        return edit("truncation", f"cuts texts at {limit} characters", max_characters=limit)
+        return edit("truncation", f"truncates texts to {limit} characters", max_characters=limit)
 
     texts = screen.case.texts
     row = max(screen.rows, key=lambda row: len(texts[row]))

@@ -101,14 +101,14 @@ def conclude(investigation: Investigation) -> None:
     finding.metrics["unexplained_rows"] = rows[:MOST_LISTED]
     if confirmed and not rows:
         return
-    following = listing([dependence.phrase for dependence in investigation.follows])
+    following = " ".join(dependence.sentence for dependence in investigation.follows)
     is_few = 0 < 2 * len(rows) <= len(investigation.capture.texts)
     if is_few or confirmed:
         finding.summary += f" Still unexplained: {rows_named(rows)}."
     if is_few and len(rows) > 1 and not following:
         finding.summary += " No length, position or feature of the text sets them apart beyond chance."
     if following:
-        finding.summary += f" The {'remaining ' * bool(confirmed)}error {following}."
+        finding.summary += f" {following}"
     factors = list(dict.fromkeys(dependence.factor for dependence in investigation.follows))
     notebook, advice = _next_step(investigation, set(factors))
     finding.metrics.update(follows=factors, next_notebook=notebook)

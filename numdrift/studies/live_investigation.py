@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from numdrift.causes.catalogue import cause
-from numdrift.causes.dependence import Dependence
+from numdrift.causes.dependence import ON_HISTORY, ON_NEIGHBOURS
 from numdrift.engines.lab import Lab
 from numdrift.measure.verdict import Comparison, largest
 from numdrift.protocol.capture import Capture
@@ -116,9 +116,9 @@ def _add_repeats(main: Investigation, repeats: probing.Repeats) -> None:
                 f"The same text gets different vectors, down to a cosine of {cosine(1 - repeats.largest_gap)} between"
                 f" them. The first answer was not clearly wrong, but a repeat moved by {times(moved)} the floor."
             )
-        main.follows.append(Dependence("history", "changes between identical requests"))
+        main.follows.append(ON_HISTORY)
     elif repeats.with_batch > limits.defect and not explained:
-        main.follows.append(Dependence("neighbours", "changes when the text is sent alone"))
+        main.follows.append(ON_NEIGHBOURS)
     elif finding.verdict == "rounding" and repeats.same_bits_again and not repeats.same_bits_alone:
         detail = (
             f"The bits repeat, but move by {times(repeats.with_batch)} the floor between alone and batched, as they do"

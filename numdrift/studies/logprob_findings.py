@@ -6,6 +6,7 @@ import numpy as np
 
 from numdrift.causes import sampled
 from numdrift.causes.catalogue import cause, with_advice
+from numdrift.causes.tokens import special_token_change
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.frequencies import FALSE_ALARM
 from numdrift.protocol.channel import unpack_rows
@@ -144,7 +145,13 @@ def _other_ids(aligned: Aligned, kind: str, row: int, own: list[int], theirs: li
         proven = [t for t in own if t not in special] == [t for t in theirs if t not in special]
         name = "special-tokens" if proven else "prompt" if kind == "chat" else "text-normalization"
         proven |= kind == "chat" and "plain" in aligned.capture.token_ids  # plain text agreed, so it is the template
-    detail = {"prompt": "The chat template differs.", "special-tokens": "The special tokens differ."}
+    detail = {
+        "prompt": "The engine applies a different chat template.",
+        "special-tokens": "The number of tokens differs, most likely because of special tokens.",
+    }
+    if name == "special-tokens" and isinstance(theirs, list):
+        names = aligned.reference.cached("decode", rows=[sorted(special)]).body["tokens"][0]
+        detail[name] = f"The engine {special_token_change(own, theirs, dict(zip(sorted(special), names)))}."
     found = cause(name, "confirmed" if proven else "suspected", detail.get(name, "The text is tokenized differently."))
     shown = {
         "text": aligned.capture.texts[row],

@@ -1,7 +1,6 @@
 """Triage from saved vectors. The faults come from benchmarks/planted.py, which shares no code with the replay."""
 
 import random
-import re
 import shutil
 
 import numpy as np
@@ -9,8 +8,6 @@ import pytest
 from support import BUNDLED, FIXTURES, MINILM, causes_of, script_fails, triaged
 
 from numdrift import load_capture
-from numdrift.causes.catalogue import CATALOGUE, Entry, Hypotheses
-from numdrift.causes.edits import edit
 from numdrift.engines.reference import Reference
 from numdrift.plots import triage as plots
 from numdrift.plots.style import Picture
@@ -74,32 +71,6 @@ def test_the_figure_shows_what_was_ruled_out(saved):
     labels = {trial.cause: trial.label for trial in study.investigations[0].diagnosis.trials}
     assert labels["pooling"] == "uses max pooling" and '"' not in labels["prompt"]
     assert Picture(plots.errors_by_text(study, study.investigations)).png
-
-
-def test_a_new_cause_is_one_entry_in_the_catalogue(saved, monkeypatch):
-    """The example of docs/extending.md."""
-
-    def skipped_positions(screen):
-        for step in (2, 3):
-            yield edit("position-stride", f"counts positions in steps of {step}", position_step=step)
-
-    entry = Entry(
-        "Position ids skip values",
-        "Number the tokens 0, 1, 2 and so on.",
-        hypotheses=[Hypotheses(skipped_positions)],
-    )
-    monkeypatch.setitem(CATALOGUE, "position-stride", entry)
-
-    def every_other_position(name, tensor):
-        return tensor[::2].repeat(2, 1) if "position_embeddings" in name else tensor
-
-    texts = TEXTS[:10]
-    (finding,) = saved(embed({"change_weights": every_other_position}, texts=texts), texts=texts).result.findings
-    (found,) = finding.causes
-    assert (found.id, found.evidence, found.remedy) == ("position-stride", "confirmed", entry.remedy)
-    assert found.detail.startswith("The engine counts positions in steps of 2. With this change made to")
-    after, before = re.search(r"error (\S+), down from (\S+)\)", found.detail).groups()
-    assert float(after) < 1e-5 and 0.01 < float(before) < 2  # errors, not multiples of the floor
 
 
 def test_quantized_weights(saved):

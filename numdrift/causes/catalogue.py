@@ -1,4 +1,4 @@
-"""Every cause, declared once: its id, its title, how to fix it, and the hypotheses that test for it."""
+"""Every cause, declared once: its id, how to fix it, and the hypotheses that test for it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,6 @@ class Hypotheses:
 
 @dataclass(frozen=True)
 class Entry:
-    title: str
     remedy: str  # holds for any engine
     where: str | None = None  # the part of the engine at fault, if the cause implies one
     how: dict[str, str] = field(default_factory=dict)  # the settings to look at, for those ENGINE_NAMES that have some
@@ -49,7 +48,6 @@ ENGINE_NAMES = {
 
 CATALOGUE = {
     "pooling": Entry(
-        "Wrong pooling",
         "Set the engine's pooling to the one that the model declares.",
         where="pooler",
         how={
@@ -59,13 +57,11 @@ CATALOGUE = {
         hypotheses=[Hypotheses(pooler.pooling, rank=1)],
     ),
     "missing-module": Entry(
-        "A module after pooling is skipped",
         "Apply the model's Dense modules to the output, or use an engine that loads them.",
         where="pooler",
         hypotheses=[Hypotheses(pooler.missing_modules, rank=2)],
     ),
     "special-tokens": Entry(
-        "Special tokens are missing or extra",
         "Add the special tokens exactly once, or send token ids made by the model's own tokenizer.",
         where="tokenizer",
         how={
@@ -75,21 +71,18 @@ CATALOGUE = {
         hypotheses=[Hypotheses(tokens.special_tokens, rank=3)],
     ),
     "text-normalization": Entry(
-        "Text is tokenized differently",
         "Use the same tokenizer files and text cleaning in the engine and in Hugging Face, or send token ids made by"
         " the model's own tokenizer.",
         where="tokenizer",
         hypotheses=[Hypotheses(tokens.text_normalization, rank=4), Hypotheses(tokens.reported_ids, Cost.HIGH, rank=1)],
     ),
     "prompt": Entry(
-        "The prefix or chat template differs",
         "Use the same prefix or chat template in the engine and in Hugging Face. Most servers add none by themselves.",
         where="tokenizer",
         how={"st": "check `prompt` and `prompt_name`", "tei": "check `--default-prompt`"},
         hypotheses=[Hypotheses(tokens.prompts, rank=5), Hypotheses(tokens.searched_prompt, Cost.HIGHEST)],
     ),
     "truncation": Entry(
-        "Texts are truncated differently",
         "Use the same truncation length and side in the engine and in Hugging Face.",
         where="tokenizer",
         how={
@@ -100,7 +93,6 @@ CATALOGUE = {
         hypotheses=[Hypotheses(tokens.truncation, rank=6), Hypotheses(tokens.character_limit, Cost.HIGH, rank=2)],
     ),
     "position-ids": Entry(
-        "Wrong position ids",
         "Pad on the right, or restart the position ids at each text's first token.",
         hypotheses=[
             Hypotheses(network.positions, rank=7),
@@ -109,19 +101,16 @@ CATALOGUE = {
         ],
     ),
     "attention-mask": Entry(
-        "Wrong attention mask",
         "Make the engine use the model's attention type (causal or bidirectional) and sliding window.",
         how={"vllm": "set `is_causal` and `sliding_window` through `hf_overrides`", "llama.cpp": "set `--attention`"},
         hypotheses=[Hypotheses(network.attention, rank=8)],
     ),
     "activation": Entry(
-        "Different activation function",
         "Make the engine use the `hidden_act` in config.json. If the error is small enough for you, accept it with"
         " numdrift's `tolerance`.",
         hypotheses=[Hypotheses(network.activations, rank=9)],
     ),
     "quantization": Entry(
-        "The model is quantized",
         "Turn quantization off. If the error is small enough for you, accept it with numdrift's `tolerance`.",
         hypotheses=[
             Hypotheses(quantization.usual_schemes, rank=10),
@@ -129,7 +118,6 @@ CATALOGUE = {
         ],
     ),
     "weights": Entry(
-        "The weights differ",
         "Load the same revision in the engine and in Hugging Face, and check the engine's log for skipped tensors.",
         hypotheses=[
             Hypotheses(network.other_weights, rank=11),
@@ -137,75 +125,61 @@ CATALOGUE = {
         ],
     ),
     "precision": Entry(
-        "Lower precision than stated",
         "Run the engine in a higher precision, or tell numdrift the `dtype` that it really uses.",
         hypotheses=[Hypotheses(network.rounded_weights, rank=12)],
     ),
     "padding": Entry(
-        "Padding affects the output",
         "Pass the attention mask to the model and to the pooler. As a workaround, use a batch size of 1.",
         hypotheses=[Hypotheses(batching.padding, rank=13), Hypotheses(batching.fixed_padding, Cost.HIGH, rank=3)],
     ),
     "normalization": Entry(
-        "Vectors are normalized differently",
         "Normalize in both the engine and Hugging Face, or in neither. Cosine similarity is not affected.",
         where="pooler",
     ),
     "dimensions": Entry(
-        "Vectors have fewer dimensions",
         "Ask the engine and Hugging Face for the same `dimensions`, and normalize after shortening the vectors.",
         where="pooler",
     ),
     "order": Entry(
-        "Vectors come back in the wrong order",
         "Order the results by their `index`, and undo any sorting by length before returning them.",
     ),
     "running-sum": Entry(
-        "Mean pooling loses precision along the batch",
         "Sum each text separately, in float32. As a workaround, embed one text at a time.",
         where="pooler",
         how={"vllm": "upgrade (0.9.2 sums in float32, and 0.20 sums each text separately), or set `max_num_seqs=1`"},
     ),
-    "overflow": Entry("Activations overflow float16", "Run the model in bfloat16 or float32."),
+    "overflow": Entry("Run the model in bfloat16 or float32."),
     "state": Entry(
-        "The output depends on other requests",
         "Turn off the engine's caches, and send one request at a time.",
         how={"vllm": "turn off `enable_prefix_caching` and `enable_chunked_prefill`, one at a time"},
     ),
     "kernel-choice": Entry(
-        "Rounding depends on the batch's shape",
         "No fix is needed. For bit-identical results in every batch, use a batch-invariant mode.",
     ),
     "layout": Entry(
-        "Non-contiguous logits are handled wrongly",
         "Pass `logits.contiguous()`, use the PyTorch path, or pass the tensor's real strides to the kernel. vLLM's"
         " Triton kernel uses the real strides since 0.22.",
         where="sampler",
     ),
     "ties": Entry(
-        "Ties are broken differently",
         "No fix is needed. In tests, compare the kept probabilities instead of the masks.",
         where="sampler",
     ),
     "filter-order": Entry(
-        "Temperature, top-k and top-p run in the wrong order",
         "Apply the temperature, then top-k, then top-p over the tokens that top-k kept.",
         where="sampler",
     ),
     "filter-mass": Entry(
-        "Top-k or top-p keeps the wrong number of tokens",
         "With these settings, use a sort-based implementation. Report the smallest failing case to the kernel's"
         " authors.",
         where="sampler",
     ),
     "defaults": Entry(
-        "Default sampling settings apply unasked",
         "Set temperature, top-k, top-p and the penalties explicitly in every request.",
         where="sampler",
         how={"vllm": "you can also start with `--generation-config vllm`"},
     ),
     "logprob-mode": Entry(
-        "Logprobs follow another convention",
         "Configure the engine to return the kind of logprobs that you need, and tell numdrift which kind that is with"
         " `logprob_mode`.",
         where="sampler",

@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import threading
+from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -27,7 +28,8 @@ def scripted(answer):
                 for header in headers.items():
                     self.send_header(*header)
                 self.end_headers()
-                self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+                for piece in body if isinstance(body, Iterator) else [body]:
+                    self.wfile.write((piece if isinstance(piece, str) else json.dumps(piece)).encode())
 
         def log_message(self, *_):
             pass

@@ -1,4 +1,6 @@
 import base64
+import json
+import math
 import time
 from types import SimpleNamespace
 
@@ -8,6 +10,8 @@ from servers import free_port, reply_of, scripted
 
 from numdrift import InputError
 from numdrift.engines import connection, server
+from numdrift.engines.replies import parse_logprobs
+from numdrift.load.replies import Failure, read_completion, read_embeddings
 from numdrift.protocol.recipe import ModelSource
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
@@ -80,8 +84,52 @@ def test_bad_replies_are_named_and_not_retried(reply, message):
 def test_a_silent_or_absent_server():
     with scripted(lambda _: time.sleep(0.5) or {}) as (url, _), pytest.raises(EngineError, match="did not answer"):
         embed(url, timeout=0.05)
-    with pytest.raises(EngineError, match="cannot talk to the server"):
+    with pytest.raises(EngineError, match=r"cannot talk to the server \(Connection refused\)"):
         embed(f"http://127.0.0.1:{free_port()}")
+
+
+@pytest.mark.parametrize("status", [200, 503])
+def test_a_reply_that_trickles_ends_at_the_deadline(status):
+    def trickle():
+        for _ in range(500):
+            time.sleep(0.01)
+            yield " "
+
+    start = time.monotonic()
+    with scripted(lambda _: (status, trickle(), {})) as (url, seen), pytest.raises(EngineError, match="did not answer"):
+        embed(url, timeout=0.3)
+    assert len(seen) == 1 and time.monotonic() - start < 4
+
+
+@pytest.mark.parametrize("header", ["86400", "soon", "Fri, 31 Dec 2100 23:59:59 GMT"])
+def test_a_server_cannot_ask_for_a_long_wait(header, monkeypatch):
+    monkeypatch.setattr(connection, "LONGEST_WAIT", 0.01)
+    statuses = [429]
+    with scripted(lambda r: (statuses.pop(), "", {"Retry-After": header}) if statuses else lengths(r)) as (url, _):
+        assert embed(url).vectors.tolist() == EXPECTED
+
+
+def test_nan_is_data_for_the_engine_and_a_failure_under_load():
+    reply = reply_of([[1, math.nan], [None, math.inf], [3, 0.5]])
+    with scripted(lambda _: reply) as (url, _):
+        np.testing.assert_array_equal(embed(url).vectors, [[1, np.nan], [np.nan, np.inf], [3, 0.5]])
+    with pytest.raises(Failure, match="NaN"):
+        read_embeddings(json.dumps(reply).encode(), 3)
+
+
+@pytest.mark.parametrize("value", [None, math.nan])
+def test_both_formats_of_logprobs_read_alike(value):
+    completion = {"tokens": ["a"], "token_logprobs": [value], "top_logprobs": [{"b": -1.0, "c": None}]}
+    top = [{"token": "b", "id": 2, "logprob": -1.0}, {"token": "c", "id": 3, "logprob": None}]
+    chat = {"content": [{"token": "a", "id": 1, "logprob": value, "top_logprobs": top}]}
+    for logprobs in (completion, chat):
+        choice = {"text": "a", "token_ids": [1], "logprobs": logprobs}
+        (read,) = parse_logprobs(choice)
+        assert (read.token, read.top) == ("a", {"b": -1.0}) and math.isnan(read.logprob)
+        assert parse_logprobs(choice, by_id=True)[0].token == 1
+        with pytest.raises(Failure) as failure:
+            read_completion(json.dumps({"choices": [choice]}).encode(), 0.0)
+        assert failure.value.kind == "NaN logprobs"
 
 
 def test_neither_a_redirect_nor_a_proxy_is_followed(monkeypatch):

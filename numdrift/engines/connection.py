@@ -1,23 +1,27 @@
 """Requests to an OpenAI-compatible server.
 
-Plain http.client follows no redirect and consults no proxy, so only the given URL is ever contacted.
+No redirect is followed and no proxy is used, so only the given URL is ever contacted.
 """
 
 from __future__ import annotations
 
-import http.client
 import json
 import time
 from typing import Any
 from urllib.parse import urlsplit
 
+import urllib3
+from urllib3.exceptions import HTTPError, InvalidHeader, NewConnectionError
+
+from numdrift.engines.replies import BadReply, parse_json
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import EngineSpec
 from numdrift.records.urls import api_key, endpoint_path
 from numdrift.records.wording import excerpt
 
 DEFAULTS = {"batch_size": 32, "timeout": 120, "retries": 3, "encoding_format": "float"}
-FIRST_WAIT, LONGEST_WAIT = 0.5, 20.0
+FIRST_WAIT, LONGEST_WAIT = 0.5, 20.0  # seconds
+WORTH_RETRYING = frozenset([429, *range(500, 600)])
 ADVICE = {
     3: "Redirects are not followed; give the final address as `url`.",
     400: "If a text is too long for it, shorten that text or raise the server's limit.",
@@ -30,6 +34,19 @@ ADVICE = {
 }
 
 
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """A server may not make us wait for long, and a malformed header is ignored."""
+        try:
+            return min(super().parse_retry_after(retry_after), LONGEST_WAIT)
+        except InvalidHeader:
+            return 0.0
+
+    def get_backoff_time(self) -> float:
+        """urllib3 would repeat the first failure at once."""
+        return max(FIRST_WAIT, super().get_backoff_time())
+
+
 class Connection:
     def __init__(self, spec: EngineSpec, model: str) -> None:
         self.options: dict[str, Any] = {**DEFAULTS, "served_model": model, **spec.options}
@@ -38,50 +55,54 @@ class Connection:
 
     def post(self, endpoint: str, request: dict[str, Any]) -> Any:
         payload = json.dumps({"model": self.options["served_model"], **request}).encode()
-        for attempt in range(self.options["retries"] + 1):
-            status, retry_after, body = self._exchange(endpoint_path(self.url, endpoint), payload)
-            if not (status == 429 or status >= 500) or attempt == self.options["retries"]:
-                break
-            time.sleep(min(float(retry_after) if retry_after.isdecimal() else FIRST_WAIT * 2**attempt, LONGEST_WAIT))
-        if status != 200:
-            tries = f" on each of {attempt + 1} tries" if attempt else ""
+        retry = _Retry(self.options["retries"], backoff_factor=FIRST_WAIT, backoff_max=LONGEST_WAIT)
+        # Left to retry by itself, urllib3 would read the body of a failed reply with no deadline.
+        response, body = self._exchange(endpoint, payload)
+        while response.status in WORTH_RETRYING and retry.total:
+            retry = retry.increment("POST", response=response)
+            retry.sleep(response)
+            response, body = self._exchange(endpoint, payload)
+        if (status := response.status) != 200:
+            tries = f" on each of {len(retry.history) + 1} tries" if retry.history else ""
             advice = ADVICE.get(status) or ADVICE.get(status // 100, "")
             said = self.scrubbed(body.decode(errors="replace"))
             raise EngineError(f"the server answered {status}{tries}: {said or 'no reason given'}. {advice}".strip())
         try:
-            return json.loads(body)
-        except ValueError:
+            return parse_json(body)
+        except BadReply:
             raise EngineError(f"the server's reply is not JSON. Check that `url` serves {endpoint}.") from None
 
-    def _exchange(self, target: str, payload: bytes) -> tuple[int, str, bytes]:
-        timeout = self.options["timeout"]
-        kind = http.client.HTTPSConnection if self.url.scheme == "https" else http.client.HTTPConnection
-        connection = kind(self.url.hostname, self.url.port, timeout=timeout)
-        headers = {
-            "Content-Type": "application/json",
-            **({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-        }
-        deadline, body = time.monotonic() + timeout, bytearray()
+    def _exchange(self, endpoint: str, payload: bytes) -> tuple[urllib3.BaseHTTPResponse, bytes]:
+        timeout, headers = self.options["timeout"], {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        path, deadline, body = endpoint_path(self.url, endpoint), time.monotonic() + timeout, bytearray()
         try:
-            connection.request("POST", target, payload, headers)
-            response = connection.getresponse()
-            while chunk := response.read1(2**16):  # the socket's time-out alone would let a trickle go on for ever
-                body += chunk
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-            return response.status, response.getheader("Retry-After", ""), bytes(body)
-        except TimeoutError:
-            raise EngineError(
-                f"the server did not answer in {timeout:g} s. Raise `timeout` or lower `batch_size`."
-            ) from None
-        except (OSError, http.client.HTTPException) as error:
-            reason = self.scrubbed(getattr(error, "strerror", None) or type(error).__name__)
-            raise EngineError(f"cannot talk to the server ({reason}). Check that it runs, and `url`.") from None
-        finally:
-            connection.close()
+            # A new connection each time, so that a load balancer does not tie the whole run to one replica.
+            with (
+                urllib3.connection_from_url(self.url.geturl(), timeout=timeout, retries=False) as pool,
+                pool.urlopen("POST", path, payload, headers, redirect=False, preload_content=False) as response,
+            ):
+                while chunk := response.read1(2**16):  # the socket's time-out alone would let a trickle go on for ever
+                    body += chunk
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
+            return response, bytes(body)
+        except (HTTPError, OSError) as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> EngineError:
+        is_timeout = isinstance(error, (TimeoutError, urllib3.exceptions.TimeoutError))
+        if is_timeout and not isinstance(error, NewConnectionError):  # urllib3 counts a refusal as a time-out
+            seconds = self.options["timeout"]
+            return EngineError(f"the server did not answer in {seconds:g} s. Raise `timeout` or lower `batch_size`.")
+        cause = error.__cause__ or error.__context__ or error  # urllib3's own message holds the host's name
+        reason = self.scrubbed(getattr(cause, "strerror", None) or type(cause).__name__)
+        return EngineError(f"cannot talk to the server ({reason}). Check that it is running, and `url`.")
 
     def scrubbed(self, text: str) -> str:
-        """Servers sometimes echo the key that they refuse."""
-        for form in (self._key, json.dumps(self._key)[1:-1].replace("/", "\\/")) if self._key else ():
-            text = text.replace(form, "[key]")
+        """A short excerpt without the API key, which servers sometimes echo when they refuse it."""
+        if self._key:
+            escaped = json.dumps(self._key)[1:-1].replace("/", "\\/")
+            text = text.replace(self._key, "[key]").replace(escaped, "[key]")
         return excerpt(" ".join(text.split()), 300)

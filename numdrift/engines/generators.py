@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any
 from numdrift.engines.connection import Connection
 from numdrift.engines.local import LocalEngine
 from numdrift.engines.reference import Reference
+from numdrift.engines.replies import MALFORMED, TokenLogprobs, parse_logprobs, parse_prompt_logprobs
 from numdrift.protocol.generation import SERVER_FLOOR, TOP, Continuation
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import EngineSpec
@@ -37,7 +37,7 @@ class LocalGenerator:
 
 
 class ServerGenerator:
-    """A batch is as many requests at once."""
+    """A server takes one prompt per request, so a batch is sent as concurrent requests."""
 
     def __init__(self, spec: EngineSpec, model: str, reference: Reference) -> None:
         self.spec, self.reference, self.connection = spec, reference, Connection(spec, model)
@@ -46,12 +46,12 @@ class ServerGenerator:
         settings = {name: self.connection.options.get(name) for name in ("dtype", "served_model")}
         return {"settings": settings, "environment": {}}
 
-    def _each(self, endpoint: str, requests: list[dict[str, Any]], read: Callable[[Any, Any], Any]) -> list[Any]:
+    def _ask_all(self, endpoint: str, requests: list[dict[str, Any]], read: Callable[[Any, Any], Any]) -> list[Any]:
         def ask(request: dict[str, Any]) -> Any:
             reply = self.connection.post(endpoint, request)
             try:
                 return read(request, reply)
-            except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            except MALFORMED as error:
                 reason = self.connection.scrubbed(f"{type(error).__name__}: {error}")
                 raise EngineError(
                     f"the server's reply lacks what was asked for ({reason}). It must return logprobs."
@@ -61,7 +61,7 @@ class ServerGenerator:
             return list(threads.map(ask, requests))
 
     def tokenize(self, texts: list[str], chat: bool) -> list[list[int] | int]:
-        """Ids where the server tells them, and else their number."""
+        """For each text its token ids, or only their number if the server does not return ids."""
 
         def read(_: Any, reply: Any) -> list[int] | int:
             ids = reply.get("prompt_token_ids") or reply["choices"][0].get("prompt_token_ids")
@@ -69,7 +69,7 @@ class ServerGenerator:
 
         prompts = [{"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text} for text in texts]
         requests = [{**prompt, "max_tokens": 1, "return_token_ids": True} for prompt in prompts]
-        return self._each("chat/completions" if chat else "completions", requests, read)
+        return self._ask_all("chat/completions" if chat else "completions", requests, read)
 
     @cached_property
     def _ids_by_text(self) -> dict[str, int]:
@@ -77,52 +77,37 @@ class ServerGenerator:
         uses = Counter(texts)
         return {text: token for token, text in enumerate(texts) if uses[text] == 1}
 
-    def _places(self, _: Any, reply: Any) -> Any:
-        choice = reply["choices"][0]
-        given = choice["logprobs"]
-        if "content" in given:  # llama.cpp answers as for a chat, with ids
-            places = [
-                (p["id"], p["logprob"], {t["id"]: t["logprob"] for t in p["top_logprobs"]}) for p in given["content"]
-            ]
-        else:
-            places = list(
-                zip(choice.get("token_ids") or given["tokens"], given["token_logprobs"], given["top_logprobs"])
-            )
-        return places
-
     def _id(self, token: str | int) -> int | None:
         if isinstance(token, int) or token.startswith("token_id:"):
             return int(str(token).removeprefix("token_id:"))
         return self._ids_by_text.get(token)
 
     def generate(self, prompts: list[list[int]], tokens: int, settings: dict[str, float]) -> list[Continuation]:
-        settings = {**settings, **({"top_k": -1} if settings.get("top_k") == 0 else {})}
+        if settings.get("top_k") == 0:
+            settings = {**settings, "top_k": -1}  # older vLLM servers refuse 0
         common = {"max_tokens": tokens, "logprobs": TOP, "ignore_eos": True, "return_tokens_as_token_ids": True}
-        rows = []
-        for places in self._each(
-            "completions", [{"prompt": ids, **common, **settings} for ids in prompts], self._places
-        ):
-            row = Continuation([], [], [])
-            for name, logprob, top in places:
-                if (token := self._id(name)) is None:
-                    break  # several tokens have this text, so what follows cannot be replayed
-                known = [(other, value) for key, value in (top or {}).items() if (other := self._id(key)) is not None]
-                row.tokens.append(token)
-                row.logprobs.append(math.nan if logprob is None else logprob)
-                row.top.append(
-                    sorted((e for e in known if e[1] is not None and e[1] > SERVER_FLOOR), key=lambda e: -e[1])[:TOP]
-                )
-            rows.append(row)
+        requests = [{"prompt": ids, **common, **settings} for ids in prompts]
+        replies = self._ask_all("completions", requests, lambda _, reply: parse_logprobs(reply["choices"][0], True))
+        rows = [self._continuation(generated) for generated in replies]
         if not any(row.tokens for row in rows):
             raise EngineError("the server returned no token of this model's vocabulary. Check `model` and `url`.")
         return rows
 
+    def _continuation(self, generated: list[TokenLogprobs]) -> Continuation:
+        row = Continuation([], [], [])
+        for name, logprob, top in generated:
+            if (token := self._id(name)) is None:
+                break  # several tokens have this text, so what follows cannot be replayed
+            alternatives = [(self._id(other), value) for other, value in top.items() if value > SERVER_FLOOR]
+            known = [(other, value) for other, value in alternatives if other is not None]
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+            row.top.append(sorted(known, key=lambda entry: -entry[1])[:TOP])
+        return row
+
     def score(self, sequences: list[list[int]]) -> list[list[float]]:
         def read(request: Any, reply: Any) -> list[float]:
-            values = reply["choices"][0]["logprobs"]["token_logprobs"][1 : len(request["prompt"])]
-            if len(values) != len(request["prompt"]) - 1:
-                raise ValueError("no logprobs for the prompt")
-            return [math.nan if value is None else float(value) for value in values]
+            return parse_prompt_logprobs(reply["choices"][0], len(request["prompt"]))
 
         common = {"max_tokens": 1, "echo": True, "logprobs": 1, "temperature": 0}
-        return self._each("completions", [{"prompt": ids, **common} for ids in sequences], read)
+        return self._ask_all("completions", [{"prompt": ids, **common} for ids in sequences], read)

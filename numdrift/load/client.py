@@ -8,6 +8,7 @@ from typing import Any
 
 import aiohttp
 
+from numdrift.engines.replies import MALFORMED, BadReply
 from numdrift.load import replies
 from numdrift.load.plan import Plan
 from numdrift.load.replies import Failure, Reply
@@ -58,7 +59,9 @@ class Client:
             ) from None
         except aiohttp.ClientError as error:
             raise Failure("stream cut short" if reply.pieces else LOST, type(error).__name__) from None
-        except replies.MALFORMED as error:
+        except BadReply as error:
+            raise Failure(error.kind, str(error)) from None
+        except MALFORMED as error:
             raise Failure("malformed reply", f"{type(error).__name__}: {error}") from None
 
     async def _stream(self, response: aiohttp.ClientResponse, reply: Reply) -> bytes:

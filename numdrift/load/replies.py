@@ -1,14 +1,14 @@
-"""Read a server's reply, and refuse one that is not well formed."""
+"""Collect a reply under load, and refuse one that is incomplete or not finite."""
 
 from __future__ import annotations
 
-import binascii
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import orjson
+
+from numdrift.engines.replies import TokenLogprobs, parse_json, parse_logprobs, parse_usage, parse_vectors
 
 NAN_LOGPROBS = "NaN logprobs"
 # Kinds of failure in which the server did answer, and the answer is broken.
@@ -22,8 +22,6 @@ BROKEN = (
     NAN_LOGPROBS,
 )
 MARKERS = 16  # tokens around reasoning and tool calls, which a parser swallows and `usage` counts
-MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError)
-Place = tuple[str, float, dict[str, float]]  # a token, its logprob, and the top list there
 
 
 class Failure(Exception):
@@ -37,7 +35,7 @@ class Reply:
     vectors: np.ndarray | None = None
     pieces: list[str] = field(default_factory=list)  # of the text, one for each chunk that bore a token
     times: list[float] = field(default_factory=list)  # when each came
-    places: list[Place] = field(default_factory=list)
+    places: list[TokenLogprobs] = field(default_factory=list)
     input_tokens: int | None = None
     output_tokens: int | None = None
     finish: str | None = None
@@ -62,54 +60,34 @@ def server_error(status: int, said: str) -> Failure:
     return Failure("error in the reply" if status == 200 else f"HTTP {'5xx' if status >= 500 else status}", said)
 
 
-def _parsed(body: bytes) -> Any:
-    try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        kind = "non-finite value" if b"NaN" in body or b"Infinity" in body else "malformed reply"
-        raise Failure(kind, f"not JSON: {body[:120].decode(errors='replace')}") from None
-
-
 def _read_usage(reply: Reply, usage: Any) -> None:
-    reply.input_tokens = int(usage.get("prompt_tokens") or 0) or None
-    reply.output_tokens = None if usage.get("completion_tokens") is None else int(usage["completion_tokens"])
-    reasoning = (usage.get("completion_tokens_details") or usage).get("reasoning_tokens")
-    reply.reasoning_tokens = None if reasoning is None else int(reasoning)
+    reply.input_tokens, reply.output_tokens, reply.reasoning_tokens = parse_usage(usage)
 
 
 def read_embeddings(body: bytes, rows: int) -> Reply:
-    content = _parsed(body)
+    content = parse_json(body)
     if "error" in content:
         raise server_error(200, str(content["error"]))
-    data = content["data"]
-    if len(data) != rows:
-        raise Failure("wrong row count", f"{len(data)} vectors for {rows} texts")
-    placed = {item.get("index"): item["embedding"] for item in data}
-    if placed.keys() != set(range(rows)):
-        raise Failure("bad indices", f"indices {[item.get('index') for item in data][:8]} for {rows} texts")
-    vectors = [placed[row] for row in range(rows)]
-    vectors = [np.frombuffer(binascii.a2b_base64(v), "<f4") if isinstance(v, str) else v for v in vectors]
+    vectors = [vector for vector in parse_vectors(content, rows, needs_indices=True) if vector is not None]
+    if len(vectors) < rows:
+        raise Failure("non-finite value", "a vector is null")
     if len(set(map(len, vectors))) > 1 or not len(vectors[0]):
         raise Failure("wrong width", "vectors that are empty or of unequal widths")
-    reply = Reply(np.array(vectors, np.float64).reshape(rows, len(vectors[0])))
-    if not np.isfinite(reply.vectors).all():  # type: ignore[arg-type]
+    matrix = np.array(vectors, np.float64)
+    if not np.isfinite(matrix).all():
         raise Failure("non-finite value", "a vector holds null, NaN or infinity")
-    _read_usage(reply, content.get("usage") or {})
+    reply = Reply(matrix)
+    _read_usage(reply, content.get("usage"))
     return reply
 
 
-def _read_logprobs(reply: Reply, given: dict[str, Any]) -> None:
-    if "content" in given:
-        entries = given["content"] or ()
-        found = [
-            (p["token"], p["logprob"], {t["token"]: t["logprob"] for t in p.get("top_logprobs") or ()}) for p in entries
-        ]
-    else:
-        tops = given.get("top_logprobs") or [{}] * len(given["tokens"])
-        found = list(zip(given["tokens"], given["token_logprobs"], tops))
-    for _, value, _ in found:
-        if value is None or not math.isfinite(value):
-            raise Failure(NAN_LOGPROBS, "a token's logprob is null")
+def _read_logprobs(reply: Reply, choice: dict[str, Any]) -> None:
+    found = parse_logprobs(choice)
+    for _, logprob, top in found:
+        if not math.isfinite(logprob):
+            raise Failure(NAN_LOGPROBS, "a token's logprob is null, NaN or infinite")
+        if not all(map(math.isfinite, top.values())):
+            raise Failure("non-finite value", "a list of top logprobs holds NaN or infinity")
     reply.places += found
 
 
@@ -134,8 +112,8 @@ def take_events(reply: Reply, events: list[Any], now: float) -> None:
                 reply.finish, bears_token = finish, text or choice.get("logprobs")
             if bears_token:
                 pieces.append(text)
-            if given := choice.get("logprobs"):
-                _read_logprobs(reply, given)
+            if choice.get("logprobs"):
+                _read_logprobs(reply, choice)
         elif "error" in event or event.get("object") == "error":
             raise server_error(200, str(event.get("error") or event.get("message")))
         if usage := event.get("usage"):
@@ -150,11 +128,11 @@ def take_lines(reply: Reply, block: bytes, now: float) -> None:
         reply.done = True
         data.pop()
     if data:
-        take_events(reply, _parsed(b"[" + b",".join(data) + b"]"), now)
+        take_events(reply, parse_json(b"[" + b",".join(data) + b"]"), now)
 
 
 def read_completion(body: bytes, now: float) -> Reply:
-    content, reply = _parsed(body), Reply(done=True)
+    content, reply = parse_json(body), Reply(done=True)
     take_events(reply, [content], now)
     if not content["choices"]:
         raise Failure("wrong row count", "no choices")

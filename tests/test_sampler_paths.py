@@ -53,7 +53,7 @@ def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
     (finding,) = study.result.findings
     assert finding.metrics["reported_input_kept"][:4] == [154, 1024, 1024, 1024]
     assert causes_of(finding) == {"layout": "confirmed"} and "interpreted" in finding.summary
-    assert "`pytorch` from 1 row and `triton` from 8 rows" in study.result.notes[0]
+    assert "`pytorch` for batches of up to 7 rows and `triton` from 8 rows on" in study.result.notes[0]
     assert study.chain().loc["wrong rows", "on a contiguous copy"] == 0
     assert "7 of 8 rows use memory that is not theirs" in repr(Picture(plots.memory(study)))
     again = sampled(out, {"kind": "file", "path": study.capture_path(study.specs[0])})

@@ -71,9 +71,9 @@ def test_a_release_without_the_v1_sampler(tmp_path):
         "sampled tokens": "rounding",
         "flashinfer": "not-run",
     }
-    assert all(words in findings["sampled tokens"].summary for words in ("chained by numdrift", "only gross faults"))
+    assert all(words in findings["sampled tokens"].summary for words in ("chained by numdrift", "only large faults"))
     on_a_gpu, here = study.result.notes
-    assert "FlashInfer by default. It takes `triton` from 1 row" in on_a_gpu and "`pytorch` from 1 row" in here
+    assert "by default. Otherwise it uses the path `triton`." in on_a_gpu and "uses the path `pytorch`." in here
 
 
 @pytest.mark.engine
@@ -98,9 +98,7 @@ def test_each_path_fails_alone(tmp_path):
     assert script().returncode == 0
 
 
-@pytest.mark.parametrize(
-    ("default", "words"), [(True, "takes FlashInfer by default"), (None, "unless it samples with")]
-)
+@pytest.mark.parametrize(("default", "words"), [(True, "uses FlashInfer by default"), (None, "unless it samples with")])
 def test_the_note_on_a_gpu_names_flashinfer(default, words):
     capture = SimpleNamespace(production={"on a GPU": [(1, "triton")]}, environment={"flashinfer_by_default": default})
     assert words in production_note(parse_spec("vllm"), capture, "on a GPU")

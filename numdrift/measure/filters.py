@@ -14,6 +14,9 @@ EDGE = Limits(rounding=0.02, defect=0.05)
 FLOAT32_SUM = 1e-5  # of probabilities: an edge can be no sharper than this
 NEAR_TIE = 4e-7  # relative; float32 probabilities cannot tell closer logits apart
 STATES = ("exact", "ties", "edge", "unsure", "wrong")
+# What can be wrong with a row. Results store these values.
+TOO_MANY, TOO_FEW, EMPTIED = "keeps too many", "keeps too few", "empties the row"
+BEST_LOST, OUT_OF_ORDER = "drops the best token", "keeps worse tokens than it drops"
 
 
 @dataclass(frozen=True)
@@ -100,12 +103,12 @@ class ExactFilter:
         if count == self.count and ranked[:count].all():
             return verdict("exact")
         if not count:
-            return verdict("wrong", "empties the row")
+            return verdict("wrong", EMPTIED)
         if not ranked[: self._through(1)].any():
-            return verdict("wrong", "drops the best token")
+            return verdict("wrong", BEST_LOST)
         if not ranked[: self._before(count)].all() or ranked[self._through(count) :].any():
-            return verdict("wrong", "keeps worse tokens than it drops")
-        problem = "keeps too many" if count > self.count else "keeps too few"
+            return verdict("wrong", OUT_OF_ORDER)
+        problem = TOO_MANY if count > self.count else TOO_FEW
         if count > self.k_with_ties:
             return verdict("wrong", problem)
         if self.p is None:

@@ -10,7 +10,10 @@ from scipy.special import bdtr, bdtrc
 FALSE_ALARM = 1e-4
 RANKS = (1, 2, 5, 10, 20, 40, 50, 64, 100)
 QUANTILES = (0.25, 0.5, 0.7, 0.8, 0.9, 0.95)
-EVENTS = (*(f"beyond rank {rank}" for rank in RANKS), *(f"beyond the first {q:.0%} of the mass" for q in QUANTILES))
+EVENTS = (
+    *(f"outside the top {rank}" for rank in RANKS),
+    *(f"outside the most likely {share:.0%} of the probability" for share in QUANTILES),
+)
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Tally:
         self.expected += len(ranks) * (1 - mass[cuts - 1]).clip(0)
 
     def _p_values(self) -> np.ndarray:
-        # Unequal chances have lighter tails than a binomial of the same mean (Hoeffding, 1956), so this errs safe.
+        # Unequal chances have lighter tails than a binomial of the same mean (Hoeffding, 1956), so this is safe.
         chance, observed = self.expected / max(self.counted, 1), self.observed.astype(int)
         tails = np.minimum(bdtr(observed, self.counted, chance), bdtrc(observed - 1, self.counted, chance))
         return np.minimum(2 * len(EVENTS) * tails, 1)
@@ -55,9 +58,9 @@ class Tally:
 
     def complaint(self) -> str:
         if self.outside:
-            return f"{self.outside:,} of {self.draws:,} sampled tokens are ones that the settings rule out"
+            return f"{self.outside:,} of {self.draws:,} sampled tokens should have been dropped by top-k or top-p"
         worst = int(self._p_values().argmin())
         return (
-            f"{self.observed[worst]:,.0f} of {self.counted:,} sampled tokens lie {EVENTS[worst]}, where "
-            f"{self.expected[worst]:,.0f} are expected (p = {max(self.p_value, 1e-300):.0e})"
+            f"{self.observed[worst]:,.0f} of {self.counted:,} sampled tokens are {EVENTS[worst]}, where about "
+            f"{self.expected[worst]:,.0f} are expected (p-value {max(self.p_value, 1e-300):.0e})"
         )

@@ -1,23 +1,32 @@
-"""From what a sampler path did to its finding."""
+"""The finding for one sampler path."""
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from numdrift.measure.filters import EDGE
-from numdrift.measure.frequencies import FALSE_ALARM
+from numdrift.measure.filters import BEST_LOST, EDGE, RowVerdict
+from numdrift.measure.frequencies import FALSE_ALARM, Tally
 from numdrift.measure.verdict import Limits
 from numdrift.records.results import Finding, Verdict
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size
-from numdrift.samplers import judging as filters
-from numdrift.samplers.judging import Judged
+from numdrift.samplers import judging, smallest
+from numdrift.samplers.judging import PROBLEMS_IN_WORDS, Judged
 
-FEW_DRAWS = 20  # a row
-LISTED_VALUES = 256  # a shrunk case up to this size is spelt out in its finding
+FEW_DRAWS = 20  # per row
+# The code behind each of vLLM's paths, under names that hold for every release that has the path.
+VLLM_FUNCTIONS = {
+    "pytorch": "the PyTorch version of vLLM's `apply_top_k_top_p`",
+    "cpu": "the CPU shortcut of vLLM's `apply_top_k_top_p`",
+    "cpu kernel": "vLLM's `apply_top_k_top_p_cpu`",
+    "triton": "vLLM's `apply_top_k_top_p_triton`",
+    "triton small-batch": "vLLM's `apply_top_k_top_p_triton`",
+    "gumbel": "vLLM's `gumbel_sample`",
+    "flashinfer": "vLLM's `flashinfer_sample`",
+}
 
 
 @dataclass
@@ -25,11 +34,11 @@ class PathResult:
     spec: EngineSpec
     capture: SamplerCapture
     record: PathRecord
-    judged: list[Judged]  # the grid
+    judged: list[Judged]  # the test cases, without the shrunk ones
     finding: Finding
 
     def worst_layout_case(self) -> Judged | None:
-        """The reported input if that fails, or else the one that goes furthest: to an emptied row."""
+        """A case that the layout spoils, preferably one that gives NaN, and then the input of vLLM's bug report."""
         hit = [item for item in self.judged if item.hurt_by_layout]
         return max(hit, key=lambda i: (bool(i.trial.outcome.nan_rows), i.trial.case.kind == "reported"), default=None)
 
@@ -39,129 +48,171 @@ def edge_of(spec: EngineSpec) -> Limits:
 
 
 def production_note(spec: EngineSpec, capture: SamplerCapture, place: str) -> str:
-    choices = [f"`{name}` from {count(rows, 'row')}" for rows, name in capture.production[place]]
-    taken = listing(choices) or "a path that could not be determined"
-    start = f"In production {place}, with top-p on, {spec.subject} takes"
+    """Which paths the engine itself chooses, `place` being "on a GPU" or "on this CPU"."""
+    taken = _choices_in_words(capture.production[place])
+    start = f"When serving top-p requests {place}, {spec.subject} uses"
     if place != "on a GPU":
         return f"{start} {taken}."
     if not capture.environment.get("flashinfer_by_default"):  # it is off unless asked for, or the capture does not say
         return f"{start} {taken}, unless it samples with FlashInfer."
     return (
-        f"{start} FlashInfer by default. It takes {taken} where FlashInfer is off or unusable, and for a batch that"
-        " returns processed logprobs or holds a seeded request, or under the V2 runner a greedy one."
+        f"{start} FlashInfer by default. Otherwise it uses {taken}. That happens when FlashInfer is off or unusable,"
+        " or when a batch has a seeded request or returns processed logprobs (in the V2 runner, also when it has a"
+        " greedy request)."
     )
 
 
-def _standalone(judged: Judged) -> dict[str, Any]:
-    case = judged.trial.case
-    logits = (
-        [[float(str(value)) for value in row] for row in case.logits] if case.logits.size <= LISTED_VALUES else None
-    )
-    return {
-        "failure": next(iter(judged.failures()), ""),
-        "problem": next((row.problem for row in judged.rows if row.state == "wrong"), "writes outside the matrix"),
-        "shape": list(case.logits.shape),
-        "strides": list(case.geometry[1:]),
-        "k": case.k,
-        "p": case.p,
-        "kept": [row.kept for row in judged.rows],
-        "expected": [row.expected for row in judged.rows],
-        "logits": logits,
-    }
+def _choices_in_words(choices: list[tuple[int, str]]) -> str:
+    if not choices:
+        return "a path that numdrift could not determine"
+    *smaller, (start, last) = choices
+    if not smaller:
+        return f"the path `{last}`"
+    parts = [
+        f"`{name}` for batches of up to {count(end - 1, 'row')}" for (_, name), (end, _) in zip(smaller, choices[1:])
+    ]
+    return f"the path {listing([*parts, f'`{last}` from {start:,} rows on'])}"
 
 
 def concluded(spec: EngineSpec, capture: SamplerCapture, record: PathRecord) -> PathResult:
     judged = [Judged(trial, edge_of(spec)) for trial in record.of("grid")]
-    finding = Finding(
-        f"{spec.subject} / {record.name}", "not-run", record.how or "No case of the grid takes this path."
-    )
-    if judged and not any(item.plain for item in judged):
-        finding.summary = f"It raised on every case: {judged[0].plain_outcome.error}"
-    elif judged:
-        finding = replace(_finding(judged), subject=finding.subject)
-        finding.metrics["smallest_cases"] = [_standalone(Judged(t, edge_of(spec))) for t in record.of("smallest")]
-        remarks = [record.how] * bool(record.how)
-        remarks += [] if spec.is_live else [f"from a capture recorded on {capture.origin['recorded']}"]
-        finding.summary += f" (Path {'; '.join(remarks)}.)" if remarks else ""
-    return PathResult(spec, capture, record, judged, finding)
+    return PathResult(spec, capture, record, judged, _finding(spec, capture, record, judged))
 
 
-def _finding(judged: list[Judged]) -> Finding:
-    rows = [row for item in judged for row in item.rows or item.plain]
-    states, tally = Counter(row.state for row in rows), filters.tally_of(judged)
-    raised = [item for item in judged if item.trial.outcome.error]
-    unanswered = [item for item in raised if not item.plain]
+def _finding(spec: EngineSpec, capture: SamplerCapture, record: PathRecord, judged: list[Judged]) -> Finding:
+    subject = f"{spec.subject} / {record.name}"
+    if not judged:
+        return Finding(subject, "not-run", record.how or "None of the test cases uses this path.")
+    if not any(item.plain for item in judged):
+        return Finding(subject, "not-run", f"It raised an error on every test case: {judged[0].plain_outcome.error}")
+    rows, tally = [row for item in judged for row in item.rows or item.plain], judging.tally_of(judged)
+    shrunk = [Judged(trial, edge_of(spec)) for trial in record.of("smallest")]
+    metrics = {**_metrics(judged, rows, tally), "smallest_cases": [smallest.as_metrics(item) for item in shrunk]}
+    function = _function(capture, record)
+    verdict, outcome = _faults(function, rows, tally, metrics) or _without_faults(rows, tally)
+    if verdict != "defect" and not all(item.plain for item in judged):
+        verdict = "inconclusive"
+    sentences = [
+        smallest.as_sentence(function, shrunk),
+        outcome,
+        *_how_measured(spec, capture, record),
+        _errors(judged),
+    ]
+    causes = [*judging.layout_cause(judged), *judging.filter_causes(judged)]
+    if verdict == "rounding":
+        causes += judging.ties_cause(judged)
+    where = "sampler" if verdict == "defect" else None
+    return Finding(subject, verdict, " ".join(filter(None, sentences)), where, metrics, causes)
+
+
+def _function(capture: SamplerCapture, record: PathRecord) -> str:
+    kind = capture.origin.get("kind")
+    if kind in ("vllm", "vllm-kernel"):
+        return VLLM_FUNCTIONS.get(record.name, "vLLM's sampler")
+    return "the filter made of `TopKLogitsWarper` and `TopPLogitsWarper`" if kind == "hf" else "the filter"
+
+
+def _metrics(judged: list[Judged], rows: list[RowVerdict], tally: Tally) -> dict[str, Any]:
     wrong = [row for row in rows if row.state == "wrong"]
-    strays = sum(item.trial.outcome.stray_writes for item in judged)
-    edge = max(row.edge_error for row in rows)
     metrics: dict[str, Any] = {
         "cases": len(judged),
         "rows": len(rows),
         "wrong_rows": len(wrong),
         "emptied_rows": sum(row.kept == 0 for row in rows),
-        "best_token_lost": sum(row.kept == 0 or row.problem == "drops the best token" for row in rows),
+        "best_token_lost": sum(row.kept == 0 or row.problem == BEST_LOST for row in rows),
         "invalid_json_cases": sum(bool(item.trial.outcome.json_error) for item in judged),
-        "stray_writes": strays,
-        "raised_cases": len(raised),
+        "stray_writes": sum(item.trial.outcome.stray_writes for item in judged),
+        "raised_cases": sum(bool(item.trial.outcome.error) for item in judged),
     }
-    for item in judged:
-        if item.trial.case.kind == "reported" and not tally.draws:
-            metrics["reported_input_kept"] = [row.kept for row in item.rows]
     if tally.draws:
-        metrics |= {"draws": tally.draws, "p_value": tally.p_value}
-    else:
-        metrics |= {"edge_error": edge, "total_variation": max(row.total_variation for row in wrong or rows)}
-    extent = f"{count(len(rows), 'row')} in {count(len(judged), 'case')}"
-    verdict: Verdict = "defect"
-    if wrong:
-        problems = [
-            f"{problem} ({number:,})" for problem, number in Counter(row.problem for row in wrong).most_common()
-        ]
-        summary = f"{len(wrong):,} of {extent} are wrong: it {listing(problems)}."
-        summary += (
-            "" if tally.draws else f" The largest total variation among them is {size(metrics['total_variation'])}."
-        )
-        if metrics["invalid_json_cases"]:
-            summary += (
-                f" In {count(metrics['invalid_json_cases'], 'case')} the logprobs hold NaN, which a server cannot send"
-                " as JSON."
+        return metrics | {"draws": tally.draws, "p_value": tally.p_value}
+    for item in judged:
+        if item.trial.case.kind == "reported":
+            metrics["reported_input_kept"] = [row.kept for row in item.rows]
+    return metrics | {
+        "edge_error": max(row.edge_error for row in rows),
+        "total_variation": max(row.total_variation for row in wrong or rows),
+    }
+
+
+def _tested(rows: list[RowVerdict]) -> str:
+    return count(len(rows), "tested row")
+
+
+def _faults(function: str, rows: list[RowVerdict], tally: Tally, metrics: dict[str, Any]) -> tuple[Verdict, str] | None:
+    if problems := Counter(row.problem for row in rows if row.state == "wrong"):
+        kinds = [f"{PROBLEMS_IN_WORDS[problem]} ({number:,})" for problem, number in problems.most_common()]
+        if len(problems) == 1:
+            kinds = [PROBLEMS_IN_WORDS[problem] for problem in problems]
+        said = f"In {problems.total():,} of {_tested(rows)}, it {listing(kinds, len(kinds))}."
+        if not tally.draws:
+            said += (
+                f" The distribution to sample from is off by up to {size(metrics['total_variation'])} (total"
+                " variation, at most 1)."
             )
-    elif strays:
-        summary = f"The kept sets are valid, but {count(strays, 'cell')} outside the matrix changed."
-    elif not tally.fits:
-        summary = f"{tally.complaint()}."
-    elif states["unsure"]:
-        verdict = "inconclusive"
-        summary = (
-            f"In {states['unsure']} of {extent} the top-p edge misses by up to {edge:.1%} of 1 − p: more than rounding,"
-            " too little to call a defect."
+        if cases := metrics["invalid_json_cases"]:
+            said += f" In {count(cases, 'test case')} the logprobs become NaN, which is not valid in a JSON reply."
+        return "defect", said
+    if strays := metrics["stray_writes"]:
+        return (
+            "defect",
+            f"It keeps the right tokens, but overwrote {count(strays, 'value')} outside the tested tensors.",
         )
-    elif tally.draws:
-        verdict = "rounding"
-        summary = (
-            f"{tally.draws:,} tokens sampled from {extent} are all allowed, at the expected frequencies (p ="
-            f" {tally.p_value:.2g}; false alarms at most {FALSE_ALARM:g})."
+    if not tally.fits:
+        return "defect", f"With {function}, {tally.complaint()}."
+    return None
+
+
+def _without_faults(rows: list[RowVerdict], tally: Tally) -> tuple[Verdict, str]:
+    states, edge = Counter(row.state for row in rows), max(row.edge_error for row in rows)
+    miss = f"by up to {size(100 * edge)}% of the probability that it should remove"
+    if states["unsure"]:
+        return "inconclusive", (
+            f"In {states['unsure']:,} of {_tested(rows)}, top-p misses its cut-off {miss}. That is more than rounding"
+            " explains, but too little to call a defect."
         )
-        summary += " So few for each row show only gross faults." * (tally.draws < FEW_DRAWS * len(rows))
-    elif states["exact"] == len(rows):
-        verdict, summary = "identical", f"All {extent} keep exactly the float64 reference's tokens."
-    else:
-        verdict = "rounding"
-        parts = {
-            "exact": "exact",
-            "ties": "with a tie broken another way",
-            "edge": f"with an edge off by at most {edge:.2%} of 1 − p",
-        }
-        summary = (
-            f"All {extent} are valid:"
-            f" {listing([f'{states[state]} {words}' for state, words in parts.items() if states[state]])}."
+    if tally.draws:
+        said = (
+            f"All {tally.draws:,} tokens sampled from {_tested(rows)} are allowed by top-k and top-p, and their"
+            f" frequencies are as expected (p-value {tally.p_value:.2g}; the test fails below {FALSE_ALARM:g})."
         )
-    if raised:
-        fate = "which are not judged" if unanswered else "all strided, where a contiguous copy was judged instead"
-        summary += (
-            f" It raised in {count(len(raised), 'case')}, {fate}: {(unanswered or raised)[0].trial.outcome.error}"
+        if tally.draws < FEW_DRAWS * len(rows):
+            said += " With so few samples per row, only large faults would show."
+        return "rounding", said
+    exactly = "This path keeps the same tokens as an exact float64 filter in"
+    if states["exact"] == len(rows):
+        return "identical", f"{exactly} all {_tested(rows)}."
+    others = []
+    if states["ties"]:
+        others.append(f"in {states['ties']:,} it breaks a tie differently")
+    if states["edge"]:
+        others.append(f"in {states['edge']:,} rounding moves the top-p cut-off {miss if edge else 'slightly'}")
+    return "rounding", f"{exactly} {states['exact']:,} of {_tested(rows)}. The rest are valid too: {listing(others)}."
+
+
+def _how_measured(spec: EngineSpec, capture: SamplerCapture, record: PathRecord) -> list[str]:
+    sentences = []
+    starts = {name: rows for rows, name in capture.production.get("on a GPU", [])}
+    if record.name == "triton" and "triton small-batch" in starts and "triton" in starts:
+        sentences.append(
+            f"numdrift forced vLLM's main kernel at every batch size. In batches of under {starts['triton']:,} rows,"
+            " vLLM sends rows without top-k to another kernel."
         )
-        verdict = "inconclusive" if unanswered and verdict != "defect" else verdict
-    causes = [*filters.layout_cause(judged), *filters.filter_causes(judged)]
-    causes += filters.ties_cause(judged) if verdict == "rounding" else []
-    return Finding("", verdict, summary, "sampler" if verdict == "defect" else None, metrics, causes)
+    if record.how:
+        sentences.append(f"This path was {record.how}.")
+    if not spec.is_live:
+        sentences.append(f"These results were recorded on {capture.origin['recorded']}.")
+    return sentences
+
+
+def _errors(judged: list[Judged]) -> str:
+    """Ends with the engine's own message, so it must come last in a summary."""
+    raised = [item for item in judged if item.trial.outcome.error]
+    if not raised:
+        return ""
+    start = f"It raised an error in {count(len(raised), 'test case')}"
+    if unanswered := [item for item in raised if not item.plain]:
+        return f"{start}, of which {len(unanswered):,} went unchecked: {unanswered[0].trial.outcome.error}"
+    return (
+        f"{start} with non-contiguous logits, so a contiguous copy was checked instead: {raised[0].trial.outcome.error}"
+    )

@@ -55,7 +55,7 @@ def crafted(kind: str, rows: int, vocabulary: int, random: np.random.Generator) 
     logits = random.normal(0, 3, (rows, vocabulary))
     if kind == "ties":
         return np.round(logits * 2) / 2
-    if kind == "flat":  # level in the first row, and nearly so in the others
+    if kind == "flat":  # all equal in the first row, and nearly so in the others
         return logits * 1e-3 * np.arange(rows)[:, None]
     if kind == "one peak":
         logits[np.arange(rows), random.integers(vocabulary, size=rows)] = 22

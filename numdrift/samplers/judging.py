@@ -1,4 +1,4 @@
-"""What is wrong with a sampler path's kept sets, and why."""
+"""Which rows a sampler path gets wrong, and why."""
 
 from __future__ import annotations
 
@@ -10,16 +10,36 @@ from functools import cached_property
 import numpy as np
 
 from numdrift.causes.catalogue import cause
-from numdrift.measure.filters import EDGE, STATES, ExactFilter, RowVerdict
+from numdrift.measure.filters import (
+    BEST_LOST,
+    EDGE,
+    EMPTIED,
+    OUT_OF_ORDER,
+    STATES,
+    TOO_FEW,
+    TOO_MANY,
+    ExactFilter,
+    RowVerdict,
+)
 from numdrift.measure.frequencies import Tally
 from numdrift.measure.verdict import Limits
 from numdrift.protocol.sampling import Case, Outcome
 from numdrift.records.results import Cause
 from numdrift.records.sampler_captures import Trial
 from numdrift.records.wording import count, listing
+from numdrift.samplers.grid import LAYOUTS_IN_WORDS
 
-SIZE_PROBLEMS = ("keeps too many", "keeps too few")
-RULED_OUT = "samples tokens that the settings rule out"
+RULED_OUT, ALTERED = "samples tokens that the settings rule out", "returns values that are not the row's own"
+PROBLEMS_IN_WORDS = {
+    TOO_MANY: "keeps tokens that it should drop",
+    TOO_FEW: "drops tokens that it should keep",
+    EMPTIED: "drops every token",
+    BEST_LOST: "drops the most likely token",
+    OUT_OF_ORDER: "keeps less likely tokens than it drops",
+    RULED_OUT: "samples tokens that it should have dropped",
+    ALTERED: "changes the values of the logits",
+}
+COUNT_PROBLEMS = (TOO_MANY, TOO_FEW, EMPTIED, RULED_OUT)
 MOST_IMPLICIT_K = 1025
 OFFSET_REMEDY = (
     "Give the kernel the view's own start and strides, or pass `logits.clone(memory_format=torch.contiguous_format)`."
@@ -33,9 +53,11 @@ def as_stated(case: Case, row: int) -> ExactFilter:
 
 
 def judge_rows(case: Case, outcome: Outcome, edge: Limits = EDGE, rule: Rule = as_stated) -> list[RowVerdict]:
-    """Empty if the path raised. Sampled tokens are judged here by their support alone."""
+    """Empty if the path raised. For sampled tokens, this checks only that each is allowed."""
+    if outcome.error:
+        return []
     verdicts = []
-    for row in range(0 if outcome.error else case.rows):
+    for row in range(case.rows):
         exact = rule(case, row)
         if outcome.kept is not None:
             verdict = exact.judge(outcome.kept[row], edge, rounds_mass=case.p is not None)
@@ -43,16 +65,17 @@ def judge_rows(case: Case, outcome: Outcome, edge: Limits = EDGE, rule: Rule = a
             assert outcome.draws is not None
             drawn = np.unique(outcome.draws[:, row])
             allowed = np.isin(drawn, exact.order[: exact.bounds(edge.defect)[1]]).all()
-            verdict = RowVerdict(*(("edge", "") if allowed else ("wrong", RULED_OUT)), len(drawn), exact.count)
+            state, problem = ("edge", "") if allowed else ("wrong", RULED_OUT)
+            verdict = RowVerdict(state, problem, len(drawn), exact.count)
         if row in outcome.altered_rows:
-            verdict = replace(verdict, state="wrong", problem="returns values that are not the row's own")
+            verdict = replace(verdict, state="wrong", problem=ALTERED)
         verdicts.append(verdict)
     return verdicts
 
 
 @dataclass
 class Judged:
-    """A trial, row by row, with what the layout did told apart from what the path does anyway."""
+    """A trial, row by row. Faults that come from the memory layout are kept apart from the others."""
 
     trial: Trial
     edge: Limits = EDGE
@@ -94,28 +117,33 @@ class Judged:
         return max((row.state for row in self.plain), key=STATES.index)
 
     def failures(self) -> dict[str, int]:
-        """A row for each kind of failure. The names tell which failures are worth shrinking apart."""
-        found = {"layout": self.hurt_by_layout[0] if self.hurt_by_layout else 0} if self.has_layout_fault else {}
+        """The first row for each kind of failure. Each kind is shrunk separately."""
+        found = {}
+        if self.has_layout_fault:
+            found["layout"] = self.hurt_by_layout[0] if self.hurt_by_layout else 0
         for row, verdict in enumerate(self.plain):
             if verdict.state == "wrong":
-                found.setdefault(f"{verdict.problem} under {active_filters(self.trial.case, row)}", row)
+                filters = active_filters(self.trial.case, row)
+                name = f"{filters[0]} alone" if len(filters) == 1 else " with ".join(filters)
+                found.setdefault(f"{verdict.problem} under {name or 'no filter'}", row)
         return found
 
 
-def active_filters(case: Case, row: int) -> str:
-    names = [name for name, value in zip(("top-k", "top-p"), case.settings_of(row)) if value is not None]
-    return " with ".join(names) + " alone" * (len(names) == 1) or "no filter"
+def active_filters(case: Case, row: int) -> list[str]:
+    return [name for name, value in zip(("top-k", "top-p"), case.settings_of(row)) if value is not None]
 
 
 def tally_of(judged: list[Judged]) -> Tally:
     tally = Tally()
     for item in judged:
         case, draws = item.trial.case, item.plain_outcome.draws
-        for row in range(case.rows if draws is not None else 0):
+        if draws is None:
+            continue
+        for row in range(case.rows):
             exact = as_stated(case, row)
             ranks = np.full(case.vocabulary + 1, case.vocabulary)
             ranks[exact.order] = np.arange(len(exact.order))
-            drawn = np.clip(draws[:, row], -1, case.vocabulary)  # type: ignore[index]
+            drawn = np.clip(draws[:, row], -1, case.vocabulary)
             tally.add(exact.weights, ranks[drawn], *exact.bounds(item.edge.defect))
     return tally
 
@@ -124,21 +152,24 @@ def layout_cause(judged: list[Judged]) -> list[Cause]:
     hit = [item for item in judged if item.has_layout_fault]
     if not hit:
         return []
-    layouts = listing(list(dict.fromkeys(item.trial.case.layout for item in hit)))
     rows, strays = sum(len(item.hurt_by_layout) for item in hit), sum(item.trial.outcome.stray_writes for item in hit)
     cured = sum(item.plain[row].state != "wrong" for item in hit for row in item.hurt_by_layout)
-    parts = [f"{count(rows, 'row')} came out wrong, and a contiguous copy of the same values cures {cured:,}"] * (
-        rows > 0
-    )
-    parts += [f"{count(strays, 'cell')} outside the matrix changed"] * (strays > 0)
-    proven = cured > 0 or strays > 0
-    found = cause("layout", "confirmed" if proven else "suspected", f"With {layouts}, {'; '.join(parts)}.")
+    sentences = []
+    if rows:
+        layouts = dict.fromkeys(LAYOUTS_IN_WORDS[item.trial.case.layout] for item in hit if item.hurt_by_layout)
+        sentences.append(
+            f"The filter gets {count(rows, 'row')} wrong when the logits are {', or '.join(layouts)}. With a contiguous"
+            f" copy of the same values, {'all' if cured == rows else f'{cured:,}'} of them are right."
+        )
+    if strays:
+        sentences.append(f"The filter overwrote {count(strays, 'value')} in the memory around the logits.")
+    found = cause("layout", "confirmed" if cured or strays else "suspected", " ".join(sentences))
     offset_hurts = any(item.hurt_by_layout and item.trial.case.geometry[0] for item in hit)
     return [replace(found, remedy=OFFSET_REMEDY) if offset_hurts else found]
 
 
 def _rules(judged: list[Judged]) -> list[tuple[str, str, Rule]]:
-    """Other filters that the path might really be: cause, what it does, and the rule."""
+    """Other filters that the path might implement: the cause, what the filter does, and its rule."""
 
     def p_first(case: Case, row: int) -> ExactFilter:
         return ExactFilter(case.logits[row], *case.settings_of(row), p_first=True)
@@ -154,20 +185,20 @@ def _rules(judged: list[Judged]) -> list[tuple[str, str, Rule]]:
     votes: Counter[int] = Counter()
     for item in judged:
         for row, verdict in enumerate(item.plain):
-            if verdict.problem == "keeps too few" and item.trial.case.settings_of(row)[0] is None:
+            if verdict.problem == TOO_FEW and item.trial.case.settings_of(row)[0] is None:
                 exact = as_stated(item.trial.case, row)
                 counts = np.searchsorted(exact.sums, (exact.p or 1) * exact.sums[1:MOST_IMPLICIT_K]).clip(1)
                 votes.update((np.flatnonzero(counts == verdict.kept) + 1).tolist())
     guesses = [k for k, _ in votes.most_common(5)]
-    return [("filter-order", "takes top-p over the whole vocabulary, before top-k", p_first)] + [
-        ("defaults", f"applies top-k = {k} where no k is given", implicit(k, also_when_off))
+    return [("filter-order", "applies top-p before top-k", p_first)] + [
+        ("defaults", f"applies top-k {k} when no k is given", implicit(k, also_when_off))
         for k in guesses
         for also_when_off in (False, True)
     ]
 
 
 def _fits(judged: list[Judged], rule: Rule) -> bool:
-    worst_first = sorted(judged, key=lambda item: item.state != "wrong")  # a false rule then fails at once
+    worst_first = sorted(judged, key=lambda item: item.state != "wrong")  # a wrong rule then fails at once
     return all(
         verdict.state != "wrong"
         for item in worst_first
@@ -178,30 +209,45 @@ def _fits(judged: list[Judged], rule: Rule) -> bool:
 def filter_causes(judged: list[Judged]) -> list[Cause]:
     """For rows that are wrong in a contiguous layout too."""
     wrong = [(item.trial.case, row, v) for item in judged for row, v in enumerate(item.plain) if v.state == "wrong"]
-    sized = [entry for entry in wrong if entry[2].problem in (*SIZE_PROBLEMS, "empties the row", RULED_OUT)]
-    if not sized:
+    miscounted = [(case, row, verdict) for case, row, verdict in wrong if verdict.problem in COUNT_PROBLEMS]
+    if not miscounted:
         return []
     for name, action, rule in _rules(judged):
         if _fits(judged, rule):
-            detail = f"A filter that {action} reproduces every row, the {len(wrong):,} wrong ones included."
+            detail = (
+                f"The filter {action}. An exact filter that does the same agrees with it on every tested row,"
+                f" including the {count(len(wrong), 'wrong row')}."
+            )
             return [cause(name, "confirmed" if len({id(case) for case, _, _ in wrong}) > 1 else "suspected", detail)]
-    groups: dict[str, list[Case]] = {}
-    for case, row, verdict in sized:
-        groups.setdefault(f"{verdict.problem} under {active_filters(case, row)}", []).append(case)
-    parts = [
-        f"{name} in {count(len(cases), 'row')} (logits: {listing(sorted({case.kind for case in cases}))}; "
-        f"temperature {listing([f'{t:g}' for t in sorted({case.temperature for case in cases})])})"
-        for name, cases in groups.items()
-    ]
-    # Tokens out of order mean that something else is broken, of which the sizes may be only a symptom.
-    in_order = len(sized) == len(wrong) and all(verdict.problem != RULED_OUT for _, _, verdict in wrong)
-    detail = f"In a contiguous layout too, it {'; '.join(parts)}. No other filter order or implicit top-k fits."
-    return [cause("filter-mass", "confirmed" if in_order else "suspected", detail)]
+    groups: dict[tuple[str, str], list[Case]] = {}
+    for case, row, verdict in miscounted:
+        filters = " combined with ".join(active_filters(case, row)) or "the filter, even when turned off,"
+        groups.setdefault((filters, verdict.problem), []).append(case)
+    tested = {item.trial.case.temperature for item in judged}
+    sentences = [_miscount_in_words(filters, problem, cases, tested) for (filters, problem), cases in groups.items()]
+    sentences.append(
+        "Memory layout plays no part. Applying top-p before top-k, or a hidden default for k, does not explain it."
+    )
+    # Tokens out of order mean that something else is broken, and the wrong counts may be only its symptom.
+    in_order = len(miscounted) == len(wrong) and all(verdict.problem != RULED_OUT for _, _, verdict in wrong)
+    return [cause("filter-mass", "confirmed" if in_order else "suspected", " ".join(sentences))]
+
+
+def _miscount_in_words(filters: str, problem: str, cases: list[Case], tested_temperatures: set[float]) -> str:
+    """`cases` has an entry for each wrong row."""
+    temperatures = sorted({case.temperature for case in cases})
+    when = f"{'temperatures' if len(temperatures) > 1 else 'temperature'} {listing([f'{t:g}' for t in temperatures])}"
+    if len(temperatures) == len(tested_temperatures) > 1:
+        when = "every tested temperature"
+    return f"At {when}, {filters} {PROBLEMS_IN_WORDS[problem]} ({count(len(cases), 'row')})."
 
 
 def ties_cause(judged: list[Judged]) -> list[Cause]:
     tied = sum(row.state == "ties" for item in judged for row in item.plain)
+    if not tied:
+        return []
     detail = (
-        f"In {count(tied, 'row')} the kept set differs from the reference's only by how a tie at the edge is broken."
+        f"In {count(tied, 'row')}, several tokens at the cut-off are equally likely, and the filter chooses among them"
+        " differently from the exact filter."
     )
-    return [cause("ties", "confirmed", detail)] if tied else []
+    return [cause("ties", "confirmed", detail)]

@@ -1,4 +1,4 @@
-"""Run a live engine's sampler paths on the grid, then look closer at what failed."""
+"""Run a live engine's sampler paths on the test cases, and shrink those that fail."""
 
 from __future__ import annotations
 
@@ -51,8 +51,10 @@ class Prober:
                 tries += 1
                 attempt = self.attempt("smallest", case)
                 as_bad = failure != "layout" or attempt.hurt_by_layout or not judged.hurt_by_layout
-                if (failure in attempt.failures() and as_bad) or tries >= TRIES:
-                    judged = attempt if failure in attempt.failures() and as_bad else judged
+                if failure in attempt.failures() and as_bad:
+                    judged = attempt
+                    break
+                if tries >= TRIES:
                     break
             else:
                 break
@@ -73,7 +75,7 @@ class Prober:
 
 
 def _smaller(case: Case, row: int, keeps_layout: bool) -> Iterator[Case]:
-    """Simpler cases, the boldest cuts first."""
+    """Simpler cases, those that remove most first."""
     rows = list(range(case.rows))
     if not keeps_layout and case.layout != "contiguous":
         yield replace(case, layout="contiguous")
@@ -95,6 +97,6 @@ def _smaller(case: Case, row: int, keeps_layout: bool) -> Iterator[Case]:
 
 
 def _with_k_active(whole: Case, part: Case) -> Case:
-    """A cut vocabulary must not turn top-k off."""
+    """A smaller vocabulary must not turn top-k off."""
     k = whole.k and [part.vocabulary if k >= whole.vocabulary else min(k, part.vocabulary // 2 + 1) for k in whole.k]
     return replace(part, k=k)

@@ -1,0 +1,47 @@
+"""What sampler findings say, from a recorded capture and from outcomes written by hand."""
+
+import numpy as np
+from support import ROOT
+
+from numdrift.engines.saved import read_recorded
+from numdrift.protocol.sampling import Case, Outcome
+from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial, load_sampler_capture
+from numdrift.records.spec import parse_spec
+from numdrift.report.sentences import Sentences
+from numdrift.samplers.findings import concluded
+
+
+def public(text):
+    return Sentences({}, set(), keep_outside_text=False).public(text)
+
+
+def test_a_finding_starts_with_the_smallest_case_and_names_the_function():
+    cold = Case(np.float32([[58, 69, 98]]), p=[0.9], temperature=0.1)
+    warm = Case(np.float32([[1, 2, 9]]), p=[0.9])
+    unfiltered, right = Outcome(np.ones((1, 3), bool)), Outcome(np.array([[False, False, True]]))
+    trials = [Trial("grid", cold, unfiltered), Trial("grid", warm, right), Trial("smallest", cold, unfiltered)]
+    trials.append(Trial("grid", warm, Outcome(error="RuntimeError: a private message")))
+    record = PathRecord("triton", "interpreted on a CPU", trials)
+    production = {"on a GPU": [(1, "triton small-batch"), (65, "triton")]}
+    finding = concluded(parse_spec("vllm"), SamplerCapture([record], production, {}, {"kind": "vllm"}), record).finding
+    shown = public(finding.summary)
+    assert shown.startswith(
+        "For the logits [58, 69, 98], with top-p 0.9, vLLM's `apply_top_k_top_p_triton` keeps 3 tokens instead of 1."
+        " In 1 of 2 tested rows, it keeps tokens that it should drop."
+    )
+    assert "under 65 rows" in shown and "interpreted on a CPU" in shown
+    assert finding.summary.endswith("a private message") and "private" not in shown
+    assert public(finding.causes[0].detail).startswith(
+        "At temperature 0.1, top-p keeps tokens that it should drop (1 row). Memory layout plays no part."
+    )
+
+
+def test_the_recorded_layout_fault_gives_its_strides():
+    spec = parse_spec({"kind": "file", "path": ROOT / "data/cases/strided_logits/kernel-vllm-0.20.1.safetensors"})
+    capture = read_recorded(spec, load_sampler_capture)
+    finding = concluded(spec, capture, capture.paths[0]).finding
+    first_sentence = finding.summary.partition(". ")[0]
+    assert (
+        "strides (6, 2)" in first_sentence and "`apply_top_k_top_p_triton` keeps 1 token instead of 2" in first_sentence
+    )
+    assert "recorded on" in finding.summary and public(finding.summary) == finding.summary

@@ -11,6 +11,7 @@ from servers import free_port
 
 from numdrift.cli import main
 from numdrift.load.replies import Reply, check_complete, take_events, take_lines
+from numdrift.load.summary import WRONG_IN_WORDS
 
 EMBED = ["--endpoint-type", "embeddings", "-b", "3", "--concurrency", "4", "--request-count", "40"]
 GENERATE = ["--num-prompts", "24", "--max-concurrency", "4", "--random-input-len", "9", "--random-output-len", "6"]
@@ -64,6 +65,7 @@ def test_healthy_servers_are_not_blamed(profile, fault, flags, verdict):
 def test_well_formed_wrong_answers(profile, fault, flags, kind):
     status, result = profile(Script(fault, first=0.01), *flags)
     assert status == 1 and result["failed"] == 0 and result["wrong_values"] >= result["wrong_by_kind"][kind] > 0
+    assert WRONG_IN_WORDS[kind] in result["summary"]
 
 
 @pytest.mark.parametrize(
@@ -124,9 +126,14 @@ class Hiding(Script):
 @pytest.mark.parametrize(
     ("fault", "flags", "verdict", "words"),
     [
-        ("hides reasoning", [], "identical", "those of the idle server"),
+        ("hides reasoning", [], "identical", "exactly the same values as when idle"),
         ("hides uncounted", [], "inconclusive", "or chunks were lost"),
-        ("hides uncounted", ["--extra-body", '{"include_reasoning": false}'], "identical", "those of the idle server"),
+        (
+            "hides uncounted",
+            ["--extra-body", '{"include_reasoning": false}'],
+            "identical",
+            "exactly the same values as when idle",
+        ),
         ("hides all", [], "inconclusive", "showed nothing"),
         ("hides the answer", [], "defect", "only 4 chunks came"),
     ],

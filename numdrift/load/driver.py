@@ -25,10 +25,10 @@ from numdrift.load.values import Values
 from numdrift.load.workload import KNOWN_TOKENS, Request, Workload, logprob_fields
 from numdrift.records.wording import excerpt
 
-TICK = 0.02  # seconds between looks at the client's own lag
+TICK = 0.02  # seconds between measurements of the client's own lag
 IDLE_TRIES, DEAD_AFTER = 3, 8
 INTERRUPTED = "interrupted"
-CLIENTS = ("wait", "wait and e2el", "lag")  # timings that the client has a part in
+CLIENT_TIMINGS = ("wait", "wait and e2el", "lag")  # these depend on the client too
 
 
 def _numbers() -> array:
@@ -39,7 +39,9 @@ def _numbers() -> array:
 class Measurements:
     plan: Plan
     values: Values
-    seconds: dict[str, array] = field(default_factory=lambda: {name: _numbers() for name in (*TIMINGS, *CLIENTS)})
+    seconds: dict[str, array] = field(
+        default_factory=lambda: {name: _numbers() for name in (*TIMINGS, *CLIENT_TIMINGS)}
+    )
     failures: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  # by kind of failure
     completed: int = 0
@@ -66,7 +68,7 @@ class _Run:
         self.known_fields: dict[str, Any] = {}
 
     def _fields_of_known(self) -> dict[str, Any]:
-        # A fresh salt keeps vLLM's prefix cache from serving a known prompt, which would flatter the timings.
+        # A fresh salt keeps vLLM's prefix cache from serving a known prompt, which would make it look faster.
         return {**self.known_fields, **({"cache_salt": uuid.uuid4().hex} if "cache_salt" in self.known_fields else {})}
 
     def _note_failure(self, failure: Failure) -> None:
@@ -115,7 +117,9 @@ class _Run:
                     values.idle[text] = reply
         answers = {"".join(r.pieces) if r.vectors is None else r.vectors.tobytes() for r in values.idle.values()}
         if len(values.idle) > 1 and len(answers) == 1:
-            self.found.notes.append("The idle server gave every known input the same answer, so a swap would not show.")
+            self.found.notes.append(
+                "The idle server gave the same answer to every input, so swapped replies would go unnoticed."
+            )
 
     async def _send(self, request: Request, due: float) -> None:
         found, plan = self.found, self.plan
@@ -156,7 +160,7 @@ class _Run:
     async def _load(self) -> None:
         plan, slots = self.plan, asyncio.Semaphore(self.plan.concurrency or self.plan.requests)
         gaps = np.zeros(plan.requests)
-        if np.isfinite(plan.rate):  # gamma gaps, stretched so that the run as a whole has the asked rate
+        if np.isfinite(plan.rate):  # gamma-distributed gaps, scaled so that the whole run has the requested rate
             random = np.random.default_rng(plan.seed)
             gaps = random.gamma(plan.burstiness, 1, plan.requests) if np.isfinite(plan.burstiness) else gaps + 1
             gaps *= plan.requests / plan.rate / gaps.sum()
@@ -170,7 +174,7 @@ class _Run:
         self.started, self.cpu_before = perf_counter(), time.thread_time()
         async with asyncio.TaskGroup() as tasks:
             for request, due in zip(self.workload.requests(), self.started + np.cumsum(gaps)):
-                # Yielding even when behind lets replies be read, so that the client's backlog stays out of them.
+                # Yield even when late, so that the client's backlog does not inflate the timings of replies.
                 if not plan.concurrency or due > perf_counter():
                     await asyncio.sleep(max(due - perf_counter(), 0))
                 await slots.acquire()

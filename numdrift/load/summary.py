@@ -12,13 +12,19 @@ from numdrift.load.client import CLIENT_OUT_OF_SOCKETS
 from numdrift.load.driver import Measurements
 from numdrift.load.plan import BACKENDS, QUEUE_TIMINGS, TIMINGS
 from numdrift.load.replies import BROKEN
-from numdrift.load.values import UNDECIDED
+from numdrift.load.values import SWAPPED, TEXT_MISMATCH, TOO_FAR, UNDECIDED, ZERO_VECTOR
 from numdrift.records.results import Finding, Verdict
 from numdrift.records.wording import count, listing, size
 
 BUSY = 0.8  # of one core
 LAG_SHARE, LEAST_LAG = 0.1, 0.002
 BLOCK = 2**20
+WRONG_IN_WORDS = {
+    TOO_FAR: "differed too much from the idle server's answer to the same input",
+    SWAPPED: "held the answer to another input",
+    ZERO_VECTOR: "held a vector of zeros",
+    TEXT_MISMATCH: "had text that does not match the tokens in its logprobs",
+}
 
 
 def _statistics(name: str, seconds: Any, percentiles: set[float]) -> dict[str, float | None]:
@@ -26,7 +32,7 @@ def _statistics(name: str, seconds: Any, percentiles: set[float]) -> dict[str, f
     keys = ["mean", "std", "min", "max", "median", *(f"p{p:g}" for p in sorted(percentiles))]
     if not len(values):
         return dict.fromkeys(f"{key}_{name}_ms" for key in keys)
-    # In blocks and in place, since a copy of the gaps would double the client's memory.
+    # In blocks and in place, since a copy of the timings would double the client's memory.
     mean = values.mean(dtype=np.float64)
     squares = sum(np.square(values[start : start + BLOCK] - mean).sum() for start in range(0, len(values), BLOCK))
     quantiles = np.percentile(values, [0, 100, 50, *sorted(percentiles)], overwrite_input=True)
@@ -91,58 +97,83 @@ def _may_have_lost_chunks(found: Measurements) -> bool:
 
 
 def finding_of(subject: str, found: Measurements, figures: dict[str, Any]) -> Finding:
-    values, sentences = found.values, []
-    unit = " nats" if found.plan.generates else " (relative L2)"
-    broken = sum(found.failures[kind] for kind in BROKEN)
-    verdict: Verdict = "defect" if values.wrong or broken else "inconclusive" if found.completed else "not-run"
+    sentences = [_values_in_words(found, figures), *_incomplete_in_words(found)]
+    return Finding(subject, _verdict(found, figures), " ".join(filter(None, sentences)), metrics=figures)
+
+
+def _is_identical(found: Measurements, figures: dict[str, Any]) -> bool:
+    return not figures["max_value_error"] and not found.values.forks
+
+
+def _verdict(found: Measurements, figures: dict[str, Any]) -> Verdict:
+    values = found.values
+    if values.wrong or any(found.failures[kind] for kind in BROKEN):
+        return "defect"
+    if not found.completed:
+        return "not-run"
+    is_incomplete = found.failures or found.ending or found.short or _may_have_lost_chunks(found)
+    if is_incomplete or values.outcomes[UNDECIDED] or not values.checked:
+        return "inconclusive"
+    return "identical" if _is_identical(found, figures) else "rounding"
+
+
+def _values_in_words(found: Measurements, figures: dict[str, Any]) -> str:
+    values, checked = found.values, count(found.values.checked, "checked reply", "checked replies")
+    difference = ""
+    if figures["max_value_error"] is not None:
+        measure = "in a logprob" if found.plan.generates else "(relative L2 error)"
+        difference = (
+            f"The largest difference is {size(figures['max_value_error'])} {measure}, and up to {size(values.limit)}"
+            " counts as rounding."
+        )
     if values.wrong:
-        kinds = listing([f"{kind} ({number:,})" for kind, number in figures["wrong_by_kind"].items()])
-        sentences.append(
-            f"{count(values.wrong, 'reply was', 'replies were')} well formed and wrong: {kinds}."
-            f" {count(values.checked, 'request')} held known inputs."
+        kinds = [
+            f"{count(number, 'reply', 'replies')} {WRONG_IN_WORDS[kind]}"
+            for kind, number in figures["wrong_by_kind"].items()
+        ]
+        said = (
+            f"Under load, the server gave wrong answers without reporting an error: {listing(kinds)}."
+            f" {values.checked:,} of {count(found.completed, 'reply', 'replies')} could be compared with an answer of"
+            " the idle server."
         )
-    elif values.outcomes[UNDECIDED]:
-        why = (
-            "by more than rounding and too little to call wrong"
-            if len(values.errors)
-            else "and without logprobs a near tie cannot be told from a fault"
-        )
-        sentences.append(
-            f"{values.outcomes[UNDECIDED]:,} of {values.checked:,} checked replies differ from the idle answers, {why}."
-        )
-    elif values.checked:
-        same = not figures["max_value_error"] and not values.forks
-        checked = count(values.checked, "reply to known inputs", "replies to known inputs")
-        if same:
-            sentences.append(f"In {checked} the values are those of the idle server.")
-        else:
-            forks = f" {count(values.forks, 'text')} forked at a near tie." if values.forks else ""
-            sentences.append(
-                f"In {checked} the values are within {size(figures['max_value_error'])}{unit} of the idle server's; up"
-                f" to {size(values.limit)} counts as rounding.{forks}"
-            )
-        if not (found.failures or found.ending or found.short or _may_have_lost_chunks(found)):
-            verdict = "identical" if same else "rounding"
-    elif found.completed:
-        sentences.append(f"No value was checked: {values.remark or 'no known input was answered'}.")
+        return f"{said} {difference}" if values.outcomes[TOO_FAR] else said
+    if undecided := values.outcomes[UNDECIDED]:
+        said = f"Under load, {undecided:,} of {checked} differed from the idle server's answer to the same input."
+        if difference:
+            return f"{said} {difference} The excess is too small to call a defect."
+        return f"{said} The server returns no logprobs, so numdrift cannot tell a near tie from a fault."
+    if not values.checked:
+        reason = values.remark or "no request that was sent to the idle server was answered again under load"
+        return f"No value was checked: {reason}." if found.completed else ""
+    if _is_identical(found, figures):
+        return f"Under load, the server gave exactly the same values as when idle ({checked})."
+    said = f"Under load, the server gave the same values as when idle, up to rounding ({checked}). {difference}"
+    if values.forks:
+        said += f" In {count(values.forks, 'reply', 'replies')} it chose another token where two were nearly tied."
+    return said
+
+
+def _incomplete_in_words(found: Measurements) -> list[str]:
+    """Those that quote the server come last, so that a shared report keeps the others."""
+    sentences = []
     if found.short:
         sentences.append(
-            f"{count(found.short, 'reply', 'replies')} stopped before the asked length, despite `ignore_eos`. Either"
-            " the server does not know that field, or it cut them."
+            f"{count(found.short, 'reply', 'replies')} stopped before the requested length, despite `ignore_eos`."
+            " Either the server does not support that field, or it cut the replies short."
         )
     if _may_have_lost_chunks(found):
         sentences.append(
-            f"{count(found.sparse, 'reply', 'replies')} streamed far less text than `usage` counts. Either the server"
-            " hides tokens, such as reasoning, without counting them apart, or chunks were lost."
+            f"{count(found.sparse, 'reply', 'replies')} streamed far fewer tokens than `usage` reports. Either the"
+            " server hides tokens, such as reasoning, without reporting how many, or chunks were lost."
         )
-    if found.failures:
+    if failed := found.failures.total():
         kinds = "; ".join(
             f"{kind} ({number:,}): {found.examples[kind]}" for kind, number in found.failures.most_common()
         )
-        sentences.append(f"{figures['failed']:,} of {figures['failed'] + found.completed:,} requests failed. {kinds}.")
+        sentences.append(f"{failed:,} of {failed + found.completed:,} requests failed. {kinds}.")
     if found.ending:
         sentences.append(f"The run ended early: {found.ending}.")
-    return Finding(subject, verdict, " ".join(sentences), metrics=figures)
+    return sentences
 
 
 def remarks(found: Measurements, figures: dict[str, Any]) -> list[str]:
@@ -150,13 +181,14 @@ def remarks(found: Measurements, figures: dict[str, Any]) -> list[str]:
     if figures["client_limited"]:
         notes.append(
             f"The client, not the server, was the limit: it used {figures['client_cpu_share']:.0%} of a core and its"
-            f" clock ran {figures['mean_client_lag_ms'] or 0:.1f} ms late on average. Lower the load, or give it a"
-            " machine of its own."
+            f" timers fired {figures['mean_client_lag_ms'] or 0:.1f} ms late on average. Lower the load, or run the"
+            " client on another machine."
         )
     if found.plan.stream and (found.hidden_tokens or found.sparse):
         notes.append(
-            "Some generated tokens were not streamed. They count in the throughput, TTFT is the time to the first"
-            " token that was shown, and TPOT is over shown tokens, in replies whose `usage` tells how many those are."
+            "Some generated tokens were not streamed. The throughput includes them. Time to first token (TTFT) and time"
+            " per output token (TPOT) count only streamed tokens, and TPOT leaves out replies whose `usage` does not"
+            " say how many those are."
         )
     if found.without_usage:
         notes.append(

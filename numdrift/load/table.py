@@ -37,7 +37,9 @@ def _cell(value: Any) -> str:
 
 def tables(plan: Plan, figures: dict[str, Any]) -> str:
     further = [f"p{p:g}" for p in sorted(set(plan.percentiles) - {99, 90, 75}, reverse=True)]
-    columns = ["mean", "min", "max", "p99", "p90", "p75", *further, *["median"] * plan.generates]
+    columns = ["mean", "min", "max", "p99", "p90", "p75", *further]
+    if plan.generates:
+        columns.append("median")
     timings = [
         [title, *(_cell(figures[f"{column}_{name}_ms"]) for column in columns)]
         for name, title in TIMINGS.items()

@@ -17,6 +17,9 @@ VECTOR_LIMITS = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 5e-2}
 LOGPROB_LIMITS = {"float32": 0.05, "float16": 0.1, "bfloat16": 0.5}
 SWAP = 4  # how much nearer to another input's answer an answer must be, to count as that one
 UNDECIDED = "undecided"
+# How a well-formed reply can be wrong. These are the keys of a result's `wrong_by_kind`.
+TOO_FAR, SWAPPED = "far from the idle answer", "another input's answer"
+ZERO_VECTOR, TEXT_MISMATCH = "zero vector", "text that is not its tokens"
 
 
 @dataclass
@@ -25,10 +28,10 @@ class Values:
     idle: dict[str, Reply] = field(default_factory=dict)
     width: int = 0
     checked: int = 0  # requests
-    forks: int = 0  # at near ties
+    forks: int = 0  # replies that chose another token where two were nearly tied
     outcomes: Counter[str] = field(default_factory=Counter)  # of requests that were not right
     errors: array = field(default_factory=lambda: array("f"))  # the largest of each checked request
-    remark: str = ""
+    remark: str = ""  # why nothing could be checked, if so
 
     @property
     def limit(self) -> float:
@@ -57,7 +60,7 @@ class Values:
         if vectors.shape[1] != self.width:
             raise Failure("wrong width", f"{vectors.shape[1]} dimensions after {self.width}")
         if not vectors.any(1).all():
-            return "zero vector"
+            return ZERO_VECTOR
         rows = [row for row, text in enumerate(texts) if text in self.idle]
         if not rows:
             return ""
@@ -69,7 +72,7 @@ class Values:
         if error > VECTOR_LIMITS["float32"]:
             others = np.concatenate([answer.vectors for answer in self.idle.values()])
             if SWAP * np.linalg.norm(others - vectors[rows[gaps.argmax()]], axis=1).min() < gaps.max():
-                return "another input's answer"
+                return SWAPPED
         return self._by_size(error)
 
     def text_outcome(self, prompt: str, reply: Reply) -> str:
@@ -84,7 +87,9 @@ class Values:
 
         swapped = bool(text) and not agrees(idle) and any(agrees(other) for other in self.idle.values() if other.pieces)
         if not (idle.places and reply.places):  # without logprobs a near tie cannot be told from a fault
-            return "" if agrees(idle) else "another input's answer" if swapped else UNDECIDED
+            if agrees(idle):
+                return ""
+            return SWAPPED if swapped else UNDECIDED
         error, forked = 0.0, False
         for (token, value, _), (expected, best, top) in zip(reply.places, idle.places):
             if forked := token != expected:
@@ -96,6 +101,7 @@ class Values:
             error = max(error, abs(value - best))
         self.errors.append(error)
         if swapped or not (forked or agrees(idle)):
-            return "another input's answer" if swapped else "text that is not its tokens"
-        self.forks += forked and error <= self.limit
+            return SWAPPED if swapped else TEXT_MISMATCH
+        if forked and error <= self.limit:
+            self.forks += 1
         return self._by_size(error)

@@ -21,8 +21,8 @@ PLAIN_WORDS = (
 
 @dataclass(frozen=True)
 class Vocabulary:
-    words: list[str]  # each is one token behind a space
-    lead: str = ""  # in front of the first word, to make that one token too
+    words: list[str]  # each is one token after a space
+    lead: str = ""  # goes before the first word, to make that one token too
     special: int = 0  # tokens that the tokenizer adds
     exact: bool = False
 
@@ -38,7 +38,7 @@ def _find(model: str, name: str) -> Path | None:
     try:
         cached = try_to_load_from_cache(model, name)
         return Path(cached if isinstance(cached, str) else hf_hub_download(model, name, etag_timeout=5))
-    except Exception:  # a served name need not be on the Hub, and the Hub need not be in reach
+    except Exception:  # a served name need not be on the Hub, and the Hub may be unreachable
         return None
 
 

@@ -1,4 +1,4 @@
-"""The requests of a run, made one at a time, with known inputs mixed in."""
+"""The requests of a run, made one at a time. Known inputs, which the idle server has answered, are mixed in."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class Workload:
             else:
                 texts = []
                 for slot in slots:
-                    # A known input stands in only for one of its own length, so the token counts stay as asked.
+                    # A known input replaces only one of the same length, so the token counts stay as requested.
                     alike = (
                         by_length.get(self.lengths[slot]) if self.lengths is not None and number % every == 0 else None
                     )

@@ -101,8 +101,8 @@ def test_an_ambiguous_column_lists_the_candidates_and_the_option(tmp_path):
         ("t.jsonl", '{"text": "a"}\n{"text": \n', "not valid JSON at line 3"),
         ("t.jsonl", '{"text": "a"}\n{"text": null}\n', "record 2, has no text"),
         ("t.jsonl", '{"text": "\\ud83d"}', "surrogate"),
-        ("t.xlsx", "not a workbook", "not a whole .xlsx"),
-        ("t.parquet", "not parquet", "not a whole Parquet"),
+        ("t.xlsx", "not a workbook", "damaged or not an .xlsx"),
+        ("t.parquet", "not parquet", "damaged or not a Parquet"),
     ],
 )
 def test_bad_files_are_refused_with_the_cause(tmp_path, name, content, message):

@@ -27,9 +27,9 @@ def _batchings(screen: Screen) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Ways to cut the texts into batches, the likeliest first: the rows in order, and where each batch starts."""
     case, lengths = screen.case, screen.lengths
     count = len(lengths)
-    if (steps := case.capture.per_text("step")) is not None:
-        order = np.argsort(steps, kind="stable")
-        yield "in its recorded batches", order, np.unique(steps[order], return_index=True)[1]
+    if (batches := case.capture.per_text("step")) is not None:
+        order = np.argsort(batches, kind="stable")
+        yield "in its recorded batches", order, np.unique(batches[order], return_index=True)[1]
     characters = np.array([len(text) for text in case.texts])
     orders = {
         "": np.arange(count),
@@ -46,7 +46,7 @@ def _batchings(screen: Screen) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
 
 
 def _batch_plans(screen: Screen, packed: bool) -> Iterator[Plan]:
-    """For each batching, every text's padded width, or with `packed` the tokens in front of it."""
+    """For each batching, every text's padded width, or with `packed` the number of tokens before it."""
     for name, order, starts in _batchings(screen):
         lengths, sizes = screen.lengths[order], np.diff(starts, append=len(order))
         in_front, values = np.cumsum(lengths) - lengths, np.empty(len(order), np.int32)

@@ -12,7 +12,7 @@ from numdrift.measure.errors import unit
 from numdrift.measure.similarity import nearest
 from numdrift.records.results import Cause
 
-MOST_FAILING = 100_000  # the search takes the square of this in time
+MOST_FAILING = 100_000  # the search's time grows with the square of this
 MOST_ASSIGNED = 1000  # rows whose assignment is solved as a whole
 CLEAR_GAIN, CLEAR_MATCH = 0.15, 0.4  # in centred cosine, for rows to count as moved
 OPEN = -1
@@ -43,7 +43,7 @@ def better_order(case: Case, fit: Fit) -> np.ndarray | None:
 
 
 def assignment(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.ndarray | None:
-    """For each text, the row of `got` that suits it. None if too many rows are in dispute."""
+    """For each text, the row of `got` that suits it. None if too many rows are ambiguous."""
     from scipy.optimize import linear_sum_assignment
 
     holders = _undisputed(texts, got, expected) if len(texts) > MOST_ASSIGNED else np.full(len(texts), OPEN)
@@ -56,7 +56,7 @@ def assignment(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.nd
 
 
 def _undisputed(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Each row claims its nearest text. A text is settled if it has as many claims as copies."""
+    """Each row goes to its nearest text, provided that the text gets as many rows as it has copies."""
     holders = np.full(len(texts), OPEN)
     wanting: dict[str, list[int]] = defaultdict(list)
     claims: dict[str, list[int]] = defaultdict(list)

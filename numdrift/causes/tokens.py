@@ -12,7 +12,7 @@ from numdrift.causes.edits import Edit, edit
 from numdrift.causes.screen import Screen
 from numdrift.engines.reference import as_request
 from numdrift.measure.cost import spearman
-from numdrift.protocol.text_edits import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
+from numdrift.protocol.text_edits import TEXT_EDIT_SLOTS, TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
 from numdrift.records.wording import excerpt
 
 Token = TypeVar("Token")
@@ -98,8 +98,7 @@ def _extra_tokens(screen: Screen) -> list[tuple[tuple[int, ...], tuple[int, ...]
 def text_normalization(screen: Screen) -> Iterator[Edit]:
     cause = "text-normalization"
     for name in TEXT_EDITS:
-        slot = "whitespace" if "whitespace" in name else "accents" if "strips" in name else name
-        yield edit(cause, name, slot=slot, text_edits=(name,))
+        yield edit(cause, name, slot=TEXT_EDIT_SLOTS.get(name, name), text_edits=(name,))
     for name, change in TOKENIZER_EDITS.items():
         declared = "tokenizer.json" if name == TOKENIZER_FILE else ""
         yield edit(cause, name, slot=change.slot, declared_in=declared, text_edits=(name,))

@@ -1,7 +1,7 @@
 """Check this machine, and print a block to paste into a bug report.
 
-Looks at the driver, memory, build tools and versions. Then runs a healthy and a planted case on a tiny random model
-through each engine that it finds. Needs no network. The exit status is 1 if a check fails.
+Looks at the driver, memory, build tools and versions. Then runs a tiny random model through each engine that it
+finds, with and without a planted fault. Needs no network. The exit status is 1 if a check fails.
 """
 
 from __future__ import annotations

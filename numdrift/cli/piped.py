@@ -31,7 +31,7 @@ def with_pipes_copied(given: dict[str, Any]) -> dict[str, Any]:
     try:
         engines = list(listed(given.get("engines")))
         specs = [parse_spec(engine) for engine in engines]
-    except (ValueError, TypeError, AttributeError):  # refused in words when the parameters are checked
+    except (ValueError, TypeError, AttributeError):  # reported later, when the parameters are checked
         return parameters
     for index, spec in enumerate(specs):
         if spec.kind == "file" and is_pipe(spec.get("path")):

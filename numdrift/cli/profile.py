@@ -1,4 +1,4 @@
-"""Load an OpenAI-compatible server, and check its answers.
+"""Benchmark an OpenAI-compatible server, and check its answers under load.
 
 It takes the flags of GenAI-Perf and of `vllm bench serve`. With --endpoint-type it sends 100 requests, one at a time
 and not streamed; without, 1,000 requests, all at once and streamed. State the lengths and the count when you compare
@@ -24,8 +24,11 @@ def _number(kind: type, least: float, most: float = math.inf, *, above: bool = F
                 return value
         except ValueError:
             pass
-        bounds = f"{'above' if above else 'from'} {least:,}" + (f" to {most:,}" if most < math.inf else "")
-        raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number {bounds}, not {text!r}")
+        wanted = "whole number" if kind is int else "number"
+        bounds = f"above {least:,}" if above else f"from {least:,}"
+        if most < math.inf:
+            bounds += f" to {most:,}"
+        raise argparse.ArgumentTypeError(f"must be a {wanted} {bounds}, not {text!r}")
 
     return read
 
@@ -38,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("server").add_argument
     add("-m", "--model", required=True, help="the model's name, on the server and on Hugging Face")
-    add("--served-model-name", help="its name on the server, if that is another")
+    add("--served-model-name", help="its name on the server, if that differs")
     add("--tokenizer", help="Hugging Face name or folder, for synthetic text (default: the model)")
     add("-u", "--url", "--base-url", help="default: from --host and --port")
     add("--host", default="127.0.0.1")
@@ -55,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input-file", "--dataset-path", metavar="FILE", help="texts, in any format that --texts takes")
     add("--column", help="which column of that file")
     add("--header-line", default="", metavar="LINE", help="the line of that file that names the columns, or `none`")
-    add("--encoding", default="", metavar="NAME", help="that of the file, such as windows-1251 (default: detected)")
+    add("--encoding", default="", metavar="NAME", help="the file's encoding, such as windows-1251 (default: detected)")
     add("--skip-chat-template", action="store_true", help="send a custom dataset's prompts as they are")
     add("-b", "--batch-size", "--batch-size-text", "--random-batch-size", type=_number(int, 1, 10**5), default=1)
     add(
@@ -86,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="ask for whole replies; in `vllm bench serve` this flag only changes how the dataset is loaded",
     )
-    add("--ignore-eos", action="store_true", help="on by itself for vLLM's random dataset")
+    add("--ignore-eos", action="store_true", help="on by default for vLLM's random dataset")
     add("--temperature", type=_number(float, 0))
     add("--top-p", type=_number(float, 0, 1, above=True))
     add("--top-k", type=_number(int, -1))
@@ -95,7 +98,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--extra-body", metavar="JSON", help="further fields, as one JSON object")
     add = parser.add_argument_group("traffic").add_argument
     add("--max-concurrency", "--concurrency", type=requests)
-    add("--request-rate", type=positive, default=math.inf, help="a second (default inf)")
+    add("--request-rate", type=positive, default=math.inf, help="requests per second (default inf)")
     add("--burstiness", type=positive, default=1.0)
     add(
         "--num-warmups",
@@ -105,15 +108,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="at least one is always sent",
     )
     add("--timeout", type=positive, default=6 * 3600.0, help="seconds for one request (default 6 hours)")
-    add("--silence", type=positive, default=120.0, help="seconds without a byte that end the run (default 120)")
+    add(
+        "--silence",
+        type=positive,
+        default=120.0,
+        help="end the run if the server sends nothing for this many seconds (default 120)",
+    )
     add = parser.add_argument_group("results").add_argument
-    add("--dtype", choices=("float32", "float16", "bfloat16"), help="the server's; tightens the check of values")
-    add("--tolerance", type=positive, help="your own bound: relative L2 for vectors, nats for logprobs")
+    add("--dtype", choices=("float32", "float16", "bfloat16"), help="the server's dtype; tightens the check of values")
+    add("--tolerance", type=positive, help="largest accepted error: relative L2 for vectors, absolute for logprobs")
     add("--goodput", nargs="+", action="extend", default=[], metavar="KEY:MS", help="limits on ttft, tpot and e2el")
     add("--metric-percentiles", default="99", help="such as 50,90,99")
     add("--percentile-metrics", metavar="NAMES", help="the timings to print (default ttft,tpot,itl,e2el)")
     add("--label")
-    add("--metadata", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="saved too: hardware=H100")
+    add(
+        "--metadata",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="saved with the result, such as hardware=H100",
+    )
     add("--save-result", action="store_true")
     add("--result-dir", default=".")
     add("--result-filename")

@@ -22,7 +22,7 @@ MOST_TEXTS = 10**7
 def _pairs(flag: str, items: list[str]) -> dict[str, str]:
     found = [re.fullmatch(r"\s*([\w.-]+)\s*[:=]\s*([^\r\n]*)", item) for item in items]
     if not all(found):
-        raise InputError(f"{flag} takes NAME:VALUE. Quote a value that holds a space.")  # which may be a secret
+        raise InputError(f"{flag} takes NAME:VALUE. Quote a value that holds a space.")  # not shown: may be a secret
     return {match[1]: match[2] for match in found if match}
 
 

@@ -1,6 +1,6 @@
 """List, add or remove cached vLLM releases.
 
-`vllm:version=X` and `vllm-kernel:version=X` fill this cache by themselves. `add` without a version fetches the tested
+`vllm:version=X` and `vllm-kernel:version=X` fill this cache automatically. `add` without a version fetches the tested
 release, which is then used wherever no vLLM is installed.
 """
 

@@ -7,14 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from numdrift.records.errors import ContentError
 from numdrift.records.wording import count, excerpt, listing
 
 T = TypeVar("T")
 GIVE_THE_INPUT = "Give the batch's input file with `--texts`"
-
-
-class BatchError(ValueError):
-    """Its message has a remedy of its own."""
 
 
 class RequestedTexts(list[str]):
@@ -34,8 +31,9 @@ def failure_of(line: dict[str, Any]) -> str:
         error = error["error"] if isinstance(error.get("error"), dict) else error  # vLLM wraps it once more
         error = ": ".join(str(error[name]) for name in ("code", "message") if error.get(name)) or error
     parts = [f"status {status}" if str(status) not in ("200", "200.0") else "", str(error or "")]
-    is_empty = "response" in line and line["response"] is None
-    return excerpt(", ".join(filter(None, parts)) or "no response" * is_empty, 300)
+    if any(parts):
+        return excerpt(", ".join(filter(None, parts)), 300)
+    return "no response" if "response" in line and line["response"] is None else ""
 
 
 def in_request_order(answers: Mapping[str, list[T]], custom_ids: list[str] | None) -> list[T]:
@@ -45,12 +43,12 @@ def in_request_order(answers: Mapping[str, list[T]], custom_ids: list[str] | Non
     rows: list[T] = []
     for name, texts in itertools.groupby(custom_ids):
         if name not in answers:
-            raise BatchError(
+            raise ContentError(
                 f"it has no line with the `custom_id` {excerpt(name)}. Look in the batch's error file, then send that"
                 " request again or remove it from the texts"
             )
         if len(answers[name]) != (sent := len(list(texts))):
-            raise BatchError(
+            raise ContentError(
                 f"the request {excerpt(name)} has {count(sent, 'text')} and {count(len(answers[name]), 'vector')}."
                 f" {GIVE_THE_INPUT}"
             )
@@ -69,9 +67,9 @@ def _by_number(names: list[str]) -> list[str]:
         if len(set(steps)) == 1 and steps[0]:
             return [name for _, name in numbered]
         before, after = (name for _, name in numbered[steps.index(max(steps)) :][:2])
-        raise BatchError(
+        raise ContentError(
             f"its `custom_id` values skip from {excerpt(before)} to {excerpt(after)}, so a request may be missing."
             f" {GIVE_THE_INPUT}"
         )
     shown = listing([excerpt(name) for name in names], 2)
-    raise BatchError(f"its `custom_id` values ({shown}) do not say which text each belongs to. {GIVE_THE_INPUT}")
+    raise ContentError(f"its `custom_id` values ({shown}) do not say which text each belongs to. {GIVE_THE_INPUT}")

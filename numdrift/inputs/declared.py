@@ -94,7 +94,7 @@ def declared_recipe(name: str, folder: Path, modules: Modules) -> Recipe:
     modes = pooling.get("pooling_mode") or [m for k, m in OLD_POOLING_KEYS.items() if pooling.get(f"pooling_mode_{k}")]
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
     if not set(modes) <= set(POOLING_MODES):
-        raise InputError(f"{name} pools by {modes}. numdrift supports {', '.join(POOLING_MODES)}.")
+        raise InputError(f"{name} uses the pooling modes {modes}. numdrift supports {', '.join(POOLING_MODES)}.")
     normalize = kinds[-1] == "Normalize"
     return replace(
         _tokenizing(_transformer_settings(folder / steps[0][1])),

@@ -17,7 +17,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
 from numdrift.records.wording import excerpt
 
-# What people save files in. With DOS and mainframe code pages in the running, short files are often misjudged.
+# What people save files in. Allowing DOS and mainframe code pages would make short files be misjudged.
 ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)),
@@ -30,14 +30,18 @@ BLOCK_BYTES, SAMPLE_BLOCKS = 2**12, 64
 def existing_file(path: str | os.PathLike[str], holding: str) -> Path:
     file = user_path(path)
     if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-        problem = "is a folder" if os.path.isdir(file) else "does not exist"  # noqa: PTH112
-        problem = "is no regular file" if problem != "is a folder" and os.path.exists(file) else problem  # noqa: PTH110
+        if os.path.isdir(file):  # noqa: PTH112
+            problem = "is a folder"
+        elif os.path.exists(file):  # noqa: PTH110
+            problem = "is not a regular file"
+        else:
+            problem = "does not exist"
         raise InputError(
             f"The file of {holding}, {excerpt(str(file), 300)}, {problem}. Check the path; it is read from"
             f" {Path.cwd()}."
         )
     if not os.access(file, os.R_OK):
-        raise InputError(f"The file of {holding}, {file}, may not be read. Change its permissions.")
+        raise InputError(f"The file of {holding}, {file}, is not readable. Change its permissions.")
     return file
 
 
@@ -100,9 +104,11 @@ class TextFile:
             yield from iter(functools.partial(file.read, size), "")
 
     def lines(self) -> Iterator[str]:
-        """With their ends. Those become LF if none is a bare LF, since the file was then converted as a whole."""
+        """The lines with their endings. If no line ends in a bare LF, all endings become LF."""
         converted = self.line_feeds == self.return_feeds
-        newline = "" if not converted else "\n" if self.line_feeds else None
+        newline: str | None = ""
+        if converted:
+            newline = "\n" if self.line_feeds else None
         with self.path.open(encoding=self.encoding, newline=newline) as file:
             for number, line in enumerate(iter(functools.partial(file.readline, 2 * MOST_CHARACTERS), ""), 1):
                 if len(line) == 2 * MOST_CHARACTERS:

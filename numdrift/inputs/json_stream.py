@@ -52,7 +52,7 @@ class Cursor:
         )
 
     def peek(self) -> str:
-        """The next character that counts; empty at the end."""
+        """The next character other than whitespace; empty at the end."""
         while not (found := NEXT_CHARACTER.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._read_more():
@@ -78,13 +78,15 @@ class Cursor:
                 self._at = error.pos
                 raise self._invalid(error.msg) from None
             except (RecursionError, ValueError):
-                raise InputError(f"{self.path} nests too deeply or holds an absurd number. Export it again.") from None
+                raise InputError(
+                    f"{self.path} nests too deeply or holds a number that is too long. Export it again."
+                ) from None
             if end < len(self._text) - LONGEST_TOKEN or not self._read_more():
                 self._at = end
                 return value
 
     def members(self) -> Iterator[str | None]:
-        """Stops in front of each value of the list or object that starts here. The caller must read that value."""
+        """Stops before each value of the list or object that starts here. The caller must read that value."""
         closer = "]" if self._take("[", "{") == "[" else "}"
         if self.peek() == closer:
             self._at += 1

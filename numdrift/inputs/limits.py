@@ -18,7 +18,7 @@ PACKED = (".npz", ".xlsx", ".xlsm")
 
 
 def check_bytes(path: Path, gigabytes: int) -> None:
-    """An archive counts as unpacked."""
+    """An archive is measured by its unpacked size."""
     size = path.stat().st_size
     if path.suffix.lower() in PACKED:
         # The reader says what is wrong with a damaged one.
@@ -31,7 +31,7 @@ def check_bytes(path: Path, gigabytes: int) -> None:
 def check_size(source: object, size: int, gigabytes: int) -> None:
     if size > gigabytes * 2**30:
         raise InputError(
-            f"{source} is larger than {gigabytes} GB, unpacked. A sample of a few thousand rows shows the same."
+            f"{source} is larger than {gigabytes} GB, unpacked. Take a sample; a few thousand rows are enough."
         )
 
 
@@ -54,4 +54,6 @@ def check_columns(source: object, columns: int) -> None:
 def some_of(names: Collection[object]) -> str:
     """Names out of a file, for a message that stays short whatever the file holds."""
     shown = ", ".join(excerpt(str(name), 40) for name in itertools.islice(names, MOST_NAMES_SHOWN)) or "none"
-    return shown + f" and {len(names) - MOST_NAMES_SHOWN:,} more" * (len(names) > MOST_NAMES_SHOWN)
+    if len(names) > MOST_NAMES_SHOWN:
+        return f"{shown} and {len(names) - MOST_NAMES_SHOWN:,} more"
+    return shown

@@ -15,7 +15,7 @@ from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, user_path
 
-OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is out of reach
+OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is unreachable
 GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # Heads that serve only to train the network, or to generate. Any other one computes what the model is there for.
 HEADS_OF_EMBEDDERS = r"CausalLM|ConditionalGeneration|MaskedLM|PreTraining|\w*Embedding\w*"
@@ -41,7 +41,7 @@ class Model:
 
     @property
     def warning(self) -> str:
-        """What every finding about this model must add; mostly nothing."""
+        """A warning that every finding about this model must carry; usually empty."""
         own_classes = [name for name in self.config.get("auto_map") or {} if name.startswith("AutoModel")]
         if not own_classes or self.source.trust_remote_code:
             return ""
@@ -51,7 +51,7 @@ class Model:
         )
 
     def through_head(self) -> Model:
-        """The same model, whose vector for a text is the logits behind its last token."""
+        """The same model, whose vector for a text is the logits after its last token."""
         return replace(self, recipe=Recipe(pooling=("lasttoken",), output="logits"))
 
     def size(self, tokens: int | None = None) -> ModelSize:

@@ -65,7 +65,7 @@ def read_pairs(path: str | os.PathLike[str]) -> Pairs:
 
 
 def _columns(table: Table) -> list[int]:
-    """Those of the two sentences and the score. One bad score must not make another column the scores."""
+    """The columns of the two sentences and the score. One bad score must not change which column is chosen."""
     filled = {index: cells for index in range(table.width) if (cells := column_of(table.sample, index))}
     others = [index for index in filled if not _is_id(table, index, filled[index])]
     numeric = [i for i in others if 2 * sum(as_number(cell) is not None for cell in filled[i]) >= len(filled[i])]
@@ -86,6 +86,6 @@ def _columns(table: Table) -> list[int]:
 def _is_id(table: Table, index: int, cells: list[Any]) -> bool:
     if table.header and index < len(table.header) and ID_NAME.fullmatch(key_of(table.header[index])):
         return True
-    if (index, table.width) == (2, 3):  # where scores stand, even if they are ranks
+    if (index, table.width) == (2, 3):  # the usual place for scores, even if they look like row numbers
         return False
     return counts_up(cells) and (len(cells) > LONGEST_SCALE or (index == 0 and table.width > 3))

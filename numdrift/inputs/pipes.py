@@ -27,7 +27,7 @@ SIGNATURES = {rb"PAR1": ".parquet", rb"\x93NUMPY": ".npy", rb"\x1f\x8b": ".gz", 
 
 
 def is_pipe(path: str | os.PathLike[str]) -> bool:
-    """Standard input counts even where it is a file: a notebook's kernel has another."""
+    """Standard input counts as a pipe even if it is a file, since a notebook's kernel cannot read it."""
     try:
         mode = user_path(path).stat().st_mode
     except (OSError, ValueError):
@@ -46,7 +46,7 @@ def keep_copy(pipe: str | os.PathLike[str], folder: Path, names: Names, gigabyte
                 checksum.update(block)
                 check_size(pipe, file.tell(), gigabytes)
         if not draft.stat().st_size:
-            raise InputError(f"Nothing came through the pipe {pipe}. Check that the command behind it works.")
+            raise InputError(f"Nothing came through the pipe {pipe}. Check that the command that feeds it works.")
         suffix = user_path(pipe).suffix or _suffix(draft, names)
         return draft.replace(folder / f"piped-{checksum.hexdigest()[:8]}{suffix}")
     except OSError as error:
@@ -102,5 +102,7 @@ def _table_suffix(file: TextFile, names: Names) -> str:
     table, _ = with_header(source, dialect.rows, names)
     if dialect.delimiter == NO_DELIMITER:
         return ".csv" if table.header else ".txt"
+    if dialect.delimiter == "\t":
+        return ".tsv"
     is_prose = all(str(cell).startswith(" ") for _, cells in table.sample for cell in cells[1:])
-    return ".tsv" if dialect.delimiter == "\t" else ".txt" if is_prose and not table.header else ".csv"
+    return ".txt" if is_prose and not table.header else ".csv"

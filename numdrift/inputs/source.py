@@ -32,7 +32,7 @@ class Source:
         return "put the columns' usual names in the first line"
 
     def text_file(self) -> TextFile:
-        remedy = "Save it as UTF-8" + " or set the parameter `encoding`" * self.has_parameters
+        remedy = "Save it as UTF-8 or set the parameter `encoding`" if self.has_parameters else "Save it as UTF-8"
         file = TextFile(self.path, self.encoding, remedy)
         self.encoding_used = "" if file.is_utf8 else file.encoding
         if file.is_guess:

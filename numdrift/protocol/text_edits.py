@@ -54,6 +54,11 @@ TEXT_EDITS: dict[str, Callable[[str], str]] = {
     "splits CJK characters": lambda text: re.sub(f"([{HAN}])", r" \1 ", text),
     "drops characters beyond U+FFFF": lambda text: re.sub("[\\U00010000-\\U0010ffff]", "", text),
 }
+# Edits with the same slot are alternatives, so a hypothesis holds only one of them.
+TEXT_EDIT_SLOTS = {
+    **dict.fromkeys(("strips outer whitespace", "collapses whitespace", "collapses inner whitespace"), "whitespace"),
+    **dict.fromkeys(("strips accents", "strips combining marks", "decomposes and strips combining marks"), "accents"),
+}
 
 
 @dataclass(frozen=True)

@@ -22,3 +22,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, 1)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+class ContentError(ValueError):
+    """What is wrong inside a file, and what to do. The reader that catches it adds the file's name."""

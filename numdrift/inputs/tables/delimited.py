@@ -1,4 +1,4 @@
-"""CSV and TSV: which character separates the cells, and whether quotes count."""
+"""CSV and TSV: which character separates the cells, and whether quotes are special."""
 
 from __future__ import annotations
 
@@ -48,9 +48,11 @@ class Dialect:
                 yield line, cells
                 line = first + reader.line_num
         except csv.Error as error:
-            too_long = f"a cell has more than {MOST_CHARACTERS:,} characters, or " * ("field limit" in str(error))
+            problem = "a quote is unbalanced"
+            if "field limit" in str(error):  # csv has one type for all its errors
+                problem = f"a cell has more than {MOST_CHARACTERS:,} characters, or {problem}"
             raise UnbalancedQuoteError(
-                f"{self.file.path} is not valid CSV: {too_long}a quote is unbalanced near line {line}. Quote that"
+                f"{self.file.path} is not valid CSV: {problem} near line {line}. Quote that"
                 " cell, or save plain lines as .txt."
             ) from None
 

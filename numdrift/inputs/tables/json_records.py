@@ -97,7 +97,8 @@ def _from_records(file: JsonFile, values: Callable[[], Iterator[Any]], is_known:
             for name in (name for name in record if name not in places):
                 twin = by_key.setdefault(key_of(name), len(header))
                 places[name] = twin if twin < len(header) and header[twin] not in record else len(header)
-                header += [name] * (places[name] == len(header))
+                if places[name] == len(header):
+                    header.append(name)
             check_columns(file.path, len(header))
     if not header:
         first = next(values(), None)
@@ -106,7 +107,8 @@ def _from_records(file: JsonFile, values: Callable[[], Iterator[Any]], is_known:
         return Table(file.path, stated, lambda: itertools.islice(_numbered(values()), is_header, None), file.place)
     if has_bare_values and "text" not in places:
         places["text"] = by_key.get("text", len(header))
-        header += ["text"] * (places["text"] == len(header))
+        if places["text"] == len(header):
+            header.append("text")
 
     def scan() -> Iterator[Row]:
         for number, value in enumerate(values(), 1):

@@ -46,7 +46,7 @@ class ParquetTable(Table):
                 yield file
         except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
             raise InputError(
-                f"{self.path} is not a whole Parquet file ({excerpt(str(error), 200)}). Export it again."
+                f"{self.path} is damaged or not a Parquet file ({excerpt(str(error), 200)}). Export it again."
             ) from None
 
     @property

@@ -74,7 +74,7 @@ class Table:
         return [index for index, name in enumerate(self.header or []) if key_of(name) in names]
 
     def worded_columns(self) -> list[int]:
-        """Those that hold something other than numbers and lists of numbers."""
+        """The columns that hold something other than numbers and lists of numbers."""
 
         def is_worded(cell: Any) -> bool:
             cell = cell[0] if isinstance(cell, list) and cell and not isinstance(cell[0], str) else cell

@@ -37,7 +37,7 @@ def _blaming(path: Path) -> Iterator[None]:
         raise
     except DAMAGE as error:
         raise InputError(
-            f"{path} is not a whole .xlsx workbook ({excerpt(str(error), 200)}). Save it again as .xlsx or CSV."
+            f"{path} is damaged or not an .xlsx workbook ({excerpt(str(error), 200)}). Save it again as .xlsx or CSV."
         ) from None
 
 

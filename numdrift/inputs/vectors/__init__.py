@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from numdrift.inputs.batches import BatchError
 from numdrift.inputs.limits import VECTOR_GB, check_bytes
 from numdrift.inputs.tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES
 from numdrift.inputs.vectors.arrays import from_numpy, from_safetensors
 from numdrift.inputs.vectors.columns import from_table
 from numdrift.inputs.vectors.documents import from_json
 from numdrift.inputs.vectors.values import rows_in, stack_rows
-from numdrift.records.errors import InputError
+from numdrift.records.errors import ContentError, InputError
 from numdrift.records.wording import excerpt
 
 __all__ = ["read_vectors", "rows_in", "stack_rows"]
@@ -34,13 +33,16 @@ def read_vectors(path: Path, key: str = "", custom_ids: list[str] | None = None)
     except InputError:
         raise
     except MemoryError:
-        raise InputError(f"{path} states more vectors than fit in memory. Save fewer, or save it again.") from None
-    except BatchError as error:
+        raise InputError(
+            f"{path} claims to hold more vectors than fit in memory. Save fewer, or save it again."
+        ) from None
+    except ContentError as error:
         raise InputError(f"Cannot read vectors from {path}: {error}.") from None
     except (*DAMAGE, *DAMAGED_ARCHIVE) as error:
         reason = "it is not a plain array of numbers" if "pickle" in str(error) else excerpt(str(error), 700)
-        remedy = "" if "`key" in reason else " Save one row of floats per text."
-        raise InputError(f"Cannot read vectors from {path}: {reason.rstrip('.')}.{remedy}") from None
+        raise InputError(
+            f"Cannot read vectors from {path}: {reason.rstrip('.')}. Save one row of floats per text."
+        ) from None
 
 
 def _by_format(path: Path, key: str, custom_ids: list[str] | None) -> tuple[np.ndarray, str]:

@@ -27,6 +27,7 @@ from numdrift.inputs.vectors.values import (
     parsed_vector,
     stack_rows,
 )
+from numdrift.records.errors import ContentError
 
 PSQL_DECORATION = re.compile(r"\s*([-+]+|\(\d+ rows?\))\s*")
 NULL = "\\N"  # in PostgreSQL's COPY
@@ -74,7 +75,7 @@ def _columns(table: Table, key: str) -> list[int]:
     problem = "several columns may hold the vectors" if found else "no column holds vectors such as [0.1,0.2]"
     if not names:
         raise ValueError(f"{problem}, and it has no header")
-    raise ValueError(f"{problem} (found: {some_of([names[i] for i in found] or names)}); name one with `key=NAME`")
+    raise ContentError(f"{problem} (found: {some_of([names[i] for i in found] or names)}); name one with `key=NAME`")
 
 
 def _is_vector(cell: Any) -> bool:
@@ -113,7 +114,9 @@ def _from_parquet(table: Any, columns: list[int]) -> tuple[np.ndarray, str]:
     if pyarrow.types.is_string(kind) or pyarrow.types.is_large_string(kind):
         return _from_cells(table, columns), "text"
     if len(columns) == 1 and "list" not in str(kind).partition("<")[0]:
-        raise ValueError(f"its column {table.described(columns)} holds {kind}, not lists of numbers; set another `key`")
+        raise ContentError(
+            f"its column {table.described(columns)} holds {kind}, not lists of numbers; set another `key`"
+        )
     table.check_size(columns)
     rows: list[Vector] = []
     for arrays in table.batches(columns):

@@ -24,6 +24,7 @@ from numdrift.inputs.vectors.values import (
     stack_rows,
     vector_field,
 )
+from numdrift.records.errors import ContentError
 
 
 def from_json(path: Path, key: str, custom_ids: list[str] | None) -> np.ndarray:
@@ -70,5 +71,5 @@ def _from_frame(file: JsonFile, key: str) -> np.ndarray:
         columns = (list(column.values()) for label, column in file.items() if str(label).isdecimal())
         return stack_rows([np.array(column, np.float64) for column in columns]).T
     if name is None and len(fields) > 1:
-        raise ValueError(f"no field holds vectors (found: {some_of(fields)}); name it with `key=NAME`")
+        raise ContentError(f"no field holds vectors (found: {some_of(fields)}); name it with `key=NAME`")
     return stack_rows(rows_in_items(file.values(name or next(iter(fields))), place=file.place))

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.inputs.batches import BatchError, failure_of, in_request_order
+from numdrift.inputs.batches import failure_of, in_request_order
 from numdrift.inputs.limits import some_of
+from numdrift.records.errors import ContentError
 from numdrift.records.wording import excerpt
 
 OWN_NAMES = ("embeddings", "embedding", "vectors", "vector", "sentence_embedding")
@@ -25,8 +26,8 @@ Vector = np.ndarray | None  # None stands for a vector that the engine sent as n
 
 def no_field(key: str, names: Collection[str]) -> ValueError:
     if not names:
-        return ValueError(f"it has no field `{excerpt(key)}`, nor any other. Leave `key` out")
-    return ValueError(f"it has no field `{excerpt(key)}`; the fields are {some_of(names)}. Set `key` to one of them")
+        return ContentError(f"it has no field `{excerpt(key)}`, nor any other. Leave `key` out")
+    return ContentError(f"it has no field `{excerpt(key)}`; the fields are {some_of(names)}. Set `key` to one of them")
 
 
 def field_named(key: str, names: Collection[str]) -> str | None:
@@ -37,7 +38,7 @@ def vector_field(names: Collection[str]) -> str | None:
     """The field that holds the vectors, or leads to them, if its name says so."""
     own = [name for name in names if name.lower() in OWN_NAMES]
     if len(own) > 1:
-        raise ValueError(f"several fields may hold the vectors ({some_of(own)}); name one with `key=NAME`")
+        raise ContentError(f"several fields may hold the vectors ({some_of(own)}); name one with `key=NAME`")
     lowered = {name.lower(): name for name in names}
     return next((lowered[name] for name in (*VECTOR_NAMES, *WRAPPERS) if name in lowered), None)
 
@@ -100,7 +101,7 @@ def _in_record(record: dict[str, Any], key: str, passed: Collection[str]) -> lis
         return rows_in(record[next((n for n in inner if isinstance(record[n], dict)), inner[0])], key, record)
     name = vector_field([name for name, item in record.items() if item is not None]) or vector_field(record)
     if name is None:
-        raise ValueError(f"no field holds vectors (found: {some_of(record)}); name it with `key=NAME`")
+        raise ContentError(f"no field holds vectors (found: {some_of(record)}); name it with `key=NAME`")
     return rows_in(record[name])
 
 
@@ -120,16 +121,16 @@ def rows_in_items(
         name = str(record["custom_id"]) if "custom_id" in record else None
         try:
             if name is not None and (failure := failure_of(record)):
-                raise BatchError(
+                raise ContentError(
                     f"the request {excerpt(name)} failed ({failure}). Send it again, or remove it and its texts"
                 )
             if name in answers:
-                raise BatchError(f"the `custom_id` {excerpt(str(name))} comes twice. Keep one of the two")
+                raise ContentError(f"the `custom_id` {excerpt(str(name))} comes twice. Keep one of the two")
             groups.append(rows_in(item, key, passed))
         except ValueError as error:
             if place is None:
                 raise
-            kind = BatchError if isinstance(error, BatchError) else ValueError
+            kind = ContentError if isinstance(error, ContentError) else ValueError
             raise kind(f"at {place(number)}, {error}") from None
         if name is not None:
             answers[name] = groups[-1]

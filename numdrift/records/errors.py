@@ -14,6 +14,10 @@ class InputError(ValueError):
         return [f"{type(self).__name__}: {self}"]
 
 
+class ContentError(ValueError):
+    """What is wrong inside a file, and what to do. The reader that catches it adds the file's name."""
+
+
 class EngineError(RuntimeError):
     """An engine could not start, or failed on a request."""
 
@@ -22,7 +26,3 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, 1)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(names)}."
-
-
-class ContentError(ValueError):
-    """What is wrong inside a file, and what to do. The reader that catches it adds the file's name."""

@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numdrift import load_capture
-from numdrift.engines.lab import Lab
-from numdrift.inputs.parameters import EmbeddingParameters
-from numdrift.records.spec import DTYPES, parse_spec
+from numdrift import Lab, load_capture
+from numdrift.records.spec import DTYPES
 
 RECORDED = Path(__file__).parents[1] / "tests" / "fixtures" / "format1"
 ENCODER_FAULTS = {
@@ -45,7 +43,7 @@ def cases(models: list[str], texts: dict[str, list[str]], folder: Path) -> Itera
     wanted += [(models[-1], *fault) for fault in DECODER_FAULTS.items()]
     captured = []
     for model, engine, causes in sorted(wanted, key=lambda case: case[1][:2]):  # one worker for each kind
-        capture = Lab(EmbeddingParameters(model=model), folder).capture(parse_spec(engine), texts[model])
+        capture = Lab(model, "embeddings", truncate=True, folder=folder).capture(engine, texts[model])
         captured.append(RealCase(engine, causes, model, capture.settings["dtype"], capture.texts, capture.vectors))
     for path in sorted(RECORDED.glob("vllm-0.8.5-*.safetensors")):
         capture = load_capture(path)

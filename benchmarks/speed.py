@@ -14,8 +14,9 @@ from pathlib import Path
 
 from measuring import measured
 
+from numdrift import Lab, read_texts
+from numdrift.experiments.inside import family_of
 from numdrift.inputs.parameters import GENERATOR
-from numdrift.studies.layer_trace import LayerTrace, LayerTraceParameters
 
 MODEL = "intfloat/e5-small-v2"
 TEXTS = Path(__file__).parents[1] / "data" / "texts.jsonl"
@@ -60,14 +61,14 @@ def triage(folder: Path) -> None:
 
 def trace(folder: Path) -> None:
     """A traced pass of real vLLM against an untraced one, three long texts kept, replay aside. Target: 2."""
-    study = LayerTrace(LayerTraceParameters.checked({"model": MODEL, "engines": "vllm:dtype=float32", "out": folder}))
-    engine, texts = study.lab.local_engine(study.specs[0]), study.texts
-    keep = study.lab.reference.lengths(texts).argsort()[-3:].tolist()
+    lab, texts = Lab(MODEL, truncate=True, folder=folder), read_texts(TEXTS)
+    engine = lab.bench.local_engine(lab.engine("vllm:dtype=float32"))
+    keep = lab.reference.lengths(texts).argsort()[-3:].tolist()
     engine.embed(texts)
 
     def traced() -> None:
         engine.call(
-            "trace", family=study.family, texts=texts, keep=keep, folder=tempfile.mkdtemp(dir=folder), plant=None
+            "trace", family=family_of(lab), texts=texts, keep=keep, folder=tempfile.mkdtemp(dir=folder), plant=None
         )
 
     pairs = [(seconds(traced), seconds(lambda: engine.embed(texts))) for _ in range(3)]

@@ -6,13 +6,24 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numdrift.inputs.texts import read_texts
+    from numdrift.lab import Lab, assert_rounding
+    from numdrift.records.captures import load_capture
+    from numdrift.records.errors import InputError
+    from numdrift.records.results import load_result
+    from numdrift.report.report import Report
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "load_capture", "load_result", "read_texts"]
+__all__ = ["InputError", "Lab", "Report", "assert_rounding", "load_capture", "load_result", "read_texts"]
 
 _HOMES = {
     "InputError": "numdrift.records.errors",
+    "Lab": "numdrift.lab",
+    "Report": "numdrift.report.report",
+    "assert_rounding": "numdrift.lab",
     "load_capture": "numdrift.records.captures",
     "load_result": "numdrift.records.results",
     "read_texts": "numdrift.inputs.texts",
@@ -23,3 +34,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'numdrift' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -11,7 +11,8 @@ from numdrift.inputs.model import read_model
 from numdrift.measure.errors import relative_error
 from numdrift.measure.floor import floor_by_length
 from numdrift.measure.logprobs import logprob_limits, logprob_ratio
-from numdrift.measure.verdict import Comparison
+from numdrift.measure.vectors import VectorErrors
+from numdrift.measure.verdict import judge
 from numdrift.studies.parity import Parity, ParityParameters
 from numdrift.workers.huggingface import generating, plain, reference
 
@@ -52,11 +53,11 @@ class Loaded:
         if self.model.is_generator:
             truth = self.logprobs("float64")
             scores = np.concatenate(generating.Generator(self.model.source, options).score(self.ids))
-            return logprob_limits(dtype).verdict(logprob_ratio(abs(scores - truth), abs(self.logprobs(dtype) - truth)))
+            return judge(logprob_ratio(abs(scores - truth), abs(self.logprobs(dtype) - truth)), logprob_limits(dtype))
         truth, lengths = self.vectors("float64"), np.array([len(ids) for ids in self.ids])
         floor = floor_by_length(relative_error(self.vectors(dtype), truth), lengths, dtype)
         vectors = plain.Engine(self.model.source, self.model.recipe, options).embed(TEXTS).vectors
-        return Comparison(vectors, truth, floor, dtype).verdict
+        return VectorErrors(vectors, truth, floor, dtype).verdict
 
 
 @pytest.mark.parametrize("name", tiny_checkpoints.ALL)

@@ -10,10 +10,10 @@ from numdrift import InputError
 from numdrift.cli import main
 from numdrift.engines import pool, reference
 from numdrift.engines.process import WorkerProcess
+from numdrift.experiments import doctor
 from numdrift.inputs.model_size import model_size
 from numdrift.protocol import devices
 from numdrift.protocol.devices import GB, Card
-from numdrift.studies import doctor
 
 LLAMA_8B = model_size(
     {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}

@@ -50,7 +50,7 @@ def test_links_and_named_files_exist():
     [
         (["notebooks"], {name for n in find_notebooks([], with_cases=True) for name in (n.name, *n.parameter_names)}),
         (["causes", "samplers"], CATALOGUE),
-        (["formats"], numdrift.__all__),
+        (["python"], numdrift.__all__),
     ],
 )
 def test_everything_offered_is_described(pages, names):

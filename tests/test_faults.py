@@ -26,7 +26,7 @@ from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.vectors import read_vectors
 from numdrift.plots import parity as plots
 from numdrift.records.files import cache_folder, output_folder, write_atomically
-from numdrift.report.journal import Journal
+from numdrift.report.journal import Journal, claim_files
 from numdrift.studies.parity import Parity, ParityParameters
 
 
@@ -97,7 +97,7 @@ def test_damaged_cache_entries_are_computed_again(out):
 @pytest.mark.engine
 def test_many_texts_get_a_stated_sample_and_a_fault_outside_it_is_seen(out, tmp_path, monkeypatch):
     exact = parity(out, "hf").lab.reference.truth(SHORT)
-    for module in ("reference", "lab"):
+    for module in ("reference", "bench"):
         monkeypatch.setattr(f"numdrift.engines.{module}.SAMPLE", 5)
     sampled = parity(out, "hf").lab.reference
     outside = np.setdiff1d(range(len(SHORT)), sampled.sample(SHORT))
@@ -109,7 +109,7 @@ def test_many_texts_get_a_stated_sample_and_a_fault_outside_it_is_seen(out, tmp_
         study = parity(out, f"file:path={tmp_path / 'v.npy'},dtype=float32")
         study.measure()
         assert study.result.findings[0].verdict == verdict and "5 of the 12 texts" in study.result.notes[0]
-    monkeypatch.setattr("numdrift.plots.style.SAMPLE", 5)
+    monkeypatch.setattr("numdrift.figures.footers.SAMPLE", 5)
     figure = plots.error_by_dtype(study)
     assert "in float64 for 5 texts, and in float32 for the others" in " ".join(figure.texts[1].get_text().split())
     assert study.result.findings[0].metrics["median_error"] > 0  # most rows have the float32 reference's bits
@@ -171,8 +171,7 @@ def test_the_users_own_files_of_a_reports_names_are_kept(tmp_path):
     for name in ("index.html", "index.yours.html", "triage.json"):
         (tmp_path / name).write_text(name)
     for _ in range(2):
-        with Journal(tmp_path, "work") as journal:
-            journal.claim(["index.html", "triage.json"])
+        claim_files(tmp_path, ["index.html", "triage.json"])
         (tmp_path / "index.html").write_text("a report")
     assert {path.name: path.read_text() for path in tmp_path.glob("[!.]*")} == {
         "index.html": "a report",

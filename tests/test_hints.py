@@ -10,8 +10,8 @@ from numdrift.causes.catalogue import CATALOGUE, cause, with_advice
 from numdrift.causes.dependence import dependences
 from numdrift.causes.tokens import special_token_change
 from numdrift.measure.errors import unit
-from numdrift.measure.verdict import Comparison
-from numdrift.studies.impact import impact_of
+from numdrift.measure.vectors import VectorErrors
+from numdrift.outputs.embeddings.sentences import impact_of
 
 ROWS, FLOOR = 32, 1e-3
 TRUTH = unit(np.random.default_rng(0).normal(size=(ROWS, 256)))
@@ -86,7 +86,7 @@ def test_the_narrowest_shared_feature_is_told():
     ("vectors", "start"),
     [
         (3 * TRUTH, "The vectors are 3 times as long as Hugging Face's"),
-        (moved(0.002), "This hardly matters for search: the lowest cosine with Hugging Face is 0.999998"),
+        (moved(0.002), "The vectors differ slightly from Hugging Face's. That hardly matters for search"),
         (moved(np.arange(ROWS) < 3), "3 of 32 vectors differ from Hugging Face's, down to a cosine of 0."),
         (3 * moved(0.002), "The vectors are 3 times as long"),
         (TRUTH[:, :64], "The vectors have 64 dimensions"),
@@ -94,7 +94,7 @@ def test_the_narrowest_shared_feature_is_told():
     ids=["lengths", "small", "few", "small but long", "width"],
 )
 def test_a_defects_size_in_the_users_terms(vectors, start):
-    assert impact_of(Comparison(vectors, TRUTH, np.full(ROWS, 1e-6), "float32")).startswith(start)
+    assert impact_of(VectorErrors(vectors, TRUTH, np.full(ROWS, 1e-6), "float32")).startswith(start)
 
 
 @pytest.mark.parametrize("engine", [None, "file", "openai", "hf", "llama.cpp", "tei"])

@@ -17,32 +17,43 @@ from numdrift.batch.kernel import Outcome
 from numdrift.batch.sweep_file import read_sweep
 from numdrift.batch.terminal import closing_text
 from numdrift.cli import main
+from numdrift.engines.bench import Bench
 from numdrift.inputs import provenance
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import EMBEDDER, EmbeddingParameters
+from numdrift.notebook.definitions import DEFINITIONS
+from numdrift.notebook.starting import start_with
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import EMBEDDINGS, save_capture
+from numdrift.records.errors import EngineError
 from numdrift.records.results import Finding, Result
+from numdrift.records.spec import parse_spec
 from numdrift.report import pages
 from numdrift.report.public import PublicView
-from numdrift.studies.study import Study
 
 OLD, NEW = "a" * 40, "b" * 40
 
 
-class Bare(Study[EmbeddingParameters]):
-    name, kinds, capture_kind = "embedding_parity", ("file", "hf"), EMBEDDINGS
+def settled(values):
+    return provenance.as_captured(EmbeddingParameters.checked(values), EMBEDDINGS)
 
-    def __init__(self, parameters):
-        self.texts, self.seen = parameters.read_texts(), parameters
-        super().__init__(parameters)
 
-    def with_reference(self, model, why_on_cpu=""):
-        recipe = replace(model.recipe, prompt=self.parameters.prompt)
-        self.record_reference(
-            SimpleNamespace(model=model, recipe=recipe, facts={"environment": {}}, why_on_cpu=why_on_cpu)
-        )
-        return self
+@pytest.fixture
+def started(monkeypatch):
+    """Starts embedding_parity with a reference that has no process behind it."""
+
+    def start(values, model=None, why_on_cpu="", most_texts=None):
+        def prepare(inputs):
+            if not model:
+                return inputs
+            recipe = replace(model.recipe, prompt=inputs.parameters.prompt)
+            reference = SimpleNamespace(model=model, recipe=recipe, facts={"environment": {}}, why_on_cpu=why_on_cpu)
+            return replace(inputs, lab=SimpleNamespace(reference=reference), texts=inputs.texts[:most_texts])
+
+        monkeypatch.setitem(DEFINITIONS, "embedding_parity", replace(DEFINITIONS["embedding_parity"], prepare=prepare))
+        return start_with("embedding_parity", EmbeddingParameters.checked(values))[1]
+
+    return start
 
 
 def folder_of(path, **config):
@@ -78,9 +89,9 @@ def captured(tmp_path):
 def test_a_capture_brings_its_model_revision_and_prompt(hub, captured):
     given = captured(identity=OLD, prompt="query: ")
     for values in (given, EmbeddingParameters().model_dump() | given):  # a notebook sets every parameter
-        study = Bare(EmbeddingParameters.checked(values))
-        assert (study.seen.model, study.seen.revision, study.seen.prompt) == (MINILM, OLD, "query: ")
-        assert study.result.notes == ["The capture's own model, revision and prompt are used."]
+        taken, notes = settled(values)
+        assert (taken.model, taken.revision, taken.prompt) == (MINILM, OLD, "query: ")
+        assert notes == ["The capture's own model, revision and prompt are used."]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +105,7 @@ def test_a_capture_brings_its_model_revision_and_prompt(hub, captured):
 )
 def test_a_conflict_with_the_capture_is_refused(hub, captured, stated, message):
     with pytest.raises(InputError, match=message):
-        Bare(EmbeddingParameters.checked(captured(identity=OLD, prompt="query: ") | stated))
+        settled(captured(identity=OLD, prompt="query: ") | stated)
 
 
 def test_the_default_model_conflicts_too_when_it_is_typed(hub, captured, capsys):
@@ -107,50 +118,48 @@ def test_captures_that_disagree_and_a_folder_that_is_gone(hub, captured):
     both = captured() | {"engines": captured()["engines"] + captured("d", EMBEDDER)["engines"]}
     for values, message in ((both, "differ in their model"), (captured("e", "/gone/e5"), "Name yours with `--model`")):
         with pytest.raises(InputError, match=message):
-            Bare(EmbeddingParameters.checked(values))
+            settled(values)
 
 
 def test_a_capture_of_saved_vectors_keeps_the_model_that_they_were_judged_against(hub, tmp_path):
     path = tmp_path / "c.safetensors"
     save_capture(path, Capture(np.ones((1, 4)), texts=["a"]))
     given = {"engines": f"file:path={path}", "out": tmp_path}
-    assert "does not record its model" in Bare(EmbeddingParameters.checked(given)).result.notes[0]
-    study = Bare(EmbeddingParameters.checked({**given, "model": MINILM, "prompt": "query: "}))
-    study.with_reference(hub(MINILM)).record_setup(study.specs[0], {}, {}, path)
-    later = Bare(EmbeddingParameters.checked(given)).seen
+    assert "does not record its model" in settled(given)[1][0]
+    save_capture(path, Bench(hub(MINILM), "query: ", False, tmp_path).capture(parse_spec(given["engines"]), ["a"]))
+    later = settled(given)[0]
     assert (later.model, later.prompt) == (MINILM, "query: ") and load_capture(path).texts == ["a"]
 
 
 def test_a_report_that_is_analysed_again_keeps_its_own_prompt(hub, captured, monkeypatch):
     """There the engine's prompt is the defect, and taking it over would turn that into a pass."""
     monkeypatch.setenv(provenance.REPLAY_VARIABLE, "1")
-    assert Bare(EmbeddingParameters.checked(captured(prompt="query: "))).seen.prompt == ""
+    assert settled(captured(prompt="query: "))[0].prompt == ""
 
 
-def test_every_summary_says_what_was_judged(hub, tmp_path, monkeypatch):
+def test_every_summary_says_what_was_judged(hub, started, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "q.csv").write_text("id,content\n1,one text\n2,another text\n")
     given = {"model": MINILM, "revision": "v2", "prompt": "query: ", "texts": "q.csv", "engines": "hf", "out": "."}
-    study = Bare(EmbeddingParameters.checked(given)).with_reference(hub(MINILM, "v2"))
-    study.record(Finding("hf", "rounding", ""))
-    pages.write_report(tmp_path, [study.result], [])
-    summaries = [repr(study.verdicts()), study.verdicts()._repr_markdown_(), closing_text([study.result], [])]
+    report = started(given, hub(MINILM, "v2"))
+    report.add(Finding("hf", "rounding", ""))
+    pages.write_report(tmp_path, [report.result], [])
+    summaries = [str(report), report._repr_markdown_(), closing_text([report.result], [])]
     said = f'model {MINILM} (revision v2, bbbbbbbbbbbb); prompt "query: "; 2 texts from q.csv, column "content".'
     for summary in summaries + [(tmp_path / name).read_text() for name in ("index.html", "issue.md")]:
         assert said in " ".join(html.unescape(summary).split())
-    study.texts = study.texts[:1]
-    assert "1 of 2 texts from q.csv" in repr(study.verdicts())
+    assert "1 of 2 texts from q.csv" in str(started(given, hub(MINILM, "v2"), most_texts=1))
 
 
-def test_the_models_warning_is_in_every_finding_and_the_references_place_in_a_note(tmp_path):
+def test_the_models_warning_is_in_every_finding_and_the_references_place_in_a_note(started, tmp_path):
     model = read_model(folder_of(tmp_path / "m", auto_map={"AutoModel": "own.Model"}))
-    study = Bare(EmbeddingParameters.checked({"engines": "hf", "out": tmp_path}))
-    study.with_reference(model, "The reference ran on the CPU.")
-    study.record(Finding("hf", "defect", "It differs."))
-    study.record_failure(study.specs[0], ValueError("the server answered 400: no"))
-    assert study.result.findings[0].summary == f"It differs. {model.warning}" and "auto_map" in model.warning
-    assert [finding.summary.count(model.warning) for finding in PublicView(study.result).result.findings] == [1, 1]
-    assert study.result.notes == ["The reference ran on the CPU."]
+    report = started({"engines": "hf", "out": tmp_path}, model, "The reference ran on the CPU.")
+    report.add(Finding("st", "defect", "It differs."))
+    with report.trying("hf"):
+        raise EngineError("the server answered 400: no")
+    assert report.result.findings[0].summary == f"It differs. {model.warning}" and "auto_map" in model.warning
+    assert [finding.summary.count(model.warning) for finding in PublicView(report.result).result.findings] == [1, 1]
+    assert report.result.notes == ["The reference ran on the CPU."]
 
 
 class ScriptedKernel:
@@ -230,12 +239,14 @@ def test_a_result_is_not_kept_once_the_models_branch_has_moved(hub, tmp_path):
         ([], [], 2),
     ],
 )
-def test_a_named_engine_that_cannot_be_used_is_no_success(tmp_path, monkeypatch, capsys, notebooks, suited, status):
+def test_a_named_engine_that_cannot_be_used_is_no_success(
+    started, tmp_path, monkeypatch, capsys, notebooks, suited, status
+):
     path = FIXTURES / "sampler-0.20.1.safetensors"
 
     def script(name, parameters):
-        study = Bare(EmbeddingParameters.checked({"engines": parameters["engines"], "out": tmp_path / "scratch"}))
-        return Result(name) if name in suited else replace(study.result, notebook=name)
+        report = started({"engines": parameters["engines"], "out": tmp_path / "scratch"})
+        return Result(name) if name in suited else replace(report.result, notebook=name)
 
     ScriptedKernel(monkeypatch, script)
     assert main(["run", *notebooks, "--engine", f"file:path={path}", "--out", str(tmp_path)]) == status

@@ -2,12 +2,13 @@ import pytest
 from support import BUNDLED, SHORT
 from tiny_models import SMOLLM
 
+from numdrift.experiments.inside import spec_for_hooks
+from numdrift.experiments.layer_trace import self_checks
 from numdrift.plots import layer_trace as plots
 from numdrift.plots.style import Picture
 from numdrift.protocol.capture import Capture
 from numdrift.records.spec import parse_spec
-from numdrift.studies.inside import opened
-from numdrift.studies.layer_trace import LayerTrace, LayerTraceParameters, _checks
+from numdrift.studies.layer_trace import LayerTrace, LayerTraceParameters
 
 engine = pytest.mark.engine
 
@@ -47,7 +48,7 @@ def test_wrong_pooling_on_real_vllm_is_located_at_the_pooler(out, models):
     assert (finding.verdict, finding.where, finding.metrics["stages_out_of_bounds"]) == ("defect", "pooler", ["pooler"])
     for draw in (plots.along_depth, plots.by_operation, plots.by_token):
         figure = draw(study, study.traces)
-        assert "created at pooler" in figure.get_label() and Picture(figure).png
+        assert "pooler adds a relative error" in figure.get_label() and Picture(figure).png
 
 
 @engine
@@ -97,12 +98,12 @@ def test_each_self_check_can_fail(damage, failing):
 
     stages = {"embeddings": 2, "layers.0.output": 2}
     report = {"detailed": True, "tokens_by_stage": stages, "token_ids": [[7, 8]], "positions": [[0, 1]], **damage}
-    checks = _checks(Capture(np.ones((1, 2)), [np.array([7, 8])]), [0], report, list(stages))
+    checks = self_checks(Capture(np.ones((1, 2)), [np.array([7, 8])]), [0], report, list(stages))
     assert [failing in name for name, held in checks.items() if not held] == ([True] if failing else [])
 
 
 def test_a_compiled_gpu_engine_is_opened_and_says_how():
     settings = {"enforce_eager": False, "enable_prefix_caching": False, "device": "cuda", "can_leave_v2_runner": True}
-    spec, changes = opened(parse_spec("vllm"), Capture(None, schedule=[[0]], settings=settings))
+    spec, changes = spec_for_hooks(parse_spec("vllm"), Capture(None, schedule=[[0]], settings=settings))
     assert spec.options == {"enforce_eager": True, "env": {"VLLM_USE_V2_MODEL_RUNNER": "0"}}
     assert "compiled" in changes[0]

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
-from scipy.stats import spearmanr
 
 from numdrift.measure.cost import neighbour_changes, spearman
 from numdrift.measure.errors import cosine_gap, relative_error, storage_error, unit
 from numdrift.measure.floor import first_fitting, floor_by_length, recipe_floor
 from numdrift.measure.similarity import nearest
-from numdrift.measure.verdict import Comparison
+from numdrift.measure.vectors import VectorErrors
 
 RANDOM = np.random.default_rng(0)
 TRUTH = unit(RANDOM.normal(size=(40, 256)))
@@ -15,7 +14,7 @@ FLOOR = np.full(40, 1e-3)
 
 
 def verdict(vectors, floor=FLOOR, **options):
-    return Comparison(vectors, TRUTH, floor, "float16", **options).verdict
+    return VectorErrors(vectors, TRUTH, floor, "float16", **options).verdict
 
 
 @pytest.mark.parametrize(
@@ -118,6 +117,5 @@ def test_the_kept_share_of_neighbours_is_the_overlap_of_the_top_lists():
     assert found["nearest_changed"] == (got[:, 0] != true[:, 0]).sum() > 0
 
 
-def test_spearman_agrees_with_scipy_on_ties():
-    first, second = RANDOM.integers(0, 5, (2, 60))
-    assert spearman(first, second) == pytest.approx(spearmanr(first, second).statistic)
+def test_tied_values_share_a_rank():
+    assert spearman(np.array([1, 2, 2, 9]), np.array([1, 2, 3, 4])) == pytest.approx(3 / np.sqrt(10))

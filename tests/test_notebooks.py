@@ -6,16 +6,14 @@ import sys
 import nbformat
 import papermill
 import pytest
-from support import MINILM, ROOT, SHORT, by_subject, causes_of, numdrift_run
+from support import MINILM, SHORT, by_subject, causes_of, numdrift_run
 
 from numdrift import load_result
-from numdrift.batch.notebooks import Notebook
+from numdrift.batch.notebooks import find_notebooks
 from numdrift.cli import main
 from numdrift.report.public import PublicView
 
-NOTEBOOKS = [
-    Notebook(path) for path in sorted((ROOT / "notebooks").glob("**/[!.]*.ipynb")) if "checkpoints" not in str(path)
-]
+NOTEBOOKS = find_notebooks([], with_cases=True)
 GENERATING = ("sampler_paths", "logprob_parity")
 HEALTHY = ({"rounding"}, {"identical"}, {"rounding", "identical"})
 each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)
@@ -96,7 +94,7 @@ def test_a_shared_zip_is_analysed_again_without_the_engine(report, tmp_path):
     for number in range(2):
         done = numdrift_run(report / f"shared{number}.zip", "--out", "again", "--check", cwd=tmp_path, env=env)
         assert done.returncode == 0, done.stdout + done.stderr
-    for name in ("embedding_parity", "triage", *GENERATING):
+    for name in ("embedding_parity", "triage", "layer_trace", "gemm_kernels", *GENERATING):
         before, after = (load_result(folder / f"{name}.json").findings for folder in (report, tmp_path / "again"))
         assert [(f.subject, f.verdict) for f in before] == [(f.subject, f.verdict) for f in after]
 

@@ -7,9 +7,9 @@ from numdrift import InputError
 from numdrift.cli import main
 from numdrift.engines import releases
 from numdrift.engines.local import interpreter_of
+from numdrift.experiments import switches
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
-from numdrift.studies import switches
 from numdrift.studies.remedies import Remedies, RemediesParameters
 
 

@@ -60,7 +60,7 @@ def test_user_text_stays_text(tmp_path):
 
 
 def test_a_notebooks_kernel_never_imports_torch():
-    code = "import sys, numdrift.plots.parity, numdrift.batch.run; sys.exit('torch' in sys.modules)"
+    code = "import sys, numdrift.figures, numdrift.notebook, numdrift.batch.run; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

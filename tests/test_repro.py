@@ -1,16 +1,21 @@
 """A repro script must fail on the faulty engine and pass on the fixed one, without numdrift."""
 
 import ast
+import re
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from scripted_load import Script, serving
 from support import MINILM, ROOT, SHORT, script_of, triaged
 
-from numdrift.engines.wheels import sampler_source
+from numdrift.records.files import cache_folder
+from numdrift.report.issue import issue_text
 from numdrift.studies.endpoint_profile import EndpointParameters, EndpointProfile
+from numdrift.studies.layer_trace import LayerTrace, LayerTraceParameters
 from numdrift.studies.logprob_parity import LogprobParameters, LogprobParity
 from numdrift.studies.parity import Parity, ParityParameters
 from numdrift.studies.sampler_paths import SamplerParameters, SamplerPaths
@@ -21,6 +26,11 @@ HOSTILE = ['"""\nraise SystemExit(7) #', "'; import os \\", "{{ 7 * 7 }} </scrip
 
 def source_of(study):
     return script_of(study).read_text()
+
+
+def inline_of(study):
+    (source,) = re.findall(r"```python\n(.*?)```", issue_text([study.result], []), re.DOTALL)[:1]
+    return source
 
 
 def fails(source, folder, *arguments, python=sys.executable):
@@ -46,8 +56,39 @@ def parity(out, texts, engine):
 
 
 def test_real_vllm_with_the_wrong_pooling(out, tmp_path):
-    source = source_of(parity(out, HOSTILE, "vllm:dtype=float32,pooler_config.pooling_type=CLS"))
-    assert fails(source, tmp_path) and not fails(edited(source, "'CLS'", "'MEAN'"), tmp_path)
+    study = parity(out, HOSTILE, "vllm:dtype=float32,pooler_config.pooling_type=CLS")
+    inline = inline_of(study)
+    assert len(inline.splitlines()) < 50 and "SystemExit" not in inline
+    assert fails(inline, tmp_path) and not fails(edited(source_of(study), "'CLS'", "'MEAN'"), tmp_path)
+
+
+def test_transformers_with_the_wrong_pooling(out, tmp_path):
+    inline = inline_of(parity(out, SHORT, "hf:dtype=float32,pooling=cls"))
+    assert any(repr(text) in inline for text in SHORT)  # bundled texts are public
+    assert fails(inline, tmp_path) and not fails(edited(inline, "states[0]", "states.mean(0)"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("hf", "bert"), *(pytest.param("vllm", family, marks=pytest.mark.slow) for family in ("bert", "llama"))],
+)
+def test_a_defect_that_only_a_trace_finds(out, tmp_path, models, kind, family):
+    """One layer's output is 5% too large, and too small a part of the vector for that to show in bfloat16."""
+    model = models.embedder(family) if family == "bert" else models.bare(family)
+    faulty = shutil.copytree(model, tmp_path / "faulty")
+    weights = load_file(faulty / "model.safetensors")
+    name = next(
+        name for name in weights if name.endswith(("1.attention.output.dense.weight", "1.self_attn.o_proj.weight"))
+    )
+    save_file({**weights, name: weights[name] * 1.05}, faulty / "model.safetensors", {"format": "pt"})
+    values = {"model": model, "texts": SHORT[:4], "engines": f"{kind}:dtype=bfloat16,model={faulty}", "out": out}
+    study = LayerTrace(LayerTraceParameters.checked(values))
+    study.trace()
+    (finding,) = study.result.findings
+    assert finding.where == "layers.1.attention.out" and (finding.metrics["end_to_end_ratio"] < 3 or family == "llama")
+    source = source_of(study)
+    assert fails(source, tmp_path) and not fails(edited(source, str(faulty), model), tmp_path)
+    assert "layers.1.attention.out" in inline_of(study) and str(tmp_path) not in inline_of(study)
 
 
 def test_sentence_transformers_with_a_prefix(out, tmp_path):
@@ -72,7 +113,7 @@ def test_the_kernel_of_0_20_1_fails_and_the_installed_one_passes(out, tmp_path):
     study.run()
     source = source_of(study)
     assert fails(source, tmp_path)
-    assert not fails(edited(source, str(sampler_source("0.20.1")), "/nowhere"), tmp_path)
+    assert not fails(edited(source, str(cache_folder() / "kernels" / "0.20.1"), "/nowhere"), tmp_path)
 
 
 def test_a_users_filter(out, tmp_path):

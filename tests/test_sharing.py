@@ -4,7 +4,6 @@ import json
 import socket
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from matplotlib.text import Text
@@ -15,8 +14,8 @@ from numdrift import InputError, load_result
 from numdrift.batch.replay import replay_parameters
 from numdrift.cli import main
 from numdrift.engines.connection import Connection
+from numdrift.figures import style
 from numdrift.inputs.texts import read_with_origin
-from numdrift.plots import style
 from numdrift.records import privacy
 from numdrift.records.errors import EngineError
 from numdrift.records.inputs import Inputs
@@ -28,6 +27,7 @@ from numdrift.report import pages, sharing
 from numdrift.report.archives import unpack
 from numdrift.report.issue import COMMENT_LIMIT, issue_text
 from numdrift.report.public import PublicView
+from numdrift.report.report import Report
 
 SECRET_TEXT = "The merger with Initech closes on the ninth of May."
 PRIVATE = ["ada-lovelace", "gpu-box-7", "inference.corp.example", "sk-0123456789", "Initech", "/home/", "legal memos"]
@@ -210,11 +210,11 @@ def test_a_figure_tells_engines_apart_by_prompt_and_by_a_near_folder():
     ],
 )
 def test_a_figure_that_shows_a_prompt_is_private(tmp_path, name, subject, label, is_private):
-    given = {"engines": ['st:prompt="Initech memos: "']}
-    result = Result("layer_trace", given, {"engines": {}}, findings=[Finding(subject, "defect", "")])
-    study = SimpleNamespace(name="layer_trace", out=tmp_path, result=result, save=lambda: None)
-    style.show(study, name, style.new_figure(label, "", 0.2))
-    assert result.private_figures == result.figures * is_private
+    report = Report(tmp_path, "layer_trace")
+    report.result.parameters = {"engines": ['st:prompt="Initech memos: "']}
+    report.add(Finding(subject, "defect", ""))
+    report.show(name, style.Chart(label, "", 0.2))
+    assert report.result.private_figures == report.result.figures * is_private and report.result.figures
 
 
 def test_with_texts_a_servers_words_stay_out_of_captures_and_notebooks(tmp_path):
@@ -271,7 +271,7 @@ def test_a_header_that_may_be_a_text_is_not_shown(tmp_path, cell, column):
 
 def test_figures_hold_no_host_or_home(someone):
     label = "file:path=/home/ada-lovelace/some/long/folder/name/v.npy at http://inference.corp.example/v1"
-    figure = style.new_figure(label, label, 1)
+    figure = style.Chart(label, label, 1)
     figure.subplots().set(title=label, xlabel=style.shortened(label))
     written = " ".join(text.get_text() for text in style.Picture(figure).figure.findobj(Text))
     assert "v.npy" in written and not any(word[:6] in written for word in PRIVATE)

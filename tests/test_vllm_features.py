@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT
 
+from numdrift.experiments import switches
+from numdrift.experiments.inside import spec_for_hooks
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
-from numdrift.studies import switches
-from numdrift.studies.inside import opened
 from numdrift.workers.vllm import invariance
 
 OLD, NEW = "entrypoints/openai/api_server.py", "entrypoints/launchers/api_server/entry.py"
@@ -38,7 +38,7 @@ def test_the_server_is_started_by_what_the_release_has(tmp_path, files, command)
 def test_the_v1_runner_is_asked_for_only_where_there_is_one(can_leave):
     settings = {"enforce_eager": True, "enable_prefix_caching": False, "device": "cuda"}
     capture = SimpleNamespace(settings={**settings, "can_leave_v2_runner": can_leave}, schedule=[])
-    spec, changes = opened(parse_spec("vllm"), capture)
+    spec, changes = spec_for_hooks(parse_spec("vllm"), capture)
     assert ("VLLM_USE_V2_MODEL_RUNNER" in spec.get("env", {}), len(changes)) == (can_leave, can_leave)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import re
 from dataclasses import dataclass
@@ -11,6 +10,21 @@ from typing import Any
 
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import bundled
+
+# Listed, so that a scratch notebook in the folder never runs.
+STEMS = (
+    "01_embedding_parity",
+    "02_triage",
+    "03_batch_effects",
+    "04_layer_trace",
+    "05_gemm_kernels",
+    "06_sampler_paths",
+    "07_logprob_parity",
+    "08_endpoint_profile",
+    "09_remedies",
+    "cases/running_sum",
+    "cases/strided_logits",
+)
 
 
 @dataclass(frozen=True)
@@ -39,17 +53,15 @@ class Notebook:
         return {name: value for name, value in parameters.items() if name in names}
 
     def parameter_class(self) -> Any:
-        """The class that the notebook checks its parameters with."""
-        source = "\n".join("".join(cell["source"]) for cell in self._cells)
-        ((module, name),) = re.findall(r"^from (numdrift\.\S+) import .*?\b(\w+Parameters)\b", source, re.MULTILINE)
-        return getattr(importlib.import_module(module), name)
+        from numdrift.notebook.definitions import parameter_class  # slow to import, and most runs do without
+
+        return parameter_class(self.name)
 
 
 def find_notebooks(names: list[str], with_cases: bool = False) -> list[Notebook]:
     """Those named, or else all."""
     folder = bundled("notebooks")
-    paths = [*sorted(folder.glob("[0-9]*.ipynb")), *sorted(folder.glob("cases/[!.]*.ipynb"))]
-    known = {notebook.name: notebook for notebook in map(Notebook, paths)}
+    known = {notebook.name: notebook for notebook in (Notebook(folder / f"{stem}.ipynb") for stem in STEMS)}
     wanted = [Notebook(Path(name)).name.replace("-", "_") for name in names]
     for name in wanted:
         if name not in known:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from numdrift.records.captures import EMBEDDINGS, NOTEBOOKS, capture_kind, holds_logits, inside_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, inside
 from numdrift.records.inputs import COMMIT
@@ -13,7 +14,6 @@ from numdrift.report.archives import unpack
 
 # Only these come from the zip. Others could run code (`engines`, `trust_remote_code`) or name files of this machine.
 SAFE_PARAMETERS = ("model", "revision", "prompt", "prompt_name", "truncate", "try_prompts", "seed", "logprob_mode")
-NEED_NO_ENGINE = ("embedding_parity", "triage", "sampler_paths", "logprob_parity")
 
 
 def is_report(name: str) -> bool:
@@ -44,12 +44,25 @@ def replay_parameters(source: Path, out: Path, wanted: list[str]) -> dict[str, d
         folder = out / "received" / digest(source.name, source.stat().st_size, source.stat().st_mtime_ns)[:8]
         unpack(source, folder, (".json", ".safetensors"))
     found = {r.notebook: values for r in results_in(folder) if (values := _parameters(folder, r))}
-    embeddings = next((values for name, values in found.items() if name not in NEED_NO_ENGINE[2:]), None)
-    names = wanted or [name for name in found if name in NEED_NO_ENGINE] or ["triage"]
-    chosen = {name: found.get(name) or (embeddings if name in NEED_NO_ENGINE[:2] else None) for name in names}
-    if missing := [name for name, values in chosen.items() if not values]:
-        raise InputError(
-            f"{source} holds no captures for {missing[0]}. Ask for a zip made with `numdrift share DIR"
-            " --include-texts`."
-        )
-    return {name: values for name, values in chosen.items() if values}
+    able = {name: _notebooks_for(Path(values["engines"][0]["path"])) for name, values in found.items()}
+    own = {name: values for name, values in found.items() if name in able[name]}
+    # Captures of another notebook, or of a script, go to the first notebook that can analyse them.
+    names = wanted or list(own) or [notebooks[0] for notebooks in able.values() if notebooks][:1] or ["triage"]
+    chosen = {}
+    for name in names:
+        values = own.get(name) or next((found[maker] for maker in found if name in able[maker]), None)
+        if values is None:
+            raise InputError(
+                f"{source} holds no captures for {name}. Ask for a zip made with `numdrift share DIR --include-texts`."
+            )
+        chosen[name] = values
+    return chosen
+
+
+def _notebooks_for(capture: Path) -> list[str]:
+    """Those that can analyse it without the engine."""
+    kind = capture_kind(capture)
+    if kind in NOTEBOOKS and kind != EMBEDDINGS:
+        return [NOTEBOOKS[kind]]
+    traces = [inside_kind(capture)] if inside_kind(capture) in ("layer_trace", "gemm_kernels") else []
+    return traces if holds_logits(capture) else [*traces, "triage", "embedding_parity"]

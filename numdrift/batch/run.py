@@ -23,7 +23,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
 from numdrift.records.results import Result, exit_status, load_result
 from numdrift.report import pages
-from numdrift.report.journal import Journal
+from numdrift.report.journal import Journal, claim_files
 
 Plan = dict[Notebook, dict[str, Any]]
 
@@ -89,7 +89,7 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     try:
         with Journal(run.out, identity) as journal, Kernel() as kernel:
             written = [f"{notebook.name}.{suffix}" for notebook in plan for suffix in ("ipynb", "html", "json")]
-            journal.claim(["index.html", "issue.md", *written])
+            claim_files(run.out, ["index.html", "issue.md", *written])
             for notebook, values in plan.items():
                 _run_one(run, notebook, values, journal, kernel)
             run.finished = True

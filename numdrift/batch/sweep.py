@@ -16,7 +16,7 @@ from numdrift.batch.terminal import inputs_lines
 from numdrift.records.files import output_folder, write_json
 from numdrift.records.results import exit_status, results_in
 from numdrift.report import pages
-from numdrift.report.journal import Journal
+from numdrift.report.journal import Journal, claim_files
 
 LOG = "run.log"
 
@@ -72,7 +72,7 @@ def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
 def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
     out = output_folder(sweep.out)
     with Journal(out, "sweep") as journal:
-        journal.claim(["index.html"])
+        claim_files(journal.path.parent, ["index.html"])
         statuses: dict[str, int] = {
             job.name: 0 for job in sweep.jobs if job.name in journal.done and (out / job.name / "index.html").exists()
         }

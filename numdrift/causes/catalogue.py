@@ -202,7 +202,7 @@ def with_advice(causes: list[Cause], engine: str | None) -> list[Cause]:
 
     def advised(found: Cause) -> Cause:
         entry = CATALOGUE[found.id]
-        if engine and engine in entry.how and found.remedy == entry.remedy:
+        if engine and engine in entry.how:
             return replace(found, remedy=f"{found.remedy} In {ENGINE_NAMES[engine]}, {entry.how[engine]}.")
         return found
 

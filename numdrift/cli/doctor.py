@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from numdrift.experiments import doctor
     from numdrift.records.files import cache_folder
-    from numdrift.studies import doctor
 
     folder = cache_folder() / "doctor"
     with contextlib.redirect_stdout(sys.stderr):  # progress stays out of the block

@@ -1,4 +1,4 @@
-"""The reference: numdrift's own pinned transformers, in float64 for the truth and in a dtype for its floor."""
+"""The reference: transformers in float64 for the expected outputs, and in a dtype for that dtype's rounding error."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ KERNEL_VARIABLES = ("ONEDNN_", "DNNL_", "MKL_", "OMP_", "ATEN_", "CUDA_", "CUBLA
 
 
 class Reference:
+    """The Hugging Face model in a worker process, which starts on first use. Its answers are cached on disk."""
+
     def __init__(self, model: Model, recipe: Recipe, logs: Path) -> None:
         self.model, self.recipe = model, recipe
         size = model.size()
@@ -43,6 +45,9 @@ class Reference:
         self.launch = pool.Launch("huggingface.reference", sys.executable, env, log, _needs(size, self.card))
         self._replies: dict[str, Message] = {}
         self._vectors: dict[str, np.ndarray] = {}
+
+    def __repr__(self) -> str:
+        return f"<Reference of {self.model.source.name}>"
 
     def call(self, op: str, **arguments: Any) -> Message:
         try:
@@ -108,6 +113,7 @@ class Reference:
         return self._embedded(texts, precision, precision, device)
 
     def truth(self, texts: list[str]) -> np.ndarray:
+        """The expected vectors: in float64, each text unaffected by any other."""
         return self._embedded(texts, "float64", "float32" if len(texts) > SAMPLE else "float64", None)
 
     def _embedded(self, texts: list[str], of_sample: str, of_rest: str, device: str | None) -> np.ndarray:
@@ -132,6 +138,7 @@ class Reference:
         return reply["values"].reshape(len(rows), -1)
 
     def floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
+        """For each text, the relative error that rounding in `precision` gives."""
         rows = self.sample(texts)
         vectors = self.vectors([texts[row] for row in rows], precision, device)
         errors = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)[rows]))
@@ -172,7 +179,7 @@ def _place(size: devices.ModelSize, wanted: str) -> tuple[devices.Card | None, s
         return card, ""
     needed = (size.reference_bytes + devices.CONTEXT) / devices.GB
     reason = devices.driver_problem(found) or f"no GPU has the {needed:.0f} GB free that it needs"
-    return None, f"The reference ran on the CPU, so the floors are the CPU's: {reason}."
+    return None, f"The reference ran on the CPU, so the rounding errors are the CPU's: {reason}."
 
 
 def _needs(size: devices.ModelSize, card: devices.Card | None) -> pool.Needs:

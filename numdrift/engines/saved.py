@@ -9,6 +9,7 @@ from typing import TypeVar
 from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.limits import VECTOR_GB, check_bytes
+from numdrift.inputs.texts import texts_of_capture
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import capture_kind, load_capture
@@ -51,3 +52,10 @@ def read_saved(spec: EngineSpec, texts: list[str]) -> Capture:
     if spec.get("dtype"):
         capture.settings["dtype"] = spec.get("dtype")
     return capture
+
+
+def texts_of(spec: EngineSpec) -> list[str]:
+    """Those of the capture that a `file` engine names."""
+    if spec.kind != "file" or not capture_kind(path := existing_file(spec.get("path"), "vectors")):
+        raise InputError(f"{spec.subject} needs texts. Give them as the second argument of `capture`.")
+    return texts_of_capture(path)

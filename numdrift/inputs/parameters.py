@@ -12,12 +12,13 @@ from typing import Annotated, Any, ClassVar, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
 
+from numdrift.inputs import guard
 from numdrift.inputs.decoding import read_text
 from numdrift.inputs.limits import TEXT_GB, check_bytes
 from numdrift.inputs.pipes import as_file
 from numdrift.inputs.texts import Origin, checked_texts, read_with_origin
 from numdrift.records.errors import InputError, suggestion
-from numdrift.records.files import bundled
+from numdrift.records.files import RUN_VARIABLE, bundled
 from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, with_unique_subjects
 from numdrift.records.wording import excerpt
 
@@ -57,13 +58,12 @@ Counts = Annotated[list[PositiveInt], BeforeValidator(_words)]
 Texts = Annotated[list[str], BeforeValidator(listed)]
 
 
-class NotebookParameters(BaseModel):
-    """What every notebook takes. The notebooks' parameter cells explain each one."""
+class Checked(BaseModel):
+    """Named values, whose errors say which name is wrong and why."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     seed: int = Field(0, ge=0)
-    out: Text = ""
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
@@ -83,14 +83,36 @@ class NotebookParameters(BaseModel):
     def check(self) -> None:
         """Refuse values that are fine one by one and not together."""
 
+
+class NotebookParameters(Checked):
+    """What every notebook takes. The notebooks' parameter cells explain each one."""
+
+    out: Text = ""
+    _in_jupyter: bool = PrivateAttr(False)
+
+    @property
+    def in_jupyter(self) -> bool:
+        """Whether these come from a notebook that runs by itself, and not as part of `numdrift run`."""
+        return self._in_jupyter
+
     @classmethod
-    def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
-        """Collect the parameters from a notebook's `globals()`, with any that papermill injected."""
+    def from_notebook(cls, namespace: Mapping[str, Any], strict: bool = False) -> Self:
+        """Collect the parameters from a notebook's `globals()`, with any that papermill injected.
+
+        `strict` makes errors of a misspelt name and of out-of-date results, where older notebooks only get a warning.
+        """
         cells = [cell for cell in namespace.get("In", []) if cell.startswith(INJECTED_CELL)]
         nodes = [node for cell in cells[-1:] for node in ast.parse(cell).body if isinstance(node, ast.Assign)]
         injected = [ast.unparse(node.targets[0]) for node in nodes]
         names = [name for name in [*cls.model_fields, *injected] if not name.startswith("PAPERMILL_")]
-        return cls.checked({name: namespace[name] for name in names if name in namespace})
+        in_jupyter = "get_ipython" in namespace and not os.environ.get(RUN_VARIABLE)
+        if in_jupyter:
+            guard.check_parameter_cell(namespace, cls.model_fields, strict)
+        parameters = cls.checked({name: namespace[name] for name in names if name in namespace})
+        if in_jupyter:
+            guard.watch(namespace, cls.model_fields, strict)
+        parameters._in_jupyter = in_jupyter
+        return parameters
 
 
 class Parameters(NotebookParameters):

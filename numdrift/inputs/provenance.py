@@ -14,10 +14,10 @@ import safetensors
 
 from numdrift.inputs.model import Model, read_model
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
-from numdrift.records.captures import EMBEDDINGS, METADATA_KEY, load_message, save_message
+from numdrift.records.captures import METADATA_KEY
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
-from numdrift.records.inputs import COMMIT, Inputs
+from numdrift.records.inputs import COMMIT
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import excerpt, listing
 
@@ -53,14 +53,6 @@ def as_captured(parameters: P, kind: str) -> tuple[P, list[str]]:
         if origin.get("identity") not in (None, model.identity)
     ]
     return parameters.model_copy(update=taken), notes
-
-
-def name_the_model(path: Path, inputs: Inputs, identity: str) -> None:
-    """Saved vectors do not tell what made them, so their capture keeps what the user said."""
-    if "model" not in _origin(path, EMBEDDINGS):
-        message = load_message(path)
-        message.body["origin"] |= {"model": inputs.model, "identity": identity, "prompt": inputs.prompt}
-        save_message(path, message)
 
 
 def _origin(path: Path, kind: str) -> dict[str, Any]:
@@ -165,3 +157,23 @@ def _own_prompt(parameters: Parameters, model: Model, origins: Origins) -> str:
                 " `prompt_name` out to judge it with its own."
             )
     return ""
+
+
+def check_origin(name: str, origin: dict[str, Any], model: Model, prompt: str | None) -> None:
+    """Refuse a capture that says it comes from another model, commit or prompt. `prompt` is None for logprobs."""
+    if os.environ.get(REPLAY_VARIABLE) or not isinstance(origin.get("model"), str):
+        return
+    if not _is_set_apart(origin, "model") and _is_another(origin, model):
+        raise InputError(
+            f"{name} was captured from {origin['model']}, not {model.source.name}. Use a Lab of that model."
+        )
+    commit = str(origin.get("identity"))
+    is_same_name = origin["model"].lower() == model.source.name.lower()
+    if is_same_name and COMMIT.fullmatch(commit) and commit != model.identity and not _is_set_apart(origin, "revision"):
+        raise InputError(f'{name} was captured at another commit of the model. Use a Lab with `revision="{commit}"`.')
+    own = origin.get("prompt") or model.recipe.prompt
+    if prompt is not None and own != prompt and not _is_set_apart(origin, "prompt"):
+        made = f'the prompt "{excerpt(own, 120)}"' if own else "no prompt"
+        raise InputError(
+            f"{name} was captured with {made}, and this Lab has another. Use a Lab with the same `prompt`."
+        )

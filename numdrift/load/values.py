@@ -10,6 +10,7 @@ import numpy as np
 
 from numdrift.load.plan import Plan
 from numdrift.load.replies import Failure, Reply
+from numdrift.measure.verdict import Limits, judge
 
 # The most that rounding in another batch may change: a vector's relative L2, and a logprob in nats.
 # Twice as much is wrong, and between the two it is undecided. Float32's allow for TF32.
@@ -43,8 +44,8 @@ class Values:
         return self.outcomes.total() - self.outcomes[UNDECIDED]
 
     def _by_size(self, error: float) -> str:
-        far = self.limit * (1 if self.plan.tolerance else 2)
-        return "" if error <= self.limit else "far from the idle answer" if error > far else UNDECIDED
+        verdict = judge(error / self.limit, Limits(1, 2), error=error, tolerance=self.plan.tolerance)
+        return {"rounding": "", "defect": "far from the idle answer"}.get(verdict, UNDECIDED)
 
     def is_wrong(self, texts: list[str], reply: Reply) -> bool:
         """Judge one well-formed reply, and count it."""

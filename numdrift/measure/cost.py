@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 
 from numdrift.measure.errors import is_broken, unit
@@ -41,13 +43,11 @@ def _neighbours(vectors: np.ndarray, queries: np.ndarray, k: int) -> tuple[np.nd
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float:
-    with np.errstate(all="ignore"):
-        return float(np.corrcoef(_ranks(first), _ranks(second))[0, 1])
+    """NaN if either side is constant."""
+    from scipy import stats  # slow to import, and most runs need no ranks
 
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[inverse]
+    with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
+        return float(stats.spearmanr(first, second).statistic)
 
 
 def similarity_score(first: np.ndarray, second: np.ndarray, scores: list[float]) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 
 from numdrift.measure.cost import spearman
 from numdrift.measure.errors import is_broken, relative_error
-from numdrift.measure.verdict import Limits, largest
+from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.records.results import Verdict
 
 GROWTH, TREND = 2.0, 0.75
@@ -24,10 +24,12 @@ class Curve:
     truth: np.ndarray  # (texts, width)
     floor: np.ndarray  # (texts,)
     limits: Limits
+    tolerance: float | None = None
+    quantized: bool = False
 
     @cached_property
     def errors(self) -> np.ndarray:
-        """(levels, texts): distance from the truth, over the floor. NaN if the widths differ."""
+        """(levels, texts): distance from the reference, over the floor. NaN if the widths differ."""
         if self.vectors.shape[-1] != self.truth.shape[-1]:
             return np.full(self.vectors.shape[:2], np.nan)
         return relative_error(self.vectors, self.truth) / self.floor
@@ -45,13 +47,19 @@ class Curve:
         return [bits.index(own) for own in bits]
 
     @property
+    def largest_move(self) -> float:
+        """As a share of the vector's length."""
+        return largest((self.moves * self.floor * np.sqrt(2)).ravel())
+
+    @property
     def verdict(self) -> Verdict:
-        if not any(self.classes):
-            return "identical"
-        return (
-            "inconclusive"
-            if np.isnan(largest(self.moves.ravel()))
-            else self.limits.verdict(largest(self.moves.ravel()))
+        return judge(
+            largest(self.moves.ravel()),
+            self.limits,
+            error=self.largest_move,
+            tolerance=self.tolerance,
+            quantized=self.quantized,
+            same_bits=not any(self.classes),
         )
 
     def name(self, repeats: Curve | None = None) -> str:
@@ -61,7 +69,8 @@ class Curve:
         moved = largest(self.moves.ravel())
         if self.factor == "repetition":
             return "unrepeatable"
-        if repeats and repeats.verdict == "defect" and moved < GROWTH * largest(repeats.moves.ravel()):
+        between_runs = largest(repeats.moves.ravel()) if repeats else 0
+        if between_runs > self.limits.defect and moved < GROWTH * between_runs:
             return "unrepeatable"
         if self.factor == "neighbours":
             return "neighbour-dependent" if moved > self.limits.rounding else "flat"

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from numdrift.measure.verdict import Limits
+from numdrift.measure.verdict import Limits, judge
 
 # The mass by which a top-p edge misses, as a share of the 1 − p that is to be cut.
 EDGE = Limits(rounding=0.02, defect=0.05)
@@ -118,6 +118,7 @@ class ExactFilter:
             return verdict("edge") if rounds_mass and lost <= FLOAT32_SUM else verdict("wrong", problem)
         error = self._edge_error(count)
         tied = self.k_with_ties > self.k or self._before(count) < self.count <= self._through(count)
-        if error <= edge.rounding:
+        of_edge = judge(error, edge)
+        if of_edge == "rounding":
             return verdict("ties" if tied and not error else "edge", "", error)
-        return verdict("wrong" if error > edge.defect else "unsure", problem, error)
+        return verdict("wrong" if of_edge == "defect" else "unsure", problem, error)

@@ -41,8 +41,12 @@ class StageErrors:
         return np.maximum(np.where(np.isfinite(floor), floor, 0), max(typical, EPSILON[self.precision] / 4))
 
     @cached_property
+    def own_floors(self) -> np.ndarray:
+        return self._raised(self.own_floor)
+
+    @cached_property
     def own_ratios(self) -> np.ndarray:
-        return self.own / self._raised(self.own_floor)
+        return self.own / self.own_floors
 
     @cached_property
     def accumulated_ratios(self) -> np.ndarray:
@@ -51,6 +55,12 @@ class StageErrors:
     @property
     def own_ratio(self) -> float:
         return largest(self.own_ratios)
+
+    @property
+    def worst_token(self) -> tuple[float, float]:
+        """Its own error, and its floor."""
+        token = np.nan_to_num(self.own_ratios, nan=-1).argmax()
+        return float(self.own[token]), float(self._raised(self.own_floor)[token])
 
 
 def first_out_of_bounds(stages: list[StageErrors]) -> StageErrors | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,13 @@ from numdrift.protocol.channel import Message, pack_rows, unpack_rows
 
 # A row of a schedule is one text's share of one step. A text cut into chunks has several rows.
 SCHEDULE_COLUMNS = ("step", "row", "slot", "offset", "tokens", "padding")
+INSIDE = "inside/"  # in front of the names of the tensors of a trace
 
 
-@dataclass
+@dataclass(repr=False)
 class Capture:
+    """An engine's `vectors` for `texts`, with the token ids, batches and settings that it reported."""
+
     vectors: np.ndarray  # (texts, width), in request order
     token_ids: list[np.ndarray] | None = None  # None where the engine does not tell
     schedule: np.ndarray | None = None  # (parts, SCHEDULE_COLUMNS); None where the steps cannot be seen
@@ -22,6 +27,21 @@ class Capture:
     environment: dict[str, Any] = field(default_factory=dict)  # versions and hardware
     texts: list[str] = field(default_factory=list)
     origin: dict[str, Any] = field(default_factory=dict)  # engine spec, model, date and run
+    inside: Message | None = None  # a layer trace or a kernel survey, as `body["kind"]` says
+    # The rest is not saved.
+    spec: Any = field(default=None, compare=False)  # the engine, if a Lab made or read this capture
+    probes: int = field(default=0, compare=False)  # how many of the last texts numdrift added
+    refused: str = field(default="", compare=False)  # why the engine did not take the longest probe texts
+    path: Path | None = field(default=None, compare=False)  # where it lies in a report already
+
+    def __repr__(self) -> str:
+        subject = self.spec.subject if self.spec else self.origin.get("subject", "saved vectors")
+        return f"<Capture of {subject}: vectors of shape {np.shape(self.vectors)}>"
+
+    def _repr_html_(self) -> str:
+        facts = {**self.environment.get("versions", {}), **self.settings}
+        rows = [f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in facts.items()]
+        return f"<p>{escape(repr(self)[1:-1])}</p><table>{''.join(rows)}</table>"
 
     def per_text(self, column: str) -> np.ndarray | None:
         """One schedule column by text, taken from the step that finished the text."""
@@ -44,10 +64,15 @@ class Capture:
             arrays.update(pack_rows([row.tolist() for row in self.token_ids]))
         if self.schedule is not None:
             arrays["schedule"] = self.schedule.astype(np.int32)
-        return Message({"settings": self.settings, "environment": self.environment, "origin": self.origin}, arrays)
+        body = {"settings": self.settings, "environment": self.environment, "origin": self.origin}
+        if self.inside:
+            body["inside"] = self.inside.body
+            arrays.update({INSIDE + name: array for name, array in self.inside.arrays.items()})
+        return Message(body, arrays)
 
     @classmethod
     def from_message(cls, message: Message, texts: list[str]) -> Capture:
+        inner = {name.removeprefix(INSIDE): array for name, array in message.arrays.items() if name.startswith(INSIDE)}
         return cls(
             vectors=message.arrays["vectors"],
             token_ids=unpack_rows(message.arrays) if "token_ids" in message.arrays else None,
@@ -56,6 +81,7 @@ class Capture:
             environment=message.body["environment"],
             texts=texts,
             origin=message.body["origin"],
+            inside=Message(message.body["inside"], inner) if "inside" in message.body else None,
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import operator
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -72,13 +73,28 @@ def _body(path: Path, kind: str = "") -> dict[str, Any]:
     return dict(body)
 
 
-def capture_kind(path: Path) -> str:
-    """What a numdrift capture holds; empty for any other file."""
+def _in_header(path: Path, *keys: str) -> str:
     try:
         with safetensors.safe_open(path, "np") as file:
-            return str(json.loads((file.metadata() or {})[METADATA_KEY])["kind"])
+            header = json.loads((file.metadata() or {})[METADATA_KEY])
+        return str(functools.reduce(operator.getitem, keys, header))
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
         return ""
+
+
+def capture_kind(path: Path) -> str:
+    """What a numdrift capture holds; empty for any other file."""
+    return _in_header(path, "kind")
+
+
+def inside_kind(path: Path) -> str:
+    """`layer_trace` or `gemm_kernels`, if the capture holds what that notebook saw inside the engine."""
+    return _in_header(path, "inside", "kind")
+
+
+def holds_logits(path: Path) -> bool:
+    """Whether the capture's vectors are a generator's next-token logits."""
+    return _in_header(path, "origin", "output") == "logits"
 
 
 @contextlib.contextmanager

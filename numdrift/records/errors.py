@@ -26,3 +26,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, 1)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+ENGINE_FAILURES = (EngineError, InputError)  # they cost one engine its finding, and the others still run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from numdrift.protocol.channel import Message
 from numdrift.protocol.generation import Continuation
 from numdrift.records.captures import opened, save_message
 from numdrift.records.files import plain
+from numdrift.records.wording import count
 
 KIND = "logprobs"
 
@@ -32,8 +33,10 @@ class Generation:
         return [prompt + row.tokens for prompt, row in zip(self.prompts, self.rows)]
 
 
-@dataclass
+@dataclass(repr=False)
 class LogprobCapture:
+    """What a generator wrote after `texts`, with its logprobs. Of the `generations`, only `greedy` is required."""
+
     texts: list[str]
     settings: dict[str, Any]
     environment: dict[str, Any]
@@ -43,10 +46,16 @@ class LogprobCapture:
     generations: dict[str, Generation] = field(default_factory=dict)
     scores: dict[str, Sequence[Sequence[float | None]]] = field(default_factory=dict)  # prefill of `greedy` and `alone`
     unavailable: dict[str, str] = field(default_factory=dict)  # what the engine refused, and why
+    spec: Any = field(default=None, compare=False)  # the engine, if a Lab made or read this capture; not saved
+
+    def __repr__(self) -> str:
+        subject = self.spec.subject if self.spec else self.origin.get("subject", "saved logprobs")
+        return f"<Capture of {subject}: {count(len(self.texts), 'prompt')}; {', '.join(self.generations)}>"
 
 
 def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
-    content = asdict(capture)
+    content = asdict(replace(capture, spec=None))
+    del content["spec"]
     header = {name: content.pop(name) for name in ("settings", "environment", "origin")}
     encoded = np.frombuffer(json.dumps(plain(content)).encode(), np.uint8)
     save_message(path, Message({"kind": KIND, **header}, {"content": encoded}))
@@ -55,8 +64,10 @@ def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
 def load_logprob_capture(path: Path) -> LogprobCapture:
     with opened(path, KIND) as message:
         content = json.loads(message.arrays["content"].tobytes())
-        capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content})
-        rows = [row for name in ("greedy", "alone", "sampled") for row in capture.generations[name].rows]
+        capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content, "spec": None})
+        if "greedy" not in capture.generations:
+            raise ValueError("it has no greedy pass")
+        rows = [row for generation in capture.generations.values() for row in generation.rows]
         if any(not len(row.tokens) == len(row.logprobs) == len(row.top) for row in rows):
             raise ValueError("tokens and logprobs differ in number")
     return capture

@@ -24,6 +24,8 @@ def _words(text: str) -> list[str]:
 def _vocabulary() -> frozenset[str]:
     """From the string literals of the package, so that it never falls behind the wording."""
     words = {name.lower() for name in dir(builtins) if name.endswith("Error")}
+    # Stored results hold the sentences of earlier releases, so a word that leaves the source goes into this file.
+    words.update((PACKAGE / "records" / "earlier_words.txt").read_text("utf-8").split())
     for path in PACKAGE.rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_bytes())))
         docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}

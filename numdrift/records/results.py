@@ -12,6 +12,7 @@ from typing import Any, Literal
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_json
 from numdrift.records.inputs import COMMIT, Inputs
+from numdrift.records.wording import markdown
 
 FORMAT = 1
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
@@ -21,14 +22,18 @@ Evidence = Literal["confirmed", "suspected"]
 
 @dataclass
 class Cause:
+    """Why an engine differs. `confirmed`: the reference with this bug put in reproduces it. `suspected`: a hint."""
+
     id: str
     evidence: Evidence
     detail: str
     remedy: str
 
 
-@dataclass
+@dataclass(repr=False)
 class Finding:
+    """One verdict about one engine. `str()` gives it in full sentences, with its causes and their fixes."""
+
     subject: str
     verdict: Verdict
     summary: str
@@ -36,9 +41,26 @@ class Finding:
     metrics: dict[str, Any] = field(default_factory=dict)
     causes: list[Cause] = field(default_factory=list)
 
+    def __repr__(self) -> str:
+        causes = "".join(f", {cause.id} {cause.evidence}" for cause in self.causes)
+        return f"<Finding {self.subject}: {self.verdict}{causes}>"
+
+    def __str__(self) -> str:
+        causes = [f"  Cause: {c.id} ({c.evidence}). {c.detail}\n  Fix: {c.remedy}" for c in self.causes]
+        return "\n".join([f"{self.subject}: {self.verdict}. {self.summary}", *causes])
+
+    def _repr_markdown_(self) -> str:
+        causes = [
+            f"    - Cause: `{c.id}` ({c.evidence}). {markdown(c.detail)} *Fix:* {markdown(c.remedy)}"
+            for c in self.causes
+        ]
+        return "\n".join([f"- **{self.verdict}** · {markdown(self.subject)}: {markdown(self.summary)}", *causes])
+
 
 @dataclass
 class Result:
+    """What one notebook found: the content of a report's `<notebook>.json`."""
+
     notebook: str
     parameters: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
@@ -52,6 +74,7 @@ class Result:
     is_case: bool = False  # a case study, which never affects `--check`
     inputs: Inputs | None = None  # None in results of the first release
     unused_engines: list[str] = field(default_factory=list)  # named by the user, and of no use to this notebook
+    warnings: list[str] = field(default_factory=list)  # those of the notes that need attention
 
     def known_inputs(self) -> Inputs:
         """The inputs, or as much of them as an older result tells."""

@@ -23,10 +23,11 @@ def times(ratio: float) -> str:
 
 
 def cosine(value: float) -> str:
+    """With enough places to show how far it is from 1, up to nine."""
     gap = 1 - value
-    if 0 < gap < 1e-5:
-        return f"1\N{NO-BREAK SPACE}−\N{NO-BREAK SPACE}{size(gap)}"
-    return f"{value:.{min(6, max(2, 2 - math.floor(math.log10(gap))))}f}" if gap > 0 else "1"
+    if not gap >= 1e-9:
+        return "1" if math.isfinite(gap) else "not finite"
+    return f"{value:.{min(9, max(2, 1 - math.floor(math.log10(gap))))}f}"
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -6,6 +6,8 @@ import json
 import shlex
 from typing import Any
 
+import jinja2
+
 import numdrift
 from numdrift.records.errors import InputError
 from numdrift.records.inputs import LEFT_OUT
@@ -14,6 +16,7 @@ from numdrift.records.spec import parse_spec
 from numdrift.records.wording import listing
 from numdrift.report.public import Include, PublicView, public_problems
 from numdrift.report.rendering import render
+from numdrift.report.script_text import script_text
 from numdrift.report.summary import FLOOR, Check, Group, Summary, by_reason, own_results, summarize
 
 COMMENT_LIMIT = 65_536  # characters in a GitHub comment
@@ -26,7 +29,7 @@ def issue_text(results: list[Result], problems: list[str], include: Include = DE
     views = [PublicView(result, include) for result in own_results(results)]
     summary = summarize(results, public_problems(problems, views, include), [view.result for view in views])
     values = {"summary": summary, "version": numdrift.__version__, "floor": FLOOR, "left_out": LEFT_OUT}
-    values |= {"include": include, "by_reason": by_reason, "topic": _topic}
+    values |= {"include": include, "by_reason": by_reason, "topic": _topic, "script": _script}
     values |= {"command": _command, "setup_lines": _setup_lines, "ruled_out": _ruled_out, "passing": _passing}
     for most in (None, 20, 8, 3, 1):
         issue = render("issue.md", **values, most=most) + "\n"
@@ -68,6 +71,14 @@ def _command(check: Check) -> str:
             words += [f"--{name}"] if name in OWN_FLAGS else ["-p", name]
             words.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
     return shlex.join(words)
+
+
+def _script(check: Check) -> str:
+    """Empty if the finding has none, or if another release wrote facts that do not fit this one's templates."""
+    try:
+        return script_text(check.finding.metrics["script"], whole=False)
+    except (KeyError, jinja2.TemplateError):
+        return ""
 
 
 def _setup_lines(setup: dict[str, Any]) -> dict[str, str]:

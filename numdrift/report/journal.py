@@ -42,22 +42,22 @@ class Journal:
     def __exit__(self, *_: Any) -> None:
         self.lock.release()
 
-    def claim(self, names: list[str]) -> None:
-        """Rename any file of these names that no run has written, so that it is not overwritten."""
-        folder, ours = self.path.parent, list[str]()
-        record = folder / ".numdrift-files.json"
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            ours = list(json.loads(record.read_bytes()))
-        for path in (folder / name for name in names if name not in ours):
-            if path.is_file() and not is_result(path):
-                others = (path.with_stem(f"{path.stem}.yours{number or ''}") for number in itertools.count())
-                kept = path.rename(next(other for other in others if not other.exists()))
-                print(f"{path} was in the report's way, and is now {kept.name}.", file=sys.stderr)
-        write_json(record, [*ours, *(name for name in names if name not in ours)])
-
     def note_done(self, name: str) -> None:
         self.done.append(name)
         write_json(self.path, {"work": self.work, "done": self.done})
 
     def finish(self) -> None:
         self.path.unlink(missing_ok=True)
+
+
+def claim_files(folder: Path, names: list[str]) -> None:
+    """Rename any file of these names that numdrift has not written, so that it is not overwritten."""
+    record, ours = folder / ".numdrift-files.json", list[str]()
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        ours = list(json.loads(record.read_bytes()))
+    for path in (folder / name for name in names if name not in ours):
+        if path.is_file() and not is_result(path):
+            others = (path.with_stem(f"{path.stem}.yours{number or ''}") for number in itertools.count())
+            kept = path.rename(next(other for other in others if not other.exists()))
+            print(f"{path} was in the report's way, and is now {kept.name}.", file=sys.stderr)
+    write_json(record, [*ours, *(name for name in names if name not in ours)])

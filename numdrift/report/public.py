@@ -30,12 +30,15 @@ from numdrift.records.public_names import (
 from numdrift.records.results import Cause, Finding, Result
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import excerpt
+from numdrift.report.script_facts import stand_in
 from numdrift.report.sentences import Sentences
 
 # What numdrift's own probes report of software and hardware.
 MACHINE_KEYS = ("numdrift", "date", "versions", "cpu", "cpu_flags", "system", "build", "gpu", "cuda", "driver")
 STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activation_at")  # names of a model's parts
 STAGE = re.compile(r"\b(?:layers?|embeddings)\.[\w./]*\w")
+SCRIPT_SETTINGS = {"engine_prompt": "prompt", "engine_revision": "revision", "environment": "env"}
+SCRIPT_SETTINGS |= {"file": "python", "path": "part"}  # a file, and the name of a sampler path
 COLUMN = re.compile(r"\w{1,40}")  # anything longer may be a text that was taken for a header
 
 
@@ -152,6 +155,8 @@ class PublicView:
             return value
         if key in ("settings", "read_back", *MODEL_KEYS):
             return self._setting(key, value)
+        if key == "script":
+            return {name: self._script_fact(name, item) for name, item in value.items()}
         if key == "spec":
             return value if value in ("array", "python") else self._spec(value)
         if isinstance(value, dict):
@@ -161,6 +166,19 @@ class PublicView:
         if key in ("capture", "repro") and value:  # these files are named after the spec as it was typed
             return value if self.include.texts else LEFT_OUT
         return self.sentence(value, key == "ended_early") if isinstance(value, str) else value
+
+    def _script_fact(self, key: str, value: Any) -> Any:
+        """The script in issue.md is written from these, so each gets the treatment of the setting that it is."""
+        if key == "texts":
+            is_shown = [isinstance(t, int) or self.include.texts or t in _bundled_texts() for t in value]
+            return [text if shown else stand_in(text) for text, shown in zip(value, is_shown)]
+        if key in ("model", "engine_model", "served_model"):
+            return self.sentences.names.get(value) or model_name(value)
+        if key == "key_variable":
+            return value and "API_KEY"
+        if key in ("points", "token_tables", "stage"):  # names of a model's parts
+            return value
+        return self._setting(SCRIPT_SETTINGS.get(key, key), value)
 
     def _finding(self, finding: Finding) -> Finding:
         metrics = {key: self._measure(key, value) for key, value in finding.metrics.items() if key != "smallest_input"}

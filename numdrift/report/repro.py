@@ -1,190 +1,163 @@
-"""Scripts that show a defect without numdrift. User text enters them only as Python literals."""
+"""Choose the script that shows a defect without numdrift. A script fails while the defect is there, and then passes."""
 
 from __future__ import annotations
 
-import pprint
-import re
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
-import jinja2
 import numpy as np
 
-from numdrift.engines.lab import Lab
-from numdrift.engines.local import checkpoint_of
-from numdrift.engines.process import DEFAULT_ENVIRONMENT
-from numdrift.inputs.model import Model
-from numdrift.load.driver import Measurements
-from numdrift.records.files import PACKAGE, REPRO_HEADER, cache_folder, digest, slug, write_atomically
+from numdrift.experiments.endpoint_profile import LoadRun
+from numdrift.experiments.sampler_paths import SamplerRun
+from numdrift.experiments.trace import Trace
+from numdrift.outputs.embeddings.comparison import Analysis, Comparison
+from numdrift.outputs.logprobs.comparison import LogprobComparison
+from numdrift.outputs.measurement import Measurement
+from numdrift.records.files import REPRO_HEADER, slug
 from numdrift.records.results import Finding
-from numdrift.records.spec import EngineSpec
-from numdrift.records.urls import endpoint_path
-from numdrift.samplers.findings import PathResult
-from numdrift.samplers.judging import as_stated
-from numdrift.studies.judging import Measured
-from numdrift.studies.logprob_judging import Aligned
+from numdrift.report import script_facts
+from numdrift.report.script_facts import Facts, rounded
+from numdrift.report.script_text import script_text
 
+ONLY_IN_PYTHON = ("array", "python", "replay", "planted")  # engines that no script can start
 FLOAT32_REFERENCE = 3e-6  # the script's own reference is float32, not float64
+SAMPLED_LOGPROBS = 1e-3  # a temperature below 1 magnifies the error of the logits
 MOST_TEXTS, SAVED_ROWS = 512, 4
+# By question: the generation that shows a defect, and what the script checks.
+LOGPROB_CHECKS = {
+    "logprobs": ("greedy", "values"),
+    "greedy text": ("greedy", "greedy"),
+    "logprob mode": ("sampled", "values"),
+    "sampling": ("sampled", "samples"),
+    "unstated settings": ("unstated", "samples"),
+}
 
 
-def _write(out: Path, notebook: str, finding: Finding, template: str, **values: Any) -> None:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "scripts"),
-        trim_blocks=True,
-        keep_trailing_newline=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    templates.filters["py"] = lambda value: pprint.pformat(value, width=110, compact=True, sort_dicts=False)
-    name = f"repro/{notebook}-{digest(finding.subject)[:6]}.py"
+@dataclass(frozen=True)
+class Script:
+    text: str  # the whole file
+    metrics: dict[str, Any]  # for the stored copy of the finding; issue.md writes its short script from `script`
+
+
+def script_for(value: Measurement, finding: Finding) -> Script | None:
+    """`finding` is one of the value's defects. None where no script could show it."""
+    if value.spec.kind in ONLY_IN_PYTHON:
+        return None
+    if isinstance(value, SamplerRun):
+        return _for_sampler(value, finding)
+    if isinstance(value, LoadRun):
+        return _script(finding, script_facts.endpoint(value.spec, value.measurements))
+    if isinstance(value, LogprobComparison):
+        return _for_generator(value, finding)
+    if isinstance(value, Trace):
+        return _for_trace(value, finding)
+    if isinstance(value, Analysis):
+        return _for_vectors(*value.failing_batch, finding)
+    if isinstance(value, Comparison):
+        return _for_vectors(value, None, finding)
+    return None
+
+
+def _script(finding: Finding, facts: Facts, **metrics: Any) -> Script:
+    if short := script_facts.shortened(facts):
+        metrics["script"] = short
     header = f"{REPRO_HEADER} It shows a defect of {slug(finding.subject)}."
-    write_atomically(out / name, templates.get_template(f"{template}.py.jinja").render(header=header, **values))
-    finding.metrics["repro"] = name
+    return Script(f"{header}\n{script_text(facts, whole=True)}", metrics)
 
 
-def _server(url: str, served_model: str, spec: EngineSpec) -> dict[str, Any]:
-    parts = urlsplit(url)
-    base = f"{parts.scheme}://{parts.netloc}{endpoint_path(parts._replace(query=''), '')}"
-    return {"url": base.rstrip("/"), "served_model": served_model, "key_variable": spec.get("api_key_env", "")}
+def _for_sampler(run: SamplerRun, finding: Finding) -> Script | None:
+    record = next(path.record for path in run.paths if path.finding.subject == finding.subject)
+    if run.origin["kind"] in ONLY_IN_PYTHON or not record.of("smallest"):
+        return None
+    return _script(finding, script_facts.sampler(run.spec, run.capture, record))
 
 
-def _engine(spec: EngineSpec, model: Model, capture: Any) -> dict[str, Any]:
-    """How to start the engine. A recorded capture of vLLM stands for a plain vLLM in its dtype."""
-    settings, source = capture.settings, checkpoint_of(spec, model).source
-    kind = "vllm" if capture.origin.get("kind") == "vllm" else spec.kind
-    values = {
-        "kind": kind,
-        "source": model.source,
-        "settings": settings,
-        "engine_model": source.name,
-        "engine_revision": source.revision,
-    }
-    if kind == "vllm":
-        own = spec.arguments if spec.is_live else {}
-        # A capture may come from anyone, so it names no argument itself.
-        defaults = {"enforce_eager": True} if "enforce_eager" in settings.get("set_by_numdrift", {}) else {}
-        cache = (
-            {"VLLM_CPU_KVCACHE_SPACE": str(model.size().cache_bytes // 2**30 + 1)}
-            if settings.get("device") == "cpu"
-            else {}
-        )
-        values["arguments"] = {**defaults, **own, "dtype": settings["dtype"]}
-        values["environment"] = {**DEFAULT_ENVIRONMENT, **cache, **spec.get("env", {})}
-    return values | (_server(spec.get("url"), settings["served_model"], spec) if kind == "openai" else {})
+def _engine_and_recipe(comparison: Comparison) -> Facts:
+    capture, reference = comparison.capture, comparison.reference
+    facts = script_facts.engine(comparison.spec, reference.model, capture)
+    facts |= script_facts.recipe(reference.recipe, reference.max_length)
+    return facts | {"engine_prompt": capture.settings.get("prompt", "")}
 
 
-def for_embeddings(lab: Lab, notebook: str, measured: Measured, rows: list[int] | None = None) -> None:
-    """No script is written where the vectors are within rounding, since it could not fail."""
-    spec, capture, comparison, finding = measured.spec, measured.capture, measured.comparison, measured.finding
+def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Finding) -> Script | None:
+    """`rows` are the fewest that show the defect, if those are known."""
+    capture, reference = comparison.capture, comparison.reference
     repeats = any(cause.id == "state" for cause in finding.causes) or finding.metrics.get("curve") == "unrepeatable"
-    if not (comparison.failing.any() or repeats):
-        return
-    values = _engine(spec, lab.model, capture)
+    if comparison.against or comparison.are_logits or not (comparison.failing.any() or repeats):
+        return None
+    facts = _engine_and_recipe(comparison)
     badness = np.where(comparison.failing, np.nan_to_num(comparison.ratios, nan=np.inf), 0)
-    worst = int(badness.argmax())
-    if values["kind"] == "file":
+    if facts["kind"] == "file":
         rows = sorted(np.argsort(-badness)[:SAVED_ROWS].tolist())
-    rows = rows or list(range(len(badness)))[max(0, worst - MOST_TEXTS // 2) :][:MOST_TEXTS]
-    worst = worst if worst in rows else rows[int(badness[rows].argmax())]
-    finding.metrics["smallest_input"] = {
+        facts["vectors"] = capture.vectors[rows].tolist()
+    elif not rows:
+        first = max(0, int(badness.argmax()) - MOST_TEXTS // 2)
+        rows = list(range(len(badness)))[first : first + MOST_TEXTS]
+    worst, texts = rows[int(badness[rows].argmax())], [capture.texts[row] for row in rows]
+    limit = capture.settings.get("max_length")
+    facts |= {
+        "template": "embeddings",
+        "texts": texts,
+        "row": rows.index(worst),
+        "tolerances": [
+            rounded(error + FLOAT32_REFERENCE) for error in np.nan_to_num(comparison.allowed[rows], nan=0.1)
+        ],
+        "truncates": bool(facts["kind"] == "vllm" and limit and reference.uncut_lengths(texts).max() > limit),
+        "repeats": repeats,
+    }
+    smallest = {
         "text": capture.texts[worst],
-        "reference_ids": lab.reference.token_ids(capture.texts)[worst].tolist(),
+        "reference_ids": reference.token_ids(capture.texts)[worst].tolist(),
         "engine_ids": capture.token_ids[worst].tolist() if capture.token_ids else None,
     }
-    _write(
-        lab.out,
-        notebook,
-        finding,
-        "embeddings",
-        **values,
-        recipe=lab.reference.recipe,
-        max_length=lab.reference.max_length,
-        engine_prompt=capture.settings.get("prompt", ""),
-        texts=[capture.texts[row] for row in rows],
-        vectors=capture.vectors[rows].tolist() if values["kind"] == "file" else [],
-        tolerances=[float(f"{e + FLOAT32_REFERENCE:.3g}") for e in np.nan_to_num(comparison.allowed[rows], nan=0.1)],
-        repeats=repeats,
-    )
+    return _script(finding, facts, smallest_input=smallest)
 
 
-def for_sampler(out: Path, notebook: str, path: PathResult) -> None:
-    trials = path.record.of("smallest") or path.record.of("grid")
-    case, origin = trials[0].case, path.capture.origin
-    file = str(Path(path.spec.get("path")).absolute()) if path.spec.kind == "function" else ""
-    if origin["kind"] == "vllm-kernel":
-        file = str(cache_folder() / "kernels" / origin["version"] / "v1/sample/ops/topk_topp_triton.py")
-    loader = (PACKAGE / "workers/sampling/triton_kernel.py").read_text("utf-8").partition("import annotations\n")[2]
-    filters = [as_stated(case, row) for row in range(case.rows)]
-    _write(
-        out,
-        notebook,
-        path.finding,
-        "sampler",
-        kind=origin["kind"],
-        path=path.record.name,
-        file=file,
-        loader=re.sub(r"^import torch\n", "", loader, flags=re.MULTILINE),
-        case=case,
-        logits=[[float(str(value)) for value in row] for row in case.logits],
-        cells=len(case.storage()),
-        sentinel=float(case.storage()[-1]),
-        allowed=[(exact.fewest(), exact.bounds()[1]) for exact in filters],
-    )
+def _for_trace(trace: Trace, finding: Finding) -> Script | None:
+    """Wrong outputs make the simpler script. Where they are within rounding error, it checks the wrong stage."""
+    if trace.capture.inside and trace.capture.inside.body["planted"]:
+        return None
+    if script := _for_vectors(trace.comparison, None, finding):
+        return script
+    facts = _engine_and_recipe(trace.comparison)
+    if not trace.culprit or finding.where != trace.culprit.name or facts["kind"] not in ("vllm", "hf"):
+        return None
+    if finding.where == "pooler" and (facts["kind"] == "hf" or facts["needs_modules"] or trace.comparison.are_logits):
+        return None  # the script can only compare vLLM's pooler with a plain pooling
+    facts |= script_facts.stage(trace.stages, trace.culprit.name)
+    return _script(finding, facts | {"texts": trace.capture.texts, "generates": trace.comparison.are_logits})
 
 
-def for_logprobs(out: Path, notebook: str, finding: Finding, aligned: Aligned) -> None:
-    capture, question = aligned.capture, finding.subject.rpartition(" / ")[2]
-    name, check = {
-        "logprobs": ("greedy", "values"),
-        "token ids": ("greedy", "token ids"),
-        "greedy text": ("greedy", "greedy"),
-        "logprob mode": ("sampled", "values"),
-        "sampling": ("sampled", "samples"),
-        "unstated settings": ("greedy unstated", "greedy")
-        if finding.metrics.get("shown_by") == "greedy"
-        else ("unstated", "samples"),
-    }[question]
-    values = _engine(aligned.spec, aligned.reference.model, capture)
-    if values["kind"] == "file":
-        return
+def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | None:
+    capture, metrics = comparison.capture, finding.metrics
+    facts = script_facts.engine(comparison.spec, comparison.reference.model, capture)
+    if facts["kind"] == "file":
+        return None
+    if metrics["question"] == "token ids":
+        text = capture.texts[metrics["row"]]
+        return _script(finding, facts | {"template": "token_ids", "texts": [text], "chat": metrics["chat"]})
+    name, check = LOGPROB_CHECKS[metrics["question"]]
+    if metrics.get("shown_by") == "greedy":
+        name, check = "greedy unstated", "greedy"
     generation = capture.generations[name]
     request = {
         key: value for key, value in generation.settings.items() if not key.startswith(("presence", "frequency"))
     }
-    if request.get("top_k") == 0 and values["kind"] != "hf":
-        request["top_k"] = -1
-    allowed = aligned.spec.get("tolerance") or aligned.limits.rounding * float(aligned.tokens["floor"].mean())
-    _write(
-        out,
-        notebook,
-        finding,
-        "logprobs",
-        **values,
-        check=check,
-        generation=generation,
-        request=request,
-        new_tokens=max(len(row.tokens) for row in generation.rows),
-        tolerance=float(f"{max(allowed, 1e-3 if name == 'sampled' else 0):.3g}"),
-        tie_margin=float(f"{aligned.tie_margin:.3g}"),
-        fine=aligned.precision == "float32",
-        convention=finding.metrics.get("expected_convention", "raw"),
-        text=capture.texts[finding.metrics.get("row", 0)],
-        chat=bool(finding.metrics.get("chat")),
-    )
-
-
-def for_endpoint(out: Path, notebook: str, finding: Finding, spec: EngineSpec, found: Measurements) -> None:
-    plan, texts = found.plan, list(found.values.idle) or ["Why does ice float?", "The train leaves at noon."]
-    values = _server(plan.url if spec.kind == "openai" else "http://127.0.0.1:8000/v1", plan.model, spec)
-    _write(
-        out,
-        notebook,
-        finding,
-        "endpoint",
-        **values,
-        kind="openai",
-        plan=plan,
-        texts=texts,
-        tolerance=found.values.limit,
-    )
+    if request.get("top_k") == 0 and facts["kind"] != "hf":
+        request["top_k"] = -1  # older releases of vLLM refuse 0
+    tolerance = comparison.tolerance or comparison.limits.rounding * float(comparison.tokens["floor"].mean())
+    texts = capture.texts[: script_facts.SHORT_TEXTS]
+    facts |= {
+        "template": "logprobs",
+        "check": check,
+        "prompts": generation.prompts,
+        "texts": capture.texts,
+        "copies": max(1, len(generation.prompts) // len(texts)) if check == "samples" else 1,
+        "request": request,
+        "new_tokens": max(len(row.tokens) for row in generation.rows),
+        "tolerance": rounded(max(tolerance, SAMPLED_LOGPROBS) if name == "sampled" else tolerance),
+        "tie_margin": rounded(comparison.tie_margin),
+        "is_float32": comparison.precision == "float32",
+        "convention": metrics.get("expected_convention", "raw"),
+    }
+    return _script(finding, facts)

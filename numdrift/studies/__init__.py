@@ -1,1 +1,1 @@
-"""One module per notebook: decides what to capture and returns findings."""
+"""The classes that copies of earlier notebooks use. They only pass calls on to the library; use that in new work."""

@@ -1,0 +1,105 @@
+"""Engines that only Python can name: an array of outputs, or a function of the texts."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from numdrift.protocol.capture import Capture
+from numdrift.records.errors import InputError, suggestion
+from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.wording import count, excerpt
+
+SETTINGS = ("dtype", "label", "tolerance")
+
+
+class Names:
+    """Makes specs. Two arrays or functions never get the same name, since a report keeps one finding for each name."""
+
+    def __init__(self) -> None:
+        self._bearers: dict[str, list[Any]] = {}
+
+    def spec_of(self, engine: Any, settings: dict[str, Any]) -> EngineSpec:
+        settings = {name: value for name, value in settings.items() if value is not None}
+        if isinstance(settings.get("dtype"), type):  # such as np.float16
+            settings["dtype"] = settings["dtype"].__name__
+        if isinstance(engine, os.PathLike):
+            engine = {"kind": "file", "path": os.fspath(engine)}
+        if isinstance(engine, (str, dict)):
+            engine = parse_spec(engine)
+        if isinstance(engine, EngineSpec):
+            return parse_spec({"kind": engine.kind, **engine.options, **settings}) if settings else engine
+        for name in settings.keys() - SETTINGS:
+            raise InputError(f"An array or a function has no setting `{name}`. {suggestion(name, SETTINGS)}")
+        options = dict(parse_spec({"kind": "file", "path": "-", **settings}).options)  # checked as for saved vectors
+        del options["path"]
+        name = options.get("label") or self._name(engine, options.get("dtype"))
+        spec = EngineSpec("array", {**options, "label": name}, name)
+        return replace(spec, kind="python", function=engine) if callable(engine) else spec
+
+    def _name(self, engine: Any, dtype: str | None) -> str:
+        if callable(engine):
+            name, bearer = getattr(engine, "__name__", type(engine).__name__).strip("<>"), engine
+        else:
+            name, bearer = "array", _fingerprint(engine)
+        bearers = self._bearers.setdefault(name := f"{name} in {dtype}" if dtype else name, [])
+        if bearer not in bearers:
+            bearers.append(bearer)
+        return f"{name} ({bearers.index(bearer) + 1})" if bearers.index(bearer) else name
+
+
+def _fingerprint(values: Any) -> str:
+    digest = hashlib.sha256()
+    try:
+        for row in values.to_numpy() if hasattr(values, "to_numpy") else values:
+            digest.update(as_array(row)[0].tobytes())
+    except (TypeError, ValueError):
+        raise InputError(
+            f'An engine cannot be {excerpt(repr(values))}. Give a spec such as "vllm", an array of outputs, or a'
+            " function of the texts."
+        ) from None
+    return digest.hexdigest()
+
+
+def as_array(values: Any) -> tuple[np.ndarray, str]:
+    """A copy of an array, a tensor or a list of them, and the dtype that held it."""
+    if hasattr(values, "detach"):  # a torch tensor; NumPy has no bfloat16
+        held_as = str(values.dtype).removeprefix("torch.")
+        tensor = values.detach().cpu()
+        return np.array((tensor.float() if held_as == "bfloat16" else tensor).numpy()), held_as
+    if isinstance(values, (list, tuple)) and values and hasattr(values[0], "detach"):
+        rows, dtypes = zip(*map(as_array, values))
+        return np.array(rows), dtypes[0]
+    array = np.array(values.tolist() if getattr(values, "dtype", None) == np.dtype(object) else values)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array, array.dtype.name
+
+
+def given_vectors(spec: EngineSpec, values: Any, texts: list[str]) -> Capture:
+    remedy = "It must give one row of floats for each text, in their order."
+    try:
+        vectors, held_as = as_array(values)
+    except ValueError:
+        raise InputError(f"The vectors of {spec.subject} differ in length. {remedy}") from None
+    if vectors.dtype.kind not in "fiu":
+        raise InputError(f"{spec.subject} gave {excerpt(repr(values))}, which is not an array of numbers. {remedy}")
+    if vectors.ndim == 1 and len(texts) == 1:
+        vectors = vectors[None]
+    if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size:
+        raise InputError(f"{spec.subject} gave the shape {vectors.shape} for {count(len(texts), 'text')}. {remedy}")
+    vectors = vectors.astype(np.float64 if vectors.dtype.itemsize > 4 else np.float32, copy=False)
+    return Capture(vectors, settings={"dtype": spec.get("dtype"), "stored_as": held_as}, texts=texts)
+
+
+class FunctionEngine:
+    """The function runs in this process, and gets the texts as they are. Its exceptions reach the caller."""
+
+    def __init__(self, spec: EngineSpec, function: Callable[[list[str]], Any]) -> None:
+        self.spec, self.function = spec, function
+
+    def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
+        return given_vectors(self.spec, self.function(list(texts)), texts)

@@ -1,0 +1,42 @@
+"""What the notebooks do beyond `Lab`. Each call takes values and gives values, and writes no report."""
+
+from __future__ import annotations
+
+from numdrift.experiments.advice import advise
+from numdrift.experiments.batch_effects import batch_size_answers, short_texts, sweep_batches
+from numdrift.experiments.control import NO_CONTROL
+from numdrift.experiments.cost import between_two, search_cost
+from numdrift.experiments.endpoint_profile import load_server
+from numdrift.experiments.gemm_kernels import survey_kernels
+from numdrift.experiments.layer_trace import trace_control, trace_layers
+from numdrift.experiments.logprob_control import logprob_control
+from numdrift.experiments.remedies import time_engine, variants_of
+from numdrift.experiments.sampler_paths import real_logits, run_sampler, sampler_cases, sampler_control
+from numdrift.experiments.triage import triage_control, wrong_side
+from numdrift.inputs.pairs import read_pairs
+from numdrift.outputs.embeddings.diagnosis import explain
+
+__all__ = [
+    "NO_CONTROL",
+    "advise",
+    "batch_size_answers",
+    "between_two",
+    "explain",
+    "load_server",
+    "logprob_control",
+    "read_pairs",
+    "real_logits",
+    "run_sampler",
+    "sampler_cases",
+    "sampler_control",
+    "search_cost",
+    "short_texts",
+    "survey_kernels",
+    "sweep_batches",
+    "time_engine",
+    "trace_control",
+    "trace_layers",
+    "triage_control",
+    "variants_of",
+    "wrong_side",
+]

@@ -1,0 +1,200 @@
+"""Which property of the batch moves a text's vector?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from numdrift.engines.bench import Bench
+from numdrift.experiments.layouts import FACTORS, IN_WORDS, Layout, Layouts
+from numdrift.lab import Lab
+from numdrift.measure.curves import Curve
+from numdrift.measure.verdict import largest
+from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
+from numdrift.outputs.embeddings.probing import text_of_length
+from numdrift.outputs.setup import rounding_in
+from numdrift.protocol.capture import Capture
+from numdrift.records.errors import InputError, suggestion
+from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.spec import EngineSpec
+from numdrift.records.wording import count, listing, size
+
+FOLLOWED_LENGTH = 12  # short texts show batch effects most
+ROOMY_BATCH = 64
+FLOOR_TEXTS = 12
+NEEDS_LIVE_ENGINE = "Saved vectors cannot be sent again in other batches. Name a live engine."
+SHAPES = {
+    "growing": "The error grows with it.",
+    "stepped": "The change comes in steps, as when another kernel is chosen.",
+    "unrepeatable": "The same request gives other bits each time.",
+}
+
+
+class Answer(NamedTuple):
+    """One followed text in one request."""
+
+    capture: Capture
+    row: int
+
+    @property
+    def place(self) -> dict[str, int]:
+        columns = {name: self.capture.per_text(name) for name in ("step", "slot", "offset", "padding")}
+        return {name: int(values[self.row]) for name, values in columns.items() if values is not None}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep(Analysis):
+    """A few fixed texts' vectors while one factor of their batch changes. `curve` holds the vectors and errors."""
+
+    comparison: Comparison  # of a plain request, which gives the floor
+    curve: Curve
+    shape: str
+    answers: list[list[Answer]]  # by level and text
+
+    @property
+    def factor(self) -> str:
+        return self.curve.factor
+
+    @property
+    def name(self) -> str:
+        """What the curve looks like."""
+        return "not as laid out" if self._real_levels() else self.shape
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each level and text, with where the engine really put the text, if it tells."""
+        return pd.DataFrame(
+            {
+                "factor": self.factor,
+                "level": level,
+                "text": text,
+                **answer.place,
+                "error_over_floor": self.curve.errors[index, text],
+                "moved_over_floor": self.curve.moves[index, text],
+            }
+            for index, level in enumerate(self.curve.levels)
+            for text, answer in enumerate(self.answers[index])
+        )
+
+    @property
+    def failing_batch(self) -> tuple[Comparison, list[int] | None]:
+        errors = np.nan_to_num(self.curve.errors, nan=np.inf)
+        level, text = np.unravel_index(errors.argmax(), errors.shape)
+        return compare(self.reference, replace(self.answers[level][text].capture, origin=self.origin)), None
+
+    def _real_levels(self) -> list[int]:
+        """Empty unless the engine undid the change by sorting or splitting its batch."""
+        column = {"slot": "slot", "tokens in front": "offset"}.get(self.factor)
+        if not column or not self.answers[0][0].place:
+            return []
+        real = [answers[0].place[column] for answers in self.answers]
+        return [] if len(set(real)) > len(real) / 2 else real
+
+    def _findings(self) -> list[Finding]:
+        curve, subject = self.curve, f"{self.subject} / {self.factor}"
+        if real := self._real_levels():
+            reason = f"The engine reorders or splits the batch, so {IN_WORDS[self.factor]} stayed at {listing(real)}."
+            return [Finding(subject, "not-run", reason)]
+        metrics = {
+            "curve": self.name,
+            "factor": self.factor,
+            "noise_ratio": largest(curve.moves.ravel()),
+            "bit_patterns": len(set(curve.classes)),
+            "levels": curve.levels,
+            "error_over_floor": np.fmax.reduce(curve.errors, axis=1),
+        }
+        return [Finding(subject, curve.verdict, self._summary(), metrics=metrics)]
+
+    def _summary(self) -> str:
+        curve = self.curve
+        if self.factor == "repetition":
+            when = f"over {count(len(curve.levels), 'run')} of the same request"
+        elif self.factor == "neighbours":
+            when = f"when {IN_WORDS[self.factor]} change"
+        else:
+            when = f"as {IN_WORDS[self.factor]} goes from {curve.levels[0]} to {curve.levels[-1]}"
+        if curve.verdict == "identical":
+            return f"A text's vector keeps the same bits {when}."
+        if np.isinf(curve.largest_move):
+            return f"A text's vector becomes NaN, infinite or zero in some requests, {when}."
+        rounding = largest(curve.floor) * np.sqrt(2)
+        sentences = [
+            f"A text's vector moves by up to {size(curve.largest_move)} of its length {when}, and"
+            f" {rounding_in(self.comparison.precision)} explains about {size(rounding)}."
+        ]
+        if self.name in SHAPES:
+            sentences.append(SHAPES[self.name])
+        if curve.verdict == "rounding":
+            visible = curve.tolerance or rounding * curve.limits.rounding
+            sentences.append(f"A move smaller than {size(visible)} would not show.")
+        return " ".join(sentences)
+
+
+def chosen_factors(words: Sequence[str]) -> list[str]:
+    known = {factor.replace("_", " "): factor for factor in FACTORS}
+    wanted = [word.replace("_", " ").replace("-", " ") for word in words]
+    for word in set(wanted) - known.keys():
+        raise InputError(f"There is no factor `{word}`. {suggestion(word, FACTORS)}")
+    return [factor for word, factor in known.items() if word in wanted or not wanted]
+
+
+def short_texts(lab: Lab, texts: Sequence[str], number: int = 3) -> list[str]:
+    """Those on which a fault of the batch weighs most."""
+    distinct = list(dict.fromkeys(texts))
+    order = np.argsort(np.abs(lab.reference.lengths(distinct) - FOLLOWED_LENGTH), kind="stable")
+    return [distinct[row] for row in order[:number]]
+
+
+def sweep_batches(lab: Lab, engine: Any, followed: list[str], factors: Sequence[str] = ()) -> Iterator[Sweep]:
+    """Send the `followed` texts in batches that differ in one factor at a time. Yields a sweep for each factor."""
+    spec, bench, layouts = lab.engine(engine), lab.bench, Layouts(lab.bench, followed)
+    if not spec.is_live:
+        raise InputError(NEEDS_LIVE_ENGINE)
+    # One request must be one batch, whatever the engine's default.
+    whole = spec if spec.kind == "vllm" else replace(spec, options={**spec.options, "batch_size": ROOMY_BATCH})
+    # Repetition first, since it qualifies the others; max_num_seqs last, since it restarts the engine.
+    order = sorted(chosen_factors(factors), key=lambda factor: (factor != "repetition", factor == "max_num_seqs"))
+    planned = {factor: layouts.of(factor) for factor in order if not (spec.function and factor == "max_num_seqs")}
+    # The floor is a quantile, so it needs more texts than are followed.
+    sample = followed + [text_of_length(bench, FOLLOWED_LENGTH, 30 * number) for number in range(FLOOR_TEXTS)]
+    plain = compare(lab.reference, replace(bench.capture(whole, sample), spec=spec))
+    truth, floor, repeats = plain.truth[: len(followed)], plain.floor[: len(followed)], None
+    for factor, levels in planned.items():
+        answers = [_send(bench, whole, layout, keep_caches=factor == "repetition") for layout in levels]
+        vectors = np.array([[answer.capture.vectors[answer.row] for answer in level] for level in answers])
+        values = [layout.level for layout in levels]
+        curve = Curve(factor, values, vectors, truth, floor, plain.limits, plain.tolerance, plain.quantized)
+        if factor == "repetition":
+            repeats = curve
+        yield Sweep(plain, curve, curve.name(repeats), answers)
+
+
+def _send(bench: Bench, spec: EngineSpec, layout: Layout, keep_caches: bool) -> list[Answer]:
+    if layout.most_sequences:
+        spec = spec.changed(**{"max_num_seqs" if spec.kind == "vllm" else "batch_size": layout.most_sequences})
+    engine = bench.engine(spec)
+    captures = [(replace(engine.embed(texts, keep_caches), spec=spec), rows) for texts, rows in layout.requests]
+    return [Answer(capture, row) for capture, rows in captures for row in rows]
+
+
+def batch_size_answers(sweeps: Sequence[Sweep]) -> list[str]:
+    """For each engine, the answer to the usual question."""
+    answers = []
+    for own in (sweep for sweep in sweeps if sweep.factor == "batch size"):
+        growing = [sweep.factor for sweep in sweeps if sweep.subject == own.subject and sweep.name == "growing"]
+        through = [IN_WORDS[factor] for factor in growing if factor in ("slot", "tokens in front", "padding")]
+        moved, most = size(own.curve.largest_move), own.curve.levels[-1]
+        if own.name == "growing":
+            reply = f"Yes. From 1 to {most} texts, a vector moves by {moved} of its length."
+        elif through:
+            reply = f"Not by itself, but it grows with {listing(through)}, which is larger in larger batches."
+        elif own.verdict in HEALTHY:
+            reply = f"No. From 1 to {most} texts it stays within rounding error."
+        else:
+            reply = f"Not steadily, but between batch sizes a vector moves by {moved} of its length."
+        answers.append(f"Does the error of {own.subject} grow with batch size? {reply}")
+    return answers

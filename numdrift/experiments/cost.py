@@ -1,0 +1,88 @@
+"""What an engine's error costs in search, and whether two engines differ from each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numdrift.inputs.pairs import Pairs
+from numdrift.lab import Lab
+from numdrift.measure.cost import neighbour_changes, similarity_score
+from numdrift.measure.errors import cosine_gap, relative_error
+from numdrift.measure.verdict import largest
+from numdrift.outputs.embeddings.comparison import Analysis, Comparison
+from numdrift.outputs.embeddings.sentences import names_neighbours
+from numdrift.records.errors import ENGINE_FAILURES, InputError
+from numdrift.records.results import Finding
+from numdrift.records.wording import cosine, count, size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cost(Analysis):
+    """A comparison, with how many nearest neighbours change and, given scored pairs, how the Spearman score does."""
+
+    comparison: Comparison
+    figures: dict[str, float]
+    unscored: str = ""  # why the pairs have no score
+
+    @property
+    def warnings(self) -> list[str]:
+        missing = [f"{self.subject} has no Spearman score: {self.unscored}"] if self.unscored else []
+        return self.comparison.warnings + missing
+
+    def _findings(self) -> list[Finding]:
+        figures, found = self.figures, self.comparison.finding
+        sentences = [found.summary]
+        if "nearest_changed" in figures and not names_neighbours(self.comparison):
+            sentences.append(
+                f"{figures['nearest_changed']} of {figures['neighbour_queries']} nearest neighbours change."
+            )
+        if "spearman" in figures:
+            sentences.append(
+                f"The Spearman score goes from {figures['spearman_truth']:.4f} to {figures['spearman']:.4f}."
+            )
+        return [replace(found, summary=" ".join(sentences), metrics=found.metrics | figures)]
+
+
+def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, seed: int = 0) -> Cost:
+    """Search for each text among the others, with the engine's vectors and with the reference's."""
+    figures = neighbour_changes(comparison.vectors, comparison.truth, seed)
+    if not pairs:
+        return Cost(comparison, figures)
+    try:
+        vectors = _vectors_of(lab, comparison, pairs.texts)
+    except ENGINE_FAILURES as error:
+        return Cost(comparison, figures, str(error))
+    rows = {text: row for row, text in enumerate(pairs.texts)}
+    first, second = [rows[text] for text in pairs.first], [rows[text] for text in pairs.second]
+    truth = lab.reference.truth(pairs.texts)
+    score, exact = (similarity_score(side[first], side[second], pairs.scores) for side in (vectors, truth))
+    return Cost(comparison, figures | {"spearman": score, "spearman_truth": exact, "spearman_change": score - exact})
+
+
+def _vectors_of(lab: Lab, comparison: Comparison, texts: list[str]) -> np.ndarray:
+    if comparison.capture.texts == texts:
+        return comparison.vectors
+    if comparison.spec.is_live:
+        return lab.bench.capture(comparison.spec, texts).vectors
+    rows = {text: row for row, text in enumerate(comparison.capture.texts)}
+    if not rows.keys() >= set(texts):
+        raise InputError("it holds no vectors for the pairs.")
+    return comparison.vectors[[rows[text] for text in texts]]
+
+
+def between_two(comparisons: Sequence[Comparison]) -> str:
+    """With exactly two engines, the question is usually whether an upgrade changed the vectors."""
+    if len(comparisons) != 2:
+        return ""
+    first, second = (comparison.vectors for comparison in comparisons)
+    names = " and ".join(comparison.subject for comparison in comparisons)
+    if first.shape != second.shape:
+        return f"{names} return vectors of different widths."
+    changed = int(((first != second) & ~(np.isnan(first) & np.isnan(second))).any(1).sum())
+    if not changed:
+        return f"{names} give the same bits for every text."
+    gap, lowest = size(largest(relative_error(first, second))), cosine(1 - largest(cosine_gap(first, second)))
+    return f"{names} differ on {changed} of {count(len(first), 'text')}, by up to {gap} (cosine {lowest})."

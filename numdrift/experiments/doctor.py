@@ -1,0 +1,144 @@
+"""`numdrift doctor`: does this machine have what the engines need, and does each give the verdicts that it must?"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import psutil
+
+import numdrift
+from numdrift.engines import pool
+from numdrift.engines.local import interpreter_of, start_early
+from numdrift.inputs.tiny_model import write_tiny_model
+from numdrift.lab import Lab
+from numdrift.measure.verdict import largest
+from numdrift.outputs.embeddings.diagnosis import explain
+from numdrift.protocol import devices
+from numdrift.protocol.machine import memory_limit, processor
+from numdrift.records.errors import ENGINE_FAILURES, EngineError, InputError
+from numdrift.records.results import HEALTHY
+from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.wording import count, listing, progress, size
+
+ENGINES = ("hf", "st", "vllm")
+WORDS = [f"w{number}" for number in range(250)]
+TEXTS, PREFIX = 16, "query: "
+LEAST_MEMORY = 4 * devices.GB  # for the reference and vLLM on a small model
+FIND_HEADERS = "import sysconfig; print(sysconfig.get_path('include'))"
+
+
+class Check(NamedTuple):
+    state: Literal["ok", "warning", "FAILED", "not-run"]
+    subject: str
+    detail: str
+
+
+def examine(engines: list[str], folder: Path) -> list[Check]:
+    specs = [parse_spec(engine) for engine in engines or ENGINES]
+    if not all(spec.is_local for spec in specs):
+        raise InputError(f"`doctor` starts each engine on its own model, so it takes only {listing(ENGINES)}.")
+    found, missing = [], []
+    for spec in specs:
+        try:
+            interpreter_of(spec)
+            found.append(spec)
+        except EngineError as error:
+            missing.append(Check("FAILED" if engines else "not-run", spec.subject, str(error)))
+    python = next((interpreter_of(spec) for spec in found if spec.kind == "vllm"), sys.executable)
+    checks = [*machine_checks(), tools_check(python)]
+    shutil.rmtree(folder / "logs", ignore_errors=True)
+    with tempfile.TemporaryDirectory() as model:  # a new one, so that nothing comes from the reference's cache
+        write_tiny_model(Path(model), [*WORDS, "query", ":"])
+        try:
+            checks += _engine_checks(model, found, folder)
+        finally:
+            pool.close()
+    return checks + missing
+
+
+def machine_checks() -> Iterator[Check]:
+    cpu, cards = processor(), devices.cards()
+    yield Check("ok", "numdrift", f"{numdrift.__version__} on {cpu['system']}")
+    yield Check("ok", "processor", f"{cpu['cpu']}, {count(cpu['cores'], 'core')}; {' '.join(cpu['cpu_flags'])}")
+    free = min(psutil.virtual_memory().available, memory_limit())
+    yield Check("ok" if free >= LEAST_MEMORY else "warning", "memory", _room(free, memory_limit()))
+    if not cards:
+        is_mute = shutil.which("nvidia-smi") and not devices.installed_cards()
+        reason = "nvidia-smi lists no card; see whether its driver is loaded" if is_mute else "no NVIDIA GPU is visible"
+        yield Check("warning" if is_mute else "not-run", "GPU", reason)
+        return
+    problem = devices.driver_problem(cards)
+    yield Check("FAILED" if problem else "ok", "driver", problem or cards[0].driver)
+    for card in cards:
+        room = _room(card.free, card.total) if card.total else "its memory is not reported"
+        is_roomy = devices.has_room([card], devices.CONTEXT + devices.WORKING_ROOM)
+        yield Check("ok" if is_roomy else "warning", f"GPU {card.index[:3]}", f"{card.name}, {room}")
+
+
+def _room(free: int, total: int) -> str:
+    return f"{free / devices.GB:.1f} of {total / devices.GB:.1f} GB free"
+
+
+def tools_check(python: str) -> Check:
+    """As a worker in this interpreter would find them."""
+    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    path = os.pathsep.join([str(Path(python).parent), *os.get_exec_path(), str(cuda)])
+    headers = subprocess.run([python, "-c", FIND_HEADERS], capture_output=True, text=True).stdout.strip()
+    present = {name: bool(shutil.which(name, path=path)) for name in ("cc", "ninja", "nvcc")}
+    present["Python.h"] = bool(headers) and Path(headers, "Python.h").exists()
+    needed = devices.needed_tools("cuda" if devices.cards() else "cpu")
+    lacking = [f"{name} (for {use})" for name, use in needed.items() if not present[name]]
+    detail = ", ".join(name if is_there else f"no {name}" for name, is_there in present.items())
+    if lacking:
+        return Check("warning", "build tools", f"{detail}. Install {listing(lacking)}.")
+    return Check("ok", "build tools", detail + ("" if needed else "; none is needed on a CPU"))
+
+
+def _engine_checks(model: str, specs: list[EngineSpec], folder: Path) -> Iterator[Check]:
+    random = np.random.default_rng(0)
+    texts = [" ".join(random.choice(WORDS, 4 + 2 * number)) for number in range(TEXTS)]
+    start_early(specs, folder / "logs")
+    try:
+        lab = Lab(model, truncate=True, folder=folder)
+        environment = lab.reference.facts["environment"]
+    except InputError as error:
+        yield Check("FAILED", "reference", str(error))
+        return
+    place = lab.reference.why_on_cpu or f"On {lab.reference.facts['device']}."
+    yield Check("warning" if lab.reference.why_on_cpu else "ok", "reference", f"{_versions(environment)}. {place}")
+    for spec in specs:
+        try:
+            yield from _cases(lab, spec, texts)
+        except ENGINE_FAILURES as error:
+            yield Check("FAILED", spec.subject, f"could not run: {error}")
+
+
+def _versions(environment: dict) -> str:
+    found = environment["versions"] | ({"CUDA": environment["cuda"]} if "cuda" in environment else {})
+    return ", ".join(f"{name} {version}" for name, version in found.items())
+
+
+def _cases(lab: Lab, spec: EngineSpec, texts: list[str]) -> Iterator[Check]:
+    """The fault is planted in the request, which spares a second start of the engine."""
+    progress(f"{spec.subject}: a healthy and a planted case")
+    lab.bench.prepare(spec, texts)
+    healthy, planted = (lab.bench.engine(spec).embed([prefix + text for text in texts]) for prefix in ("", PREFIX))
+    settings, origin = healthy.settings, {"kind": spec.kind}
+    yield Check("ok", spec.subject, f"{_versions(healthy.environment)}. On {settings['device']}.")
+    comparison = lab.compare(replace(healthy, origin=origin, spec=spec))
+    measured = f"{comparison.verdict}, relative error {size(largest(comparison.errors))} in {comparison.precision}"
+    yield Check("ok" if comparison.verdict in HEALTHY else "FAILED", f"{spec.subject}, healthy", measured)
+    finding = explain(lab.compare(replace(planted, texts=texts, origin=origin, spec=spec))).finding
+    causes = [f"{cause.id} {cause.evidence}" for cause in finding.causes]
+    is_caught = (finding.verdict, causes) == ("defect", ["prompt confirmed"])
+    outcome = f"{finding.verdict}, {listing(causes) or 'no cause'}"
+    yield Check("ok" if is_caught else "FAILED", f"{spec.subject}, planted prefix", outcome)

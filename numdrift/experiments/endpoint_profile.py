@@ -1,0 +1,186 @@
+"""How fast is a server, and are its values still right under load?"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import pandas as pd
+from pydantic import Field
+
+from numdrift.engines.bench import origin_of
+from numdrift.engines.vllm_server import served
+from numdrift.inputs.model import read_model
+from numdrift.inputs.parameters import Checked, Counts, Text
+from numdrift.load import summary
+from numdrift.load.driver import INTERRUPTED, Measurements, run_load
+from numdrift.load.plan import PATHS, Endpoint, Plan
+from numdrift.outputs.measurement import Measurement
+from numdrift.records.errors import EngineError, InputError
+from numdrift.records.files import cache_folder
+from numdrift.records.results import Finding
+from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.urls import api_key, endpoint_path
+from numdrift.records.wording import progress
+
+CONCURRENCY, BATCH_SIZES = (1, 4, 16), (1, 4)
+SPEED = (
+    "request_throughput",
+    "output_throughput",
+    "total_token_throughput",
+    "median_e2el_ms",
+    "p99_e2el_ms",
+    "mean_ttft_ms",
+    "mean_tpot_ms",
+    "mean_itl_ms",
+)
+
+
+class LoadSettings(Checked):
+    """As the parameters of `endpoint_profile`."""
+
+    revision: Text = ""
+    trust_remote_code: bool = False
+    endpoint: Literal["", "embeddings", "completions", "chat"] = ""
+    concurrency: Counts = []
+    batch_sizes: Counts = []
+    requests: int = Field(16, ge=1, le=10**6)
+    input_tokens: int = Field(32, ge=1, le=10**6)
+    output_tokens: int = Field(8, ge=1, le=10**6)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LoadRun(Measurement):
+    """One server at one concurrency and batch size. `figures` has the statistics, as `vllm bench serve` names them."""
+
+    engine: EngineSpec
+    model: str
+    server: dict[str, Any]
+    measurements: Measurements
+    assumptions: list[str]
+    capture = reference = None  # the server is compared with itself when idle
+
+    @property
+    def spec(self) -> EngineSpec:
+        return self.engine
+
+    @property
+    def plan(self) -> Plan:
+        return self.measurements.plan
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return origin_of(self.spec)
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return self.server["environment"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"dtype": self.plan.dtype, "set_by_numdrift": self.server["defaults"]}
+
+    @cached_property
+    def figures(self) -> dict[str, Any]:
+        return summary.summarize(self.measurements)
+
+    def _findings(self) -> list[Finding]:
+        subject = f"{self.subject} / {self.plan.endpoint}, concurrency {self.plan.concurrency}"
+        if not self.plan.generates:
+            subject += f", batch {self.plan.batch_size}"
+        return [summary.finding_of(subject, self.measurements, self.figures)]
+
+    @property
+    def notes(self) -> list[str]:
+        """Those that hold for the server at any load."""
+        return self.assumptions + summary.remarks(self.measurements, {**self.figures, "client_limited": False})
+
+    @property
+    def warnings(self) -> list[str]:
+        remarks = summary.remarks(self.measurements, self.figures)
+        return [f"{self.finding.subject}: {remark}" for remark in remarks if remark not in self.notes]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        columns = ["endpoint", "max_concurrency", "batch_size", "verdict", *SPEED]
+        row = {**self.figures, "endpoint": self.plan.endpoint, "verdict": self.verdict}
+        return pd.DataFrame([row], columns=[*columns, "max_value_error", "wrong_values", "failed"])
+
+
+def load_server(
+    engine: str | dict[str, Any] | EngineSpec,
+    model: str,
+    texts: Sequence[str] = (),
+    settings: dict[str, Any] | None = None,
+    folder: Path | None = None,
+) -> Iterator[LoadRun]:
+    """Yields a run for each concurrency and batch size. For a `vllm` engine, a server is started on loopback.
+
+    Without `texts` the load is synthetic. `settings` are parameters of `endpoint_profile`. Logs go into `folder`.
+    """
+    spec, asked = engine if isinstance(engine, EngineSpec) else parse_spec(engine), LoadSettings.checked(settings or {})
+    with contextlib.ExitStack() as stack:
+        if spec.kind == "openai":
+            server = {"environment": {}, "defaults": {}, "served_model": model, **spec.options}
+        else:
+            progress(f"{spec.subject}: starting vLLM's server for {model} on loopback")
+            described = read_model(model, asked.revision, asked.trust_remote_code)
+            server = stack.enter_context(served(spec, described, (folder or cache_folder()) / "logs"))
+        endpoint, assumptions = _endpoint(model, server["url"], asked)
+        for plan in _plans(spec, model, server, endpoint, texts, asked):
+            found = run_load(plan)
+            run = LoadRun(spec, model, server, found, assumptions)
+            if run.verdict == "not-run" and found.ending != INTERRUPTED:
+                raise EngineError(run.finding.summary)
+            yield run
+            if found.ending == INTERRUPTED:
+                raise KeyboardInterrupt
+            if found.ending:
+                raise EngineError(f"{found.ending}.")
+
+
+def _endpoint(model: str, url: str, asked: LoadSettings) -> tuple[Endpoint, list[str]]:
+    """The endpoint, and a note if it is a guess."""
+    if asked.endpoint:
+        return asked.endpoint, []
+    for endpoint, path in reversed(PATHS.items()):
+        if url.rstrip("/").endswith(path):
+            return endpoint, []
+    try:
+        return "completions" if read_model(model, asked.revision).is_generator else "embeddings", []
+    except InputError:
+        return "embeddings", [
+            f"{model} is not on Hugging Face, so it is taken for an embedder. If it is not, set `endpoint`."
+        ]
+
+
+def _plans(
+    spec: EngineSpec, model: str, server: dict[str, Any], endpoint: Endpoint, texts: Sequence[str], asked: LoadSettings
+) -> Iterator[Plan]:
+    url, generates, variable = urlsplit(server["url"]), endpoint != "embeddings", spec.get("api_key_env")
+    plan = Plan(
+        f"{url.scheme}://{url.netloc}{endpoint_path(url, PATHS[endpoint])}",
+        endpoint,
+        server["served_model"],
+        tokenizer=model,
+        stream=generates,
+        headers={"Authorization": f"Bearer {api_key(variable)}"} if variable else {},
+        extra={"ignore_eos": True} if generates else {},
+        texts=tuple(texts),
+        input_tokens=asked.input_tokens,
+        output_tokens=asked.output_tokens,
+        timeout=spec.get("timeout", Plan.timeout),
+        dtype=spec.get("dtype", ""),
+        tolerance=spec.get("tolerance"),
+    )
+    sizes = [1] if generates else sorted(set(asked.batch_sizes or BATCH_SIZES))
+    for turn, (size, at_once) in enumerate(itertools.product(sizes, sorted(set(asked.concurrency or CONCURRENCY)))):
+        seed = asked.seed + turn  # a new one each time, or the server's prefix cache would know the prompts
+        requests = max(asked.requests, 2 * at_once)
+        yield replace(plan, requests=requests, batch_size=size, concurrency=at_once, warmups=at_once, seed=seed)

@@ -1,0 +1,214 @@
+"""Is it the choice of GEMM kernel, and how much of the error is that?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numdrift.causes.catalogue import cause
+from numdrift.experiments.inside import family_of, open_engine, recorded, spec_for_hooks, worst_rows
+from numdrift.lab import Lab
+from numdrift.measure.verdict import judge, largest
+from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
+from numdrift.outputs.embeddings.sentences import impact_of, precision_causes
+from numdrift.outputs.setup import rounding_in, when_recorded
+from numdrift.protocol.channel import Message
+from numdrift.records.results import Cause, Finding
+from numdrift.records.spec import EngineSpec
+from numdrift.records.wording import count, progress, size
+
+KIND = "gemm_kernels"
+FOLLOWED, INPUT_TEXTS = 2, 8
+MOST_CLASSES, BATCH_LIKE_ROWS = 5, 64
+FAR_TOO_SMALL = 0.2
+
+
+def verbose(spec: EngineSpec) -> EngineSpec:
+    """Makes oneDNN name its primitives. It changes no result."""
+    return replace(spec, options={**spec.options, "env": {"ONEDNN_VERBOSE": "1", **spec.get("env", {})}})
+
+
+def _engines_own(classes: pd.DataFrame) -> pd.DataFrame:
+    return classes[classes["path"] == classes["path"][0]]
+
+
+def survey_kernels(lab: Lab, engine: Any, texts: list[str] | None = None, most_rows: int = 512) -> Survey:
+    """Map which row counts give the same bits, then change only the kernel and follow that to the final vector.
+
+    `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier survey.
+    """
+    spec, texts = open_engine(lab, engine, texts, KIND)
+    if not spec.is_live:
+        return Survey(compare(lab.reference, recorded(lab, spec, texts)))
+    capture = replace(lab.bench.earlier_capture(spec, texts) or lab.bench.capture(verbose(spec), texts), spec=spec)
+    comparison, family = compare(lab.reference, capture), family_of(lab)
+    rows = worst_rows(comparison, FOLLOWED)
+    hooked = lab.bench.local_engine(spec_for_hooks(verbose(spec), capture)[0])
+    progress(f"{spec.subject}: sweeping row counts")
+    found = hooked.call("kernel_map", family=family, texts=texts[:INPUT_TEXTS], most_rows=most_rows).body
+    firsts = sorted({1, *_engines_own(pd.DataFrame(found["classes"]))["first_rows"].tolist()})
+    others, usual = firsts[:-1] or [1], max(firsts[-1], min(BATCH_LIKE_ROWS, most_rows))
+    counts = [others[index] for index in np.unique(np.linspace(0, len(others) - 1, MOST_CLASSES).astype(int))]
+    progress(f"{spec.subject}: changing only the kernel")
+    followed = [texts[row] for row in rows]
+    effect = hooked.call("kernel_effect", family=family, texts=followed, row_counts=[*counts, usual]).body
+    body = {"kind": KIND, "rows": rows, "most_rows": most_rows, "effect": effect, **found}
+    return Survey(replace(comparison, capture=replace(capture, inside=Message(body), path=None)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Survey(Analysis):
+    """An engine's matrix-product kernels. Its verdict is the engine's; `kernel_alone` judges the kernels by themselves.
+
+    `table` has the runs of row counts that give the same bits, and `factors` what else changes those bits.
+    """
+
+    comparison: Comparison
+
+    @property
+    def _recorded(self) -> dict[str, Any]:
+        assert self.capture.inside
+        return self.capture.inside.body
+
+    @property
+    def rows(self) -> list[int]:
+        """The texts that the causal test follows."""
+        return self._recorded["rows"]
+
+    @property
+    def most_rows(self) -> int:
+        return self._recorded["most_rows"]
+
+    @property
+    def effect(self) -> dict[str, Any]:
+        return self._recorded["effect"]
+
+    @cached_property
+    def classes(self) -> pd.DataFrame:
+        return pd.DataFrame(self._recorded["classes"])
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.classes
+
+    @property
+    def factors(self) -> pd.DataFrame:
+        return pd.DataFrame(self._recorded["factors"])
+
+    @property
+    def observed(self) -> float:
+        """The engine's worst error on the followed texts, in the user's batch."""
+        return largest(self.comparison.errors[self.rows])
+
+    def curve(self, name: str) -> np.ndarray:
+        """`real`, `pinned` or `emulated`: the divergence after each block and in the final vector."""
+        return np.fmax.reduce(np.array(self.effect[name], float))
+
+    def moved(self, name: str = "real") -> float:
+        return float(self.curve(name)[-1])
+
+    @property
+    def boundaries(self) -> list[int]:
+        """The row counts at which the engine's bits change."""
+        return sorted(set(_engines_own(self.classes)["first_rows"].tolist()) - {1})
+
+    @property
+    def varies(self) -> bool:
+        """Whether batching can change the kernel for these texts. No forward pass is shorter than the shortest."""
+        return any(boundary > self._shortest for boundary in self.boundaries)
+
+    @property
+    def _shortest(self) -> int:
+        return min(map(len, self.capture.token_ids or []))
+
+    def _share(self, name: str) -> float | None:
+        if name == "emulated" and self.effect["emulated_dtype"] != self.comparison.precision:
+            return None
+        return min(1.0, self.moved(name) / self.observed) if self.observed > 0 else np.nan
+
+    @property
+    def is_ruled_out(self) -> bool:
+        """Whether the engine has a defect that neither its own kernels nor a GPU's could explain."""
+        shares = [share for name in ("real", "emulated") if (share := self._share(name)) is not None]
+        return self.comparison.verdict == "defect" and all(share < FAR_TOO_SMALL for share in shares)
+
+    @property
+    def kernel_alone(self) -> KernelEffect:
+        return KernelEffect(self.comparison)
+
+    def _metrics(self) -> dict[str, Any]:
+        return {
+            "kernel_classes": int(_engines_own(self.classes).groupby("stage")["class"].nunique().max()),
+            "kernel_boundaries": self.boundaries,
+            "kernel_varies": self.varies,
+            "kernel_divergence": self.moved(),
+            "pinned_divergence": self.moved("pinned"),
+            "emulated_divergence": self.moved("emulated"),
+            "observed_error": self.observed,
+            "kernel_share": self._share("real"),
+            "emulated_share": self._share("emulated"),
+        }
+
+    def _measured(self) -> list[str]:
+        few, many = self.effect["rows"]
+        effect = (
+            f"moves the final vector by {size(self.moved())}" if self.moved() else "changes no bit of the final vector"
+        )
+        sentences = [
+            f"Running every matrix product with {count(few, 'row')} in place of {many}, and so with the kernel for"
+            f" that size, {effect}."
+        ]
+        if self._share("emulated") is not None:
+            sentences.append(f"Emulated split-K, as on a GPU, moves it by {size(self.moved('emulated'))}.")
+        if self.boundaries and not self.varies:
+            sentences.append(
+                f"But every batch of these texts has at least {self._shortest} rows, which all get the same bits, so"
+                " batching does not change the kernel here."
+            )
+        return sentences
+
+    def _findings(self) -> list[Finding]:
+        whole = self.comparison
+        if not self.observed > 0:
+            sentences = [whole.summary, *self._measured()]
+        else:
+            observed = (
+                f"The engine's relative error is {size(self.observed)}, and {rounding_in(whole.precision)} explains"
+                f" about {size(largest(whole.floor[self.rows]))}."
+            )
+            sentences = [impact_of(whole)] if whole.verdict == "defect" else []
+            sentences += [observed, *self._measured()]
+            if self.is_ruled_out:
+                sentences.append("So the choice of kernel is far too small to explain the error.")
+            sentences[-1] += when_recorded(self.capture)
+        metrics = whole.metrics | self._metrics() | {"ruled_out": ["kernel-choice"] if self.is_ruled_out else []}
+        return [Finding(self.subject, whole.verdict, " ".join(sentences), None, metrics, self._causes())]
+
+    def _causes(self) -> list[Cause]:
+        causes, pinned = precision_causes(self.comparison), self.moved("pinned")
+        if self.observed > 0 and self.moved() and self.varies and self.comparison.verdict == "rounding":
+            after = (
+                "a fixed row count removes that" if pinned == 0 else f"with a fixed row count {size(pinned)} remains"
+            )
+            detail = (
+                f"Changing only the row count of every product moves the vector by {size(self.moved())}, and {after}."
+            )
+            causes.append(cause("kernel-choice", "confirmed" if pinned == 0 else "suspected", detail))
+        return causes
+
+
+class KernelEffect(Survey):
+    """The verdict on the choice of kernel alone: does it move a vector by more than rounding?"""
+
+    def _findings(self) -> list[Finding]:
+        ratio = self.moved() / (np.sqrt(2) * largest(self.comparison.floor[self.rows]))
+        verdict = judge(ratio, self.comparison.limits, same_bits=self.moved() == 0)
+        start = "The choice of kernel is ruled out." if self.is_ruled_out else "The choice of kernel is not ruled out."
+        sentences = [start, *self._measured(), f"The error to explain is {size(self.observed)}."]
+        summary = " ".join(sentences) + when_recorded(self.capture)
+        metrics = self.comparison.metrics | self._metrics() | {"noise_ratio": ratio}
+        return [Finding(self.subject, verdict, summary, None, metrics)]

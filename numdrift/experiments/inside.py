@@ -1,0 +1,82 @@
+"""What both experiments that look inside an engine need: an engine whose hooks fire, and texts worth following."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from numdrift.engines.saved import texts_of
+from numdrift.lab import Lab
+from numdrift.outputs.embeddings.comparison import Comparison
+from numdrift.protocol.capture import Capture
+from numdrift.records.captures import inside_kind
+from numdrift.records.errors import InputError
+from numdrift.records.files import user_path
+from numdrift.records.spec import EngineSpec
+
+PARALLEL_KEYS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+
+
+def family_of(lab: Lab) -> str:
+    return str(lab.model.config.get("model_type"))
+
+
+def why_closed(spec: EngineSpec, kind: str) -> str:
+    """Why the experiment `kind` cannot look inside this engine; empty if it can."""
+    if spec.kind == "file" and inside_kind(user_path(spec.get("path"))) == kind:
+        return ""
+    if spec.kind not in ("vllm", "hf"):
+        return (
+            f"The inside of a `{spec.kind}` engine cannot be seen. Name a `vllm` or `hf` engine, or a capture that"
+            f" `{kind}` has made."
+        )
+    for key in PARALLEL_KEYS:
+        if spec.get(key, 1) != 1:
+            return f"With `{key}` above 1 the model is split over processes that hooks cannot follow. Set it to 1."
+    return ""
+
+
+def open_engine(lab: Lab, engine: Any, texts: list[str] | None, kind: str) -> tuple[EngineSpec, list[str]]:
+    """The engine's spec and its texts, once both are known to suit the experiment `kind`."""
+    spec = lab.engine(engine)
+    if reason := why_closed(spec, kind):
+        raise InputError(reason)
+    texts = texts_of(spec) if texts is None else list(texts)
+    lab.bench.check([spec], texts)
+    return spec, texts
+
+
+def recorded(lab: Lab, spec: EngineSpec, texts: list[str]) -> Capture:
+    capture = lab.bench.capture(spec, texts)
+    lab.bench.check_origin(capture)
+    return capture
+
+
+def spec_for_hooks(spec: EngineSpec, capture: Capture) -> tuple[EngineSpec, list[str]]:
+    """The engine as it must run for hooks to fire, and each way in which that differs from the user's."""
+    if spec.kind != "vllm":
+        return spec, []
+    options, env, changes = dict(spec.options), dict(spec.get("env", {})), []
+    if not capture.settings["enforce_eager"]:
+        options["enforce_eager"] = True
+        changes.append("eager mode in place of the compiled model")
+    if capture.settings["enable_prefix_caching"]:
+        options["enable_prefix_caching"] = False
+        changes.append("no prefix cache")
+    if capture.settings.get("can_leave_v2_runner"):  # elsewhere the variable is needless, or an error
+        env["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+        changes.append("the V1 model runner")
+    if capture.schedule is None:
+        env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        changes.append("the engine core in process")
+    return replace(spec, options={**options, **({"env": env} if env else {})}), changes
+
+
+def worst_rows(comparison: Comparison, count: int) -> list[int]:
+    """The worst text, then bad ones that are cheap to follow."""
+    badness = np.where(comparison.broken, 1e30, np.nan_to_num(comparison.ratios, nan=1))
+    cheap = np.argsort(-badness / np.sqrt(np.maximum(comparison.lengths, 12)), kind="stable").tolist()
+    worst = [int(badness.argmax())] if comparison.failing.any() else []
+    return list(dict.fromkeys(worst + cheap))[:count]

@@ -1,0 +1,156 @@
+"""Do an engine's top-k and top-p paths keep the right tokens, in every memory layout?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numdrift.engines import pool
+from numdrift.engines.bench import origin_of
+from numdrift.engines.sampler import Sampler
+from numdrift.engines.saved import read_recorded
+from numdrift.experiments.control import Control, marked
+from numdrift.lab import Lab
+from numdrift.outputs.measurement import Measurement
+from numdrift.protocol.sampling import Case
+from numdrift.records.errors import EngineError
+from numdrift.records.files import cache_folder
+from numdrift.records.results import Finding
+from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial, load_sampler_capture
+from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.wording import count, listing, progress
+from numdrift.samplers import grid
+from numdrift.samplers.findings import PathResult, concluded, edge_of, production_note
+from numdrift.samplers.probing import Prober
+
+PLANTED = EngineSpec("planted", subject="planted control")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SamplerRun(Measurement):
+    """What each of an engine's sampler paths kept. There is a finding for each path, and `table` has every row."""
+
+    engine: EngineSpec
+    capture: SamplerCapture
+    reference = None  # an exact filter stands in for it
+
+    @property
+    def spec(self) -> EngineSpec:
+        return self.engine
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"production": self.capture.production}
+
+    @cached_property
+    def paths(self) -> list[PathResult]:
+        return [concluded(self.spec, self.capture, record) for record in self.capture.paths]
+
+    def _findings(self) -> list[Finding]:
+        return [path.finding for path in self.paths]
+
+    @property
+    def could_run(self) -> bool:
+        return self.verdict != "not-run"
+
+    @property
+    def notes(self) -> list[str]:
+        return [production_note(self.spec, self.capture, place) for place in self.capture.production]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"path": path.finding.subject, "case": grid.label_of(item.trial.case), "row": row, **vars(verdict)}
+            for path in self.paths
+            for item in path.judged
+            for row, verdict in enumerate(item.rows)
+        )
+
+
+def real_logits(lab: Lab, texts: list[str]) -> np.ndarray:
+    """A generator's next-token logits after each text."""
+    progress("reference: computing real logits")
+    logits = lab.reference.vectors(texts, "float32").astype(np.float32)
+    # Every other row is cut to bfloat16, as most engines' logits are: that is where real ties come from.
+    logits[::2] = (logits[::2].view(np.int32) & -0x10000).view(np.float32)
+    return logits
+
+
+def sampler_cases(
+    real: np.ndarray | None = None,
+    logits: Sequence[str] = (),
+    seed: int = 0,
+    temperatures: Sequence[float] = (),
+    vocabularies: Sequence[int] = (),
+    full: bool = False,
+) -> list[Case]:
+    """Logits, filters and memory layouts in combination. `real` comes from `real_logits`, and `logits` names kinds."""
+    kinds = [kind for kind in logits or grid.LOGITS if kind != "real" or real is not None]
+    return grid.build_grid(kinds, seed, temperatures, vocabularies, real, full)
+
+
+def run_sampler(
+    engine: str | dict[str, Any] | EngineSpec,
+    cases: list[Case],
+    paths: Sequence[str] = (),
+    seed: int = 0,
+    folder: Path | None = None,
+    logits_of: Lab | None = None,
+) -> SamplerRun:
+    """Run the `cases` on the engine's `paths`, by default all, and shrink each failure. Logs go into `folder`.
+
+    A `file` engine names the capture of an earlier run, whose own cases are then judged. `logits_of` gave the real
+    logits, if the cases hold any.
+    """
+    spec = engine if isinstance(engine, EngineSpec) else parse_spec(engine)
+    if not spec.is_live:
+        return SamplerRun(spec, read_recorded(spec, load_sampler_capture))
+    pool.close_outdated()
+    sampler = Sampler(spec, (folder or cache_folder()) / "logs", seed)
+    described = sampler.describe()
+    names = [path["name"] for path in described["paths"]]
+    if paths and not set(paths) & set(names):
+        raise EngineError(f"it has none of these `paths`. It has {listing(names, 9)}.")
+    if any(case.kind != "reported" for case in cases):
+        thresholds = {rows for choices in described["production"].values() for rows, _ in choices}
+        cases = cases + [case for rows in sorted(thresholds) for case in grid.around(rows, seed)]
+    records = [
+        _run_path(sampler, spec, path, cases) for path in described["paths"] if path["name"] in paths or not paths
+    ]
+    origin = origin_of(spec) | ({"logits_of": logits_of.model.source.name} if logits_of else {})
+    capture = SamplerCapture(records, described["production"], described["environment"], origin)
+    for record in records if "pytorch" in names else []:  # does the plain path take the same view?
+        if failing := concluded(spec, capture, record).worst_layout_case():
+            record.trials.append(Trial("pytorch", failing.trial.case, sampler.run("pytorch", failing.trial.case)))
+    return SamplerRun(spec, capture)
+
+
+def _run_path(sampler: Sampler, spec: EngineSpec, path: dict[str, Any], cases: list[Case]) -> PathRecord:
+    name, most = path["name"], path["most_rows"]
+    own = [case for case in cases if not most or (case.p and case.rows <= most)] if path["run"] else []
+    own = [case for case in own if sampler.affords(name, case)]
+    if own:
+        progress(f"{spec.subject} / {name}: {count(len(own), 'case')}")
+    try:
+        return Prober(sampler, name, edge_of(spec)).record(path["how"], own)
+    except EngineError as error:  # a kernel can take its process down; the other paths still run
+        return PathRecord(name, f"Could not run: {error}")
+
+
+def sampler_control(seed: int = 0, folder: Path | None = None) -> Control:
+    """Run numdrift's own filters: a healthy one named `ties`, and one named after each fault."""
+    run = run_sampler(PLANTED, grid.build_grid([*grid.CRAFTED, "reported"], seed), (), seed, folder)
+    findings = []
+    for path in run.paths:
+        confirmed = {cause.id for cause in path.finding.causes if cause.evidence == "confirmed"}
+        has_own_cause = confirmed | {"ties"} == {path.record.name, "ties"}
+        has_own_verdict = (path.record.name == "ties") == (path.finding.verdict == "rounding")
+        findings.append(marked(path.finding, has_own_cause and has_own_verdict))
+    caught = sum(finding.metrics["caught"] for finding in findings)
+    return Control(f"{caught} of {len(findings)} planted filters got their own cause and no other.", findings, [run])

@@ -1,0 +1,231 @@
+"""The Python API: capture an engine's outputs, compare them, and find out why they differ."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from numdrift.engines import pool
+from numdrift.engines.bench import Bench
+from numdrift.engines.given import Names, given_vectors
+from numdrift.engines.reference import Reference
+from numdrift.engines.saved import read_recorded, texts_of
+from numdrift.inputs.batches import RequestedTexts
+from numdrift.inputs.model import read_model
+from numdrift.inputs.parameters import check_choices
+from numdrift.inputs.texts import checked_texts
+from numdrift.outputs.embeddings import comparison as vectors
+from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
+from numdrift.outputs.embeddings.live import capture_with_probes, diagnose_live
+from numdrift.outputs.embeddings.replay import edited_reference, replay
+from numdrift.outputs.logprobs.capturing import GenerationSettings, capture_generator, given_logprobs
+from numdrift.outputs.logprobs.comparison import LogprobComparison, LogprobPair
+from numdrift.outputs.logprobs.errors import LogprobErrors
+from numdrift.outputs.measurement import Measurement
+from numdrift.protocol.capture import Capture
+from numdrift.records.errors import InputError
+from numdrift.records.files import output_folder
+from numdrift.records.logprob_captures import LogprobCapture, load_logprob_capture
+from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.spec import EMBEDDING_KINDS, EngineSpec
+from numdrift.records.wording import listing, progress
+
+ENGINE_KINDS = {"embeddings": EMBEDDING_KINDS, "logprobs": ("vllm", "hf", "openai", "file")}
+LOGPROB_MODES = ("raw", "tempered", "processed")
+
+
+class Lab:
+    """One model, whose float64 run in transformers is the reference for any engine.
+
+    >>> lab = Lab("sentence-transformers/all-MiniLM-L6-v2")
+    >>> comparison = lab.compare(lab.capture("vllm:dtype=bfloat16", texts))
+    >>> print(lab.diagnose(comparison))
+
+    `model` is a Hugging Face name or a folder. `output` is "embeddings" or "logprobs"; by default, what the model
+    serves. `prompt`, or the model's own prompt `prompt_name`, goes in front of every text that is embedded. `truncate`
+    has engines cut over-long texts. `logprob_mode` ("raw", "tempered" or "processed") is the convention that sampled
+    tokens' logprobs must follow. With a `folder`, engines' logs and captures are kept there.
+
+    The reference and the engines run in child processes, from their first use until `close()` or Python's end.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        output: str | None = None,
+        *,
+        revision: str = "",
+        trust_remote_code: bool = False,
+        prompt: str = "",
+        prompt_name: str = "",
+        truncate: bool = False,
+        logprob_mode: str = "",
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if output == "scores":
+            raise InputError("numdrift cannot judge scores. Name an embedder or a generator.")
+        check_choices("output", [output] if output else [], ENGINE_KINDS)
+        check_choices("logprob_mode", [logprob_mode] if logprob_mode else [], LOGPROB_MODES)
+        if prompt and prompt_name:
+            raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
+        found = read_model(os.fspath(model), revision, trust_remote_code)
+        self.output = output or ("logprobs" if found.is_generator else "embeddings")
+        if self.output == "logprobs" and not found.is_generator:
+            raise InputError(f"{model} is not a causal language model, so it has no logprobs. Name one that is.")
+        self.model = found.through_head() if self.output == "logprobs" else found
+        self.logprob_mode = logprob_mode
+        chosen = found.prompt_named(prompt_name) if prompt_name else prompt or None
+        self.bench = Bench(self.model, chosen, truncate, output_folder(os.fspath(folder)) if folder else None)
+        self._names = Names()
+
+    def __repr__(self) -> str:
+        return f"Lab({self.model.source.name!r}, output={self.output!r})"
+
+    @property
+    def reference(self) -> Reference:
+        """`lab.reference.truth(texts)` gives the expected vectors, and `.token_ids(texts)` the expected ids."""
+        return self.bench.reference
+
+    def engine(self, engine: Any, **settings: Any) -> EngineSpec:
+        """The spec of anything that `capture` takes as an engine."""
+        spec = self._names.spec_of(engine, settings)
+        if spec.kind not in (*ENGINE_KINDS[self.output], "python", "array"):
+            kinds = listing([f"`{kind}`" for kind in ENGINE_KINDS[self.output]])
+            raise InputError(f"A `{spec.kind}` engine gives no {self.output}. These do: {kinds}.")
+        return spec
+
+    def capture(
+        self,
+        engine: Any,
+        texts: Iterable[str] | None = None,
+        *,
+        probes: bool = False,
+        generation: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Any:
+        """What `engine` gives for `texts`.
+
+        `engine` is a spec such as "vllm:dtype=bfloat16", an array or tensor of outputs, or a function that takes a list
+        of texts and returns them. For logprobs, an array or function gives a row for each text: the logprob of every
+        token but the first. `texts` may be left out for a spec that names a saved capture.
+
+        `settings` are added to the spec. An array or function takes `dtype` (that of the computation, not of the
+        array), `tolerance` and `label`. `probes` has a live embedder also embed texts that provoke known bugs.
+        `generation` sets a generator's `chat`, `new_tokens`, `samples`, `temperature`, `top_k`, `top_p` and `seed`.
+        """
+        spec = self.engine(engine, **settings)
+        if self.output == "logprobs" and spec.kind == "file":
+            return replace(read_recorded(spec, load_logprob_capture), spec=spec)
+        given = texts_of(spec) if texts is None else _as_texts(texts)
+        if self.output == "logprobs":
+            return self._capture_logprobs(spec, engine, given, GenerationSettings.checked(generation or {}))
+        if generation:
+            raise InputError("`generation` is for generators, and this Lab judges embeddings. Leave it out.")
+        self.bench.check([spec], given)
+        if spec.kind == "array":
+            return replace(given_vectors(spec, engine, given), origin=self.bench.origin(spec), spec=spec)
+        if probes and spec.is_live:
+            return capture_with_probes(self.bench, spec, given)
+        return self.bench.capture(spec, given)
+
+    def _capture_logprobs(self, spec: EngineSpec, engine: Any, texts: list[str], asked: GenerationSettings) -> Any:
+        texts = [(self.bench.prompt or "") + text for text in texts]
+        if spec.kind in ("array", "python"):
+            values = spec.function(list(texts)) if spec.function else engine
+            return given_logprobs(self.bench, spec, values, texts, asked.chat)
+        return capture_generator(self.bench, spec, texts, asked, self.logprob_mode)
+
+    def compare(self, capture: Any, against: Any = None) -> Any:
+        """Is `capture` within rounding error of the reference, or of the capture `against`?
+
+        The result has a `verdict` ("identical", "rounding", "inconclusive" or "defect"), a `finding` that says it in
+        sentences, and a `table` with a row for each text.
+        """
+        capture, against = self.own(capture), None if against is None else self.own(against)
+        if self.output == "logprobs":
+            progress(f"reference: scoring the tokens of {capture.spec.subject}")
+            if against:
+                return LogprobPair(*(LogprobErrors(side, self.reference) for side in (capture, against)))
+            comparison = LogprobComparison(capture, self.reference, self.logprob_mode)
+            _ = comparison.findings  # the work, and any error, belongs to this call
+            return comparison
+        if not against:
+            return vectors.compare(self.reference, capture)
+        is_replay = against.spec.kind == "replay"  # a bug can change how much rounding error there is
+        reference = edited_reference(self.bench, against.spec.get("changes")) if is_replay else self.reference
+        return vectors.compare_engines(reference, capture, against)
+
+    def diagnose(self, comparison: Any, prompts: Sequence[str] = ()) -> Any:
+        """Why does the engine differ? The result's `finding.causes` are each "confirmed" or "suspected".
+
+        A cause is confirmed only if the reference, with that bug put in, reproduces the engine on held-out texts. A
+        live engine or a function is called again, with other texts too. `prompts` are prefixes that you suspect.
+        A generator's comparison holds its causes already, and is returned as it is.
+        """
+        if isinstance(comparison, (LogprobComparison, Diagnosis)):
+            return comparison
+        if isinstance(comparison, Measurement) and comparison.is_pair:
+            raise InputError(
+                "Causes are found against the reference. Use `lab.diagnose(lab.compare(capture))` for each side."
+            )
+        if not isinstance(comparison, vectors.Comparison) or self.output != "embeddings":
+            raise InputError("`diagnose` takes a comparison of this Lab's. Use `lab.diagnose(lab.compare(capture))`.")
+        self.own(comparison.capture)
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        return (
+            diagnose_live(self.bench, comparison, prompts) if comparison.spec.is_live else explain(comparison, prompts)
+        )
+
+    def replay(self, capture: Capture, **changes: Any) -> Capture:
+        """The reference on the same texts, with a bug put in by hand. Compare `against` it to test that guess.
+
+        >>> lab.compare(capture, against=lab.replay(capture, pooling="cls")).verdict
+
+        Among the `changes` are `prompt`, `max_length`, `lower_case`, `pooling`, `normalize`, `dimensions`, `layer`,
+        `attention` and `position_shift`; `lab.reference.recipe` has them all, with the model's own values.
+        """
+        if self.output != "embeddings":
+            raise InputError("Only embeddings can be replayed with changes.")
+        capture = self.own(capture)
+        return replace(replay(self.bench, capture.texts, changes), probes=capture.probes)
+
+    def own(self, capture: Any) -> Any:
+        """The capture with a spec. Refuses one that says it comes from another model or prompt."""
+        kind = LogprobCapture if self.output == "logprobs" else Capture
+        if not isinstance(capture, kind):
+            raise InputError(f"This needs a capture of {self.output}. Make one with `lab.capture(engine, texts)`.")
+        if capture.spec is None:  # from `load_capture`
+            name = str(capture.origin.get("subject") or "saved capture")
+            capture = replace(capture, spec=EngineSpec("file", {"label": name}, name))
+        self.bench.check_origin(capture)
+        return capture
+
+    def close(self) -> None:
+        """End all child processes, those of other Labs too. They start again when they are needed."""
+        pool.close()
+
+
+def _as_texts(texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, (str, os.PathLike)):
+        raise InputError("`texts` must be a list of strings. To read a file, use `numdrift.read_texts(path)`.")
+    # A list may know the ids of its requests, which a copy would lose. Any other is copied, as its owner may change it.
+    listed = texts if isinstance(texts, RequestedTexts) else list(texts)
+    for row, text in enumerate(listed):
+        if not isinstance(text, str):
+            raise InputError(f"Text {row} is {type(text).__name__}, not a string. Remove or convert it.")
+    return checked_texts(listed, "`texts`")
+
+
+def assert_rounding(result: Measurement | Finding) -> None:
+    """Raise an AssertionError, whose message is the finding, unless the verdict is "identical" or "rounding".
+
+    Takes a comparison, a diagnosis or a finding. "inconclusive" fails too.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    if not isinstance(result, (Measurement, Finding)):
+        raise InputError("`assert_rounding` takes a comparison. Use `assert_rounding(lab.compare(capture))`.")
+    if result.verdict not in HEALTHY:
+        findings = result.findings if isinstance(result, Measurement) else [result]
+        raise AssertionError("\n".join(str(finding) for finding in findings if finding.verdict not in HEALTHY))

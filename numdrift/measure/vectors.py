@@ -1,0 +1,81 @@
+"""An engine's vectors beside the expected ones, text by text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from types import EllipsisType
+
+import numpy as np
+
+from numdrift.measure.errors import cosine_gap, is_broken, relative_error
+from numdrift.measure.verdict import Limits, judge, largest, limits_of
+from numdrift.records.results import Verdict
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class VectorErrors:
+    """Errors are relative L2 distances from `truth`. The `floor` is what rounding in `precision` gives each text."""
+
+    vectors: np.ndarray
+    truth: np.ndarray
+    floor: np.ndarray
+    precision: str
+    tolerance: float | None = None  # the user's own bound on the relative error; it replaces the floor
+    quantized: bool = False  # by the user's choice
+    exact: np.ndarray | EllipsisType = ...  # the rows whose reference is in float64
+    are_logits: bool = False  # a language model's, for the token after each text
+
+    @property
+    def same_width(self) -> bool:
+        return self.vectors.shape == self.truth.shape
+
+    @property
+    def limits(self) -> Limits:
+        return limits_of(self.precision)
+
+    @cached_property
+    def broken(self) -> np.ndarray:
+        return is_broken(self.vectors) & ~is_broken(self.truth)
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        """NaN where a row is broken or the widths differ."""
+        if not self.same_width:
+            return np.full(len(self.truth), np.nan)
+        return np.where(self.broken, np.nan, relative_error(self.vectors, self.truth))
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        return cosine_gap(self.vectors, self.truth) if self.same_width else self.errors
+
+    @property
+    def ratios(self) -> np.ndarray:
+        return self.errors / self.floor
+
+    @property
+    def allowed(self) -> np.ndarray:
+        """By text, the largest error that still counts as rounding."""
+        return np.full(len(self.truth), self.tolerance) if self.tolerance else self.floor * self.limits.rounding
+
+    @property
+    def failing(self) -> np.ndarray:
+        return self.broken | (self.errors > self.allowed) | (not self.same_width)
+
+    @property
+    def ratio(self) -> float:
+        """The noise ratio: error over floor, for the worst text."""
+        return largest(self.ratios)
+
+    @property
+    def verdict(self) -> Verdict:
+        return judge(
+            self.ratio,
+            self.limits,
+            error=largest(self.errors),
+            tolerance=self.tolerance,
+            quantized=self.quantized,
+            broken=not self.same_width or bool(self.broken.any()),
+            same_bits=np.array_equal(self.vectors, self.truth),
+            complete=bool(np.isfinite(self.ratios).all()),
+        )

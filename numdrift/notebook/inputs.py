@@ -1,0 +1,60 @@
+"""What a notebook works on, once its parameters are checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from numdrift.inputs.pairs import Pairs
+from numdrift.lab import Lab
+from numdrift.records.spec import EngineSpec
+from numdrift.records.wording import count, listing
+
+
+@dataclass(frozen=True, repr=False)
+class NotebookInputs:
+    """`engines` are those that can answer the notebook's question, and `texts` those that it uses.
+
+    `parameters` holds every parameter, converted to its type. `table` has a row for each text.
+    """
+
+    parameters: Any
+    engines: list[EngineSpec]
+    texts: list[str]
+    folder: Path
+    lab: Lab | None = None  # None where no model is needed
+    tokens: list[int] | None = None  # of each text
+    pairs: Pairs | None = None
+    models: list[str] = field(default_factory=list)  # that servers are asked for
+    saved: list[dict[str, Any]] = field(default_factory=list)  # results of earlier load runs
+    unsuited: dict[str, str] = field(default_factory=dict)  # by engine, why the notebook cannot use it
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def runs_control(self) -> bool:
+        """Planted faults run only when no engine is named."""
+        return bool(self.engines) and not self.parameters.engines
+
+    @property
+    def are_bundled(self) -> bool:
+        """Whether nothing of the user's is in the texts, so that a figure may spell them."""
+        return not (self.parameters.texts or getattr(self.parameters, "prompt", ""))
+
+    @property
+    def servers(self) -> list[tuple[EngineSpec, str, str]]:
+        """Each engine with each model, and the part of its name that tells those apart, if there are several."""
+        return [
+            (engine, model, model if len(self.models) > 1 else "") for model in self.models for engine in self.engines
+        ]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame({"tokens": self.tokens, "text": self.texts}).rename_axis("row")
+
+    def __repr__(self) -> str:
+        engines = listing([engine.subject for engine in self.engines]) or "no engine"
+        return f"<Inputs: {count(len(self.texts), 'text')} for {engines}>"

@@ -1,0 +1,118 @@
+"""The parameters that each notebook takes besides the common ones. Its parameters cell explains them."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from numdrift.experiments import switches
+from numdrift.experiments.batch_effects import chosen_factors
+from numdrift.experiments.endpoint_profile import LoadSettings
+from numdrift.inputs.parameters import (
+    Counts,
+    EmbeddingParameters,
+    GeneratorParameters,
+    NotebookParameters,
+    Numbers,
+    Parameters,
+    Text,
+    Texts,
+    Words,
+    check_choices,
+)
+from numdrift.outputs.logprobs.capturing import GenerationSettings
+from numdrift.records.errors import InputError
+from numdrift.records.spec import parse_version
+from numdrift.samplers.grid import LOGITS
+
+
+class ParityParameters(EmbeddingParameters):
+    pairs: Text = ""
+
+
+class TriageParameters(EmbeddingParameters):
+    try_prompts: Texts = []
+
+
+class BatchEffectsParameters(EmbeddingParameters):
+    factors: Words = []
+    follow: int = Field(3, ge=1, le=8)
+
+    def check(self) -> None:
+        super().check()
+        chosen_factors(self.factors)
+
+
+class LayerTraceParameters(EmbeddingParameters):
+    follow: int = Field(3, ge=1, le=32)
+    rows: Words = []
+
+
+class GemmKernelsParameters(EmbeddingParameters):
+    most_rows: int = Field(512, ge=2, le=65536)
+
+
+class SamplerParameters(GeneratorParameters):
+    logits: Words = []
+    temperatures: Numbers = []
+    vocabularies: Counts = []
+    paths: Words = []
+    full: bool = False
+
+    def check(self) -> None:
+        check_choices("logits", self.logits, LOGITS)
+        if not all(1e-3 <= temperature <= 100 for temperature in self.temperatures):
+            raise InputError("`temperatures` must lie between 0.001 and 100. At 0 no filter runs.")
+        if not all(256 <= size <= 2**20 for size in self.vocabularies):
+            raise InputError("`vocabularies` must lie between 256 and 1,048,576, so that every k filters something.")
+
+    @property
+    def grid(self) -> dict[str, Any]:
+        """As `experiments.sampler_cases` takes them."""
+        return self.model_dump(include={"logits", "seed", "temperatures", "vocabularies", "full"})
+
+
+class LogprobParameters(GenerationSettings, GeneratorParameters):
+    logprob_mode: Literal["", "raw", "tempered", "processed"] = ""
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """As `Lab.capture` takes them."""
+        return self.model_dump(include=set(GenerationSettings.model_fields))
+
+
+class EndpointParameters(LoadSettings, Parameters):
+    url: Text = ""
+    results: Texts = []
+
+    @property
+    def load(self) -> dict[str, Any]:
+        """As `experiments.load_server` takes them."""
+        return self.model_dump(include=set(LoadSettings.model_fields))
+
+
+class RemediesParameters(EmbeddingParameters):
+    switches: Words = []
+    releases: Words = []
+    tolerance: float = Field(0.0, ge=0, allow_inf_nan=False)
+    repeats: int = Field(3, ge=2, le=100)
+    most_texts: int = Field(256, ge=1)
+
+    def check(self) -> None:
+        super().check()
+        check_choices("switches", self.switches, switches.NAMES)
+        for version in self.releases:
+            parse_version(version)
+
+
+class CaseParameters(NotebookParameters):
+    record: bool = False
+
+
+class RunningSumParameters(CaseParameters):
+    pairs: Text = ""
+
+    def check(self) -> None:
+        if self.pairs and not self.record:
+            raise InputError("Your own `pairs` must be embedded by the real release. Set `record` to true as well.")

@@ -1,0 +1,156 @@
+"""What each notebook loads and checks before any engine starts, and which of the texts it takes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from numdrift.engines.bench import sampling_notes, truncation_notes
+from numdrift.engines.local import start_early
+from numdrift.engines.saved import read_saved
+from numdrift.experiments.gemm_kernels import verbose
+from numdrift.experiments.layer_trace import checked_rows
+from numdrift.inputs.benchmarks import read_benchmarks
+from numdrift.inputs.decoding import existing_file
+from numdrift.inputs.pairs import read_pairs
+from numdrift.inputs.parameters import EMBEDDER, GENERATOR
+from numdrift.lab import Lab
+from numdrift.notebook.inputs import NotebookInputs
+from numdrift.outputs.logprobs.capturing import prompt_ids
+from numdrift.protocol.devices import times_few_texts
+from numdrift.records.errors import InputError
+from numdrift.records.spec import EngineSpec
+
+TRACED_PROMPTS, TRACED_LENGTH = 8, 80  # of the bundled texts, for a generator: so many, under so many characters
+TIMED_TEXTS, TIMED_LENGTH = 16, 120  # likewise, where few texts are timed
+MOST_PROMPTS, REAL_LOGIT_ROWS = 32, 8
+
+
+def _lab(inputs: NotebookInputs, output: str | None) -> Lab:
+    given = inputs.parameters
+    options = given.model_dump(include={"revision", "trust_remote_code", "prompt", "prompt_name", "logprob_mode"})
+    truncate = getattr(given, "truncate", False) or not given.texts  # the bundled texts must suit any model
+    return Lab(given.model, output, **options, truncate=truncate, folder=inputs.folder)
+
+
+def _with_texts(inputs: NotebookInputs, texts: list[str], note: str) -> NotebookInputs:
+    tokens = inputs.lab.reference.lengths(texts).tolist() if inputs.lab else None
+    return replace(inputs, texts=texts, tokens=tokens, notes=[*inputs.notes, note])
+
+
+def _refuse_if_no_file_fits(engines: list[EngineSpec], texts: list[str]) -> None:
+    """With nothing to judge, say so before the model is loaded."""
+    if not engines or any(engine.is_live for engine in engines):
+        return
+    problems = []
+    for engine in engines:
+        try:
+            read_saved(engine, texts)
+        except InputError as error:
+            problems.append(error)
+    if len(problems) == len(engines):
+        raise problems[0]
+
+
+def for_embeddings(
+    inputs: NotebookInputs, output: str | None = "embeddings", started: list[EngineSpec] | None = None
+) -> NotebookInputs:
+    """`started` are the engines as their processes are started, if the notebook changes that."""
+    _refuse_if_no_file_fits(inputs.engines, inputs.texts)
+    lab = _lab(inputs, output)
+    lab.bench.check(inputs.engines, inputs.texts)
+    start_early(started or inputs.engines, lab.bench.logs)
+    warnings = truncation_notes(lab.reference, inputs.texts)
+    inputs = replace(inputs, lab=lab, notes=inputs.notes + sampling_notes(inputs.texts), warnings=warnings)
+    name, recipe = inputs.parameters.model, lab.model.recipe
+    if lab.output == "logprobs":
+        short = [text for text in inputs.texts if len(text) < TRACED_LENGTH][:TRACED_PROMPTS]
+        note = f"{name} is a language model, so a text's vector is its next-token logits."
+        return _with_texts(inputs, inputs.texts if inputs.parameters.texts else short, note)
+    if lab.model.declares_pooling:
+        return _with_texts(inputs, inputs.texts, "")
+    chat = "the text in its chat template, " if recipe.chat else ""
+    note = (
+        f"{name} declares no pooling. The reference does what sentence-transformers does with such a checkpoint:"
+        f" {chat}{recipe.pooling[0]} pooling, not normalized."
+    )
+    return _with_texts(inputs, inputs.texts, note)
+
+
+def for_parity(inputs: NotebookInputs) -> NotebookInputs:
+    pairs = read_pairs(inputs.parameters.pairs) if inputs.parameters.pairs else None
+    inputs = for_embeddings(inputs)
+    if not (pairs and inputs.lab):
+        return inputs
+    source = "pairs' sentences"
+    inputs.lab.bench.check(inputs.engines, pairs.texts, source)
+    notes = inputs.notes + pairs.notes + sampling_notes(pairs.texts, source)
+    warnings = inputs.warnings + truncation_notes(inputs.lab.reference, pairs.texts, source)
+    return replace(inputs, pairs=pairs, notes=notes, warnings=warnings)
+
+
+def for_trace(inputs: NotebookInputs) -> NotebookInputs:
+    inputs = for_embeddings(inputs, None)
+    checked_rows(inputs.parameters.rows, inputs.texts)
+    return inputs
+
+
+def for_kernels(inputs: NotebookInputs) -> NotebookInputs:
+    return for_embeddings(inputs, None, [verbose(engine) for engine in inputs.engines])
+
+
+def for_remedies(inputs: NotebookInputs) -> NotebookInputs:
+    inputs = for_embeddings(inputs)
+    given, texts = inputs.parameters, inputs.texts
+    if inputs.lab and not given.texts and times_few_texts(inputs.lab.reference.facts["device"]):
+        short = [text for text in texts if len(text) < TIMED_LENGTH][:TIMED_TEXTS]
+        note = (
+            f"The settings were tried on {len(short)} short texts. A fault that needs long batches may not show; give"
+            " your own with `texts`."
+        )
+        return _with_texts(inputs, short, note)
+    if len(texts) > given.most_texts:
+        note = f"Only the first {given.most_texts:,} texts are timed; `most_texts` raises that."
+        return _with_texts(inputs, texts[: given.most_texts], note)
+    return inputs
+
+
+def for_logprobs(inputs: NotebookInputs) -> NotebookInputs:
+    if not inputs.engines:
+        return replace(inputs, texts=[])
+    lab, given, texts = _lab(inputs, None), inputs.parameters, inputs.texts[:MOST_PROMPTS]
+    if lab.output != "logprobs":
+        reason = f"{given.model} is not a causal language model, so it has no logprobs."
+        unsuited = {engine.subject: reason for engine in inputs.engines}
+        return replace(inputs, engines=[], texts=[], unsuited=inputs.unsuited | unsuited)
+    tokens = [len(ids) for ids in prompt_ids(lab.reference, texts, given.chat, given.new_tokens)]
+    cut = f"Only the first {MOST_PROMPTS} of the {len(inputs.texts):,} texts are used as prompts."
+    warnings = [cut] if len(inputs.texts) > MOST_PROMPTS else []
+    return replace(inputs, lab=lab, texts=texts, tokens=tokens, warnings=warnings)
+
+
+def for_samplers(inputs: NotebookInputs) -> NotebookInputs:
+    """The model is needed only for real logits."""
+    given, engines = inputs.parameters, inputs.engines
+    if len(engines) == 1 and engines[0].kind == "function":
+        existing_file(engines[0].get("path"), "the filter function")
+    wants_real_logits = "real" in given.logits or not given.logits
+    if not (wants_real_logits and any(engine.is_live for engine in engines)):
+        return replace(inputs, texts=[])
+    lab = _lab(inputs, None)
+    if lab.output != "logprobs":
+        return _with_texts(inputs, [], f"{given.model} is not a language model, so only crafted logits were used.")
+    return replace(inputs, lab=lab, texts=inputs.texts[:REAL_LOGIT_ROWS])
+
+
+def for_servers(inputs: NotebookInputs) -> NotebookInputs:
+    """Left as it is, the notebook tours an embedder and a generator."""
+    given = inputs.parameters
+    saved = read_benchmarks(given.results)
+    is_tour = not given.engines and given.model == EMBEDDER and not given.endpoint
+    return replace(
+        inputs,
+        engines=[] if saved and not given.engines else inputs.engines,
+        texts=inputs.texts if given.texts else [],
+        models=[EMBEDDER, GENERATOR] if is_tour else [given.model],
+        saved=saved,
+    )

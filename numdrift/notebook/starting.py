@@ -1,0 +1,78 @@
+"""From a notebook's parameters to its Lab, its report and its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from numdrift.engines import pool
+from numdrift.inputs.provenance import as_captured
+from numdrift.notebook.definitions import CASES, DEFINITIONS, Definition
+from numdrift.notebook.inputs import NotebookInputs
+from numdrift.notebook.used_inputs import described, with_captured_texts
+from numdrift.records.errors import InputError, suggestion
+from numdrift.records.files import output_folder
+from numdrift.records.results import Finding
+from numdrift.records.spec import EngineSpec
+from numdrift.report.case_report import CaseReport
+from numdrift.report.report import Report
+
+
+def start(name: str, namespace: Mapping[str, Any]) -> tuple[Any, Report, NotebookInputs]:
+    """Check the parameters of the notebook `name`, which are in its `globals()`, before any engine starts.
+
+    Returns the `Lab` (None where no model is needed), the `Report`, and the engines and texts to work on.
+    """
+    if name not in DEFINITIONS:
+        raise InputError(f"There is no notebook `{name}`. {suggestion(name, DEFINITIONS)}")
+    return start_with(name, DEFINITIONS[name].parameters.from_notebook(namespace, strict=True))
+
+
+def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]:
+    definition = DEFINITIONS[name]
+    if getattr(parameters, "url", ""):
+        server = {"kind": "openai", "url": parameters.url}
+        parameters = parameters.model_copy(update={"engines": [*parameters.engines, server]})
+    parameters, notes = as_captured(parameters, definition.capture_kind)
+    specs = _specs(definition, parameters)
+    unsuited = {spec.subject: reason for spec in specs if (reason := definition.why_not(spec))}
+    engines = [spec for spec in specs if spec.subject not in unsuited]
+    parameters = with_captured_texts(parameters, engines)
+    texts, folder = parameters.read_texts(), output_folder(parameters.out)
+    if parameters.texts:
+        notes += parameters.texts_origin()["notes"]
+    pool.close_outdated()
+    inputs = definition.prepare(NotebookInputs(parameters, engines, texts, folder, unsuited=unsuited, notes=notes))
+    return inputs.lab, _report(definition, inputs), inputs
+
+
+def _specs(definition: Definition, parameters: Any) -> list[EngineSpec]:
+    if not definition.default_dtypes:  # then `dtypes` has no effect
+        parameters = parameters.model_copy(update={"dtypes": []})
+    return parameters.specs(definition.default_engines, definition.default_dtypes)
+
+
+def _report(definition: Definition, inputs: NotebookInputs) -> Report:
+    report, parameters = Report(inputs.folder, definition.name), inputs.parameters
+    report.writes_pages, report.failures_count = parameters.in_jupyter, bool(parameters.engines)
+    report.result.parameters = parameters.model_dump()
+    report.result.unused_engines = list(inputs.unsuited) if parameters.engines else []
+    if inputs.lab:
+        report.use(inputs.lab.reference)
+    report.result.inputs = described(report.result.known_inputs(), inputs, definition.capture_kind)
+    report.add(*(Finding(subject, "not-run", reason) for subject, reason in inputs.unsuited.items()))
+    report.note(*inputs.notes)
+    report.warn(*inputs.warnings)
+    return report
+
+
+def start_case(name: str, namespace: Mapping[str, Any]) -> tuple[CaseReport, Any]:
+    """The report of the case study `name`, and its checked parameters."""
+    parameters = CASES[name].from_notebook(namespace, strict=True)
+    return case_report(name, parameters), parameters
+
+
+def case_report(name: str, parameters: Any) -> CaseReport:
+    report = CaseReport(parameters.out, name, parameters.record)
+    report.writes_pages, report.result.parameters = parameters.in_jupyter, parameters.model_dump()
+    return report

@@ -1,0 +1,214 @@
+"""Line a generator's logprobs up with the reference's for the same tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numdrift.causes.sampled import Samples
+from numdrift.engines.reference import Reference
+from numdrift.measure.floor import EMULATED, first_fitting
+from numdrift.measure.logprobs import importance_figures, logprob_limits, logprob_ratio
+from numdrift.measure.verdict import Limits, judge, largest
+from numdrift.outputs.setup import Setup, setup_of
+from numdrift.protocol.generation import TOP
+from numdrift.protocol.routing import TIE_WEIGHT, TIES
+from numdrift.records.logprob_captures import Generation, LogprobCapture
+from numdrift.records.results import Verdict
+from numdrift.records.spec import DTYPES
+
+PER_TOKEN = ("pass", "row", "position", "token", "chosen", "logprob", "truth", "floor", "log_total")
+PASSES = {"greedy": ("prefill", "decode"), "alone": ("prefill, alone", "decode, alone")}
+DECODE_PASSES = [decode for _, decode in PASSES.values()]
+SELF_COMPARISONS = {
+    "alone_against_batched": ("decode, alone", "decode"),
+    "prefill_against_decode": ("prefill", "decode"),
+}
+
+
+@dataclass
+class Fork:
+    """A step at which greedy text takes another token than the reference would."""
+
+    row: int
+    step: int
+    margin: float  # by how much the reference prefers its own token, in logprob
+    engine_top: list[tuple[int, float]]
+    truth_top: list[tuple[int, float]]
+
+
+def shared_length(one: list[int], other: list[int]) -> int:
+    """How many tokens two sequences have in common at their start."""
+    return next((at for at, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LogprobErrors:
+    capture: LogprobCapture
+    reference: Reference
+
+    @property
+    def setup(self) -> Setup:
+        return setup_of(self.capture)
+
+    @property
+    def tolerance(self) -> float | None:
+        """The user's own bound on a logprob's error."""
+        return self.capture.spec.get("tolerance")
+
+    @property
+    def _device(self) -> str:
+        return self.reference.device_for(self.setup.device)
+
+    def reference_logprobs(self, generation: Generation, precision: str) -> dict[str, np.ndarray]:
+        """At every position: for the next token, then for the engine's top list there."""
+        picks = []
+        for prompt, row in zip(generation.prompts, generation.rows):
+            picks += [[token] * (1 + TOP) for token in prompt[1:]]
+            for token, top in zip(row.tokens, row.top):
+                listed = [token, *(other for other, _ in top)]
+                picks.append(listed + [token] * (1 + TOP - len(listed)))
+        request = {"sequences": generation.sequences, "picks": picks, "device": self._device}
+        return self.reference.cached("teach", **request, precision=precision).arrays
+
+    def _entries(self, name: str, precision: str) -> list[tuple[Any, ...]]:
+        generation, (prefill, decode) = self.capture.generations[name], PASSES[name]
+        truth, rounded = (self.reference_logprobs(generation, each) for each in ("float64", precision))
+        floor = np.abs(rounded["picked"] - truth["picked"])
+        if self.reference.facts["has_experts"]:
+            flipped = self.reference_logprobs(generation, precision + TIES)["picked"]
+            floor = np.maximum(floor, TIE_WEIGHT * np.abs(flipped - truth["picked"]))
+        scores, start, entries = self.capture.scores.get(name, ()), 0, []
+        for number, (ids, row) in enumerate(zip(generation.sequences, generation.rows)):
+            found = [(prefill, at, 0, ids[at], value) for at, value in enumerate(scores[number] if scores else [], 1)]
+            for at, (value, top) in enumerate(zip(row.logprobs, row.top), len(ids) - len(row.tokens)):
+                found.append((decode, at, 0, ids[at], value))
+                found += [(decode, at, pick, *entry) for pick, entry in enumerate(top, 1) if entry[0] != ids[at]]
+            for kind, at, pick, token, value in found:
+                place = (start + at - 1, pick)
+                expected = (truth["picked"][place], floor[place], truth["log_total"][place[0], 0])
+                entries.append((kind, number, at, token, not pick, value, *expected))
+            start += len(ids) - 1
+        return entries
+
+    def _table(self, precision: str) -> pd.DataFrame:
+        entries = [e for name in PASSES if name in self.capture.generations for e in self._entries(name, precision)]
+        table = pd.DataFrame(entries, columns=PER_TOKEN).astype({"logprob": float})
+        table["floor"] = table.pop("floor")  # beside the error
+        table["error"] = (table["logprob"] - table["truth"]).abs()
+        return table
+
+    @cached_property
+    def precision(self) -> str:
+        """The stated dtype, or the most precise one whose rounding explains the typical error."""
+
+        def fits(precision: str) -> bool:
+            table = self._table(precision)
+            return bool(table["error"].median() <= logprob_limits(precision).rounding * table["floor"].mean())
+
+        *finer, last = filter(None, [self.setup.dtype, self.setup.tf32]) if self.setup.dtype else DTYPES
+        return first_fitting(finer, fits) or last
+
+    @cached_property
+    def tokens(self) -> pd.DataFrame:
+        """A row for each logprob. `truth` is the reference's, and `floor` the reference's own error in that dtype."""
+        return self._table(self.precision)
+
+    @property
+    def is_decode(self) -> pd.Series:
+        return self.tokens["pass"].isin(DECODE_PASSES)
+
+    @property
+    def limits(self) -> Limits:
+        return logprob_limits(self.precision)
+
+    def ratio_of(self, errors: Any) -> float:
+        return logprob_ratio(np.asarray(errors, float), self.tokens["floor"].to_numpy())
+
+    @property
+    def ratio(self) -> float:
+        """The noise ratio. Prefill and decode count apart, so that a fault in one is not averaged away."""
+        return largest(np.array([self.ratio_of(errors) for _, errors in self.tokens["error"].groupby(self.is_decode)]))
+
+    def verdict_of(self, errors: pd.Series, ratio: float) -> Verdict:
+        return judge(
+            ratio,
+            self.limits,
+            error=errors.max(),
+            tolerance=self.tolerance,
+            quantized=self.setup.quantized,
+            broken=not np.isfinite(errors).all(),
+        )
+
+    @property
+    def _likely_floor(self) -> float:
+        """The worst floor among likely tokens. A prompt's unlikely ones have larger errors, and decide nothing."""
+        return float(self.tokens["floor"][self.is_decode].max())
+
+    @property
+    def slack(self) -> float:
+        """How far rounding may move one likely token's logprob."""
+        return self.tolerance or self._likely_floor * (self.limits.rounding if self.precision == "float32" else 1)
+
+    @property
+    def tie_margin(self) -> float:
+        """Rounding can swap two likely tokens that are this close."""
+        return 2 * self.tolerance if self.tolerance else self.limits.rounding * self._likely_floor
+
+    def gaps(self, one: str, other: str) -> pd.Series:
+        """Between two passes of the engine, for the same token in the same context."""
+        by_pass = self.tokens.set_index(["row", "position", "token"])
+        first, second = (by_pass["logprob"][by_pass["pass"] == name] for name in (one, other))
+        gaps = (first - second).abs().dropna()
+        if gaps.empty or (one in PASSES["alone"]) == (other in PASSES["alone"]):
+            return gaps
+        shared = list(map(shared_length, *(self.capture.generations[name].sequences for name in PASSES)))
+        return gaps[[position <= shared[row] for row, position, _ in gaps.index]]
+
+    def forks(self, name: str = "greedy") -> list[list[Fork]]:
+        """By prompt, every step at which the engine's greedy token is not the reference's, given the engine's text."""
+        generation = self.capture.generations[name]
+        truth, start, found = self.reference_logprobs(generation, "float64"), 0, []
+        for number, (prompt, row) in enumerate(zip(generation.prompts, generation.rows)):
+            start += len(prompt) - 1
+            forks = []
+            for step, at in enumerate(range(start, start + len(row.tokens))):
+                if truth["top_ids"][at, 0] != row.tokens[step]:
+                    top = list(zip(truth["top_ids"][at].tolist(), truth["top"][at].tolist()))
+                    forks.append(Fork(number, step, truth["top"][at, 0] - truth["picked"][at, 0], row.top[step], top))
+            found.append(forks)
+            start += len(row.tokens)
+        return found
+
+    def decoded(self, *rows: list[int]) -> list[str]:
+        return self.reference.cached("decode", rows=list(rows)).body["texts"]
+
+    def samples(self, name: str) -> Samples:
+        generation = self.capture.generations[name]
+        request = {"sequences": generation.sequences, "start": len(generation.prompts[0]), "device": self._device}
+        logits = self.reference.call("whole_logits", **request).arrays["logits"]
+        tokens = np.array([token for row in generation.rows for token in row.tokens])
+        return Samples(logits, tokens.clip(0, logits.shape[1] - 1), self.slack)
+
+    @property
+    def sampled_logprobs(self) -> np.ndarray:
+        return np.array([value for row in self.capture.generations["sampled"].rows for value in row.logprobs], float)
+
+    @cached_property
+    def importance(self) -> dict[str, dict[str, float]]:
+        """What a trainer would see that is transformers in the engine's dtype, scoring whole sequences."""
+        if not (generation := self.capture.generations.get("sampled")):
+            return {}
+        start, precision = len(generation.prompts[0]), "float32" if self.precision in EMULATED else self.precision
+        generated = np.concatenate([np.arange(1, len(ids)) >= start for ids in generation.sequences])
+        trainer = self.reference_logprobs(generation, precision)["picked"][generated, 0]
+        request = {"sequences": generation.sequences, "start": start, "precision": precision, "device": self._device}
+        itself = self.reference.cached("stepwise", **request).arrays["logprobs"]
+        return {
+            "engine": importance_figures(trainer, self.sampled_logprobs),
+            "transformers": importance_figures(trainer, itself),
+        }

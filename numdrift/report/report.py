@@ -1,0 +1,247 @@
+"""A folder of findings, figures and captures. It is written as they come, so that a later failure loses nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import numdrift
+from numdrift.engines.reference import Reference
+from numdrift.experiments.control import Control
+from numdrift.outputs.measurement import Measurement, with_warning
+from numdrift.records.errors import ENGINE_FAILURES, InputError
+from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
+from numdrift.records.inputs import COMMIT, Inputs
+from numdrift.records.privacy import hosts_in
+from numdrift.records.results import Finding, Result, results_in
+from numdrift.records.spec import parse_spec
+from numdrift.records.verdicts import Verdicts
+from numdrift.records.wording import excerpt, listing, progress
+from numdrift.report import pages
+from numdrift.report.journal import claim_files
+from numdrift.report.kept_captures import keep_capture
+from numdrift.report.private_figures import shows_a_prompt
+from numdrift.report.repro import script_for
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from numdrift.figures.style import Picture
+
+
+class Report:
+    """Findings and figures in the folder `out`, with index.html to read and issue.md to post.
+
+    >>> report = Report("out")
+    >>> report.add(lab.diagnose(comparison))
+
+    The findings go into `<name>.json`, so reports with different names can share a folder. Each is about one model.
+    """
+
+    def __init__(self, out: str | os.PathLike[str] = "", name: str = "report") -> None:
+        self.name, self.out = _checked_name(name), output_folder(os.fspath(out))
+        today, run = datetime.now(UTC).date().isoformat(), os.environ.get(RUN_VARIABLE, "")
+        environment = {"numdrift": numdrift.__version__, "date": today, "engines": {}, "run": run}
+        self.result = Result(name, environment=environment, inputs=Inputs())
+        self.writes_pages = True  # in a batch run the runner writes them, for all notebooks together
+        self.failures_count = True  # false if the engines are a notebook's defaults, which nobody asked for
+        self._reference: Reference | None = None
+        self._findings: dict[str, Finding] = {}
+        self._notes: dict[str, list[str]] = {}  # by topic, which is a finding's subject if they belong to it
+        self._warnings: dict[str, list[str]] = {}
+        self._added_under: dict[str, list[str]] = {}  # the subjects of each `trying` block
+        self._block: list[str] = []
+
+    def add(self, *values: Measurement | Finding) -> None:
+        """Add comparisons, diagnoses or bare findings. One with the same subject as an earlier one replaces it.
+
+        Its capture is kept too, and a defect gets a script that shows it without numdrift.
+        """
+        for value in values:
+            if isinstance(value, Finding):
+                self._add_finding(value)
+            elif isinstance(value, Measurement):
+                self._add_value(value, keeps_capture=not value.is_pair)
+            else:
+                raise InputError("`add` takes a comparison, a diagnosis or a finding. Use `lab.compare(capture)`.")
+        self.save()
+
+    def _add_value(self, value: Measurement, keeps_capture: bool, suffix: str = "") -> list[Finding]:
+        if value.reference:
+            self.use(value.reference)
+        self._count_texts(value)
+        engine = {**value.environment, "settings": value.settings, "spec": value.spec.written}
+        if keeps_capture and value.capture is not None:
+            engine |= {"capture": keep_capture(self.out, self.name, value), "tolerance": value.spec.get("tolerance")}
+        self.result.environment["engines"][value.subject] = engine
+        findings = [self._with_script(value, finding, finding.subject + suffix) for finding in value.findings]
+        for finding in findings:
+            self._add_finding(finding)
+        self._notes[findings[0].subject], self._warnings[findings[0].subject] = value.notes, value.warnings
+        if not value.could_run:
+            self._note_failure(value.subject)
+        return findings
+
+    def _count_texts(self, value: Measurement) -> None:
+        inputs, texts = self.result.known_inputs(), getattr(value.capture, "texts", None)
+        probes = value.finding.metrics.get("probe_texts", 0)
+        if texts and not inputs.source:  # a notebook has said where its texts come from
+            inputs = replace(inputs, source="list", texts=len(value.table))
+        self.result.inputs = replace(inputs, probes=max(inputs.probes, probes))
+
+    def _with_script(self, value: Measurement, finding: Finding, subject: str) -> Finding:
+        script = script_for(value, finding) if finding.verdict == "defect" else None
+        if script is None:
+            return replace(finding, subject=subject)
+        name = f"repro/{self.name}-{digest(subject)[:6]}.py"
+        write_atomically(self.out / name, script.text)
+        return replace(finding, subject=subject, metrics={**finding.metrics, **script.metrics, "repro": name})
+
+    def _add_finding(self, finding: Finding) -> None:
+        if finding.subject not in self._findings:
+            progress(f"{finding.subject}: {finding.verdict}")
+        warning = self._reference.model.warning if self._reference else ""
+        self._findings[finding.subject] = with_warning(finding, warning)
+        self._block.append(finding.subject)
+
+    def use(self, reference: Reference) -> None:
+        """State the model and the reference that the findings are about."""
+        model, known = reference.model, self.result.environment.get("model")
+        if known and known["identity"] != model.identity:
+            raise InputError(f"This report is about {known['name']}. Start one with another `name` for another model.")
+        if known:
+            return
+        self._reference, source = reference, model.source
+        prompt = reference.recipe.prompt if reference.recipe.output != "logits" else None
+        if not self.result.parameters:  # enough to analyse the captures again
+            self.result.parameters = {"model": source.name, "revision": source.revision or "", "prompt": prompt or ""}
+        name = self.result.parameters.get("model", source.name)
+        self.result.environment["model"] = {
+            "name": name,
+            "identity": model.identity,
+            "architecture": model.architecture,
+        }
+        self.result.environment["reference"] = reference.facts["environment"]
+        commit = model.identity if COMMIT.fullmatch(model.identity) else ""
+        named = {"model": source.name, "revision": source.revision or "", "commit": commit, "prompt": prompt}
+        self.result.inputs = replace(self.result.known_inputs(), **named)  # type: ignore[arg-type]
+        if reference.why_on_cpu:
+            self.note(reference.why_on_cpu)
+
+    @contextlib.contextmanager
+    def trying(self, engine: Any, part: str = "", optional: bool = False) -> Iterator[None]:
+        """A block that measures `engine`. If the engine fails, that becomes a `not-run` finding, and the code goes on.
+
+        What the block added when it last ran is dropped first. `part` tells two blocks of one engine apart. The failure
+        of an `optional` engine does not make the run incomplete.
+        """
+        subject = f"{_subject_of(engine)} / {part}" if part else _subject_of(engine)
+        self._forget(subject)
+        self._block = self._added_under[subject] = []
+        try:
+            yield
+        except ENGINE_FAILURES as error:
+            self._add_finding(
+                Finding(subject, "not-run", f"{'Not measured' if optional else 'Could not run'}: {error}")
+            )
+            if not optional:
+                self._note_failure(subject)
+        finally:
+            self._block = []
+            self.save()
+
+    def _forget(self, subject: str) -> None:
+        for earlier in self._added_under.get(subject, []):
+            for kept in (self._findings, self._notes, self._warnings):
+                kept.pop(earlier, None)
+        self.result.environment["engines"].pop(subject, None)
+        self.result.failed_engines = [name for name in self.result.failed_engines if name != subject]
+
+    def _note_failure(self, subject: str) -> None:
+        if self.failures_count and subject not in self.result.failed_engines:
+            self.result.failed_engines.append(subject)
+
+    def add_control(self, control: Control) -> Control:
+        """Keep what a planted fault showed. It says nothing about the user's engines."""
+        self.result.controls = list(control.findings)
+        self.save()
+        return control
+
+    def note(self, *texts: str, topic: str = "") -> None:
+        """Add remarks. Those on a `topic` replace the earlier ones on it, so that a cell can run again."""
+        self._notes[topic] = [*([] if topic else self._notes.get("", [])), *texts]
+        self.save()
+
+    def warn(self, *texts: str, topic: str = "") -> None:
+        """Like `note`, for remarks that need attention."""
+        self._warnings[topic] = [*([] if topic else self._warnings.get("", [])), *texts]
+        self.save()
+
+    def show(self, name: str, figure: Figure) -> Picture:
+        """Add a matplotlib figure, and display it. It replaces an earlier one of that name."""
+        from numdrift.figures import style  # matplotlib is slow to import
+
+        failed = [subject for subject in self._added_under if self._could_not_run(subject)]
+        if failed and isinstance(figure, style.Chart):
+            figure.add_remark(f"Not run: {listing([style.shortened(subject, 70) for subject in failed])}")
+        path = f"figures/{self.name}-{_checked_name(name)}.png"
+        picture = style.Picture(figure, hosts_in(self.result.parameters))
+        write_atomically(self.out / path, picture.png)
+        self.result.captions[path] = str(figure.get_label()) or name
+        self.result.figures = list(self.result.captions)
+        if shows_a_prompt(self.result, path, figure) and path not in self.result.private_figures:
+            self.result.private_figures.append(path)
+        self.save()
+        return picture
+
+    def _could_not_run(self, subject: str) -> bool:
+        return subject in self._findings and self._findings[subject].verdict == "not-run"
+
+    def save(self) -> None:
+        """Every other method calls this."""
+        result = self.result
+        result.findings, result.warnings = list(self._findings.values()), _distinct(self._warnings)
+        result.notes = list(dict.fromkeys(result.warnings + _distinct(self._notes)))
+        if self.writes_pages:
+            claim_files(self.out, ["index.html", "issue.md", f"{self.name}.json"])
+        result.save(self.out)
+        if self.writes_pages:
+            pages.write_report(self.out, results_in(self.out), [])
+
+    def verdicts(self) -> Verdicts:
+        """The findings and notes, as the report displays itself."""
+        place = [f"The report is {self.out / 'index.html'}. issue.md, beside it, is for an issue thread."]
+        notes = self.result.notes + (place if self.writes_pages and self.result.findings else [])
+        return Verdicts(self.result.findings, notes, self.result.known_inputs().phrase())
+
+    def __repr__(self) -> str:
+        return (
+            f"<Report in {self.out}: {listing([f'{f.subject} {f.verdict}' for f in self.result.findings]) or 'empty'}>"
+        )
+
+    def __str__(self) -> str:
+        return repr(self.verdicts())
+
+    def _repr_markdown_(self) -> str:
+        return self.verdicts()._repr_markdown_()
+
+
+def _checked_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w -]*", name):
+        raise InputError(f'"{excerpt(name)}" cannot be part of a file name. Use letters, digits, spaces, `_` and `-`.')
+    return name
+
+
+def _subject_of(engine: Any) -> str:
+    if isinstance(engine, (str, dict)):
+        return parse_spec(engine).subject
+    return str(getattr(engine, "subject", None) or getattr(engine, "__name__", "array"))
+
+
+def _distinct(by_topic: dict[str, list[str]]) -> list[str]:
+    return list(dict.fromkeys(text for texts in by_topic.values() for text in texts if text))

@@ -1,0 +1,61 @@
+"""From the facts about a defect to the text of a script. Outside text enters a script only as Python literals."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+import pprint
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from numdrift.engines.process import DEFAULT_ENVIRONMENT
+
+
+def script_text(facts: dict[str, Any], whole: bool) -> str:
+    """`whole` is the script that is saved to a file. The other form is the short one in issue.md."""
+    template = _templates().get_template(f"{facts['template']}.py.jinja")
+    return template.render({**facts, "whole": whole, "quiet": DEFAULT_ENVIRONMENT})
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "scripts"),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    templates.filters.update(py=_literal, keywords=_keywords, logits=_logits, text=_text, texts=_texts)
+    return templates
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, jinja2.Undefined):
+        return str(value)  # raises, and names what is missing
+    return pprint.pformat(value, width=110, compact=True, sort_dicts=False) if isinstance(value, list) else repr(value)
+
+
+def _text(text: str | int, number: int = 0) -> str:
+    if isinstance(text, str):
+        return repr(text)
+    sentence = repr(f"Text {number} stands in for the real one. ")
+    return sentence if text == 1 else f"{sentence} * {int(text)}"
+
+
+def _texts(texts: list[str | int]) -> str:
+    items = [_text(text, number) for number, text in enumerate(texts)]
+    return f"[{items[0]}]" if len(items) == 1 else "[\n" + "".join(f"    {item},\n" for item in items) + "]"
+
+
+def _keywords(arguments: dict[str, Any]) -> str:
+    if all(name.isidentifier() and not keyword.iskeyword(name) for name in arguments):
+        return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"**{arguments!r}"
+
+
+def _logits(values: list[Any]) -> str:
+    """JSON stores -inf as null."""
+    return re.sub(r"\bNone\b", "-inf", _literal(values))

@@ -153,7 +153,7 @@ def main(arguments: argparse.Namespace) -> int:
     if found.completed or found.failures:
         print(tables(plan, figures), end="\n\n")
     print(f"{finding.verdict}: {finding.summary}", file=sys.stdout if found.duration else sys.stderr)
-    for remark in summary.remarks(found, figures):
+    for remark in [*summary.client_warnings(figures), *summary.remarks(found)]:
         print(f"Note: {remark}")
     if folder and found.duration:
         figures |= {"backend": arguments.backend or figures["backend"], "label": arguments.label}

@@ -99,12 +99,11 @@ class LoadRun(Measurement):
     @property
     def notes(self) -> list[str]:
         """Those that hold for the server at any load."""
-        return self.assumptions + summary.remarks(self.measurements, {**self.figures, "client_limited": False})
+        return self.assumptions + summary.remarks(self.measurements)
 
     @property
     def warnings(self) -> list[str]:
-        remarks = summary.remarks(self.measurements, self.figures)
-        return [f"{self.finding.subject}: {remark}" for remark in remarks if remark not in self.notes]
+        return [f"{self.finding.subject}: {warning}" for warning in summary.client_warnings(self.figures)]
 
     @property
     def table(self) -> pd.DataFrame:

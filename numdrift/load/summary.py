@@ -176,14 +176,20 @@ def _incomplete_in_words(found: Measurements) -> list[str]:
     return sentences
 
 
-def remarks(found: Measurements, figures: dict[str, Any]) -> list[str]:
+def client_warnings(figures: dict[str, Any]) -> list[str]:
+    if not figures["client_limited"]:
+        return []
+    warning = (
+        f"The client, not the server, was the bottleneck: it used {figures['client_cpu_share']:.0%} of a core and its"
+        f" timers fired {figures['mean_client_lag_ms'] or 0:.1f} ms late on average. Lower the load, or run the"
+        " client on another machine."
+    )
+    return [warning]
+
+
+def remarks(found: Measurements) -> list[str]:
+    """Those that hold for the server at any load."""
     notes = list(found.notes)
-    if figures["client_limited"]:
-        notes.append(
-            f"The client, not the server, was the limit: it used {figures['client_cpu_share']:.0%} of a core and its"
-            f" timers fired {figures['mean_client_lag_ms'] or 0:.1f} ms late on average. Lower the load, or run the"
-            " client on another machine."
-        )
     if found.plan.stream and (found.hidden_tokens or found.sparse):
         notes.append(
             "Some generated tokens were not streamed. The throughput includes them. Time to first token (TTFT) and time"

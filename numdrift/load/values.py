@@ -12,7 +12,7 @@ from numdrift.load.plan import Plan
 from numdrift.load.replies import Failure, Reply
 from numdrift.measure.verdict import Limits, judge
 
-# The most that rounding in another batch may change: a vector's relative L2, and a logprob in nats.
+# The most that rounding in another batch may change: a vector's relative L2, and a logprob's absolute error.
 # Twice as much is wrong, and between the two it is undecided. Float32's allow for TF32.
 VECTOR_LIMITS = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 5e-2}
 LOGPROB_LIMITS = {"float32": 0.05, "float16": 0.1, "bfloat16": 0.5}
@@ -45,7 +45,7 @@ class Values:
 
     def _by_size(self, error: float) -> str:
         verdict = judge(error / self.limit, Limits(1, 2), error=error, tolerance=self.plan.tolerance)
-        return {"rounding": "", "defect": "far from the idle answer"}.get(verdict, UNDECIDED)
+        return {"rounding": "", "defect": TOO_FAR}.get(verdict, UNDECIDED)
 
     def is_wrong(self, texts: list[str], reply: Reply) -> bool:
         """Judge one well-formed reply, and count it."""

@@ -14,20 +14,20 @@ MOST_QUERIES = 1000
 TIE = 1e-12
 
 
-def neighbour_changes(vectors: np.ndarray, truth: np.ndarray, seed: int) -> dict[str, float]:
-    """Search the texts with each text. A neighbour that ties with the true one, like a duplicate, is no change."""
-    count = len(truth)
+def neighbour_changes(vectors: np.ndarray, expected: np.ndarray, seed: int) -> dict[str, float]:
+    """Search the texts with each text. A neighbour that ties with the expected one, like a duplicate, is no change."""
+    count = len(expected)
     if count < 3:
         return {}
     k = min(NEIGHBOURS, (count - 1) // 2)
     queries = np.random.default_rng(seed).permutation(count)[:MOST_QUERIES]
     found, found_cosines = _neighbours(vectors, queries, k)
-    _, true_top = _neighbours(truth, queries, k)
-    directions = np.nan_to_num(unit(truth[queries]))
-    worth = np.stack([(directions * np.nan_to_num(unit(truth[rank]))).sum(1) for rank in found.T], 1)
-    worth[is_broken(vectors[queries])[:, None] | (found_cosines == UNLIKE_ANYTHING)] = -np.inf
-    nearest_changed = int((worth[:, 0] < true_top[:, 0] - TIE).sum())
-    kept = int((worth >= true_top[:, -1:] - TIE).sum())
+    _, expected_top = _neighbours(expected, queries, k)
+    directions = np.nan_to_num(unit(expected[queries]))
+    expected_cosines = np.stack([(directions * np.nan_to_num(unit(expected[rank]))).sum(1) for rank in found.T], 1)
+    expected_cosines[is_broken(vectors[queries])[:, None] | (found_cosines == UNLIKE_ANYTHING)] = -np.inf
+    nearest_changed = int((expected_cosines[:, 0] < expected_top[:, 0] - TIE).sum())
+    kept = int((expected_cosines >= expected_top[:, -1:] - TIE).sum())
     return {
         "neighbour_queries": len(queries),
         "nearest_changed": nearest_changed,

@@ -55,16 +55,16 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 
 @_by_blocks
-def relative_error(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """‖vector − truth‖ / ‖truth‖ by row."""
+def relative_error(vectors: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """‖vector − expected‖ / ‖expected‖ by row."""
     with np.errstate(all="ignore"):
-        return norms(vectors.astype(np.float64, copy=False) - truth) / norms(truth)
+        return norms(vectors.astype(np.float64, copy=False) - expected) / norms(expected)
 
 
 @_by_blocks
-def cosine_gap(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:
+def cosine_gap(vectors: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """1 − cosine by row, from the difference of unit vectors: a dot product would lose everything below 1e-16."""
-    return norms(unit(vectors) - unit(truth)) ** 2 / 2
+    return norms(unit(vectors) - unit(expected)) ** 2 / 2
 
 
 def storage_error(vectors: np.ndarray, stored_as: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from numdrift.measure.verdict import Limits, judge
 
-# The mass by which a top-p edge misses, as a share of the 1 − p that is to be cut.
+# The probability by which top-p misses its cut-off (the edge), as a share of the 1 − p that it should remove.
 EDGE = Limits(rounding=0.02, defect=0.05)
 FLOAT32_SUM = 1e-5  # of probabilities: an edge can be no sharper than this
 NEAR_TIE = 4e-7  # relative; float32 probabilities cannot tell closer logits apart
@@ -70,7 +70,7 @@ class ExactFilter:
         return tolerance * (1 - (self.p or 1)) + FLOAT32_SUM
 
     def bounds(self, tolerance: float = EDGE.defect) -> tuple[int, int]:
-        """How many of the best tokens every valid filter keeps, and how many one may."""
+        """How many of the best tokens every valid filter keeps, and the most that one may keep."""
         fewest, most = self.fewest(tolerance), self.k_with_ties
         if self.p is not None:
             most = self._through(self._count(most, self.p + self._slack(tolerance)))

@@ -13,7 +13,7 @@ QUANTILE = 0.9
 LIKE_TEXTS = 16
 BEST_TEXTS = 0.25  # the share of an engine's texts that shows which dtype it computes in
 EMULATED = {"tf32": "emulated TF32", "tf32-attention": "emulated TF32 in attention"}  # both hold float32 values
-# Above these the reference itself has broken down in that dtype, and bounds nothing.
+# Above these the reference itself has broken down in that dtype, so its error is no useful bound.
 PLAUSIBLE = {"float32": 1e-3, "tf32-attention": 0.1, "tf32": 0.1, "float16": 0.1, "bfloat16": 0.25}
 
 
@@ -46,7 +46,7 @@ def recipe_floor(
 
 
 def floor_by_length(errors: np.ndarray, lengths: np.ndarray, precision: str) -> np.ndarray:
-    """A high quantile of the reference's `errors` among texts of like length, and at least the text's own.
+    """A high quantile of the reference's `errors` among texts of similar length, and at least the text's own.
 
     An error of -1 marks a text that was not measured. NaN marks a text whose floor cannot be used.
     """

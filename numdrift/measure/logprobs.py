@@ -1,4 +1,4 @@
-"""Logprob errors against their floor, and what reinforcement learning makes of them."""
+"""Logprob errors against their floor, and their effect on importance ratios in reinforcement learning."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 from numdrift.measure.verdict import Limits
 
 CLIP = 0.2  # PPO's usual range for the importance ratio
-PLAUSIBLE_FLOOR = 1.0  # mean, in nats
+PLAUSIBLE_FLOOR = 1.0  # mean absolute error of a logprob
 
 
 def logprob_limits(precision: str) -> Limits:

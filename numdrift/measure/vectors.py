@@ -15,7 +15,10 @@ from numdrift.records.results import Verdict
 
 @dataclass(frozen=True, eq=False, repr=False)
 class VectorErrors:
-    """Errors are relative L2 distances from `truth`. The `floor` is what rounding in `precision` gives each text."""
+    """Errors are relative L2 distances from `truth`, the expected vectors.
+
+    The `floor` is the error that rounding in `precision` gives each text.
+    """
 
     vectors: np.ndarray
     truth: np.ndarray

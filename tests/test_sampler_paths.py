@@ -55,7 +55,7 @@ def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
     assert causes_of(finding) == {"layout": "confirmed"} and "interpreted" in finding.summary
     assert "`pytorch` for batches of up to 7 rows and `triton` from 8 rows on" in study.result.notes[0]
     assert study.chain().loc["wrong rows", "on a contiguous copy"] == 0
-    assert "7 of 8 rows use memory that is not theirs" in repr(Picture(plots.memory(study)))
+    assert "7 of 8 rows read memory that is not theirs" in repr(Picture(plots.memory(study)))
     again = sampled(out, {"kind": "file", "path": study.capture_path(study.specs[0])})
     assert again.result.findings[0].metrics | {"repro": ""} == finding.metrics | {"repro": ""}
     assert "recorded" in again.result.findings[0].summary

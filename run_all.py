@@ -30,6 +30,7 @@ from numdrift.protocol import devices
 ROOT = Path(__file__).resolve().parent
 PINS = ROOT / "requirements"
 COMMANDS = ("run", "profile", "share", "sweep", "lab", "releases", "doctor")
+EXACT = ("torch", "transformers", "sentence-transformers")  # the package allows ranges; this script keeps to the pins
 STATE_FILE = "numdrift-setup.json"
 
 
@@ -46,13 +47,14 @@ def interpreter_has_packages(for_tests: bool) -> bool:
     import tomllib
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = dict(re.findall(r"^([\w-]+)==([^\s;]+)", (PINS / "constraints.txt").read_text(), re.MULTILINE))
     for requirement in project["dependencies"] + (project["optional-dependencies"]["dev"] if for_tests else []):
         name, *_ = re.split("[<>=]", requirement)
         try:
             version = importlib.metadata.version(name).partition("+")[0]
         except importlib.metadata.PackageNotFoundError:
             return False
-        if "==" in requirement and requirement != f"{name}=={version}":
+        if name in EXACT and version != pins[name]:
             return False
     return True
 

@@ -97,8 +97,9 @@ def tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=250, **SPECIAL)
 
 
-def _model(name: str) -> Any:
+def _model(name: str, changes: dict[str, Any]) -> Any:
     family, settings = ALL[name]
+    settings = {**settings, **changes}
     if "vision" in name:
         towers = {"text_config": {**COMMON, **settings}, "vision_config": {**VISION, "patch_size": 14}}
         if family == "mistral3":
@@ -123,10 +124,10 @@ def _declare_pooling(folder: Path) -> None:
         (folder / name).write_text(json.dumps(content))
 
 
-def save(name: str, folder: Path, seed: int = 0) -> list[str]:
+def save(name: str, folder: Path, seed: int = 0, **changes: Any) -> list[str]:
     """The same weights twice: as bfloat16, the way that they are published, and as float32."""
     torch.manual_seed(seed)
-    model = _model(name)
+    model = _model(name, changes)
     for parameter in model.parameters():
         noise = 0.05 * torch.randn_like(parameter) if parameter.ndim == 1 else 0  # norms and biases start all alike
         parameter.data = (parameter.data + noise).bfloat16()

@@ -2,11 +2,15 @@
 
 import shutil
 import subprocess
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 from support import ROOT
 
 import run_all
+from numdrift.engines.releases import cpu_requirements
 from numdrift.protocol import devices
 
 
@@ -117,3 +121,35 @@ def test_the_pins_agree():
     constraints = (ROOT / "requirements" / "constraints.txt").read_text().splitlines()
     pins = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith(("#", "vllm"))]
     assert set(pins) <= set(constraints)
+
+
+def pins_in(name):
+    lines = (ROOT / "requirements" / name).read_text().splitlines()
+    pins = [Requirement(line) for line in map(str.strip, lines) if line and not line.startswith("#")]
+    return {pin.name: Version(next(iter(pin.specifier)).version) for pin in pins}
+
+
+def test_the_ranges_start_at_the_oldest_tested_versions_and_hold_the_pins():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    ranges = {requirement.name: requirement.specifier for requirement in map(Requirement, declared)}
+    oldest, pinned = pins_in("oldest.txt"), pins_in("constraints.txt")
+    for name, allowed in ranges.items():
+        assert pinned[name] in allowed and oldest.get(name, pinned[name]) in allowed, name
+    for name in run_all.EXACT:
+        assert [Version(clause.version) for clause in ranges[name] if clause.operator == ">="] == [oldest[name]]
+    assert list(ranges).index("transformers") < list(ranges).index("sentence-transformers")
+    source = (ROOT / "numdrift/workers/huggingface/old_releases.py").read_text()
+    assert f'PINNED = Version("{pinned["transformers"]}")' in source  # importing it would start transformers
+
+
+def test_an_interpreter_with_other_versions_in_the_ranges_is_not_used(monkeypatch):
+    installed = {name: f"{version}+cpu" for name, version in pins_in("constraints.txt").items()}
+    monkeypatch.setattr(run_all.importlib.metadata, "version", installed.get)
+    assert run_all.interpreter_has_packages(for_tests=False)
+    installed["transformers"] = str(pins_in("oldest.txt")["transformers"])
+    assert not run_all.interpreter_has_packages(for_tests=False)
+
+
+def test_the_cpu_builds_requirements_are_made_installable():
+    declared = ['torch==2.6.0+cpu; platform_machine == "x86_64"', "intel_extension_for_pytorch", 'av; extra=="audio"']
+    assert cpu_requirements(declared) == ['torch==2.6.0; platform_machine == "x86_64"']

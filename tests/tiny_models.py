@@ -10,6 +10,14 @@ ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert")
 GROUPED = {"num_key_value_heads": 1, "head_dim": 32}
 EXTRAS = {"gpt2": {"n_inner": 128}, "mistral": GROUPED, "qwen2": GROUPED, "qwen3": GROUPED}
 EXTRAS["xlm-roberta"] = {"position_embedding_type": "absolute"}  # as in published checkpoints; vLLM needs it
+POOLING_FLAGS = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
 
 
 class TinyModels:
@@ -54,13 +62,22 @@ class TinyModels:
     def _embedder(self, family, pooling="mean", dense=0, normalize=True, include_prompt=True, default_prompt=None):
         import torch
         from sentence_transformers import SentenceTransformer
-        from sentence_transformers.sentence_transformer import modules
+
+        try:
+            from sentence_transformers.sentence_transformer import modules
+        except ImportError:  # the oldest supported release
+            from sentence_transformers import models as modules
 
         base = self.bare(family)
         torch.manual_seed(1)
-        pooler = modules.Pooling(SIZES["hidden_size"], pooling, include_prompt)
+        modes = [pooling] if isinstance(pooling, str) else pooling
+        if hasattr(modules.Pooling, "get_embedding_dimension"):
+            chosen = {"pooling_mode": pooling}
+        else:
+            chosen = {f"pooling_mode_{flag}": mode in modes for mode, flag in POOLING_FLAGS.items()}
+        pooler = modules.Pooling(SIZES["hidden_size"], include_prompt=include_prompt, **chosen)
         parts = [modules.Transformer(base), pooler]
-        parts += [modules.Dense(pooler.get_embedding_dimension(), dense)] if dense else []
+        parts += [modules.Dense(SIZES["hidden_size"] * len(modes), dense)] if dense else []
         parts += [modules.Normalize()] if normalize else []
         prompts = {"query": "Find passages that answer: "}
         path = self.folder / f"{family}-{len(list(self.folder.iterdir()))}"

@@ -73,24 +73,48 @@ class EmulatedTF32(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class EagerAttention(TorchFunctionMode):
+    """Replaces fused attention with separate operations, which round the scores and the probabilities."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            func = _eager_attention
+        return func(*args, **(kwargs or {}))
+
+
+def _eager_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: Any, **options: Any
+) -> torch.Tensor:
+    return _scores(query, key, *mask, **options).softmax(-1) @ _for_each_head(value, query)
+
+
 def _attention_in_tf32(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: Any, **options: Any
+) -> torch.Tensor:
+    """As a fused kernel does it: the weights are cut for the second product, and their sum is not."""
+    scores = _scores(_cut_to_tf32(query), _cut_to_tf32(key), *mask, **options)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return _cut_to_tf32(weights) @ _cut_to_tf32(_for_each_head(value, query)) / weights.sum(-1, keepdim=True)
+
+
+def _scores(
     query: torch.Tensor,
     key: torch.Tensor,
-    value: torch.Tensor,
     attn_mask: torch.Tensor | None = None,
     is_causal: bool = False,
     scale: float | None = None,
     **_: Any,
 ) -> torch.Tensor:
-    """As a fused kernel does it: the weights are cut for the second product, and their sum is not."""
-    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    scores = _cut_to_tf32(query) @ _cut_to_tf32(key).mT * (scale or query.shape[-1] ** -0.5)
+    scores = query @ _for_each_head(key, query).mT * (scale or query.shape[-1] ** -0.5)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = (scores - scores.amax(-1, keepdim=True)).exp()
-    return _cut_to_tf32(weights) @ _cut_to_tf32(value) / weights.sum(-1, keepdim=True)
+    return scores
+
+
+def _for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    return shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
 
 
 def round_to_tf32(values: torch.Tensor) -> torch.Tensor:

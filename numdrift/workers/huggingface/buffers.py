@@ -13,8 +13,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from numdrift.workers.huggingface.arithmetic import RealFloat64, default_float64, torch_dtype
+from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
 
 ROUNDED_AT_MOST = 2**-6  # a value further from the loaded one than this is not the same constant
 
@@ -25,6 +27,19 @@ def _computed_buffers(model: Any) -> Iterator[tuple[Any, str, str]]:
         for name, value in list(module.named_buffers(recurse=False)):
             if name in module._non_persistent_buffers_set and value.is_floating_point():
                 yield module, name, f"{prefix}.{name}".removeprefix(".")
+
+
+def _without_storage(module: Any, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+    return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
+def _initialize_buffers(twin: Any) -> None:
+    for module, name, _ in _computed_buffers(twin):
+        setattr(module, name, torch.full(getattr(module, name).shape, torch.nan, dtype=torch.float64))
+    for module in twin.modules():
+        module._is_hf_initialized = not module._non_persistent_buffers_set
+    with RealFloat64():
+        twin.initialize_weights()
 
 
 class Buffers:
@@ -42,16 +57,16 @@ class Buffers:
     def _compute_again(self) -> None:
         """On a twin without weights, as transformers does when it loads a model."""
         config = copy.deepcopy(self.model.config)
-        config.get_text_config().dtype = torch.float64  # a model with several towers builds each in its own dtype
+        # A model with several towers builds each in its own dtype.
+        setattr(config.get_text_config(), DTYPE_ARGUMENT, torch.float64)
         with default_float64(), torch.device("meta"):
             twin = type(self.model)(config)
         self.in_models_dtype = {name for name, value in twin.named_buffers() if value.dtype == torch.float64}
-        for module, name, _ in _computed_buffers(twin):
-            setattr(module, name, torch.full(getattr(module, name).shape, torch.nan, dtype=torch.float64))
-        for module in twin.modules():
-            module._is_hf_initialized = not module._non_persistent_buffers_set
-        with RealFloat64():
-            twin.initialize_weights()
+        if IS_TRANSFORMERS_4:  # it computes buffers only in the constructors
+            with register_module_parameter_registration_hook(_without_storage), default_float64(), RealFloat64():
+                twin = type(self.model)(config)
+        else:
+            _initialize_buffers(twin)
         for module, name, path in _computed_buffers(twin):
             with contextlib.suppress(KeyError, RuntimeError):
                 if torch.allclose(getattr(module, name), self.loaded[path].double(), ROUNDED_AT_MOST, 1e-7):
@@ -66,4 +81,7 @@ class Buffers:
                 is_wide = kept_wide & set(path.split("."))
                 value = self.exact.get(path, value).to(torch.float32 if is_wide else torch_dtype(precision))
             owner, _, name = path.rpartition(".")
-            setattr(self.model.get_submodule(owner), name, value.to(device))
+            module = self.model.get_submodule(owner)
+            setattr(module, name, value.to(device))
+            if IS_TRANSFORMERS_4 and name == "inv_freq":
+                module.original_inv_freq = module.inv_freq  # no buffer there, and LongRoPE restores it at every pass

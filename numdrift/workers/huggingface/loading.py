@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource
+from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4, PLAIN_KERNELS
 
 # sentence-transformers runs only the encoder of these.
 ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
@@ -30,22 +31,29 @@ def load_config(source: ModelSource) -> Any:
     )
 
 
+def saved_by(source: ModelSource) -> str | None:
+    """The release of transformers that wrote config.json."""
+    path = find_file(source, str(Path(source.subfolder) / "config.json"))
+    return json.loads(path.read_bytes()).get("transformers_version") if path else None
+
+
 def faithful_attention(config: Any, wanted: str | None = None) -> str | None:
     """transformers' default attention silently drops a soft cap on the scores, as Gemma 2 has. Eager applies it."""
     return wanted or ("eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None)
 
 
 def _pretrained(loader: Any, source: ModelSource, config: Any, dtype: Any, options: dict[str, Any]) -> Any:
-    attention = faithful_attention(config, options.pop("attn_implementation", None))
-    return loader.from_pretrained(
-        source.name, config=config, dtype=dtype, attn_implementation=attention, **_hub_arguments(source), **options
-    )
+    attention = faithful_attention(config, options.get("attn_implementation"))
+    options = {**options, DTYPE_ARGUMENT: dtype, "attn_implementation": attention}
+    return loader.from_pretrained(source.name, config=config, **_hub_arguments(source), **options)
 
 
 def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
     try:
         config = load_config(source)
+        if IS_TRANSFORMERS_4 and config.model_type == "gemma3_text":
+            transformers.Gemma3TextModel.base_model_prefix = "model"  # or it finds none of a generator's weights
         loader = getattr(transformers, ENCODER_CLASSES.get(config.model_type, "AutoModel"))
         model, report = _pretrained(loader, source, config, dtype, {**options, "output_loading_info": True})
     except ValueError as error:
@@ -56,14 +64,15 @@ def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
         if "does not recognize this architecture" in str(error) or "Unrecognized" in str(error):
             raise Refusal(
                 f"transformers {transformers.__version__} does not support the architecture of {source.name}. "
-                "Choose a model that transformers can load."
+                "Upgrade transformers, or choose a model that it can load."
             ) from error
         raise
     if model.config.is_encoder_decoder and config.model_type not in ENCODER_CLASSES:
         raise Refusal(f"{source.name} is an encoder-decoder model. Choose an encoder or a decoder embedder.")
     model.randomly_initialized = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
+    model.unused_tensors = sorted(report["unexpected_keys"])
     model.has_trained_pooler = not any(key.startswith("pooler.") for key in report["missing_keys"])
-    model.unused_head = next((key for key in sorted(report["unexpected_keys"]) if key.startswith(SCORING_HEADS)), "")
+    model.unused_head = next((key for key in model.unused_tensors if key.startswith(SCORING_HEADS)), "")
     model.config.use_cache = model.config.get_text_config().use_cache = False
     return model.eval().requires_grad_(False)
 
@@ -90,15 +99,16 @@ class Head(NamedTuple):
 @torch.no_grad()
 def load_head(source: ModelSource) -> Head:
     """A language model's output head, checked against the model's own logits."""
-    model = load_language_model(source, stored_dtype(source))
+    model = load_language_model(source, stored_dtype(source), **PLAIN_KERNELS)
     config = vars(model.config.get_text_config())
     scale = (config.get("logit_scale") or 1) / (config.get("logits_scaling") or 1)
     tensors = [parameter.detach() for parameter in model.get_output_embeddings().parameters()]
     head, ids = Head(tensors, scale, config.get("final_logit_softcapping")), torch.tensor([[5, 6, 7]])
     seen: list[torch.Tensor] = []  # the states of the very same pass, so that only the head is compared
-    with model.base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
+    body = model.model if model.base_model is model else model.base_model  # transformers 4 does not always name it
+    with body.register_forward_hook(lambda _, __, output: seen.append(output[0])):
         logits = model(ids).logits
-    states = seen[0] if seen else model.base_model(ids)[0]
+    states = seen[0] if seen else body(ids)[0]
     if not torch.allclose(head(states).float(), logits.float(), rtol=0.02, atol=0.02, equal_nan=True):
         raise Refusal(f"the output head of {source.name} does more than a linear layer, a scale and a soft cap.")
     return head

@@ -14,9 +14,10 @@ from numdrift.protocol.channel import Refusal
 from numdrift.protocol.devices import WIDENED_COPIES, keeps_whole_copies
 from numdrift.protocol.machine import memory_limit
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface import loading, old_releases
 from numdrift.workers.huggingface.arithmetic import arithmetic, torch_dtype
 from numdrift.workers.huggingface.buffers import Buffers
+from numdrift.workers.huggingface.releases import PLAIN_KERNELS
 from numdrift.workers.huggingface.weights import WeightEdits
 
 Tensors = dict[str, torch.Tensor]
@@ -25,8 +26,9 @@ UNEDITED = Recipe()
 
 class Network:
     def __init__(self, source: ModelSource) -> None:
-        # The default kernels for a mixture of experts reject float64.
-        self.model = loading.load_model(source, loading.stored_dtype(source), experts_implementation="eager")
+        self.model = loading.load_model(source, loading.stored_dtype(source), **PLAIN_KERNELS)
+        old_releases.check_config(self.model.config, loading.saved_by(source))
+        old_releases.check_weights(self.model.randomly_initialized, self.model.unused_tensors)
         if self.model.randomly_initialized:
             raise Refusal(
                 f"the checkpoint of {source.name} lacks {len(self.model.randomly_initialized)} tensors, among them "

@@ -12,7 +12,7 @@ import torch
 
 from numdrift.protocol.channel import Message, Refusal, pack_rows
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface import loading, old_releases
 from numdrift.workers.huggingface.arithmetic import require_full_float32, torch_dtype
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
@@ -37,7 +37,8 @@ def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> list[
 
 class Worker(Teacher):
     def load(self, source: dict[str, Any]) -> Message:
-        self.replay = Replay(ModelSource(**source))
+        with old_releases.failures_explained():
+            self.replay = Replay(ModelSource(**source))
         self.network, self.tokenizing = self.replay.network, self.replay.tokenizing
         self.device = choose_device(None)  # the parent shows this process one card, or none
         for device in {"cpu", self.device}:
@@ -54,19 +55,21 @@ class Worker(Teacher):
         """Also runs the whole recipe in float64 once, so that a model without a truth is refused at the start."""
         model, stored = self.network.model, self.network.stored
         trial = replace(Recipe.from_dict(recipe or {}), token_ids=(5, 6, 7))
-        with Choices() as choices:
+        with old_releases.failures_explained(), Choices() as choices:
             self.replay.vectors([(trial, "")], "float64", self.device, keep_states=False)
         probe = torch.linspace(-3, 3, 13)
         own = [module(probe) for module in activation_modules(model)[:1]]
         jobs = [(Recipe(token_ids=ids), "") for ids in ((5, 6, 7), (5, 6, 8))]
         first, second = (states[0] for _, _, states in self.replay.states(jobs, "float32", self.device))
+        is_causal = torch.allclose(first, second, rtol=1e-5, atol=1e-6)
+        old_releases.check_attention(model.config, is_causal)
         return Message(
             {
                 "device": self.device,
                 "max_length": self.tokenizing.default_max_length,
                 "position_limit": loading.position_limit(model),
                 "first_position": loading.first_position(model),
-                "causal": torch.allclose(first, second, rtol=1e-5, atol=1e-6),
+                "causal": is_causal,
                 "activations": [
                     name for name, f in ACTIVATIONS.items() if own and (f(probe) - own[0]).abs().max() > 1e-6
                 ],

@@ -14,6 +14,7 @@ from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.loading import faithful_attention, load_config
 from numdrift.workers.huggingface.plain import as_numpy, quantization_of
+from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
 DEFAULT_BATCH_SIZE = 32
@@ -23,7 +24,7 @@ class Engine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         self.device = choose_device(options.get("device"))
         attention = faithful_attention(load_config(source), options.get("attn_implementation"))
-        chosen = {"dtype": options.get("dtype"), "attn_implementation": attention}
+        chosen = {DTYPE_ARGUMENT: options.get("dtype"), "attn_implementation": attention}
         model_options = {name: value for name, value in chosen.items() if value}
         self.model = SentenceTransformer(
             source.name,
@@ -37,12 +38,12 @@ class Engine:
         tokenizer.padding_side = options.get("padding_side", tokenizer.padding_side)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
+        self.model.default_prompt_name = None  # the recipe's prompt already is the default one, unless overridden
         self.force_normalize = options.get("normalize", False)
-        modes = next((module.pooling_mode for module in self.model if hasattr(module, "pooling_mode")), ())
         self.settings = {
             "dtype": dtype_name(transformer.dtype),
             "device": torch.device(self.device).type,
-            "pooling": modes if isinstance(modes, str) else "+".join(modes),
+            "pooling": _pooling_of(self.model),
             "normalize": self.force_normalize or type(self.model[-1]).__name__ == "Normalize",
             "max_length": self.model.max_seq_length,
             "prompt": recipe.prompt,
@@ -81,12 +82,14 @@ class Engine:
         tagged = [_Row(text, row) for row, text in enumerate(texts)]
         vectors = self.model.encode(
             tagged,
-            prompt=self.settings["prompt"],
+            prompt=self.settings["prompt"] or None,
             batch_size=self.settings["batch_size"],
             normalize_embeddings=self.force_normalize,
             convert_to_tensor=True,
             show_progress_bar=False,
         )
+        if sum(len(batch) for batch, _ in self.batches) > len(texts):
+            del self.batches[0]  # older releases first tokenize the prompt alone, to learn its length
         token_ids, steps = self._match_rows(texts)
         return Capture(
             vectors=as_numpy(vectors),
@@ -108,6 +111,15 @@ class Engine:
             token_ids.update(zip(rows, rows_of_ids))
             steps.append([(row, len(token_ids[row])) for row in rows])
         return [token_ids[row] for row in range(len(texts))], steps
+
+
+def _pooling_of(model: Any) -> str:
+    for module in model:
+        if hasattr(module, "pooling_mode"):
+            return module.pooling_mode if isinstance(module.pooling_mode, str) else "+".join(module.pooling_mode)
+        if hasattr(module, "get_pooling_mode_str"):  # older releases keep a flag for each mode
+            return module.get_pooling_mode_str()
+    return ""
 
 
 class _Row(str):

@@ -7,17 +7,21 @@ dtype gives both floors.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from numdrift.protocol.recipe import Recipe
 from numdrift.protocol.routing import TIE_WEIGHT
+from numdrift.workers.huggingface.arithmetic import EagerAttention
+from numdrift.workers.huggingface.releases import IS_TRANSFORMERS_4
 from numdrift.workers.huggingface.replay import Replay
 from numdrift.workers.huggingface.routing import Choices, with_ties_flipped
 from numdrift.workers.huggingface.wiring import Feed, wired
@@ -25,6 +29,20 @@ from numdrift.workers.tracing.recording import Recording, fingerprint, output_wi
 from numdrift.workers.tracing.stages import Tap, map_stages, tapped
 
 Observe = Callable[[str, int, torch.Tensor, torch.Tensor], None]  # stage, part, the reference's two rows, the engine's
+
+
+@contextlib.contextmanager
+def _eager_attention(model: Any) -> Iterator[None]:
+    if IS_TRANSFORMERS_4:  # it cannot switch a BERT that is already loaded
+        with EagerAttention():
+            yield
+        return
+    default = model.config._attn_implementation
+    model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(default)
 
 
 def stage_errors(
@@ -42,7 +60,9 @@ def stage_errors(
     taps = [tap for tap in map_stages(model, model.config.model_type).taps if recording.has(row, tap.stage)]
     feed = Feed.of(Recipe(), ids, 0)
     # Healthy attention kernels differ in what they round to half precision on the way: scores, probabilities, neither.
-    backends = list(dict.fromkeys([model.config._attn_implementation, *["eager"] * precision.endswith("16")]))
+    backends: dict[str, Callable] = {"default": contextlib.nullcontext}
+    if precision.endswith("16") and model.config._attn_implementation != "eager":
+        backends["eager"] = functools.partial(_eager_attention, model)
 
     def run(arithmetic: str, observe: Observe) -> None:
         def visit(tap: Tap, part: int, value: torch.Tensor) -> torch.Tensor:
@@ -72,15 +92,12 @@ def stage_errors(
             peak = theirs.double().abs().amax(-1).cpu()
             peaks[stage] = torch.maximum(peaks.get(stage, peak), peak)
 
-        try:
-            for backend in backends:
-                model.set_attn_implementation(backend)
-                with Choices() as choices:
-                    run(precision, functools.partial(keep, backend))
-        finally:
-            model.set_attn_implementation(backends[0])
-        spilled = [*backends, "ties"] if choices.seen else backends
+        for backend, attention in backends.items():
+            with attention(), Choices() as choices:
+                run(precision, functools.partial(keep, backend))
+        spilled = list(backends)
         if choices.seen:
+            spilled.append("ties")
             with_ties_flipped(lambda each: run(each, functools.partial(keep, "ties")), precision)
         run("float64", measure)
     found = {}

@@ -9,6 +9,7 @@ import torch
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.releases import PLAIN_KERNELS
 
 FP8_MAX = 448.0
 
@@ -47,7 +48,8 @@ class WeightEdits:
     def _tensors_of(self, checkpoint: tuple[str, ...]) -> dict[str, torch.Tensor]:
         if self.other[0] != checkpoint:
             source = ModelSource(checkpoint[0], checkpoint[1] or None, self.source.trust_remote_code)
-            tensors = dict(loading.load_model(source, loading.stored_dtype(source)).named_parameters())
+            model = loading.load_model(source, loading.stored_dtype(source), **PLAIN_KERNELS)
+            tensors = dict(model.named_parameters())
             if any(name not in tensors or tensors[name].shape != own.shape for name, own in self.stored.items()):
                 raise Refusal("the other checkpoint has other tensors")
             self.other = (checkpoint, {name: tensor.data for name, tensor in tensors.items()})

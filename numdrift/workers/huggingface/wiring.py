@@ -14,6 +14,8 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.coarse_values import coarsen
 from numdrift.workers.huggingface.loading import first_position, position_limit
 from numdrift.workers.huggingface.network import Network
+from numdrift.workers.huggingface.old_releases import takes_attention_mask
+from numdrift.workers.huggingface.releases import IS_TRANSFORMERS_4
 
 ACTIVATIONS: dict[str, Callable] = {
     "gelu": functional.gelu,
@@ -99,11 +101,16 @@ def _inputs(model: Any, recipe: Recipe, feeds: list[Feed], device: str) -> dict[
         start = first_position(model)
         inputs["position_ids"] = torch.stack([start + f.position_shift + f.position_step * index for f in feeds])
     if recipe.attention:
+        if not takes_attention_mask(model):
+            raise ValueError("this release of transformers does not let a mask replace the model's own")
         distance = index[:, None] - index[None, :]
         allowed = (distance >= 0) | (recipe.attention == "bidirectional")
         if recipe.window is not None:
             allowed &= distance.abs() <= recipe.window
         dtype = model.get_input_embeddings().weight.dtype
         blocked = ~(allowed & mask[:, None, None, :])
-        inputs["attention_mask"] = blocked.to(dtype) * torch.finfo(dtype).min
+        if IS_TRANSFORMERS_4 and hasattr(model, "encoder"):  # its BERT takes ones and zeros, with no axis for heads
+            inputs["attention_mask"] = (~blocked[:, 0]).long()
+        else:
+            inputs["attention_mask"] = blocked.to(dtype) * torch.finfo(dtype).min
     return inputs

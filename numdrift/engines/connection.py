@@ -83,7 +83,7 @@ class Connection:
                 urllib3.connection_from_url(self.url.geturl(), timeout=timeout, retries=False) as pool,
                 pool.urlopen("POST", path, payload, headers, redirect=False, preload_content=False) as response,
             ):
-                while chunk := response.read1(2**16):  # the socket's time-out alone would let a trickle go on for ever
+                while chunk := response.read1(2**16):  # the socket's time-out alone would let a trickle go on forever
                     body += chunk
                     if time.monotonic() > deadline:
                         raise TimeoutError

@@ -76,7 +76,7 @@ def engine_launch(spec: EngineSpec, logs: Path, size: devices.ModelSize | None =
 
 
 def start_early(specs: list[EngineSpec], logs: Path) -> None:
-    """Imports use one core each, so those of a few engines run side by side. A failure shows on first use."""
+    """Imports use one core each, so those of a few engines run side by side. Failures are reported on first use."""
     launches = []
     with contextlib.suppress(EngineError):
         for spec in specs:
@@ -99,7 +99,7 @@ class LocalEngine:
             "options": spec.arguments,
             "job": {
                 "kind": spec.kind,
-                "prompt": prompt or "",  # vLLM applies no default prompt of its own, and none is slipped in for it
+                "prompt": prompt or "",  # vLLM applies no default prompt of its own, and numdrift adds none
                 "truncate": truncate,
                 "architecture": model.architecture,
                 "size": asdict(self.size),

@@ -1,4 +1,4 @@
-"""Which workers are alive. They stay warm while they fit; one that is in the way steps aside."""
+"""The running workers. Each keeps its model loaded until another one needs the memory."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from numdrift.protocol.machine import memory_limit
 from numdrift.records.errors import EngineError
 
 MOST_IDLE = 4
-NEED_NO_MEMORY = ("tokenize", "cut", "decode", "prompt_ids", "token_texts")
+TOKENIZER_REQUESTS = ("tokenize", "cut", "decode", "prompt_ids", "token_texts")
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Launch:
     module: str
     python: str
     env: dict[str, str]
-    log: Path = field(compare=False)  # no reason to start a worker again
+    log: Path = field(compare=False)  # another log is no reason to restart a worker
     needs: Needs = field(default=Needs(), compare=False)
 
 
 @dataclass(eq=False)
-class _Warm:
+class _Worker:
     process: WorkerProcess
     launch: Launch
     loaded: tuple[str, dict[str, Any]] | None = None
     reusable: bool = True
-    has_room: bool = False  # room was made for it, and it has not stepped aside since
+    has_room: bool = False  # memory was freed for it, and it has not given that up since
 
     @property
     def is_alive(self) -> bool:
@@ -55,11 +55,11 @@ class _Warm:
 
     @property
     def host_bytes(self) -> int:
-        """Without mapped files, which the system takes back by itself."""
+        """Without mapped files, which the system reclaims by itself."""
         used = psutil.Process(self.process.child.pid).memory_info() if self.is_alive else None
         return used.rss - used.shared if used else 0
 
-    def step_aside(self) -> None:
+    def free_memory(self) -> None:
         self.has_room = False
         if self.launch.needs.can_release:
             with contextlib.suppress(EngineError):
@@ -68,10 +68,10 @@ class _Warm:
         close(self.launch)
 
 
-_warm: list[_Warm] = []  # the most recently used first
+_warm: list[_Worker] = []  # the most recently used first
 
 
-def _lacks_host_memory(worker: _Warm) -> bool:
+def _lacks_host_memory(worker: _Worker) -> bool:
     unclaimed = min(psutil.virtual_memory().available, memory_limit() - sum(other.host_bytes for other in _warm))
     return unclaimed + worker.host_bytes < worker.launch.needs.host_bytes
 
@@ -81,30 +81,30 @@ def _lacks_card_memory(needs: Needs) -> bool:
     return not devices.has_room(own, needs.card_bytes)
 
 
-def _make_room(worker: _Warm) -> None:
-    """Those that can release go first, then the least recently used. None ends unless the memory is needed."""
+def _make_room(worker: _Worker) -> None:
+    """Free memory for `worker` as needed: first from workers that can stay alive, then the least recently used."""
     needs = worker.launch.needs
     holders = [other for other in reversed(_warm) if other is not worker and other.has_room]
     for other in sorted(holders, key=lambda other: not other.launch.needs.can_release):
         shares_card = bool(needs.cards & other.launch.needs.cards)
-        # vLLM sizes its cache by what is free, so spare memory on its card is always released.
+        # vLLM sizes its KV cache by the free memory, so spare memory on its card is always released.
         is_in_the_way = shares_card and (other.launch.needs.can_release or _lacks_card_memory(needs))
         if is_in_the_way or _lacks_host_memory(worker):
-            other.step_aside()
+            other.free_memory()
     worker.has_room = True
 
 
 def free_cards() -> None:
     for worker in [worker for worker in _warm if worker.has_room and worker.launch.needs.cards]:
-        worker.step_aside()
+        worker.free_memory()
 
 
 def is_loaded(launch: Launch, identity: str, load: dict[str, Any]) -> bool:
     return any(worker.launch == launch and worker.loaded == (identity, load) and worker.is_alive for worker in _warm)
 
 
-def _started(launch: Launch) -> _Warm:
-    return _Warm(WorkerProcess(launch.module, launch.python, launch.env, launch.log), launch)
+def _started(launch: Launch) -> _Worker:
+    return _Worker(WorkerProcess(launch.module, launch.python, launch.env, launch.log), launch)
 
 
 def start(launch: Launch) -> None:
@@ -126,7 +126,7 @@ def call(launch: Launch, identity: str, load: dict[str, Any], op: str, /, **argu
     worker.launch = launch
     _warm[:] = [worker, *(other for other in _warm if other is not worker)]
     try:
-        if worker.loaded != wanted or not (worker.has_room or op in NEED_NO_MEMORY):
+        if worker.loaded != wanted or not (worker.has_room or op in TOKENIZER_REQUESTS):
             _make_room(worker)
         if worker.loaded != wanted:
             worker.loaded, worker.reusable = wanted, worker.process.call("load", **load).body["reusable"]

@@ -1,4 +1,4 @@
-"""A child process that answers requests. Its crash is an error here, never the end of the kernel."""
+"""A child process that answers requests. If it crashes, the caller gets an error and lives on."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from numdrift.records.errors import EngineError
 from numdrift.records.files import PACKAGE
 from numdrift.records.wording import progress
 
-FIRST_SIGN, RAREST_SIGN = 30.0, 300.0  # seconds
+FIRST_PAUSE, LONGEST_PAUSE = 30.0, 300.0  # seconds between lines of progress
 
-# Unasked, vLLM reports usage and looks for a public route. Its steps can be seen only in its own process.
+# By default vLLM reports usage and looks for a public route. Its batches can be observed only in its own process.
 DEFAULT_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -72,37 +72,37 @@ class WorkerProcess:
 
     def call(self, op: str, /, **arguments: Any) -> Message:
         arrays = {name: arguments.pop(name) for name in list(arguments) if isinstance(arguments[name], np.ndarray)}
-        patience = float(os.environ.get("NUMDRIFT_TIMEOUT", 6 * 3600))
+        timeout = float(os.environ.get("NUMDRIFT_TIMEOUT", 6 * 3600))
         try:
-            self._limit_sending(patience)
+            self._limit_sending(timeout)
             send(self.connection, Message({"op": op, "arguments": arguments}, arrays))
-            reply = receive(self.connection) if self._wait(patience) else None
+            reply = receive(self.connection) if self._wait(timeout) else None
         except BlockingIOError:
             reply = None
         except (EOFError, OSError):
-            raise EngineError(self._death()) from None
+            raise EngineError(self._why_it_ended()) from None
         except BaseException:  # an interrupt: the worker is still busy with a request that nobody wants
             self.close()
             raise
         if reply is None:
             self.close()
-            raise EngineError(f"no answer in {patience:g} s. Raise NUMDRIFT_TIMEOUT, or see {self._log_name}.")
+            raise EngineError(f"no answer in {timeout:g} s. Raise NUMDRIFT_TIMEOUT, or see {self._log_name}.")
         if "failure" in reply.body:
             pointer = "" if reply.body["explained"] else f" (the whole error is in {self._log_name})"
             raise EngineError(reply.body["failure"] + pointer)
         return reply
 
-    def _limit_sending(self, patience: float) -> None:
-        """A hung worker stops reading, and a large request would then block for ever."""
+    def _limit_sending(self, timeout: float) -> None:
+        """A hung worker stops reading, and a large request would then block forever."""
         with socket.fromfd(self.connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as own:
-            own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(patience), 0))
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(timeout), 0))
 
-    def _wait(self, patience: float) -> bool:
-        """Whether a reply came in time. Signs of life come ever more seldom."""
-        waited, pause = 0.0, FIRST_SIGN
-        while not self.connection.poll(min(pause, patience - waited)):
-            waited, pause = waited + pause, min(waited + pause, RAREST_SIGN)
-            if waited >= patience:
+    def _wait(self, timeout: float) -> bool:
+        """Whether a reply came in time. Prints progress at growing intervals."""
+        waited, pause = 0.0, FIRST_PAUSE
+        while not self.connection.poll(min(pause, timeout - waited)):
+            waited, pause = waited + pause, min(waited + pause, LONGEST_PAUSE)
+            if waited >= timeout:
                 return False
             progress(f"  still working after {waited:,.0f} s")
         return True
@@ -111,7 +111,7 @@ class WorkerProcess:
     def _log_name(self) -> str:
         return f"{self.log.parent.name}/{self.log.name}"
 
-    def _death(self) -> str:
+    def _why_it_ended(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.child.wait(5)
         self.close()

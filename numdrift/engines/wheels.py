@@ -20,7 +20,7 @@ DEFAULTS = Path("envs.py")  # every release has it, so a folder without it was c
 
 
 def run_uv(*arguments: str | Path, text: str = "") -> str:
-    """uv's output. It ignores pip's settings, so the usual ones are handed over."""
+    """Run uv and return its output. It ignores pip's settings, so the usual ones are passed on."""
     borrowed = {"UV_DEFAULT_INDEX": os.environ.get("PIP_INDEX_URL"), "SSL_CERT_FILE": os.environ.get("PIP_CERT")}
     env = {**{name: value for name, value in borrowed.items() if value}, **os.environ, "NO_COLOR": "1"}
     command = [uv.find_uv_bin(), *map(str, arguments)]

@@ -19,7 +19,7 @@ class Message:
 
 
 class Refusal(Exception):
-    """Raised in a worker with a message fit to show to the user as it is."""
+    """Raised in a worker, with a message that the user is shown as it is."""
 
 
 def send(connection: Connection, message: Message) -> None:

@@ -21,8 +21,8 @@ FIELDS = ("index", "uuid", "name", "driver_version", "memory.total", "memory.fre
 CUDA_13_DRIVER = 580
 CONTEXT = GB  # what a process takes on a card before it holds any tensor
 WORKING_ROOM = 2 * GB  # activations, and vLLM's CUDA graphs
-VLLM_SHARE = 0.92  # of a card, unless told
-WIDENED_COPIES = 4  # that the reference keeps: the truth's and the floors'
+VLLM_SHARE = 0.92  # vLLM's default share of a card
+WIDENED_COPIES = 4  # of the weights, which the reference keeps for float64 and for the engines' dtypes
 SMALLEST_CPU_CACHE = 2**28
 
 
@@ -59,12 +59,12 @@ class ModelSize:
 
     @property
     def reference_bytes(self) -> int:
-        """The least that the reference needs: it can widen one layer at a time."""
+        """The least that the reference needs: it can cast one layer at a time to float64."""
         return 8 * (self.layer_weights + self.table_weights) + WORKING_ROOM
 
 
 def installed_cards() -> list[Card]:
-    """As they are at this moment. Asking nvidia-smi takes no memory on them."""
+    """The cards and their free memory right now. Asking nvidia-smi takes no GPU memory."""
     query = ["nvidia-smi", f"--query-gpu={','.join(FIELDS)}", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60) if shutil.which(query[0]) else None
@@ -81,7 +81,7 @@ def _bytes(mebibytes: str) -> int:
 
 
 def cards(env: Mapping[str, str] | None = None) -> list[Card]:
-    """Those that a process with these further variables may use, in its order."""
+    """The cards that a process with these extra variables may use, in the order that it sees them."""
     found, visible = installed_cards(), {**os.environ, **(env or {})}.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not found:
         return found
@@ -121,7 +121,8 @@ def driver_problem(found: list[Card]) -> str:
 def reference_card(found: list[Card], size: ModelSize, wanted: str) -> Card | None:
     """The reference's card, or None for the CPU. `wanted` is `cpu`, `cuda`, `cuda:N`, or empty for a free choice.
 
-    Engines take the first cards, so the last with room is best. It must be of their kind, whose floor it measures.
+    Engines take the first cards, so the last with room is best. It must be the same model of card as theirs, since
+    it measures their normal rounding error.
     """
     if wanted == "cpu" or not found:
         return None
@@ -139,7 +140,7 @@ def has_room(found: list[Card], needed: int) -> bool:
 
 
 def keeps_whole_copies(weights: int, free: int) -> bool:
-    """Whether the reference widens the whole model, and not one layer at a time. `free` includes what it holds."""
+    """Whether the reference casts the whole model, or one layer at a time. `free` includes what it already holds."""
     return 8 * WIDENED_COPIES * weights < free / 3
 
 
@@ -204,9 +205,9 @@ def repeats_its_bits(device: str) -> bool:
 
 
 def tf32_precision(kind: str, settings: Mapping[str, Any]) -> str | None:
-    """The emulated arithmetic that a float32 engine may be granted, if any.
+    """The emulated TF32 precision whose rounding error is normal for this float32 engine, if any.
 
-    vLLM on CUDA keeps its linear layers in float32, but Triton's `tl.dot` in its attention uses TF32 unless told.
+    vLLM on CUDA keeps its linear layers in float32, but Triton's `tl.dot` in its attention uses TF32 by default.
     """
     if settings.get("tf32"):
         return "tf32"
@@ -236,7 +237,7 @@ def batch_limits_to_try(device: str) -> tuple[int, ...]:
 
 
 def why_switch_is_skipped(switch: str, device: str) -> str:
-    """Why a switch is turned on only where the user names it; empty if it is tried unasked."""
+    """Why a switch is turned on only where the user names it; empty if it is tried by default."""
     on_a_cpu = {"compile": "compiling takes minutes on a CPU", "batch_invariant": "its kernels are for GPUs"}
     return on_a_cpu.get(switch, "") if device == "cpu" else ""
 
@@ -256,7 +257,7 @@ def why_no_flashinfer(device: str) -> str:
 
 
 def needed_tools(device: str) -> dict[str, str]:
-    """The build tools that engines call at run time, each with what for."""
+    """The build tools that engines call at run time, each with what needs it."""
     if device == "cpu":
         return {}
     return {"cc": "Triton", "Python.h": "Triton", "nvcc": "FlashInfer's sampler", "ninja": "FlashInfer's sampler"}

@@ -23,9 +23,9 @@ NEUTRAL: dict[str, float] = {
 class Continuation:
     tokens: list[int]
     logprobs: list[float | None]  # None in a stored capture where a value was not finite
-    top: list[list[tuple[int, float]]]  # at each position, best first; only finite values
+    top: list[list[tuple[int, float]]]  # at each position, most likely first; only finite values
 
 
 def active(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those that change what is sampled."""
+    """The settings that change what is sampled."""
     return {name: settings[name] for name, off in NEUTRAL.items() if settings.get(name) not in (None, off, -1)}

@@ -28,14 +28,14 @@ class Recipe:
     chat_options: str = "{}"  # JSON: arguments of the template
     lower_case: bool = False
     text_edits: tuple[str, ...] = ()  # from TEXT_EDITS and TOKENIZER_EDITS
-    lead: tuple[int, ...] | None = None  # special tokens in front; None: the tokenizer's own
+    lead: tuple[int, ...] | None = None  # special tokens at the start; None: the tokenizer's own
     trail: tuple[int, ...] | None = None
     specials_after_cut: bool = False  # `lead` and `trail` replace the tokenizer's after truncation
     max_length: int = 0  # 0: the tokenizer's and the model's own limit
     truncation_side: str = ""  # "": the tokenizer's own
     cut_specials: bool = False  # truncate by slicing the finished ids
     max_characters: int = 0
-    token_ids: tuple[int, ...] | None = None  # these, whatever the text
+    token_ids: tuple[int, ...] | None = None  # used in place of the text's own
     # Wiring
     position_shift: int = 0
     position_step: int = 1
@@ -46,7 +46,7 @@ class Recipe:
     pads_attended: bool = False
     pads_pooled: bool = False
     activation: str = ""
-    weights: str = ""  # a scheme: "bfloat16", "int8/channel", "fp8/tensor/all"; behind a "+" that of the embeddings
+    weights: str = ""  # a scheme: "bfloat16", "int8/channel", "fp8/tensor/all"; after a "+", that of the embeddings
     linear_inputs: str = ""  # how linear layers quantize their input: "uint8/text", "int8/token", "int8/32"
     rounded_in: tuple[str, ...] = ()  # parts that round to `rounded_to`: "activation", "attention", "linear"
     rounded_to: str = ""
@@ -57,7 +57,7 @@ class Recipe:
     before_norm: bool = False
     pooling: tuple[str, ...] = ("mean",)  # several modes are concatenated
     include_prompt: bool = True
-    unpooled: tuple[int, int] = (0, 0)  # further tokens left out, in front and behind
+    unpooled: tuple[int, int] = (0, 0)  # further tokens left out, at the start and at the end
     # Finishing
     output: str = "embedding"  # or "logits": the pooled state goes through a language model's head, and no further
     modules: tuple[str, ...] = ()  # after the pooler: "Dense:2_Dense", "LayerNorm:3_LayerNorm", "Normalize:"

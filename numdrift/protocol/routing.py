@@ -1,4 +1,6 @@
-"""In a mixture of experts, rounding can send a token to another expert. That is large, and still no defect."""
+"""In a mixture of experts, rounding can send a token to another expert. The error is large, but no defect."""
 
-TIES = "/ties"  # behind a precision: the exact model, with every choice flipped that this precision could flip
-TIE_WEIGHT = 0.65  # of that replay's error, as a floor; the narrowest noise band then ends at 1.3 times the error
+# A suffix for a precision: run the exact model, but flip every choice of expert that this precision could flip.
+TIES = "/ties"
+# This share of that run's error counts as normal rounding error, so even the strictest limit allows 1.3 times it.
+TIE_WEIGHT = 0.65

@@ -1,4 +1,4 @@
-"""A top-k/top-p request with its memory layout, and what a path made of it."""
+"""A top-k/top-p request with its memory layout, and the result of running it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from numdrift.protocol.channel import Message
 
 LAYOUTS = ("contiguous", "padded rows", "storage offset", "column stride", "transposed")
-GUARD = 16  # cells behind every matrix
+GUARD = 16  # spare cells after every matrix, which catch stray writes
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Case:
     kind: str = ""  # of logits
     temperature: float = 1.0
     padding: int = 8
-    sentinel: float | None = None  # fills what is not the matrix; None: enough to outweigh any row
+    sentinel: float | None = None  # fills the cells outside the matrix; None: far above every logit
 
     @property
     def rows(self) -> int:

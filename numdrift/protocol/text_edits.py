@@ -65,13 +65,13 @@ TEXT_EDIT_SLOTS = {
 class TokenizerEdit:
     """A change inside the tokenizer. Patterns are in Oniguruma's syntax."""
 
-    slot: str  # edits of one slot exclude each other
+    slot: str  # edits with the same slot exclude each other
     before: Callable[[str], str] = str
     bert: dict[str, bool] = field(default_factory=dict)  # settings of a BERT normalizer
     skips_normalizer: bool = False
-    recomposes: bool = False  # NFC behind the normalizer
-    replaces: tuple[str, str] | None = None  # behind the normalizer
-    splits_at: str = ""  # what a WordPiece tokenizer makes a word of its own, besides splitting at spaces
+    recomposes: bool = False  # NFC after the normalizer
+    replaces: tuple[str, str] | None = None  # a pattern and its replacement, applied after the normalizer
+    splits_at: str = ""  # a pattern that a WordPiece tokenizer splits off as a word, besides splitting at spaces
     unknown: Literal["", "dropped", "merged", "by character", "skipped"] = ""
     longest_word: int = 0
     spells_out_specials: bool = False

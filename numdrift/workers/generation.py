@@ -1,4 +1,4 @@
-"""The requests that a generator answers. Workers of both engine families inherit them."""
+"""The requests that a generator answers. The vLLM and Hugging Face workers both inherit them."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from numdrift.protocol.machine import processor, versions
 def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
     for descriptor in (channel_fd, lifeline_fd):
         os.set_inheritable(descriptor, False)
-    threading.Thread(target=_die_with_parent, args=(lifeline_fd,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(lifeline_fd,), daemon=True).start()
     connection, started = Connection(channel_fd), time.time()
     worker, failure = None, None
     try:  # at once, so that the slow imports are over when the first request comes
@@ -44,7 +44,7 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
 def _failure(error: Exception) -> Message:
     traceback.print_exc()
     explained = isinstance(error, Refusal)
-    return Message({"failure": str(error) if explained else last_words(error), "explained": explained})
+    return Message({"failure": str(error) if explained else short_message(error), "explained": explained})
 
 
 def _code_changed(since: float) -> bool:
@@ -58,13 +58,14 @@ def _code_changed(since: float) -> bool:
     return False
 
 
-def _die_with_parent(lifeline_fd: int) -> None:
-    """The pipe closes when the parent ends, even by SIGKILL; the engine's own children share our process group."""
+def _exit_with_parent(lifeline_fd: int) -> None:
+    """The pipe closes when the parent ends, even by SIGKILL. Killing our group also ends the engine's children."""
     os.read(lifeline_fd, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def last_words(error: BaseException) -> str:
+def short_message(error: BaseException) -> str:
+    """An exception as one short line."""
     text = " ".join(str(error).split())
     if isinstance(error, MemoryError) or "allocate memory" in text or "out of memory" in text:
         return "it ran out of memory. Try a smaller batch or model"

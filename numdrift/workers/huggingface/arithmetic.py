@@ -1,4 +1,4 @@
-"""The arithmetic that the reference runs in: real float64, the ordinary dtypes, and emulated TF32."""
+"""The precisions that the reference runs in: float64 throughout, the ordinary dtypes, and emulated TF32."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def arithmetic(precision: str) -> Iterator[None]:
 
 
 class RealFloat64(TorchFunctionMode):
-    """Model code casts norms, rotary tables and softmax to float32 whatever the model's dtype. Widen those too."""
+    """Model code casts norms, rotary tables and softmax to float32 whatever the model's dtype. Use float64 there."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         def widen(value: Any) -> Any:
@@ -55,7 +55,7 @@ class RealFloat64(TorchFunctionMode):
 
 
 class EmulatedTF32(TorchFunctionMode):
-    """Matrix products on 10-bit mantissas: rounded in linear layers as in cuBLAS, cut in attention as in Triton."""
+    """Matrix products on 10-bit mantissas: rounded in linear layers (cuBLAS), truncated in attention (Triton)."""
 
     def __init__(self, in_linear_layers: bool) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class EmulatedTF32(TorchFunctionMode):
         elif func is torch.addmm and self.in_linear_layers:
             args = (args[0], *map(round_to_tf32, args[1:3]))
         elif func is torch.matmul:  # eager attention
-            args = tuple(map(_cut_to_tf32, args))
+            args = tuple(map(_truncate_to_tf32, args))
         elif func is functional.scaled_dot_product_attention:
             func = _attention_in_tf32
         return func(*args, **(kwargs or {}))
@@ -91,10 +91,10 @@ def _eager_attention(
 def _attention_in_tf32(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: Any, **options: Any
 ) -> torch.Tensor:
-    """As a fused kernel does it: the weights are cut for the second product, and their sum is not."""
-    scores = _scores(_cut_to_tf32(query), _cut_to_tf32(key), *mask, **options)
+    """As in a fused kernel, the attention weights are truncated for the second product, but not for their sum."""
+    scores = _scores(_truncate_to_tf32(query), _truncate_to_tf32(key), *mask, **options)
     weights = (scores - scores.amax(-1, keepdim=True)).exp()
-    return _cut_to_tf32(weights) @ _cut_to_tf32(_for_each_head(value, query)) / weights.sum(-1, keepdim=True)
+    return _truncate_to_tf32(weights) @ _truncate_to_tf32(_for_each_head(value, query)) / weights.sum(-1, keepdim=True)
 
 
 def _scores(
@@ -121,7 +121,7 @@ def round_to_tf32(values: torch.Tensor) -> torch.Tensor:
     return ((values.view(torch.int32) + (1 << (TF32_DROPPED_BITS - 1))) & TF32_MASK).view(torch.float32)
 
 
-def _cut_to_tf32(values: torch.Tensor) -> torch.Tensor:
+def _truncate_to_tf32(values: torch.Tensor) -> torch.Tensor:
     return (values.view(torch.int32) & TF32_MASK).view(torch.float32)
 
 
@@ -136,6 +136,6 @@ def require_full_float32(device: str) -> None:
     torch.backends.cudnn.allow_tf32 = False
     if not float32_is_exact(device):
         raise Refusal(
-            f"float32 products on {device} lose bits although TF32 was turned off, so no floor can be measured. "
-            "Unset whatever forces a lower precision, such as NVIDIA_TF32_OVERRIDE."
+            f"float32 products on {device} lose bits although TF32 was turned off, so normal rounding error cannot be "
+            "measured. Unset whatever forces a lower precision, such as NVIDIA_TF32_OVERRIDE."
         )

@@ -1,7 +1,7 @@
 """A model's buffers in every precision.
 
 Loading computes rotary frequencies in float32, and constants such as Gemma's embedding scale in the checkpoint's dtype.
-Widening those afterwards would keep the rounding, so they are computed again.
+Casting those to float64 afterwards would keep their rounding error, so they are computed again.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from numdrift.workers.huggingface.arithmetic import RealFloat64, default_float64, torch_dtype
 from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
 
-ROUNDED_AT_MOST = 2**-6  # a value further from the loaded one than this is not the same constant
+MAX_ROUNDING = 2**-6  # a recomputed value that differs by more than this is not the same constant
 
 
 def _computed_buffers(model: Any) -> Iterator[tuple[Any, str, str]]:
@@ -33,13 +33,13 @@ def _without_storage(module: Any, name: str, parameter: torch.nn.Parameter) -> t
     return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
-def _initialize_buffers(twin: Any) -> None:
-    for module, name, _ in _computed_buffers(twin):
+def _initialize_buffers(skeleton: Any) -> None:
+    for module, name, _ in _computed_buffers(skeleton):
         setattr(module, name, torch.full(getattr(module, name).shape, torch.nan, dtype=torch.float64))
-    for module in twin.modules():
+    for module in skeleton.modules():
         module._is_hf_initialized = not module._non_persistent_buffers_set
     with RealFloat64():
-        twin.initialize_weights()
+        skeleton.initialize_weights()
 
 
 class Buffers:
@@ -50,38 +50,38 @@ class Buffers:
         self.in_models_dtype: set[str] = set()
         if any(_computed_buffers(model)):
             try:
-                self._compute_again()
-            except Exception:  # a model's own code may not be built without weights; its buffers are then widened
+                self._recompute()
+            except Exception:  # some custom models cannot be built without weights; their buffers are only cast
                 traceback.print_exc()
 
-    def _compute_again(self) -> None:
-        """On a twin without weights, as transformers does when it loads a model."""
+    def _recompute(self) -> None:
+        """On a copy of the model that has no weights, as transformers does when it loads a model."""
         config = copy.deepcopy(self.model.config)
         # A model with several towers builds each in its own dtype.
         setattr(config.get_text_config(), DTYPE_ARGUMENT, torch.float64)
         with default_float64(), torch.device("meta"):
-            twin = type(self.model)(config)
-        self.in_models_dtype = {name for name, value in twin.named_buffers() if value.dtype == torch.float64}
+            skeleton = type(self.model)(config)
+        self.in_models_dtype = {name for name, value in skeleton.named_buffers() if value.dtype == torch.float64}
         if IS_TRANSFORMERS_4:  # it computes buffers only in the constructors
             with register_module_parameter_registration_hook(_without_storage), default_float64(), RealFloat64():
-                twin = type(self.model)(config)
+                skeleton = type(self.model)(config)
         else:
-            _initialize_buffers(twin)
-        for module, name, path in _computed_buffers(twin):
+            _initialize_buffers(skeleton)
+        for module, name, path in _computed_buffers(skeleton):
             with contextlib.suppress(KeyError, RuntimeError):
-                if torch.allclose(getattr(module, name), self.loaded[path].double(), ROUNDED_AT_MOST, 1e-7):
+                if torch.allclose(getattr(module, name), self.loaded[path].double(), MAX_ROUNDING, 1e-7):
                     self.exact[path] = getattr(module, name)
 
-    def assign(self, precision: str, device: str, kept_wide: set[str]) -> None:
-        """As they would be in a model that was loaded in `precision`."""
+    def assign(self, precision: str, device: str, float32_modules: set[str]) -> None:
+        """Set the buffers to what they would be in a model that was loaded in `precision`."""
         for path, value in self.loaded.items():
             if precision == "float64" and value.is_floating_point():
                 value = self.exact.get(path, value).double()
             elif path in self.in_models_dtype:
-                is_wide = kept_wide & set(path.split("."))
-                value = self.exact.get(path, value).to(torch.float32 if is_wide else torch_dtype(precision))
+                stays_float32 = float32_modules & set(path.split("."))
+                value = self.exact.get(path, value).to(torch.float32 if stays_float32 else torch_dtype(precision))
             owner, _, name = path.rpartition(".")
             module = self.model.get_submodule(owner)
             setattr(module, name, value.to(device))
             if IS_TRANSFORMERS_4 and name == "inv_freq":
-                module.original_inv_freq = module.inv_freq  # no buffer there, and LongRoPE restores it at every pass
+                module.original_inv_freq = module.inv_freq  # not a buffer there; LongRoPE restores it every pass

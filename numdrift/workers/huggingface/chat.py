@@ -39,7 +39,7 @@ class Chat:
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def ending(self, recipe: Recipe) -> tuple[int, ...]:
-        """The tokens that the template puts behind any text. They survive truncation."""
+        """The tokens that the template puts after any text. They survive truncation."""
         if not json.loads(recipe.chat_options).get("restore_suffix", True):
             return ()
         one, other = (

@@ -1,4 +1,4 @@
-"""Values between operations as an engine may hold them: quantized as they come, or rounded in a few places."""
+"""Activations at a lower precision, as an engine may hold them: quantized on the fly, or rounded in a few places."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from numdrift.workers.huggingface.weights import quantized
 
 
 def _dynamically_quantized(values: torch.Tensor, scheme: str) -> torch.Tensor:
-    """A scale for each text stands for one per tensor in an engine that gets one text in a call."""
+    """One scale per text matches an engine that uses one per tensor and gets one text per call."""
     kind, scope = scheme.split("/")
     groups = values.flatten(1) if scope == "text" else values.flatten(0, -2)
-    options = [scope if scope.isdigit() else "channel", *["asymmetric"] * kind.startswith("u")]
+    options = [scope if scope.isdigit() else "channel"]
+    if kind.startswith("u"):
+        options.append("asymmetric")
     return quantized(groups.float(), kind.removeprefix("u"), options).to(values.dtype).view_as(values)
 
 
@@ -41,12 +43,14 @@ def coarsen(hooks: contextlib.ExitStack, recipe: Recipe, blocks: list[Any], acti
         hooks.enter_context(module.register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:])))
 
     linears = [m for block in blocks for m in block.modules() if type(m).__name__ in ("Linear", "Conv1D")]
-    for module in linears if recipe.linear_inputs else ():
-        change_input(module, lambda values: _dynamically_quantized(values, recipe.linear_inputs))
-    for module in linears if "linear" in recipe.rounded_in else ():
-        change_input(module, rounded)
-    for module in activations if "activation" in recipe.rounded_in else ():  # as a look-up table does
-        change_input(module, rounded)
-        hooks.enter_context(module.register_forward_hook(lambda _, __, output: rounded(output)))
+    for module in linears:
+        if recipe.linear_inputs:
+            change_input(module, lambda values: _dynamically_quantized(values, recipe.linear_inputs))
+        if "linear" in recipe.rounded_in:
+            change_input(module, rounded)
+    if "activation" in recipe.rounded_in:
+        for module in activations:  # both input and output, as a look-up table does
+            change_input(module, rounded)
+            hooks.enter_context(module.register_forward_hook(lambda _, __, output: rounded(output)))
     if "attention" in recipe.rounded_in:
         hooks.enter_context(_RoundedAttention(rounded))

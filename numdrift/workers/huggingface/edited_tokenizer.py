@@ -63,10 +63,10 @@ class EditedTokenizer:
                 self.backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
 
     def _pieces(self, word: str, marks_unknown: bool) -> Iterator[int]:
-        """The longest match at each place, going on behind a character that has none."""
+        """The longest match at each place, continuing after a character that has none."""
         start = 0
         while start < len(word):
-            prefix = self.backend.model.continuing_subword_prefix * bool(start)
+            prefix = self.backend.model.continuing_subword_prefix if start else ""
             ends = range(min(len(word), start + self.longest_word), start, -1)
             matches = ((self.backend.token_to_id(prefix + word[start:end]), end) for end in ends)
             unmatched = (self.unknown_id if marks_unknown else None, start + 1)

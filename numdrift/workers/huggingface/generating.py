@@ -49,7 +49,7 @@ class Generator:
     def generate(
         self, prompts: list[list[int]], tokens: int, settings: dict, seed: int, processed: bool, plant: bool
     ) -> list[Continuation]:
-        """`plant` is for the control: top-p before top-k, tempered logprobs, and the library's own top-k left on."""
+        """`plant` adds the control's faults: top-p before top-k, logprobs after temperature, and a default top-k."""
         settings = {name: value for name, value in settings.items() if name not in UNKNOWN_TO_TRANSFORMERS}
         if not plant:  # unless told, `generate` adds a top-k that the model did not ask for
             settings.setdefault("top_k", self.settings["defaults"].get("top_k", 0))

@@ -37,13 +37,13 @@ def saved_by(source: ModelSource) -> str | None:
     return json.loads(path.read_bytes()).get("transformers_version") if path else None
 
 
-def faithful_attention(config: Any, wanted: str | None = None) -> str | None:
+def correct_attention(config: Any, wanted: str | None = None) -> str | None:
     """transformers' default attention silently drops a soft cap on the scores, as Gemma 2 has. Eager applies it."""
     return wanted or ("eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None)
 
 
 def _pretrained(loader: Any, source: ModelSource, config: Any, dtype: Any, options: dict[str, Any]) -> Any:
-    attention = faithful_attention(config, options.get("attn_implementation"))
+    attention = correct_attention(config, options.get("attn_implementation"))
     options = {**options, DTYPE_ARGUMENT: dtype, "attn_implementation": attention}
     return loader.from_pretrained(source.name, config=config, **_hub_arguments(source), **options)
 
@@ -64,7 +64,7 @@ def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
         if "does not recognize this architecture" in str(error) or "Unrecognized" in str(error):
             raise Refusal(
                 f"transformers {transformers.__version__} does not support the architecture of {source.name}. "
-                "Upgrade transformers, or choose a model that it can load."
+                "Install numdrift beside a newer transformers, or choose a model that this one can load."
             ) from error
         raise
     if model.config.is_encoder_decoder and config.model_type not in ENCODER_CLASSES:
@@ -104,13 +104,16 @@ def load_head(source: ModelSource) -> Head:
     scale = (config.get("logit_scale") or 1) / (config.get("logits_scaling") or 1)
     tensors = [parameter.detach() for parameter in model.get_output_embeddings().parameters()]
     head, ids = Head(tensors, scale, config.get("final_logit_softcapping")), torch.tensor([[5, 6, 7]])
-    seen: list[torch.Tensor] = []  # the states of the very same pass, so that only the head is compared
+    seen: list[torch.Tensor] = []  # the states of the same pass, so that only the head is compared
     body = model.model if model.base_model is model else model.base_model  # transformers 4 does not always name it
     with body.register_forward_hook(lambda _, __, output: seen.append(output[0])):
         logits = model(ids).logits
     states = seen[0] if seen else body(ids)[0]
     if not torch.allclose(head(states).float(), logits.float(), rtol=0.02, atol=0.02, equal_nan=True):
-        raise Refusal(f"the output head of {source.name} does more than a linear layer, a scale and a soft cap.")
+        raise Refusal(
+            f"the output head of {source.name} does more than a linear layer, a scale and a soft cap, so the reference "
+            "cannot reproduce its logits. Choose another model."
+        )
     return head
 
 
@@ -157,7 +160,7 @@ def load_module(source: ModelSource, folder: str) -> tuple[dict[str, Any], dict[
 
 
 def first_position(model: Any) -> int:
-    """RoBERTa and its kin count positions from just after the padding index."""
+    """RoBERTa-style models count positions from just after the padding index."""
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1

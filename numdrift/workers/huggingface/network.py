@@ -32,13 +32,13 @@ class Network:
         if self.model.randomly_initialized:
             raise Refusal(
                 f"the checkpoint of {source.name} lacks {len(self.model.randomly_initialized)} tensors, among them "
-                f"{self.model.randomly_initialized[0]}, so it cannot serve as the truth. Use the original checkpoint "
-                "as the model, and this one as an engine's `model=`."
+                f"{self.model.randomly_initialized[0]}, so it cannot serve as the reference. Use the original "
+                "checkpoint as the model, and this one as an engine's `model=`."
             )
         if getattr(self.model.config, "quantization_config", None):
             raise Refusal(
-                f"{source.name} is quantized, so it cannot serve as the truth. Use the original checkpoint as the "
-                "model, and this one as an engine's `model=`."
+                f"{source.name} is quantized, so it cannot serve as the reference. Use the original checkpoint as "
+                "the model, and this one as an engine's `model=`."
             )
         # Text never reaches the other towers of a vision-language model.
         text_side = "language_model." if hasattr(self.model, "language_model") else ""
@@ -57,7 +57,7 @@ class Network:
         self.copies: LRUCache = LRUCache(WIDENED_COPIES)
 
     def fits(self, device: str) -> bool:
-        """Whether whole widened copies fit. If not, each block is widened only while it runs."""
+        """Whether whole float64 copies fit in memory. If not, each block is cast only while it runs."""
         weights = sum(tensor.numel() for tensor in self.stored.values())
         if limit := os.environ.get("NUMDRIFT_REFERENCE_GB"):
             return 8 * WIDENED_COPIES * weights < float(limit) * 2**30
@@ -69,15 +69,15 @@ class Network:
         self.copies.clear()
         self.buffers.assign("float32", "cpu", set())
 
-    def _kept_wide(self, precision: str) -> set[str]:
+    def _float32_modules(self, precision: str) -> set[str]:
         """The modules that transformers leaves in float32 when it loads the model in this precision."""
         always = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
         in_float16 = getattr(self.model, "_keep_in_fp32_modules", None) or ()
         return {"bfloat16": {*always}, "float16": {*always, *in_float16}}.get(precision, set())
 
     def _cast(self, name: str, precision: str, device: str, scheme: str, checkpoint: tuple[str, ...]) -> torch.Tensor:
-        is_wide = self._kept_wide(precision) & set(name.split("."))
-        dtype = torch.float32 if is_wide else torch_dtype(precision)
+        stays_float32 = self._float32_modules(precision) & set(name.split("."))
+        dtype = torch.float32 if stays_float32 else torch_dtype(precision)
         with torch._C.DisableTorchFunction():
             return self.edits.tensor(name, scheme, checkpoint).to(device, dtype)
 
@@ -91,13 +91,13 @@ class Network:
         streamed = {} if self.fits(device) else self.blocks
         key = (precision, device, recipe.weights, recipe.checkpoint)
         resident = [name for name in self.stored if not name.startswith(tuple(streamed))]
-        if len(self.copies.get(key, ())) != len(resident):  # free memory, and with it the choice, can change
+        if len(self.copies.get(key, ())) != len(resident):  # `fits` changes with the free memory
             if streamed:
                 self.copies.clear()
             self.copies[key] = {name: self._cast(name, *key) for name in resident}
         self.unloaded = recipe.unloaded
         self._assign(self.copies[key])
-        self.buffers.assign(precision, device, self._kept_wide(precision))
+        self.buffers.assign(precision, device, self._float32_modules(precision))
         with contextlib.ExitStack() as stack:
             stack.callback(self._assign, self.stored)
             for prefix, block in streamed.items():
@@ -107,11 +107,11 @@ class Network:
             yield self.model
 
     def _stream(self, stack: contextlib.ExitStack, block: Any, names: list[str], key: tuple) -> None:
-        def widen(*_: Any) -> None:
+        def cast(*_: Any) -> None:
             self._assign({name: self._cast(name, *key) for name in names})
 
-        def narrow(*_: Any) -> None:
+        def restore(*_: Any) -> None:
             self._assign({name: self.stored[name] for name in names})
 
-        stack.enter_context(block.register_forward_pre_hook(widen))
-        stack.enter_context(block.register_forward_hook(narrow))
+        stack.enter_context(block.register_forward_pre_hook(cast))
+        stack.enter_context(block.register_forward_hook(restore))

@@ -15,7 +15,7 @@ import transformers
 from packaging.version import InvalidVersion, Version
 
 from numdrift.protocol.channel import Refusal
-from numdrift.workers.serving import last_words
+from numdrift.workers.serving import short_message
 
 INSTALLED = Version(transformers.__version__)
 PINNED = Version("5.19.0")
@@ -40,10 +40,10 @@ def failures_explained() -> Iterator[None]:
     except Refusal:
         raise
     except Exception as error:
-        if not IS_OLD or isinstance(error, (OSError, MemoryError)) or "out of memory" in last_words(error):
+        if not IS_OLD or isinstance(error, (OSError, MemoryError)) or "out of memory" in short_message(error):
             raise
         raise Refusal(
-            f"transformers {INSTALLED} may be too old for this model. {REMEDY} It failed with: {last_words(error)}"
+            f"transformers {INSTALLED} may be too old for this model. {REMEDY} It failed with: {short_message(error)}"
         ) from error
 
 

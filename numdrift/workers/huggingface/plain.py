@@ -58,7 +58,7 @@ class Engine:
     def embed(self, texts: list[str]) -> Capture:
         token_ids = [self.tokenizing.ids(self.recipe, text) for text in texts]
         skipped = self.tokenizing.unpooled_prompt(self.recipe)
-        size, steps, vectors = self.settings["batch_size"], [], []
+        size, batches, vectors = self.settings["batch_size"], [], []
         for start in range(0, len(texts), size):
             batch = token_ids[start : start + size]
             input_ids = self._padded([torch.tensor(ids) for ids in batch], self.tokenizing.pad_id)
@@ -71,11 +71,11 @@ class Engine:
             states = self.model(input_ids=input_ids, attention_mask=mask)[0]
             pooled = [pool(text[real.bool()], self.recipe.pooling, skipped) for text, real in zip(states, mask)]
             vectors.append(self.finishing(self.recipe, torch.stack(pooled)))
-            steps.append([(start + slot, len(ids)) for slot, ids in enumerate(batch)])
+            batches.append([(start + slot, len(ids)) for slot, ids in enumerate(batch)])
         return Capture(
             vectors=as_numpy(torch.cat(vectors)),
             token_ids=[np.array(ids, np.int32) for ids in token_ids],
-            schedule=schedule_of(steps, padded=True),
+            schedule=schedule_of(batches, padded=True),
             settings=self.settings,
             environment=describe_environment(self.device),
         )

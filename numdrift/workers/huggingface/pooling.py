@@ -35,7 +35,7 @@ def _pool(states: torch.Tensor, mode: str, skipped: int) -> torch.Tensor:
 
 
 class Finishing:
-    """The modules behind the pooler."""
+    """The modules that follow the pooler: Dense, LayerNorm, Normalize, or a language model's head."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source

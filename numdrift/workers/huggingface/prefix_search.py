@@ -13,10 +13,10 @@ from numdrift.workers.huggingface.replay import Replay
 
 Prefix = tuple[int, ...]
 FIRST_SAMPLE, PROPOSED, REFITS = 256, 32, 6
-SURE_PULL = 0.97
+GOOD_ALIGNMENT = 0.97  # a cosine at which the search for a token stops
 COMMON_TOKENS = 16_000  # vocabularies put frequent tokens first
 MOST_SEARCHES = 5
-GAIN = 0.9
+GAIN = 0.9  # a change is kept if it brings the loss below this share
 
 
 class PrefixSearch:
@@ -28,42 +28,44 @@ class PrefixSearch:
         self.random = torch.Generator().manual_seed(0)
         self.at = len(replay.tokenizing.lead if recipe.lead is None else recipe.lead)
 
-    def _misses(self, prefixes: list[Prefix], texts: int) -> torch.Tensor:
-        """Vector minus target for prefixes of one length, the first `texts` texts end to end."""
+    def _residuals(self, prefixes: list[Prefix], texts: int) -> torch.Tensor:
+        """Vector minus target for prefixes of one length, concatenated over the first `texts` texts."""
         middle = self.table[torch.tensor(prefixes, dtype=torch.long, device=self.table.device)]
-        misses = []
+        residuals = []
         for text, target in zip(self.texts[:texts], self.targets):
             front, rest = (part.expand(len(prefixes), -1, -1) for part in (text[: self.at], text[self.at :]))
             states = self.model(inputs_embeds=torch.cat([front, middle, rest], 1))[0]
             vectors = self.replay.finishing(self.recipe, torch.stack([pool(s, self.recipe.pooling) for s in states]))
-            misses.append(functional.normalize(vectors[:, : len(target)], dim=-1) - target)
-        return torch.cat(misses, 1)
+            residuals.append(functional.normalize(vectors[:, : len(target)], dim=-1) - target)
+        return torch.cat(residuals, 1)
 
     def _best(self, prefixes: list[Prefix]) -> tuple[float, Prefix]:
         scored: list[tuple[float, Prefix]] = []
         for length in {len(prefix) for prefix in prefixes}:
             alike = sorted({prefix for prefix in prefixes if len(prefix) == length})
-            scored += zip(self._misses(alike, len(self.texts)).square().sum(1).tolist(), alike)
+            scored += zip(self._residuals(alike, len(self.texts)).square().sum(1).tolist(), alike)
         return min(scored)
 
-    def _fillings(self, front: Prefix, behind: Prefix) -> list[Prefix]:
-        """The best tokens for one slot. A token is good if it pulls the way the target lies from an average token."""
+    def _candidates(self, front: Prefix, behind: Prefix) -> list[Prefix]:
+        """The best tokens for one slot: those that move the vector towards the target, relative to an average token."""
         features = functional.normalize(self.table - self.table.mean(0), dim=-1)
         tried = torch.randperm(min(COMMON_TOKENS, len(features)), generator=self.random)[:FIRST_SAMPLE].tolist()
-        misses = self._misses([(*front, token, *behind) for token in tried], 1)
-        average = misses.mean(0)
+        residuals = self._residuals([(*front, token, *behind) for token in tried], 1)
+        average = residuals.mean(0)
         for refit in range(REFITS + 1):
-            pulls = functional.cosine_similarity(misses - average, -average[None])
-            if refit == REFITS or pulls.max() > SURE_PULL:
+            alignments = functional.cosine_similarity(residuals - average, -average[None])
+            if refit == REFITS or alignments.max() > GOOD_ALIGNMENT:
                 break
             known = features[tried]
             gram = known @ known.T + 0.5 * torch.eye(len(known), device=known.device)
-            regressed = features @ (known.T @ torch.linalg.solve(gram, pulls - pulls.mean()))
-            for promise in (regressed, (features @ known[pulls.topk(3).indices].T).amax(1)):
-                promise[tried] = -torch.inf
-                tried += promise.topk(PROPOSED).indices.tolist()
-            misses = torch.cat([misses, self._misses([(*front, t, *behind) for t in tried[len(misses) :]], 1)])
-        return [(*front, tried[index], *behind) for index in pulls.topk(6).indices.tolist()]
+            regressed = features @ (known.T @ torch.linalg.solve(gram, alignments - alignments.mean()))
+            for scores in (regressed, (features @ known[alignments.topk(3).indices].T).amax(1)):
+                scores[tried] = -torch.inf
+                tried += scores.topk(PROPOSED).indices.tolist()
+            residuals = torch.cat(
+                [residuals, self._residuals([(*front, t, *behind) for t in tried[len(residuals) :]], 1)]
+            )
+        return [(*front, tried[index], *behind) for index in alignments.topk(6).indices.tolist()]
 
     def run(self, endings: list[Prefix], good_enough: float) -> Prefix:
         """Grow the prefix a word at a time in front of one of the usual `endings`, then revisit its words."""
@@ -73,7 +75,7 @@ class PrefixSearch:
         for _ in range(MOST_SEARCHES):
             slot = revisit.pop() if revisit else None
             front, behind = ((), words) if slot is None else (words[:slot], words[slot + 1 :])
-            options = [p[: len(p) - len(ending)] for p in self._fillings(front, behind + ending)]
+            options = [p[: len(p) - len(ending)] for p in self._candidates(front, behind + ending)]
             options += [(*o[1:], o[0]) for o in options] + [
                 o[:i] + o[i + 1 :] for o in options[:1] for i in range(len(o))
             ]

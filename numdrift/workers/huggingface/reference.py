@@ -1,4 +1,4 @@
-"""The worker behind the reference: the truth, the floors, and replays of edited recipes."""
+"""The reference's worker. It runs the model in float64, in an engine's dtype, and with suspected bugs put in."""
 
 from __future__ import annotations
 
@@ -46,13 +46,13 @@ class Worker(Teacher):
         return Message({"device": self.device, "reusable": True})
 
     def release(self) -> Message:
-        """Give back all but the stored weights, so that an engine fits without this process ending."""
+        """Free all memory but the stored weights, so that an engine fits while this process stays alive."""
         self.replay.release()
         torch.cuda.empty_cache()
         return Message()
 
     def describe(self, recipe: dict[str, Any] | None = None) -> Message:
-        """Also runs the whole recipe in float64 once, so that a model without a truth is refused at the start."""
+        """Also runs the whole recipe in float64 once, so that a model that cannot do so is refused at the start."""
         model, stored = self.network.model, self.network.stored
         trial = replace(Recipe.from_dict(recipe or {}), token_ids=(5, 6, 7))
         with old_releases.failures_explained(), Choices() as choices:
@@ -105,7 +105,7 @@ class Worker(Teacher):
     def embed(
         self, recipes: list[dict], jobs: list[tuple[int, str]], precision: str, device: str, keep_states: bool = True
     ) -> Message:
-        """The vectors end to end, since edits change their width. A job that cannot run has width 0."""
+        """The vectors concatenated, since edits can change their width. A job that cannot run has width 0."""
         vectors = self.replay.vectors(_parsed(recipes, jobs), precision, device, keep_states)
         rows = [np.empty(0) if vector is None else vector.double().numpy() for vector in vectors]
         return Message({}, {"values": np.concatenate(rows), "widths": np.array([len(row) for row in rows])})
@@ -134,7 +134,11 @@ class Worker(Teacher):
     def running_sum(
         self, recipes: list[dict], jobs: list[tuple[int, str]], dtype: str, stepwise: bool, starts: list[int] | None
     ) -> Message:
-        """With `starts`, the error vectors of several replays. Without, (start, text) sizes on the even coordinates."""
+        """The error of mean pooling by one cumulative sum over a batch.
+
+        `starts` lists the first text of each batch, and the reply holds the error vectors of several replays. Without
+        it, the reply holds the error's size for each (possible start, text), from the even coordinates only.
+        """
         parsed = _parsed(recipes, jobs)
         found = {n: states[slice(*feed.real)] for n, feed, states in self.replay.states(parsed, "float32", self.device)}
         recipe = parsed[0][0]
@@ -152,9 +156,11 @@ class Worker(Teacher):
         if starts is not None:
             replays = []
             for seed in range(REPLAYS):
-                shaken = jittered(states, torch_dtype(dtype), seed)
-                steps = [summed(shaken[start:end], [0])[0] for start, end in zip(starts, [*starts[1:], len(states)])]
-                replays.append(torch.cat(steps) - exact(shaken))
+                perturbed = jittered(states, torch_dtype(dtype), seed)
+                batches = [
+                    summed(perturbed[start:end], [0])[0] for start, end in zip(starts, [*starts[1:], len(states)])
+                ]
+                replays.append(torch.cat(batches) - exact(perturbed))
             return Message({}, {"errors": torch.stack(replays).numpy()})
         groups = np.array_split(np.arange(len(states)), -(-len(states) // STARTS_AT_ONCE))
         sizes = [(summed(states, group.tolist()) - exact(states))[..., ::2].norm(dim=-1) for group in groups]

@@ -20,7 +20,7 @@ from numdrift.workers.huggingface.tokenizing import Tokenizing
 from numdrift.workers.huggingface.wiring import Feed, network_part, wired
 
 TOKENS_PER_PASS = 2048
-KEPT_STATE_BYTES = 2**28
+CACHED_STATE_BYTES = 2**28
 
 Job = tuple[Recipe, str]
 
@@ -31,13 +31,13 @@ class Replay:
         tokenizer = loading.load_tokenizer(source)
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.network.model, tokenizer))
         self.finishing = Finishing(source)
-        # Edits behind the last layer reuse these.
-        self.kept: LRUCache = LRUCache(KEPT_STATE_BYTES, getsizeof=lambda states: states.nbytes)
+        # Edits that only change pooling or later modules reuse these token states.
+        self.cached_states: LRUCache = LRUCache(CACHED_STATE_BYTES, getsizeof=lambda states: states.nbytes)
 
     def release(self) -> None:
         self.network.release()
         self.finishing.release()
-        self.kept.clear()
+        self.cached_states.clear()
 
     def feed(self, recipe: Recipe, text: str) -> Feed:
         return Feed.of(recipe, self.tokenizing.ids(recipe, text), self.tokenizing.pad_id)
@@ -45,19 +45,19 @@ class Replay:
     def states(
         self, jobs: list[Job], precision: str, device: str, keep: bool = True
     ) -> Iterator[tuple[int, Feed, torch.Tensor]]:
-        """Each job's number, feed and token states, in any order. Jobs that the model cannot run are left out."""
+        """Each job's number, input and token states, in any order. Jobs that the model cannot run are left out."""
         waiting: dict[Recipe, dict[Feed, list[int]]] = defaultdict(lambda: defaultdict(list))
         for number, (recipe, text) in enumerate(jobs):
             part, feed = network_part(recipe), self.feed(recipe, text)
-            if (states := self.kept.get((part, feed, precision, device))) is not None:
+            if (states := self.cached_states.get((part, feed, precision, device))) is not None:
                 yield number, feed, states
             elif feed.fits(self.network.model):
                 waiting[part][feed].append(number)
         for part, numbers in waiting.items():
             for batch in _batches(list(numbers)):
                 for feed, states in zip(batch, self._forward(part, batch, precision, device)):
-                    if keep and states.nbytes <= KEPT_STATE_BYTES:
-                        self.kept[part, feed, precision, device] = states
+                    if keep and states.nbytes <= CACHED_STATE_BYTES:
+                        self.cached_states[part, feed, precision, device] = states
                     yield from ((number, feed, states) for number in numbers[feed])
 
     def _forward(self, part: Recipe, batch: list[Feed], precision: str, device: str) -> list[torch.Tensor]:
@@ -91,9 +91,9 @@ class Replay:
 
 
 def _batches(feeds: list[Feed]) -> Iterator[list[Feed]]:
-    alike = defaultdict(list)
+    by_length = defaultdict(list)
     for feed in feeds:
-        alike[len(feed.ids), feed.moves_positions].append(feed)
-    for (length, _), group in alike.items():
+        by_length[len(feed.ids), feed.moves_positions].append(feed)
+    for (length, _), group in by_length.items():
         size = max(1, TOKENS_PER_PASS // length)
         yield from (group[start : start + size] for start in range(0, len(group), size))

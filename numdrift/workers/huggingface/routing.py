@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
-NEAR = 10  # times the median error of a score, which is about five standard deviations of a gap's error
+NEAR = 10  # times the median error of a score: about five standard deviations of the error of a gap between two
 
 
 def _is_choice(func: Callable) -> bool:
@@ -34,7 +34,7 @@ class Choices(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _OtherWay(TorchFunctionMode):
+class _FlippedTies(TorchFunctionMode):
     def __init__(self, margins: list[float]) -> None:
         super().__init__()
         self.margins = iter(margins)
@@ -63,5 +63,5 @@ def with_ties_flipped(run: Callable[[str], T], precision: str) -> T:
     for (scores, k), (coarse, _) in zip(exact.seen, rounded.seen):
         contenders = scores.topk(min(k + 1, scores.shape[-1])).indices
         margins.append(NEAR * float((coarse - scores).gather(-1, contenders).abs().nanmedian()))
-    with _OtherWay(margins):
+    with _FlippedTies(margins):
         return run(wide)

@@ -1,4 +1,4 @@
-"""Engine `st`: `SentenceTransformer.encode`, with the batches it really formed."""
+"""Engine `st`: `SentenceTransformer.encode`, with a record of the batches that it formed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
-from numdrift.workers.huggingface.loading import faithful_attention, load_config
+from numdrift.workers.huggingface.loading import correct_attention, load_config
 from numdrift.workers.huggingface.plain import as_numpy, quantization_of
 from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
@@ -23,7 +23,7 @@ DEFAULT_BATCH_SIZE = 32
 class Engine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         self.device = choose_device(options.get("device"))
-        attention = faithful_attention(load_config(source), options.get("attn_implementation"))
+        attention = correct_attention(load_config(source), options.get("attn_implementation"))
         chosen = {DTYPE_ARGUMENT: options.get("dtype"), "attn_implementation": attention}
         model_options = {name: value for name, value in chosen.items() if value}
         self.model = SentenceTransformer(
@@ -90,11 +90,11 @@ class Engine:
         )
         if sum(len(batch) for batch, _ in self.batches) > len(texts):
             del self.batches[0]  # older releases first tokenize the prompt alone, to learn its length
-        token_ids, steps = self._match_rows(texts)
+        token_ids, batches = self._match_rows(texts)
         return Capture(
             vectors=as_numpy(vectors),
             token_ids=token_ids,
-            schedule=schedule_of(steps, padded=not self.settings["packed"]),
+            schedule=schedule_of(batches, padded=not self.settings["packed"]),
             settings=self.settings,
             environment=describe_environment(self.device, "sentence-transformers"),
         )
@@ -105,12 +105,12 @@ class Engine:
         for row, text in enumerate(texts):
             waiting[prompt + text].append(row)
         token_ids: dict[int, np.ndarray] = {}
-        steps = []
+        batches = []
         for batch, rows_of_ids in self.batches:
             rows = [text.row if isinstance(text, _Row) else waiting[text].popleft() for text in batch]
             token_ids.update(zip(rows, rows_of_ids))
-            steps.append([(row, len(token_ids[row])) for row in rows])
-        return [token_ids[row] for row in range(len(texts))], steps
+            batches.append([(row, len(token_ids[row])) for row in rows])
+        return [token_ids[row] for row in range(len(texts))], batches
 
 
 def _pooling_of(model: Any) -> str:

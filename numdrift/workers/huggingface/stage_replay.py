@@ -1,8 +1,8 @@
-"""Each stage's accumulated and own error, per token, from an engine's recording.
+"""Each stage's error per token, from an engine's recording: accumulated so far, and added by the stage itself.
 
-The reference runs a batch of two. The first row runs freely and is the truth. In the second, every stage's value is
-replaced by the engine's, so each stage computes from exactly what the engine gave it. The same run in the engine's
-dtype gives both floors.
+The reference runs a batch of two. The first row runs unchanged. In the second, every stage's value is replaced by the
+engine's, so each stage computes from exactly the engine's input. The same run in the engine's dtype gives the normal
+rounding error (the floor) of both.
 """
 
 from __future__ import annotations
@@ -79,15 +79,15 @@ def stage_errors(
 
     squares: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
     peaks: dict[str, torch.Tensor] = {}
-    with tempfile.TemporaryDirectory() as spill:  # on disk, so that memory does not grow with depth
+    with tempfile.TemporaryDirectory() as folder:  # on disk, so that memory does not grow with depth
 
         def keep(backend: str, stage: str, part: int, ours: torch.Tensor, _: torch.Tensor) -> None:
-            save_file({"rows": ours.cpu().contiguous()}, Path(spill) / f"{backend}.{stage}.{part}")
+            save_file({"rows": ours.cpu().contiguous()}, Path(folder) / f"{backend}.{stage}.{part}")
 
         def measure(stage: str, part: int, exact: torch.Tensor, theirs: torch.Tensor) -> None:
-            rounded = [load_file(Path(spill) / f"{name}.{stage}.{part}")["rows"].to(exact) - exact for name in spilled]
+            rounded = [load_file(Path(folder) / f"{name}.{stage}.{part}")["rows"].to(exact) - exact for name in runs]
             rounded[len(backends) :] = [TIE_WEIGHT * error for error in rounded[len(backends) :]]
-            terms = torch.stack([theirs.to(exact) - exact, exact, *rounded])  # (terms, free and forced, tokens, width)
+            terms = torch.stack([theirs.to(exact) - exact, exact, *rounded])  # (terms, the two rows, tokens, width)
             squares[stage] = squares[stage] + terms.square().sum(-1).cpu()
             peak = theirs.double().abs().amax(-1).cpu()
             peaks[stage] = torch.maximum(peaks.get(stage, peak), peak)
@@ -95,9 +95,9 @@ def stage_errors(
         for backend, attention in backends.items():
             with attention(), Choices() as choices:
                 run(precision, functools.partial(keep, backend))
-        spilled = list(backends)
+        runs = list(backends)
         if choices.seen:
-            spilled.append("ties")
+            runs.append("ties")
             with_ties_flipped(lambda each: run(each, functools.partial(keep, "ties")), precision)
         run("float64", measure)
     found = {}
@@ -105,7 +105,7 @@ def stage_errors(
         for other in others:
             floor[1] = torch.where(other[1].isfinite() & (other[1] > floor[1]), other[1], floor[1])
         error, floor = ((term / size.clamp(min=1e-300)).sqrt() for term in (error, floor))
-        # Not finite here, from finite input: this is the stage that broke.
+        # A stage that turns finite input into NaN or infinity is the one at fault.
         error[1] = torch.where(size[1].isfinite() & ~error[1].isfinite(), torch.inf, error[1])
         found[stage] = torch.stack([error[0], floor[0], error[1], floor[1], peaks[stage]])
     return found

@@ -1,4 +1,4 @@
-"""The reference as a language model, fed given tokens."""
+"""The reference as a language model under teacher forcing: it scores tokens that it is given."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Teacher:
         return Message({"texts": tokenizer.batch_decode([[token] for token in range(len(tokenizer))])})
 
     def teach(self, sequences: list[list[int]], picks: list[list[int]], precision: str, device: str) -> Message:
-        """Logprobs of the `picks` at each position, and of the best tokens there."""
+        """At each position, the logprobs of the token ids in `picks` and of the most likely tokens."""
         parts = []
         blocks = zip(self._logits(sequences, precision, device), torch.tensor(picks).split(POSITIONS_AT_ONCE))
         for logits, wanted in blocks:
@@ -53,7 +53,7 @@ class Teacher:
         return Message({}, {name: torch.cat(values).numpy() for name, values in zip(names, zip(*parts))})
 
     def whole_logits(self, sequences: list[list[int]], start: int, device: str) -> Message:
-        """The truth's logits in front of each token from `start` on."""
+        """The reference's logits that predict each token from `start` on."""
         wanted = np.concatenate([np.arange(1, len(ids)) >= start for ids in sequences])
         logits = torch.cat([block.float() for block in self._logits(sequences, "float64", device)])
         return Message({}, {"logits": logits.numpy()[wanted]})

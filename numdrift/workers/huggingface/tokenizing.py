@@ -46,18 +46,18 @@ class Tokenizing:
             self.edited[from_file] = EditedTokenizer(backend, self.tokenizer.unk_token_id)
         return self.edited[from_file]
 
-    def own_ends(self, recipe: Recipe) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The special tokens that the tokenizer adds. A chat template writes its own."""
+    def added_tokens(self, recipe: Recipe) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The special tokens that the tokenizer adds at the start and the end. A chat template writes its own."""
         return ((), ()) if recipe.chat else (self.lead, self.trail)
 
     def full_length(self, recipe: Recipe, text: str) -> int:
-        return len(self._body(recipe, text)) + sum(map(len, self.own_ends(recipe)))
+        return len(self._body(recipe, text)) + sum(map(len, self.added_tokens(recipe)))
 
     def ids(self, recipe: Recipe, text: str) -> tuple[int, ...]:
         if recipe.token_ids is not None:
             return recipe.token_ids
         limit, body = recipe.max_length or self.default_max_length, self._body(recipe, text)
-        own_lead, own_trail = self.own_ends(recipe)
+        own_lead, own_trail = self.added_tokens(recipe)
         lead = own_lead if recipe.lead is None else recipe.lead
         trail = own_trail if recipe.trail is None else recipe.trail
 
@@ -73,7 +73,7 @@ class Tokenizing:
         return lead + (body[: max(0, len(body) - len(ending))] + ending)[-len(body) :] + trail
 
     def cut_text(self, recipe: Recipe, text: str) -> str:
-        """A start or an end of the text that has exactly its truncated ids; the whole text if there is none."""
+        """The prefix (or suffix) of the text that gives exactly its truncated ids; the whole text if none does."""
         ids, from_left = self.ids(recipe, text), self.tokenizer.truncation_side == "left"
 
         def part(size: int) -> str:

@@ -1,4 +1,4 @@
-"""The wiring part of a recipe: token ids in, token states out."""
+"""Run the network with a recipe's edits to masks, positions and layers: token ids in, token states out."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Feed(NamedTuple):
         return (self.position_shift, self.position_step) != (0, 1)
 
     def fits(self, model: Any) -> bool:
-        """An index outside a table would be fatal on a GPU, so it is caught here."""
+        """Whether the ids and positions lie inside the embedding tables. One outside would crash a GPU."""
         if not self.ids or max(self.ids) >= model.get_input_embeddings().num_embeddings:
             return False
         last = self.position_shift + (len(self.ids) - 1) * self.position_step

@@ -20,8 +20,8 @@ EVERY_COUNT_UP_TO = 32
 MOST_PROBES = 160
 MOST_NAMED = 6
 MATRIX_ROWS = 64
-# Half-precision outputs hide most differences of the sum inside, so one row is not witness enough.
-WITNESSES = 4
+# Rounding the output to half precision hides most differences in the sum, so one row is not enough.
+COMPARED_ROWS = 4
 
 
 def boundaries(signature: Callable[[int], Hashable], most: int) -> tuple[list[tuple[int, int, Hashable]], bool]:
@@ -50,7 +50,7 @@ def _bits(values: torch.Tensor) -> bytes:
 
 def _classes(linear: Linear, rows: torch.Tensor, exact: torch.Tensor, most: int) -> list[dict[str, Any]]:
     def first_rows(count: int) -> torch.Tensor:
-        return torch.stack([linear(rows[start : start + count])[0] for start in range(WITNESSES)])
+        return torch.stack([linear(rows[start : start + count])[0] for start in range(COMPARED_ROWS)])
 
     outputs = functools.cache(first_rows)
     runs, is_exact = boundaries(lambda count: _bits(outputs(count)), most)
@@ -63,7 +63,7 @@ def _classes(linear: Linear, rows: torch.Tensor, exact: torch.Tensor, most: int)
                 "first_rows": first,
                 "last_rows": last,
                 "class": numbers.setdefault(bits, len(numbers)),
-                "ulps": ulps(outputs(first), exact[:WITNESSES], rows.dtype),
+                "ulps": ulps(outputs(first), exact[:COMPARED_ROWS], rows.dtype),
                 "kernel": kernel_name(functools.partial(linear, rows[:last]), rows.is_cuda) if named else "",
                 "boundaries_exact": is_exact,
             }
@@ -82,7 +82,7 @@ def _real_inputs(engine: Inspectable, taps: list[Tap], texts: list[str], count: 
         engine.embed(texts)
     if not all(seen.values()):
         raise Refusal(
-            "no hook fired inside the engine, so its linear layers cannot be probed. Set `enforce_eager=true`."
+            "the engine skips forward hooks, so its linear layers cannot be probed. Set `enforce_eager=true`."
         )
     joined = {stage: torch.cat(parts) for stage, parts in seen.items()}
     return {stage: rows[torch.arange(count) % len(rows)] for stage, rows in joined.items()}
@@ -92,7 +92,7 @@ def survey(engine: Inspectable, stages: StageMap, texts: list[str], most: int) -
     taps = [tap for tap in stages.taps if tap.is_linear and tap.stage.startswith("layers.0.")]
     if not taps:
         raise Refusal("the linear layers of this family are not mapped. docs/tracing.md lists the families that are.")
-    inputs = _real_inputs(engine, taps, texts, max(most + WITNESSES, 2 * MATRIX_ROWS))
+    inputs = _real_inputs(engine, taps, texts, max(most + COMPARED_ROWS, 2 * MATRIX_ROWS))
     classes, factors = [], []
     with torch.inference_mode():
         for tap in taps:
@@ -120,7 +120,7 @@ def _factors(tap: Tap, all_rows: torch.Tensor, exact: torch.Tensor) -> list[dict
     own = as_function(module)
 
     def add(
-        factor: str, base: torch.Tensor, other: torch.Tensor | None, truth: torch.Tensor, emulated: bool = False
+        factor: str, base: torch.Tensor, other: torch.Tensor | None, reference: torch.Tensor, emulated: bool = False
     ) -> None:
         row: dict[str, Any] = {
             "factor": factor,
@@ -132,7 +132,7 @@ def _factors(tap: Tap, all_rows: torch.Tensor, exact: torch.Tensor) -> list[dict
         if other is not None:
             dtype = narrow if emulated else rows.dtype
             row.update(changed=float((base != other).float().mean()))
-            row.update(ulps_before=ulps(base, truth, dtype), ulps_after=ulps(other, truth, dtype))
+            row.update(ulps_before=ulps(base, reference, dtype), ulps_after=ulps(other, reference, dtype))
         found.append(row)
 
     narrow = torch.bfloat16 if rows.dtype == torch.float32 else rows.dtype

@@ -39,7 +39,8 @@ def kernel_name(call: Callable[[], object], on_gpu: bool) -> str:
     with _printed() as printed, contextlib.ExitStack() as stack:
         if not on_gpu and torch.backends.mkl.is_available():
             stack.enter_context(torch.backends.mkl.verbose(1))
-        trace = stack.enter_context(profile(activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] * on_gpu)]))
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+        trace = stack.enter_context(profile(activities=activities))
         call()
         if on_gpu:
             torch.cuda.synchronize()

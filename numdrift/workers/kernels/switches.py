@@ -46,10 +46,12 @@ def _changed(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -
 
 def _flipped(owner: Any, name: str) -> tuple[str, contextlib.AbstractContextManager]:
     now = bool(getattr(owner, name))
-    return f"{name}={not now}", _changed(lambda: _whole(owner, name), functools.partial(setattr, owner, name), not now)
+    return f"{name}={not now}", _changed(
+        lambda: _full_value(owner, name), functools.partial(setattr, owner, name), not now
+    )
 
 
-def _whole(owner: Any, name: str) -> Any:
+def _full_value(owner: Any, name: str) -> Any:
     """A reduction flag reads as one boolean, but is a pair. Set to a boolean, it allows split-K again."""
     value, split_k = getattr(owner, name), getattr(owner, f"{name}_split_k", None)
     return value if split_k is None else (value, split_k)

@@ -28,13 +28,13 @@ def declared_default(package: Path, variable: str) -> Any:
     return None
 
 
-def dispatch(package: Path, surroundings: dict[str, Any], small_batch: int) -> list[tuple[int, str]]:
-    """(From how many rows, which path) with top-p on, found by running the release's own dispatcher on spies.
+def dispatch(package: Path, module_globals: dict[str, Any], small_batch: int) -> list[tuple[int, str]]:
+    """Pairs of (smallest row count, path) with top-p on, found by running the release's dispatcher on mock paths.
 
-    `surroundings` are the dispatcher's globals, which tell it the platform.
+    `module_globals` tell the dispatcher which platform it is on.
     """
     names: dict[str, Any] = {
-        **surroundings,
+        **module_globals,
         "torch": torch,
         f"{DISPATCHER}_triton": lambda logits, *_, **__: (
             "triton small-batch" if len(logits) <= small_batch else "triton"

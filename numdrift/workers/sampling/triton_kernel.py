@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 NEVER_RUN = ("vllm.model_executor.warmup", "vllm.v1.worker.gpu.spec_decode")  # warm-up and speculative decoding
-INTERPRETED_UNITS = 4  # few, since the interpreter pays by the program; above 1, so that rows are shared out
+INTERPRETED_UNITS = 4  # few, since each program is slow to interpret; above 1, so that rows are split among them
 
 
 def load(path: Path, device: str) -> ModuleType:

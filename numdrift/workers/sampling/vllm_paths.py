@@ -1,4 +1,4 @@
-"""vLLM's sampler paths. Each is found by probing, and one that cannot be loaded takes no other with it."""
+"""vLLM's sampler paths. Each is found by probing, and one that fails to load does not affect the others."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from numdrift.workers.sampling import triton_kernel
 from numdrift.workers.sampling.paths import OPS, FilterPath
 from numdrift.workers.sampling.planted import exact_filter
 from numdrift.workers.sampling.production import declared_default
-from numdrift.workers.serving import last_words
+from numdrift.workers.serving import short_message
 
 GUMBEL = Path("v1/worker/gpu/sample/gumbel.py")
 INTERPRETED = "interpreted on a CPU"
@@ -36,31 +36,32 @@ def installed_ops() -> ModuleType:
 
 def kernel_paths(package: Path, device: str, installed: bool) -> list[FilterPath]:
     """The paths that need nothing of vLLM but their own files."""
-    found = _alone("triton", lambda: _triton(package, device, installed))
-    if declared_default(package, "VLLM_USE_V2_MODEL_RUNNER") is False:  # there nobody gets the V2 runner unasked
+    found = _or_reason("triton", lambda: _triton(package, device, installed))
+    if declared_default(package, "VLLM_USE_V2_MODEL_RUNNER") is False:  # the V2 runner is off by default
         return found
     if not (package / "envs.py").exists():
         why = "The cache holds only this release's top-k/top-p files, and its wheel could not be fetched again."
         return [*found, FilterPath("gumbel", how=why)]
-    return found + _alone("gumbel", lambda: _gumbel(package, device, installed))
+    return found + _or_reason("gumbel", lambda: _gumbel(package, device, installed))
 
 
 def installed_paths(package: Path, device: str) -> list[FilterPath]:
     kernels = kernel_paths(package, device, installed=True)
     return [
-        *_alone("pytorch", lambda: _plain(device)),
+        *_or_reason("pytorch", lambda: _plain(device)),
         *kernels,
-        *_alone("sampled tokens", lambda: _whole_sampler(kernels, device)),
-        *_alone("flashinfer", lambda: _flashinfer(device)),
+        *_or_reason("sampled tokens", lambda: _whole_sampler(kernels, device)),
+        *_or_reason("flashinfer", lambda: _flashinfer(device)),
     ]
 
 
-def _alone(name: str, find: Callable[[], list[FilterPath]]) -> list[FilterPath]:
+def _or_reason(name: str, find: Callable[[], list[FilterPath]]) -> list[FilterPath]:
+    """The paths that `find` returns, or one entry that says why they cannot be loaded."""
     try:
         return find()
     except Exception as error:
         traceback.print_exc()
-        return [FilterPath(name, how=f"It cannot be loaded: {last_words(error)}")]
+        return [FilterPath(name, how=f"It cannot be loaded: {short_message(error)}")]
 
 
 def _kernel_module(package: Path, file: Path, device: str, installed: bool) -> ModuleType:
@@ -91,7 +92,8 @@ def _triton(package: Path, device: str, installed: bool) -> list[FilterPath]:
     if not (package / file).exists():
         return [FilterPath("triton", how="This release of vLLM has no Triton top-k/top-p kernel.")]
     module = _kernel_module(package, file, device, installed)
-    how, limit = INTERPRETED * interprets_triton(device), getattr(module, "_SPLIT_MAX_BATCH", 0)
+    how = INTERPRETED if interprets_triton(device) else ""
+    limit = getattr(module, "_SPLIT_MAX_BATCH", 0)
     takes_hint = "has_topp_only_rows" in inspect.signature(module.apply_top_k_top_p_triton).parameters
 
     def as_the_runner_calls_it(logits: torch.Tensor, k: Any, p: Any) -> Any:
@@ -109,7 +111,7 @@ def _triton(package: Path, device: str, installed: bool) -> list[FilterPath]:
 
 
 def _gumbel(package: Path, device: str, installed: bool) -> list[FilterPath]:
-    """The V2 runner's draw, behind an exact filter, so that no fault of a filter is put down to it."""
+    """The V2 runner's draw. An exact filter runs before it, so that it is not blamed for a filter's fault."""
     if not (package / GUMBEL).exists():
         return []
     sample = _kernel_module(package, GUMBEL, device, installed).gumbel_sample
@@ -119,7 +121,9 @@ def _gumbel(package: Path, device: str, installed: bool) -> list[FilterPath]:
         filtered = exact_filter(logits, k, p)
         return logits.copy_(filtered) if logits.stride(1) == 1 else filtered.contiguous()
 
-    how = ", ".join([*[INTERPRETED] * interprets_triton(device), "behind an exact filter"])
+    how = "behind an exact filter"
+    if interprets_triton(device):
+        how = f"{INTERPRETED}, {how}"
     draw = functools.partial(triton_kernel.gumbel_draws, sample)
     return [FilterPath("gumbel", run, how, draws=True, draw=draw, draws_slowly=interprets_triton(device))]
 
@@ -139,7 +143,7 @@ def _whole_sampler(kernels: list[FilterPath], device: str) -> list[FilterPath]:
     usable = {path.name: path for path in kernels if path.run}
     if not {"triton", "gumbel"} <= usable.keys():
         return [FilterPath("sampled tokens", how="It needs the paths `triton` and `gumbel`.")]
-    filtering = usable.get("triton small-batch", usable["triton"])  # which hands large batches on by itself
+    filtering = usable.get("triton small-batch", usable["triton"])  # it forwards large batches by itself
     how = ", ".join(filter(None, [filtering.how, "chained by numdrift as in the V2 runner"]))
     return [replace(usable["gumbel"], name="sampled tokens", run=_on_a_copy(filtering.run), how=how)]
 

@@ -1,4 +1,4 @@
-"""The requests that look inside an engine. Workers of both engine families inherit them."""
+"""The requests that look inside an engine. The vLLM and Hugging Face workers both inherit them."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ def _clock() -> float:
 class Inspection:
     engine: Inspectable
 
-    def _like(self) -> torch.Tensor:
+    def _empty_tensor(self) -> torch.Tensor:
         """A tensor of the dtype and device that the engine computes in."""
         device = next(self.engine.network().parameters()).device
         return torch.empty(0, dtype=getattr(torch, self.engine.settings["dtype"]), device=device)
 
     def trace(self, family: str, texts: list[str], keep: list[int], folder: str, plant: list[Any] | None) -> Message:
-        """`plant` is (stage, factor): a control's fault, which scales that stage's value."""
+        """`plant` is (stage, factor): the fault that the control plants, which scales that stage's output."""
         stages = map_stages(self.engine.network(), family)
         with contextlib.ExitStack() as stack:
             if plant:
@@ -45,7 +45,9 @@ class Inspection:
     def fingerprints(self, family: str) -> Message:
         stages = map_stages(self.engine.network(), family)
         with torch.inference_mode():
-            found = {tap.stage: value for tap in stages.taps if (value := fingerprint(tap, self._like())) is not None}
+            found = {
+                tap.stage: value for tap in stages.taps if (value := fingerprint(tap, self._empty_tensor())) is not None
+            }
             return Message({}, {name: value.numpy() for name, value in {**found, **table_fingerprints(stages)}.items()})
 
     def forward_share(self, texts: list[str]) -> Message:

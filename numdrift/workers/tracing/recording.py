@@ -18,7 +18,7 @@ PROBE_ROWS = 4
 
 
 class Inspectable(Protocol):
-    """What an engine offers to those who look inside it."""
+    """What an engine must offer to be traced."""
 
     settings: dict[str, Any]
 
@@ -27,7 +27,7 @@ class Inspectable(Protocol):
     def embed(self, texts: list[str]) -> Capture: ...
 
     def current_rows(self) -> dict[int, slice]:
-        """Where each text lies on the flattened token axis of the step that is running."""
+        """Where each text lies on the flattened token axis of the batch that is running."""
 
 
 def record(engine: Inspectable, family: str, texts: list[str], keep: list[int], folder: Path) -> tuple[Capture, dict]:
@@ -45,7 +45,8 @@ def record(engine: Inspectable, family: str, texts: list[str], keep: list[int], 
         nonlocal written
         for row, tokens in kept(value.reshape(-1, value.shape[-1])).items():
             held[f"{row}/{tap.stage}"].append(tokens)
-            counts[tap.stage] += len(tokens) * (part == 0)
+            if part == 0:
+                counts[tap.stage] += len(tokens)
         if tap.ends_a_file and held:
             name = f"{written:06d}-{tap.stage.removesuffix('.output')}.safetensors"
             save_file({key: torch.cat(parts, -1) for key, parts in held.items()}, folder / name)
@@ -72,7 +73,7 @@ def record(engine: Inspectable, family: str, texts: list[str], keep: list[int], 
 
 
 class Recording:
-    """Reads one text's value at one stage, joining the steps that the text was cut into."""
+    """Reads one text's value at one stage, joining the chunks that the engine split the text into."""
 
     def __init__(self, folder: Path) -> None:
         self.files: dict[str, list[Path]] = defaultdict(list)
@@ -107,7 +108,7 @@ def fixed_probe(*shape: int) -> torch.Tensor:
 
 
 def fingerprint(tap: Tap, like: torch.Tensor) -> torch.Tensor | None:
-    """A linear layer is known by its answer to a fixed input, since engines fuse, repack and drop its weights."""
+    """A linear layer is identified by its output for a fixed input, since engines fuse and repack its weights."""
     if tap.is_linear:
         probe = fixed_probe(PROBE_ROWS, input_width(tap.modules[0])).to(like)
         return torch.cat([first_of(module.forward(probe)) for module in tap.modules], -1).float().cpu().flatten()

@@ -44,7 +44,7 @@ class Worker(Inspection, Generation):
 
 
 class Engine:
-    """Gives an embedder's vectors, or with `generates` the logits behind each text's last token."""
+    """Gives an embedder's vectors, or with `generates` the logits after each text's last token."""
 
     def __init__(self, source: dict[str, Any], options: dict[str, Any], job: dict, generates: bool) -> None:
         from vllm import LLM
@@ -74,9 +74,9 @@ class Engine:
             self.llm = LLM(source["name"], **(arguments if generates else releases.for_embedding(arguments)))
         except Exception as error:
             raise _explained(error, job["architecture"]) from error
-        self.steps: list[list[tuple[str, int]]] = []
+        self.batches: list[list[tuple[str, int]]] = []
         self.logits: dict[int, np.ndarray] = {}
-        offsets_from = releases.watch_steps(self.llm, self.steps.append)
+        offsets_from = releases.watch_batches(self.llm, self.batches.append)
         config = self.llm.llm_engine.vllm_config
         self.settings = {
             "dtype": dtype_name(config.model_config.dtype),
@@ -103,43 +103,47 @@ class Engine:
     def network(self) -> Any:
         model = self.releases.model_of(self.llm)
         if model is None:
-            raise Refusal("the model runs in another process, out of reach of hooks. Run it on one device, in process.")
+            raise Refusal(
+                "the model runs in another process, where it cannot be traced. Run it on one device, in process."
+            )
         return model
 
     def _row(self, request: str) -> int:
         return int(self.releases.public_request_id(request)) - self.first_request
 
     def current_rows(self) -> dict[int, slice]:
-        ends = itertools.accumulate(tokens for _, tokens in self.steps[-1])
-        return {self._row(request): slice(end - tokens, end) for (request, tokens), end in zip(self.steps[-1], ends)}
+        ends = itertools.accumulate(tokens for _, tokens in self.batches[-1])
+        return {self._row(request): slice(end - tokens, end) for (request, tokens), end in zip(self.batches[-1], ends)}
 
     def _keep_logits(self, module: Any, inputs: Any, logits: Any) -> None:
-        """A step has a row of logits for each request; a text's last step writes last."""
+        """A batch has a row of logits for each request. A chunked text's last chunk overwrites the earlier ones."""
         self.logits.update(zip(self.current_rows(), logits.float().cpu().numpy().copy()))
 
     def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
         if self.settings["enable_prefix_caching"] and not keep_caches:
             self.llm.reset_prefix_cache()
         prompts: list[Any] = [self.job["prompt"] + text for text in texts]
-        cutting = self.releases.truncation_arguments() if self.job["truncate"] else {}
-        if cutting is None or (cutting and self.generates):
+        truncation = self.releases.truncation_arguments() if self.job["truncate"] else {}
+        if truncation is None or (truncation and self.generates):
             self.settings["truncated_by"] = "numdrift, with the engine's tokenizer"
             encoded = self.llm.get_tokenizer()(prompts, truncation=True, max_length=self.settings["max_length"])
-            prompts, cutting = [{"prompt_token_ids": ids} for ids in encoded["input_ids"]], {}
-        self.steps.clear()
+            prompts, truncation = [{"prompt_token_ids": ids} for ids in encoded["input_ids"]], {}
+        self.batches.clear()
         self.first_request = self.llm.request_counter.counter
         size = max(TEXTS_PER_CALL, self.settings["max_num_seqs"] or 0)
-        vectors, token_ids = zip(*(self._call(prompts[at : at + size], cutting) for at in range(0, len(texts), size)))
-        steps = [[(self._row(request), tokens) for request, tokens in step] for step in self.steps if step]
+        vectors, token_ids = zip(
+            *(self._call(prompts[at : at + size], truncation) for at in range(0, len(texts), size))
+        )
+        batches = [[(self._row(request), tokens) for request, tokens in batch] for batch in self.batches if batch]
         return Capture(
             vectors=np.concatenate(vectors),
             token_ids=[ids for part in token_ids for ids in part],
-            schedule=schedule_of(steps, padded=False) if steps else None,
+            schedule=schedule_of(batches, padded=False) if batches else None,
             settings=self.settings,
             environment=self.environment,
         )
 
-    def _call(self, prompts: list[Any], cutting: dict[str, Any]) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _call(self, prompts: list[Any], truncation: dict[str, Any]) -> tuple[np.ndarray, list[np.ndarray]]:
         from vllm import SamplingParams
 
         if self.generates:
@@ -147,7 +151,7 @@ class Engine:
             outputs = self.llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
             vectors = [self.logits[self._row(output.request_id)] for output in outputs]
         else:
-            outputs = self.llm.embed(prompts, use_tqdm=False, **cutting)
+            outputs = self.llm.embed(prompts, use_tqdm=False, **truncation)
             vectors = [output.outputs.embedding for output in outputs]
         return np.array(vectors, np.float32), [np.array(output.prompt_token_ids, np.int32) for output in outputs]
 
@@ -156,16 +160,16 @@ def _explained(error: Exception, architecture: str) -> Exception:
     text = str(error)
     if "failed to be inspected" in text and importlib.util.find_spec("torchvision") is None:
         return Refusal(
-            f"this vLLM cannot import its code for {architecture}. For a model that can see images it needs"
+            f"this vLLM cannot import its code for {architecture}. For a vision-language model it needs"
             " torchvision, which is missing: install the one that matches its torch."
         )
-    signs = (
+    phrases = (
         "not supported for now",
         "has no vLLM implementation",
         "not compatible with vLLM",
         "Transformers implementation",
     )
-    if any(sign in text for sign in signs):
+    if any(phrase in text for phrase in phrases):
         return Refusal(
             f"this vLLM does not support the architecture {architecture}. "
             "Choose a model from vLLM's list of supported models, or compare with the `hf` and `st` engines."

@@ -11,7 +11,7 @@ SERVER_MODULES = ("entrypoints.openai.api_server", "entrypoints.launchers.api_se
 
 
 def server_command() -> list[str]:
-    """The command in front of the server's flags."""
+    """The command that starts the server, without its flags."""
     spec = importlib.util.find_spec("vllm")
     for folder in (spec and spec.submodule_search_locations) or ():
         for module in SERVER_MODULES:

@@ -39,15 +39,18 @@ class Generator:
         settings["top_k"] = settings.get("top_k") or -1  # older releases refuse 0
         found = []
         for output in self._run(prompts, max_tokens=tokens, ignore_eos=True, logprobs=TOP, **settings):
-            ids, places = list(output.outputs[0].token_ids), output.outputs[0].logprobs
-            top = [[(token, v.logprob) for token, v in place.items() if math.isfinite(v.logprob)] for place in places]
-            best = [sorted(place, key=lambda entry: -entry[1])[:TOP] for place in top]
-            found.append(Continuation(ids, [place[token].logprob for token, place in zip(ids, places)], best))
+            ids, positions = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+            top = [
+                [(token, v.logprob) for token, v in position.items() if math.isfinite(v.logprob)]
+                for position in positions
+            ]
+            best = [sorted(position, key=lambda entry: -entry[1])[:TOP] for position in top]
+            found.append(Continuation(ids, [position[token].logprob for token, position in zip(ids, positions)], best))
         return found
 
     def score(self, sequences: list[list[int]]) -> list[list[float]]:
         outputs = self._run(sequences, max_tokens=1, temperature=0, prompt_logprobs=1)
         return [
-            [place[token].logprob for token, place in zip(ids[1:], list(output.prompt_logprobs)[1:])]
+            [position[token].logprob for token, position in zip(ids[1:], list(output.prompt_logprobs)[1:])]
             for ids, output in zip(sequences, outputs)
         ]

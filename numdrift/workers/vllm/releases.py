@@ -12,7 +12,7 @@ from vllm.config import PoolerConfig
 
 from numdrift.workers.vllm import invariance
 
-Step = list[tuple[str, int]]  # (request id, tokens scheduled), in the order of the packed tensor
+Batch = list[tuple[str, int]]  # (request id, tokens scheduled), in the order of the packed tensor
 
 
 def known_arguments() -> set[str]:
@@ -30,7 +30,7 @@ def for_embedding(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def truncation_arguments() -> dict[str, Any] | None:
-    """What makes `embed` cut over-long texts, or None where the release cannot."""
+    """What makes `embed` truncate over-long texts, or None where the release cannot."""
     accepted = inspect.signature(LLM.embed).parameters
     if "truncate_prompt_tokens" in accepted:
         return {"truncate_prompt_tokens": -1}
@@ -71,50 +71,52 @@ def _first_set(config: Any, *names: str) -> Any:
     return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
 
 
-def watch_steps(llm: LLM, record: Callable[[Step], None]) -> str | None:
-    """Call `record` with every step. Returns where the order was read, or None if the steps are out of reach."""
+def watch_batches(llm: LLM, record: Callable[[Batch], None]) -> str | None:
+    """Call `record` with every batch. Returns where their order was read, or None if they cannot be observed."""
     engine = llm.llm_engine
     if isinstance(getattr(engine, "scheduler", None), list):  # V0 packs requests in the scheduler's order
         for scheduler in engine.scheduler:
-            _after(scheduler, "schedule", lambda out, _: record([(g.request_id, g.token_chunk_size) for g in out[0]]))
+            _observe_calls(
+                scheduler, "schedule", lambda out, _: record([(g.request_id, g.token_chunk_size) for g in out[0]])
+            )
         return "scheduler"
-    core = _reach(engine, "engine_core.engine_core")
+    core = _nested_attribute(engine, "engine_core.engine_core")
     if core is None:
         return None
-    runner = _reach(core, "model_executor.driver_worker.model_runner")
+    runner = _nested_attribute(core, "model_executor.driver_worker.model_runner")
 
-    def laid_out(request_ids: list[str], call: dict[str, Any]) -> None:
+    def record_in_order(request_ids: list[str], call: dict[str, Any]) -> None:
         scheduled = call["scheduler_output"].num_scheduled_tokens
         record([(request, scheduled[request]) for request in request_ids if request in scheduled])
 
     # V1 runners keep a persistent batch and V2 runners sort it, so their order can differ from the scheduler's.
     if hasattr(runner, "input_batch") and hasattr(runner, "_prepare_inputs"):
-        _after(runner, "_prepare_inputs", lambda _, call: laid_out(runner.input_batch.req_ids, call))
+        _observe_calls(runner, "_prepare_inputs", lambda _, call: record_in_order(runner.input_batch.req_ids, call))
         return "model runner"
     if hasattr(runner, "prepare_inputs"):
-        _after(runner, "prepare_inputs", lambda batch, call: laid_out(batch.req_ids, call))
+        _observe_calls(runner, "prepare_inputs", lambda batch, call: record_in_order(batch.req_ids, call))
         return "model runner"
-    _after(core.scheduler, "schedule", lambda out, _: record(list(out.num_scheduled_tokens.items())))
+    _observe_calls(core.scheduler, "schedule", lambda out, _: record(list(out.num_scheduled_tokens.items())))
     return "scheduler"
 
 
 def model_of(llm: LLM) -> Any:
     """The torch module, if it lives in this process."""
-    core = _reach(llm.llm_engine, "engine_core.engine_core") or llm.llm_engine
-    return _reach(core, "model_executor.driver_worker.model_runner.model")
+    core = _nested_attribute(llm.llm_engine, "engine_core.engine_core") or llm.llm_engine
+    return _nested_attribute(core, "model_executor.driver_worker.model_runner.model")
 
 
 def public_request_id(internal: str) -> str:
     return internal.partition("-")[0]
 
 
-def _reach(owner: Any, path: str) -> Any:
+def _nested_attribute(owner: Any, path: str) -> Any:
     for name in path.split("."):
         owner = getattr(owner, name, None)
     return owner
 
 
-def _after(owner: Any, name: str, observe: Callable[[Any, dict[str, Any]], None]) -> None:
+def _observe_calls(owner: Any, name: str, observe: Callable[[Any, dict[str, Any]], None]) -> None:
     original = getattr(owner, name)
     signature = inspect.signature(original)
 

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 from support import ROOT, by_subject, causes_of
 
 from numdrift.plots import sampler_paths as plots
 from numdrift.plots.style import Picture
+from numdrift.report.kept_captures import capture_path
 from numdrift.studies.sampler_paths import SamplerParameters, SamplerPaths
 
 pytestmark = pytest.mark.engine
@@ -56,7 +59,7 @@ def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
     assert "`pytorch` for batches of up to 7 rows and `triton` from 8 rows on" in study.result.notes[0]
     assert study.chain().loc["wrong rows", "on a contiguous copy"] == 0
     assert "7 of 8 rows read memory that is not theirs" in repr(Picture(plots.memory(study)))
-    again = sampled(out, {"kind": "file", "path": study.capture_path(study.specs[0])})
+    again = sampled(out, {"kind": "file", "path": capture_path(Path(out), "sampler_paths", study.specs[0].subject)})
     assert again.result.findings[0].metrics | {"repro": ""} == finding.metrics | {"repro": ""}
     assert "recorded" in again.result.findings[0].summary
 

@@ -11,12 +11,15 @@ from support import FIXTURES, ROOT
 from numdrift import load_result
 from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.terminal import closing_text
+from numdrift.causes.catalogue import CATALOGUE
 from numdrift.cli import _parse
 from numdrift.cli.lab import copy_notebooks
 from numdrift.records.results import Cause, Finding, Result
 from numdrift.records.spec import parse_spec
 from numdrift.report.issue import issue_text
 from numdrift.report.pages import write_notebook_page, write_report
+from numdrift.report.public import PublicView
+from numdrift.report.ruled_out import SUSPECTS
 from numdrift.report.shown import shown_in
 from numdrift.report.summary import FLOOR, summarize
 
@@ -45,7 +48,7 @@ def two_bugs():
     half, full = "vllm:dtype=bfloat16", "vllm:dtype=float32"
     return [
         result("embedding_parity", ["vllm"], defect(half), defect(full)),
-        result("triage", ["vllm"], defect(half, "pooling", ruled_out=["the token ids"]), defect(full, "pooling")),
+        result("triage", ["vllm"], defect(half, "pooling", ruled_out=["prompt", "pooling"]), defect(full, "pooling")),
         result("batch_effects", ["vllm"], passed(f"{half} / slot")),
         result("gemm_kernels", ["vllm"], defect(half, kernel_share=0.0)),
         result("remedies", ["vllm"], defect(f"{half},max_num_seqs=1")),
@@ -62,7 +65,8 @@ def test_two_bugs_are_two_defects_everywhere(tmp_path):
     page, issue, terminal = pages_of(tmp_path, two_bugs())
     assert "2 defects found." in page and "2 defects found." in terminal and issue.startswith("# 2 defects")
     assert page.count('class="card') == issue.count("**Actual:**") == terminal.count("\ndefect: ") == 2
-    assert page.count("see defect 1") == 5 and "The token ids" in issue
+    assert page.count("see defect 1") == 5
+    assert all(": a missing or extra prefix." in text and "another pooling" not in text for text in (page, issue))
 
 
 @pytest.mark.parametrize(
@@ -183,3 +187,34 @@ def test_jupyterlab_gets_copies_that_batch_runs_never_see(tmp_path, monkeypatch)
         (folder / name).write_text("edited")
     assert (copy_notebooks() / notebooks[0].path.name).read_text() == "edited"
     assert find_notebooks([], with_cases=True) == notebooks and notebooks[0].path.read_text() != "edited"
+
+
+def pair(one, other):
+    return defect(f"{one} against {other}", sides=[{"subject": side, "spec": side} for side in (one, other)])
+
+
+@pytest.mark.parametrize("other", ["hf:prompt=Initech memos", "file:path=/data/Initech/v.npy"])
+def test_two_engines_that_differ_are_not_said_to_differ_from_hugging_face(other):
+    found = result("report", [], pair("st", other))
+    found.findings[0].summary = f"The error is 0.3 against {other}."
+    issue = issue_text([found], [])
+    assert re.match(r"# st and .* give different outputs", issue) and "The error is 0.3 against" in issue
+    assert "Hugging Face" not in issue and "Initech" not in issue + str(PublicView(found).result.as_dict())
+
+
+def test_a_difference_between_engines_joins_the_defect_of_either():
+    found = result("report", [], pair("st", "hf"), defect("hf"), passed("st"))
+    (group,) = summarize([found], []).defects
+    assert group.first.finding.subject == "hf"
+
+
+def test_a_report_from_python_names_an_array_and_has_no_command():
+    found = Result(
+        "report", {"model": "a/b"}, {"engines": {"mine": {"spec": "array:label=mine"}}}, [], [defect("mine")]
+    )
+    issue = issue_text([found], [])
+    assert "- Engine: an array of outputs, given in Python" in issue and "numdrift run" not in issue
+
+
+def test_every_suspect_that_can_be_ruled_out_is_a_cause():
+    assert SUSPECTS.keys() <= CATALOGUE.keys()

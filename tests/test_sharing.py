@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.text import Text
 from servers import scripted
 from support import BUNDLED, FIXTURES
@@ -333,3 +334,11 @@ def test_a_cut_zip_and_one_without_captures(report, capsys):
     for name, message in (("cut.zip", "not a whole zip"), ("share.zip", "--include-texts")):
         assert main(["run", str(report / name), "--out", str(report / "again")]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_figure_of_two_engines_is_private_if_either_has_a_prompt(tmp_path):
+    sides = [{"subject": side, "spec": side} for side in ("st", "hf:prompt=Initech memos")]
+    report = Report(tmp_path)
+    report.add(Finding("st against hf:prompt=Initech memos", "defect", "", metrics={"sides": sides}))
+    report.show("cosine", Figure(label="st differs from hf:prompt=Initech memos"))
+    assert "Initech" not in str(shared(tmp_path)) and report.result.private_figures

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from numdrift.measure.floor import EMULATED
 from numdrift.protocol.capture import Capture
@@ -33,6 +34,11 @@ def setup_of(capture: Capture | LogprobCapture) -> Setup:
         stored_as=settings.get("stored_as", ""),
         software=settings.get("server") or kind,
     )
+
+
+def sides_of(*captures: Capture | LogprobCapture) -> dict[str, Any]:
+    """The metric that marks a finding about two engines, and names them."""
+    return {"sides": [{"subject": capture.spec.subject, "spec": capture.spec.written} for capture in captures]}
 
 
 def rounding_in(precision: str) -> str:

@@ -16,6 +16,7 @@ from numdrift.records.spec import parse_spec
 from numdrift.records.wording import listing
 from numdrift.report.public import Include, PublicView, public_problems
 from numdrift.report.rendering import render
+from numdrift.report.ruled_out import ruled_out
 from numdrift.report.script_text import script_text
 from numdrift.report.summary import FLOOR, Check, Group, Summary, by_reason, own_results, summarize
 
@@ -30,7 +31,7 @@ def issue_text(results: list[Result], problems: list[str], include: Include = DE
     summary = summarize(results, public_problems(problems, views, include), [view.result for view in views])
     values = {"summary": summary, "version": numdrift.__version__, "floor": FLOOR, "left_out": LEFT_OUT}
     values |= {"include": include, "by_reason": by_reason, "topic": _topic, "script": _script}
-    values |= {"command": _command, "setup_lines": _setup_lines, "ruled_out": _ruled_out, "passing": _passing}
+    values |= {"command": _command, "setup_lines": _setup_lines, "ruled_out": ruled_out, "passing": _passing}
     for most in (None, 20, 8, 3, 1):
         issue = render("issue.md", **values, most=most) + "\n"
         if len(issue.encode(errors="replace")) <= COMMENT_LIMIT:
@@ -41,16 +42,20 @@ def issue_text(results: list[Result], problems: list[str], include: Include = DE
 def _topic(check: Check) -> str:
     """Which title and which expected behaviour the template gives. Case studies mix notebooks, so metrics decide."""
     metrics, notebook = check.finding.metrics, check.result.notebook
+    if check.sides:
+        return "pair"
     if "wrong_rows" in metrics:
         return "filter"
     if "curve" in metrics:
         return "batch"
-    if notebook == "endpoint_profile":
+    if notebook == "endpoint_profile" or "wrong_values" in metrics:
         return "load"
     if check.finding.where in ("sampler", "tokenizer"):
         return check.finding.where
-    if notebook == "logprob_parity" or "ratio_by_pass" in metrics:
+    if notebook == "logprob_parity" or "question" in metrics or "ratio_by_pass" in metrics:
         return "logprobs"
+    if check.finding.where in metrics.get("stages_out_of_bounds", []):
+        return "stage"
     return "embeddings" if "min_cosine" in metrics else "outputs"
 
 
@@ -90,11 +95,6 @@ def _setup_lines(setup: dict[str, Any]) -> dict[str, str]:
         "Resolved settings": [f"{key}={value!r}" for key, value in settings.items() if value not in (None, {})],
     }
     return {name: ", ".join(parts) for name, parts in lines.items() if parts}
-
-
-def _ruled_out(group: Group) -> list[str]:
-    phrases = [phrase for check in group.checks for phrase in check.finding.metrics.get("ruled_out") or []]
-    return [phrase for phrase in dict.fromkeys(phrases) if LEFT_OUT not in phrase]
 
 
 def _passing(group: Group, summary: Summary) -> str:

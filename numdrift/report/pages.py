@@ -11,6 +11,7 @@ from numdrift.records.files import REPRO_HEADER, inside, write_atomically
 from numdrift.records.results import Result
 from numdrift.report.issue import issue_text
 from numdrift.report.rendering import render
+from numdrift.report.ruled_out import ruled_out
 from numdrift.report.summary import FLOOR, Summary, by_reason, summarize
 
 
@@ -21,7 +22,7 @@ def write_report(out: Path, results: list[Result], problems: list[str]) -> None:
     images = {path: base64.b64encode(file.read_bytes()).decode() for path, file in figures.items() if file.is_file()}
     files = {path.name for path in out.glob("*")}  # JupyterLab leaves no executed notebook here
     values = {"results": results, "images": images, "files": files, "floor": FLOOR, "by_reason": by_reason}
-    write_atomically(out / "index.html", render("index.html", summary=summary, **values))
+    write_atomically(out / "index.html", render("index.html", summary=summary, ruled_out=ruled_out, **values))
     write_atomically(out / "issue.md", issue_text(results, problems))
     _copy_first_script(out, summary)
 

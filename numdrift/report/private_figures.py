@@ -18,7 +18,9 @@ def shows_a_prompt(result: Result, path: str, figure: Figure) -> bool:
     """One that the user wrote, or that came with a capture."""
     from matplotlib.text import Text
 
-    if not all(is_plain_prompt(prompt_of(finding.subject)) for finding in result.findings):
+    subjects = [finding.subject for finding in result.findings]
+    subjects += [side["subject"] for finding in result.findings for side in finding.metrics.get("sides", [])]
+    if not all(is_plain_prompt(prompt_of(subject)) for subject in subjects):
         return True  # any label may hold any part of it
     used = [engine.get("settings", {}).get("prompt") or "" for engine in result.environment["engines"].values()]
     used = [prompt for prompt in used if prompt != result.known_inputs().prompt and not is_plain_prompt(prompt)]

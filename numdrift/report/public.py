@@ -39,6 +39,7 @@ STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activatio
 STAGE = re.compile(r"\b(?:layers?|embeddings)\.[\w./]*\w")
 SCRIPT_SETTINGS = {"engine_prompt": "prompt", "engine_revision": "revision", "environment": "env"}
 SCRIPT_SETTINGS |= {"file": "python", "path": "part"}  # a file, and the name of a sampler path
+MADE_IN_PYTHON = ("array", "python", "replay")  # kinds of engine that no spec can name
 COLUMN = re.compile(r"\w{1,40}")  # anything longer may be a text that was taken for a header
 
 
@@ -84,10 +85,14 @@ class PublicView:
         """Engines that differ only in what is left out are told apart by a number."""
         original, public = self.original, dict[str, str]()
         subjects = [finding.subject for finding in (*original.findings, *original.controls)]
-        for subject in dict.fromkeys([*original.environment.get("engines", {}), *subjects]):
+        pairs = {f.subject: [side["subject"] for side in f.metrics.get("sides", [])] for f in original.findings}
+        sides = [side for pair in pairs.values() for side in pair]
+        for subject in dict.fromkeys([*sides, *original.environment.get("engines", {}), *subjects]):
             engine = next((known for known in reversed(public) if subject.startswith(f"{known} / ")), None)
             shown = first = scrubbed(public_subject(subject, self.shown_prompts), self.hosts)
-            if engine:
+            if pair := pairs.get(subject):
+                shown = first = " against ".join(public[side] for side in pair)
+            elif engine:
                 shown = first = f"{public[engine]} / {shown.split(' / ', engine.count(' / ') + 1)[-1]}"
             twins = 1
             while shown in public.values():
@@ -158,7 +163,10 @@ class PublicView:
         if key == "script":
             return {name: self._script_fact(name, item) for name, item in value.items()}
         if key == "spec":
-            return value if value in ("array", "python") else self._spec(value)
+            kind = value.partition(":")[0]
+            return kind if kind in MADE_IN_PYTHON else self._spec(value)
+        if key == "subject" and value in self.subjects:
+            return self.subjects[value]
         if isinstance(value, dict):
             return {name: self._measure(name, item) for name, item in value.items()}
         if isinstance(value, (list, tuple)):

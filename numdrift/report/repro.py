@@ -104,6 +104,7 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
         ],
         "truncates": bool(facts["kind"] == "vllm" and limit and reference.uncut_lengths(texts).max() > limit),
         "repeats": repeats,
+        "all_fail": bool(comparison.failing[rows].all()),
     }
     smallest = {
         "text": capture.texts[worst],
@@ -114,11 +115,16 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
 
 
 def _for_trace(trace: Trace, finding: Finding) -> Script | None:
-    """Wrong outputs make the simpler script. Where they are within rounding error, it checks the wrong stage."""
+    """Clearly wrong outputs make the simpler script. Otherwise it checks the wrong stage."""
     if trace.capture.inside and trace.capture.inside.body["planted"]:
         return None
-    if script := _for_vectors(trace.comparison, None, finding):
-        return script
+    of_outputs = _for_vectors(trace.comparison, None, finding)
+    if of_outputs and trace.comparison.verdict == "defect":
+        return of_outputs
+    return _for_stage(trace, finding) or of_outputs
+
+
+def _for_stage(trace: Trace, finding: Finding) -> Script | None:
     facts = _engine_and_recipe(trace.comparison)
     if not trace.culprit or finding.where != trace.culprit.name or facts["kind"] not in ("vllm", "hf"):
         return None

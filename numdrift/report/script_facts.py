@@ -173,7 +173,7 @@ def _case(case: Case) -> Facts:
         "offset": case.geometry[0],
         "strides": list(case.geometry[1:]),
         "cells": len(storage),
-        "padding": float(storage[-1]),
+        "padding": float(str(storage[-1])),
         "allowed": [[int(exact.fewest()), int(exact.bounds()[1])] for exact in filters],
     }
 
@@ -205,12 +205,22 @@ def shortened(facts: Facts) -> Facts | None:
     if "cases" in facts:
         cases = [case for case in facts["cases"] if np.size(case["logits"]) <= SHORT_LOGITS]
         return facts | {"cases": cases} if cases else None
+    texts = facts["texts"]
     short = {name: value for name, value in facts.items() if name not in ("vectors", "prompts")}
-    if len(facts["texts"]) > SHORT_TEXTS:
-        kept = slice(facts["row"], facts["row"] + 1) if "row" in facts else slice(SHORT_TEXTS)
-        short |= {name: facts[name][kept] for name in ("texts", "tolerances") if name in facts}
-        short |= {"row": 0, "texts_in_all": len(facts["texts"])}
+    if len(texts) > SHORT_TEXTS and "row" in facts:
+        short |= {"texts": [texts[facts["row"]]], "texts_in_all": len(texts), **_around_the_worst(facts)}
+    elif len(texts) > SHORT_TEXTS:
+        short |= {"texts": texts[:SHORT_TEXTS], "texts_in_all": len(texts)}
     return short | {"texts": [text if len(text) <= SHORT_CHARACTERS else stand_in(text) for text in short["texts"]]}
+
+
+def _around_the_worst(facts: Facts) -> Facts:
+    """A defect that spares some texts may depend on the batch, so stand-ins keep the batch's shape."""
+    if "tolerances" not in facts:
+        return {"row": 0}
+    if facts["all_fail"]:
+        return {"row": 0, "tolerances": [facts["tolerances"][facts["row"]]]}
+    return {"batch": [stand_in(text) for text in facts["texts"]], "tolerances": [max(facts["tolerances"])]}
 
 
 def stand_in(text: str) -> int:

@@ -41,6 +41,11 @@ class Check:
         return written_spec_of(self.result, self.engine)
 
     @property
+    def sides(self) -> list[str]:
+        """The two engines, if the finding compares one with another."""
+        return [side["subject"] for side in self.finding.metrics.get("sides", [])]
+
+    @property
     def software(self) -> str:
         """The engine's name and release where they are known. The user's label means nothing to a maintainer."""
         versions = self.setup.get("versions", {})
@@ -58,7 +63,8 @@ class Check:
         """A fault in one of these does not explain a fault in another."""
         if self.finding.where == "sampler":
             return "sampler"
-        return "serving" if self.result.notebook == "endpoint_profile" else "model"
+        is_load = self.result.notebook == "endpoint_profile" or "wrong_values" in self.finding.metrics
+        return "serving" if is_load else "model"
 
 
 @dataclass
@@ -227,7 +233,8 @@ def _information(check: Check) -> tuple[Any, ...]:
     finding = check.finding
     cases = len(finding.metrics.get("smallest_cases") or [])
     weighs_a_suspect = "kernel_share" in finding.metrics
-    return len(check.confirmed), len(finding.causes), cases, not weighs_a_suspect, "repro" in finding.metrics
+    has_script = "repro" in finding.metrics
+    return not check.sides, len(check.confirmed), len(finding.causes), cases, not weighs_a_suspect, has_script
 
 
 def _grouped(checks: list[Check]) -> list[Group]:
@@ -238,7 +245,9 @@ def _grouped(checks: list[Check]) -> list[Group]:
         candidates = by_family.setdefault(check.family, [])
         causes = {cause.id for cause in check.finding.causes}
         matches = [group for group in candidates if causes & {cause.id for cause in group.first.finding.causes}]
-        if check.confirmed:
+        if check.sides:  # a defect of either engine explains why they differ
+            matches = [group for group in groups if any(other.engine in check.sides for other in group.checks)]
+        elif check.confirmed:
             matches = [group for group in matches if set(check.confirmed) <= set(group.first.confirmed)]
         else:
             matches += [group for group in candidates if group.first.area == check.area]

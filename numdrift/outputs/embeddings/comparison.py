@@ -17,7 +17,7 @@ from numdrift.measure.vectors import VectorErrors
 from numdrift.measure.verdict import largest, median
 from numdrift.outputs.embeddings.sentences import HUGGING_FACE, precision_causes, summary_of
 from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.setup import Setup, coarser, setup_of, when_recorded
+from numdrift.outputs.setup import Setup, coarser, setup_of, sides_of, when_recorded
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import InputError
 from numdrift.records.results import Finding
@@ -107,6 +107,7 @@ class Comparison(VectorErrors, Measurement):
             "texts": len(badness),
             "texts_above_floor": int(self.failing.sum()),
             "broken_vectors": int(self.broken.sum()),
+            **(sides_of(self.capture, self.against) if self.against else {}),
         }
 
     @property

@@ -18,7 +18,7 @@ from numdrift.outputs.logprobs.errors import PASSES, LogprobErrors, shared_lengt
 from numdrift.outputs.logprobs.findings import differences, greedy_finding, logprobs_finding, token_ids_finding
 from numdrift.outputs.logprobs.sampling import sampling_finding, unstated_finding
 from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.setup import coarser
+from numdrift.outputs.setup import coarser, sides_of
 from numdrift.records.errors import InputError
 from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.results import HEALTHY, Finding
@@ -158,6 +158,5 @@ class LogprobPair(Measurement):
         if verdict == "defect":
             summary += " This does not say which side is wrong; compare each with the reference for that."
         metrics = {"noise_ratio": ratio, "mean_error": error.mean(), "max_error": error.max(), "floor": floor.mean()}
-        return [
-            Finding(self.subject, verdict, summary, None, {**metrics, "floor_dtype": precision, "logprobs": len(error)})
-        ]
+        metrics |= {"floor_dtype": precision, "logprobs": len(error), **sides_of(self.capture, self.other.capture)}
+        return [Finding(self.subject, verdict, summary, None, metrics)]

@@ -1,0 +1,36 @@
+"""The suspects that a finding has cleared, in plain words."""
+
+from __future__ import annotations
+
+from numdrift.report.summary import Group
+
+SUSPECTS = {
+    "special-tokens": "missing or extra special tokens",
+    "text-normalization": "another cleaning or casing of the text",
+    "prompt": "a missing or extra prefix",
+    "truncation": "truncation at another length",
+    "position-ids": "shifted position ids",
+    "attention-mask": "another attention mask",
+    "padding": "padding that leaks into the result",
+    "activation": "another activation function",
+    "weights": "another checkpoint, or tensors left unloaded",
+    "pooling": "another pooling",
+    "missing-module": "a missing Dense module",
+    "normalization": "missing or extra normalization",
+    "dimensions": "vectors cut to fewer dimensions",
+    "order": "results in the wrong order",
+    "running-sum": "a pooler that sums across the whole batch",
+    "overflow": "overflow in float16",
+    "precision": "weights rounded to a lower dtype",
+    "quantization": "quantization",
+    "state": "state left by earlier requests",
+    "kernel-choice": "the choice of matrix-product kernel",
+}
+
+
+def ruled_out(group: Group) -> list[str]:
+    """What one check has cleared does not count if another check of the same defect names it as a cause."""
+    findings = [check.finding for check in group.checks]
+    named = {cause.id for finding in findings for cause in finding.causes}
+    cleared = dict.fromkeys(name for finding in findings for name in finding.metrics.get("ruled_out") or [])
+    return [SUSPECTS.get(name, name) for name in cleared if name not in named]

@@ -18,7 +18,7 @@ def footer_of(values: Sequence[Measurement], *remarks: str) -> str:
     parts = list(dict.fromkeys(map(describe, values)))
     if reference := next((value.reference for value in values if value.reference), None):
         release = reference.facts["environment"]["versions"]["transformers"]
-        exact = f"reference: Hugging Face transformers {release} in float64"
+        exact = f"reference: transformers {release} in float64"
         if any(isinstance(value.capture, Capture) and len(value.capture.texts) > SAMPLE for value in values):
             exact += f" for {SAMPLE:,} texts, and in float32 for the others"
         parts = [public_model(reference.model.source.name), *parts, exact]

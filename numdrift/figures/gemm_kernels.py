@@ -78,7 +78,7 @@ def _divergence_title(surveys: Sequence[Survey]) -> str:
     survey = failing[0]
     start = f"In {style.named(survey.subject)} the choice of matrix kernel {effect}"
     if survey.is_ruled_out:
-        return f"{start}, far too little to explain the error of {size(survey.observed)}"
+        return f"{start}, so it cannot explain the relative error of {size(survey.observed)}"
     return f"{start}, and the whole error is {size(survey.observed)}"
 
 

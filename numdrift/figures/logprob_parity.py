@@ -36,7 +36,7 @@ def _headline(comparisons: Sequence[LogprobComparison]) -> str:
         return f"Defect: {name} gives logprobs that are NaN or infinite"
     return (
         f"{_verdict(worst).capitalize()}: the logprobs of {name} differ from Hugging Face's by {size(errors.mean())} on"
-        f" average. {rounding_in(worst.precision)} explains about {size(worst.tokens['floor'].mean())}"
+        f" average, and {rounding_in(worst.precision)} explains about {size(worst.tokens['floor'].mean())}"
     )
 
 

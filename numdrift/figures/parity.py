@@ -61,8 +61,9 @@ def what_differs(comparison: Comparison) -> str:
         return f"cannot be judged, since the reference breaks down in {comparison.precision}"
     row = worst_row(comparison)
     return (
-        f"differs from {other} by up to {size(comparison.errors[row])} (cosine {cosine(1 - comparison.gaps[row])})."
-        f" {rounding_in(comparison.precision)} explains about {size(comparison.floor[row])}"
+        f"differs from {other}, down to a cosine of {cosine(1 - largest(comparison.gaps))}. The relative error reaches"
+        f" {size(comparison.errors[row])}, and {rounding_in(comparison.precision)} explains about"
+        f" {size(comparison.floor[row])}"
     )
 
 

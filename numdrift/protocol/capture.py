@@ -39,9 +39,7 @@ class Capture:
         return f"<Capture of {subject}: vectors of shape {np.shape(self.vectors)}>"
 
     def _repr_html_(self) -> str:
-        facts = {**self.environment.get("versions", {}), **self.settings}
-        rows = [f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in facts.items()]
-        return f"<p>{escape(repr(self)[1:-1])}</p><table>{''.join(rows)}</table>"
+        return as_html(self)
 
     def per_text(self, column: str) -> np.ndarray | None:
         """One schedule column by text, taken from the step that finished the text."""
@@ -83,6 +81,13 @@ class Capture:
             origin=message.body["origin"],
             inside=Message(message.body["inside"], inner) if "inside" in message.body else None,
         )
+
+
+def as_html(capture: Any) -> str:
+    """A capture of any kind in Jupyter: what it is, then its engine's versions and settings."""
+    facts = {**capture.environment.get("versions", {}), **capture.settings}
+    rows = [f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in facts.items()]
+    return f"<p>{escape(repr(capture)[1:-1])}</p><table>{''.join(rows)}</table>"
 
 
 def schedule_of(steps: list[list[tuple[int, int]]], padded: bool) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
+from numdrift.protocol.capture import as_html
 from numdrift.protocol.channel import Message
 from numdrift.protocol.generation import Continuation
 from numdrift.records.captures import opened, save_message
@@ -51,6 +52,9 @@ class LogprobCapture:
     def __repr__(self) -> str:
         subject = self.spec.subject if self.spec else self.origin.get("subject", "saved logprobs")
         return f"<Capture of {subject}: {count(len(self.texts), 'prompt')}; {', '.join(self.generations)}>"
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
 
 def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:

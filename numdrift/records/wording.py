@@ -50,8 +50,13 @@ def excerpt(text: str, length: int = 60) -> str:
 
 def markdown(text: str) -> str:
     """`text` as Markdown that shows exactly that text and mentions nobody. Paired backticks still mark code."""
-    parts = re.split(r"(`[^`|<]+`)", " ".join(text.splitlines()))
-    return "".join(part if index % 2 else _escaped(part) for index, part in enumerate(parts))
+    parts = re.split(r"`([^`]+)`", " ".join(text.splitlines()))
+    return "".join(_as_code(part) if index % 2 else _escaped(part) for index, part in enumerate(parts))
+
+
+def _as_code(text: str) -> str:
+    """Backticks do not protect a `|` in a table, or a tag in an HTML block."""
+    return f"<code>{_escaped(text)}</code>" if re.search("[|<]", text) else f"`{text}`"
 
 
 def _escaped(text: str) -> str:

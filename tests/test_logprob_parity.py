@@ -57,7 +57,8 @@ def test_healthy_engines(out, llama, engine):
         "decode, alone",
     }
     assert 0.9 < findings["logprobs"].metrics["importance"]["engine"]["mean_ratio"] < 1.1
-    _, again = measured(out, llama, {"kind": "file", "path": study.capture_path(study.specs[0])})
+    kept = Path(out, study.result.environment["engines"][engine]["capture"])
+    _, again = measured(out, llama, {"kind": "file", "path": kept})
     assert again["logprobs"].metrics["noise_ratio"] == findings["logprobs"].metrics["noise_ratio"]
 
 

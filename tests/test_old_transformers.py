@@ -23,6 +23,12 @@ def test_an_unknown_field_is_refused_only_if_a_newer_release_saved_it(old):
     old_releases.check_config(transformers.BertConfig(gradient_checkpointing=False, unsloth_version="1"), "4.57.0")
 
 
+def test_layer_types_are_refused_even_if_the_old_release_saved_them_again(old):
+    config = transformers.BertConfig(layer_types=["sliding_attention", "full_attention"], num_hidden_layers=2)
+    with pytest.raises(Refusal, match="ignores `layer_types`"):
+        old_releases.check_config(config, "4.51.1")
+
+
 def test_qwens_window_is_refused_when_on_and_removed_when_off(old):
     with pytest.raises(Refusal, match="sliding window"):
         old_releases.check_config(transformers.Qwen2Config(use_sliding_window=True), None)

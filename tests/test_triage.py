@@ -66,7 +66,7 @@ def test_the_figure_shows_what_was_ruled_out(saved):
     study = saved(embed({"pooling": "max"}))
     figure = plots.hypotheses(study, study.investigations)
     remarks = [text.get_text() for text in figure.axes[0].texts]
-    assert "pooling confirmed" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("ruled out") >= 5
+    assert "cause: pooling" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("not it") >= 5
     assert study.result.findings[0].where == "pooler"
     labels = {trial.cause: trial.label for trial in study.investigations[0].diagnosis.trials}
     assert labels["pooling"] == "uses max pooling" and '"' not in labels["prompt"]
@@ -122,7 +122,7 @@ def test_an_unstated_dtype_does_not_hide_a_small_fault(saved):
     study = saved(embed({"config": {"hidden_act": "gelu_new"}}), None)
     (finding,) = study.result.findings
     assert (finding.verdict, causes_of(finding)) == ("defect", {"activation": "confirmed"})
-    assert "The error is small" in finding.summary and script_fails(study)
+    assert "The relative error is small" in finding.summary and script_fails(study)
 
 
 def test_beyond_the_sample_no_slow_precision_runs_and_a_shuffle_is_still_found(saved, monkeypatch):

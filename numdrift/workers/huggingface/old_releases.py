@@ -57,8 +57,11 @@ def check_config(config: Any, saved_by: str | None) -> None:
     if not IS_OLD:
         return
     text = config.get_text_config()
-    if _is_newer(saved_by) and (fields := _unknown_fields(text)):
+    fields = _unknown_fields(text)
+    if fields and _is_newer(saved_by):
         raise _refusal(f"ignores `{fields[0]}` in config.json, which was saved by {saved_by}")
+    if "layer_types" in fields:  # an old release keeps the field when it saves a newer model again
+        raise _refusal("ignores `layer_types` in config.json")
     if not HAS_MASK_PER_LAYER_TYPE and hasattr(text, "use_sliding_window"):
         if text.use_sliding_window:
             raise _refusal("applies the sliding window to the wrong layers")

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from numdrift import read_texts
 from numdrift.studies.triage import Triage, TriageParameters
 
@@ -47,3 +49,8 @@ def script_fails(study, *arguments):
 
 def causes_of(finding):
     return {cause.id: cause.evidence for cause in finding.causes}
+
+
+def slow(*values):
+    """A test case that only `-m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from support import SHORT, causes_of, triaged
+from support import SHORT, causes_of, slow, triaged
 
 from numdrift import InputError
 from numdrift.cli import main
@@ -104,7 +104,7 @@ def test_tf32_is_granted_only_where_the_engine_uses_it(monkeypatch, kind, variab
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("both_fit", [True, False])
+@pytest.mark.parametrize("both_fit", [slow(True), False])
 def test_a_triage_on_one_card_starts_each_worker_once(machine, monkeypatch, models, tmp_path, both_fit):
     """Real workers, computing on the CPU. Each that holds a model takes 4 GB of the described card."""
     model, starts, together = models.embedder("bert"), Counter(), set()

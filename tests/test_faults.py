@@ -16,7 +16,7 @@ import pandas as pd
 import psutil
 import pytest
 from servers import free_port
-from support import MINILM, SHORT, numdrift_run, triaged
+from support import MINILM, SHORT, numdrift_run, slow, triaged
 
 from numdrift import InputError, load_result, read_texts
 from numdrift.cli import main
@@ -39,7 +39,9 @@ def survivors(processes):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, slow(signal.SIGTERM), slow(signal.SIGKILL)], ids=lambda number: number.name
+)
 def test_a_signal_ends_every_process_and_a_rerun_resumes(tmp_path, number):
     (tmp_path / "texts.json").write_text(json.dumps(SHORT[:4]))
     for name in ("repro.py", "index.html"):

@@ -1,5 +1,5 @@
 import pytest
-from support import BUNDLED, SHORT
+from support import BUNDLED, SHORT, slow
 from tiny_models import SMOLLM
 
 from numdrift.experiments.inside import spec_for_hooks
@@ -23,7 +23,9 @@ def traced(out, model, *engines, texts=SHORT, **values):
 
 
 @engine
-@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["bert", "llama", "qwen3", *map(slow, ["roberta", "xlm-roberta", "mistral", "qwen2", "gpt2"])]
+)
 def test_real_vllm_is_lined_up_in_every_family(out, models, family):
     model = models.embedder(family) if "bert" in family else models.bare(family)
     study = traced(out, model, "vllm:dtype=float32,enable_prefix_caching=false")

@@ -114,7 +114,7 @@ def test_a_convention_is_a_defect_only_where_another_was_promised(
     engine = recorded(tmp_path / "capture.safetensors", convert, logprobs_mode=declared)
     study, findings = measured(out, llama, engine, logprob_mode=stated)
     assert faults(findings) == expected
-    assert any("after temperature, before the filters" in note for note in study.result.notes) == noted
+    assert any("after temperature but before top-k and top-p" in note for note in study.result.notes) == noted
 
 
 def test_transformers_is_not_blamed_for_lacking_tempered_logprobs(out, llama):
@@ -127,6 +127,7 @@ def test_real_vllm_with_logits_for_logprobs(out, llama):
     assert causes_of(findings["logprobs"]) == {"logprob-mode": "confirmed"}
 
 
+@pytest.mark.slow
 def test_a_real_server_with_defaults_from_generation_config(out, llama, tmp_path):
     model = edited(llama, tmp_path, "generation_config.json", top_k=10, do_sample=True)
     with served(parse_spec("vllm:dtype=float32"), read_model(model), Path(out) / "logs") as server:

@@ -31,7 +31,7 @@ def test_the_default_engines_are_rounding_in_every_dtype(out):
     figure = plots.cosine_by_position(study)
     assert [axes.get_title("left") for axes in figure.axes] == ["float32", "float16", "bfloat16"]
     assert np.array_equal(figure.axes[2].collections[0].get_offsets()[:, 1], study.measured[2].comparison.gaps)
-    assert figure.get_label().startswith("Only rounding in 9 engine runs")
+    assert figure.get_label().startswith("All 9 engines match Hugging Face within rounding error")
 
 
 def test_vllm_steps_ids_and_settings_are_the_real_ones(out):
@@ -123,7 +123,7 @@ def test_pairs_give_the_change_in_spearman(out, tmp_path):
         csv.writer(file).writerows(zip(SHORT, SHORT[1:], range(20)))
     healthy, wrong = measured(out, engines=["hf", "hf:pooling=max"], pairs=tmp_path / "pairs.csv").result.findings
     assert healthy.metrics["spearman_change"] == 0 != wrong.metrics["spearman_change"]
-    assert "Spearman goes from" in wrong.summary
+    assert "The Spearman score goes from" in wrong.summary
 
 
 def assert_cosine_falls(study):

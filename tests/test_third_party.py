@@ -28,7 +28,7 @@ def test_llama_cpp_in_float16_is_healthy(finding):
 def test_llama_cpp_in_float32_differs_by_design_and_by_little(finding):
     found = finding("llamacpp-f32", "float32")
     assert (found.verdict, causes_of(found)) == ("defect", {"activation": "confirmed", "precision": "confirmed"})
-    assert found.summary.startswith("This hardly matters for search: the lowest cosine with Hugging Face is 0.999998")
+    assert "That hardly matters for search: the lowest cosine is 0.999998" in found.summary
 
 
 def test_ollamas_tokenizer_has_several_faults(finding):
@@ -44,6 +44,7 @@ def test_onnx_runtimes_dynamic_int8(finding, dtype, verdict):
     assert (found.verdict, causes_of(found)) == (verdict, {"quantization": "confirmed"})
 
 
+@pytest.mark.slow
 def test_fastembed_pools_normalizes_and_cuts_differently(finding):
     found = finding("fastembed-368", "float32", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
     assert causes_of(found) == dict.fromkeys(("pooling", "normalization", "truncation"), "confirmed")

@@ -38,6 +38,7 @@ def swept(out, model, engine, **values):
     return study, {f.subject.rpartition(" / ")[2]: f.metrics.get("curve") for f in study.result.findings}
 
 
+@pytest.mark.slow
 def test_real_vllm_with_the_wrong_pooling(out):
     study = triaged(out, MINILM, BLAND, "vllm:dtype=float32,pooler_config.pooling_type=CLS")
     (finding,) = study.result.findings
@@ -69,7 +70,7 @@ def test_float32_shows_what_bfloat16_hides(out, tmp_path):
     (tmp_path / "m" / "config.json").write_text(json.dumps({**config, "hidden_act": "gelu_new"}))
     (finding,) = triaged(out, MINILM, BLAND, f"hf:dtype=bfloat16,model={tmp_path}/m").result.findings
     assert (finding.verdict, causes_of(finding)) == ("defect", {"activation": "confirmed"})
-    assert "That is in float32" in finding.summary
+    assert "This was measured in float32" in finding.summary
 
 
 def test_another_checkpoint_names_its_tensors(out, models, tmp_path):
@@ -165,7 +166,7 @@ def assert_follows_tokens_not_slot(study, curves):
     assert curves["tokens in front"] == "growing" and curves["slot"] in ("flat", "bit-identical"), curves
     assert "Not by itself" in study.result.notes[-1]
     figure = plots.curves(study)
-    assert "grows with tokens in front" in figure.get_label() and Picture(figure).png
+    assert "grows with the number of tokens before it" in figure.get_label() and Picture(figure).png
 
 
 def test_a_planted_running_sum_follows_tokens_in_front(out):

@@ -85,10 +85,10 @@ def test_a_switch_that_cannot_be_read_back_is_not_said_to_have_no_effect():
 def test_trying_a_gpu_switch_leaves_split_k_as_it_was(before):
     import torch
 
-    from numdrift.workers.kernels.switches import _flipped, _whole
+    from numdrift.workers.kernels.switches import _flipped, _full_value
 
     matmul, flag = torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
-    original = _whole(matmul, flag)
+    original = _full_value(matmul, flag)
     setattr(matmul, flag, before)
     try:
         with _flipped(matmul, flag)[1]:

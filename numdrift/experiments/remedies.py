@@ -15,7 +15,7 @@ from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.results import HEALTHY, Finding
-from numdrift.records.spec import parse_spec
+from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, progress
 
 NEEDS_LIVE_ENGINE = "Saved vectors have no settings to change. Name a live engine."
@@ -30,6 +30,7 @@ class Timed(Analysis):
     in_model: float | None  # the share of the time that is spent in the forward pass
     read_back: dict[str, Any]  # what the engine reports for the switch that was changed
     is_users: bool  # the user's engine or a variant of it, and not the yardstick sentence-transformers
+    as_written: EngineSpec  # without the notebook's tolerance
     recommendation: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -77,14 +78,18 @@ def time_engine(lab: Lab, engine: Any, texts: list[str], repeats: int = 3, toler
         speeds.append(len(texts) / (time.perf_counter() - start))
     if spec.is_local and capture.schedule is not None and (not variant.expected or spec.kind == "st"):
         in_model = lab.bench.local_engine(spec).call("forward_share", texts=texts).body["share"]
-    return Timed(lab.compare(capture), speeds, in_model, read_back, not variant.is_yardstick)
+    return Timed(lab.compare(capture), speeds, in_model, read_back, not variant.is_yardstick, variant.spec)
 
 
 def variants_of(
     timings: Sequence[Timed], names: Sequence[str] = (), releases: Sequence[str] = ()
 ) -> list[switches.Variant]:
     """The timed engines with one switch changed at a time, and sentence-transformers as a yardstick."""
-    found = [v for timed in timings for v in switches.variants(timed.spec, timed.settings, list(names), list(releases))]
+    found = [
+        variant
+        for timed in timings
+        for variant in switches.variants(timed.as_written, timed.settings, list(names), list(releases))
+    ]
     if timings and not any(timed.spec.kind == "st" for timed in timings):
         precision = timings[0].comparison.precision
         for dtype in ("float32" if precision in EMULATED else precision, "float32"):

@@ -65,7 +65,7 @@ def test_causes_and_their_parameters_are_found(saved, fault, expected, said):
 def test_the_figure_shows_what_was_ruled_out(saved):
     study = saved(embed({"pooling": "max"}))
     figure = plots.hypotheses(study, study.investigations)
-    remarks = [text.get_text() for text in figure.axes[0].texts]
+    remarks = [text.get_text() for text in figure.axes[0].texts if text.get_text()]
     assert "cause: pooling" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("not it") >= 5
     assert study.result.findings[0].where == "pooler"
     labels = {trial.cause: trial.label for trial in study.investigations[0].diagnosis.trials}

@@ -46,7 +46,7 @@ def advise(timings: Sequence[Timed]) -> Advice:
     pasted = to_paste(found.spec, found.settings, found.reference.model.source.name)
     best = replace(found, recommendation={"recommended": True, **pasted})
     notes = [
-        f"The fastest accurate setting is {best.subject}: {best.speed:,.1f} texts a second, worst error"
+        f"No accurate setting is clearly faster than {best.subject}: {best.speed:,.1f} texts a second, worst error"
         f" {size(best.error)}.",
         *(f"{name.capitalize()}: `{text}`" for name, text in pasted.items()),
     ]

@@ -29,7 +29,7 @@ def _headline(comparisons: Sequence[LogprobComparison]) -> str:
     worst = min(comparisons, key=lambda each: (WORST_FIRST.index(_verdict(each)), -np.nan_to_num(each.ratio)))
     name, errors = style.named(worst.subject), worst.tokens["error"]
     if _verdict(worst) in HEALTHY:
-        who = f"all {len(comparisons)} engines" if len(comparisons) > 1 else name
+        who = {1: name, 2: "both engines"}.get(len(comparisons), f"all {len(comparisons)} engines")
         limit = "rounding error or the stated tolerance" if any(c.tolerance for c in comparisons) else "rounding error"
         return f"The logprobs of {who} match Hugging Face's within {limit}"
     if not np.isfinite(errors).all():

@@ -31,8 +31,8 @@ def error_against_speed(timings: Sequence[Timed]) -> Figure:
     title = "No setting of the engine is accurate"
     if best:
         title = (
-            f"The fastest accurate setting is {style.named(best.subject)}: {best.speed:,.0f} texts a second, with a"
-            f" relative error of {size(best.error)}"
+            f"Recommended: {style.named(best.subject)}, with {best.speed:,.0f} texts a second and a relative error of"
+            f" {size(best.error)}. No accurate setting is clearly faster"
         )
     figure = style.Chart(title, footer_of(timings, workload), 4.3 + 0.22 * -(-len(timings) // 2))
     axes = figure.subplots()

@@ -1,7 +1,6 @@
 """The report and the notebooks as a reader sees them, in Chromium. Needs the `browser` extra, and `chromium`."""
 
 import contextlib
-import json
 import os
 import re
 import secrets
@@ -103,7 +102,7 @@ class Notebook:
     def set(self, **values):
         source = self.cells()[self.parameters]["source"]
         for name, value in values.items():
-            source, found = re.subn(rf"(?m)^{name} = .*", f"{name} = {json.dumps(value)}", source)
+            source, found = re.subn(rf"(?m)^{name} = .*", f"{name} = {value!r}".replace("\\", "\\\\"), source)
             assert found
         self.write(self.parameters, source)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -65,7 +65,8 @@ class Diagnosis(Analysis):
     @property
     def trials(self) -> pd.DataFrame:
         """The best variant of each bug, and the error that is left with it, as a multiple of the floor."""
-        return pd.DataFrame(map(asdict, self.search.trials), columns=["cause", "action", "ratio"])
+        rows = [(trial.cause, trial.action.replace("`", ""), trial.ratio) for trial in self.search.trials]
+        return pd.DataFrame(rows, columns=["cause", "action", "ratio"])
 
     @property
     def warnings(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The report and the notebooks as a reader sees them, in Chromium. Needs the `browser` extra, and `chromium`."""
 
 import contextlib
+import html
 import os
 import re
 import secrets
@@ -119,7 +120,8 @@ class Notebook:
     def shown(self, first=0):
         lines = []
         for output in (output for cell in self.cells()[first:] for output in cell.get("outputs", [])):
-            lines += [output.get("text", ""), output.get("data", {}).get("text/plain", "")]
+            data = output.get("data", {})
+            lines += [output.get("text", ""), data.get("text/markdown") or data.get("text/plain", "")]
             lines += output.get("traceback", [])
         return "\n".join(lines)
 
@@ -170,7 +172,7 @@ def notebook(opened):
 
 
 def test_a_run_in_jupyterlab_writes_a_report_and_shows_where(notebook):
-    index = Path(re.search(r"The report is\s+(\S+index\.html)", notebook.shown())[1])
+    index = Path(re.search(r"The report is\s+(\S+index\.html)", html.unescape(notebook.shown()))[1])
     assert "1 defect found." in (notebook.folder / index).read_text()
     assert "```python" in (notebook.folder / index).with_name("issue.md").read_text()
 
@@ -193,4 +195,4 @@ def test_a_changed_parameter_is_refused_until_all_cells_have_run(notebook):
     shown = notebook.run("notebook:run-all-below", notebook.code_cells()[2])
     assert "You changed `engines`" in shown and "defect" not in shown
     shown = notebook.run_all()
-    assert "rounding" in shown and "defect" not in shown and WRONG_POOLING not in shown
+    assert "rounding" in shown and "defect" not in shown.replace("No defect", "") and WRONG_POOLING not in shown

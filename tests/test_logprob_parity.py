@@ -78,7 +78,7 @@ def recorded(out, llama):
     generation = capture.generations["sampled"]
     ids, start = torch.tensor(generation.sequences), len(generation.prompts[0])
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)(ids).logits[:, start - 1 : -1]
+        logits = AutoModelForCausalLM.from_pretrained(llama).float()(ids).logits[:, start - 1 : -1]
 
     def save(path, convert, **settings):
         for row, values in zip(generation.rows, convert(logits).gather(2, ids[:, start:, None])[..., 0]):

@@ -33,7 +33,7 @@ class Generator:
             "quantization": quantization_of(self.model),
             "attn_implementation": self.model.config._attn_implementation,
             "tf32": not float32_is_exact(self.device),
-            "defaults": active(self.model.generation_config.to_dict()),
+            "defaults": active(self.model.generation_config.to_diff_dict()),
         }
 
     def tokenize(self, texts: list[str], chat: bool) -> list[list[int]]:

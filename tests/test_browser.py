@@ -195,4 +195,4 @@ def test_a_changed_parameter_is_refused_until_all_cells_have_run(notebook):
     shown = notebook.run("notebook:run-all-below", notebook.code_cells()[2])
     assert "You changed `engines`" in shown and "defect" not in shown
     shown = notebook.run_all()
-    assert "rounding" in shown and "defect" not in shown.replace("No defect", "") and WRONG_POOLING not in shown
+    assert "rounding" in shown and "defect" not in shown.lower().replace("no defect", "") and WRONG_POOLING not in shown

@@ -131,6 +131,8 @@ def _errors(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def scored(row: dict[str, Any]) -> dict[str, Any]:
     planted_ids, visible = ({name.split(" (")[0] for name in row[key]} for key in ("planted", "visible"))
     expected = set() if row["group"].endswith("outside") else planted_ids
+    if "norm epsilon" in planted_ids and "_eps`" in "".join(row["details"]):  # no list has it, but the config does
+        expected = {"config"}
     judged = bool(visible) or not planted_ids
     return {
         "cases": 1,

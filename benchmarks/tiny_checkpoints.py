@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -108,7 +110,7 @@ def _model(name: str, changes: dict[str, Any]) -> Any:
         config = transformers.AutoConfig.for_model(family, **towers, **images)
         return transformers.AutoModelForImageTextToText.from_config(config)
     loader = transformers.AutoModel if name in ENCODERS else transformers.AutoModelForCausalLM
-    return loader.from_config(transformers.AutoConfig.for_model(family, **COMMON, **settings))
+    return loader.from_config(transformers.AutoConfig.for_model(family, **COMMON | settings))
 
 
 def _declare_pooling(folder: Path) -> None:
@@ -139,3 +141,63 @@ def save(name: str, folder: Path, seed: int = 0, **changes: Any) -> list[str]:
         if name in ENCODERS:
             _declare_pooling(path)
     return [str(path) for path in paths]
+
+
+def with_config(folder: Path | str, target: Path, **changes: Any) -> str:
+    """A copy of a checkpoint with these fields of config.json changed."""
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    (target / "config.json").write_text(json.dumps(json.loads((target / "config.json").read_text()) | changes))
+    return str(target)
+
+
+def save_adapter(base: Path | str, folder: Path, seed: int = 0, **settings: Any) -> str:
+    """A LoRA adapter on every linear layer, with random weights on both sides."""
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 8, "lora_alpha": 16, "target_modules": "all-linear", **settings})
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data = 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def save_quantized(base: Path | str, folder: Path, scheme: str) -> str:
+    """Rounded to nearest, in the files of compressed-tensors (`W4A16`, `W8A8`, `FP8_DYNAMIC`) or of block `fp8`."""
+    tensors = safetensors.torch.load_file(Path(base) / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight = tensors.pop(name).float()
+        tensors |= {name + suffix: value.contiguous() for suffix, value in _quantized(weight, scheme).items()}
+    with_config(base, folder, quantization_config=_quantization_config(scheme))
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+def _quantized(weight: torch.Tensor, scheme: str) -> dict[str, torch.Tensor]:
+    if scheme == "fp8":
+        blocks = weight.unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
+        scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+        return {"": (blocks / scale).to(torch.float8_e4m3fn).view(weight.shape), "_scale_inv": scale[:, 0, :, 0]}
+    if scheme == "W4A16":
+        groups = weight.unflatten(1, (-1, 128))
+        scale = (groups.abs().amax(2, keepdim=True) / 7).bfloat16()
+        levels = ((groups / scale).round().clamp(-8, 7) + 8).long().view(len(weight), -1, 8)
+        packed = (levels << (4 * torch.arange(8))).sum(2).int()
+        return {"_packed": packed, "_scale": scale[..., 0], "_shape": torch.tensor(weight.shape)}
+    top, dtype = (127, torch.int8) if scheme == "W8A8" else (448, torch.float8_e4m3fn)
+    scale = (weight.abs().amax(1, keepdim=True) / top).bfloat16()
+    levels = (weight / scale).clamp(-top, top)
+    return {"": (levels.round() if scheme == "W8A8" else levels).to(dtype), "_scale": scale}
+
+
+def _quantization_config(scheme: str) -> dict[str, Any]:
+    if scheme == "fp8":
+        return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    form = {"W4A16": "pack-quantized", "W8A8": "int-quantized", "FP8_DYNAMIC": "float-quantized"}[scheme]
+    group = preset_name_to_scheme(scheme, ["Linear"]).model_dump(mode="json") | {"format": form}
+    method = {"quant_method": "compressed-tensors", "quantization_status": "compressed", "format": form}
+    return {**method, "config_groups": {"group_0": group}, "ignore": ["lm_head"]}

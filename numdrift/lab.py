@@ -12,6 +12,7 @@ from numdrift.engines.bench import Bench
 from numdrift.engines.given import Names, given_vectors
 from numdrift.engines.reference import Reference
 from numdrift.engines.saved import read_recorded, texts_of
+from numdrift.inputs.adapter import with_adapter
 from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import check_choices
@@ -24,9 +25,13 @@ from numdrift.outputs.logprobs.capturing import GenerationSettings, capture_gene
 from numdrift.outputs.logprobs.comparison import LogprobComparison, LogprobPair
 from numdrift.outputs.logprobs.errors import LogprobErrors
 from numdrift.outputs.measurement import Measurement
+from numdrift.outputs.rollouts.comparison import RolloutComparison
+from numdrift.outputs.rollouts.judging import judge_rollouts
+from numdrift.outputs.rollouts.saved import Rollouts, open_rollouts
 from numdrift.protocol.capture import Capture
+from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
-from numdrift.records.files import output_folder
+from numdrift.records.files import output_folder, user_path
 from numdrift.records.logprob_captures import LogprobCapture, load_logprob_capture
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EMBEDDING_KINDS, EngineSpec
@@ -46,7 +51,8 @@ class Lab:
     `model` is a Hugging Face name or a folder. `output` is "embeddings" or "logprobs"; by default, what the model
     serves. `prompt`, or the model's own prompt `prompt_name`, goes in front of every text that is embedded. `truncate`
     has engines cut over-long texts. `logprob_mode` ("raw", "tempered" or "processed") is the convention that sampled
-    tokens' logprobs must follow. With a `folder`, engines' logs and captures are kept there.
+    tokens' logprobs must follow. `adapter` is a generator's LoRA adapter; an engine gets it through its own `adapter=`.
+    With a `folder`, engines' logs and captures are kept there.
 
     The reference and the engines run in child processes, from their first use until `close()` or Python's end.
     """
@@ -62,6 +68,7 @@ class Lab:
         prompt_name: str = "",
         truncate: bool = False,
         logprob_mode: str = "",
+        adapter: str | os.PathLike[str] = "",
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
         if output == "scores":
@@ -74,7 +81,7 @@ class Lab:
         self.output = output or ("logprobs" if found.is_generator else "embeddings")
         if self.output == "logprobs" and not found.is_generator:
             raise InputError(f"{model} is not a causal language model, so it has no logprobs. Name one that is.")
-        self.model = found.through_head() if self.output == "logprobs" else found
+        self.model = with_adapter(found.through_head() if self.output == "logprobs" else found, os.fspath(adapter))
         self.logprob_mode = logprob_mode
         chosen = found.prompt_named(prompt_name) if prompt_name else prompt or None
         self.bench = Bench(self.model, chosen, truncate, output_folder(os.fspath(folder)) if folder else None)
@@ -114,9 +121,14 @@ class Lab:
         `settings` are added to the spec. An array or function takes `dtype` (that of the computation, not of the
         array), `tolerance` and `label`. `probes` has a live embedder also embed texts that provoke known bugs.
         `generation` sets a generator's `chat`, `new_tokens`, `samples`, `temperature`, `top_k`, `top_p` and `seed`.
+
+        For a generator, a `file` may hold saved rollouts. `generation` then states their `temperature`, `top_k` and
+        `top_p`.
         """
         spec = self.engine(engine, **settings)
         if self.output == "logprobs" and spec.kind == "file":
+            if not (capture_kind(user_path(spec.get("path"))) or spec.get("path").endswith(".safetensors")):
+                return open_rollouts(spec, self.reference, dict(generation or {}))
             return replace(read_recorded(spec, load_logprob_capture), spec=spec)
         given = texts_of(spec) if texts is None else _as_texts(texts)
         if self.output == "logprobs":
@@ -143,6 +155,8 @@ class Lab:
         The result has a `verdict` ("identical", "rounding", "inconclusive" or "defect"), a `finding` that says it in
         sentences, and a `table` with a row for each text.
         """
+        if isinstance(capture, Rollouts) and against is None:
+            return RolloutComparison(capture, judge_rollouts(capture, self.logprob_mode))
         capture, against = self.own(capture), None if against is None else self.own(against)
         if self.output == "logprobs":
             progress(f"reference: scoring the tokens of {capture.spec.subject}")
@@ -157,14 +171,19 @@ class Lab:
         reference = edited_reference(self.bench, against.spec.get("changes")) if is_replay else self.reference
         return vectors.compare_engines(reference, capture, against)
 
-    def diagnose(self, comparison: Any, prompts: Sequence[str] = ()) -> Any:
+    def diagnose(self, comparison: Any, prompts: Sequence[str] = (), checkpoints: Sequence[str] = ()) -> Any:
         """Why does the engine differ? The result's `finding.causes` are each "confirmed" or "suspected".
 
         A cause is confirmed only if the reference, with that bug put in, reproduces the engine on held-out texts. A
-        live engine or a function is called again, with other texts too. `prompts` are prefixes that you suspect.
-        A generator's comparison holds its causes already, and is returned as it is.
+        live embedder or a function is called again, with other texts too. `prompts` are prefixes that you suspect.
+        For rollouts, `checkpoints` are older checkpoints or adapters that a side may still have held.
         """
-        if isinstance(comparison, (LogprobComparison, Diagnosis)):
+        if isinstance(comparison, LogprobComparison):
+            return comparison.diagnosed(self.bench)
+        if isinstance(comparison, RolloutComparison):
+            names = [checkpoints] if isinstance(checkpoints, (str, os.PathLike)) else checkpoints
+            return comparison.diagnosed([os.fspath(name) for name in names])
+        if isinstance(comparison, Diagnosis):
             return comparison
         if isinstance(comparison, Measurement) and comparison.is_pair:
             raise InputError(

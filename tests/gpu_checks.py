@@ -28,14 +28,14 @@ WORDS = [f"w{number}" for number in range(500)]
 ROUNDING = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
-def save_model(family, folder):
+def save_model(family, folder, loader=transformers.AutoModel):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "w0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0").save_pretrained(folder)
     sizes = {"hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 512}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, vocab_size=len(WORDS), **sizes)
-    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    loader.from_config(config).save_pretrained(folder)
     return ModelSource(str(folder))
 
 
@@ -91,6 +91,26 @@ def inside(source, family, device, folder):
     return {"own error over floor": own, **worker.kernel_map(family, texts, 64).body, "causal test": effect}
 
 
+def generator_changes(folder, device):
+    """How far each kind of change to a generator is from the same on the CPU, in float64."""
+    source = save_model("llama", folder, transformers.AutoModelForCausalLM)
+    worker, ids = reference.Worker(), list(range(5, 45))
+    worker.load(vars(source))
+    changes = [{}, {"config": ['["rope_parameters.rope_theta", 500.0]']}, {"rotary": "interleaved"}]
+    changes += [{"kv_cache": "float8_e4m3fn/zero", "prefix_is": "prompt"}, {"top_p": 0.9, "repetition_penalty": 1.1}]
+    request = {
+        "sequences": [{"ids": ids, "start": 10, "temperature": 0.7}],
+        "precision": "float64",
+        "keep_states": False,
+    }
+    request["wanted"] = [[0] * 30, list(range(10, 40)), ids[10:]]
+    found = {}
+    for change in changes:
+        one, other = (worker.score(change, **request, device=each).arrays["logprobs"] for each in (device, "cpu"))
+        found[json.dumps(change)] = float(np.abs(one - other).max())
+    return found
+
+
 def sampler(device, package):
     """Wrong rows by path. `package` is a folder laid out like `vllm`, whose Triton kernel then runs natively."""
     worker, wrong = SamplerWorker(), {}
@@ -112,6 +132,7 @@ def main(out, device="cuda", package=""):
     sums = cumulative_sum(device)
     report = {"environment": describe_environment(device), "models": "random", **found, "cumulative sum": sums}
     report["inside"] = inside(ModelSource(str(out / "llama")), "llama", device, out / "trace")
+    report["generator changes"] = generator_changes(out / "generator", device)
     report["sampler"] = sampler(device, package)
     (out / "gpu_checks.json").write_text(json.dumps(report, indent=1))
     print(json.dumps(report, indent=1))
@@ -120,6 +141,7 @@ def main(out, device="cuda", package=""):
         assert all(measured[dtype] <= limit for dtype, limit in ROUNDING.items())
     assert report["inside"]["own error over floor"] < 3
     assert not any("no kernel seen" in run["kernel"] for run in report["inside"]["classes"])
+    assert max(report["generator changes"].values()) < 1e-9
     assert not any(report["sampler"]["warpers"].values())
     assert any(0.8 < ratio < 1.25 for ratio in sums.values())
 

@@ -2,7 +2,7 @@ import pytest
 from support import BUNDLED, SHORT, slow
 from tiny_models import SMOLLM
 
-from numdrift.experiments.inside import spec_for_hooks
+from numdrift.engines.hooks import spec_for_hooks
 from numdrift.experiments.layer_trace import self_checks
 from numdrift.plots import layer_trace as plots
 from numdrift.plots.style import Picture
@@ -55,9 +55,9 @@ def test_wrong_pooling_on_real_vllm_is_located_at_the_pooler(out, models):
 
 @engine
 def test_what_cannot_be_traced_is_not_run(out, models):
-    study = traced(out, models.embedder("bert"), "vllm:tensor_parallel_size=2", "st")
+    study = traced(out, models.embedder("bert"), "vllm:pipeline_parallel_size=2", "st")
     assert [finding.verdict for finding in study.result.findings] == ["not-run"] * 2
-    assert "tensor_parallel_size" in study.result.findings[0].summary and study.result.failed_engines == []
+    assert "pipeline_parallel_size" in study.result.findings[0].summary and study.result.failed_engines == []
 
 
 @engine
@@ -106,6 +106,6 @@ def test_each_self_check_can_fail(damage, failing):
 
 def test_a_compiled_gpu_engine_is_opened_and_says_how():
     settings = {"enforce_eager": False, "enable_prefix_caching": False, "device": "cuda", "can_leave_v2_runner": True}
-    spec, changes = spec_for_hooks(parse_spec("vllm"), Capture(None, schedule=[[0]], settings=settings))
+    spec, changes = spec_for_hooks(parse_spec("vllm"), settings)
     assert spec.options == {"enforce_eager": True, "env": {"VLLM_USE_V2_MODEL_RUNNER": "0"}}
     assert "compiled" in changes[0]

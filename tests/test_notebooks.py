@@ -48,8 +48,16 @@ def report(tmp_path_factory, texts, models):
     small = ["-p", "switches", "max_num_seqs", "-p", "concurrency", "1,2", "-p", "requests", "4"]
     runs = [
         [*GENERATING, "--model", models.generator(), "-p", "logits", "reported", "-p", "new_tokens", "4"],
-        [*(n.name for n in NOTEBOOKS if n.name not in GENERATING), "--model", MINILM, "--texts", texts, *small],
+        [
+            *(n.name for n in NOTEBOOKS if n.name not in (*GENERATING, "rollouts")),
+            "--model",
+            MINILM,
+            "--texts",
+            texts,
+            *small,
+        ],
     ]
+    assert numdrift_run("rollouts", *common[2:]).returncode == 0  # it judges recorded ones
     for number, options in enumerate(runs):
         done = numdrift_run(*options, *common)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -67,7 +75,9 @@ def test_runs_on_real_vllm(notebook, report):
     public = PublicView(result)
     assert not public.sentences.has_left_out, public.result  # numdrift's own sentences are shared whole
     assert len({finding.subject for finding in result.findings}) == len(result.findings)
-    if not notebook.is_case:
+    if notebook.name == "rollouts":
+        assert [f.verdict for f in result.findings] == ["rounding"] * 2 and result.controls[0].metrics["caught"]
+    elif not notebook.is_case:
         assert {f.verdict for f in result.findings if "flashinfer" not in f.subject} in HEALTHY
         assert all(cause.id in ("kernel-choice", "ties") for finding in result.findings for cause in finding.causes)
         assert result.inputs.model or notebook.name == "sampler_paths"
@@ -118,4 +128,5 @@ def test_every_notebook_survives_an_engine_that_cannot_start(tmp_path, texts, mo
     assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr
     for notebook in (notebook for notebook in NOTEBOOKS if not notebook.is_case):
         (finding,) = load_result(tmp_path / f"{notebook.name}.json").findings
-        assert finding.verdict == "not-run" and "no interpreter at /nowhere" in finding.summary
+        assert finding.verdict == "not-run"
+        assert ("cannot use" if notebook.name == "rollouts" else "no interpreter at /nowhere") in finding.summary

@@ -90,7 +90,9 @@ def test_pytorchs_dynamic_quantization_is_named(saved):
 
 
 def test_a_change_that_no_edit_replays_gets_no_lead(saved):
-    (finding,) = saved(embed({"config": {"layer_norm_eps": 1e-3}})).result.findings
+    import faults
+
+    (finding,) = saved(embed(faults.OUTSIDE["MLP scale"](random.Random(0), MINILM, "float32"))).result.findings
     assert (finding.verdict, finding.causes) == ("defect", [])
     assert "`triage` on the live engine" in finding.summary and "layer_trace" not in finding.summary
 

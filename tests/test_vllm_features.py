@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT
 
+from numdrift.engines.hooks import spec_for_hooks
 from numdrift.experiments import switches
-from numdrift.experiments.inside import spec_for_hooks
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
 from numdrift.workers.vllm import invariance
@@ -37,8 +37,7 @@ def test_the_server_is_started_by_what_the_release_has(tmp_path, files, command)
 @pytest.mark.parametrize("can_leave", [True, False])
 def test_the_v1_runner_is_asked_for_only_where_there_is_one(can_leave):
     settings = {"enforce_eager": True, "enable_prefix_caching": False, "device": "cuda"}
-    capture = SimpleNamespace(settings={**settings, "can_leave_v2_runner": can_leave}, schedule=[])
-    spec, changes = spec_for_hooks(parse_spec("vllm"), capture)
+    spec, changes = spec_for_hooks(parse_spec("vllm"), {**settings, "can_leave_v2_runner": can_leave})
     assert ("VLLM_USE_V2_MODEL_RUNNER" in spec.get("env", {}), len(changes)) == (can_leave, can_leave)
 
 

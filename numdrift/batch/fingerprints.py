@@ -13,7 +13,16 @@ from numdrift.inputs.parameters import listed
 from numdrift.records.files import digest, user_path
 from numdrift.records.spec import parse_spec
 
-FOLDER_KEYS = ("model", "tokenizer", "texts", "pairs", "path", "results")  # a prompt of "/" names no folder
+FOLDER_KEYS = (
+    "model",
+    "tokenizer",
+    "texts",
+    "pairs",
+    "path",
+    "results",
+    "adapter",
+    "try_checkpoints",
+)  # a prompt of "/" names no folder
 
 
 def fingerprint(parameters: dict[str, Any]) -> str:

@@ -22,6 +22,7 @@ STEMS = (
     "07_logprob_parity",
     "08_endpoint_profile",
     "09_remedies",
+    "10_rollouts",
     "cases/running_sum",
     "cases/strided_logits",
 )

@@ -58,6 +58,7 @@ class Case:
     checkpoint: tuple[str, ...] = ()  # the engine's, where it is not the reference's
     prompts: Sequence[str] = ()  # further prefixes to try
     quantized: bool = False  # as stated by the user
+    engine_config: dict[str, Any] = field(default_factory=dict)  # as far as it is known
     used: list[int] = field(default_factory=list)  # rows used to choose an edit; the others are held out
 
     def __post_init__(self) -> None:

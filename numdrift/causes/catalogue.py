@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from numdrift.causes import batching, network, pooler, quantization, tokens
+from numdrift.causes import batching, derived, network, pooler, quantization, tokens
 from numdrift.causes.edits import Edit
 from numdrift.causes.screen import Screen
 from numdrift.records.results import Cause, Evidence
@@ -57,7 +57,8 @@ CATALOGUE = {
         hypotheses=[Hypotheses(pooler.pooling, rank=1)],
     ),
     "missing-module": Entry(
-        "Apply the model's Dense modules to the output, or use an engine that loads them.",
+        "Make the engine apply each of the model's modules exactly once. Many engines do not load the Dense modules of"
+        " a sentence-transformers model: apply those to the output yourself.",
         where="pooler",
         hypotheses=[Hypotheses(pooler.missing_modules, rank=2)],
     ),
@@ -132,6 +133,36 @@ CATALOGUE = {
         "Pass the attention mask to the model and to the pooler. As a workaround, use a batch size of 1.",
         hypotheses=[Hypotheses(batching.padding, rank=13), Hypotheses(batching.fixed_padding, Cost.HIGH, rank=3)],
     ),
+    "config": Entry(
+        "Make the engine compute with the value in the model's config.json. If it ignores the field, try another"
+        " release, and report it to the engine's authors.",
+        how={"vllm": 'check `hf_overrides`; `model_impl="transformers"` runs Hugging Face\'s own model code'},
+        hypotheses=[Hypotheses(derived.from_the_models_files, Cost.HIGH, rank=7)],
+    ),
+    "logit-scale": Entry(
+        "Use the same temperature and logit scale on both sides. Greedy text is not affected, but sampling is.",
+    ),
+    "kv-cache": Entry(
+        "Keep the KV cache in the model's dtype (in vLLM, set `kv_cache_dtype` to `auto`). If the error is small"
+        " enough for you, accept it with numdrift's"
+        " `tolerance`.",
+    ),
+    "adapter": Entry(
+        "Load the adapter, and name it in every request. Check that the engine supports its rank and all its modules.",
+        how={"vllm": "set `enable_lora` and pass `lora_request`; in numdrift's spec, add `adapter=`"},
+    ),
+    "routing": Entry(
+        "Try another kernel for the experts or another release, and report it to the engine's authors.",
+        how={"vllm": "try another `moe_backend`, and turn off `enable_expert_parallel`"},
+    ),
+    "alignment": Entry(
+        "Line the values up with their tokens: a token's logprob comes from the logits of the position before it.",
+    ),
+    "penalties": Entry(
+        "Set the repetition, presence and frequency penalties to neutral in every request. A model's"
+        " generation_config.json may turn one on.",
+        where="sampler",
+    ),
     "normalization": Entry(
         "Normalize in both the engine and Hugging Face, or in neither. Cosine similarity is not affected.",
         where="pooler",
@@ -193,8 +224,8 @@ def families_of(cost: Cost) -> tuple[Family, ...]:
     return tuple(item.family for item in sorted(declared, key=lambda item: item.rank))
 
 
-def cause(name: str, evidence: Evidence, detail: str) -> Cause:
-    return Cause(name, evidence, detail, CATALOGUE[name].remedy)
+def cause(name: str, evidence: Evidence, detail: str, remedy: str = "") -> Cause:
+    return Cause(name, evidence, detail, remedy or CATALOGUE[name].remedy)
 
 
 def with_advice(causes: list[Cause], engine: str | None) -> list[Cause]:

@@ -46,6 +46,11 @@ class Diagnosis:
     lower_precision: bool | None = None  # whether a lower dtype's signature was found; None if it was not in question
 
     @property
+    def model_parts(self) -> list[str]:
+        """The model's own fields, values and modules that the causes name."""
+        return sorted({name for item in (self.residual.hypothesis if self.residual else ()) for name in item.names})
+
+    @property
     def where(self) -> str | None:
         return next((w for c in self.causes if c.evidence == "confirmed" and (w := CATALOGUE[c.id].where)), None)
 

@@ -19,6 +19,8 @@ class Edit:
     declared_in: str = field(default="", compare=False)  # the model's own file, if that asks for this
     provable: bool = field(default=True, compare=False)  # False: it can reproduce the error without naming it
     only: frozenset[int] | None = None  # the rows that it applies to; None: all
+    names: tuple[str, ...] = field(default=(), compare=False)  # the model's own fields, values and modules in `action`
+    remedy: str = field(default="", compare=False)  # where its cause's usual one does not fit
 
 
 Hypothesis = tuple[Edit, ...]
@@ -33,12 +35,13 @@ def edit(
     by_row: tuple[str, Any] | None = None,
     declared_in: str = "",
     provable: bool = True,
+    names: tuple[str, ...] = (),
+    remedy: str = "",
     **changes: Any,
 ) -> Edit:
     rows = (by_row[0], tuple(by_row[1])) if by_row else None
-    return Edit(
-        cause, tuple(sorted(changes.items())), rows, action, label or action, slot or cause, declared_in, provable
-    )
+    fields = tuple(sorted(changes.items()))
+    return Edit(cause, fields, rows, action, label or action, slot or cause, declared_in, provable, None, names, remedy)
 
 
 def with_edit(hypothesis: Hypothesis, new: Edit) -> Hypothesis:
@@ -55,7 +58,7 @@ def edited(recipe: Recipe, hypothesis: Hypothesis, row: int | None = None) -> Re
     for item in hypothesis:
         if item.only is None or row in item.only:
             for name, value in item.changes:
-                changes[name] = (*changes.get(name, ()), *value) if name == "text_edits" else value
+                changes[name] = (*changes.get(name, ()), *value) if name in ("text_edits", "config") else value
             if item.by_row and row is not None:
                 changes[item.by_row[0]] = item.by_row[1][row]
     return replace(recipe, **changes) if changes else recipe

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from numdrift.causes.config import ACTIVATION_FIELD, field_for
 from numdrift.causes.edits import Edit, edit
 from numdrift.causes.screen import Screen
 from numdrift.records.wording import count, listing
@@ -67,12 +68,15 @@ def attention(screen: Screen) -> Iterator[Edit]:
     if (reach := screen.scan(windowed, low, int(screen.lengths[row]) - 2, row)) is not None:
         yield windowed(reach)
     if config.get("sliding_window"):
-        yield edit("attention-mask", "ignores the sliding window", attention=own)
+        yield edit("attention-mask", "ignores the model's `sliding_window`", attention=own)
 
 
 def activations(screen: Screen) -> Iterator[Edit]:
     for name in screen.case.facts["activations"]:
-        yield edit("activation", f"uses {ACTIVATION_NAMES.get(name, name)} as its activation", activation=name)
+        label = f"uses {ACTIVATION_NAMES.get(name, name)} as its activation"
+        names = field_for(screen.case.reference.model.config, ACTIVATION_FIELD)
+        action = f"{label}, where the model's `{names[0]}` is `{names[1]}`" if len(names) == 2 else label
+        yield edit("activation", action, label=label, names=names, activation=name)
 
 
 def other_weights(screen: Screen) -> Iterator[Edit]:

@@ -95,7 +95,7 @@ def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[
         claim += f" The model's {item.declared_in} asks for this, so it is Hugging Face that deviates here."
 
     def suspected(reason: str) -> list[Cause]:
-        return [cause(item.cause, "suspected", f"{claim} {reason}")]
+        return [cause(item.cause, "suspected", f"{claim} {reason}", item.remedy)]
 
     effect, is_whole = effect_of(case, fit, item, case.held_out), sound_floor and not len(fit.failing)
     if is_whole and effect.is_exact(fit):
@@ -158,7 +158,7 @@ def _proven(case: Case, fit: Fit, item: Edit, effect: Effect, claim: str) -> lis
     proof = f"{_with_it(fit)}, outputs match on {count(len(effect.affected), 'held-out text')} ({_errors(effect)})."
     rivals = rivals_of(case, fit, item, effect.affected)
     if not rivals:
-        return [cause(item.cause, "confirmed" if item.provable else "suspected", f"{claim} {proof}")]
+        return [cause(item.cause, "confirmed" if item.provable else "suspected", f"{claim} {proof}", item.remedy)]
     return [
         cause(item.cause, "suspected", f"{claim} {proof} But the cause `{rivals[0].cause}` fits equally well."),
         *(

@@ -48,7 +48,7 @@ def _scales(scheme: str) -> str:
     return scales + OPTIONS.get("".join(options), "")
 
 
-def _quantized(scheme: str, tables: str = "", inputs: str = "") -> Edit:
+def quantized_weights(scheme: str, tables: str = "", inputs: str = "") -> Edit:
     action = f"quantizes its weights to {scheme.partition('/')[0]} with {_scales(scheme)}"
     action += ", and also its embeddings" if tables else ""
     action += f". It quantizes activations to {inputs.partition('/')[0]} with {_scales(inputs)}" if inputs else ""
@@ -57,14 +57,14 @@ def _quantized(scheme: str, tables: str = "", inputs: str = "") -> Edit:
 
 
 def usual_schemes(screen: Screen) -> Iterator[Edit]:
-    yield from map(_quantized, USUAL_SCHEMES)
+    yield from map(quantized_weights, USUAL_SCHEMES)
     if screen.recipe.weights.count("/") == 1:  # the same scheme, applied to weights that were cast first
-        yield from (_quantized(f"{screen.recipe.weights}/{dtype}") for dtype in ("float16", "bfloat16"))
+        yield from (quantized_weights(f"{screen.recipe.weights}/{dtype}") for dtype in ("float16", "bfloat16"))
 
 
 def rare_schemes(screen: Screen) -> Iterator[Edit]:
     shortest = min(screen.rows, key=lambda row: screen.lengths[row])
-    yield from screen.best(map(_quantized, RARE_SCHEMES), keep=2, rows=[shortest])
+    yield from screen.best(map(quantized_weights, RARE_SCHEMES), keep=2, rows=[shortest])
 
 
 def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
@@ -104,7 +104,7 @@ def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
         return Noise("quantization", chosen.action, proof, "confirmed", noisy)
     if not shared > SHARED:
         return None
-    weights = _quantized(dict(chosen.changes)["weights"].partition("+")[0])
+    weights = quantized_weights(dict(chosen.changes)["weights"].partition("+")[0])
     proof = (
         f"Its relative error is typically {size(median(fit.errors))}. An emulation that {weights.action} gives"
         f" {size(median(sizes))} in a similar direction (cosine {shared:.2f} on held-out texts). Outputs do not match"
@@ -125,11 +125,11 @@ def _best_scheme(case: Case, fit: Fit, rows: list[int]) -> Edit | None:
     def alignment(error: np.ndarray) -> float:
         return float(np.nan_to_num((unit(error) * seen).sum(1)).mean())
 
-    linear = dict(zip(LINEAR_SCHEMES, errors([_quantized(scheme) for scheme in LINEAR_SCHEMES])))
+    linear = dict(zip(LINEAR_SCHEMES, errors([quantized_weights(scheme) for scheme in LINEAR_SCHEMES])))
     best = sorted(linear, key=lambda scheme: -alignment(linear[scheme]))[:2]
-    with_tables = dict(zip(TABLE_SCHEMES, errors([_quantized(best[0], tables) for tables in TABLE_SCHEMES])))
+    with_tables = dict(zip(TABLE_SCHEMES, errors([quantized_weights(best[0], tables) for tables in TABLE_SCHEMES])))
     tables = max(with_tables, key=lambda name: alignment(with_tables[name] - linear[best[0]]))
     if max(alignment(linear[best[0]]), alignment(with_tables[tables])) < WORTH_TRYING:
         return None
-    edits = [_quantized(*parts) for parts in itertools.product(best, ("", tables), ("", *INPUT_SCHEMES))]
+    edits = [quantized_weights(*parts) for parts in itertools.product(best, ("", tables), ("", *INPUT_SCHEMES))]
     return max(zip(edits, errors(edits)), key=lambda item: alignment(item[1]))[0]

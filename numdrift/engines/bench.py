@@ -65,6 +65,8 @@ class Bench:
             raise InputError(
                 f"{name} holds the {origin['output']} of a model, not its {recipe.output}. Capture it anew."
             )
+        if origin.get("adapter") and not self.model.source.adapter:
+            raise InputError(f"{name} was captured with an adapter. Give the reference the same with `-p adapter`.")
         if not {"model", "revision"} & capture.spec.options.keys():
             prompt = recipe.prompt if isinstance(capture, Capture) else None
             check_origin(name, {"prompt": capture.settings.get("prompt"), **origin}, self.model, prompt)
@@ -171,6 +173,7 @@ def origin_of(spec: EngineSpec, model: Model | None = None) -> dict[str, Any]:
         **({"version": spec.get("version")} if spec.get("version") else {}),
         **({"model": model.source.name, "identity": model.identity} if model else {}),
         **({"revision": model.source.revision} if model and model.source.revision else {}),
+        **({"adapter": True} if spec.get("adapter") else {}),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "run": os.environ.get(RUN_VARIABLE),
     }

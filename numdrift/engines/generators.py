@@ -32,6 +32,12 @@ class LocalGenerator:
         reply = self.engine.call("generate", prompts=prompts, tokens=tokens, settings=settings, **self.extras)
         return [Continuation(**row) for row in reply.body["rows"]]
 
+    def trace(self, family: str, prompt: list[int], tokens: int, folder: str) -> list[int]:
+        """Records one greedy text in `folder`. Returns the tokens that ran; none if the recording is not whole."""
+        return self.engine.call("trace_generation", family=family, prompt=prompt, tokens=tokens, folder=folder).body[
+            "ids"
+        ]
+
     def score(self, sequences: list[list[int]]) -> list[list[float]]:
         return self.engine.call("score", sequences=sequences).body["rows"]
 

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.engines import pool, releases
+from numdrift.inputs.adapter import with_adapter
 from numdrift.inputs.model import Model, read_model
 from numdrift.protocol import devices
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
-from numdrift.records.errors import EngineError
+from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import digest, user_path
 from numdrift.records.spec import EngineSpec
 
@@ -26,15 +27,28 @@ NO_VLLM = "vLLM is not installed. `numdrift releases add` fetches it, or point `
 
 
 def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
-    """The checkpoint that this engine runs: the reference's, unless the spec names another."""
-    source = model.source
-    if not {"model", "revision", "trust_remote_code"} & spec.options.keys():
-        return model
-    revision = spec.get("revision", "" if spec.get("model") else source.revision or "")
-    other = read_model(
-        spec.get("model", source.name), revision, spec.get("trust_remote_code", source.trust_remote_code)
-    )
-    return other.through_head() if model.recipe.output == "logits" else other
+    """What this engine runs: the reference's checkpoint unless the spec names another, and the spec's own adapter."""
+    source, adapter = model.source, spec.get("adapter", "")
+    if {"model", "revision", "trust_remote_code"} & spec.options.keys():
+        revision = spec.get("revision", "" if spec.get("model") else source.revision or "")
+        other = read_model(
+            spec.get("model", source.name), revision, spec.get("trust_remote_code", source.trust_remote_code)
+        )
+        model = other.through_head() if model.recipe.output == "logits" else other
+    model = with_adapter(model, adapter)
+    if adapter and not source.adapter:
+        raise InputError(
+            f"{spec.subject} has an adapter, and the reference has none. Give it one with `-p adapter` (in Python,"
+            " `Lab(model, adapter=...)`)."
+        )
+    return model
+
+
+def config_given(spec: EngineSpec, model: Model) -> dict[str, Any]:
+    """The engine's config, as far as its spec tells."""
+    theirs, overrides = checkpoint_of(spec, model), spec.get("hf_overrides")
+    own = theirs.config if theirs.source.name != model.source.name or spec.get("revision") else {}
+    return own | (overrides if isinstance(overrides, dict) else {})
 
 
 def interpreter_of(spec: EngineSpec) -> str:

@@ -59,10 +59,11 @@ class Reference:
     def cached(self, op: str, **arguments: Any) -> Message:
         """Like `call`, but kept on disk for any later run with the same weights, code and hardware."""
         if (key := digest(op, arguments)) not in self._replies:
-            self._replies[key] = self._from_disk(op, **arguments)
+            self._replies[key] = self.from_disk(op, **arguments)
         return self._replies[key]
 
-    def _from_disk(self, op: str, **arguments: Any) -> Message:
+    def from_disk(self, op: str, **arguments: Any) -> Message:
+        """Like `cached`, but not kept in memory."""
         card = (self.card.name, self.card.driver) if self.card else None
         key = digest(_platform(), card, asdict(self.model.source), self.model.identity, op, arguments)
         path = cache_folder() / "reference" / f"{key}.safetensors"
@@ -77,6 +78,17 @@ class Reference:
     @property
     def facts(self) -> dict[str, Any]:
         return self.cached("describe", recipe=vars(self.model.recipe)).body
+
+    @property
+    def quantizes_activations(self) -> bool:
+        """Whether the checkpoint asks for that. Its error then counts as rounding error."""
+        return bool(self.facts["quantization"].get("activations"))
+
+    @property
+    def follows_quantization(self) -> bool:
+        """Whether the checkpoint is quantized, and all of its loss is in the reference or in the floor."""
+        scheme = self.facts["quantization"]
+        return bool(scheme) and not scheme["kv_cache"] and not (scheme["activations"] and self.facts["has_experts"])
 
     @property
     def max_length(self) -> int:
@@ -131,7 +143,7 @@ class Reference:
         return self._vectors[key]
 
     def _part(self, texts: list[str], rows: np.ndarray, **how: Any) -> np.ndarray:
-        reply = self._from_disk("embed", **as_request([(self.recipe, texts[row]) for row in rows]), **how).arrays
+        reply = self.from_disk("embed", **as_request([(self.recipe, texts[row]) for row in rows]), **how).arrays
         if not reply["widths"].all():
             row = rows[reply["widths"].argmin()]
             raise InputError(f"Text {row} has no tokens, or more than the model has positions for. Remove or cut it.")

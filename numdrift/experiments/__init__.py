@@ -11,6 +11,7 @@ from numdrift.experiments.gemm_kernels import survey_kernels
 from numdrift.experiments.layer_trace import trace_control, trace_layers
 from numdrift.experiments.logprob_control import logprob_control
 from numdrift.experiments.remedies import time_engine, variants_of
+from numdrift.experiments.rollout_control import rollout_control
 from numdrift.experiments.sampler_paths import real_logits, run_sampler, sampler_cases, sampler_control
 from numdrift.experiments.triage import triage_control, wrong_side
 from numdrift.inputs.pairs import read_pairs
@@ -26,6 +27,7 @@ __all__ = [
     "logprob_control",
     "read_pairs",
     "real_logits",
+    "rollout_control",
     "run_sampler",
     "sampler_cases",
     "sampler_control",

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import cause
-from numdrift.experiments.inside import family_of, open_engine, recorded, spec_for_hooks, worst_rows
+from numdrift.engines.hooks import spec_for_hooks
+from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
 from numdrift.lab import Lab
 from numdrift.measure.verdict import judge, largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
@@ -47,7 +48,7 @@ def survey_kernels(lab: Lab, engine: Any, texts: list[str] | None = None, most_r
     capture = replace(lab.bench.earlier_capture(spec, texts) or lab.bench.capture(verbose(spec), texts), spec=spec)
     comparison, family = compare(lab.reference, capture), family_of(lab)
     rows = worst_rows(comparison, FOLLOWED)
-    hooked = lab.bench.local_engine(spec_for_hooks(verbose(spec), capture)[0])
+    hooked = lab.bench.local_engine(spec_for_hooks(verbose(spec), capture.settings)[0])
     progress(f"{spec.subject}: sweeping row counts")
     found = hooked.call("kernel_map", family=family, texts=texts[:INPUT_TEXTS], most_rows=most_rows).body
     firsts = sorted({1, *_engines_own(pd.DataFrame(found["classes"]))["first_rows"].tolist()})

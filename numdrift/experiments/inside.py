@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ def why_closed(spec: EngineSpec, kind: str) -> str:
             f" `{kind}` has made."
         )
     for key in PARALLEL_KEYS:
-        if spec.get(key, 1) != 1:
+        if spec.get(key, 1) != 1 and (key, kind) != ("tensor_parallel_size", "layer_trace"):
             return f"With `{key}` above 1 the model is split over processes that hooks cannot follow. Set it to 1."
     return ""
 
@@ -52,26 +51,6 @@ def recorded(lab: Lab, spec: EngineSpec, texts: list[str]) -> Capture:
     capture = lab.bench.capture(spec, texts)
     lab.bench.check_origin(capture)
     return capture
-
-
-def spec_for_hooks(spec: EngineSpec, capture: Capture) -> tuple[EngineSpec, list[str]]:
-    """The engine as it must run for hooks to fire, and each way in which that differs from the user's."""
-    if spec.kind != "vllm":
-        return spec, []
-    options, env, changes = dict(spec.options), dict(spec.get("env", {})), []
-    if not capture.settings["enforce_eager"]:
-        options["enforce_eager"] = True
-        changes.append("eager mode in place of the compiled model")
-    if capture.settings["enable_prefix_caching"]:
-        options["enable_prefix_caching"] = False
-        changes.append("no prefix cache")
-    if capture.settings.get("can_leave_v2_runner"):  # elsewhere the variable is needless, or an error
-        env["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-        changes.append("the V1 model runner")
-    if capture.schedule is None:
-        env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        changes.append("the engine core in process")
-    return replace(spec, options={**options, **({"env": env} if env else {})}), changes
 
 
 def worst_rows(comparison: Comparison, count: int) -> list[int]:

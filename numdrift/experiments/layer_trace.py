@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.engines.hooks import spec_for_hooks
 from numdrift.engines.reference import Reference
 from numdrift.experiments.control import Control, failed, marked
-from numdrift.experiments.inside import family_of, open_engine, recorded, spec_for_hooks, worst_rows
+from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
 from numdrift.experiments.trace import KIND, Trace
 from numdrift.lab import Lab
 from numdrift.measure.errors import relative_error
@@ -25,6 +26,7 @@ from numdrift.records.spec import parse_spec
 from numdrift.records.wording import listing, progress
 
 CONTROL_FACTOR, CONTROL_TEXTS = 1.01, 4
+DECODED = 4
 
 
 def checked_rows(rows: Sequence[int | str], texts: Sequence[str]) -> list[int]:
@@ -34,32 +36,48 @@ def checked_rows(rows: Sequence[int | str], texts: Sequence[str]) -> list[int]:
 
 
 def trace_layers(
-    lab: Lab, engine: Any, texts: list[str] | None = None, rows: Sequence[int | str] = (), follow: int = 3
+    lab: Lab,
+    engine: Any,
+    texts: list[str] | None = None,
+    rows: Sequence[int | str] = (),
+    follow: int = 3,
+    new_tokens: int = DECODED,
 ) -> Trace:
     """Run the whole batch, and follow `rows`, or else the `follow` worst texts, through every stage.
 
-    `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier trace.
+    `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier trace. A generator is
+    also followed through `new_tokens` decode steps.
     """
     spec, texts = open_engine(lab, engine, texts, KIND)
     if not spec.is_live:
         return Trace(compare(lab.reference, recorded(lab, spec, texts)))
     chosen = checked_rows(rows, texts)
     comparison = compare(lab.reference, lab.bench.capture(spec, texts))
-    return _trace(lab, comparison, chosen or worst_rows(comparison, follow))
+    limit = comparison.capture.settings.get("max_length") or lab.reference.max_length
+    room = max(0, limit - int(comparison.lengths.max()) - 1) if comparison.are_logits else 0
+    return _trace(lab, comparison, chosen or worst_rows(comparison, follow), new_tokens=min(new_tokens, room))
 
 
-def _trace(lab: Lab, comparison: Comparison, rows: list[int], plant: tuple[str, float] | None = None) -> Trace:
+def _trace(
+    lab: Lab, comparison: Comparison, rows: list[int], plant: tuple[str, float] | None = None, new_tokens: int = 0
+) -> Trace:
     users, setup, family = comparison.capture, comparison.setup, family_of(lab)
-    hooked, changes = spec_for_hooks(comparison.spec, users)
+    hooked, changes = spec_for_hooks(comparison.spec, users.settings)
     engine = lab.bench.local_engine(hooked)
-    untraced = engine.embed(users.texts) if changes else users
+    untraced = prefilled = engine.embed(users.texts) if changes else users
+    if new_tokens:
+        untraced = Capture.from_message(engine.call("decode", texts=users.texts, new_tokens=new_tokens), users.texts)
     progress(f"{comparison.subject}: tracing rows {listing(rows)} inside the batch of {len(users.texts)}")
     precision = setup.tf32 or setup.dtype or "float32"
     place = {"precision": precision, "device": lab.reference.device_for(setup.device)}
     with tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-") as folder:
-        reply = engine.call("trace", family=family, texts=users.texts, keep=rows, folder=folder, plant=plant)
-        theirs = engine.call("fingerprints", family=family).arrays
+        request = {"texts": users.texts, "keep": rows, "folder": folder, "plant": plant, "new_tokens": new_tokens}
+        reply = engine.call("trace", family=family, **request)
         traced, report = Capture.from_message(reply, users.texts), reply.body["trace"]
+        # A layer that is split over ranks, or holds an adapter, cannot be called by itself.
+        theirs = (
+            {} if report["left_out"] or hooked.get("adapter") else engine.call("fingerprints", family=family).arrays
+        )
         ours = lab.reference.cached("fingerprints", **place)
         checks = self_checks(traced, rows, report, ours.body["stages"])
         if not plant:
@@ -76,10 +94,17 @@ def _trace(lab: Lab, comparison: Comparison, rows: list[int], plant: tuple[str, 
         "weights_compared": len(ours.arrays.keys() & theirs.keys()),
         "changes": changes,
         "planted": bool(plant),
+        "is_split": bool(report["left_out"]),
+        "decoded": [ids[len(ids) - new_tokens :].tolist() for ids in ((traced.token_ids or [])[row] for row in rows)],
     }
     if changes:
-        arrays["hooked_vectors"] = untraced.vectors
-    capture = replace(users, token_ids=traced.token_ids, inside=Message(body, arrays), path=None)
+        arrays["hooked_vectors"] = prefilled.vectors
+    capture = replace(
+        users,
+        token_ids=[ids[: len(ids) - new_tokens] for ids in traced.token_ids or []],
+        inside=Message(body, arrays),
+        path=None,
+    )
     return Trace(replace(comparison, capture=capture))
 
 
@@ -103,6 +128,7 @@ def _stage_errors(
 def self_checks(capture: Capture, rows: list[int], report: dict[str, Any], expected: list[str]) -> dict[str, bool]:
     """An empty or misaligned trace would look like a pass."""
     ids = [(capture.token_ids or [])[row].tolist() for row in rows]
+    expected = [stage for stage in expected if not stage.endswith(tuple(report.get("left_out", ())))]
     if not report["detailed"]:
         expected = [stage for stage in expected if stage.endswith(("embeddings", ".output"))]
     is_whole = all(report["tokens_by_stage"].get(stage) == sum(map(len, ids)) for stage in expected)

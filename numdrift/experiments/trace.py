@@ -44,6 +44,23 @@ class Trace(Analysis):
         return self._recorded.body["rows"]
 
     @property
+    def decoded(self) -> dict[int, list[int]]:
+        """By followed row, the tokens that a generator fed back in its decode steps."""
+        return dict(zip(self.rows, self._recorded.body.get("decoded") or [[]] * len(self.rows)))
+
+    def tokens_of(self, row: int) -> list[int]:
+        return (self.capture.token_ids or [])[row].tolist() + self.decoded[row]
+
+    @property
+    def only_in_decode(self) -> bool:
+        """Whether the wrong stage is right for every token of the prompts."""
+        stage = self.culprit
+        if stage is None or stage.name == "head" or not any(self.decoded.values()):
+            return False
+        prompts = [stage.own_ratios[stage.rows == row][: -len(tokens)] for row, tokens in self.decoded.items()]
+        return not largest(np.concatenate(prompts)) > self.limits.rounding
+
+    @property
     def precision(self) -> str:
         return self._recorded.body["precision"]
 
@@ -119,7 +136,9 @@ class Trace(Analysis):
             return [Finding(self.subject, "inconclusive", summary, metrics=metrics)]
         verdict, (where, located) = self._verdict(), self._location()
         sentences = [located, *self._remarks(where)]
-        if verdict == "defect" and not self._recorded.body["planted"]:  # a planted fault is in the traced pass only
+        if verdict == "defect" and not (
+            self._recorded.body["planted"] or self.only_in_decode
+        ):  # a planted fault is in the traced pass only
             is_hidden = self.comparison.verdict in HEALTHY
             sentences.insert(
                 0,
@@ -175,6 +194,8 @@ class Trace(Analysis):
             sentences.append(f"Before it, {listing(doubtful, 3)} may be off too.")
         elif earlier:
             sentences.append("Everything before this step matches.")
+        if self.only_in_decode:
+            sentences.append("Only decode steps are affected; prefill is right.")
         if later := len(set(self._out_of_bounds) - {culprit.name}):
             sentences.append(f"{count(later, 'later stage adds', 'later stages add')} too much error as well.")
         return " ".join(sentences)
@@ -185,6 +206,13 @@ class Trace(Analysis):
             remarks.append(f"The weights differ from Hugging Face's at {listing(sorted(self.other_weights), 3)}.")
         if (peak := largest(self._loudest.peak)) > FLOAT16_MAX / 10:
             remarks.append(f"The largest activation is {peak:,.0f}, and float16 overflows at {FLOAT16_MAX:,.0f}.")
+        if (steps := len(self.decoded[self.rows[0]])) and where is None:
+            remarks.append(f"That covers prefill and {count(steps, 'decode step')}.")
+        if body.get("is_split") and body["detailed"]:
+            remarks.append(
+                "Under tensor parallelism, attention is judged as a whole at attention.out, and the MLP at mlp.down."
+                " Weights are not compared."
+            )
         if not body["detailed"]:
             remarks.append("The layers of this model family are not mapped, so only block boundaries were traced.")
         if body["changes"] and self._hooked_ratio <= self.comparison.limits.defect:
@@ -205,6 +233,7 @@ class Trace(Analysis):
             "end_to_end_ratio": self.comparison.ratio,
             "rows": self.rows,
             "stages": len(self.stages),
+            "decode_steps": len(self.decoded[self.rows[0]]),
             "stages_out_of_bounds": self._out_of_bounds,
             "differing_weights": sorted(self.other_weights),
             "weights_compared": self._recorded.body["weights_compared"],
@@ -216,6 +245,11 @@ class Trace(Analysis):
         return metrics
 
     def _causes(self) -> list[Cause]:
+        if self.culprit and self.only_in_decode and self.culprit.name.endswith("attention.core"):
+            detail = "Attention is right over a whole prompt, and wrong where it reads earlier tokens from the cache."
+            return [
+                cause("kv-cache", "suspected", detail, "Run `logprob_parity`, which tries the cache's known faults.")
+            ]
         gaps = self._weight_gaps(self.culprit) if self.culprit and not self._retokenized else []
         if not gaps or self.comparison.quantized:  # quantized weights differ by design
             return []

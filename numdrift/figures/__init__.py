@@ -1,12 +1,14 @@
 """Results in, a matplotlib figure out. Each figure must make sense pasted alone into an issue thread."""
 
 from numdrift.figures.batch_effects import batch_curves
+from numdrift.figures.changes_tried import changes_tried
 from numdrift.figures.endpoint_profile import under_load
 from numdrift.figures.gemm_kernels import kernel_divergence, kernel_map
 from numdrift.figures.layer_trace import along_depth, by_operation, by_token
 from numdrift.figures.logprob_parity import error_by_position, self_agreement
 from numdrift.figures.parity import agreement, cosine_by_position, error_by_dtype
 from numdrift.figures.remedies import error_against_speed
+from numdrift.figures.rollouts import gap_by_position, gap_by_probability
 from numdrift.figures.sampler_paths import failing_cases, kept_per_row, memory_used
 from numdrift.figures.triage import errors_by_text, hypotheses
 
@@ -16,12 +18,15 @@ __all__ = [
     "batch_curves",
     "by_operation",
     "by_token",
+    "changes_tried",
     "cosine_by_position",
     "error_against_speed",
     "error_by_dtype",
     "error_by_position",
     "errors_by_text",
     "failing_cases",
+    "gap_by_position",
+    "gap_by_probability",
     "hypotheses",
     "kept_per_row",
     "kernel_divergence",

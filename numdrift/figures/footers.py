@@ -12,6 +12,7 @@ from numdrift.records.public_names import file_name, model_name
 
 ROUNDING = "Rounding error is measured by running the reference in the engine's dtype."
 UNVERSIONED = {None: "saved vectors", "array": "an array", "python": "a Python function", "replay": "the reference"}
+UNVERSIONED["rollouts"] = "saved rollouts"
 
 
 def footer_of(values: Sequence[Measurement], *remarks: str) -> str:

@@ -151,7 +151,7 @@ def by_token(traces: Sequence[Trace], show_tokens: bool = False) -> Figure:
             trace.rows,
             key=lambda row: np.nan_to_num(largest(np.concatenate([s.own_ratios[s.rows == row] for s in trace.stages]))),
         )
-        ids = (trace.capture.token_ids or [])[row]
+        ids, steps = trace.tokens_of(row), len(trace.decoded[row])
         layers: dict[str, list[StageErrors]] = {}
         for stage in trace.stages:
             layers.setdefault(_split(stage.name)[0], []).append(stage)
@@ -159,7 +159,12 @@ def by_token(traces: Sequence[Trace], show_tokens: bool = False) -> Figure:
         table = np.array([np.broadcast_to(values, len(ids)) for values in worst])
         tokens = []
         if show_tokens and len(ids) <= LABELLED_TOKENS:
-            tokens = trace.reference.cached("decode", rows=[ids.tolist()]).body["tokens"][0]
+            tokens = trace.reference.cached("decode", rows=[ids]).body["tokens"][0]
         _heat(axes, trace, table, list(layers), [excerpt(token, 12) for token in tokens], 60)
-        axes.set(xlabel=f"tokens of row {row}, the worst text", ylabel="layer (its worst stage)")
+        if steps:
+            axes.axvline(len(ids) - steps - 0.5, color=style.INK, linewidth=1)
+        axes.set(
+            xlabel=f"tokens of row {row}, the worst text" + "; decode steps right of the line" * bool(steps),
+            ylabel="layer (its worst stage)",
+        )
     return figure

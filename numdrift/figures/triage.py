@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from numdrift.figures import style
 from numdrift.figures.footers import ROUNDING, footer_of
+from numdrift.figures.hypothesis_lines import SMALLEST, Line, hypothesis_panel
 from numdrift.figures.parity import what_differs
 from numdrift.measure.verdict import limits_of
 from numdrift.outputs.embeddings.diagnosis import Diagnosis
@@ -18,21 +17,7 @@ from numdrift.records.results import HEALTHY
 from numdrift.records.wording import count, listing
 
 NOTHING = "No engine was diagnosed, so there is nothing to show"
-LOOKS = {
-    "confirmed": ("#D55E00", "o"),
-    "suspected": ("#E69F00", "D"),
-    "plain": (style.INK, "s"),
-    "": (style.FAINT, "|"),
-}
 NOT_REPLAYED = ("state", "overflow", "kernel-choice")  # causes that are shown by other evidence
-SMALLEST = 0.1
-
-
-class Line(NamedTuple):
-    label: str
-    ratio: float = np.nan  # NaN for a heading
-    look: str = ""
-    remark: str = ""
 
 
 def headline(diagnosis: Diagnosis) -> str:
@@ -80,7 +65,9 @@ def _lines(diagnosis: Diagnosis) -> list[Line]:
     if trials:
         lines.append(Line("The reference with a bug put in:"))
     for trial in sorted(trials, key=lambda trial: (trial.cause not in evidence, trial.ratio)):
-        remark = evidence.get(trial.cause) or ("not it" if trial.ratio > limit else "too small to show")
+        remark: str = evidence.get(trial.cause) or ("not it" if trial.ratio > limit else "too small to show")
+        if trial.cause in evidence and len(evidence) > 1:
+            remark = f"1 of {len(evidence)} causes"  # so it does not match by itself
         lines.append(Line(f"{trial.cause}: {trial.label}", trial.ratio, evidence.get(trial.cause, ""), remark))
     if named := [cause for cause in causes if cause.id not in NOT_REPLAYED]:
         status = "confirmed" if all(cause.evidence == "confirmed" for cause in named) else "suspected"
@@ -104,42 +91,10 @@ def hypotheses(diagnoses: Sequence[Diagnosis]) -> Figure:
     figure = _figure(diagnoses, sum(0.25 * len(lines) + above for lines in panels) + 0.3, remark)
     grid = figure.subplots(len(panels), 1, squeeze=False, height_ratios=[len(lines) for lines in panels])[:, 0]
     for axes, diagnosis, lines in zip(grid, diagnoses, panels):
-        _hypothesis_panel(axes, diagnosis, lines)
+        hypothesis_panel(axes, lines, diagnosis.search.precision, limits_of(diagnosis.search.precision).rounding)
         if len(panels) > 1:
             style.panel_title(axes, headline(diagnosis), 54, size=9.5)
     return figure
-
-
-def _hypothesis_panel(axes: Axes, diagnosis: Diagnosis, lines: list[Line]) -> None:
-    precision = diagnosis.search.precision
-    _, high = style.log_range([np.array([line.ratio for line in lines] + [50.0])], (SMALLEST, 100))
-    axes.axvspan(SMALLEST, limits_of(precision).rounding, color=style.BAND)
-    for place, line in enumerate(lines):
-        (colour, marker), shown = LOOKS[line.look], np.clip(line.ratio, SMALLEST, high)
-        axes.hlines(place, SMALLEST, shown, color=colour, linewidth=2 if line.look else 0.7)
-        axes.plot(shown, place, marker, color=colour, clip_on=False)
-        shade, weight = (style.INK, "bold") if line.look else (style.FAINT, "normal")
-        axes.text(
-            1.03,
-            place,
-            line.remark,
-            transform=axes.get_yaxis_transform(),
-            va="center",
-            size=9,
-            color=shade,
-            weight=weight,
-        )
-    axes.set_yticks(range(len(lines)), [line.label for line in lines], size=9)
-    axes.tick_params(axis="y", length=0)
-    for label, line in zip(axes.get_yticklabels(), lines):
-        is_heading = not line.remark
-        label.set(
-            fontweight="bold" if line.look or is_heading else "normal",
-            color=style.INK if line.look or is_heading else style.FAINT,
-        )
-    axes.set(xscale="log", xlim=(SMALLEST, high), ylim=(len(lines) - 0.4, -0.6))
-    axes.set_xlabel(f"distance from the engine ÷ {precision} rounding error\n(grey: a match)")
-    style.log_ticks(axes.xaxis, most=6)
 
 
 @style.styled

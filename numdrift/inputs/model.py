@@ -11,12 +11,12 @@ from typing import Any
 from numdrift.inputs.declared import bare_recipe, declared_recipe, read_json, with_declared_options
 from numdrift.inputs.model_size import model_size
 from numdrift.protocol.devices import ModelSize
-from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.protocol.recipe import GENERATORS, ModelSource, Recipe
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, user_path
 
 OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is unreachable
-GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+SMALL_FILES = ["modules.json", "*config.json", "config_sentence_transformers.json", "chat_template.jinja"]
 # Heads that serve only to train the network, or to generate. Any other one computes what the model is there for.
 HEADS_OF_EMBEDDERS = r"CausalLM|ConditionalGeneration|MaskedLM|PreTraining|\w*Embedding\w*"
 
@@ -65,10 +65,12 @@ class Model:
 
 
 def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -> Model:
-    folder, source = _locate(ModelSource(name, revision or None, trust_remote_code))
+    folder, source = locate(ModelSource(name, revision or None, trust_remote_code), SMALL_FILES)
     modules = [(str(m["type"]), str(m.get("path", ""))) for m in read_json(folder / "modules.json") or []]
     source = replace(source, subfolder=modules[0][1] if modules else "")
     config = read_json(folder / source.subfolder / "config.json")
+    if config is None and (folder / "adapter_config.json").is_file():
+        raise InputError(f"{name} is an adapter. Name its base model as the model, and this with `-p adapter`.")
     if config is None:
         raise InputError(f"{name} has no config.json, so it is not a transformers model. Name one that is.")
     declared = read_json(folder / "config_sentence_transformers.json") or {}
@@ -83,7 +85,7 @@ def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -
         prompt=prompts.get(declared.get("default_prompt_name"), ""),
         dimensions=declared.get("truncate_dim") or 0,
     )
-    return Model(source, _identity(folder, source), config, recipe, prompts, bool(modules))
+    return Model(source, identity_of(folder, source), config, recipe, prompts, bool(modules))
 
 
 def _refuse_scorers(name: str, config: dict[str, Any], declared: dict[str, Any], modules: list[Any]) -> None:
@@ -98,7 +100,7 @@ def _refuse_scorers(name: str, config: dict[str, Any], declared: dict[str, Any],
         )
 
 
-def _locate(source: ModelSource) -> tuple[Path, ModelSource]:
+def locate(source: ModelSource, patterns: list[str]) -> tuple[Path, ModelSource]:
     folder = user_path(source.name)
     if folder.is_dir():
         return folder, replace(source, name=str(folder.resolve()), revision=None)
@@ -109,7 +111,6 @@ def _locate(source: ModelSource) -> tuple[Path, ModelSource]:
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
-    patterns = ["modules.json", "*config.json", "config_sentence_transformers.json", "chat_template.jinja"]
     try:
         found = snapshot_download(
             source.name,
@@ -140,7 +141,7 @@ def _hub_answers(name: str) -> bool:
     return not OFFLINE
 
 
-def _identity(folder: Path, source: ModelSource) -> str:
+def identity_of(folder: Path, source: ModelSource) -> str:
     if source.name != str(folder.resolve()):
         return folder.name  # a hub snapshot is named after its commit
     stats = {str(p.relative_to(folder)): p.stat() for p in [*folder.glob("*"), *folder.glob("*/*")] if p.is_file()}

@@ -115,17 +115,22 @@ class NotebookParameters(Checked):
         return parameters
 
 
-class Parameters(NotebookParameters):
-    """What every notebook takes that measures engines."""
+class ModelParameters(NotebookParameters):
+    """What every notebook takes that judges engines."""
 
     model: Text = Field(EMBEDDER, min_length=1)
     revision: Text = ""
     trust_remote_code: bool = False
+    engines: Annotated[list[str | dict[str, Any]], BeforeValidator(listed)] = []
+
+
+class Parameters(ModelParameters):
+    """What every notebook takes that gives them texts."""
+
     texts: Annotated[str | list[str], BeforeValidator(_file_or_list)] = ""
     column: Text = ""
     header: Text = ""
     encoding: Text = ""
-    engines: Annotated[list[str | dict[str, Any]], BeforeValidator(listed)] = []
     dtypes: Words = []
 
     bundled_texts: ClassVar[str] = "texts.jsonl"

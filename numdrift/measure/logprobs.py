@@ -8,6 +8,7 @@ from numdrift.measure.verdict import Limits
 
 CLIP = 0.2  # PPO's usual range for the importance ratio
 PLAUSIBLE_FLOOR = 1.0  # mean absolute error of a logprob
+FEWEST_FOR_MEDIAN, FEWEST_FOR_A_FORMAT = 64, 8
 
 
 def logprob_limits(precision: str) -> Limits:
@@ -15,15 +16,24 @@ def logprob_limits(precision: str) -> Limits:
     return Limits(10.0, 25.0) if precision == "float32" else Limits(2.5, 4.0)
 
 
-def logprob_ratio(errors: np.ndarray, floor: np.ndarray) -> float:
+def logprob_ratio(errors: np.ndarray, floor: np.ndarray, without_ties: np.ndarray | None = None) -> float:
     """Mean error over mean floor, or the worst over the worst if that is more: a fault may hit one position.
 
-    The worst counts half, since a maximum of heavy-tailed errors varies far more than their mean.
+    The worst counts half, since a maximum of heavy-tailed errors varies far more than their mean. Near ties between
+    experts raise the floor, but touch few tokens, so there the median error is also set against the floor
+    `without_ties`.
     """
     if not len(errors) or not 0 < floor.mean() < PLAUSIBLE_FLOOR:
         return np.nan
     errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
-    return float(max(errors.mean() / floor.mean(), errors.max() / floor.max() / 2))
+    ratio = mean_and_worst(errors.mean(), errors.max(), floor.mean(), floor.max())
+    if without_ties is None or len(errors) < FEWEST_FOR_MEDIAN or not np.median(without_ties):
+        return ratio
+    return max(ratio, float(np.median(errors) / np.median(without_ties)))
+
+
+def mean_and_worst(mean: float, worst: float, mean_floor: float, worst_floor: float) -> float:
+    return float(max(mean / mean_floor, worst / worst_floor / 2))
 
 
 def importance_figures(trainer: np.ndarray, sampler: np.ndarray) -> dict[str, float]:
@@ -38,3 +48,20 @@ def importance_figures(trainer: np.ndarray, sampler: np.ndarray) -> dict[str, fl
             "k3_kl": float((np.expm1(gap) - gap).mean()),
             "outside_clip": float(1 - (np.abs(ratios - 1) <= CLIP).mean()),
         }
+
+
+def saving_error(values: np.ndarray) -> np.ndarray:
+    """What each logprob lost if they were all stored in half precision, or with few decimals."""
+    usable = np.isfinite(values) & (values != 0)
+    seen, lost = values[usable], np.zeros(len(values))
+    if len(np.unique(seen)) < FEWEST_FOR_A_FORMAT:
+        return lost
+    fractions, exponents = np.frexp(seen)
+    for bits in (8, 11):  # bfloat16 and float16
+        if np.array_equal(np.ldexp(fractions, bits), np.ldexp(fractions, bits).round()):
+            lost[usable] = np.ldexp(0.25, exponents - bits)
+            return lost
+    for places in range(2, 7):
+        if np.allclose(seen.round(places), seen, rtol=min(2.0**-23, 10.0**-places / 200), atol=0):
+            return lost + 0.25 * 10.0**-places
+    return lost

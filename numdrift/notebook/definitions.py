@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from numdrift.experiments import batch_effects, remedies
 from numdrift.experiments.inside import why_closed
+from numdrift.inputs.rollouts import ARRAYS, SAVE_AS, RolloutFile
 from numdrift.notebook import parameters, preparing
 from numdrift.notebook.inputs import NotebookInputs
 from numdrift.records import logprob_captures, sampler_captures
 from numdrift.records.captures import EMBEDDINGS, capture_kind
+from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
 from numdrift.records.spec import DTYPES, EMBEDDING_KINDS, EngineSpec
 from numdrift.records.wording import listing
+
+BY_RECORD = (".jsonl", ".parquet")  # only their first record has to be parsed
+NO_ROLLOUTS = (
+    f"The file holds no rollouts with token ids, and text cannot be split into the same tokens again. {SAVE_AS}"
+)
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,23 @@ class Definition:
             return self.needs_live_engine
         if spec.kind == "file" and (held := capture_kind(user_path(spec.get("path")))):
             return "" if held == self.capture_kind else f"{self.name} cannot use a capture of the kind `{held}`."
+        if spec.kind == "file" and self.name == "rollouts":
+            return NO_ROLLOUTS if _holds_rollouts(spec) is False else ""
+        if spec.kind == "file" and spec.get("path").endswith(BY_RECORD) and _holds_rollouts(spec):
+            return "The file holds rollouts, which only `rollouts` reads."
         if spec.kind in self.kinds:
             return ""
         return f"{self.name} cannot use a `{spec.kind}` engine. It takes {listing([f'`{k}`' for k in self.kinds])}."
+
+
+def _holds_rollouts(spec: EngineSpec) -> bool | None:
+    """None if only reading it tells, as for a damaged file."""
+    path = user_path(spec.get("path"))
+    if path.suffix.lower() in ARRAYS:
+        return False
+    with contextlib.suppress(InputError):
+        return RolloutFile(str(path)).seems_to_hold_rollouts()
+    return None
 
 
 DEFINITIONS = {
@@ -90,6 +112,7 @@ DEFINITIONS = {
             capture_kind=logprob_captures.KIND,
             default_dtypes=("float32", "bfloat16"),
         ),
+        Definition("rollouts", parameters.RolloutParameters, preparing.for_rollouts, kinds=("file",), capture_kind=""),
         Definition(
             "endpoint_profile",
             parameters.EndpointParameters,

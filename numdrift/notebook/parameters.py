@@ -9,10 +9,13 @@ from pydantic import Field
 from numdrift.experiments import switches
 from numdrift.experiments.batch_effects import chosen_factors
 from numdrift.experiments.endpoint_profile import LoadSettings
+from numdrift.experiments.layer_trace import DECODED
 from numdrift.inputs.parameters import (
+    GENERATOR,
     Counts,
     EmbeddingParameters,
     GeneratorParameters,
+    ModelParameters,
     NotebookParameters,
     Numbers,
     Parameters,
@@ -22,9 +25,12 @@ from numdrift.inputs.parameters import (
     check_choices,
 )
 from numdrift.outputs.logprobs.capturing import GenerationSettings
+from numdrift.outputs.rollouts.saved import Sampling
 from numdrift.records.errors import InputError
 from numdrift.records.spec import parse_version
 from numdrift.samplers.grid import LOGITS
+
+LogprobMode = Literal["", "raw", "tempered", "processed"]
 
 
 class ParityParameters(EmbeddingParameters):
@@ -47,6 +53,8 @@ class BatchEffectsParameters(EmbeddingParameters):
 class LayerTraceParameters(EmbeddingParameters):
     follow: int = Field(3, ge=1, le=32)
     rows: Words = []
+    new_tokens: int = Field(DECODED, ge=0, le=4096)
+    adapter: Text = ""
 
 
 class GemmKernelsParameters(EmbeddingParameters):
@@ -74,12 +82,25 @@ class SamplerParameters(GeneratorParameters):
 
 
 class LogprobParameters(GenerationSettings, GeneratorParameters):
-    logprob_mode: Literal["", "raw", "tempered", "processed"] = ""
+    logprob_mode: LogprobMode = ""
+    adapter: Text = ""
 
     @property
     def generation(self) -> dict[str, Any]:
         """As `Lab.capture` takes them."""
         return self.model_dump(include=set(GenerationSettings.model_fields))
+
+
+class RolloutParameters(Sampling, ModelParameters):
+    model: Text = Field(GENERATOR, min_length=1)
+    adapter: Text = ""
+    logprob_mode: LogprobMode = ""
+    try_checkpoints: Texts = []
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """As `Lab.capture` takes them."""
+        return self.model_dump(include=set(Sampling.model_fields))
 
 
 class EndpointParameters(LoadSettings, Parameters):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from numdrift.engines import pool
+from numdrift.inputs.parameters import Parameters
 from numdrift.inputs.provenance import as_captured
 from numdrift.notebook.definitions import CASES, DEFINITIONS, Definition
 from numdrift.notebook.inputs import NotebookInputs
@@ -13,7 +14,7 @@ from numdrift.notebook.used_inputs import described, with_captured_texts
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import output_folder
 from numdrift.records.results import Finding
-from numdrift.records.spec import EngineSpec
+from numdrift.records.spec import EngineSpec, parse_spec, with_unique_subjects
 from numdrift.report.case_report import CaseReport
 from numdrift.report.report import Report
 
@@ -38,8 +39,8 @@ def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]
     unsuited = {spec.subject: reason for spec in specs if (reason := definition.why_not(spec))}
     engines = [spec for spec in specs if spec.subject not in unsuited]
     parameters = with_captured_texts(parameters, engines)
-    texts, folder = parameters.read_texts(), output_folder(parameters.out)
-    if parameters.texts:
+    texts, folder = parameters.read_texts() if isinstance(parameters, Parameters) else [], output_folder(parameters.out)
+    if texts and parameters.texts:
         notes += parameters.texts_origin()["notes"]
     pool.close_outdated()
     inputs = definition.prepare(NotebookInputs(parameters, engines, texts, folder, unsuited=unsuited, notes=notes))
@@ -47,9 +48,14 @@ def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]
 
 
 def _specs(definition: Definition, parameters: Any) -> list[EngineSpec]:
+    if not isinstance(parameters, Parameters):
+        return with_unique_subjects([parse_spec(engine) for engine in parameters.engines])
     if not definition.default_dtypes:  # then `dtypes` has no effect
         parameters = parameters.model_copy(update={"dtypes": []})
-    return parameters.specs(definition.default_engines, definition.default_dtypes)
+    specs = parameters.specs(definition.default_engines, definition.default_dtypes)
+    if getattr(parameters, "adapter", "") and not parameters.engines:  # named engines run as they are written
+        return [spec.changed(adapter=parameters.adapter) for spec in specs]
+    return specs
 
 
 def _report(definition: Definition, inputs: NotebookInputs) -> Report:

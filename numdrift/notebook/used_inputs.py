@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from numdrift.inputs.parameters import EmbeddingParameters
+from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.inputs.texts import texts_of_capture
 from numdrift.notebook.inputs import NotebookInputs
 from numdrift.records import logprob_captures
@@ -37,6 +37,8 @@ def described(model: Inputs, inputs: NotebookInputs, kind: str) -> Inputs:
         return Inputs()
     if kind == logprob_captures.KIND and not any(spec.is_live for spec in inputs.engines):
         return replace(model, source="capture", texts=_prompts_held(inputs.engines) or None)
+    if not isinstance(parameters, Parameters):  # the findings count the rollouts
+        return replace(model, source="rollouts")
     if not inputs.texts:
         return replace(model, source="synthetic")
     origin, given = parameters.texts_origin(), parameters.texts

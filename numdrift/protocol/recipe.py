@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how their classes' names end
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class ModelSource:
     subfolder: str = ""  # where the transformer lies in an old sentence-transformers layout
     tokenizer_options: str = "{}"  # JSON: arguments that the model's sentence-transformers files ask for
     config_options: str = "{}"
+    adapter: str = ""  # the folder of a LoRA adapter
+    adapter_identity: str = ""  # changes whenever its files do
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,27 @@ class Recipe:
     pads_pooled: bool = False
     activation: str = ""
     weights: str = ""  # a scheme: "bfloat16", "int8/channel", "fp8/tensor/all"; after a "+", that of the embeddings
-    linear_inputs: str = ""  # how linear layers quantize their input: "uint8/text", "int8/token", "int8/32"
+    linear_inputs: str = ""  # how linear layers quantize their input: "uint8/text", "int8/32"; "none": never
     rounded_in: tuple[str, ...] = ()  # parts that round to `rounded_to`: "activation", "attention", "linear"
     rounded_to: str = ""
     checkpoint: tuple[str, ...] = ()  # name and revision of another checkpoint, whose tensors replace ours
+    checkpoint_part: str = ""  # only the tensors that match this, or "head"; "": all
     unloaded: str = ""  # a tensor that keeps its initial zeros or ones
+    config: tuple[str, ...] = ()  # changes to config.json, each as JSON: [dotted path, value], or [path] to remove it
+    skipped: str = ""  # norms that do nothing. Here and in `unloaded`, a * in a name stands for every layer.
+    repeated: str = ""  # norms that are applied twice
+    scaled: tuple[Any, ...] = ()  # modules, and the factor by which their output is multiplied
+    kv_cache: str = ""  # the dtype to which keys and values are rounded; with "/zero" behind it, toward zero
+    rotary: str = ""  # the pairs that turn: "interleaved" or "halves"; or what is rounded: "angles/bfloat16"
+    chunk: int = 0  # attention does not look back across a multiple of this
+    state_chunk: int = 0  # recurrent layers start anew at each multiple of this
+    routing: str = ""  # a mistake in choosing or weighting experts; see workers/huggingface/routing.py
+    adapter: str = ""  # the folder of an adapter that replaces the model's
+    adapter_scale: float = 1.0
+    adapter_skips: tuple[str, ...] = ()  # the modules that get no adapter
+    # The first `prefix` tokens run by themselves. `checkpoint` and `adapter` apply only to them, `kv_cache` only after.
+    prefix: int = 0
+    prefix_is: str = ""  # sets `prefix` for each sequence: its "prompt", or its prompt's whole cache "blocks"
     # Pooling
     layer: int = -1
     before_norm: bool = False
@@ -64,6 +83,19 @@ class Recipe:
     normalize: bool = False  # a Normalize module at the very end
     dimensions: int = 0  # 0: all
     cut_before_normalizing: bool = False
+    # From logits to a logprob
+    logits_in: str = ""  # the dtype in which the head computes, if not the model's
+    logits_rounded: str = ""  # the dtype to which only its result is rounded
+    logit_scale: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    temperature_power: int = 1  # how often the logits are divided by the sequence's temperature
+    top_k: int = 0
+    top_p: float = 1.0
+    as_logits: bool = False
+    value_shift: int = 0  # a token gets the logprob of the token this far behind it
+    label_shift: int = 0  # a token is looked up in the logits of the position this far behind it
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Recipe:

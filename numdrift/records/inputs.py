@@ -17,7 +17,7 @@ class Inputs:
     revision: str = ""  # as asked for
     commit: str = ""  # empty for a local folder
     prompt: str | None = None  # None where a notebook takes none
-    source: str = ""  # of the texts: bundled, list, file, capture or synthetic
+    source: str = ""  # of the texts: bundled, list, file, capture, rollouts or synthetic
     file: str = ""
     column: str = ""
     encoding: str = ""  # empty for UTF-8
@@ -39,6 +39,8 @@ class Inputs:
         return "" if self.prompt is None else f'prompt "{excerpt(self.prompt, 200)}"' if self.prompt else "no prompt"
 
     def _texts(self) -> str:
+        if self.source == "rollouts":
+            return "saved rollouts"
         noun = f"{self.source} text" if self.source in ("bundled", "synthetic") else "text"
         if self.texts_read is None or self.texts == self.texts_read:
             amount = f"{noun}s" if self.texts is None else count(self.texts, noun)

@@ -47,6 +47,7 @@ class LogprobCapture:
     generations: dict[str, Generation] = field(default_factory=dict)
     scores: dict[str, Sequence[Sequence[float | None]]] = field(default_factory=dict)  # prefill of `greedy` and `alone`
     unavailable: dict[str, str] = field(default_factory=dict)  # what the engine refused, and why
+    config: dict[str, Any] = field(default_factory=dict)  # the model's, as a local engine resolved it
     spec: Any = field(default=None, compare=False)  # the engine, if a Lab made or read this capture; not saved
 
     def __repr__(self) -> str:

@@ -17,7 +17,16 @@ from numdrift.records.privacy import LOOPBACK, scrubbed
 from numdrift.records.spec import KEYS, parse_spec
 
 FILE_KEYS = ("path", "python", "texts", "pairs", "results")
-MODEL_KEYS = ("model", "served_model", "served_model_name", "tokenizer", "model_id", "tokenizer_id")
+MODEL_KEYS = (
+    "model",
+    "served_model",
+    "served_model_name",
+    "tokenizer",
+    "model_id",
+    "tokenizer_id",
+    "adapter",
+    "try_checkpoints",
+)
 PROMPT_KEYS = ("prompt", "try_prompts")
 NAME_KEYS = ("revision", "version", "prompt_name", "device", "encoding")
 PRIVATE_KEY = re.compile(r"(^|_)(host\w*|addr\w*|ip|ur[il]|proxy|user\w*|dir|out|api_key_env)$", re.IGNORECASE)

@@ -27,10 +27,10 @@ LOCAL_KEYS = COMMON_KEYS | {"model", "revision", "trust_remote_code", "prompt", 
 TORCH_KEYS = LOCAL_KEYS | {"batch_size", "device", "attn_implementation", "max_length", "padding_side", "normalize"}
 SERVER_KEYS = {"url", "served_model", "api_key_env", "prompt", "batch_size", "timeout", "retries", "encoding_format"}
 KEYS = {
-    "vllm": LOCAL_KEYS,  # and any argument of LLM, which only the engine knows
-    "hf": TORCH_KEYS | {"pooling"},
+    "vllm": LOCAL_KEYS | {"adapter"},  # and any argument of LLM, which only the engine knows
+    "hf": TORCH_KEYS | {"pooling", "adapter"},
     "st": TORCH_KEYS,
-    "file": COMMON_KEYS | {"path", "key"},
+    "file": COMMON_KEYS | {"path", "key", "trainer_dtype"},
     "openai": COMMON_KEYS | SERVER_KEYS,
     "vllm-kernel": COMMON_KEYS | {"version", "python", "env", "device"},
     "function": COMMON_KEYS | {"path", "name", "python", "env", "device"},
@@ -40,7 +40,7 @@ LOCAL_KINDS = ("vllm", "hf", "st")
 EMBEDDING_KINDS = (*LOCAL_KINDS, "openai", "file")
 
 TEXT_KEYS = {"dtype", "label", "model", "revision", "prompt", "python", "path", "key", "device"}
-TEXT_KEYS |= {"url", "served_model", "api_key_env", "version", "name"}
+TEXT_KEYS |= {"url", "served_model", "api_key_env", "version", "name", "adapter", "trainer_dtype"}
 CHOICES = {"pooling": POOLING_MODES, "padding_side": ("left", "right"), "encoding_format": ("float", "base64")}
 VERSION_LIKE = r"v?\d+\.\d[\w.]*"
 CLOSERS = {"[": "]", "{": "}"}
@@ -91,7 +91,9 @@ class EngineSpec:
     def arguments(self) -> dict[str, Any]:
         """The options that are passed on to the engine."""
         return {
-            key: value for key, value in self.options.items() if key == "dtype" or key not in LOCAL_KEYS | {"version"}
+            key: value
+            for key, value in self.options.items()
+            if key == "dtype" or key not in LOCAL_KEYS | {"version", "adapter"}
         }
 
     def changed(self, **options: Any) -> EngineSpec:
@@ -326,7 +328,7 @@ def _checked(kind: str, key: str, value: Any) -> Any:
 
 
 def _checked_text(kind: str, key: str, value: str) -> str:
-    if key == "dtype":
+    if key in ("dtype", "trainer_dtype"):
         extra = {"vllm": ("auto",), "hf": ("auto", "float64"), "st": ("auto", "float64")}
         return parse_dtype(value, DTYPES + extra.get(kind, ("float64", *QUANTIZED)))
     if key == "version":

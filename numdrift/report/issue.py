@@ -44,6 +44,8 @@ def _topic(check: Check) -> str:
     metrics, notebook = check.finding.metrics, check.result.notebook
     if check.sides:
         return "pair"
+    if "side" in metrics:
+        return f"{metrics['side']} side"
     if "wrong_rows" in metrics:
         return "filter"
     if "curve" in metrics:

@@ -35,7 +35,8 @@ from numdrift.report.sentences import Sentences
 
 # What numdrift's own probes report of software and hardware.
 MACHINE_KEYS = ("numdrift", "date", "versions", "cpu", "cpu_flags", "system", "build", "gpu", "cuda", "driver")
-STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activation_at")  # names of a model's parts
+# Names of a model's parts.
+STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts")
 STAGE = re.compile(r"\b(?:layers?|embeddings)\.[\w./]*\w")
 SCRIPT_SETTINGS = {"engine_prompt": "prompt", "engine_revision": "revision", "environment": "env"}
 SCRIPT_SETTINGS |= {"file": "python", "path": "part"}  # a file, and the name of a sampler path
@@ -180,8 +181,8 @@ class PublicView:
         if key == "texts":
             is_shown = [isinstance(t, int) or self.include.texts or t in _bundled_texts() for t in value]
             return [text if shown else stand_in(text) for text, shown in zip(value, is_shown)]
-        if key in ("model", "engine_model", "served_model"):
-            return self.sentences.names.get(value) or model_name(value)
+        if key in ("model", "engine_model", "served_model", "adapter", "engine_adapter"):
+            return value and (self.sentences.names.get(value) or model_name(value))
         if key == "key_variable":
             return value and "API_KEY"
         if key in ("points", "token_tables", "stage"):  # names of a model's parts

@@ -23,6 +23,7 @@ ONLY_IN_PYTHON = ("array", "python", "replay", "planted")  # engines that no scr
 FLOAT32_REFERENCE = 3e-6  # the script's own reference is float32, not float64
 SAMPLED_LOGPROBS = 1e-3  # a temperature below 1 magnifies the error of the logits
 MOST_TEXTS, SAVED_ROWS = 512, 4
+STAND_IN_TOKENS = 9  # about, in the sentence that a short script repeats
 # By question: the generation that shows a defect, and what the script checks.
 LOGPROB_CHECKS = {
     "logprobs": ("greedy", "values"),
@@ -128,6 +129,8 @@ def _for_stage(trace: Trace, finding: Finding) -> Script | None:
     facts = _engine_and_recipe(trace.comparison)
     if not trace.culprit or finding.where != trace.culprit.name or facts["kind"] not in ("vllm", "hf"):
         return None
+    if trace.only_in_decode or facts["adapter"] or trace.settings.get("tensor_parallel_size", 1) > 1:
+        return None  # the script hooks one process, in one pass
     if finding.where == "pooler" and (facts["kind"] == "hf" or facts["needs_modules"] or trace.comparison.are_logits):
         return None  # the script can only compare vLLM's pooler with a plain pooling
     facts |= script_facts.stage(trace.stages, trace.culprit.name)
@@ -145,6 +148,9 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
     name, check = LOGPROB_CHECKS[metrics["question"]]
     if metrics.get("shown_by") == "greedy":
         name, check = "greedy unstated", "greedy"
+    worst_row = comparison.tokens["row"][comparison.tokens["error"].fillna(np.inf).idxmax()]
+    if name == "greedy" and check == "values" and worst_row >= len(capture.texts):
+        name = "long"
     generation = capture.generations[name]
     request = {
         key: value for key, value in generation.settings.items() if not key.startswith(("presence", "frequency"))
@@ -157,7 +163,7 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
         "template": "logprobs",
         "check": check,
         "prompts": generation.prompts,
-        "texts": capture.texts,
+        "texts": [len(ids) // STAND_IN_TOKENS + 1 for ids in generation.prompts] if name == "long" else capture.texts,
         "copies": max(1, len(generation.prompts) // len(texts)) if check == "samples" else 1,
         "request": request,
         "new_tokens": max(len(row.tokens) for row in generation.rows),

@@ -15,7 +15,7 @@ SUSPECTS = {
     "activation": "another activation function",
     "weights": "another checkpoint, or tensors left unloaded",
     "pooling": "another pooling",
-    "missing-module": "a missing Dense module",
+    "missing-module": "a skipped module",
     "normalization": "missing or extra normalization",
     "dimensions": "vectors cut to fewer dimensions",
     "order": "results in the wrong order",
@@ -24,6 +24,14 @@ SUSPECTS = {
     "precision": "weights rounded to a lower dtype",
     "quantization": "quantization",
     "state": "state left by earlier requests",
+    "config": "a config field that is ignored or misread",
+    "logit-scale": "another scale of the logits",
+    "kv-cache": "a rounded, stale or incomplete KV cache",
+    "adapter": "a missing or misapplied adapter",
+    "routing": "other experts, or other weights for them",
+    "alignment": "values shifted against their tokens",
+    "penalties": "penalties in the logprobs",
+    "logprob-mode": "logprobs before the temperature or after the filters",
     "kernel-choice": "the choice of matrix-product kernel",
 }
 

@@ -67,6 +67,8 @@ def engine(spec: EngineSpec, model: Model, capture: Any) -> Facts:
         "revision": model.source.revision,
         "remote_code": model.source.trust_remote_code,
         "subfolder": model.source.subfolder,
+        "adapter": model.source.adapter,
+        "engine_adapter": own.adapter,
         "engine_model": own.name,
         "engine_revision": own.revision,
         "settings": {name: settings[name] for name in SETTINGS if name in settings},
@@ -78,6 +80,7 @@ def engine(spec: EngineSpec, model: Model, capture: Any) -> Facts:
         arguments = dict(spec.arguments) if spec.is_live else {}
         if "enforce_eager" in settings.get("set_by_numdrift", {}):
             arguments.setdefault("enforce_eager", True)
+        arguments |= {name: value for name, value in settings.get("set_by_numdrift", {}).items() if "lora" in name}
         environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # all texts then reach the scheduler together
         if settings.get("device") == "cpu":
             environment["VLLM_CPU_KVCACHE_SPACE"] = str(model.size().cache_bytes // 2**30 + 1)
@@ -211,7 +214,12 @@ def shortened(facts: Facts) -> Facts | None:
         short |= {"texts": [texts[facts["row"]]], "texts_in_all": len(texts), **_around_the_worst(facts)}
     elif len(texts) > SHORT_TEXTS:
         short |= {"texts": texts[:SHORT_TEXTS], "texts_in_all": len(texts)}
-    return short | {"texts": [text if len(text) <= SHORT_CHARACTERS else stand_in(text) for text in short["texts"]]}
+    return short | {
+        "texts": [
+            text if isinstance(text, int) or len(text) <= SHORT_CHARACTERS else stand_in(text)
+            for text in short["texts"]
+        ]
+    }
 
 
 def _around_the_worst(facts: Facts) -> Facts:

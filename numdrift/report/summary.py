@@ -61,6 +61,8 @@ class Check:
     @property
     def area(self) -> str:
         """A fault in one of these does not explain a fault in another."""
+        if "side" in self.finding.metrics:
+            return f"{self.part} side"
         if self.finding.where == "sampler":
             return "sampler"
         is_load = self.result.notebook == "endpoint_profile" or "wrong_values" in self.finding.metrics

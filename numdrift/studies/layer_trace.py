@@ -25,7 +25,11 @@ class LayerTrace(Study):
 
     def trace(self) -> pd.DataFrame:
         rows, follow = self.parameters.rows, self.parameters.follow
-        self._measure_each(lambda spec: [experiments.trace_layers(self._lab, spec, self.texts, rows, follow)])
+        self._measure_each(
+            lambda spec: [
+                experiments.trace_layers(self._lab, spec, self.texts, rows, follow, self.parameters.new_tokens)
+            ]
+        )
         return tables.stacked(self.values)
 
     def run_control(self) -> Verdicts:

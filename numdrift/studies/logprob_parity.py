@@ -25,7 +25,9 @@ class LogprobParity(Study):
 
     def measure(self) -> pd.DataFrame:
         lab, generation = self._lab, self.parameters.generation
-        self._measure_each(lambda spec: [lab.compare(lab.capture(spec, self.texts, generation=generation))])
+        self._measure_each(
+            lambda spec: [lab.diagnose(lab.compare(lab.capture(spec, self.texts, generation=generation)))]
+        )
         return tables.stacked(self.values, "tokens").set_index("subject")
 
     def run_control(self) -> Verdicts:

@@ -13,12 +13,13 @@ from numdrift.tables.embeddings import (
     token_differences,
     worst_texts,
 )
-from numdrift.tables.logprobs import forks, importance
+from numdrift.tables.logprobs import changes_tried, forks, importance, trainer_metrics
 from numdrift.tables.samplers import layout_chain, sampler_cases, smallest_cases
 from numdrift.tables.serving import saved_benchmarks, workload_warning
 
 __all__ = [
     "agreement",
+    "changes_tried",
     "costs",
     "declared_settings",
     "forks",
@@ -34,6 +35,7 @@ __all__ = [
     "stacked",
     "timings",
     "token_differences",
+    "trainer_metrics",
     "workload_warning",
     "worst_texts",
 ]

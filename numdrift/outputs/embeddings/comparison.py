@@ -39,7 +39,7 @@ class Comparison(VectorErrors, Measurement):
 
     @property
     def setup(self) -> Setup:
-        return setup_of(self.capture)
+        return setup_of(self.capture, self.reference)
 
     @property
     def other(self) -> str:
@@ -159,7 +159,7 @@ class Analysis(Measurement):
 
 
 def compare_in(precision: str, reference: Reference, capture: Capture) -> Comparison:
-    setup, texts = setup_of(capture), capture.texts
+    setup, texts = setup_of(capture, reference), capture.texts
     return Comparison(
         vectors=capture.vectors,
         truth=reference.truth(texts),
@@ -178,7 +178,7 @@ def compare_in(precision: str, reference: Reference, capture: Capture) -> Compar
 
 def compare(reference: Reference, capture: Capture) -> Comparison:
     """With the rounding error of the engine's dtype, or if that is unknown, of the most precise one that fits."""
-    setup = setup_of(capture)
+    setup = setup_of(capture, reference)
     if setup.dtype:
         strict = compare_in(setup.dtype, reference, capture)
         return compare_in(setup.tf32, reference, capture) if setup.tf32 and strict.verdict != "rounding" else strict

@@ -14,12 +14,12 @@ from numdrift.causes import diagnosis as causes
 from numdrift.causes.case import Case
 from numdrift.causes.catalogue import with_advice
 from numdrift.causes.dependence import Dependence, dependences, rows_named
-from numdrift.engines.local import checkpoint_of
+from numdrift.engines.local import checkpoint_of, config_given
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest, limits_of
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare_in
 from numdrift.outputs.embeddings.probing import SmallestBatch
-from numdrift.outputs.embeddings.sentences import impact_of, precision_causes
+from numdrift.outputs.embeddings.sentences import HIDDEN_STATES_ONLY, impact_of, precision_causes
 from numdrift.outputs.setup import coarser, rounding_in, when_recorded
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.wording import count, listing, progress, size
@@ -102,14 +102,16 @@ class Diagnosis(Analysis):
             "noise_ratio_explained": self.search.left,
             "probe_texts": len(set(self.capture.texts) - set(self.asked.texts)),
             "ruled_out": self.ruled_out,
+            "model_parts": self.search.model_parts,
         }
         if self.capture.token_ids is not None:
             metrics["texts_with_other_token_ids"] = len(self.other_token_ids)
         on_tf32 = [c for c in found.causes if c in precision_causes(self.comparison)]  # they bring their own advice
         advised = on_tf32 + with_advice([c for c in found.causes if c not in on_tf32], self.comparison.setup.software)
+        start = [HIDDEN_STATES_ONLY, found.summary] if self.comparison.reference.model.is_generator else [found.summary]
         if found.verdict in HEALTHY:
-            return [Finding(self.subject, found.verdict, found.summary, None, metrics, advised)]
-        summary = " ".join([found.summary, *self._what_is_known(), *self._what_is_left()])
+            return [Finding(self.subject, found.verdict, " ".join(start), None, metrics, advised)]
+        summary = " ".join([*start, *self._what_is_known(), *self._what_is_left()])
         return [Finding(self.subject, found.verdict, summary, self.search.where, metrics | self._leads(), advised)]
 
     @property
@@ -183,7 +185,9 @@ def explain(comparison: Comparison, prompts: Sequence[str] = ()) -> Diagnosis:
     source = checkpoint_of(comparison.spec, reference.model).source
     other = () if source == reference.model.source else (source.name, source.revision or "")
     stated = comparison.precision if comparison.precision in EMULATED else comparison.setup.dtype
-    case = Case(reference, capture, stated, other, prompts, comparison.quantized)
+    case = Case(
+        reference, capture, stated, other, prompts, comparison.quantized, config_given(comparison.spec, reference.model)
+    )
     progress(f"{comparison.subject}: trying known bugs")
     search = causes.diagnose(case)
     follows, unexplained = [], []

@@ -15,6 +15,10 @@ from numdrift.outputs.setup import rounding_in
 from numdrift.records.results import Cause
 from numdrift.records.wording import cosine, count, listing, size
 
+HIDDEN_STATES_ONLY = (
+    "This model is a generator, and only its pooled hidden states are judged here. For its text and logprobs, run"
+    " `logprob_parity`."
+)
 HUGGING_FACE = "Hugging Face"
 SMALL_GAP = 1e-5  # of a cosine: about what float16 costs
 MOST_COMPARED = 1000

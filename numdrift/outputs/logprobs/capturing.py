@@ -16,6 +16,7 @@ from numdrift.engines.given import as_array
 from numdrift.engines.local import LocalEngine
 from numdrift.engines.reference import Reference
 from numdrift.inputs.parameters import Checked
+from numdrift.outputs.logprobs.boundaries import probe_prompts
 from numdrift.protocol.channel import unpack_rows
 from numdrift.protocol.generation import NEUTRAL, Continuation
 from numdrift.records.errors import EngineError, InputError
@@ -89,9 +90,15 @@ def capture_generator(
     greedy = {**NEUTRAL, "temperature": 0}
     generate("greedy", [prompts], asked.new_tokens, greedy)
     generate("alone", [[ids] for ids in prompts[:ALONE]], asked.new_tokens, greedy)
-    if scores := optional("prefill", lambda: engine.score(capture.generations["greedy"].sequences)):
+    if spec.kind == "vllm" and spec.get("adapter") and capture.settings["device"] == "cpu":
+        capture.unavailable["prefill"] = "on a CPU, vLLM crashes when it is asked for them with an adapter."
+    elif scores := optional("prefill", lambda: engine.score(capture.generations["greedy"].sequences)):
         alone = [engine.score([ids])[0] for ids in capture.generations["alone"].sequences]
         capture.scores = {"greedy": scores, "alone": alone}
+    if long := probe_prompts(reference, capture.settings, max(map(len, prompts)), asked.new_tokens):
+        optional("long", lambda: generate("long", [long], asked.new_tokens, greedy))
+    if capture.scores and "long" in capture.generations:
+        capture.scores["long"] = optional("long", lambda: engine.score(capture.generations["long"].sequences)) or []
     if rows := optional("plain", lambda: engine.tokenize(texts, chat=False)):
         capture.token_ids["plain"] = rows
     if has_template and (rows := optional("chat", lambda: engine.tokenize(texts[:1], chat=True))):

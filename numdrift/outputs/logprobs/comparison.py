@@ -9,11 +9,15 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import with_advice
+from numdrift.causes.generators.proof import Diagnosis
 from numdrift.causes.sampled import Rule
+from numdrift.engines.bench import Bench
 from numdrift.engines.reference import Reference
-from numdrift.measure.logprobs import logprob_limits, logprob_ratio
+from numdrift.engines.scoring import limits_for
+from numdrift.measure.logprobs import logprob_ratio
 from numdrift.measure.verdict import judge
 from numdrift.outputs.logprobs.conventions import convention_finding, convention_note
+from numdrift.outputs.logprobs.diagnosis import can_search, find_causes
 from numdrift.outputs.logprobs.errors import PASSES, LogprobErrors, shared_length
 from numdrift.outputs.logprobs.findings import differences, greedy_finding, logprobs_finding, token_ids_finding
 from numdrift.outputs.logprobs.sampling import sampling_finding, unstated_finding
@@ -47,18 +51,31 @@ class LogprobComparison(LogprobErrors, Measurement):
     """
 
     logprob_mode: str = ""  # what sampled tokens' logprobs must be; empty for the engine's own convention
+    search: Diagnosis | None = None  # for the cause of wrong logprobs; `Lab.diagnose` adds it
 
     @property
     def table(self) -> pd.DataFrame:
         """A row for each of the user's texts, with the mean error of its logprobs."""
         return _by_text(self.tokens, self.capture.texts)
 
+    @property
+    def searches(self) -> dict[str, Diagnosis]:
+        """By subject, as `figures.changes_tried` and `tables.changes_tried` take them."""
+        return {self.subject: self.search} if self.search else {}
+
+    def diagnosed(self, bench: Bench) -> LogprobComparison:
+        """With a search for causes, where the logprobs are wrong and no cause is known yet."""
+        logprobs = self.findings[0]
+        if self.search or logprobs.verdict in HEALTHY or logprobs.causes or not can_search(self):
+            return self
+        return replace(self, search=find_causes(self, bench))
+
     def answer(self, question: str) -> Finding | None:
         """One of: `logprobs`, `token ids`, `greedy text`, `logprob mode`, `sampling` or `unstated settings`."""
         return next((finding for finding in self.findings if finding.metrics["question"] == question), None)
 
     def _findings(self) -> list[Finding]:
-        answers = {"logprobs": logprobs_finding(self)}
+        answers = {"logprobs": logprobs_finding(self, self.search)}
         if self.is_decode.any():
             answers |= {"token ids": token_ids_finding(self), "greedy text": greedy_finding(self)}
         if "sampled" in self.capture.generations:
@@ -74,7 +91,7 @@ class LogprobComparison(LogprobErrors, Measurement):
         ]
 
     def _about_samples(self, logprobs: Finding) -> dict[str, Finding]:
-        if logprobs.verdict not in HEALTHY and not logprobs.causes:
+        if logprobs.verdict not in HEALTHY and logprobs.where != "sampler":
             reason = "The logprobs themselves are off, so the expected distribution of samples is not known."
             return dict.fromkeys(ABOUT_SAMPLES, Finding("", "not-run", reason))
         samples, rule = self.samples("sampled"), Rule.of(self.capture.generations["sampled"].settings)
@@ -126,6 +143,7 @@ class LogprobPair(Measurement):
         both = one.merge(other, on=keys, suffixes=("", "_against"))
         sequences = (side.capture.generations["greedy"].sequences for side in (self.one, self.other))
         shared = np.array(list(map(shared_length, *sequences)))
+        both = both[both["row"] < len(shared)]  # probe prompts depend on the engine
         both = both[both["position"] <= shared[both["row"].to_numpy(int)]]
         return both[[*keys, "logprob", "logprob_against"]].assign(
             floor=np.hypot(both["floor"], both["floor_against"]),
@@ -142,7 +160,7 @@ class LogprobPair(Measurement):
         ratio, broken = logprob_ratio(error.to_numpy(), floor.to_numpy()), int((~np.isfinite(error)).sum())
         verdict = judge(
             ratio,
-            logprob_limits(precision),
+            limits_for(self.reference, precision),
             error=error.max(),
             tolerance=self.one.tolerance or self.other.tolerance,
             quantized=self.one.setup.quantized or self.other.setup.quantized,

@@ -11,18 +11,20 @@ import pandas as pd
 
 from numdrift.causes.sampled import Samples
 from numdrift.engines.reference import Reference
+from numdrift.engines.scoring import limits_for, noise_ratio
 from numdrift.measure.floor import EMULATED, first_fitting
-from numdrift.measure.logprobs import importance_figures, logprob_limits, logprob_ratio
+from numdrift.measure.logprobs import importance_figures
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.outputs.setup import Setup, setup_of
 from numdrift.protocol.generation import TOP
 from numdrift.protocol.routing import TIE_WEIGHT, TIES
 from numdrift.records.logprob_captures import Generation, LogprobCapture
-from numdrift.records.results import Verdict
+from numdrift.records.results import HEALTHY, Verdict
 from numdrift.records.spec import DTYPES
 
-PER_TOKEN = ("pass", "row", "position", "token", "chosen", "logprob", "truth", "floor", "log_total")
+PER_TOKEN = ("pass", "row", "position", "token", "chosen", "logprob", "truth", "floor", "log_total", "plain_floor")
 PASSES = {"greedy": ("prefill", "decode"), "alone": ("prefill, alone", "decode, alone")}
+PASSES["long"] = PASSES["greedy"]  # probe prompts, whose rows follow the user's
 DECODE_PASSES = [decode for _, decode in PASSES.values()]
 SELF_COMPARISONS = {
     "alone_against_batched": ("decode, alone", "decode"),
@@ -53,7 +55,7 @@ class LogprobErrors:
 
     @property
     def setup(self) -> Setup:
-        return setup_of(self.capture)
+        return setup_of(self.capture, self.reference)
 
     @property
     def tolerance(self) -> float | None:
@@ -61,7 +63,7 @@ class LogprobErrors:
         return self.capture.spec.get("tolerance")
 
     @property
-    def _device(self) -> str:
+    def device(self) -> str:
         return self.reference.device_for(self.setup.device)
 
     def reference_logprobs(self, generation: Generation, precision: str) -> dict[str, np.ndarray]:
@@ -72,16 +74,17 @@ class LogprobErrors:
             for token, top in zip(row.tokens, row.top):
                 listed = [token, *(other for other, _ in top)]
                 picks.append(listed + [token] * (1 + TOP - len(listed)))
-        request = {"sequences": generation.sequences, "picks": picks, "device": self._device}
+        request: dict[str, Any] = {"sequences": generation.sequences, "picks": picks, "device": self.device}
         return self.reference.cached("teach", **request, precision=precision).arrays
 
     def _entries(self, name: str, precision: str) -> list[tuple[Any, ...]]:
         generation, (prefill, decode) = self.capture.generations[name], PASSES[name]
         truth, rounded = (self.reference_logprobs(generation, each) for each in ("float64", precision))
-        floor = np.abs(rounded["picked"] - truth["picked"])
+        floor = plain = np.abs(rounded["picked"] - truth["picked"])
         if self.reference.facts["has_experts"]:
             flipped = self.reference_logprobs(generation, precision + TIES)["picked"]
             floor = np.maximum(floor, TIE_WEIGHT * np.abs(flipped - truth["picked"]))
+        first_row = len(self.capture.texts) if name == "long" else 0
         scores, start, entries = self.capture.scores.get(name, ()), 0, []
         for number, (ids, row) in enumerate(zip(generation.sequences, generation.rows)):
             found = [(prefill, at, 0, ids[at], value) for at, value in enumerate(scores[number] if scores else [], 1)]
@@ -90,8 +93,8 @@ class LogprobErrors:
                 found += [(decode, at, pick, *entry) for pick, entry in enumerate(top, 1) if entry[0] != ids[at]]
             for kind, at, pick, token, value in found:
                 place = (start + at - 1, pick)
-                expected = (truth["picked"][place], floor[place], truth["log_total"][place[0], 0])
-                entries.append((kind, number, at, token, not pick, value, *expected))
+                expected = (truth["picked"][place], floor[place], truth["log_total"][place[0], 0], plain[place])
+                entries.append((kind, first_row + number, at, token, not pick, value, *expected))
             start += len(ids) - 1
         return entries
 
@@ -108,10 +111,17 @@ class LogprobErrors:
 
         def fits(precision: str) -> bool:
             table = self._table(precision)
-            return bool(table["error"].median() <= logprob_limits(precision).rounding * table["floor"].mean())
+            return bool(
+                table["error"].median() <= limits_for(self.reference, precision).rounding * table["floor"].mean()
+            )
 
-        *finer, last = filter(None, [self.setup.dtype, self.setup.tf32]) if self.setup.dtype else DTYPES
+        *finer, last = self.precisions
         return first_fitting(finer, fits) or last
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        """Those that the engine may have, the finest first."""
+        return tuple(filter(None, [self.setup.dtype, self.setup.tf32])) if self.setup.dtype else DTYPES
 
     @cached_property
     def tokens(self) -> pd.DataFrame:
@@ -124,10 +134,10 @@ class LogprobErrors:
 
     @property
     def limits(self) -> Limits:
-        return logprob_limits(self.precision)
+        return limits_for(self.reference, self.precision)
 
-    def ratio_of(self, errors: Any) -> float:
-        return logprob_ratio(np.asarray(errors, float), self.tokens["floor"].to_numpy())
+    def ratio_of(self, errors: pd.Series) -> float:
+        return noise_ratio(self.tokens, errors)
 
     @property
     def ratio(self) -> float:
@@ -143,6 +153,12 @@ class LogprobErrors:
             quantized=self.setup.quantized,
             broken=not np.isfinite(errors).all(),
         )
+
+    @property
+    def right_parts(self) -> list[str]:
+        """Of prefill and decode."""
+        parts = self.tokens["error"].groupby(self.is_decode.map({True: "decode", False: "prefill"}))
+        return [str(name) for name, part in parts if self.verdict_of(part, self.ratio_of(part)) in HEALTHY]
 
     @property
     def _likely_floor(self) -> float:
@@ -166,7 +182,7 @@ class LogprobErrors:
         gaps = (first - second).abs().dropna()
         if gaps.empty or (one in PASSES["alone"]) == (other in PASSES["alone"]):
             return gaps
-        shared = list(map(shared_length, *(self.capture.generations[name].sequences for name in PASSES)))
+        shared = list(map(shared_length, *(self.capture.generations[name].sequences for name in ("greedy", "alone"))))
         return gaps[[position <= shared[row] for row, position, _ in gaps.index]]
 
     def forks(self, name: str = "greedy") -> list[list[Fork]]:
@@ -189,7 +205,7 @@ class LogprobErrors:
 
     def samples(self, name: str) -> Samples:
         generation = self.capture.generations[name]
-        request = {"sequences": generation.sequences, "start": len(generation.prompts[0]), "device": self._device}
+        request = {"sequences": generation.sequences, "start": len(generation.prompts[0]), "device": self.device}
         logits = self.reference.call("whole_logits", **request).arrays["logits"]
         tokens = np.array([token for row in generation.rows for token in row.tokens])
         return Samples(logits, tokens.clip(0, logits.shape[1] - 1), self.slack)
@@ -206,7 +222,7 @@ class LogprobErrors:
         start, precision = len(generation.prompts[0]), "float32" if self.precision in EMULATED else self.precision
         generated = np.concatenate([np.arange(1, len(ids)) >= start for ids in generation.sequences])
         trainer = self.reference_logprobs(generation, precision)["picked"][generated, 0]
-        request = {"sequences": generation.sequences, "start": start, "precision": precision, "device": self._device}
+        request = {"sequences": generation.sequences, "start": start, "precision": precision, "device": self.device}
         itself = self.reference.cached("stepwise", **request).arrays["logprobs"]
         return {
             "engine": importance_figures(trainer, self.sampled_logprobs),

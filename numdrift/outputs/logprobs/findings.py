@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from numdrift.causes.catalogue import cause
+from numdrift.causes.generators.proof import Diagnosis
 from numdrift.causes.tokens import special_token_change
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import Limits, judge
+from numdrift.outputs.logprobs import boundaries
+from numdrift.outputs.logprobs.diagnosis import next_step
 from numdrift.outputs.logprobs.errors import SELF_COMPARISONS, Fork, LogprobErrors, shared_length
-from numdrift.outputs.setup import rounding_in, when_recorded
+from numdrift.outputs.setup import about_quantization, rounding_in, when_recorded
 from numdrift.protocol.channel import unpack_rows
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.wording import count, excerpt, listing, size
 
 CONTEXT_TOKENS = 8  # shown in front of a fork
+EARLIEST_ONSET = 8
 
 
 def differences(verdict: Verdict, other: str, mean: float, worst: float, floor: float, precision: str) -> str:
@@ -23,11 +29,11 @@ def differences(verdict: Verdict, other: str, mean: float, worst: float, floor: 
     return f"{start} by {size(mean)} on average and by {size(worst)} at most, and {explained}."
 
 
-def logprobs_finding(errors: LogprobErrors) -> Finding:
-    tokens, precision, decode = errors.tokens, errors.precision, errors.is_decode
+def logprobs_finding(errors: LogprobErrors, search: Diagnosis | None) -> Finding:
+    tokens, precision = errors.tokens, errors.precision
     verdict = errors.verdict_of(tokens["error"], errors.ratio)
     between_passes = {name: errors.gaps(*passes) for name, passes in SELF_COMPARISONS.items()}
-    metrics = {
+    metrics: dict[str, Any] = {
         "noise_ratio": errors.ratio,
         "ratio_by_pass": {str(name): errors.ratio_of(group["error"]) for name, group in tokens.groupby("pass")},
         "mean_error": tokens["error"].mean(),
@@ -39,23 +45,45 @@ def logprobs_finding(errors: LogprobErrors) -> Finding:
         "importance": errors.importance,
         **{name: gaps.max() for name, gaps in between_passes.items() if len(gaps)},
     }
-    sentences = [*_size_of_errors(errors, verdict), *_where_errors_are(errors, verdict)]
+    sentences = [
+        *_size_of_errors(errors, verdict),
+        *_where_errors_are(errors, verdict),
+        *_onset(errors, verdict),
+        *about_quantization(errors.reference),
+    ]
     if not errors.setup.dtype:
         sentences.append(f"No dtype was stated, so it was judged as {precision}.")
+    metrics["not_reached"] = boundaries.not_reached(errors.capture, errors.reference)
+    if metrics["not_reached"] and verdict in HEALTHY:
+        sentences.append(boundaries.in_words(metrics["not_reached"]))
+    causes = _direct_causes(errors, verdict)
+    where = "sampler" if verdict == "defect" and causes else None
+    if search:
+        causes, where = search.causes, search.where
+        sentences += search.sentences()
+        metrics |= search.metrics
+    if verdict not in HEALTHY and not any(found.evidence == "confirmed" for found in causes):
+        metrics["next_notebook"], advice = next_step(errors)
+        sentences.append(advice)
     summary = " ".join(sentences) + when_recorded(errors.capture)
     if reason := errors.capture.unavailable.get("prefill"):
         summary += f" Prompt logprobs were not checked: {reason}"
 
+    return Finding("", verdict, summary, where, metrics, causes)
+
+
+def _direct_causes(errors: LogprobErrors, verdict: Verdict) -> list[Cause]:
+    """Those that need no search."""
+    tokens, decode = errors.tokens, errors.is_decode
     # A logit also carries the error that all of a row's logits share, which normalizing removes.
     as_logits = (tokens["logprob"] - tokens["truth"] - tokens["log_total"]).abs()
     compared = decode if decode.any() else ~decode
     if verdict == "defect" and as_logits[compared].mean() < 0.05 * tokens["error"][compared].mean():
-        found = cause("logprob-mode", "confirmed", "The values are the model's logits, not its logprobs.")
-        return Finding("", verdict, summary, "sampler", metrics, [found])
-    if precision in EMULATED and verdict == "rounding":
-        found = cause("precision", "suspected", f"The error is too large for float32 and fits {EMULATED[precision]}.")
-        return Finding("", verdict, summary, None, metrics, [found])
-    return Finding("", verdict, summary, None, metrics)
+        return [cause("logprob-mode", "confirmed", "The values are the model's logits, not its logprobs.")]
+    if errors.precision in EMULATED and verdict == "rounding":
+        detail = f"The error is too large for float32 and fits {EMULATED[errors.precision]}."
+        return [cause("precision", "suspected", detail)]
+    return []
 
 
 def _size_of_errors(errors: LogprobErrors, verdict: Verdict) -> list[str]:
@@ -78,15 +106,21 @@ def _size_of_errors(errors: LogprobErrors, verdict: Verdict) -> list[str]:
 
 
 def _where_errors_are(errors: LogprobErrors, verdict: Verdict) -> list[str]:
-    by_part = {
-        "decode" if is_decode else "prefill": errors.verdict_of(part, errors.ratio_of(part))
-        for is_decode, part in errors.tokens["error"].groupby(errors.is_decode)
-    }
-    if verdict in HEALTHY or len(by_part) < 2:
+    if verdict in HEALTHY or errors.is_decode.nunique() < 2:
         return []
-    if right := [part for part, own in by_part.items() if own in HEALTHY]:
+    if right := errors.right_parts:
         return [f"Only {'decode' if right == ['prefill'] else 'prefill'} is affected; {right[0]} is right."]
     return ["Both prefill and decode are affected."]
+
+
+def _onset(errors: LogprobErrors, verdict: Verdict) -> list[str]:
+    """A late start points to a window, a chunk, or the end of a table."""
+    tokens = errors.tokens
+    first = tokens["position"][~(tokens["error"] <= errors.limits.defect * tokens["floor"].max())].min()
+    earlier = tokens["error"][tokens["position"] < first]
+    if verdict != "defect" or not first >= EARLIEST_ONSET or not errors.ratio_of(earlier) <= errors.limits.rounding:
+        return []
+    return [f"The first {first:,.0f} tokens of every sequence are right."]
 
 
 def token_ids_finding(errors: LogprobErrors) -> Finding:

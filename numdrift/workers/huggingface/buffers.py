@@ -29,7 +29,7 @@ def _computed_buffers(model: Any) -> Iterator[tuple[Any, str, str]]:
                 yield module, name, f"{prefix}.{name}".removeprefix(".")
 
 
-def _without_storage(module: Any, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+def without_storage(module: Any, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
     return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
@@ -63,7 +63,7 @@ class Buffers:
             skeleton = type(self.model)(config)
         self.in_models_dtype = {name for name, value in skeleton.named_buffers() if value.dtype == torch.float64}
         if IS_TRANSFORMERS_4:  # it computes buffers only in the constructors
-            with register_module_parameter_registration_hook(_without_storage), default_float64(), RealFloat64():
+            with register_module_parameter_registration_hook(without_storage), default_float64(), RealFloat64():
                 skeleton = type(self.model)(config)
         else:
             _initialize_buffers(skeleton)

@@ -14,7 +14,7 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.weights import quantized
 
 
-def _dynamically_quantized(values: torch.Tensor, scheme: str) -> torch.Tensor:
+def dynamically_quantized(values: torch.Tensor, scheme: str) -> torch.Tensor:
     """One scale per text matches an engine that uses one per tensor and gets one text per call."""
     kind, scope = scheme.split("/")
     groups = values.flatten(1) if scope == "text" else values.flatten(0, -2)
@@ -44,8 +44,8 @@ def coarsen(hooks: contextlib.ExitStack, recipe: Recipe, blocks: list[Any], acti
 
     linears = [m for block in blocks for m in block.modules() if type(m).__name__ in ("Linear", "Conv1D")]
     for module in linears:
-        if recipe.linear_inputs:
-            change_input(module, lambda values: _dynamically_quantized(values, recipe.linear_inputs))
+        if recipe.linear_inputs not in ("", "none"):
+            change_input(module, lambda values: dynamically_quantized(values, recipe.linear_inputs))
         if "linear" in recipe.rounded_in:
             change_input(module, rounded)
     if "activation" in recipe.rounded_in:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 from numdrift.protocol.generation import TOP, Continuation, active
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.adapters import inject
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.plain import quantization_of
 from numdrift.workers.huggingface.tokenizing import prompt_ids
@@ -23,7 +25,10 @@ class Generator:
         self.device = choose_device(options.get("device"))
         attention = options.get("attn_implementation")
         self.model = loading.load_language_model(source, options.get("dtype", "auto"), attn_implementation=attention)
+        if source.adapter:
+            inject(self.model, source.adapter)
         self.model.to(self.device)
+        self.config = json.loads(self.model.config.to_json_string(False))
         self.tokenizer = loading.load_tokenizer(source)
         self.environment = describe_environment(self.device)
         self.model.generation_config.eos_token_id = None  # every sequence gets its full length
@@ -35,6 +40,9 @@ class Generator:
             "tf32": not float32_is_exact(self.device),
             "defaults": active(self.model.generation_config.to_diff_dict()),
         }
+
+    def network(self) -> Any:
+        return self.model.base_model
 
     def tokenize(self, texts: list[str], chat: bool) -> list[list[int]]:
         return [prompt_ids(self.tokenizer, text, chat) for text in texts]

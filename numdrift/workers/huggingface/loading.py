@@ -13,7 +13,8 @@ from safetensors import safe_open
 from transformers.utils import cached_file
 
 from numdrift.protocol.channel import Refusal
-from numdrift.protocol.recipe import ModelSource
+from numdrift.protocol.recipe import GENERATORS, ModelSource
+from numdrift.workers.huggingface.quantized import dequantized
 from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4, PLAIN_KERNELS
 
 # sentence-transformers runs only the encoder of these.
@@ -80,9 +81,48 @@ def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
 def load_language_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
     config = load_config(source)
+    return _pretrained(_language_model_class(config), source, config, dtype, options).eval()
+
+
+def _language_model_class(config: Any) -> Any:
     sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    loader = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
-    return _pretrained(loader, source, config, dtype, options).eval()
+    return transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
+
+
+def is_quantized(source: ModelSource) -> bool:
+    return bool(getattr(load_config(source), "quantization_config", None))
+
+
+def reference_language_model(source: ModelSource, **options: Any) -> Any:
+    """With the checkpoint's exact weights."""
+    if not is_quantized(source):
+        return load_language_model(source, stored_dtype(source), **options)
+    return _dequantized(_language_model_class(load_config(source)), source, options)
+
+
+def reference_network(source: ModelSource, **options: Any) -> Any:
+    """The same without the head. A scheme names the modules of the whole model, so that is what must be loaded."""
+    if not is_quantized(source):
+        return load_model(source, stored_dtype(source), **options)
+    config = load_config(source)
+    has_head = str((config.architectures or [""])[0]).endswith(GENERATORS)
+    whole = _dequantized(_language_model_class(config) if has_head else transformers.AutoModel, source, options)
+    model = whole.base_model
+    model.quantization, model.input_quantizers = whole.quantization, whole.input_quantizers
+    model.randomly_initialized, model.unused_tensors, model.unused_head, model.has_trained_pooler = [], [], "", False
+    model.config.use_cache = model.config.get_text_config().use_cache = False
+    return model.requires_grad_(False)
+
+
+def _dequantized(loader: Any, source: ModelSource, options: dict[str, Any]) -> Any:
+    def load(config: Any) -> Any:
+        model, report = _pretrained(loader, source, config, torch.float32, {**options, "output_loading_info": True})
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+            raise Refusal(f"the checkpoint of {source.name} lacks {missing[0]}. Quantize the model again.")
+        return model
+
+    transformers.utils.logging.disable_progress_bar()
+    return dequantized(load, load_config(source))
 
 
 class Head(NamedTuple):
@@ -95,15 +135,19 @@ class Head(NamedTuple):
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
-@functools.lru_cache(1)
+def head_settings(config: Any) -> tuple[float, float | None]:
+    """The logits' scale and soft cap."""
+    fields = vars(config.get_text_config())
+    return (fields.get("logit_scale") or 1) / (fields.get("logits_scaling") or 1), fields.get("final_logit_softcapping")
+
+
+@functools.lru_cache(2)
 @torch.no_grad()
 def load_head(source: ModelSource) -> Head:
     """A language model's output head, checked against the model's own logits."""
-    model = load_language_model(source, stored_dtype(source), **PLAIN_KERNELS)
-    config = vars(model.config.get_text_config())
-    scale = (config.get("logit_scale") or 1) / (config.get("logits_scaling") or 1)
+    model = reference_language_model(source, **PLAIN_KERNELS)
     tensors = [parameter.detach() for parameter in model.get_output_embeddings().parameters()]
-    head, ids = Head(tensors, scale, config.get("final_logit_softcapping")), torch.tensor([[5, 6, 7]])
+    head, ids = Head(tensors, *head_settings(model.config)), torch.tensor([[5, 6, 7]])
     seen: list[torch.Tensor] = []  # the states of the same pass, so that only the head is compared
     body = model.model if model.base_model is model else model.base_model  # transformers 4 does not always name it
     with body.register_forward_hook(lambda _, __, output: seen.append(output[0])):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import fnmatch
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -15,9 +17,12 @@ from numdrift.protocol.devices import WIDENED_COPIES, keeps_whole_copies
 from numdrift.protocol.machine import memory_limit
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading, old_releases
+from numdrift.workers.huggingface.adapters import add_adapter
 from numdrift.workers.huggingface.arithmetic import arithmetic, torch_dtype
 from numdrift.workers.huggingface.buffers import Buffers
+from numdrift.workers.huggingface.reconfigured import changed_config, config_file
 from numdrift.workers.huggingface.releases import PLAIN_KERNELS
+from numdrift.workers.huggingface.twins import with_config
 from numdrift.workers.huggingface.weights import WeightEdits
 
 Tensors = dict[str, torch.Tensor]
@@ -26,7 +31,9 @@ UNEDITED = Recipe()
 
 class Network:
     def __init__(self, source: ModelSource) -> None:
-        self.model = loading.load_model(source, loading.stored_dtype(source), **PLAIN_KERNELS)
+        self.source, self.model = source, loading.reference_network(source, **PLAIN_KERNELS)
+        self.quantization: dict[str, bool] = getattr(self.model, "quantization", {})
+        self.input_quantizers = getattr(self.model, "input_quantizers", {})
         old_releases.check_config(self.model.config, loading.saved_by(source))
         old_releases.check_weights(self.model.randomly_initialized, self.model.unused_tensors)
         if self.model.randomly_initialized:
@@ -34,11 +41,6 @@ class Network:
                 f"the checkpoint of {source.name} lacks {len(self.model.randomly_initialized)} tensors, among them "
                 f"{self.model.randomly_initialized[0]}, so it cannot serve as the reference. Use the original "
                 "checkpoint as the model, and this one as an engine's `model=`."
-            )
-        if getattr(self.model.config, "quantization_config", None):
-            raise Refusal(
-                f"{source.name} is quantized, so it cannot serve as the reference. Use the original checkpoint as "
-                "the model, and this one as an engine's `model=`."
             )
         # Text never reaches the other towers of a vision-language model.
         text_side = "language_model." if hasattr(self.model, "language_model") else ""
@@ -55,6 +57,18 @@ class Network:
         self.unloaded = ""
         self.edits = WeightEdits(self.model, self.stored, tuple(self.blocks), source)
         self.copies: LRUCache = LRUCache(WIDENED_COPIES)
+        self.written_config = config_file(source)
+        self.variants: LRUCache = LRUCache(4)
+
+    def under(self, changes: tuple[str, ...]) -> Network:
+        """The same weights with these changes to config.json. Raises ValueError if the weights do not fit them."""
+        if changes and changes not in self.variants:
+            variant, config = copy.copy(self), changed_config(self.model, self.written_config, changes)
+            variant.model = with_config(self.model, config, self.buffers.loaded)
+            variant.buffers, modules = Buffers(variant.model), dict(variant.model.named_modules())
+            variant.blocks = {prefix: modules[prefix[:-1]] for prefix in self.blocks if prefix[:-1] in modules}
+            self.variants[changes] = variant
+        return self.variants[changes] if changes else self
 
     def fits(self, device: str) -> bool:
         """Whether whole float64 copies fit in memory. If not, each block is cast only while it runs."""
@@ -75,7 +89,10 @@ class Network:
         in_float16 = getattr(self.model, "_keep_in_fp32_modules", None) or ()
         return {"bfloat16": {*always}, "float16": {*always, *in_float16}}.get(precision, set())
 
-    def _cast(self, name: str, precision: str, device: str, scheme: str, checkpoint: tuple[str, ...]) -> torch.Tensor:
+    def _cast(
+        self, name: str, precision: str, device: str, scheme: str, checkpoint: tuple[str, ...], part: str
+    ) -> torch.Tensor:
+        checkpoint = checkpoint if fnmatch.fnmatchcase(name, part or "*") else ()
         stays_float32 = self._float32_modules(precision) & set(name.split("."))
         dtype = torch.float32 if stays_float32 else torch_dtype(precision)
         with torch._C.DisableTorchFunction():
@@ -83,13 +100,15 @@ class Network:
 
     def _assign(self, tensors: Tensors) -> None:
         for name, tensor in tensors.items():
-            self.parameters[name].data = self.edits.initial(name, tensor) if name == self.unloaded else tensor
+            self.parameters[name].data = (
+                self.edits.initial(name, tensor) if fnmatch.fnmatchcase(name, self.unloaded) else tensor
+            )
 
     @contextlib.contextmanager
     def running(self, precision: str, device: str, recipe: Recipe = UNEDITED) -> Iterator[Any]:
         """The model, computing in `precision` on `device` with the weights that `recipe` asks for."""
         streamed = {} if self.fits(device) else self.blocks
-        key = (precision, device, recipe.weights, recipe.checkpoint)
+        key = (precision, device, recipe.weights, recipe.checkpoint, recipe.checkpoint_part)
         resident = [name for name in self.stored if not name.startswith(tuple(streamed))]
         if len(self.copies.get(key, ())) != len(resident):  # `fits` changes with the free memory
             if streamed:
@@ -102,9 +121,18 @@ class Network:
             stack.callback(self._assign, self.stored)
             for prefix, block in streamed.items():
                 self._stream(stack, block, [name for name in self.stored if name.startswith(prefix)], key)
+            add_adapter(stack, self.model, self.source, recipe)
+            if precision != "float64" and not recipe.linear_inputs:  # so they count as rounding error
+                self._quantize_inputs(stack)
             stack.enter_context(torch.no_grad())
             stack.enter_context(arithmetic(precision))
             yield self.model
+
+    def _quantize_inputs(self, stack: contextlib.ExitStack) -> None:
+        """As a quantized checkpoint asks for."""
+        for name, quantize in self.input_quantizers.items():
+            module = self.model.get_submodule(name)
+            stack.enter_context(module.register_forward_pre_hook(lambda _, given, own=quantize: own(given[0])))
 
     def _stream(self, stack: contextlib.ExitStack, block: Any, names: list[str], key: tuple) -> None:
         def cast(*_: Any) -> None:

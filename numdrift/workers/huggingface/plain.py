@@ -11,6 +11,7 @@ import torch
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.adapters import inject
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.tokenizing import Tokenizing
@@ -23,7 +24,12 @@ class Engine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         self.device = choose_device(options.get("device"))
         attention = options.get("attn_implementation")
-        self.model = loading.load_model(source, options.get("dtype", "auto"), attn_implementation=attention)
+        dtype = options.get("dtype", "auto")
+        if source.adapter or (recipe.output == "logits" and loading.is_quantized(source)):  # both name the whole model
+            whole = loading.load_language_model(source, dtype, attn_implementation=attention)
+            self.model = (inject(whole, source.adapter) if source.adapter else whole).base_model
+        else:
+            self.model = loading.load_model(source, dtype, attn_implementation=attention)
         self.model.to(self.device)
         tokenizer = loading.load_tokenizer(source)
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.model, tokenizer))
@@ -80,8 +86,33 @@ class Engine:
             environment=describe_environment(self.device),
         )
 
-    def _padded(self, rows: list[torch.Tensor], value: int) -> torch.Tensor:
-        return torch.nn.utils.rnn.pad_sequence(rows, True, value, self.settings["padding_side"]).to(self.device)
+    @torch.no_grad()
+    def decode(self, texts: list[str], new_tokens: int) -> Capture:
+        """As `generate` does: padded on the left, with positions that skip the padding."""
+        token_ids = [list(self.tokenizing.ids(self.recipe, text)) for text in texts]
+        size, vectors = self.settings["batch_size"], []
+        for start in range(0, len(texts), size):
+            batch, cache = token_ids[start : start + size], None
+            fed = self._padded([torch.tensor(ids) for ids in batch], self.tokenizing.pad_id, "left")
+            mask = self._padded([torch.ones(len(ids), dtype=torch.long) for ids in batch], 0, "left")
+            for step in range(new_tokens + 1):
+                width = fed.shape[1]
+                real = [len(ids) if step == 0 else 1 for ids in batch]
+                self.rows = {start + n: slice((n + 1) * width - own, (n + 1) * width) for n, own in enumerate(real)}
+                positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
+                output = self.model(
+                    input_ids=fed, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+                )
+                cache, logits = output.past_key_values, self.finishing(self.recipe, output[0][:, -1])
+                fed, mask = logits.argmax(1, keepdim=True), torch.nn.functional.pad(mask, (0, 1), value=1)
+                for ids, token in zip(batch, fed.tolist()):
+                    ids += token
+            vectors.append(logits)
+        rows = [np.array(ids[:-1], np.int32) for ids in token_ids]
+        return Capture(as_numpy(torch.cat(vectors)), token_ids=rows, settings=self.settings)
+
+    def _padded(self, rows: list[torch.Tensor], value: int, side: str = "") -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence(rows, True, value, side or self.settings["padding_side"]).to(self.device)
 
 
 def as_numpy(vectors: torch.Tensor) -> np.ndarray:

@@ -40,11 +40,11 @@ class Finishing:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         self.loaded: dict[str, tuple[dict[str, Any], dict[str, torch.Tensor]]] = {}
-        self._head = functools.lru_cache(1)(self._cast_head)
+        self.head = functools.lru_cache(1)(self._cast_head)
 
     def __call__(self, recipe: Recipe, vectors: torch.Tensor) -> torch.Tensor:
         if recipe.output == "logits":
-            return self._head(vectors.dtype, vectors.device)(vectors)
+            return self.head(vectors.dtype, vectors.device)(vectors)
         for module in recipe.modules:
             vectors = self._apply(module, vectors)
         if recipe.cut_before_normalizing:
@@ -54,7 +54,7 @@ class Finishing:
         return vectors[..., : recipe.dimensions or None]
 
     def release(self) -> None:
-        self._head.cache_clear()
+        self.head.cache_clear()
 
     def _cast_head(self, dtype: torch.dtype, device: torch.device) -> Head:
         with torch._C.DisableTorchFunction():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,16 @@ import torch
 from numdrift.protocol.channel import Message, Refusal, pack_rows
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading, old_releases
+from numdrift.workers.huggingface.adapters import load_updates
 from numdrift.workers.huggingface.arithmetic import require_full_float32, torch_dtype
+from numdrift.workers.huggingface.module_edits import editable_modules, recurrent_modules
+from numdrift.workers.huggingface.one_stage import stage_value
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
+from numdrift.workers.huggingface.rotary import rotary_modules
 from numdrift.workers.huggingface.routing import Choices
 from numdrift.workers.huggingface.running_sum import jittered, means_by_start
+from numdrift.workers.huggingface.scoring import Scoring
 from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors
 from numdrift.workers.huggingface.teacher import Teacher
 from numdrift.workers.huggingface.wiring import ACTIVATIONS, activation_modules, network_part, wired
@@ -30,12 +37,17 @@ REPLAYS = 5
 PREFIX_ENDINGS = (":", "", " -", ".", ",", " |", " =")
 
 
+@functools.lru_cache(1)
+def _recording(folder: str) -> Recording:
+    return Recording(Path(folder))
+
+
 def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> list[Job]:
     parsed = [Recipe.from_dict(recipe) for recipe in recipes]
     return [(parsed[index], text) for index, text in jobs]
 
 
-class Worker(Teacher):
+class Worker(Teacher, Scoring):
     def load(self, source: dict[str, Any]) -> Message:
         with old_releases.failures_explained():
             self.replay = Replay(ModelSource(**source))
@@ -75,6 +87,10 @@ class Worker(Teacher):
                 ],
                 "layers": len(self.network.blocks),
                 "has_experts": bool(choices.seen),
+                "quantization": self.network.quantization,
+                "vocabulary": model.get_input_embeddings().num_embeddings,
+                "pad_id": self.tokenizing.pad_id,
+                "bos_id": self.tokenizing.tokenizer.bos_token_id,
                 "unused_head": model.unused_head,
                 "has_chat_template": bool(self.tokenizing.tokenizer.chat_template),
                 "has_pooler": model.has_trained_pooler and "pooler.dense.bias" in stored,
@@ -87,6 +103,23 @@ class Worker(Teacher):
                 "environment": describe_environment(self.device),
             }
         )
+
+    def editable(self) -> Message:
+        """What a search for causes can change."""
+        model, source = self.network.model, self.network.source
+        return Message(
+            {
+                "written": self.network.written_config,
+                "resolved": self.resolved_config([]).body,
+                "modules": editable_modules(model, list(self.network.stored)),
+                "adapted": list(load_updates(source, source.adapter)) if source.adapter else [],
+                "has_rotary": bool(rotary_modules(model)),
+                "has_recurrence": bool(recurrent_modules(model)),
+            }
+        )
+
+    def resolved_config(self, changes: list[str]) -> Message:
+        return Message(json.loads(self.network.under(tuple(changes)).model.config.to_json_string(False)))
 
     def tokenize(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> Message:
         parsed = _parsed(recipes, jobs)
@@ -172,6 +205,17 @@ class Worker(Teacher):
         arguments = (Recipe.from_dict(recipe), Recording(Path(folder)), row, tuple(ids), torch.tensor(vector))
         found = stage_errors(self.replay, *arguments, precision, device)
         return Message({"stages": list(found)}, {stage: values.numpy() for stage, values in found.items()})
+
+    def stage_value(
+        self, recipe: dict | None, folder: str, ids: list[int], stage: str, precision: str, device: str
+    ) -> Message:
+        """The stage's output under the recipe, or without one the engine's. Empty if the model cannot run that way."""
+        recording = _recording(folder)
+        if recipe is None:
+            value = recording.read(0, stage)
+        else:
+            value = stage_value(self.replay, Recipe.from_dict(recipe), recording, tuple(ids), stage, precision, device)
+        return Message() if value is None else Message({}, {"value": value.double().flatten().numpy()})
 
     def fingerprints(self, precision: str, device: str) -> Message:
         model = self.network.model

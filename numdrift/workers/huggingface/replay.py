@@ -17,10 +17,13 @@ from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.routing import with_ties_flipped
 from numdrift.workers.huggingface.tokenizing import Tokenizing
-from numdrift.workers.huggingface.wiring import Feed, network_part, wired
+from numdrift.workers.huggingface.wiring import Feed, in_two_steps, network_part, wired
 
 TOKENS_PER_PASS = 2048
 CACHED_STATE_BYTES = 2**28
+
+# What a model raises when it cannot run with an edit.
+UNFIT = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, ArithmeticError, AssertionError)
 
 Job = tuple[Recipe, str]
 
@@ -66,9 +69,11 @@ class Replay:
                 lambda each: self._forward(part, batch, each, device), precision.removesuffix(TIES)
             )
         try:
+            if part.prefix:
+                return list(in_two_steps(self.network, part, batch, precision, device).cpu())
             with wired(self.network, part, precision, device) as forward:
                 return [states.to("cpu", copy=True) for states in forward(batch)]
-        except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):
+        except UNFIT:
             if part == Recipe() and not any(feed.moves_positions for feed in batch):
                 raise
             traceback.print_exc()  # this architecture does not take the edit; the hypothesis is reported as not run

@@ -1,8 +1,11 @@
-"""Replay a mixture of experts with each near tie between experts decided the other way."""
+"""Replay a mixture of experts with other routes: near ties decided the other way, or a mistake in the router."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -35,7 +38,7 @@ class Choices(TorchFunctionMode):
 
 
 class _FlippedTies(TorchFunctionMode):
-    def __init__(self, margins: list[float]) -> None:
+    def __init__(self, margins: Iterable[float]) -> None:
         super().__init__()
         self.margins = iter(margins)
 
@@ -65,3 +68,25 @@ def with_ties_flipped(run: Callable[[str], T], precision: str) -> T:
         margins.append(NEAR * float((coarse - scores).gather(-1, contenders).abs().nanmedian()))
     with _FlippedTies(margins):
         return run(wide)
+
+
+def misroute(hooks: contextlib.ExitStack, model: Any, mistake: str) -> None:
+    """`next` takes the runner-up in place of the last chosen expert. The other mistakes change the weights."""
+    if mistake == "next":
+        hooks.enter_context(_FlippedTies(itertools.repeat(math.inf)))
+        return
+    choices = hooks.enter_context(Choices())
+
+    def reweighted(_: Any, given: tuple) -> tuple:
+        states, chosen, weights = given
+        changed = {
+            "normalized": weights / weights.sum(-1, keepdim=True),
+            "unnormalized": choices.seen[-1][0].to(weights).gather(-1, chosen),
+            "equal": weights.mean(-1, keepdim=True).expand_as(weights),
+            "reversed": weights.flip(-1),
+        }
+        return states, chosen, changed[mistake]
+
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            hooks.enter_context(module.register_forward_pre_hook(reweighted))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -38,7 +39,17 @@ class WeightEdits:
 
     def initial(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         is_norm_scale = tensor.ndim == 1 and name.endswith("weight")
-        return torch.ones_like(tensor) if is_norm_scale else torch.zeros_like(tensor)
+        return torch.ones_like(tensor) if is_norm_scale and not self._adds_one(name) else torch.zeros_like(tensor)
+
+    def _adds_one(self, name: str) -> bool:
+        """Some norms, such as Gemma's, multiply by 1 + weight, and so start at zero."""
+        module = self.model.get_submodule(name.rpartition(".")[0])
+        zeros = {key: torch.zeros(value.shape) for key, value in module.named_parameters()}
+        with contextlib.suppress(TypeError, RuntimeError, AttributeError), torch._C.DisableTorchFunction():
+            return bool(
+                torch.func.functional_call(module, zeros, torch.arange(len(self.stored[name])).float()[None]).any()
+            )
+        return False
 
     def differing(self, checkpoint: tuple[str, ...]) -> list[str]:
         other = self._tensors_of(checkpoint)
@@ -48,7 +59,7 @@ class WeightEdits:
     def _tensors_of(self, checkpoint: tuple[str, ...]) -> dict[str, torch.Tensor]:
         if self.other[0] != checkpoint:
             source = ModelSource(checkpoint[0], checkpoint[1] or None, self.source.trust_remote_code)
-            model = loading.load_model(source, loading.stored_dtype(source), **PLAIN_KERNELS)
+            model = loading.reference_network(source, **PLAIN_KERNELS)
             tensors = dict(model.named_parameters())
             if any(name not in tensors or tensors[name].shape != own.shape for name, own in self.stored.items()):
                 raise Refusal("the other checkpoint has other tensors")

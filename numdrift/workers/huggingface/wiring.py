@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch.nn import functional
 
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.coarse_values import coarsen
 from numdrift.workers.huggingface.loading import first_position, position_limit
+from numdrift.workers.huggingface.module_edits import edit_modules, restart_states, round_cache
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.old_releases import takes_attention_mask
 from numdrift.workers.huggingface.releases import IS_TRANSFORMERS_4
+from numdrift.workers.huggingface.rotary import edit_rotary
+from numdrift.workers.huggingface.routing import misroute
 
 ACTIVATIONS: dict[str, Callable] = {
     "gelu": functional.gelu,
@@ -26,7 +31,9 @@ ACTIVATIONS: dict[str, Callable] = {
 }
 NETWORK_FIELDS = (
     *("attention", "window", "activation", "weights", "checkpoint", "unloaded", "layer", "before_norm"),
-    *("linear_inputs", "rounded_in", "rounded_to"),
+    *("linear_inputs", "rounded_in", "rounded_to", "config", "skipped", "repeated", "scaled", "kv_cache"),
+    *("checkpoint_part", "rotary", "chunk", "state_chunk", "routing", "prefix"),
+    *("adapter", "adapter_scale", "adapter_skips"),
 )
 
 
@@ -67,7 +74,15 @@ def network_part(recipe: Recipe) -> Recipe:
 @contextlib.contextmanager
 def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iterator[Callable]:
     """A function from feeds of one length to their states, (texts, tokens, width)."""
+    network = network.under(recipe.config)
     with network.running(precision, device, recipe) as model, contextlib.ExitStack() as hooks:
+        edit_modules(hooks, model, recipe)
+        if recipe.rotary:
+            edit_rotary(hooks, model, recipe.rotary)
+        if recipe.routing:
+            misroute(hooks, model, recipe.routing)
+        if recipe.state_chunk:
+            restart_states(hooks, model, recipe.state_chunk)
         seen: list[torch.Tensor] = []
         if recipe.activation:
             for module in activation_modules(model):
@@ -78,13 +93,36 @@ def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iter
             for module in (module for module in model.modules() if "Norm" in type(module).__name__):
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, x: seen.__setitem__(slice(None), x[:1])))
 
-        def forward(feeds: list[Feed]) -> torch.Tensor:
-            output = model(**_inputs(model, recipe, feeds, device), output_hidden_states=recipe.layer != -1)
+        def forward(feeds: list[Feed], cache: Any = None, span: slice | None = None) -> torch.Tensor:
+            """With a `span`, only those tokens run, and the `cache` holds the earlier ones."""
+            inputs = _inputs(model, recipe, feeds, device)
+            if span:
+                inputs = {"input_ids": inputs["input_ids"][:, span]}
+            if recipe.kv_cache:
+                round_cache(cache := new_cache(model) if cache is None else cache, recipe.kv_cache)
+            if cache is not None:
+                inputs |= {"past_key_values": cache, "use_cache": True}
+            output = model(**inputs, output_hidden_states=recipe.layer != -1)
             if recipe.before_norm:
                 return seen[0]
             return output[0] if recipe.layer == -1 else output.hidden_states[recipe.layer]
 
         yield forward
+
+
+def new_cache(model: Any) -> Any:
+    return transformers.DynamicCache() if IS_TRANSFORMERS_4 else transformers.DynamicCache(config=model.config)
+
+
+def in_two_steps(network: Network, recipe: Recipe, feeds: list[Feed], precision: str, device: str) -> torch.Tensor:
+    """The states of feeds whose first `recipe.prefix` tokens were cached under other conditions."""
+    cache, parts = new_cache(network.model), []
+    early, late = replace(recipe, kv_cache=""), replace(recipe, checkpoint=(), adapter="")
+    for step, span in ((early, slice(0, recipe.prefix)), (late, slice(recipe.prefix, None))):
+        if feeds[0].ids[span]:
+            with wired(network, step, precision, device) as forward:
+                parts.append(forward(feeds, cache, span))
+    return torch.cat(parts, 1)
 
 
 def activation_modules(model: Any) -> list[Any]:
@@ -107,6 +145,8 @@ def _inputs(model: Any, recipe: Recipe, feeds: list[Feed], device: str) -> dict[
         allowed = (distance >= 0) | (recipe.attention == "bidirectional")
         if recipe.window is not None:
             allowed &= distance.abs() <= recipe.window
+        if recipe.chunk:
+            allowed &= index[:, None] // recipe.chunk == index[None, :] // recipe.chunk
         dtype = model.get_input_embeddings().weight.dtype
         blocked = ~(allowed & mask[:, None, None, :])
         if IS_TRANSFORMERS_4 and hasattr(model, "encoder"):  # its BERT takes ones and zeros, with no axis for heads

@@ -30,15 +30,18 @@ class Inspection:
         device = next(self.engine.network().parameters()).device
         return torch.empty(0, dtype=getattr(torch, self.engine.settings["dtype"]), device=device)
 
-    def trace(self, family: str, texts: list[str], keep: list[int], folder: str, plant: list[Any] | None) -> Message:
+    def decode(self, texts: list[str], new_tokens: int) -> Message:
+        return self.engine.decode(texts, new_tokens).to_message()
+
+    def trace(
+        self, family: str, texts: list[str], keep: list[int], folder: str, plant: list[Any] | None, new_tokens: int = 0
+    ) -> Message:
         """`plant` is (stage, factor): the fault that the control plants, which scales that stage's output."""
-        stages = map_stages(self.engine.network(), family)
         with contextlib.ExitStack() as stack:
             if plant:
-                stack.enter_context(
-                    tapped([t for t in stages.taps if t.stage == plant[0]], lambda _, __, v: v * plant[1])
-                )
-            capture, report = record(self.engine, family, texts, keep, Path(folder))
+                taps = [tap for tap in map_stages(self.engine.network(), family).taps if tap.stage == plant[0]]
+                stack.enter_context(tapped(taps, lambda _, __, value: value * plant[1]))
+            capture, report = record(self.engine, family, texts, keep, Path(folder), new_tokens)
         message = capture.to_message()
         return Message({**message.body, "trace": report}, message.arrays)
 

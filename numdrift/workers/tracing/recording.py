@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,20 +27,48 @@ class Inspectable(Protocol):
 
     def embed(self, texts: list[str]) -> Capture: ...
 
+    def decode(self, texts: list[str], new_tokens: int) -> Capture:
+        """The logits after that many greedy tokens, which the capture's token ids include."""
+
     def current_rows(self) -> dict[int, slice]:
         """Where each text lies on the flattened token axis of the batch that is running."""
 
 
-def record(engine: Inspectable, family: str, texts: list[str], keep: list[int], folder: Path) -> tuple[Capture, dict]:
-    stages = map_stages(engine.network(), family)
+def record(
+    engine: Inspectable, family: str, texts: list[str], keep: list[int], folder: Path, new_tokens: int = 0
+) -> tuple[Capture, dict]:
+    """With `new_tokens`, a generator also decodes that many, and its vectors are the logits after the last."""
+    if ranks := getattr(engine, "ranks", None):
+        recorder = ranks.recording(family, keep, folder)
+    else:
+        recorder = recording(engine.network(), engine.current_rows, engine.settings["packed"], family, keep, folder)
+    with recorder as report:
+        capture = engine.decode(texts, new_tokens) if new_tokens else engine.embed(texts)
+    return capture, report
+
+
+@contextlib.contextmanager
+def recording(
+    network: Any,
+    current_rows: Callable[[], dict[int, slice]],
+    is_packed: bool,
+    family: str,
+    keep: list[int],
+    folder: Path,
+    left_out: tuple[str, ...] = (),
+) -> Iterator[dict[str, Any]]:
+    """Yields a report that is filled at the end. `left_out` are the endings of stages that are not recorded."""
+    stages = map_stages(network, family)
+    taps = [tap for tap in stages.taps if not tap.stage.endswith(left_out)]
+    report: dict[str, Any] = {"detailed": stages.detailed, "left_out": list(left_out)}
     held: dict[str, list[torch.Tensor]] = defaultdict(list)
     seen: dict[str, dict[int, list[int]]] = {"token_ids": defaultdict(list), "positions": defaultdict(list)}
-    counts: dict[str, int] = dict.fromkeys((tap.stage for tap in stages.taps), 0)
+    counts: dict[str, int] = dict.fromkeys((tap.stage for tap in taps), 0)
     written = 0
 
     def kept(flat: torch.Tensor) -> dict[int, torch.Tensor]:
         # Copied at once: engines overwrite these tensors in place.
-        return {row: flat[place].to("cpu", copy=True) for row, place in engine.current_rows().items() if row in keep}
+        return {row: flat[place].to("cpu", copy=True) for row, place in current_rows().items() if row in keep}
 
     def visit(tap: Tap, part: int, value: torch.Tensor) -> None:
         nonlocal written
@@ -59,7 +88,7 @@ def record(engine: Inspectable, family: str, texts: list[str], keep: list[int], 
                 seen[kind][row] += tokens.tolist()
 
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(tapped(stages.taps, visit, split_residual=engine.settings["packed"]))
+        hooks.enter_context(tapped(taps, visit, split_residual=is_packed))
         if stages.token_table is not None:
             hooks.enter_context(stages.token_table.register_forward_pre_hook(lambda _, x: note("token_ids", x[0])))
         hooks.enter_context(
@@ -67,9 +96,8 @@ def record(engine: Inspectable, family: str, texts: list[str], keep: list[int], 
                 lambda _, __, k: note("positions", k.get("positions")), with_kwargs=True
             )
         )
-        capture = engine.embed(texts)
-    report = {"detailed": stages.detailed, "tokens_by_stage": counts}
-    return capture, {**report, **{kind: [rows.get(row) for row in keep] for kind, rows in seen.items()}}
+        yield report
+    report.update({kind: [rows.get(row) for row in keep] for kind, rows in seen.items()}, tokens_by_stage=counts)
 
 
 class Recording:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any
 
@@ -11,9 +12,13 @@ from numdrift.protocol.generation import NEUTRAL, TOP, Continuation, active
 class Generator:
     def __init__(self, engine: Any) -> None:
         self.llm, self.environment = engine.llm, engine.environment
+        self.network, self.adapter = engine.network, engine.adapter
+        resolved = self.llm.llm_engine.vllm_config.model_config.hf_config.to_dict()
+        self.config = json.loads(json.dumps(resolved, default=str))
         self.defaults = active({name: getattr(self.llm.get_default_sampling_params(), name) for name in NEUTRAL})
         mode = getattr(self.llm.llm_engine.vllm_config.model_config, "logprobs_mode", None)
         self.settings = {**engine.settings, "logprobs_mode": getattr(mode, "value", mode), "defaults": self.defaults}
+        self.settings["block_size"] = self.llm.llm_engine.vllm_config.cache_config.block_size
 
     def _run(self, prompts: list[list[int]], **settings: Any) -> list[Any]:
         from vllm import SamplingParams
@@ -21,7 +26,7 @@ class Generator:
         if self.settings["enable_prefix_caching"]:
             self.llm.reset_prefix_cache()
         requests = [{"prompt_token_ids": ids} for ids in prompts]
-        return self.llm.generate(requests, SamplingParams(detokenize=False, **settings), use_tqdm=False)
+        return self.llm.generate(requests, SamplingParams(detokenize=False, **settings), use_tqdm=False, **self.adapter)
 
     def tokenize(self, texts: list[str], chat: bool) -> list[list[int]]:
         from vllm import SamplingParams

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from vllm import LLM, EngineArgs, envs
@@ -83,7 +86,14 @@ def watch_batches(llm: LLM, record: Callable[[Batch], None]) -> str | None:
     core = _nested_attribute(engine, "engine_core.engine_core")
     if core is None:
         return None
-    runner = _nested_attribute(core, "model_executor.driver_worker.model_runner")
+    if watch_runner(_nested_attribute(core, "model_executor.driver_worker.model_runner"), record):
+        return "model runner"
+    _observe_calls(core.scheduler, "schedule", lambda out, _: record(list(out.num_scheduled_tokens.items())))
+    return "scheduler"
+
+
+def watch_runner(runner: Any, record: Callable[[Batch], None]) -> bool:
+    """False if the model runner is not in this process."""
 
     def record_in_order(request_ids: list[str], call: dict[str, Any]) -> None:
         scheduled = call["scheduler_output"].num_scheduled_tokens
@@ -92,12 +102,11 @@ def watch_batches(llm: LLM, record: Callable[[Batch], None]) -> str | None:
     # V1 runners keep a persistent batch and V2 runners sort it, so their order can differ from the scheduler's.
     if hasattr(runner, "input_batch") and hasattr(runner, "_prepare_inputs"):
         _observe_calls(runner, "_prepare_inputs", lambda _, call: record_in_order(runner.input_batch.req_ids, call))
-        return "model runner"
+        return True
     if hasattr(runner, "prepare_inputs"):
         _observe_calls(runner, "prepare_inputs", lambda batch, call: record_in_order(batch.req_ids, call))
-        return "model runner"
-    _observe_calls(core.scheduler, "schedule", lambda out, _: record(list(out.num_scheduled_tokens.items())))
-    return "scheduler"
+        return True
+    return False
 
 
 def model_of(llm: LLM) -> Any:
@@ -106,8 +115,27 @@ def model_of(llm: LLM) -> Any:
     return _nested_attribute(core, "model_executor.driver_worker.model_runner.model")
 
 
-def public_request_id(internal: str) -> str:
-    return internal.partition("-")[0]
+def row_of(request: str, first_request: int) -> int:
+    return int(request.partition("-")[0]) - first_request
+
+
+def rows_of(batch: Batch, first_request: int) -> dict[int, slice]:
+    """Where each text lies among the batch's tokens."""
+    ends = itertools.accumulate(tokens for _, tokens in batch)
+    return {row_of(request, first_request): slice(end - tokens, end) for (request, tokens), end in zip(batch, ends)}
+
+
+def lora_arguments(folder: str) -> dict[str, Any]:
+    config = json.loads(Path(folder, "adapter_config.json").read_bytes())
+    rank = max([config["r"], *(config.get("rank_pattern") or {}).values()])
+    return {"enable_lora": True, "max_lora_rank": max(8, 2 ** (rank - 1).bit_length())}
+
+
+def lora_request(folder: str) -> dict[str, Any]:
+    """The argument of `generate` that applies the adapter."""
+    from vllm.lora.request import LoRARequest
+
+    return {"lora_request": LoRARequest("adapter", 1, folder)}
 
 
 def _nested_attribute(owner: Any, path: str) -> Any:

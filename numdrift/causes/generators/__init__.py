@@ -1,0 +1,1 @@
+"""Causes of wrong logprobs: changes to the reference that come from the model's own files, and their proof."""

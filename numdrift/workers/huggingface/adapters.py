@@ -1,0 +1,89 @@
+"""LoRA adapters. peft reads them; the reference adds their updates itself, so that it can do so in any precision."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from numdrift.protocol.channel import Refusal
+from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.releases import PLAIN_KERNELS
+
+MERGE = "Merge it into the model with peft's `merge_and_unload`, and name the result as the model."
+
+
+class Update(NamedTuple):
+    down: torch.Tensor
+    up: torch.Tensor
+    scale: float
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        return functional.linear(functional.linear(inputs, self.down.to(inputs)), self.up.to(inputs)) * self.scale
+
+
+def inject(model: Any, folder: str) -> Any:
+    """Puts peft's layers into `model`, and returns it."""
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on with an adapter that does nothing
+        try:
+            peft.PeftModel.from_pretrained(model, folder)
+        except (UserWarning, ValueError, RuntimeError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise Refusal(
+                f"the adapter does not fit this model. Name the one that it was trained on. {reason}"
+            ) from error
+    return model.eval()
+
+
+@functools.lru_cache(2)
+@torch.no_grad()
+def load_updates(source: ModelSource, folder: str) -> dict[str, Update]:
+    """By module of the network. Each is checked against peft's own layer."""
+    from peft.tuners.lora import LoraLayer
+
+    model = inject(loading.reference_language_model(source, **PLAIN_KERNELS), folder)
+    layers = {name: module for name, module in model.base_model.named_modules() if isinstance(module, LoraLayer)}
+    changes_head = isinstance(model.get_output_embeddings(), LoraLayer)
+    if changes_head or not layers or any("default" not in layer.lora_A for layer in layers.values()):
+        raise Refusal(f"the adapter changes more than the linear layers inside the model's blocks. {MERGE}")
+    updates = {}
+    for name, layer in layers.items():
+        down, up = (side["default"].weight.data for side in (layer.lora_A, layer.lora_B))
+        updates[name] = Update(down, up, layer.scaling["default"])
+        if not _is_whole_effect(layer, updates[name]):
+            raise Refusal(f"the adapter does more to {name} than add a product of two matrices. {MERGE}")
+    return updates
+
+
+def _is_whole_effect(layer: Any, update: Update) -> bool:
+    if not hasattr(layer.base_layer, "weight"):  # such as all experts in one tensor
+        return False
+    probe = torch.linspace(-1, 1, update.down.shape[1]).to(layer.base_layer.weight)[None]
+    expected, found = layer.base_layer(probe).float() + update(probe.float()), layer(probe).float()
+    return bool((found - expected).norm() <= 4 * torch.finfo(probe.dtype).eps * expected.norm())
+
+
+def add_adapter(hooks: contextlib.ExitStack, model: Any, source: ModelSource, recipe: Recipe) -> None:
+    folder = recipe.adapter or source.adapter
+    if not folder or not recipe.adapter_scale:
+        return
+    with torch._C.DisableTorchFunction():
+        updates = load_updates(source, folder)
+    for name, update in updates.items():
+        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in recipe.adapter_skips):
+            scaled = update._replace(scale=update.scale * recipe.adapter_scale)
+            add = functools.partial(_with_update, scaled)
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(add))
+
+
+def _with_update(update: Update, _: Any, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
+    return output + update(inputs[0])

@@ -1,0 +1,107 @@
+"""Logprobs of chosen tokens under any recipe, with what a sampler may do to the logits first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from numdrift.protocol.channel import Message
+from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.huggingface.loading import Head, head_settings, load_head
+from numdrift.workers.huggingface.replay import Replay
+
+POSITIONS_AT_ONCE = 128
+CACHE_BLOCK = 16  # vLLM's on a GPU
+
+
+class Scoring:
+    replay: Replay
+
+    def score(
+        self,
+        recipe: dict[str, Any],
+        sequences: list[dict[str, Any]],
+        wanted: list[list[int]],
+        precision: str,
+        device: str,
+        keep_states: bool,
+    ) -> Message:
+        """`wanted` lists sequences, positions and tokens. The reply is empty if the model cannot run the recipe."""
+        changed, (rows, positions, tokens) = Recipe.from_dict(recipe), np.array(wanted)
+        jobs = [
+            (
+                replace(
+                    changed, token_ids=tuple(own["ids"][: positions[rows == row].max()]), prefix=_prefix(changed, own)
+                ),
+                "",
+            )
+            for row, own in enumerate(sequences)
+        ]
+        states = {row: found for row, _, found in self.replay.states(jobs, precision, device, keep_states)}
+        if len(states) < len(jobs):
+            return Message()
+        places, line_of = np.unique(np.stack([rows, positions], 1), axis=0, return_inverse=True)
+        head, values = self._head(changed, states[0].dtype, torch.device(device)), np.empty(len(tokens))
+        wide = torch.float64 if precision == "float64" else torch.float32
+        for first in range(0, len(places), POSITIONS_AT_ONCE):
+            block = places[first : first + POSITIONS_AT_ONCE].tolist()
+            logits = head(torch.stack([states[row][at - 1] for row, at in block]).to(head.tensors[0]))
+            if changed.logits_rounded:
+                logits = logits.to(getattr(torch, changed.logits_rounded))
+            logprobs = _logprobs(logits.to(wide), changed, [(sequences[row], at) for row, at in block])
+            inside = np.flatnonzero(line_of // POSITIONS_AT_ONCE == first // POSITIONS_AT_ONCE)
+            columns = tokens[inside].clip(0, logits.shape[1] - 1)
+            values[inside] = logprobs[line_of[inside] - first, columns].cpu().numpy()
+        return Message({}, {"logprobs": values})
+
+    def _head(self, recipe: Recipe, dtype: torch.dtype, device: torch.device) -> Head:
+        network = self.replay.network
+        dtype = getattr(torch, recipe.logits_in) if recipe.logits_in else dtype
+        head = self.replay.finishing.head(dtype, device)
+        if recipe.checkpoint and recipe.checkpoint_part in ("", "head") and not (recipe.prefix or recipe.prefix_is):
+            other = ModelSource(recipe.checkpoint[0], recipe.checkpoint[1] or None, network.source.trust_remote_code)
+            head = head._replace(tensors=[tensor.to(device, dtype) for tensor in load_head(other).tensors])
+        if not recipe.config:
+            return head
+        config, tensors = network.under(recipe.config).model.config, head.tensors
+        if config.tie_word_embeddings and not network.model.config.tie_word_embeddings:
+            tensors = [network.model.get_input_embeddings().weight.data.to(tensors[0]), *tensors[1:]]
+        return Head(tensors, *head_settings(config))
+
+
+def _prefix(recipe: Recipe, sequence: dict[str, Any]) -> int:
+    """An engine always computes a prompt's last token anew."""
+    start = sequence["start"]
+    return {"": recipe.prefix, "prompt": start, "blocks": (start - 1) // CACHE_BLOCK * CACHE_BLOCK}[recipe.prefix_is]
+
+
+def _logprobs(logits: torch.Tensor, recipe: Recipe, places: list[tuple[dict[str, Any], int]]) -> torch.Tensor:
+    """A filter changes only the sum that normalizes, so a token just beyond its edge keeps a finite value."""
+    logits = logits * recipe.logit_scale
+    if (recipe.repetition_penalty, recipe.presence_penalty, recipe.frequency_penalty) != (1, 0, 0):
+        for line, (sequence, position) in zip(logits, places):
+            _penalize(line, recipe, sequence["ids"][:position], sequence["start"])
+    logits /= logits.new_tensor([own["temperature"] ** recipe.temperature_power for own, _ in places])[:, None]
+    if recipe.as_logits:
+        return logits
+    kept = logits
+    if recipe.top_k:
+        kept = kept.masked_fill(kept < kept.topk(min(recipe.top_k, kept.shape[1])).values[:, -1:], -torch.inf)
+    if recipe.top_p < 1:
+        kept = kept.sort(descending=True).values
+        mass = kept.softmax(1)
+        kept = kept.masked_fill(mass.cumsum(1) - mass >= recipe.top_p, -torch.inf)
+    return logits - kept.logsumexp(1, keepdim=True)
+
+
+def _penalize(logits: torch.Tensor, recipe: Recipe, earlier: list[int], start: int) -> None:
+    """As in vLLM, repetition counts the prompt too, and the other two only what was generated."""
+    if len(earlier) < start:
+        return
+    seen, factor = sorted(set(earlier)), recipe.repetition_penalty
+    logits[seen] = torch.where(logits[seen] > 0, logits[seen] / factor, logits[seen] * factor)
+    generated, counts = np.unique(np.array(earlier[start:], int), return_counts=True)
+    logits[generated] -= logits.new_tensor(recipe.presence_penalty + recipe.frequency_penalty * counts)

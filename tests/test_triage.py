@@ -68,7 +68,7 @@ def test_the_figure_shows_what_was_ruled_out(saved):
     remarks = [text.get_text() for text in figure.axes[0].texts if text.get_text()]
     assert "cause: pooling" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("not it") >= 5
     assert study.result.findings[0].where == "pooler"
-    labels = {trial.cause: trial.label for trial in study.investigations[0].diagnosis.trials}
+    labels = {trial.cause: trial.label for trial in study.investigations[0].search.trials}
     assert labels["pooling"] == "uses max pooling" and '"' not in labels["prompt"]
     assert Picture(plots.errors_by_text(study, study.investigations)).png
 

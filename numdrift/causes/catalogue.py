@@ -143,9 +143,9 @@ CATALOGUE = {
         "Use the same temperature and logit scale on both sides. Greedy text is not affected, but sampling is.",
     ),
     "kv-cache": Entry(
-        "Keep the KV cache in the model's dtype (in vLLM, set `kv_cache_dtype` to `auto`). If the error is small"
-        " enough for you, accept it with numdrift's"
+        "Keep the KV cache in the model's dtype. If the error is small enough for you, accept it with numdrift's"
         " `tolerance`.",
+        how={"vllm": "set `kv_cache_dtype` to `auto`"},
     ),
     "adapter": Entry(
         "Load the adapter, and name it in every request. Check that the engine supports its rank and all its modules.",

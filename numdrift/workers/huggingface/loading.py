@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,10 +28,27 @@ def _hub_arguments(source: ModelSource) -> dict[str, Any]:
     return {"revision": source.revision, "trust_remote_code": source.trust_remote_code, "subfolder": source.subfolder}
 
 
+@contextlib.contextmanager
+def _refusing_unknown(source: ModelSource) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise Refusal(
+                f"{source.name} brings its own code. If you trust it, set `-p trust_remote_code true`."
+            ) from error
+        if "does not recognize this architecture" in str(error) or "Unrecognized" in str(error):
+            raise Refusal(
+                f"transformers {transformers.__version__} does not support the architecture of {source.name}. "
+                "Install numdrift beside a newer transformers, or choose a model that this one can load."
+            ) from error
+        raise
+
+
 def load_config(source: ModelSource) -> Any:
-    return transformers.AutoConfig.from_pretrained(
-        source.name, **json.loads(source.config_options), **_hub_arguments(source)
-    )
+    with _refusing_unknown(source):
+        options = json.loads(source.config_options)
+        return transformers.AutoConfig.from_pretrained(source.name, **options, **_hub_arguments(source))
 
 
 def saved_by(source: ModelSource) -> str | None:
@@ -46,28 +65,17 @@ def correct_attention(config: Any, wanted: str | None = None) -> str | None:
 def _pretrained(loader: Any, source: ModelSource, config: Any, dtype: Any, options: dict[str, Any]) -> Any:
     attention = correct_attention(config, options.get("attn_implementation"))
     options = {**options, DTYPE_ARGUMENT: dtype, "attn_implementation": attention}
-    return loader.from_pretrained(source.name, config=config, **_hub_arguments(source), **options)
+    with _refusing_unknown(source):
+        return loader.from_pretrained(source.name, config=config, **_hub_arguments(source), **options)
 
 
 def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
-    try:
-        config = load_config(source)
-        if IS_TRANSFORMERS_4 and config.model_type == "gemma3_text":
-            transformers.Gemma3TextModel.base_model_prefix = "model"  # or it finds none of a generator's weights
-        loader = getattr(transformers, ENCODER_CLASSES.get(config.model_type, "AutoModel"))
-        model, report = _pretrained(loader, source, config, dtype, {**options, "output_loading_info": True})
-    except ValueError as error:
-        if "trust_remote_code" in str(error):
-            raise Refusal(
-                f"{source.name} brings its own code. If you trust it, set `-p trust_remote_code true`."
-            ) from error
-        if "does not recognize this architecture" in str(error) or "Unrecognized" in str(error):
-            raise Refusal(
-                f"transformers {transformers.__version__} does not support the architecture of {source.name}. "
-                "Install numdrift beside a newer transformers, or choose a model that this one can load."
-            ) from error
-        raise
+    config = load_config(source)
+    if IS_TRANSFORMERS_4 and config.model_type == "gemma3_text":
+        transformers.Gemma3TextModel.base_model_prefix = "model"  # or it finds none of a generator's weights
+    loader = getattr(transformers, ENCODER_CLASSES.get(config.model_type, "AutoModel"))
+    model, report = _pretrained(loader, source, config, dtype, {**options, "output_loading_info": True})
     if model.config.is_encoder_decoder and config.model_type not in ENCODER_CLASSES:
         raise Refusal(f"{source.name} is an encoder-decoder model. Choose an encoder or a decoder embedder.")
     model.randomly_initialized = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))

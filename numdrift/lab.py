@@ -14,7 +14,7 @@ from numdrift.engines.reference import Reference
 from numdrift.engines.saved import read_recorded, texts_of
 from numdrift.inputs.adapter import with_adapter
 from numdrift.inputs.batches import RequestedTexts
-from numdrift.inputs.model import read_model
+from numdrift.inputs.model import model_or_name, read_model
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import checked_texts
 from numdrift.outputs.embeddings import comparison as vectors
@@ -22,9 +22,11 @@ from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
 from numdrift.outputs.embeddings.live import capture_with_probes, diagnose_live
 from numdrift.outputs.embeddings.replay import edited_reference, replay
 from numdrift.outputs.logprobs.capturing import GenerationSettings, capture_generator, given_logprobs
-from numdrift.outputs.logprobs.comparison import LogprobComparison, LogprobPair
-from numdrift.outputs.logprobs.errors import LogprobErrors
+from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.measurement import Measurement
+from numdrift.outputs.pairs.logprobs import LogprobPair, compare_generators, on_the_same_tokens
+from numdrift.outputs.pairs.sides import as_other_side, refuse_other_models, refuse_other_texts
+from numdrift.outputs.pairs.vectors import VectorPair, compare_engines, with_movement, without_probes
 from numdrift.outputs.rollouts.comparison import RolloutComparison
 from numdrift.outputs.rollouts.judging import judge_rollouts
 from numdrift.outputs.rollouts.saved import Rollouts, open_rollouts
@@ -52,7 +54,8 @@ class Lab:
     serves. `prompt`, or the model's own prompt `prompt_name`, goes in front of every text that is embedded. `truncate`
     has engines cut over-long texts. `logprob_mode` ("raw", "tempered" or "processed") is the convention that sampled
     tokens' logprobs must follow. `adapter` is a generator's LoRA adapter; an engine gets it through its own `adapter=`.
-    With a `folder`, engines' logs and captures are kept there.
+    With a `folder`, engines' logs and captures are kept there. With `reference=False`, for a model that is too large
+    or unknown to transformers, engines can only be compared `against` each other.
 
     The reference and the engines run in child processes, from their first use until `close()` or Python's end.
     """
@@ -70,6 +73,7 @@ class Lab:
         logprob_mode: str = "",
         adapter: str | os.PathLike[str] = "",
         folder: str | os.PathLike[str] | None = None,
+        reference: bool = True,
     ) -> None:
         if output == "scores":
             raise InputError("numdrift cannot judge scores. Name an embedder or a generator.")
@@ -77,14 +81,17 @@ class Lab:
         check_choices("logprob_mode", [logprob_mode] if logprob_mode else [], LOGPROB_MODES)
         if prompt and prompt_name:
             raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
-        found = read_model(os.fspath(model), revision, trust_remote_code)
+        reference = bool(reference) and str(reference) != "none"  # as the notebooks write it
+        found = (read_model if reference else model_or_name)(os.fspath(model), revision, trust_remote_code)
         self.output = output or ("logprobs" if found.is_generator else "embeddings")
-        if self.output == "logprobs" and not found.is_generator:
+        if self.output == "logprobs" and found.config and not found.is_generator:
             raise InputError(f"{model} is not a causal language model, so it has no logprobs. Name one that is.")
         self.model = with_adapter(found.through_head() if self.output == "logprobs" else found, os.fspath(adapter))
         self.logprob_mode = logprob_mode
         chosen = found.prompt_named(prompt_name) if prompt_name else prompt or None
-        self.bench = Bench(self.model, chosen, truncate, output_folder(os.fspath(folder)) if folder else None)
+        self.bench = Bench(
+            self.model, chosen, truncate, output_folder(os.fspath(folder)) if folder else None, reference
+        )
         self._names = Names()
 
     def __repr__(self) -> str:
@@ -149,46 +156,83 @@ class Lab:
             return given_logprobs(self.bench, spec, values, texts, asked.chat)
         return capture_generator(self.bench, spec, texts, asked, self.logprob_mode)
 
-    def compare(self, capture: Any, against: Any = None) -> Any:
-        """Is `capture` within rounding error of the reference, or of the capture `against`?
+    def compare(self, capture: Any, against: Any = None, expect: str = "") -> Any:
+        """Is `capture` within rounding error of the reference, or of another engine?
 
         The result has a `verdict` ("identical", "rounding", "inconclusive" or "defect"), a `finding` that says it in
         sentences, and a `table` with a row for each text.
+
+        `against` is a capture, or a spec, which is then captured on the same texts. The finding also says which side
+        is wrong. With `expect="identical"`, any changed bit is a defect.
         """
-        if isinstance(capture, Rollouts) and against is None:
+        check_choices("expect", [expect] if expect else [], ["identical"])
+        if against is not None:
+            return self._compare_engines(self.own(capture), against, bool(expect))
+        if expect or not self.reference.runs:
+            raise InputError("With `expect`, or without a reference, name the engine to compare `against`.")
+        if isinstance(capture, Rollouts):
             return RolloutComparison(capture, judge_rollouts(capture, self.logprob_mode))
-        capture, against = self.own(capture), None if against is None else self.own(against)
-        if self.output == "logprobs":
-            progress(f"reference: scoring the tokens of {capture.spec.subject}")
-            if against:
-                return LogprobPair(*(LogprobErrors(side, self.reference) for side in (capture, against)))
-            comparison = LogprobComparison(capture, self.reference, self.logprob_mode)
-            _ = comparison.findings  # the work, and any error, belongs to this call
-            return comparison
-        if not against:
+        capture = self.own(capture)
+        if self.output == "embeddings":
             return vectors.compare(self.reference, capture)
+        progress(f"reference: scoring the tokens of {capture.spec.subject}")
+        comparison = LogprobComparison(capture, self.reference, self.logprob_mode)
+        _ = comparison.findings  # the work, and any error, belongs to this call
+        return comparison
+
+    def _compare_engines(self, capture: Any, against: Any, exact: bool) -> VectorPair | LogprobPair:
+        is_spec = isinstance(against, (str, dict, os.PathLike, EngineSpec))
+        against = self.engine(against) if is_spec else self.own(against)
+        refuse_other_models(self.model, capture.spec, against if is_spec else against.spec)
+        with as_other_side():
+            against = self.own(self._capture_like(against, capture)) if is_spec else against
+            if self.output == "embeddings" and not self.reference.runs:
+                against = with_movement(self.bench, against)
+        if self.output == "logprobs":
+            refuse_other_texts(capture, against)
+            one, other = on_the_same_tokens(self.bench, capture, against)
+            pair = compare_generators(self.reference, one, other, self.logprob_mode, exact)
+            _ = pair.findings
+            return pair
         is_replay = against.spec.kind == "replay"  # a bug can change how much rounding error there is
         reference = edited_reference(self.bench, against.spec.get("changes")) if is_replay else self.reference
-        return vectors.compare_engines(reference, capture, against)
+        return compare_engines(reference, capture, against, exact)
+
+    def _capture_like(self, spec: EngineSpec, capture: Any) -> Any:
+        if spec.subject == capture.spec.subject:  # an engine against itself must run twice
+            spec = replace(spec, subject=f"{spec.subject} (2)")
+        if not spec.is_live:
+            return self.capture(spec, None if self.output == "logprobs" else without_probes(capture).texts)
+        if self.output == "embeddings":
+            self.bench.check([spec], without_probes(capture).texts)
+            return replace(self.bench.capture(spec, capture.texts, bool(capture.probes)), probes=capture.probes)
+        written = max(1, *(len(row.tokens) for row in capture.generations["greedy"].rows))
+        asked, samples = (
+            capture.asked or GenerationSettings.checked({"new_tokens": written}),
+            "sampled" in capture.generations,
+        )
+        return capture_generator(
+            self.bench, spec, capture.texts, asked, self.logprob_mode, like=capture, samples=samples
+        )
 
     def diagnose(self, comparison: Any, prompts: Sequence[str] = (), checkpoints: Sequence[str] = ()) -> Any:
         """Why does the engine differ? The result's `finding.causes` are each "confirmed" or "suspected".
 
         A cause is confirmed only if the reference, with that bug put in, reproduces the engine on held-out texts. A
         live embedder or a function is called again, with other texts too. `prompts` are prefixes that you suspect.
-        For rollouts, `checkpoints` are older checkpoints or adapters that a side may still have held.
+        For rollouts, `checkpoints` are older checkpoints or adapters that a side may still have held. Of two engines,
+        each that differs from the reference is diagnosed.
         """
-        if isinstance(comparison, LogprobComparison):
+        if isinstance(comparison, (LogprobComparison, LogprobPair)):
             return comparison.diagnosed(self.bench)
         if isinstance(comparison, RolloutComparison):
             names = [checkpoints] if isinstance(checkpoints, (str, os.PathLike)) else checkpoints
             return comparison.diagnosed([os.fspath(name) for name in names])
         if isinstance(comparison, Diagnosis):
             return comparison
-        if isinstance(comparison, Measurement) and comparison.is_pair:
-            raise InputError(
-                "Causes are found against the reference. Use `lab.diagnose(lab.compare(capture))` for each side."
-            )
+        if isinstance(comparison, VectorPair):
+            wrong = [] if comparison.verdict in HEALTHY else [s for s in comparison.judged if s.verdict not in HEALTHY]
+            return replace(comparison, diagnoses=[self.diagnose(side, prompts) for side in wrong])
         if not isinstance(comparison, vectors.Comparison) or self.output != "embeddings":
             raise InputError("`diagnose` takes a comparison of this Lab's. Use `lab.diagnose(lab.compare(capture))`.")
         self.own(comparison.capture)

@@ -45,11 +45,11 @@ def report(tmp_path_factory, texts, models):
     """Every notebook on real vLLM. A missing vLLM fails these tests."""
     out = tmp_path_factory.mktemp("run") / "a {b} é"
     common = ["--engine", "vllm:dtype=float32", "--figures", out / "gallery", "--out", out, "--check"]
-    small = ["-p", "switches", "max_num_seqs", "-p", "concurrency", "1,2", "-p", "requests", "4"]
+    small = ["-p", "switches", "max_num_seqs", "-p", "concurrency", "1,2", "-p", "requests", "4", "-p", "repeats", "2"]
     runs = [
         [*GENERATING, "--model", models.generator(), "-p", "logits", "reported", "-p", "new_tokens", "4"],
         [
-            *(n.name for n in NOTEBOOKS if n.name not in (*GENERATING, "rollouts")),
+            *(n.name for n in NOTEBOOKS if n.name not in (*GENERATING, "rollouts", "reindex")),
             "--model",
             MINILM,
             "--texts",
@@ -58,6 +58,8 @@ def report(tmp_path_factory, texts, models):
         ],
     ]
     assert numdrift_run("rollouts", *common[2:]).returncode == 0  # it judges recorded ones
+    index = ["--model", MINILM, "--texts", texts, "--against", "hf:dtype=float32", "-p", "queries", texts]
+    assert numdrift_run("reindex", *index, *common).returncode == 0
     for number, options in enumerate(runs):
         done = numdrift_run(*options, *common)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -129,4 +131,5 @@ def test_every_notebook_survives_an_engine_that_cannot_start(tmp_path, texts, mo
     for notebook in (notebook for notebook in NOTEBOOKS if not notebook.is_case):
         (finding,) = load_result(tmp_path / f"{notebook.name}.json").findings
         assert finding.verdict == "not-run"
-        assert ("cannot use" if notebook.name == "rollouts" else "no interpreter at /nowhere") in finding.summary
+        reasons = {"rollouts": "cannot use", "reindex": "Name the stored vectors"}
+        assert reasons.get(notebook.name, "no interpreter at /nowhere") in finding.summary

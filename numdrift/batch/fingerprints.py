@@ -36,7 +36,7 @@ def fingerprint(parameters: dict[str, Any]) -> str:
 
 def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
     with contextlib.suppress(ValueError):  # refused where it is used
-        if key == "engines":
+        if key in ("engines", "against"):
             key, value = "", [parse_spec(spec).options for spec in listed(value)]
         elif key == "results":
             value = listed(value)

@@ -23,6 +23,8 @@ STEMS = (
     "08_endpoint_profile",
     "09_remedies",
     "10_rollouts",
+    "11_bisect",
+    "12_reindex",
     "cases/running_sum",
     "cases/strided_logits",
 )

@@ -14,6 +14,7 @@ from numdrift.report.archives import unpack
 
 # Only these come from the zip. Others could run code (`engines`, `trust_remote_code`) or name files of this machine.
 SAFE_PARAMETERS = ("model", "revision", "prompt", "prompt_name", "truncate", "try_prompts", "seed", "logprob_mode")
+OF_PAIRS = ("reference", "expect")
 
 
 def is_report(name: str) -> bool:
@@ -29,7 +30,11 @@ def _parameters(folder: Path, result: Result) -> dict[str, Any] | None:
     ]
     if not engines:
         return None
-    kept = {name: result.parameters[name] for name in SAFE_PARAMETERS if name in result.parameters}
+    kept = {name: result.parameters[name] for name in SAFE_PARAMETERS + OF_PAIRS if name in result.parameters}
+    baselines = {finding.metrics["sides"][1]["subject"] for finding in result.findings if "sides" in finding.metrics}
+    if result.parameters.get("against") and engines[1:]:
+        kept["against"] = next((engine for engine in engines if engine["label"] in baselines), "")
+        engines = [engine for engine in engines if engine is not kept["against"]]
     if COMMIT.fullmatch(commit := str(result.environment.get("model", {}).get("identity"))):
         kept["revision"] = commit  # the branch may have moved since
     return {**kept, "engines": engines, **({} if result.notebook == "sampler_paths" else {"texts": engines[0]["path"]})}

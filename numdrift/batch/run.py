@@ -14,7 +14,7 @@ from numdrift.batch import replay
 from numdrift.batch.fingerprints import fingerprint
 from numdrift.batch.kernel import Kernel, Outcome
 from numdrift.batch.notebooks import Notebook, check_names, find_notebooks
-from numdrift.inputs.model import read_model
+from numdrift.inputs.model import model_or_name, read_model
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.inputs.provenance import REPLAY_VARIABLE, as_captured
 from numdrift.records import logprob_captures
@@ -71,9 +71,11 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     notebooks = find_notebooks(
         [name for name in names if name not in received], with_cases=not parameters.keys() - {"out", "seed"}
     )
-    _refuse_early(notebooks, parameters)
+    if parameters.get("against") and not names:  # the others would answer another question
+        notebooks = [notebook for notebook in notebooks if "against" in notebook.parameter_names]
+    plan = _plan(notebooks, parameters)
+    _refuse_early(plan, parameters)
     run = Run(output_folder(str(parameters.get("out") or "")), named=len(names) > len(received))
-    plan: Plan = dict.fromkeys(notebooks, parameters)
     if received:
         if len(received) > 1 or Path(received[0]).resolve() == run.out.resolve():
             raise InputError("Name one report to analyse again, and another folder as `out`.")
@@ -104,22 +106,37 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     return run
 
 
-def _refuse_early(notebooks: list[Notebook], parameters: dict[str, Any]) -> None:
+def _plan(notebooks: list[Notebook], parameters: dict[str, Any]) -> Plan:
+    """`releases` is a range for `bisect` and a list for `remedies`. If both run, it goes to the one that it fits."""
+    plan, names = dict.fromkeys(notebooks, parameters), {notebook.name for notebook in notebooks}
+    unfit = "remedies" if ".." in str(parameters.get("releases")) else "bisect"
+    for notebook in notebooks:
+        if notebook.name == unfit and {"bisect", "remedies"} <= names:
+            plan[notebook] = {name: value for name, value in parameters.items() if name != "releases"}
+    return plan
+
+
+def _refuse_early(plan: Plan, parameters: dict[str, Any]) -> None:
     """What is wrong for every notebook is said once, before any kernel starts."""
+    notebooks = list(plan)
     check_names(notebooks, parameters)
     common = Parameters.checked({name: value for name, value in parameters.items() if name in Parameters.model_fields})
     specs = common.specs((), ())
     common.read_texts()
     for notebook in notebooks:
-        if (own := notebook.own(parameters)).keys() - Parameters.model_fields.keys():
+        if (own := notebook.own(plan[notebook])).keys() - Parameters.model_fields.keys():
             notebook.parameter_class().checked(own)
     # A server's name for its model need not be on the Hub.
     if "model" in parameters and any(notebook.name != "endpoint_profile" for notebook in notebooks):
-        read_model(common.model, common.revision)
+        (model_or_name if parameters.get("against") else read_model)(common.model, common.revision)
         # Only here can a model that was typed be told from a notebook's default of the same name.
         for notebook in notebooks if any(not spec.is_live for spec in specs) else []:
             if issubclass(notebook.parameter_class(), EmbeddingParameters):
-                as_captured(notebook.parameter_class().checked(notebook.own(parameters)), EMBEDDINGS)
+                as_captured(
+                    notebook.parameter_class().checked(notebook.own(plan[notebook])),
+                    EMBEDDINGS,
+                    notebook.name != "reindex",
+                )
             elif notebook.name == "logprob_parity":
                 as_captured(common, logprob_captures.KIND)
 

@@ -25,17 +25,19 @@ def with_pipes_copied(given: dict[str, Any]) -> dict[str, Any]:
         print(f"{pipe} is read as {copy.suffix}, from the copy {copy}.", file=sys.stderr)
         return str(copy)
 
-    for name, names in {"texts": column_names(str(given.get("column") or "")), "pairs": PAIR_NAMES}.items():
+    texts = {"texts": column_names(str(given.get("column") or "")), "queries": column_names(""), "pairs": PAIR_NAMES}
+    for name, names in texts.items():
         if isinstance(given.get(name), str) and is_pipe(given[name]):
             parameters[name] = copied(given[name], names, TEXT_GB)
-    try:
-        engines = list(listed(given.get("engines")))
-        specs = [parse_spec(engine) for engine in engines]
-    except (ValueError, TypeError, AttributeError):  # reported later, when the parameters are checked
-        return parameters
-    for index, spec in enumerate(specs):
-        if spec.kind == "file" and is_pipe(spec.get("path")):
-            path = copied(spec.get("path"), [VECTOR_NAMES], VECTOR_GB)
-            engines[index] = {"kind": "file", **spec.options, "path": path, "label": spec.subject}
-            parameters["engines"] = engines
+    for name in ("engines", "against"):
+        try:
+            engines = list(listed(given.get(name)))
+            specs = [parse_spec(engine) for engine in engines]
+        except (ValueError, TypeError, AttributeError):  # reported later, when the parameters are checked
+            continue
+        for index, spec in enumerate(specs):
+            if spec.kind == "file" and is_pipe(spec.get("path")):
+                path = copied(spec.get("path"), [VECTOR_NAMES], VECTOR_GB)
+                engines[index] = {"kind": "file", **spec.options, "path": path, "label": spec.subject}
+                parameters[name] = engines if name == "engines" else engines[0]
     return parameters

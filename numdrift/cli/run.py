@@ -9,7 +9,7 @@ import argparse
 import sys
 from typing import Any
 
-FLAGS = ("model", "texts", "column", "header", "encoding", "engines", "out")
+FLAGS = ("model", "texts", "column", "header", "encoding", "engines", "against", "out")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--header", metavar="LINE", help="the line of --texts that names the columns, or `none` (default: detected)")
     add("--encoding", metavar="NAME", help="the encoding of --texts, such as windows-1251 (default: detected)")
     add("--engine", dest="engines", action="append", metavar="SPEC", help="KIND[:key=value,...]; may be repeated")
+    add("--against", metavar="SPEC", help="compare each engine with this one, such as the last good release")
     add("--out", metavar="DIR", help="the report's folder (default: reports/<date-time>)")
     add("-p", dest="values", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="set a parameter")
     add("-f", dest="files", action="append", default=[], metavar="FILE.yaml", help="set parameters from a file")

@@ -14,7 +14,7 @@ import numpy as np
 from numdrift.engines import pool
 from numdrift.engines.given import FunctionEngine
 from numdrift.engines.local import LocalEngine, checkpoint_of
-from numdrift.engines.reference import SAMPLE, Reference
+from numdrift.engines.reference import SAMPLE, NoReference, Reference
 from numdrift.engines.saved import read_saved
 from numdrift.engines.server import ServerEngine
 from numdrift.inputs.model import Model
@@ -32,14 +32,18 @@ from numdrift.records.wording import count, listing, progress
 class Bench:
     """Runs engines. With a `folder`, their logs and captures are kept there."""
 
-    def __init__(self, model: Model, prompt: str | None, truncate: bool, folder: Path | None) -> None:
+    def __init__(
+        self, model: Model, prompt: str | None, truncate: bool, folder: Path | None, has_reference: bool = True
+    ) -> None:
         self.model, self.prompt, self.truncate, self.folder = model, prompt, truncate, folder
         self.logs = (folder or cache_folder()) / "logs"
         recipe = model.recipe if prompt is None else replace(model.recipe, prompt=prompt)
-        self.reference = Reference(model, recipe, self.logs)
+        self.reference = Reference(model, recipe, self.logs) if has_reference else NoReference(model, recipe)
 
     def check(self, specs: list[EngineSpec], texts: list[str], source: str = "texts") -> None:
         """Refuse texts that an engine would refuse, before any starts."""
+        if not self.reference.runs:
+            return
         if (head := self.reference.facts["unused_head"]) and not self.model.declares_pooling:
             raise InputError(
                 f"{self.model.source.name} holds a head that gives scores ({head}), and numdrift judges only embeddings"
@@ -99,7 +103,7 @@ class Bench:
 
     def prepare(self, spec: EngineSpec, texts: list[str]) -> None:
         """Where engine and reference may not fit side by side, run the reference before the engine starts."""
-        engine = self.local_engine(spec) if spec.is_local else None
+        engine = self.local_engine(spec) if spec.is_local and self.reference.runs else None
         if engine is None or engine.is_loaded or not engine.launch.needs.is_rival_of(self.reference.launch.needs):
             return
         device = "cuda" if engine.launch.needs.cards else "cpu"
@@ -156,6 +160,8 @@ def sampling_notes(texts: list[str], source: str = "texts") -> list[str]:
 
 
 def truncation_notes(reference: Reference, texts: list[str], source: str = "texts") -> list[str]:
+    if not reference.runs:
+        return []
     lengths = reference.uncut_lengths(texts)
     if lengths.max() <= reference.max_length:
         return []

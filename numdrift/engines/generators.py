@@ -28,8 +28,11 @@ class LocalGenerator:
     def tokenize(self, texts: list[str], chat: bool) -> list[list[int] | int]:
         return self.engine.call("tokenize", texts=texts, chat=chat).body["rows"]
 
-    def generate(self, prompts: list[list[int]], tokens: int, settings: dict[str, float]) -> list[Continuation]:
-        reply = self.engine.call("generate", prompts=prompts, tokens=tokens, settings=settings, **self.extras)
+    def generate(
+        self, prompts: list[list[int]], tokens: int, settings: dict[str, float], keep_caches: bool = False
+    ) -> list[Continuation]:
+        request = {"prompts": prompts, "tokens": tokens, "settings": settings, "keep_caches": keep_caches}
+        reply = self.engine.call("generate", **request, **self.extras)
         return [Continuation(**row) for row in reply.body["rows"]]
 
     def trace(self, family: str, prompt: list[int], tokens: int, folder: str) -> list[int]:
@@ -88,7 +91,9 @@ class ServerGenerator:
             return int(str(token).removeprefix("token_id:"))
         return self._ids_by_text.get(token)
 
-    def generate(self, prompts: list[list[int]], tokens: int, settings: dict[str, float]) -> list[Continuation]:
+    def generate(
+        self, prompts: list[list[int]], tokens: int, settings: dict[str, float], keep_caches: bool = True
+    ) -> list[Continuation]:
         if settings.get("top_k") == 0:
             settings = {**settings, "top_k": -1}  # older vLLM servers refuse 0
         common = {"max_tokens": tokens, "logprobs": TOP, "ignore_eos": True, "return_tokens_as_token_ids": True}

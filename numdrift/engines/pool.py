@@ -153,3 +153,9 @@ def close(launch: Launch | None = None) -> None:
     for worker in [worker for worker in _warm if launch in (None, worker.launch)]:
         _warm.remove(worker)
         worker.process.close()
+
+
+def close_module(module: str) -> None:
+    """End the workers of one kind."""
+    for worker in [worker for worker in _warm if worker.launch.module == module]:
+        close(worker.launch)

@@ -35,6 +35,8 @@ KERNEL_VARIABLES = ("ONEDNN_", "DNNL_", "MKL_", "OMP_", "ATEN_", "CUDA_", "CUBLA
 class Reference:
     """The Hugging Face model in a worker process, which starts on first use. Its answers are cached on disk."""
 
+    runs = True
+
     def __init__(self, model: Model, recipe: Recipe, logs: Path) -> None:
         self.model, self.recipe = model, recipe
         size = model.size()
@@ -165,6 +167,25 @@ class Reference:
             return np.zeros(len(texts))
         flipped = self.vectors(texts, precision + TIES, device)
         return TIE_WEIGHT * np.nan_to_num(relative_error(flipped, self.truth(texts)))
+
+
+class NoReference(Reference):
+    """Stands in where two engines are compared only with each other. It knows the model's files, and never starts."""
+
+    runs = False
+
+    def __init__(self, model: Model, recipe: Recipe) -> None:
+        self.model, self.recipe, self.why_on_cpu = model, recipe, ""
+        self._replies, self._vectors = {}, {}
+
+    def call(self, op: str, **arguments: Any) -> Message:
+        raise InputError("This needs the reference, and `reference` is `none`. Leave that setting out.")
+
+    from_disk = call
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"quantization": {}, "has_experts": False, "environment": {}}
 
 
 def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:

@@ -25,7 +25,9 @@ class ServerEngine:
 
     def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
         size, rows, tokens = self.options["batch_size"], [], []
-        is_long = self.reference.uncut_lengths(texts) > self.reference.max_length if self.truncate else np.zeros(0)
+        is_long = np.full(len(texts), self.truncate)
+        if self.truncate and self.reference.runs:
+            is_long = self.reference.uncut_lengths(texts) > self.reference.max_length
         for start in range(0, len(texts), size):
             batch = texts[start : start + size]
             reply = self._post_truncated(batch) if is_long[start : start + size].any() else self._post(batch)
@@ -46,14 +48,15 @@ class ServerEngine:
 
     def _post_truncated(self, texts: list[str]) -> Any:
         """vLLM truncates on request. A server that refuses is sent texts that are already truncated."""
+        is_known = self.reference.runs
         try:
-            return self._post(texts, truncate_prompt_tokens=self.reference.max_length)
+            return self._post(texts, truncate_prompt_tokens=self.reference.max_length if is_known else -1)
         except EngineError:
-            return self._post(self.reference.cut(texts))
+            return self._post(self.reference.cut(texts) if is_known else texts)
 
     def add_token_ids(self, capture: Capture) -> None:
         """Ask `/tokenize`, if the server has it, and truncate as the reference does."""
-        if len(capture.texts) > MOST_TOKENIZED:
+        if len(capture.texts) > MOST_TOKENIZED or not self.reference.runs:
             return
         try:
             servers, rows = zip(*(self._tokenized(self.options["prompt"] + text) for text in capture.texts))

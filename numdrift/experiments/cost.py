@@ -14,6 +14,7 @@ from numdrift.measure.errors import cosine_gap, relative_error
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.embeddings.sentences import names_neighbours
+from numdrift.protocol.capture import Capture
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.results import Finding
 from numdrift.records.wording import cosine, count, size
@@ -47,35 +48,36 @@ class Cost(Analysis):
 
 
 def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, seed: int = 0) -> Cost:
-    """Search for each text among the others, with the engine's vectors and with the reference's."""
+    """Search for each text among the others, with the engine's vectors and with the expected ones."""
     figures = neighbour_changes(comparison.vectors, comparison.truth, seed)
     if not pairs:
         return Cost(comparison, figures)
     try:
-        vectors = _vectors_of(lab, comparison, pairs.texts)
+        vectors = _vectors_of(lab, comparison.capture, pairs.texts)
+        against = comparison.against
+        truth = _vectors_of(lab, against, pairs.texts) if against else lab.reference.truth(pairs.texts)
     except ENGINE_FAILURES as error:
         return Cost(comparison, figures, str(error))
     rows = {text: row for row, text in enumerate(pairs.texts)}
     first, second = [rows[text] for text in pairs.first], [rows[text] for text in pairs.second]
-    truth = lab.reference.truth(pairs.texts)
     score, exact = (similarity_score(side[first], side[second], pairs.scores) for side in (vectors, truth))
     return Cost(comparison, figures | {"spearman": score, "spearman_truth": exact, "spearman_change": score - exact})
 
 
-def _vectors_of(lab: Lab, comparison: Comparison, texts: list[str]) -> np.ndarray:
-    if comparison.capture.texts == texts:
-        return comparison.vectors
-    if comparison.spec.is_live:
-        return lab.bench.capture(comparison.spec, texts).vectors
-    rows = {text: row for row, text in enumerate(comparison.capture.texts)}
+def _vectors_of(lab: Lab, capture: Capture, texts: list[str]) -> np.ndarray:
+    if capture.texts == texts:
+        return capture.vectors
+    if capture.spec.is_live:
+        return lab.bench.capture(capture.spec, texts).vectors
+    rows = {text: row for row, text in enumerate(capture.texts)}
     if not rows.keys() >= set(texts):
         raise InputError("it holds no vectors for the pairs.")
-    return comparison.vectors[[rows[text] for text in texts]]
+    return capture.vectors[[rows[text] for text in texts]]
 
 
 def between_two(comparisons: Sequence[Comparison]) -> str:
     """With exactly two engines, the question is usually whether an upgrade changed the vectors."""
-    if len(comparisons) != 2:
+    if len(comparisons) != 2 or comparisons[0].is_pair:
         return ""
     first, second = (comparison.vectors for comparison in comparisons)
     names = " and ".join(comparison.subject for comparison in comparisons)

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from numdrift.engines.hooks import spec_for_hooks
+from numdrift.engines.local import LocalEngine
 from numdrift.engines.reference import Reference
 from numdrift.experiments.control import Control, failed, marked
 from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
 from numdrift.experiments.trace import KIND, Trace
+from numdrift.experiments.trace_pair import TracePair
 from numdrift.lab import Lab
 from numdrift.measure.errors import relative_error
-from numdrift.measure.stages import differing_weights
+from numdrift.measure.stages import differing_weights, sketch_gaps
 from numdrift.outputs.embeddings.comparison import Comparison, compare
+from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.protocol.devices import repeats_its_bits
@@ -42,34 +45,66 @@ def trace_layers(
     rows: Sequence[int | str] = (),
     follow: int = 3,
     new_tokens: int = DECODED,
-) -> Trace:
+    against: Any = None,
+    expect: str = "",
+) -> Trace | TracePair:
     """Run the whole batch, and follow `rows`, or else the `follow` worst texts, through every stage.
 
-    `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier trace. A generator is
-    also followed through `new_tokens` decode steps.
+    `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier trace. So is `against`, whose
+    stages then take the reference's place. A generator is also followed through `new_tokens` decode steps.
     """
     spec, texts = open_engine(lab, engine, texts, KIND)
+    chosen, baseline = checked_rows(rows, texts), against and open_engine(lab, against, texts, KIND)[0]
+    capture = lab.bench.capture(spec, texts) if spec.is_live else recorded(lab, spec, texts)
+    comparison = lab.compare(capture, baseline or None, expect)
+    if isinstance(comparison, VectorPair):
+        return _trace_pair(lab, comparison, chosen or worst_rows(comparison, follow), new_tokens)
     if not spec.is_live:
-        return Trace(compare(lab.reference, recorded(lab, spec, texts)))
-    chosen = checked_rows(rows, texts)
-    comparison = compare(lab.reference, lab.bench.capture(spec, texts))
-    limit = comparison.capture.settings.get("max_length") or lab.reference.max_length
-    room = max(0, limit - int(comparison.lengths.max()) - 1) if comparison.are_logits else 0
-    return _trace(lab, comparison, chosen or worst_rows(comparison, follow), new_tokens=min(new_tokens, room))
+        return Trace(comparison)
+    steps = _room_to_decode(comparison, new_tokens)
+    return _trace(lab, comparison, chosen or worst_rows(comparison, follow), new_tokens=steps)
+
+
+def _room_to_decode(comparison: Comparison, wanted: int) -> int:
+    if not comparison.are_logits:
+        return 0
+    captures = [capture for capture in (comparison.capture, comparison.against) if capture]
+    limit = min(capture.settings.get("max_length") or 2**31 for capture in captures)
+    return max(0, min(wanted, limit - int(comparison.lengths.max()) - 1))
+
+
+def _trace_pair(lab: Lab, pair: VectorPair, rows: list[int], new_tokens: int) -> TracePair:
+    """A side that was traced earlier decides which rows are followed, and how far."""
+    captures, steps = [pair.capture, pair.against], _room_to_decode(pair, new_tokens)
+    for earlier in (capture.inside.body for capture in captures if capture.inside):
+        rows, steps = earlier["rows"], len((earlier.get("decoded") or [[]])[0])
+    for number in (1, 0):  # the baseline ran last, and may still be loaded
+        if captures[number].spec.is_live:
+            own = pair.judged[number] if pair.judged else replace(pair, capture=captures[number])
+            captures[number] = _trace(lab, own, rows, new_tokens=steps, moves=number == 1 and not pair.judged).capture
+    judged = [replace(side, capture=capture) for side, capture in zip(pair.judged, captures)]
+    traced = TracePair(replace(pair, capture=captures[0], against=captures[1], judged=judged))
+    _ = traced.findings  # any error belongs to this call
+    return traced
 
 
 def _trace(
-    lab: Lab, comparison: Comparison, rows: list[int], plant: tuple[str, float] | None = None, new_tokens: int = 0
+    lab: Lab,
+    comparison: Comparison,
+    rows: list[int],
+    plant: tuple[str, float] | None = None,
+    new_tokens: int = 0,
+    moves: bool = False,
 ) -> Trace:
-    users, setup, family = comparison.capture, comparison.setup, family_of(lab)
-    hooked, changes = spec_for_hooks(comparison.spec, users.settings)
+    """With `moves`, it also measures how far each stage moves when the followed texts are sent by themselves."""
+    users, setup, family, reference = comparison.capture, comparison.setup, family_of(lab), lab.reference
+    hooked, changes = spec_for_hooks(users.spec, users.settings)
     engine = lab.bench.local_engine(hooked)
     untraced = prefilled = engine.embed(users.texts) if changes else users
     if new_tokens:
         untraced = Capture.from_message(engine.call("decode", texts=users.texts, new_tokens=new_tokens), users.texts)
-    progress(f"{comparison.subject}: tracing rows {listing(rows)} inside the batch of {len(users.texts)}")
+    progress(f"{users.spec.subject}: tracing rows {listing(rows)} inside the batch of {len(users.texts)}")
     precision = setup.tf32 or setup.dtype or "float32"
-    place = {"precision": precision, "device": lab.reference.device_for(setup.device)}
     with tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-") as folder:
         request = {"texts": users.texts, "keep": rows, "folder": folder, "plant": plant, "new_tokens": new_tokens}
         reply = engine.call("trace", family=family, **request)
@@ -78,20 +113,29 @@ def _trace(
         theirs = (
             {} if report["left_out"] or hooked.get("adapter") else engine.call("fingerprints", family=family).arrays
         )
-        ours = lab.reference.cached("fingerprints", **place)
-        checks = self_checks(traced, rows, report, ours.body["stages"])
+        sketched = list(report["tokens_by_stage"])
+        checks = self_checks(traced, rows, report, sketched)
         if not plant:
             checks["the hooks leave the output unchanged"] = _is_unchanged(traced, untraced, comparison)
-        stages, arrays = _stage_errors(lab.reference, traced, rows, folder, place) if all(checks.values()) else ([], {})
+        arrays = engine.call("sketch", folder=folder, rows=rows, stages=sketched).arrays if all(checks.values()) else {}
+        stages, weights = list[str](), dict[str, np.ndarray]()
+        if reference.runs:
+            place = {"precision": precision, "device": reference.device_for(setup.device)}
+            ours = reference.cached("fingerprints", **place)
+            checks, weights = checks | self_checks(traced, rows, report, ours.body["stages"]), ours.arrays
+            if all(checks.values()):
+                stages, errors = _stage_errors(reference, traced, rows, folder, place)
+                arrays |= errors
     body = {
         "kind": KIND,
         "rows": rows,
         "precision": precision,
         "checks": checks,
         "stages": stages,
+        "sketched": sketched,
         "detailed": report["detailed"],
-        "differing_weights": differing_weights(ours.arrays, theirs, precision),
-        "weights_compared": len(ours.arrays.keys() & theirs.keys()),
+        "differing_weights": differing_weights(weights, theirs, precision),
+        "weights_compared": len(weights.keys() & theirs.keys()),
         "changes": changes,
         "planted": bool(plant),
         "is_split": bool(report["left_out"]),
@@ -99,13 +143,27 @@ def _trace(
     }
     if changes:
         arrays["hooked_vectors"] = prefilled.vectors
-    capture = replace(
-        users,
-        token_ids=[ids[: len(ids) - new_tokens] for ids in traced.token_ids or []],
-        inside=Message(body, arrays),
-        path=None,
-    )
+    token_ids = [ids[: len(ids) - new_tokens] for ids in traced.token_ids or []]
+    capture = replace(users, token_ids=token_ids, inside=Message(body, arrays), path=None)
+    if moves and all(checks.values()):
+        arrays["movement"] = _movement(lab, engine, capture, new_tokens)
     return Trace(replace(comparison, capture=capture))
+
+
+def _movement(lab: Lab, engine: LocalEngine, traced: Capture, new_tokens: int) -> np.ndarray:
+    """By stage, the mean gap of the prompts' tokens."""
+    assert traced.inside and traced.token_ids
+    body, before = traced.inside.body, traced.inside.arrays
+    texts, keep = [traced.texts[row] for row in reversed(body["rows"])], list(range(len(body["rows"])))
+    with tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-") as folder:
+        request = {"texts": texts, "keep": keep, "folder": folder, "plant": None, "new_tokens": new_tokens}
+        engine.call("trace", family=family_of(lab), **request)
+        after = engine.call("sketch", folder=folder, rows=keep, stages=body["sketched"]).arrays
+    gaps = []
+    for number, row in enumerate(reversed(body["rows"])):
+        in_prompt = before[f"positions/{row}"] < len(traced.token_ids[row])
+        gaps.append(sketch_gaps(after[f"sketch/{number}"], before[f"sketch/{row}"])[:, in_prompt])
+    return np.concatenate(gaps, 1).mean(1)
 
 
 def _stage_errors(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +13,79 @@ from numdrift.protocol.capture import Capture
 from numdrift.protocol.devices import batch_limits_to_try, why_switch_is_skipped
 from numdrift.protocol.serve_flags import serve_flags
 from numdrift.records.errors import EngineError
-from numdrift.records.spec import DTYPES, EngineSpec
+from numdrift.records.spec import DTYPES, LOCAL_KINDS, REMOVED, EngineSpec, edited
 
-NAMES = ("dtype", "head", "max_num_seqs", "compile", "batch_invariant")
+Positions = list[tuple[Any, Any]]  # the argument's value and what the engine then reports, the plainest first
+
+
+def _as_set(*values: Any) -> Callable[[dict[str, Any]], Positions]:
+    return lambda _: [(value, value) for value in values]
+
+
+def _heads(settings: dict[str, Any]) -> Positions:
+    return [] if settings["dtype"] == "float32" else [("float32", "float32"), ("model", settings["dtype"])]
+
+
+def _batch_limits(settings: dict[str, Any]) -> Positions:
+    return [(size, size) for size in batch_limits_to_try(str(settings.get("device")))]
+
+
+@dataclass(frozen=True)
+class Switch:
+    name: str  # in the parameter `switches`
+    argument: str  # in a spec
+    positions: Callable[[dict[str, Any]], Positions]
+    reported_as: str = ""  # among the engine's settings, if not as the argument
+    kinds: tuple[str, ...] = ("vllm",)
+    has_plainest: bool = True  # false where one position is as good as another, as with two backends
+
+    @property
+    def setting(self) -> str:
+        return self.reported_as or self.argument
+
+    def others(self, settings: dict[str, Any]) -> Positions:
+        return [position for position in self.positions(settings) if position[1] != settings.get(self.setting)]
+
+    def plainer(self, settings: dict[str, Any]) -> Positions:
+        """The position in which a fault is likeliest to vanish, unless the engine is there already."""
+        others = self.others(settings)[:1]
+        return [] if self.has_plainest and others != self.positions(settings)[:1] else others
+
+
+# As workarounds, the earlier ones usually cost less speed.
+SWITCHES = (
+    Switch("async_scheduling", "async_scheduling", _as_set(False, True)),
+    Switch("head", "hf_overrides.head_dtype", _heads, "head_dtype"),
+    Switch(
+        "custom_ops",
+        "compilation_config.custom_ops",
+        lambda _: [(["none"], "none"), (["all"], "all")],
+        "custom_ops",
+        has_plainest=False,
+    ),
+    Switch("chunked_prefill", "enable_chunked_prefill", _as_set(False, True)),
+    Switch("prefix_caching", "enable_prefix_caching", _as_set(False, True)),
+    Switch("kv_cache_dtype", "kv_cache_dtype", _as_set("auto")),
+    Switch("attention_backend", "attention_backend", _as_set("TRITON_ATTN", "FLEX_ATTENTION"), has_plainest=False),
+    Switch(
+        "attention_backend", "attn_implementation", _as_set("eager", "sdpa"), kinds=("hf", "st"), has_plainest=False
+    ),
+    Switch("cuda_graphs", "compilation_config.cudagraph_mode", lambda _: [("NONE", False)], "cuda_graphs"),
+    Switch("compile", "enforce_eager", lambda _: [(True, False), (False, True)], "compiled"),
+    Switch("transformers_backend", "model_impl", lambda _: [("transformers", True)], "transformers_backend"),
+    Switch("batch_invariant", "env.VLLM_BATCH_INVARIANT", lambda _: [("1", True)], "batch_invariant"),
+    Switch("parallelism", "tensor_parallel_size", _as_set(1)),
+    Switch("parallelism", "pipeline_parallel_size", _as_set(1)),
+    Switch("dtype", "dtype", _as_set(*DTYPES), kinds=LOCAL_KINDS),
+    Switch("max_num_seqs", "max_num_seqs", _batch_limits),
+    Switch("max_num_seqs", "batch_size", _as_set(1, 64), kinds=("hf", "st", "openai")),
+)
+NAMES = tuple(dict.fromkeys(switch.name for switch in SWITCHES))
+ABOUT_SPEED = ("dtype", "head", "max_num_seqs", "compile", "batch_invariant")  # what `remedies` tries unasked
+
+
+def switches_of(spec: EngineSpec, names: Sequence[str]) -> list[Switch]:
+    return [switch for switch in SWITCHES if switch.name in names and spec.kind in switch.kinds]
 
 
 @dataclass(frozen=True)
@@ -32,40 +102,21 @@ class Variant:
 
 def variants(spec: EngineSpec, settings: dict[str, Any], wanted: list[str], releases: list[str]) -> Iterator[Variant]:
     """Each differs from the user's engine in one switch. Those that need no new process come first."""
-
-    def changed(
-        expected: dict[str, Any] | None = None, skipped: str = "", start: EngineSpec = spec, **options: Any
-    ) -> Variant:
-        return Variant(start.changed(**options), expected or options, skipped)
-
-    def unless_named(switch: str) -> str:
-        reason = "" if wanted else why_switch_is_skipped(switch, device)
-        return reason and f"{reason}. Name `{switch}` in `switches` to have it tried."
-
-    names, device = wanted or NAMES, str(settings.get("device"))
-    if "dtype" in names and spec.is_local:
-        yield from (changed(dtype=dtype) for dtype in DTYPES if dtype != settings["dtype"])
-    if "max_num_seqs" in names and spec.kind not in ("vllm", "python"):
-        yield from (changed(batch_size=size) for size in (1, 64) if size != settings["batch_size"])
-    if spec.kind != "vllm":
-        return
-    if "head" in names and settings["dtype"] != "float32":
-        head = "model" if settings.get("head_dtype") == "float32" else "float32"
-        skipped = "" if settings.get("head_dtype") else "this release has no `head_dtype`."
-        expected = {"head_dtype": settings["dtype"] if head == "model" else head}
-        yield changed(expected, skipped, hf_overrides={**spec.get("hf_overrides", {}), "head_dtype": head})
-    if "max_num_seqs" in names:
-        yield from (
-            changed(max_num_seqs=size) for size in batch_limits_to_try(device) if size != settings["max_num_seqs"]
-        )
-    if "compile" in names:
-        eager = not settings["enforce_eager"]
-        yield changed({"compiled": not eager}, "" if eager else unless_named("compile"), enforce_eager=eager)
-    if "batch_invariant" in names and not settings.get("batch_invariant"):
-        env = {**spec.get("env", {}), "VLLM_BATCH_INVARIANT": "1"}
-        yield changed({"batch_invariant": True}, unless_named("batch_invariant"), env=env)
-    anywhere = replace(spec, options={key: value for key, value in spec.options.items() if key != "python"})
-    yield from (changed(start=anywhere, version=version) for version in releases)
+    settings, order = {"compiled": not settings.get("enforce_eager"), **settings}, (*ABOUT_SPEED, *NAMES)
+    for switch in sorted(switches_of(spec, wanted or ABOUT_SPEED), key=lambda switch: order.index(switch.name)):
+        for value, reported in switch.others(settings):
+            reason = "" if wanted or not reported else why_switch_is_skipped(switch.name, str(settings.get("device")))
+            skipped = reason and f"{reason}. Name `{switch.name}` in `switches` to have it tried."
+            if switch.name == "head" and not settings.get("head_dtype"):
+                skipped = "this release has no `head_dtype`."
+            outer = switch.argument.partition(".")[0]
+            changed = spec.changed(**{outer: edited(spec.options, switch.argument, value)[outer]})
+            yield Variant(changed, {switch.setting: reported}, skipped)
+            if skipped:
+                break
+    anywhere = replace(spec, options=edited(spec.options, "python", REMOVED))
+    for version in releases if spec.kind == "vllm" else []:
+        yield Variant(anywhere.changed(version=version), {"version": version})
 
 
 def read_back(capture: Capture, expected: dict[str, Any]) -> dict[str, Any]:

@@ -134,6 +134,9 @@ class Trace(Analysis):
             summary = f"The trace failed its own checks, so it locates nothing. It is not true that {listing(failed)}."
             metrics = {"weights_compared": self._recorded.body["weights_compared"]}
             return [Finding(self.subject, "inconclusive", summary, metrics=metrics)]
+        if not self.stages:
+            summary = "This trace was made without a reference. Compare it with another one, using `--against`."
+            return [Finding(self.subject, "not-run", summary)]
         verdict, (where, located) = self._verdict(), self._location()
         sentences = [located, *self._remarks(where)]
         if verdict == "defect" and not (

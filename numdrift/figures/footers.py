@@ -11,13 +11,18 @@ from numdrift.records.files import user_path
 from numdrift.records.public_names import file_name, model_name
 
 ROUNDING = "Rounding error is measured by running the reference in the engine's dtype."
+ESTIMATED = "No reference ran, so rounding error is an estimate, and the evidence is weaker."
 UNVERSIONED = {None: "saved vectors", "array": "an array", "python": "a Python function", "replay": "the reference"}
 UNVERSIONED["rollouts"] = "saved rollouts"
 
 
 def footer_of(values: Sequence[Measurement], *remarks: str) -> str:
-    parts = list(dict.fromkeys(map(describe, values)))
-    if reference := next((value.reference for value in values if value.reference), None):
+    parts = list(dict.fromkeys([*map(describe, values), *(describe(v.against) for v in values if v.is_pair)]))
+    reference = next((value.reference for value in values if value.reference), None)
+    if reference and not reference.runs:
+        parts = [public_model(reference.model.source.name), *parts]
+        remarks = tuple(ESTIMATED if remark == ROUNDING else remark for remark in remarks)
+    elif reference:
         release = reference.facts["environment"]["versions"]["transformers"]
         exact = f"reference: transformers {release} in float64"
         if any(isinstance(value.capture, Capture) and len(value.capture.texts) > SAMPLE for value in values):
@@ -31,7 +36,7 @@ def public_model(name: str) -> str:
     return file_name(name) if user_path(name).is_dir() else model_name(name)
 
 
-def describe(value: Measurement) -> str:
+def describe(value: Measurement | Capture) -> str:
     environment, origin = value.environment, value.origin
     versions, kind = environment.get("versions", {}), origin.get("kind")
     if not versions:

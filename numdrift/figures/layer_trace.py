@@ -97,14 +97,19 @@ def along_depth(traces: Sequence[Trace]) -> Figure:
             "float16 overflows here", (0, FLOAT16_MAX), (0, -11), textcoords="offset points", color=style.ALARM, size=9
         )
         bottom.set(yscale="log", ylabel="largest\nactivation", xlabel="stages in running order, by layer")
-        layers = [_split(stage.name)[0] for stage in trace.stages]
-        numbered = [layer for layer in dict.fromkeys(layers) if layer.isdecimal()]
-        ticks = {layers.index(layer): layer for layer in numbered[:: -(-len(numbered) // LABELLED_LAYERS)]}
-        ticks = {at: text for at, text in ticks.items() if at < 0.93 * len(layers)} | {len(layers) - 1: layers[-1]}
         for axes in (top, bottom):
-            style.log_ticks(axes.yaxis, most=6)
-            axes.set_xticks(list(ticks), list(ticks.values()))
+            label_layers(axes, [stage.name for stage in trace.stages])
     return figure
+
+
+def label_layers(axes: Axes, stages: list[str]) -> None:
+    """For stages along a logarithmic plot."""
+    layers = [_split(stage)[0] for stage in stages]
+    numbered = [layer for layer in dict.fromkeys(layers) if layer.isdecimal()]
+    ticks = {layers.index(layer): layer for layer in numbered[:: -(-len(numbered) // LABELLED_LAYERS)]}
+    ticks = {at: text for at, text in ticks.items() if at < 0.93 * len(layers)} | {len(layers) - 1: layers[-1]}
+    style.log_ticks(axes.yaxis, most=6)
+    axes.set_xticks(list(ticks), list(ticks.values()))
 
 
 def _heat(axes: Axes, trace: Trace, table: np.ndarray, rows: list[str], columns: list[str], rotation: int) -> None:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from numdrift.figures import style
 from numdrift.figures.footers import ROUNDING, footer_of
 from numdrift.outputs.logprobs.comparison import LogprobComparison
-from numdrift.outputs.logprobs.errors import SELF_COMPARISONS
+from numdrift.outputs.logprobs.errors import CACHED, SELF_COMPARISONS
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.setup import rounding_in
 from numdrift.records.results import HEALTHY, Verdict
 from numdrift.records.wording import size
 
 NOTHING = "No generator could run, so there is nothing to show"
+MARKS: dict[str, Any] = {"prefill": {"marker": "s", "mfc": "none"}, "decode": {"marker": "o"}, CACHED: {"marker": "x"}}
 SELF_LABELS = {"alone_against_batched": "alone against in a batch", "prefill_against_decode": "prefill against decode"}
 
 
@@ -40,6 +44,19 @@ def _headline(comparisons: Sequence[LogprobComparison]) -> str:
     )
 
 
+def mark_passes(axes: Axes, tokens: pd.DataFrame, band: float, colour: str) -> None:
+    means, floor = tokens.groupby(["pass", "position"])["error"].mean(), tokens.groupby("position")["floor"].mean()
+    low, high = style.log_range([means.to_numpy(), floor.to_numpy(), np.array([band])], (1e-7, 1))
+    axes.axhspan(low, band, color=style.BAND, label="allowed for the mean of all positions")
+    axes.plot(floor, color=style.FAINT, linewidth=1, label="rounding error")
+    for name, marks in MARKS.items():
+        if name in means:
+            shown = means[name].clip(low)
+            axes.plot(shown, linestyle="", markersize=4.5, color=colour, label=name, clip_on=False, **marks)
+    axes.set(yscale="log", ylim=(low, high))
+    style.log_ticks(axes.yaxis, most=6)
+
+
 @style.styled
 def error_by_position(comparisons: Sequence[LogprobComparison]) -> Figure:
     """The mean error of the logprobs at each position, for prefill and decode apart."""
@@ -51,20 +68,13 @@ def error_by_position(comparisons: Sequence[LogprobComparison]) -> Figure:
     for axes, comparison in zip(grid, comparisons):
         tokens, colour = comparison.tokens, looks[style.engine_name(comparison.spec)]["color"]
         band = comparison.tolerance or comparison.limits.rounding * tokens["floor"].mean()
-        means, floor = tokens.groupby(["pass", "position"])["error"].mean(), tokens.groupby("position")["floor"].mean()
-        low, high = style.log_range([means.to_numpy(), floor.to_numpy(), np.array([band])], (1e-7, 1))
-        axes.axhspan(low, band, color=style.BAND, label="allowed for the mean of all positions")
-        axes.plot(floor, color=style.FAINT, linewidth=1, label="rounding error")
-        for name, marks in {"prefill": {"marker": "s", "mfc": "none"}, "decode": {"marker": "o"}}.items():
-            if name in means:
-                axes.plot(means[name].clip(low), linestyle="", markersize=4.5, color=colour, label=name, **marks)
+        mark_passes(axes, tokens, band, colour)
         style.panel_title(
             axes, f"{style.named(comparison.subject)}: {_verdict(comparison)}, judged as {comparison.precision}"
         )
-        axes.set(yscale="log", ylim=(low, high), ylabel="mean logprob error")
-        style.log_ticks(axes.yaxis, most=6)
+        axes.set_ylabel("mean logprob error")
     grid[-1].set_xlabel("position in the sequence")
-    grid[-1].legend(*grid[0].get_legend_handles_labels(), loc="upper center", ncols=4, **style.below(grid[-1]))
+    grid[-1].legend(*grid[0].get_legend_handles_labels(), loc="upper center", ncols=3, **style.below(grid[-1]))
     return figure
 
 

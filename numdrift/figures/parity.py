@@ -60,6 +60,8 @@ def what_differs(comparison: Comparison) -> str:
     if np.isnan(comparison.ratio):
         return f"cannot be judged, since the reference breaks down in {comparison.precision}"
     row = worst_row(comparison)
+    if comparison.must_be_identical:
+        return f"was expected to give the bits of {other}, and differs by up to {size(largest(comparison.errors))}"
     return (
         f"differs from {other}, down to a cosine of {cosine(1 - largest(comparison.gaps))}. The relative error reaches"
         f" {size(comparison.errors[row])}, and {rounding_in(comparison.precision)} explains about"
@@ -78,6 +80,8 @@ def headline(comparisons: Sequence[Comparison]) -> str:
         if len(comparisons) > 1
         else f"{style.named(worst.spec.subject)} matches"
     )
+    if all(comparison.verdict == "identical" for comparison in comparisons):
+        return f"{who} {_other(comparisons)} bit for bit"
     limit = "rounding error or the stated tolerance" if any(c.tolerance for c in comparisons) else "rounding error"
     lowest = cosine(1 - max(largest(comparison.gaps) for comparison in comparisons))
     return f"{who} {_other(comparisons)} within {limit}. The lowest cosine is {lowest}"

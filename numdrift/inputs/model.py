@@ -21,6 +21,10 @@ SMALL_FILES = ["modules.json", "*config.json", "config_sentence_transformers.jso
 HEADS_OF_EMBEDDERS = r"CausalLM|ConditionalGeneration|MaskedLM|PreTraining|\w*Embedding\w*"
 
 
+class UnknownModel(InputError):
+    """No configuration for transformers was found. An engine may still know the model."""
+
+
 @dataclass(frozen=True)
 class Model:
     source: ModelSource
@@ -72,7 +76,7 @@ def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -
     if config is None and (folder / "adapter_config.json").is_file():
         raise InputError(f"{name} is an adapter. Name its base model as the model, and this with `-p adapter`.")
     if config is None:
-        raise InputError(f"{name} has no config.json, so it is not a transformers model. Name one that is.")
+        raise UnknownModel(f"{name} has no config.json, so it is not a transformers model. Name one that is.")
     declared = read_json(folder / "config_sentence_transformers.json") or {}
     prompts = {key: value for key, value in (declared.get("prompts") or {}).items() if value}
     _refuse_scorers(name, config, declared, modules)
@@ -86,6 +90,14 @@ def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -
         dimensions=declared.get("truncate_dim") or 0,
     )
     return Model(source, identity_of(folder, source), config, recipe, prompts, bool(modules))
+
+
+def model_or_name(name: str, revision: str = "", trust_remote_code: bool = False) -> Model:
+    """Without a reference, a model may be no more than a name that the engines know."""
+    try:
+        return read_model(name, revision, trust_remote_code)
+    except UnknownModel:
+        return Model(ModelSource(name, revision or None, trust_remote_code), name, {}, Recipe(), {}, False)
 
 
 def _refuse_scorers(name: str, config: dict[str, Any], declared: dict[str, Any], modules: list[Any]) -> None:
@@ -123,7 +135,7 @@ def locate(source: ModelSource, patterns: list[str]) -> tuple[Path, ModelSource]
         at = f" at revision {source.revision}" if source.revision else ""
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
         answer = f"the Hub answered {status}" if status else type(error).__name__
-        raise InputError(
+        raise UnknownModel(
             f"Cannot find the model {source.name}{at} on Hugging Face or in its cache ({answer}). Check the spelling "
             "and the network, log in with `hf auth login` if it is gated, or give a local folder."
         ) from None

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
@@ -55,6 +55,7 @@ Text = Annotated[str, BeforeValidator(_text)]
 Words = Annotated[list[str], BeforeValidator(_words)]
 Numbers = Annotated[list[float], BeforeValidator(_words)]
 Counts = Annotated[list[PositiveInt], BeforeValidator(_words)]
+FileOrList = Annotated[str | list[str], BeforeValidator(_file_or_list)]
 Texts = Annotated[list[str], BeforeValidator(listed)]
 
 
@@ -127,7 +128,7 @@ class ModelParameters(NotebookParameters):
 class Parameters(ModelParameters):
     """What every notebook takes that gives them texts."""
 
-    texts: Annotated[str | list[str], BeforeValidator(_file_or_list)] = ""
+    texts: FileOrList = ""
     column: Text = ""
     header: Text = ""
     encoding: Text = ""
@@ -178,6 +179,33 @@ class GeneratorParameters(Parameters):
     model: Text = Field(GENERATOR, min_length=1)
 
     bundled_texts: ClassVar[str] = "prompts.jsonl"
+
+
+def _one_spec(value: Any) -> Any:
+    if len(specs := listed(value)) > 1:
+        raise ValueError("name one engine")
+    return specs[0] if specs else ""
+
+
+class BaselineParameters(Parameters):
+    """What every notebook takes that can compare engines with another engine."""
+
+    against: Annotated[str | dict[str, Any], BeforeValidator(_one_spec)] = ""
+    reference: Annotated[Literal["", "none"], BeforeValidator(lambda value: str(value).lower())] = ""
+
+
+class AgainstParameters(BaselineParameters):
+    expect: Literal["", "identical"] = ""
+
+    def check(self) -> None:
+        super().check()
+        if self.against:
+            parse_spec(self.against)
+        elif self.reference or self.expect:
+            raise InputError(
+                f"With `{'reference' if self.reference else 'expect'}` set, name an engine to compare with, as in"
+                " `--against vllm:enforce_eager=true`. To make a capture for another machine, name the same one again."
+            )
 
 
 def check_choices(name: str, chosen: Iterable[str], known: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import safetensors
 
-from numdrift.inputs.model import Model, read_model
+from numdrift.inputs.model import Model, model_or_name, read_model
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.records.captures import METADATA_KEY
 from numdrift.records.errors import InputError
@@ -28,9 +28,11 @@ REPLAY_VARIABLE = "NUMDRIFT_REPLAY"
 SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
 
-def as_captured(parameters: P, kind: str) -> tuple[P, list[str]]:
+def as_captured(parameters: P, kind: str, checks_baseline: bool = True) -> tuple[P, list[str]]:
     """The parameters, with what the user left open taken from the captures of this `kind`, and notes on that."""
-    paths = [spec.get("path") for spec in map(parse_spec, parameters.engines) if spec.kind == "file"]
+    baseline = getattr(parameters, "against", "") if checks_baseline or not _is_stated(parameters, "model") else ""
+    named = [*parameters.engines, baseline] if baseline else parameters.engines
+    paths = [spec.get("path") for spec in map(parse_spec, named) if spec.kind == "file"]
     found = {path: origin for path in paths if (origin := _origin(user_path(path), kind))}
     if os.environ.get(REPLAY_VARIABLE):
         return parameters, []
@@ -39,7 +41,8 @@ def as_captured(parameters: P, kind: str) -> tuple[P, list[str]]:
         unknown = [] if _is_stated(parameters, "model") else found
         return parameters, [f"{path} does not record its model. If that is another, set `model`." for path in unknown]
     name = parameters.model if _is_stated(parameters, "model") else _own_model(parameters, origins)
-    model = read_model(name, parameters.revision, parameters.trust_remote_code)
+    read = model_or_name if getattr(parameters, "reference", "") else read_model
+    model = read(name, parameters.revision, parameters.trust_remote_code)
     _refuse_another_model(model, origins)
     if revision := _own_revision(model, origins):
         model = read_model(name, revision, parameters.trust_remote_code)

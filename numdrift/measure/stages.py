@@ -49,8 +49,12 @@ class StageErrors:
         return self.own / self.own_floors
 
     @cached_property
+    def accumulated_floors(self) -> np.ndarray:
+        return self._raised(self.accumulated_floor)
+
+    @cached_property
     def accumulated_ratios(self) -> np.ndarray:
-        return self.accumulated / self._raised(self.accumulated_floor)
+        return self.accumulated / self.accumulated_floors
 
     @property
     def own_ratio(self) -> float:
@@ -80,3 +84,11 @@ def differing_weights(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray]
         if not difference <= SAME_WEIGHTS[precision]:
             found[name] = difference
     return found
+
+
+def sketch_gaps(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The relative distance of activations, from their sketches: a norm, then projections. NaN counts as infinite."""
+    with np.errstate(all="ignore"):
+        distance = np.linalg.norm(one[..., 1:].astype(np.float64) - other[..., 1:], axis=-1)
+        gaps = np.where(distance == 0, 0, distance / other[..., 0])
+    return np.nan_to_num(gaps, nan=np.inf, posinf=np.inf)

@@ -28,6 +28,7 @@ class VectorErrors:
     quantized: bool = False  # by the user's choice
     exact: np.ndarray | EllipsisType = ...  # the rows whose reference is in float64
     are_logits: bool = False  # a language model's, for the token after each text
+    must_be_identical: bool = False
 
     @property
     def same_width(self) -> bool:
@@ -71,6 +72,14 @@ class VectorErrors:
         return largest(self.ratios)
 
     @property
+    def same_bits(self) -> bool:
+        return np.array_equal(self.vectors, self.truth)
+
+    @property
+    def can_pass(self) -> bool:
+        return bool(np.isfinite(self.ratios).all())
+
+    @property
     def verdict(self) -> Verdict:
         return judge(
             self.ratio,
@@ -79,6 +88,7 @@ class VectorErrors:
             tolerance=self.tolerance,
             quantized=self.quantized,
             broken=not self.same_width or bool(self.broken.any()),
-            same_bits=np.array_equal(self.vectors, self.truth),
-            complete=bool(np.isfinite(self.ratios).all()),
+            same_bits=self.same_bits,
+            complete=self.can_pass,
+            exact=self.must_be_identical,
         )

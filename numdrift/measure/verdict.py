@@ -32,16 +32,20 @@ def judge(
     broken: bool = False,
     same_bits: bool = False,
     complete: bool = True,
+    exact: bool = False,
 ) -> Verdict:
     """`ratio` is the worst error over its floor, and NaN where no floor is known.
 
     A user's `tolerance` bounds the `error` itself, in place of the floor. `broken` outputs hold NaN or have the wrong
-    shape. `complete` is false if some outputs could not be judged, which then cannot pass.
+    shape. `complete` is false if some outputs could not be judged, which then cannot pass. With `exact`, only the same
+    bits pass.
     """
     if broken:
         return "defect"
     if same_bits:
         return "identical"
+    if exact:
+        return "defect"
     if tolerance and not math.isnan(error):
         return "rounding" if error <= tolerance else "defect"
     if ratio <= limits.rounding and complete:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from numdrift.experiments import batch_effects, remedies
+from numdrift.experiments import batch_effects, bisect, reindex, remedies
 from numdrift.experiments.inside import why_closed
 from numdrift.inputs.rollouts import ARRAYS, SAVE_AS, RolloutFile
 from numdrift.notebook import parameters, preparing
@@ -36,15 +36,19 @@ class Definition:
     default_dtypes: tuple[str, ...] = DTYPES
     needs_live_engine: str = ""  # why, if it does
     looks_inside: bool = False
+    takes_other_models: bool = False  # on the side of `against`
 
-    def why_not(self, spec: EngineSpec) -> str:
+    def why_not(self, spec: EngineSpec, against: EngineSpec | None = None) -> str:
         """Why the notebook's question does not apply to an engine; empty if it does."""
+        if against and (reason := replace(self, needs_live_engine="").why_not(against)):
+            return f"The engine to compare against does not suit. {reason}"
         if self.looks_inside:
             return why_closed(spec, self.name)
         if self.needs_live_engine and not spec.is_live:
             return self.needs_live_engine
         if spec.kind == "file" and (held := capture_kind(user_path(spec.get("path")))):
-            return "" if held == self.capture_kind else f"{self.name} cannot use a capture of the kind `{held}`."
+            is_usable = held == self.capture_kind or (self.name, held) == ("bisect", logprob_captures.KIND)
+            return "" if is_usable else f"{self.name} cannot use a capture of the kind `{held}`."
         if spec.kind == "file" and self.name == "rollouts":
             return NO_ROLLOUTS if _holds_rollouts(spec) is False else ""
         if spec.kind == "file" and spec.get("path").endswith(BY_RECORD) and _holds_rollouts(spec):
@@ -127,6 +131,21 @@ DEFINITIONS = {
             preparing.for_remedies,
             default_dtypes=("bfloat16",),
             needs_live_engine=remedies.NEEDS_LIVE_ENGINE,
+        ),
+        Definition(
+            "bisect",
+            parameters.BisectParameters,
+            preparing.for_bisect,
+            default_dtypes=("bfloat16",),
+            needs_live_engine=bisect.NEEDS_LIVE_ENGINE,
+        ),
+        Definition(
+            "reindex",
+            parameters.ReindexParameters,
+            preparing.for_reindex,
+            default_dtypes=("bfloat16",),
+            needs_live_engine=reindex.NEEDS_LIVE_ENGINE,
+            takes_other_models=True,
         ),
     )
 }

@@ -27,7 +27,9 @@ class NotebookInputs:
     folder: Path
     lab: Lab | None = None  # None where no model is needed
     tokens: list[int] | None = None  # of each text
+    against: EngineSpec | None = None  # the engine that the others are compared with
     pairs: Pairs | None = None
+    queries: list[str] = field(default_factory=list)
     models: list[str] = field(default_factory=list)  # that servers are asked for
     saved: list[dict[str, Any]] = field(default_factory=list)  # results of earlier load runs
     unsuited: dict[str, str] = field(default_factory=dict)  # by engine, why the notebook cannot use it
@@ -35,9 +37,20 @@ class NotebookInputs:
     warnings: list[str] = field(default_factory=list)
 
     @property
+    def expect(self) -> str:
+        return getattr(self.parameters, "expect", "")
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Whether the user has named what to judge, so that this is no tour of the defaults."""
+        given = self.parameters
+        is_range = isinstance(getattr(given, "releases", None), str) and given.releases
+        return bool(given.engines or getattr(given, "against", "") or is_range)
+
+    @property
     def runs_control(self) -> bool:
         """Planted faults run only when no engine is named."""
-        return bool(self.engines) and not self.parameters.engines
+        return bool(self.engines) and not self.is_asked_for
 
     @property
     def are_bundled(self) -> bool:

@@ -6,14 +6,18 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from numdrift.experiments import switches
+from numdrift.experiments import reindex, switches
 from numdrift.experiments.batch_effects import chosen_factors
+from numdrift.experiments.bisect.releases import parse_range
 from numdrift.experiments.endpoint_profile import LoadSettings
 from numdrift.experiments.layer_trace import DECODED
 from numdrift.inputs.parameters import (
     GENERATOR,
+    AgainstParameters,
+    BaselineParameters,
     Counts,
     EmbeddingParameters,
+    FileOrList,
     GeneratorParameters,
     ModelParameters,
     NotebookParameters,
@@ -33,11 +37,11 @@ from numdrift.samplers.grid import LOGITS
 LogprobMode = Literal["", "raw", "tempered", "processed"]
 
 
-class ParityParameters(EmbeddingParameters):
+class ParityParameters(AgainstParameters, EmbeddingParameters):
     pairs: Text = ""
 
 
-class TriageParameters(EmbeddingParameters):
+class TriageParameters(AgainstParameters, EmbeddingParameters):
     try_prompts: Texts = []
 
 
@@ -50,7 +54,7 @@ class BatchEffectsParameters(EmbeddingParameters):
         chosen_factors(self.factors)
 
 
-class LayerTraceParameters(EmbeddingParameters):
+class LayerTraceParameters(AgainstParameters, EmbeddingParameters):
     follow: int = Field(3, ge=1, le=32)
     rows: Words = []
     new_tokens: int = Field(DECODED, ge=0, le=4096)
@@ -81,7 +85,7 @@ class SamplerParameters(GeneratorParameters):
         return self.model_dump(include={"logits", "seed", "temperatures", "vocabularies", "full"})
 
 
-class LogprobParameters(GenerationSettings, GeneratorParameters):
+class LogprobParameters(GenerationSettings, GeneratorParameters, AgainstParameters):
     logprob_mode: LogprobMode = ""
     adapter: Text = ""
 
@@ -125,6 +129,40 @@ class RemediesParameters(EmbeddingParameters):
         check_choices("switches", self.switches, switches.NAMES)
         for version in self.releases:
             parse_version(version)
+
+
+class BisectParameters(AgainstParameters, EmbeddingParameters):
+    releases: Text = ""
+    switches: Words = []
+    repeats: int = Field(0, ge=0, le=1000)
+    chat: bool = False
+    new_tokens: int = Field(16, ge=1, le=4096)
+    adapter: Text = ""
+
+    def check(self) -> None:
+        super().check()
+        check_choices("switches", self.switches, switches.NAMES)
+        if self.releases:
+            parse_range(self.releases)
+
+    @property
+    def search(self) -> dict[str, Any]:
+        """As `experiments.bisect_engine` takes them."""
+        generation = self.model_dump(include={"chat", "new_tokens", "seed"})
+        return self.model_dump(include={"releases", "switches", "repeats", "expect"}) | {"generation": generation}
+
+
+class ReindexParameters(BaselineParameters, EmbeddingParameters):
+    queries: FileOrList = ""
+    query_prompt: Text = ""
+    hits: int = Field(10, ge=1, le=1000)
+    min_overlap: float = Field(0.95, gt=0, lt=1)
+    most_texts: int = Field(reindex.MOST_TEXTS, ge=1)
+
+    @property
+    def search(self) -> dict[str, Any]:
+        """As `experiments.check_index` takes them."""
+        return self.model_dump(include={"query_prompt", "min_overlap", "most_texts", "seed"}) | {"top_k": self.hits}
 
 
 class CaseParameters(NotebookParameters):

@@ -14,7 +14,7 @@ from numdrift.notebook.used_inputs import described, with_captured_texts
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import output_folder
 from numdrift.records.results import Finding
-from numdrift.records.spec import EngineSpec, parse_spec, with_unique_subjects
+from numdrift.records.spec import DTYPES, EngineSpec, parse_spec, with_unique_subjects
 from numdrift.report.case_report import CaseReport
 from numdrift.report.report import Report
 
@@ -34,17 +34,26 @@ def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]
     if getattr(parameters, "url", ""):
         server = {"kind": "openai", "url": parameters.url}
         parameters = parameters.model_copy(update={"engines": [*parameters.engines, server]})
-    parameters, notes = as_captured(parameters, definition.capture_kind)
-    specs = _specs(definition, parameters)
-    unsuited = {spec.subject: reason for spec in specs if (reason := definition.why_not(spec))}
+    parameters, notes = as_captured(parameters, definition.capture_kind, not definition.takes_other_models)
+    specs, against = _with_baseline(_specs(definition, parameters), getattr(parameters, "against", ""))
+    unsuited = {spec.subject: reason for spec in specs if (reason := definition.why_not(spec, against))}
     engines = [spec for spec in specs if spec.subject not in unsuited]
-    parameters = with_captured_texts(parameters, engines)
+    parameters = with_captured_texts(parameters, engines, against)
     texts, folder = parameters.read_texts() if isinstance(parameters, Parameters) else [], output_folder(parameters.out)
     if texts and parameters.texts:
         notes += parameters.texts_origin()["notes"]
     pool.close_outdated()
-    inputs = definition.prepare(NotebookInputs(parameters, engines, texts, folder, unsuited=unsuited, notes=notes))
+    inputs = definition.prepare(
+        NotebookInputs(parameters, engines, texts, folder, against=against, unsuited=unsuited, notes=notes)
+    )
     return inputs.lab, _report(definition, inputs), inputs
+
+
+def _with_baseline(specs: list[EngineSpec], against: Any) -> tuple[list[EngineSpec], EngineSpec | None]:
+    if not against:
+        return specs, None
+    *engines, baseline = with_unique_subjects([*specs, parse_spec(against)])
+    return engines, baseline
 
 
 def _specs(definition: Definition, parameters: Any) -> list[EngineSpec]:
@@ -53,6 +62,9 @@ def _specs(definition: Definition, parameters: Any) -> list[EngineSpec]:
     if not definition.default_dtypes:  # then `dtypes` has no effect
         parameters = parameters.model_copy(update={"dtypes": []})
     specs = parameters.specs(definition.default_engines, definition.default_dtypes)
+    if getattr(parameters, "against", "") and not parameters.engines:  # the question is then about today's vLLM
+        stated = parse_spec(parameters.against).get("dtype")
+        specs = parameters.specs(("vllm",), (stated,) if stated in DTYPES else ())
     if getattr(parameters, "adapter", "") and not parameters.engines:  # named engines run as they are written
         return [spec.changed(adapter=parameters.adapter) for spec in specs]
     return specs
@@ -60,9 +72,10 @@ def _specs(definition: Definition, parameters: Any) -> list[EngineSpec]:
 
 def _report(definition: Definition, inputs: NotebookInputs) -> Report:
     report, parameters = Report(inputs.folder, definition.name), inputs.parameters
-    report.writes_pages, report.failures_count = parameters.in_jupyter, bool(parameters.engines)
+    is_named = inputs.is_asked_for
+    report.writes_pages, report.failures_count = parameters.in_jupyter, is_named
     report.result.parameters = parameters.model_dump()
-    report.result.unused_engines = list(inputs.unsuited) if parameters.engines else []
+    report.result.unused_engines = list(inputs.unsuited) if is_named else []
     if inputs.lab:
         report.use(inputs.lab.reference)
     report.result.inputs = described(report.result.known_inputs(), inputs, definition.capture_kind)

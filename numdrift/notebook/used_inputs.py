@@ -17,11 +17,14 @@ from numdrift.records.inputs import Inputs
 from numdrift.records.spec import EngineSpec
 
 
-def with_captured_texts(parameters: Any, engines: list[EngineSpec]) -> Any:
-    """Where no texts are given and every engine is a saved one, the first capture's texts are meant."""
-    if not isinstance(parameters, EmbeddingParameters) or parameters.texts or any(spec.is_live for spec in engines):
+def with_captured_texts(parameters: Any, engines: list[EngineSpec], against: EngineSpec | None) -> Any:
+    """Where no texts are given, those of a capture are meant: of a pair's, or the first if no engine is live."""
+    is_saved = isinstance(parameters, EmbeddingParameters) and not any(spec.is_live for spec in engines)
+    if not (is_saved or against) or parameters.texts:
         return parameters
-    paths = [spec.get("path") for spec in engines if capture_kind(user_path(spec.get("path"))) == EMBEDDINGS]
+    files = [spec.get("path") for spec in (against, *engines) if spec and spec.kind == "file"]
+    kinds = (EMBEDDINGS, logprob_captures.KIND) if against else (EMBEDDINGS,)
+    paths = [path for path in files if capture_kind(user_path(path)) in kinds]
     with contextlib.suppress(InputError):  # a damaged capture is refused when it is read
         if paths and texts_of_capture(user_path(paths[0])) != parameters.read_texts():
             return parameters.model_copy(update={"texts": paths[0]})

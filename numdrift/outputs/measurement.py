@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,8 @@ class Measurement:
 
     capture: Any
     reference: Reference | None
+    against: Any = None  # the capture of the other engine, in a pair
+    keeps_capture = True  # in a report
 
     def _findings(self) -> list[Finding]:
         raise NotImplementedError
@@ -54,7 +57,7 @@ class Measurement:
     @property
     def subject(self) -> str:
         """The engine's name in findings and figures."""
-        return self.spec.subject
+        return f"{self.spec.subject} against {self.against.spec.subject}" if self.is_pair else self.spec.subject
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -86,7 +89,12 @@ class Measurement:
     @property
     def is_pair(self) -> bool:
         """Whether the engine is compared with another engine, and not with the reference."""
-        return False
+        return self.against is not None
+
+    @property
+    def by_engine(self) -> Sequence[Any]:
+        """What was measured against the reference: this result itself, or the sides of a pair."""
+        return [self]
 
     def __repr__(self) -> str:
         causes = "".join(f", {cause.id} {cause.evidence}" for cause in self.finding.causes)

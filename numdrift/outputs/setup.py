@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from numdrift.engines.reference import Reference
 from numdrift.measure.floor import EMULATED
@@ -39,11 +38,6 @@ def setup_of(capture: Capture | LogprobCapture, reference: Reference) -> Setup:
         stored_as=settings.get("stored_as", ""),
         software=settings.get("server") or kind,
     )
-
-
-def sides_of(*captures: Capture | LogprobCapture) -> dict[str, Any]:
-    """The metric that marks a finding about two engines, and names them."""
-    return {"sides": [{"subject": capture.spec.subject, "spec": capture.spec.written} for capture in captures]}
 
 
 def rounding_in(precision: str) -> str:

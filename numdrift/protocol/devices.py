@@ -239,6 +239,7 @@ def batch_limits_to_try(device: str) -> tuple[int, ...]:
 def why_switch_is_skipped(switch: str, device: str) -> str:
     """Why a switch is turned on only where the user names it; empty if it is tried by default."""
     on_a_cpu = {"compile": "compiling takes minutes on a CPU", "batch_invariant": "its kernels are for GPUs"}
+    on_a_cpu["attention_backend"] = "vLLM has only one on a CPU"
     return on_a_cpu.get(switch, "") if device == "cpu" else ""
 
 

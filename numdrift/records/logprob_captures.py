@@ -43,24 +43,37 @@ class LogprobCapture:
     environment: dict[str, Any]
     origin: dict[str, Any]
     token_ids: dict[str, list[list[int] | int]] = field(default_factory=dict)  # of the first texts: `plain`, `chat`
-    # greedy, alone, sampled; where defaults may slip in, also unstated, stated and greedy unstated
+    # docs/formats.md lists them
     generations: dict[str, Generation] = field(default_factory=dict)
-    scores: dict[str, Sequence[Sequence[float | None]]] = field(default_factory=dict)  # prefill of `greedy` and `alone`
+    scores: dict[str, Sequence[Sequence[float | None]]] = field(default_factory=dict)  # prefill, by generation
     unavailable: dict[str, str] = field(default_factory=dict)  # what the engine refused, and why
     config: dict[str, Any] = field(default_factory=dict)  # the model's, as a local engine resolved it
     spec: Any = field(default=None, compare=False)  # the engine, if a Lab made or read this capture; not saved
+    asked: Any = field(default=None, compare=False)  # the settings of a live capture; not saved
 
     def __repr__(self) -> str:
         subject = self.spec.subject if self.spec else self.origin.get("subject", "saved logprobs")
         return f"<Capture of {subject}: {count(len(self.texts), 'prompt')}; {', '.join(self.generations)}>"
+
+    @property
+    def main_sequences(self) -> list[list[int]]:
+        """Prompt and greedy text by row. Probe prompts follow the user's."""
+        return [
+            ids for name in ("greedy", "long") if name in self.generations for ids in self.generations[name].sequences
+        ]
+
+    def first_row(self, name: str) -> int:
+        """The row of that generation's first prompt."""
+        is_probe = name == "long" or (name == "again" and "long" in self.generations)
+        return len(self.texts) if is_probe else 0
 
     def _repr_html_(self) -> str:
         return as_html(self)
 
 
 def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
-    content = asdict(replace(capture, spec=None))
-    del content["spec"]
+    content = asdict(replace(capture, spec=None, asked=None))
+    del content["spec"], content["asked"]
     header = {name: content.pop(name) for name in ("settings", "environment", "origin")}
     encoded = np.frombuffer(json.dumps(plain(content)).encode(), np.uint8)
     save_message(path, Message({"kind": KIND, **header}, {"content": encoded}))
@@ -69,7 +82,7 @@ def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
 def load_logprob_capture(path: Path) -> LogprobCapture:
     with opened(path, KIND) as message:
         content = json.loads(message.arrays["content"].tobytes())
-        capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content, "spec": None})
+        capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content, "spec": None, "asked": None})
         if "greedy" not in capture.generations:
             raise ValueError("it has no greedy pass")
         rows = [row for generation in capture.generations.values() for row in generation.rows]

@@ -72,7 +72,7 @@ def strings_in(value: Any) -> list[str]:
 def hosts_in(parameters: dict[str, Any]) -> set[str]:
     return {
         match[2]
-        for key in ("engines", "url")
+        for key in ("engines", "against", "url")
         for text in strings_in(parameters.get(key))
         for match in URL.finditer(text)
     }

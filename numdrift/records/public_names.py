@@ -14,9 +14,9 @@ from numdrift.records.errors import InputError
 from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.own_words import NUMBER, in_own_words
 from numdrift.records.privacy import LOOPBACK, scrubbed
-from numdrift.records.spec import KEYS, parse_spec
+from numdrift.records.spec import KEYS, named_specs, parse_spec
 
-FILE_KEYS = ("path", "python", "texts", "pairs", "results")
+FILE_KEYS = ("path", "python", "texts", "pairs", "results", "queries")
 MODEL_KEYS = (
     "model",
     "served_model",
@@ -27,7 +27,7 @@ MODEL_KEYS = (
     "adapter",
     "try_checkpoints",
 )
-PROMPT_KEYS = ("prompt", "try_prompts")
+PROMPT_KEYS = ("prompt", "try_prompts", "query_prompt")
 NAME_KEYS = ("revision", "version", "prompt_name", "device", "encoding")
 PRIVATE_KEY = re.compile(r"(^|_)(host\w*|addr\w*|ip|ur[il]|proxy|user\w*|dir|out|api_key_env)$", re.IGNORECASE)
 ENGINE_VARIABLE = re.compile(r"(VLLM|TORCH|PYTORCH|ONEDNN|DNNL|MKL|ATEN|CUBLAS|TRITON)_\w+")
@@ -142,7 +142,5 @@ def prompt_of(subject: str) -> str:
 def given_prompts(parameters: dict[str, Any]) -> list[str]:
     """The prompts that the user wrote, but for the plain ones."""
     prompts = [parameters.get("prompt", ""), *parameters.get("try_prompts", [])]
-    for engine in parameters.get("engines", []):
-        with contextlib.suppress(InputError):
-            prompts.append(parse_spec(engine).get("prompt", ""))
+    prompts += [parameters.get("query_prompt", ""), *(spec.get("prompt", "") for spec in named_specs(parameters))]
     return [prompt for prompt in prompts if not is_plain_prompt(prompt)]

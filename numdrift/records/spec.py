@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -43,6 +44,7 @@ TEXT_KEYS = {"dtype", "label", "model", "revision", "prompt", "python", "path", 
 TEXT_KEYS |= {"url", "served_model", "api_key_env", "version", "name", "adapter", "trainer_dtype"}
 CHOICES = {"pooling": POOLING_MODES, "padding_side": ("left", "right"), "encoding_format": ("float", "base64")}
 VERSION_LIKE = r"v?\d+\.\d[\w.]*"
+REMOVED: Any = object()
 CLOSERS = {"[": "]", "{": "}"}
 
 Positive = PositiveInt | Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -108,6 +110,16 @@ class EngineSpec:
         return replace(self, options={**self.options, **options}, subject=subject)
 
 
+def edited(options: dict[str, Any], argument: str, value: Any) -> dict[str, Any]:
+    """With one option set, or taken out if `value` is `REMOVED`. `argument` may name a key inside another: `env.A`."""
+    name, _, inner = argument.partition(".")
+    if inner:
+        outer = options.get(name)
+        value = edited(outer if isinstance(outer, dict) else {}, inner, value) or REMOVED
+    changed = {**options, name: value}
+    return {key: item for key, item in changed.items() if item is not REMOVED}
+
+
 def parse_spec(spec: str | dict[str, Any]) -> EngineSpec:
     if isinstance(spec, dict):
         kind = _known_kind(str(spec.get("kind", "")))
@@ -137,6 +149,15 @@ def with_unique_subjects(specs: list[EngineSpec]) -> list[EngineSpec]:
             subject = f"{spec.subject} ({number})"
         unique[subject] = replace(spec, subject=subject)
     return list(unique.values())
+
+
+def named_specs(parameters: dict[str, Any]) -> list[EngineSpec]:
+    """The engines in a notebook's stored parameters, and the one that they are compared against."""
+    specs = []
+    for engine in filter(None, [*parameters.get("engines", []), parameters.get("against")]):
+        with contextlib.suppress(InputError):
+            specs.append(parse_spec(engine))
+    return specs
 
 
 def parse_dtype(name: str, allowed: tuple[str, ...] = DTYPES) -> str:

@@ -22,7 +22,7 @@ from numdrift.report.summary import FLOOR, Check, Group, Summary, by_reason, own
 
 COMMENT_LIMIT = 65_536  # characters in a GitHub comment
 DEFAULTS = Include()
-OWN_FLAGS = ("model", "texts", "column", "header", "encoding")  # other parameters are set with -p
+OWN_FLAGS = ("model", "texts", "column", "header", "encoding", "against")  # other parameters are set with -p
 
 
 def issue_text(results: list[Result], problems: list[str], include: Include = DEFAULTS) -> str:
@@ -44,6 +44,8 @@ def _topic(check: Check) -> str:
     metrics, notebook = check.finding.metrics, check.result.notebook
     if check.sides:
         return "pair"
+    if "advice" in metrics:
+        return "index"
     if "side" in metrics:
         return f"{metrics['side']} side"
     if "wrong_rows" in metrics:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from numdrift.outputs.measurement import Measurement
 from numdrift.records.captures import save_capture
 from numdrift.records.files import digest, slug
 from numdrift.records.logprob_captures import LogprobCapture, save_logprob_capture
@@ -25,10 +24,10 @@ def capture_path(out: Path, name: str, subject: str) -> Path:
     return out / "captures" / f"{name}-{slug(subject)}-{digest(subject)[:6]}.safetensors"
 
 
-def keep_capture(out: Path, name: str, value: Measurement) -> str:
+def keep_capture(out: Path, name: str, capture: Any, subject: str) -> str:
     """Returns the path within the report. Notebooks of one run share the file of a capture that they share."""
-    path = getattr(value.capture, "path", None)
+    path = getattr(capture, "path", None)
     if not (path and path.is_relative_to(out)):
-        path = capture_path(out, name, value.subject)
-    save_any_capture(path, value.capture)
+        path = capture_path(out, name, subject)
+    save_any_capture(path, capture)
     return str(path.relative_to(out))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from dataclasses import dataclass, replace
@@ -11,7 +10,6 @@ from typing import Any
 from numdrift.causes.catalogue import CATALOGUE
 from numdrift.causes.tokens import USUAL_PROMPTS
 from numdrift.inputs.texts import read_texts
-from numdrift.records.errors import InputError
 from numdrift.records.files import bundled
 from numdrift.records.inputs import COMMIT, LEFT_OUT, Inputs
 from numdrift.records.own_words import WORD, in_own_words
@@ -28,7 +26,7 @@ from numdrift.records.public_names import (
     public_subject,
 )
 from numdrift.records.results import Cause, Finding, Result
-from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.spec import named_specs
 from numdrift.records.wording import excerpt
 from numdrift.report.script_facts import stand_in
 from numdrift.report.sentences import Sentences
@@ -37,10 +35,13 @@ from numdrift.report.sentences import Sentences
 MACHINE_KEYS = ("numdrift", "date", "versions", "cpu", "cpu_flags", "system", "build", "gpu", "cuda", "driver")
 # Names of a model's parts.
 STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts")
+# What a bisection has tried. It builds these names from public values.
+TRIAL_METRICS = ("changes", "cured_by", "also_cured_by", "releases", "boundary", "skipped_releases", "changes_link")
 STAGE = re.compile(r"\b(?:layers?|embeddings)\.[\w./]*\w")
 SCRIPT_SETTINGS = {"engine_prompt": "prompt", "engine_revision": "revision", "environment": "env"}
 SCRIPT_SETTINGS |= {"file": "python", "path": "part"}  # a file, and the name of a sampler path
 MADE_IN_PYTHON = ("array", "python", "replay")  # kinds of engine that no spec can name
+LISTED_TEXTS = ("texts", "queries")  # a file, or the texts themselves
 COLUMN = re.compile(r"\w{1,40}")  # anything longer may be a text that was taken for a header
 
 
@@ -62,10 +63,7 @@ class PublicView:
 
     def __init__(self, original: Result, include: Include = Include()) -> None:
         self.original, self.include, self.inputs = original, include, original.known_inputs()
-        self.specs: list[EngineSpec] = []
-        for engine in original.parameters.get("engines", []):
-            with contextlib.suppress(InputError):
-                self.specs.append(parse_spec(engine))
+        self.specs = named_specs(original.parameters)
         self.hosts = hosts_in(original.parameters)
         self._sort_prompts()
         self.subjects = self._subjects()
@@ -86,8 +84,8 @@ class PublicView:
         """Engines that differ only in what is left out are told apart by a number."""
         original, public = self.original, dict[str, str]()
         subjects = [finding.subject for finding in (*original.findings, *original.controls)]
-        pairs = {f.subject: [side["subject"] for side in f.metrics.get("sides", [])] for f in original.findings}
-        sides = [side for pair in pairs.values() for side in pair]
+        compared = [[side["subject"] for side in f.metrics.get("sides", [])] for f in original.findings]
+        pairs, sides = {" against ".join(pair): pair for pair in compared}, [side for pair in compared for side in pair]
         for subject in dict.fromkeys([*sides, *original.environment.get("engines", {}), *subjects]):
             engine = next((known for known in reversed(public) if subject.startswith(f"{known} / ")), None)
             shown = first = scrubbed(public_subject(subject, self.shown_prompts), self.hosts)
@@ -106,13 +104,16 @@ class PublicView:
         """Every name that the result's sentences may hold, with its public form."""
         original = self.original
         findings = [*original.findings, *original.controls]
-        parts = [[finding.where, *(finding.metrics.get(key) for key in STAGE_METRICS)] for finding in findings]
+        parts = [
+            [finding.where, *(finding.metrics.get(key) for key in STAGE_METRICS + TRIAL_METRICS)]
+            for finding in findings
+        ]
         parts += [STAGE.findall(finding.summary) for finding in findings if original.notebook == "layer_trace"]
         machines = [original.environment.get("reference", {}), *original.environment.get("engines", {}).values()]
         names = {name: name for name in strings_in([parts, [m.get(key) for m in machines for key in MACHINE_KEYS]])}
         for values in (original.parameters, *(spec.options for spec in self.specs)):
             for key in (*FILE_KEYS, *MODEL_KEYS):
-                if not (key == "texts" and isinstance(values.get(key), list)):
+                if not (key in LISTED_TEXTS and isinstance(values.get(key), list)):
                     names |= {name: self._setting(key, name) for name in strings_in(values.get(key))}
         names |= {self.inputs.model: self._model(), self.inputs.file: file_name(self.inputs.file)}
         names |= {
@@ -127,7 +128,9 @@ class PublicView:
     def _setting(self, key: str, value: Any) -> Any:
         if key == "engines":
             return [self._spec(spec) for spec in value]
-        if key == "texts" and isinstance(value, list):
+        if key == "against" and value:
+            return self._spec(value)
+        if key in LISTED_TEXTS and isinstance(value, list):
             return value if self.include.texts else LEFT_OUT
         if key == "model" and value == self.original.parameters.get("model") and self.original.environment.get("model"):
             return self._model()
@@ -157,7 +160,7 @@ class PublicView:
 
     def _measure(self, key: str, value: Any) -> Any:
         """Numbers stay as they are."""
-        if key in MACHINE_KEYS or key in STAGE_METRICS:
+        if key in MACHINE_KEYS or key in STAGE_METRICS + TRIAL_METRICS:
             return value
         if key in ("settings", "read_back", *MODEL_KEYS):
             return self._setting(key, value)
@@ -166,7 +169,7 @@ class PublicView:
         if key == "spec":
             kind = value.partition(":")[0]
             return kind if kind in MADE_IN_PYTHON else self._spec(value)
-        if key == "subject" and value in self.subjects:
+        if key in ("subject", "wrong_sides") and isinstance(value, str) and value in self.subjects:
             return self.subjects[value]
         if isinstance(value, dict):
             return {name: self._measure(name, item) for name, item in value.items()}

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup, escape
 
-from numdrift.records.wording import count, excerpt, listing, markdown, size
+from numdrift.records.wording import count, excerpt, listing, markdown, size, times
 
 
 def render(template: str, **values: Any) -> str:
@@ -36,6 +36,8 @@ def _templates() -> jinja2.Environment:
         counted=count,
         listing=listing,
         size=size,
+        times=times,
+        zipped=zip,
     )
     return templates
 

@@ -66,7 +66,7 @@ class Report:
             if isinstance(value, Finding):
                 self._add_finding(value)
             elif isinstance(value, Measurement):
-                self._add_value(value, keeps_capture=not value.is_pair)
+                self._add_value(value, keeps_capture=True)
             else:
                 raise InputError("`add` takes a comparison, a diagnosis or a finding. Use `lab.compare(capture)`.")
         self.save()
@@ -75,10 +75,10 @@ class Report:
         if value.reference:
             self.use(value.reference)
         self._count_texts(value)
-        engine = {**value.environment, "settings": value.settings, "spec": value.spec.written}
-        if keeps_capture and value.capture is not None:
-            engine |= {"capture": keep_capture(self.out, self.name, value), "tolerance": value.spec.get("tolerance")}
-        self.result.environment["engines"][value.subject] = engine
+        for side in (value.capture, value.against) if value.is_pair else ():
+            self._add_engine(side.spec.subject, side, side if keeps_capture and value.keeps_capture else None)
+        is_kept = keeps_capture and value.keeps_capture and not value.is_pair
+        self._add_engine(value.subject, value, value.capture if is_kept else None)
         findings = [self._with_script(value, finding, finding.subject + suffix) for finding in value.findings]
         for finding in findings:
             self._add_finding(finding)
@@ -87,11 +87,19 @@ class Report:
             self._note_failure(value.subject)
         return findings
 
+    def _add_engine(self, subject: str, source: Any, capture: Any) -> None:
+        """`source` is a result or a capture."""
+        engine = {**source.environment, "settings": source.settings, "spec": source.spec.written}
+        if capture is not None:
+            path = keep_capture(self.out, self.name, capture, subject)
+            engine |= {"capture": path, "tolerance": source.spec.get("tolerance")}
+        self.result.environment["engines"][subject] = engine
+
     def _count_texts(self, value: Measurement) -> None:
         inputs, texts = self.result.known_inputs(), getattr(value.capture, "texts", None)
         probes = value.finding.metrics.get("probe_texts", 0)
         if texts and not inputs.source:  # a notebook has said where its texts come from
-            inputs = replace(inputs, source="list", texts=len(value.table))
+            inputs = replace(inputs, source="list", texts=len(texts) - getattr(value.capture, "probes", 0))
         self.result.inputs = replace(inputs, probes=max(inputs.probes, probes))
 
     def _with_script(self, value: Measurement, finding: Finding, subject: str) -> Finding:
@@ -126,7 +134,8 @@ class Report:
             "identity": model.identity,
             "architecture": model.architecture,
         }
-        self.result.environment["reference"] = reference.facts["environment"]
+        if reference.runs:
+            self.result.environment["reference"] = reference.facts["environment"]
         commit = model.identity if COMMIT.fullmatch(model.identity) else ""
         named = {"model": source.name, "revision": source.revision or "", "commit": commit, "prompt": prompt}
         self.result.inputs = replace(self.result.known_inputs(), **named)  # type: ignore[arg-type]

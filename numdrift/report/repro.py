@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.experiments.bisect.result import Bisection
 from numdrift.experiments.endpoint_profile import LoadRun
 from numdrift.experiments.sampler_paths import SamplerRun
 from numdrift.experiments.trace import Trace
@@ -42,8 +43,12 @@ class Script:
 
 def script_for(value: Measurement, finding: Finding) -> Script | None:
     """`finding` is one of the value's defects. None where no script could show it."""
-    if value.spec.kind in ONLY_IN_PYTHON:
+    if value.spec.kind in ONLY_IN_PYTHON or value.is_pair:
         return None
+    if isinstance(value, Bisection):
+        is_embedder = isinstance(value.first, Comparison) and not value.first.is_pair
+        rows = value.fault.rows if value.fault else None
+        return _for_vectors(value.first, rows, finding) if is_embedder else script_for(value.first, finding)
     if isinstance(value, SamplerRun):
         return _for_sampler(value, finding)
     if isinstance(value, LoadRun):
@@ -84,7 +89,7 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
     """`rows` are the fewest that show the defect, if those are known."""
     capture, reference = comparison.capture, comparison.reference
     repeats = any(cause.id == "state" for cause in finding.causes) or finding.metrics.get("curve") == "unrepeatable"
-    if comparison.against or comparison.are_logits or not (comparison.failing.any() or repeats):
+    if comparison.are_logits or not (comparison.failing.any() or repeats):
         return None
     facts = _engine_and_recipe(comparison)
     badness = np.where(comparison.failing, np.nan_to_num(comparison.ratios, nan=np.inf), 0)
@@ -140,8 +145,8 @@ def _for_stage(trace: Trace, finding: Finding) -> Script | None:
 def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | None:
     capture, metrics = comparison.capture, finding.metrics
     facts = script_facts.engine(comparison.spec, comparison.reference.model, capture)
-    if facts["kind"] == "file":
-        return None
+    if facts["kind"] == "file" or (metrics["question"] == "logprobs" and comparison.only_when_cached):
+        return None  # the script sends each prompt once
     if metrics["question"] == "token ids":
         text = capture.texts[metrics["row"]]
         return _script(finding, facts | {"template": "token_ids", "texts": [text], "chat": metrics["chat"]})

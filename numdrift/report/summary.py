@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
 from numdrift.records.errors import InputError
 from numdrift.records.public_names import written_spec
 from numdrift.records.results import HEALTHY, Finding, Result
-from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.spec import EngineSpec, named_specs, parse_spec
 from numdrift.records.wording import count, excerpt, listing
 
 FLOOR = (
@@ -190,7 +189,8 @@ def written_spec_of(result: Result, engine: str) -> str:
     if stored := result.environment.get("engines", {}).get(engine, {}).get("spec"):
         return str(stored)
     return next(
-        (written_spec(spec.kind, spec.options) for spec in _requested(result) if spec.subject == engine), engine
+        (written_spec(spec.kind, spec.options) for spec in named_specs(result.parameters) if spec.subject == engine),
+        engine,
     )
 
 
@@ -204,14 +204,6 @@ def _engine_of(result: Result, finding: Finding) -> str:
     return parts[0]
 
 
-def _requested(result: Result) -> list[EngineSpec]:
-    specs = []
-    for engine in result.parameters.get("engines", []):
-        with contextlib.suppress(InputError):
-            specs.append(parse_spec(engine))
-    return specs
-
-
 def _settings(spec: EngineSpec) -> dict[str, Any]:
     return {key: value for key, value in spec.options.items() if key not in ("dtype", "label")}
 
@@ -223,7 +215,7 @@ def _family_of(result: Result, engine: str) -> str:
     except InputError:
         return engine
     own = _settings(spec)
-    sources = [_settings(other) for other in _requested(result) if other.kind == spec.kind]
+    sources = [_settings(other) for other in named_specs(result.parameters) if other.kind == spec.kind]
     if result.parameters.get("engines") == []:  # the notebook's default engines
         sources = [{}]
     source = max((settings for settings in sources if settings.items() <= own.items()), key=len, default=own)
@@ -248,7 +240,8 @@ def _grouped(checks: list[Check]) -> list[Group]:
         causes = {cause.id for cause in check.finding.causes}
         matches = [group for group in candidates if causes & {cause.id for cause in group.first.finding.causes}]
         if check.sides:  # a defect of either engine explains why they differ
-            matches = [group for group in groups if any(other.engine in check.sides for other in group.checks)]
+            related = (*check.sides, check.engine)
+            matches = [group for group in groups if any(other.engine in related for other in group.checks)]
         elif check.confirmed:
             matches = [group for group in matches if set(check.confirmed) <= set(group.first.confirmed)]
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numdrift.tables.common import metrics, settings, stacked
+from numdrift.tables.common import differing_settings, metrics, settings, stacked
 from numdrift.tables.embeddings import (
     agreement,
     costs,
@@ -22,6 +22,7 @@ __all__ = [
     "changes_tried",
     "costs",
     "declared_settings",
+    "differing_settings",
     "forks",
     "importance",
     "layout_chain",

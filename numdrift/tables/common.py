@@ -31,3 +31,14 @@ def metrics(values: Sequence[Measurement | Finding], *names: str) -> pd.DataFram
 def settings(values: Sequence[Measurement]) -> pd.DataFrame:
     """A column for each engine, with the settings that it resolved."""
     return pd.DataFrame({value.subject: value.settings for value in values}, dtype=object)
+
+
+def differing_settings(pairs: Sequence[Measurement]) -> pd.DataFrame:
+    """The settings and versions that both sides of a pair report, and in which they differ."""
+    rows = []
+    for pair in pairs:
+        one, other = ({**side.environment.get("versions", {}), **side.settings} for side in (pair, pair.against))
+        rows += [
+            (pair.subject, name, one[name], other[name]) for name in one if other.get(name, one[name]) != one[name]
+        ]
+    return pd.DataFrame(rows, columns=["subject", "setting", "engine", "against"], dtype=object)

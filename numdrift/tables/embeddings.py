@@ -35,7 +35,7 @@ def worst_texts(comparisons: Sequence[Comparison], number: int = 10) -> pd.DataF
 
 def agreement(comparisons: Sequence[Comparison]) -> pd.DataFrame:
     """1 − cosine of the worst text, for each pair of engines. NaN where they cannot be compared."""
-    vectors = {REFERENCE: comparisons[0].reference.truth(comparisons[0].capture.texts)} if comparisons else {}
+    vectors = {first.other if first.is_pair else REFERENCE: first.truth for first in comparisons[:1]}
     vectors |= {comparison.spec.subject: comparison.vectors for comparison in comparisons}
     other_texts = {c.spec.subject for c in comparisons if c.capture.texts != comparisons[0].capture.texts}
     table = pd.DataFrame(np.nan, index=list(vectors), columns=list(vectors))

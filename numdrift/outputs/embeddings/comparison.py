@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,15 +11,14 @@ import pandas as pd
 
 from numdrift.engines.bench import sampling_notes, truncation_notes
 from numdrift.engines.reference import Reference
-from numdrift.measure.errors import is_broken, storage_error
+from numdrift.measure.errors import storage_error
 from numdrift.measure.floor import BEST_TEXTS, first_fitting
 from numdrift.measure.vectors import VectorErrors
 from numdrift.measure.verdict import largest, median
-from numdrift.outputs.embeddings.sentences import HUGGING_FACE, precision_causes, summary_of
+from numdrift.outputs.embeddings.sentences import COST_IN_SEARCH, HUGGING_FACE, precision_causes, summary_of
 from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.setup import Setup, coarser, setup_of, sides_of, when_recorded
+from numdrift.outputs.setup import Setup, setup_of, when_recorded
 from numdrift.protocol.capture import Capture
-from numdrift.records.errors import InputError
 from numdrift.records.results import Finding
 from numdrift.records.spec import DTYPES
 
@@ -30,12 +29,11 @@ class Comparison(VectorErrors, Measurement):
 
     `verdict` and `finding` give the answer, and `table` has a row for each text. `errors` are relative L2 distances,
     and `floor` is the error that rounding alone gives each text in the engine's dtype. `vectors` are the engine's, and
-    `truth` the expected ones: the reference's, or those of the capture `against`.
+    `truth` the expected ones: the reference's, or in a pair those of the capture `against`.
     """
 
     capture: Capture
     reference: Reference
-    against: Capture | None = None
 
     @property
     def setup(self) -> Setup:
@@ -44,15 +42,7 @@ class Comparison(VectorErrors, Measurement):
     @property
     def other(self) -> str:
         """Whom the engine is compared with."""
-        return self.against.spec.subject if self.against else HUGGING_FACE
-
-    @property
-    def subject(self) -> str:
-        return f"{self.spec.subject} against {self.other}" if self.against else self.spec.subject
-
-    @property
-    def is_pair(self) -> bool:
-        return self.against is not None
+        return HUGGING_FACE
 
     @property
     def texts(self) -> list[str]:
@@ -63,12 +53,6 @@ class Comparison(VectorErrors, Measurement):
     def lengths(self) -> np.ndarray:
         """In tokens."""
         return self.reference.lengths(self.capture.texts)
-
-    @cached_property
-    def broken(self) -> np.ndarray:
-        if self.against:
-            return is_broken(self.vectors) | is_broken(self.truth)
-        return is_broken(self.vectors) & ~is_broken(self.truth)
 
     @cached_property
     def table_with_probes(self) -> pd.DataFrame:
@@ -107,7 +91,6 @@ class Comparison(VectorErrors, Measurement):
             "texts": len(badness),
             "texts_above_floor": int(self.failing.sum()),
             "broken_vectors": int(self.broken.sum()),
-            **(sides_of(self.capture, self.against) if self.against else {}),
         }
 
     @property
@@ -115,8 +98,6 @@ class Comparison(VectorErrors, Measurement):
         summary = summary_of(self, self.other)
         if self.verdict == "rounding" and not (self.setup.dtype or self.tolerance):
             summary += f" No dtype was stated, and {self.precision} is the most precise that fits."
-        if self.against and self.verdict == "defect":
-            summary += " This does not say which side is wrong; compare each with the reference for that."
         return summary + when_recorded(self.capture)
 
     def _findings(self) -> list[Finding]:
@@ -124,7 +105,8 @@ class Comparison(VectorErrors, Measurement):
 
     @property
     def notes(self) -> list[str]:
-        return sampling_notes(self.texts)
+        is_costed = self.verdict == "defect" and not self.are_logits
+        return sampling_notes(self.texts) + [COST_IN_SEARCH] * is_costed
 
     @property
     def warnings(self) -> list[str]:
@@ -143,6 +125,10 @@ class Analysis(Measurement):
     @property
     def reference(self) -> Reference:  # type: ignore[override]
         return self.comparison.reference
+
+    @property
+    def against(self) -> Capture | None:
+        return self.comparison.against
 
     @property
     def table(self) -> pd.DataFrame:
@@ -183,45 +169,12 @@ def compare(reference: Reference, capture: Capture) -> Comparison:
         strict = compare_in(setup.dtype, reference, capture)
         return compare_in(setup.tf32, reference, capture) if setup.tf32 and strict.verdict != "rounding" else strict
     candidates = (compare_in(dtype, reference, capture) for dtype in DTYPES[:-1])
-    return first_fitting(candidates, _best_texts_fit) or compare_in(DTYPES[-1], reference, capture)
+    return first_fitting(candidates, best_texts_fit) or compare_in(DTYPES[-1], reference, capture)
 
 
-def _best_texts_fit(comparison: Comparison) -> bool:
+def best_texts_fit(comparison: Comparison) -> bool:
     """An engine is at least as precise as its best texts show, so those choose the dtype; the worst still decide."""
     ratios = comparison.ratios[np.isfinite(comparison.ratios)]
     if not len(ratios):
         return not comparison.same_width
     return bool(np.quantile(ratios, BEST_TEXTS) <= comparison.limits.defect)
-
-
-def compare_engines(reference: Reference, capture: Capture, against: Capture) -> Comparison:
-    """Two engines round independently, so their floors add in quadrature."""
-    if capture.texts != against.texts:
-        capture, against = _without_probes(capture), _without_probes(against)
-    if capture.texts != against.texts:
-        names = f"{capture.spec.subject} and {against.spec.subject}"
-        raise InputError(f"{names} were captured on different texts. Capture both on the same, in the same order.")
-    one, other = compare(reference, capture), compare(reference, against)
-    return replace(
-        one,
-        truth=against.vectors.astype(np.float64),
-        floor=np.hypot(one.floor, other.floor),
-        precision=coarser(one.precision, other.precision),
-        tolerance=one.tolerance or other.tolerance,
-        quantized=one.quantized or other.quantized,
-        exact=...,
-        against=against,
-    )
-
-
-def _without_probes(capture: Capture) -> Capture:
-    end = len(capture.texts) - capture.probes
-    return replace(
-        capture,
-        vectors=capture.vectors[:end],
-        texts=capture.texts[:end],
-        token_ids=capture.token_ids and capture.token_ids[:end],
-        schedule=None if capture.schedule is None else capture.schedule[capture.schedule[:, 1] < end],
-        probes=0,
-        path=None,
-    )

@@ -44,6 +44,8 @@ def _equally_long(bench: Bench) -> list[str]:
 def capture_with_probes(bench: Bench, spec: EngineSpec, texts: list[str]) -> Capture:
     """The user's texts, followed by texts that provoke known bugs. Those near the length limit may be refused."""
     short = texts + [probe for probe in probing.probe_texts() if probe not in texts]
+    if not bench.reference.runs:
+        return replace(bench.capture(spec, short), probes=len(short) - len(texts))
     every = short + probing.long_probes(bench, spec)
     bench.prepare(spec, _equally_long(bench))
     bench.prepare(spec.changed(dtype="float32"), every)

@@ -19,6 +19,10 @@ HIDDEN_STATES_ONLY = (
     "This model is a generator, and only its pooled hidden states are judged here. For its text and logprobs, run"
     " `logprob_parity`."
 )
+COST_IN_SEARCH = (
+    "What is said about search holds for an index that this engine builds anew. It does not cover new queries against"
+    " vectors that you have stored; `reindex` tests that."
+)
 HUGGING_FACE = "Hugging Face"
 SMALL_GAP = 1e-5  # of a cosine: about what float16 costs
 MOST_COMPARED = 1000
@@ -33,6 +37,9 @@ def summary_of(errors: VectorErrors, other: str = HUGGING_FACE) -> str:
     if verdict == "identical":
         return f"All {count(total, 'vector')} have the same bits as {other}'s."
     worst, lowest = size(largest(errors.errors)), cosine(1 - largest(errors.gaps))
+    if errors.must_be_identical:
+        changed = f"{int((errors.errors > 0).sum()):,} of {count(total, 'vector')}"
+        return f"The same bits were expected, and {changed} differ from {other}'s. {error_and_rounding(errors)}"
     if errors.tolerance:
         limit = f"your tolerance of {size(errors.tolerance)}: the relative error reaches {worst} (cosine {lowest})."
         if failing := int(errors.failing.sum()):

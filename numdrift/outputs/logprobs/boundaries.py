@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from numdrift.engines.reference import Reference
 from numdrift.outputs.embeddings.probing import prose
-from numdrift.protocol.channel import unpack_rows
 from numdrift.protocol.config_changes import flattened, leaf
 from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.wording import listing
@@ -30,23 +30,21 @@ def boundaries(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, in
     return {name: size for name, size in found.items() if type(size) is int and size > 0}
 
 
-def probe_prompts(reference: Reference, settings: dict[str, Any], longest: int, new_tokens: int) -> list[list[int]]:
-    """None where the user's `longest` prompt crosses every boundary that can be crossed at a modest cost."""
-    limit = min(reference.facts["position_limit"], settings.get("max_length") or 2**31) - new_tokens - 1
-    sizes = [size for size in boundaries(reference.model.config, settings).values() if size <= LONGEST_CROSSED]
-    length = min(max([size for size in sizes if size < limit], default=-BEYOND) + BEYOND, limit)
+def probe_prompts(
+    tokenize: Callable[[list[str]], list[list[int]]], sizes: dict[str, int], limit: int, longest: int
+) -> list[list[int]]:
+    """At most `limit` tokens long. None where the user's `longest` prompt crosses all that is cheap to cross."""
+    crossed = [size for size in sizes.values() if size <= LONGEST_CROSSED and size < limit]
+    length = min(max(crossed, default=-BEYOND) + BEYOND, limit)
     if length <= longest:
         return []
     words = prose()
     texts = [" ".join((words * 9)[number * len(words) // PROBES :][:length]) for number in range(PROBES)]
-    return [
-        row[:length].tolist() for row in unpack_rows(reference.cached("prompt_ids", texts=texts, chat=False).arrays)
-    ]
+    return [row[:length] for row in tokenize(texts)]
 
 
 def not_reached(capture: LogprobCapture, reference: Reference) -> dict[str, int]:
-    passes = [capture.generations[name] for name in ("greedy", "long") if name in capture.generations]
-    return beyond(max(len(ids) for each in passes for ids in each.sequences) - 1, reference, capture.settings)
+    return beyond(max(map(len, capture.main_sequences)) - 1, reference, capture.settings)
 
 
 def beyond(longest: int, reference: Reference, settings: dict[str, Any]) -> dict[str, int]:

@@ -16,7 +16,7 @@ from numdrift.engines.given import as_array
 from numdrift.engines.local import LocalEngine
 from numdrift.engines.reference import Reference
 from numdrift.inputs.parameters import Checked
-from numdrift.outputs.logprobs.boundaries import probe_prompts
+from numdrift.outputs.logprobs.boundaries import boundaries, probe_prompts
 from numdrift.protocol.channel import unpack_rows
 from numdrift.protocol.generation import NEUTRAL, Continuation
 from numdrift.records.errors import EngineError, InputError
@@ -26,6 +26,7 @@ from numdrift.records.wording import count, progress
 
 ALONE = 2  # prompts that are also run one at a time
 SAMPLED_ROWS, SAMPLED_PROMPT = 16, 3
+GREEDY = {**NEUTRAL, "temperature": 0}
 
 
 class GenerationSettings(Checked):
@@ -58,64 +59,141 @@ def prompt_ids(reference: Reference, texts: list[str], chat: bool, new_tokens: i
     return prompts
 
 
-def capture_generator(
-    bench: Bench, spec: EngineSpec, texts: list[str], asked: GenerationSettings, mode: str = "", plant: bool = False
-) -> LogprobCapture:
-    """`mode` is the user's `logprob_mode`. `plant` has transformers' `generate` make the control's three mistakes."""
-    reference = bench.reference
-    prompts = prompt_ids(reference, texts, asked.chat, asked.new_tokens)
-    engine: LocalGenerator | ServerGenerator
-    if spec.kind == "openai":
-        engine = ServerGenerator(spec, bench.model.source.name, reference)
-    else:
-        pool.close_outdated()
-        local = LocalEngine(spec, bench.model, None, False, bench.logs)
-        engine = LocalGenerator(local, asked.seed, mode == "processed", plant)
-    has_template, plain = _ids(reference, texts, True) is not None, _ids(reference, texts, False) or []
-    progress(f"{spec.subject}: generating from {count(len(prompts), 'prompt')}")
-    capture = LogprobCapture(texts, origin=origin_of(spec, bench.model), spec=spec, **engine.describe())
+class Asking:
+    """Fills a capture with one generator's answers. `plant` has transformers make the control's three mistakes."""
 
-    def generate(name: str, batches: list[list[list[int]]], tokens: int, settings: dict[str, float]) -> None:
-        rows = [row for batch in batches for row in engine.generate(batch, tokens, settings)]
-        capture.generations[name] = Generation([ids for batch in batches for ids in batch], settings, rows)
+    def __init__(self, bench: Bench, spec: EngineSpec, seed: int = 0, mode: str = "", plant: bool = False) -> None:
+        self.engine: LocalGenerator | ServerGenerator
+        if spec.kind == "openai":
+            self.engine = ServerGenerator(spec, bench.model.source.name, bench.reference)
+        else:
+            local = LocalEngine(spec, bench.model, None, False, bench.logs)
+            self.engine = LocalGenerator(local, seed, mode == "processed", plant)
+        self.reference, self.spec, self.plant = bench.reference, spec, plant
+        self.capture = LogprobCapture([], origin=origin_of(spec, bench.model), spec=spec, **self.engine.describe())
 
-    def optional(name: str, ask: Callable[[], Any]) -> Any:
+    def optional(self, name: str, ask: Callable[[], Any]) -> Any:
+        """A server need not offer everything."""
         try:
             return ask()
         except EngineError as error:
-            if spec.is_local:
+            if self.spec.is_local:
                 raise
-            capture.unavailable[name] = str(error)
+            self.capture.unavailable[name] = str(error)
 
-    greedy = {**NEUTRAL, "temperature": 0}
-    generate("greedy", [prompts], asked.new_tokens, greedy)
-    generate("alone", [[ids] for ids in prompts[:ALONE]], asked.new_tokens, greedy)
-    if spec.kind == "vllm" and spec.get("adapter") and capture.settings["device"] == "cpu":
-        capture.unavailable["prefill"] = "on a CPU, vLLM crashes when it is asked for them with an adapter."
-    elif scores := optional("prefill", lambda: engine.score(capture.generations["greedy"].sequences)):
-        alone = [engine.score([ids])[0] for ids in capture.generations["alone"].sequences]
-        capture.scores = {"greedy": scores, "alone": alone}
-    if long := probe_prompts(reference, capture.settings, max(map(len, prompts)), asked.new_tokens):
-        optional("long", lambda: generate("long", [long], asked.new_tokens, greedy))
-    if capture.scores and "long" in capture.generations:
-        capture.scores["long"] = optional("long", lambda: engine.score(capture.generations["long"].sequences)) or []
-    if rows := optional("plain", lambda: engine.tokenize(texts, chat=False)):
-        capture.token_ids["plain"] = rows
-    if has_template and (rows := optional("chat", lambda: engine.tokenize(texts[:1], chat=True))):
-        capture.token_ids["chat"] = rows
+    def generate(self, name: str, batches: list[list[list[int]]], tokens: int, settings: dict[str, float]) -> None:
+        rows = [row for batch in batches for row in self.engine.generate(batch, tokens, settings, name == "again")]
+        self.capture.generations[name] = Generation([ids for batch in batches for ids in batch], settings, rows)
 
-    # Short openings leave many tokens likely, which is what gives the test its power.
-    length = min(SAMPLED_PROMPT, *(len(ids) for ids in plain if ids))
-    usable = [ids[:length] for ids in plain if ids]
-    openings = [[usable[row % len(usable)] for row in range(SAMPLED_ROWS)]]
-    tokens = asked.samples // SAMPLED_ROWS
-    stated = {"temperature": asked.temperature, "top_k": asked.top_k, "top_p": asked.top_p}
-    generate("sampled", openings, tokens, {**NEUTRAL, **stated})
-    if plant or not spec.is_local or capture.settings["defaults"].keys() - {"temperature"}:
-        generate("unstated", openings, tokens, {"temperature": 1.0})
-        generate("stated", openings, tokens, NEUTRAL)
-        generate("greedy unstated", [prompts], asked.new_tokens, {"temperature": 0})
-    return capture
+    def repeat(self, name: str, tokens: int) -> None:
+        """Right after that generation, while its prompts are still in the prefix cache."""
+        if self.capture.settings.get("enable_prefix_caching") and name in self.capture.generations:
+            self.generate("again", [self.capture.generations[name].prompts], tokens, GREEDY)
+
+    def score(self, name: str) -> None:
+        """The logprobs of that generation's text, sent as a prompt."""
+        capture = self.capture
+        if self.spec.kind == "vllm" and self.spec.get("adapter") and capture.settings["device"] == "cpu":
+            capture.unavailable["prefill"] = "on a CPU, vLLM crashes when it is asked for them with an adapter."
+        if "prefill" in capture.unavailable or name not in capture.generations:
+            return
+        sequences = capture.generations[name].sequences
+        batches = [[ids] for ids in sequences] if name == "alone" else [sequences]
+        topic = "prefill" if name == "greedy" else name
+        if scores := self.optional(topic, lambda: [row for batch in batches for row in self.engine.score(batch)]):
+            capture.scores[name] = scores
+
+    def ids(self, texts: list[str], chat: bool = False) -> list[list[int]]:
+        """The reference's, or without one the engine's own."""
+        if self.reference.runs:
+            return _ids(self.reference, texts, chat) or []
+        rows = [row for row in self.engine.tokenize(texts, chat) if isinstance(row, list)]
+        if len(rows) < len(texts):
+            raise EngineError("without the reference, a server must return token ids, as vLLM's does.")
+        return rows
+
+    def long_prompts(self, longest: int, new_tokens: int) -> list[list[int]]:
+        settings, limit = self.capture.settings, self.reference.facts.get("position_limit", 2**31)
+        sizes = boundaries(self.reference.model.config or self.capture.config, settings)
+        return probe_prompts(self.ids, sizes, min(limit, settings.get("max_length") or limit) - new_tokens - 1, longest)
+
+    def tokenize(self) -> None:
+        texts, token_ids = self.capture.texts, self.capture.token_ids
+        if rows := self.optional("plain", lambda: self.engine.tokenize(texts, chat=False)):
+            token_ids["plain"] = rows
+        has_template = self.reference.runs and _ids(self.reference, texts, True) is not None
+        if has_template and (rows := self.optional("chat", lambda: self.engine.tokenize(texts[:1], chat=True))):
+            token_ids["chat"] = rows
+
+    def sample(self, asked: GenerationSettings) -> None:
+        # Short openings leave many tokens likely, which is what gives the test its power.
+        plain = [ids for ids in self.ids(self.capture.texts) if ids]
+        length = min(SAMPLED_PROMPT, *map(len, plain))
+        openings = [[plain[row % len(plain)][:length] for row in range(SAMPLED_ROWS)]]
+        tokens = asked.samples // SAMPLED_ROWS
+        stated = {"temperature": asked.temperature, "top_k": asked.top_k, "top_p": asked.top_p}
+        self.generate("sampled", openings, tokens, {**NEUTRAL, **stated})
+        if self.plant or not self.spec.is_local or self.capture.settings["defaults"].keys() - {"temperature"}:
+            self.generate("unstated", openings, tokens, {"temperature": 1.0})
+            self.generate("stated", openings, tokens, NEUTRAL)
+            prompts = self.capture.generations["greedy"].prompts
+            self.generate("greedy unstated", [prompts], asked.new_tokens, {"temperature": 0})
+
+
+def capture_generator(
+    bench: Bench,
+    spec: EngineSpec,
+    texts: list[str],
+    asked: GenerationSettings,
+    mode: str = "",
+    plant: bool = False,
+    like: LogprobCapture | None = None,
+    samples: bool = True,
+) -> LogprobCapture:
+    """`mode` is the user's `logprob_mode`. The prompts' ids are those of the capture `like`, if one is given."""
+    reference, tokens = bench.reference, asked.new_tokens
+    prompts = like.generations["greedy"].prompts if like else []
+    if reference.runs and not like:
+        prompts = prompt_ids(reference, texts, asked.chat, tokens)
+    if spec.is_local:
+        pool.close_outdated()
+    progress(f"{spec.subject}: generating from {count(len(texts), 'prompt')}")
+    asking = Asking(bench, spec, asked.seed, mode, plant)
+    asking.capture.texts, prompts = texts, prompts or asking.ids(texts, asked.chat)
+    long = asking.long_prompts(max(map(len, prompts)), tokens)
+    if like and "long" in like.generations:
+        theirs = like.generations["long"].prompts
+        long = theirs if len(theirs[0]) + tokens < (asking.capture.settings.get("max_length") or 2**31) else long
+    asking.generate("greedy", [prompts], tokens, GREEDY)
+    if long:
+        asking.optional("long", lambda: asking.generate("long", [long], tokens, GREEDY))
+    asking.repeat("long" if long else "greedy", tokens)
+    asking.generate("alone", [[ids] for ids in prompts[:ALONE]], tokens, GREEDY)
+    for name in ("greedy", "alone", "long"):
+        asking.score(name)
+    asking.tokenize()
+    if samples and reference.runs:  # only the reference can tell what should be drawn
+        asking.sample(asked)
+    return replace(asking.capture, asked=asked)
+
+
+def with_given_text(bench: Bench, capture: LogprobCapture, sequences: list[list[int]]) -> LogprobCapture:
+    """With the engine's logprobs for what another engine wrote."""
+    limit = capture.settings.get("max_length") or 2**31
+    asking = Asking(bench, capture.spec)
+    given = _unwritten([ids[: limit - 1] for ids in sequences])
+    asking.capture = replace(
+        capture,
+        generations={**capture.generations, "given": given},
+        scores=dict(capture.scores),
+        unavailable=dict(capture.unavailable),
+    )
+    asking.score("given")
+    return asking.capture if "given" in asking.capture.scores else capture
+
+
+def _unwritten(prompts: list[list[int]]) -> Generation:
+    return Generation(prompts, {}, [Continuation([], [], []) for _ in prompts])
 
 
 def given_logprobs(bench: Bench, spec: EngineSpec, values: Any, texts: list[str], chat: bool) -> LogprobCapture:
@@ -139,6 +217,5 @@ def given_logprobs(bench: Bench, spec: EngineSpec, values: Any, texts: list[str]
         scores.append(row.tolist())
     if min(map(len, prompts)) < 2:
         raise InputError("A text of one token has no logprob to compare. Give longer texts.")
-    unwritten = Generation(prompts, {}, [Continuation([], [], []) for _ in prompts])
     capture = LogprobCapture(texts, {"dtype": spec.get("dtype")}, {}, origin_of(spec, bench.model), spec=spec)
-    return replace(capture, generations={"greedy": unwritten}, scores={"greedy": scores})
+    return replace(capture, generations={"greedy": _unwritten(prompts)}, scores={"greedy": scores})

@@ -16,7 +16,8 @@ from numdrift.records.wording import progress
 
 def can_search(errors: LogprobErrors) -> bool:
     """A quantized engine differs by design, and NaN fits no hypothesis."""
-    return bool(np.isfinite(errors.tokens["error"]).all() and np.isfinite(errors.ratio)) and not errors.setup.quantized
+    is_finite = np.isfinite(errors.tokens["error"]).all() and np.isfinite(errors.ratio)
+    return bool(is_finite) and not errors.setup.quantized and not errors.only_when_cached
 
 
 def find_causes(errors: LogprobErrors, bench: Bench) -> Diagnosis:
@@ -49,6 +50,8 @@ def _case(errors: LogprobErrors) -> Case:
 def next_step(errors: LogprobErrors) -> tuple[str | None, str]:
     """The notebook that can take this engine, if any, and the advice."""
     spec = errors.capture.spec
+    if errors.only_when_cached:
+        return "bisect", "Next, set `enable_prefix_caching=false`, or let `bisect` try that and the other switches."
     if errors.right_parts == ["prefill"]:
         return "layer_trace" if spec.is_local else None, (
             "Next, turn off what only decoding uses, one at a time: CUDA graphs, speculative decoding and a quantized"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,9 @@ from numdrift.records.spec import DTYPES
 PER_TOKEN = ("pass", "row", "position", "token", "chosen", "logprob", "truth", "floor", "log_total", "plain_floor")
 PASSES = {"greedy": ("prefill", "decode"), "alone": ("prefill, alone", "decode, alone")}
 PASSES["long"] = PASSES["greedy"]  # probe prompts, whose rows follow the user's
+CACHED, GIVEN = "decode, again", "prefill, given"
+PASSES["again"] = ("", CACHED)  # a repeated request, which can use the prefix cache
+PASSES["given"] = (GIVEN, "")  # what another engine wrote
 DECODE_PASSES = [decode for _, decode in PASSES.values()]
 SELF_COMPARISONS = {
     "alone_against_batched": ("decode, alone", "decode"),
@@ -46,6 +50,21 @@ class Fork:
 def shared_length(one: list[int], other: list[int]) -> int:
     """How many tokens two sequences have in common at their start."""
     return next((at for at, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
+
+
+def part_of(tokens: pd.DataFrame) -> pd.Series:
+    return tokens["pass"].map({**dict.fromkeys(DECODE_PASSES, "decode"), CACHED: "cached"}).fillna("prefill")
+
+
+def reported(capture: LogprobCapture, name: str) -> Iterator[tuple[str, int, int, int, int, float | None]]:
+    """Every logprob of a generation: its pass, sequence, position, place in the top list (0 if chosen) and token."""
+    generation, (prefill, decode), scores = capture.generations[name], PASSES[name], capture.scores.get(name)
+    for number, (ids, row) in enumerate(zip(generation.sequences, generation.rows)):
+        for at, value in enumerate(scores[number] if scores else [], 1):
+            yield prefill, number, at, 0, ids[at], value
+        for at, (value, top) in enumerate(zip(row.logprobs, row.top), len(ids) - len(row.tokens)):
+            yield decode, number, at, 0, ids[at], value
+            yield from ((decode, number, at, pick, *entry) for pick, entry in enumerate(top, 1) if entry[0] != ids[at])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,24 +97,18 @@ class LogprobErrors:
         return self.reference.cached("teach", **request, precision=precision).arrays
 
     def _entries(self, name: str, precision: str) -> list[tuple[Any, ...]]:
-        generation, (prefill, decode) = self.capture.generations[name], PASSES[name]
+        generation = self.capture.generations[name]
         truth, rounded = (self.reference_logprobs(generation, each) for each in ("float64", precision))
         floor = plain = np.abs(rounded["picked"] - truth["picked"])
         if self.reference.facts["has_experts"]:
             flipped = self.reference_logprobs(generation, precision + TIES)["picked"]
             floor = np.maximum(floor, TIE_WEIGHT * np.abs(flipped - truth["picked"]))
-        first_row = len(self.capture.texts) if name == "long" else 0
-        scores, start, entries = self.capture.scores.get(name, ()), 0, []
-        for number, (ids, row) in enumerate(zip(generation.sequences, generation.rows)):
-            found = [(prefill, at, 0, ids[at], value) for at, value in enumerate(scores[number] if scores else [], 1)]
-            for at, (value, top) in enumerate(zip(row.logprobs, row.top), len(ids) - len(row.tokens)):
-                found.append((decode, at, 0, ids[at], value))
-                found += [(decode, at, pick, *entry) for pick, entry in enumerate(top, 1) if entry[0] != ids[at]]
-            for kind, at, pick, token, value in found:
-                place = (start + at - 1, pick)
-                expected = (truth["picked"][place], floor[place], truth["log_total"][place[0], 0], plain[place])
-                entries.append((kind, first_row + number, at, token, not pick, value, *expected))
-            start += len(ids) - 1
+        starts = np.cumsum([0, *(len(ids) - 1 for ids in generation.sequences)])
+        first_row, entries = self.capture.first_row(name), []
+        for kind, number, at, pick, token, value in reported(self.capture, name):
+            place = (starts[number] + at - 1, pick)
+            expected = (truth["picked"][place], floor[place], truth["log_total"][place[0], 0], plain[place])
+            entries.append((kind, first_row + number, at, token, not pick, value, *expected))
         return entries
 
     def _table(self, precision: str) -> pd.DataFrame:
@@ -140,9 +153,14 @@ class LogprobErrors:
         return noise_ratio(self.tokens, errors)
 
     @property
+    def parts(self) -> dict[str, pd.Series]:
+        """The errors of `prefill`, of `decode`, and of decoding after a `cached` prompt."""
+        return {str(name): errors for name, errors in self.tokens["error"].groupby(part_of(self.tokens))}
+
+    @property
     def ratio(self) -> float:
-        """The noise ratio. Prefill and decode count apart, so that a fault in one is not averaged away."""
-        return largest(np.array([self.ratio_of(errors) for _, errors in self.tokens["error"].groupby(self.is_decode)]))
+        """The noise ratio. Each of the `parts` counts apart, so that a fault in one is not averaged away."""
+        return largest(np.array([self.ratio_of(errors) for errors in self.parts.values()]))
 
     def verdict_of(self, errors: pd.Series, ratio: float) -> Verdict:
         return judge(
@@ -157,8 +175,13 @@ class LogprobErrors:
     @property
     def right_parts(self) -> list[str]:
         """Of prefill and decode."""
-        parts = self.tokens["error"].groupby(self.is_decode.map({True: "decode", False: "prefill"}))
-        return [str(name) for name, part in parts if self.verdict_of(part, self.ratio_of(part)) in HEALTHY]
+        parts = [(name, part) for name, part in self.parts.items() if name != "cached"]
+        return [name for name, part in parts if self.verdict_of(part, self.ratio_of(part)) in HEALTHY]
+
+    @property
+    def only_when_cached(self) -> bool:
+        """Whether an error, if there is one, lies in the repeated request alone."""
+        return "cached" in self.parts and len(self.right_parts) == len(self.parts) - 1
 
     @property
     def _likely_floor(self) -> float:

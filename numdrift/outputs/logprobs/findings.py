@@ -108,6 +108,8 @@ def _size_of_errors(errors: LogprobErrors, verdict: Verdict) -> list[str]:
 def _where_errors_are(errors: LogprobErrors, verdict: Verdict) -> list[str]:
     if verdict in HEALTHY or errors.is_decode.nunique() < 2:
         return []
+    if errors.only_when_cached:
+        return ["Only a repeated request is affected, whose prompt comes from the prefix cache."]
     if right := errors.right_parts:
         return [f"Only {'decode' if right == ['prefill'] else 'prefill'} is affected; {right[0]} is right."]
     return ["Both prefill and decode are affected."]

@@ -55,7 +55,7 @@ class Generator:
         return {"input_ids": padded(ids), "attention_mask": padded([torch.ones_like(row) for row in ids])}
 
     def generate(
-        self, prompts: list[list[int]], tokens: int, settings: dict, seed: int, processed: bool, plant: bool
+        self, prompts: list[list[int]], tokens: int, settings: dict, seed: int, processed: bool, plant: bool, **_: Any
     ) -> list[Continuation]:
         """`plant` adds the control's faults: top-p before top-k, logprobs after temperature, and a default top-k."""
         settings = {name: value for name, value in settings.items() if name not in UNKNOWN_TO_TRANSFORMERS}

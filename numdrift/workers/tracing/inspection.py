@@ -12,7 +12,8 @@ import torch
 
 from numdrift.protocol.channel import Message
 from numdrift.workers.kernels import causal, gemm
-from numdrift.workers.tracing.recording import Inspectable, fingerprint, record, table_fingerprints
+from numdrift.workers.tracing.recording import Inspectable, Recording, fingerprint, record, table_fingerprints
+from numdrift.workers.tracing.sketching import sketch
 from numdrift.workers.tracing.stages import map_stages, tapped
 
 
@@ -44,6 +45,10 @@ class Inspection:
             capture, report = record(self.engine, family, texts, keep, Path(folder), new_tokens)
         message = capture.to_message()
         return Message({**message.body, "trace": report}, message.arrays)
+
+    def sketch(self, folder: str, rows: list[int], stages: list[str]) -> Message:
+        recording = Recording(Path(folder))
+        return Message({}, {name: array for row in rows for name, array in sketch(recording, row, stages).items()})
 
     def fingerprints(self, family: str) -> Message:
         stages = map_stages(self.engine.network(), family)

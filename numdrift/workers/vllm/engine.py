@@ -41,6 +41,10 @@ class Worker(Inspection, Generation):
     def embed(self, texts: list[str], keep_caches: bool) -> Message:
         return self.engine.embed(texts, keep_caches).to_message()
 
+    def resolved(self, names: list[str]) -> Message:
+        config = self.engine.llm.llm_engine.vllm_config
+        return Message({name: self.engine.releases.resolved_argument(config, name) for name in names})
+
 
 class Engine:
     """Gives an embedder's vectors, or with `generates` the logits after each text's last token."""
@@ -93,6 +97,7 @@ class Engine:
             "enable_prefix_caching": config.cache_config.enable_prefix_caching,
             "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
             **releases.switch_settings(config, self.llm),
+            **releases.suspect_settings(config),
             **({} if generates else {"embedding_mode": releases.for_embedding({})}),
             **vllm_arithmetic(device),
             "packed": True,

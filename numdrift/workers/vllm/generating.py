@@ -20,10 +20,10 @@ class Generator:
         self.settings = {**engine.settings, "logprobs_mode": getattr(mode, "value", mode), "defaults": self.defaults}
         self.settings["block_size"] = self.llm.llm_engine.vllm_config.cache_config.block_size
 
-    def _run(self, prompts: list[list[int]], **settings: Any) -> list[Any]:
+    def _run(self, prompts: list[list[int]], keep_caches: bool = False, **settings: Any) -> list[Any]:
         from vllm import SamplingParams
 
-        if self.settings["enable_prefix_caching"]:
+        if self.settings["enable_prefix_caching"] and not keep_caches:
             self.llm.reset_prefix_cache()
         requests = [{"prompt_token_ids": ids} for ids in prompts]
         return self.llm.generate(requests, SamplingParams(detokenize=False, **settings), use_tqdm=False, **self.adapter)
@@ -38,12 +38,14 @@ class Generator:
             outputs = self.llm.generate(texts, one, use_tqdm=False)
         return [list(output.prompt_token_ids) for output in outputs]
 
-    def generate(self, prompts: list[list[int]], tokens: int, settings: dict, **_: Any) -> list[Continuation]:
+    def generate(
+        self, prompts: list[list[int]], tokens: int, settings: dict, keep_caches: bool = False, **_: Any
+    ) -> list[Continuation]:
         """What `settings` leaves out comes from the model's defaults, as in vLLM's server."""
         settings = {**self.defaults, **settings}
         settings["top_k"] = settings.get("top_k") or -1  # older releases refuse 0
         found = []
-        for output in self._run(prompts, max_tokens=tokens, ignore_eos=True, logprobs=TOP, **settings):
+        for output in self._run(prompts, keep_caches, max_tokens=tokens, ignore_eos=True, logprobs=TOP, **settings):
             ids, positions = list(output.outputs[0].token_ids), output.outputs[0].logprobs
             top = [
                 [(token, v.logprob) for token, v in position.items() if math.isfinite(v.logprob)]

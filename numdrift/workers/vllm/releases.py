@@ -16,6 +16,7 @@ from vllm.config import PoolerConfig
 from numdrift.workers.vllm import invariance
 
 Batch = list[tuple[str, int]]  # (request id, tokens scheduled), in the order of the packed tensor
+CONFIG_PARTS = ("model", "cache", "scheduler", "parallel", "load", "lora", "kernel")
 
 
 def known_arguments() -> set[str]:
@@ -62,6 +63,33 @@ def switch_settings(config: Any, llm: LLM | None = None) -> dict[str, Any]:
         "batch_invariant": invariance.is_on_in_workers(llm) if elsewhere else invariance.is_on_here(),
         "can_leave_v2_runner": _can_leave_v2_runner(config),
     }
+
+
+def suspect_settings(config: Any) -> dict[str, Any]:
+    """The rest of what maintainers ask about."""
+    compilation, model = config.compilation_config, config.model_config
+    graphs, layers = getattr(compilation, "cudagraph_mode", None), getattr(compilation, "static_forward_context", {})
+    backends = {layer.attn_backend.get_name() for layer in layers.values() if hasattr(layer, "attn_backend")}
+    is_captured = getattr(graphs, "name", "") != "NONE" and config.device_config.device_type != "cpu"
+    return {
+        "cuda_graphs": is_captured and not model.enforce_eager,
+        "custom_ops": next((name for name in ("none", "all") if name in compilation.custom_ops), None),
+        "attention_backend": "+".join(sorted(backends)) or None,
+        "async_scheduling": bool(getattr(config.scheduler_config, "async_scheduling", False)),
+        "kv_cache_dtype": config.cache_config.cache_dtype,
+        "transformers_backend": getattr(model, "using_transformers_backend", lambda: None)(),
+        "pipeline_parallel_size": config.parallel_config.pipeline_parallel_size,
+    }
+
+
+def resolved_argument(config: Any, argument: str) -> str | None:
+    """The value that an argument of `LLM` has come to have, or a key inside one. None if it cannot be found."""
+    outer, _, name = argument.rpartition(".")
+    owners = [getattr(config, f"{part}_config", None) for part in CONFIG_PARTS] + [config]
+    if outer:
+        special = {"env": envs, "hf_overrides": config.model_config.hf_config}
+        owners = [special.get(outer) or getattr(owner, outer, None) for owner in owners]
+    return next((repr(getattr(owner, name)) for owner in owners if hasattr(owner, name)), None)
 
 
 def _can_leave_v2_runner(config: Any) -> bool:

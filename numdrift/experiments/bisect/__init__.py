@@ -1,0 +1,66 @@
+"""Which switch or release brings a fault?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numdrift.experiments.bisect.checks import check_for
+from numdrift.experiments.bisect.cures import SwitchBisection, bisect_switches
+from numdrift.experiments.bisect.releases import ReleaseBisection, bisect_releases, parse_range
+from numdrift.experiments.bisect.trials import Tester
+from numdrift.experiments.control import Control, failed, marked
+from numdrift.experiments.switches import NAMES
+from numdrift.inputs.parameters import check_choices
+from numdrift.lab import Lab
+from numdrift.outputs.pairs.sides import refuse_other_models
+from numdrift.records.errors import ENGINE_FAILURES, InputError
+from numdrift.records.spec import parse_spec
+
+NEEDS_LIVE_ENGINE = "Saved outputs have no switch to change. Name the failing engine itself."
+CONTROL_TEXTS, CONTROL_LIMIT = 6, 5
+
+
+def bisect_engine(
+    lab: Lab,
+    engine: Any,
+    texts: Sequence[str],
+    against: Any = None,
+    *,
+    releases: str = "",
+    switches: Sequence[str] = (),
+    expect: str = "",
+    repeats: int = 0,
+    generation: Mapping[str, Any] | None = None,
+) -> SwitchBisection | ReleaseBisection:
+    """The fewest changes that cure `engine`, or with `releases` such as "0.8.5..0.32.0", where its verdict changes.
+
+    It is judged against the good engine `against`, or else against the reference. `switches` limits those that are
+    tried. `repeats` is the number of requests that look for the fault; by default, as many as take half a minute.
+    """
+    spec, good = lab.engine(engine), lab.engine(against) if against else None
+    check_choices("switches", switches, NAMES)
+    if not spec.is_live or spec.function:
+        raise InputError(NEEDS_LIVE_ENGINE)
+    if releases and spec.kind != "vllm":
+        raise InputError(f"`releases` are those of vLLM, and {spec.subject} is another engine. Name a `vllm` one.")
+    ends = parse_range(releases) if releases else None
+    if good:
+        refuse_other_models(lab.model, spec, good)
+    tester = Tester(check_for(lab, list(texts), good, expect, generation or {}), repeats)
+    return bisect_releases(tester, spec, *ends) if ends else bisect_switches(tester, spec, good, switches)
+
+
+def bisect_control(lab: Lab, texts: Sequence[str]) -> Control:
+    """Give transformers two harmful arguments among harmless ones. Both must go before it is right."""
+    lab = lab if lab.output == "embeddings" else Lab(lab.model.source.name, "embeddings", folder=lab.bench.folder)
+    harmful = {"max_length": CONTROL_LIMIT, "normalize": not lab.reference.recipe.normalize}
+    harmless = {"dtype": "float32", "batch_size": 4, "attn_implementation": "eager"}
+    spec = parse_spec({"kind": "hf", **harmless, **harmful, "label": "planted control: two harmful arguments"})
+    try:
+        found = bisect_engine(lab, spec, texts[:CONTROL_TEXTS], repeats=1)
+    except ENGINE_FAILURES as error:
+        return failed(spec.subject, error)
+    caught = isinstance(found, SwitchBisection) and {change.argument for change in found.cure} == harmful.keys()
+    outcome = "were found, and nothing else" if caught else "were NOT found"
+    return Control(f"The two planted arguments {outcome}.", [marked(found.finding, caught)], [found])

@@ -1,0 +1,172 @@
+"""Start an engine, and ask it often enough to be sure whether it has the fault."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from numdrift.engines import pool
+from numdrift.experiments.bisect.checks import Check, Reading
+from numdrift.experiments.bisect.subsets import smallest
+from numdrift.measure.shares import share_interval
+from numdrift.outputs.measurement import WORST_FIRST
+from numdrift.records.errors import EngineError
+from numdrift.records.results import Verdict
+from numdrift.records.spec import EngineSpec
+from numdrift.records.wording import count, progress
+
+LOOK_SECONDS, FEWEST_LOOKS, MOST_LOOKS = 30, 3, 30  # for a fault that has not shown yet
+SHRINKING_TESTS = 16
+CLEARLY = 3  # times the limit for a defect, which a shrunk input must keep if the whole has it
+RATE_REQUESTS, MORE_IF_UNSTEADY, MOST_REQUESTS = 10, 30, 100
+RATE_STARTS, MOST_STARTS = 8, 12
+MISS = 0.001  # the accepted chance that a trial passes by luck
+
+
+@dataclass(frozen=True)
+class Fault:
+    whole: Any  # the comparison in which it first showed
+    rows: list[int] | None  # the shrunk input; None if it needs the whole
+    failures: int
+    attempts: int
+    ratio: float  # on that input
+    by_start: bool = False  # whether an attempt is a start of the engine, and not a request
+
+    @property
+    def is_steady(self) -> bool:
+        return self.failures == self.attempts
+
+    @property
+    def lowest_rate(self) -> float:
+        return share_interval(self.failures, self.attempts)[0]
+
+    @property
+    def repeats(self) -> int:
+        """How many attempts must pass before an engine counts as cured."""
+        needed = math.ceil(math.log(MISS) / math.log(1 - self.lowest_rate))
+        return min(needed, MOST_STARTS if self.by_start else MOST_REQUESTS)
+
+    @property
+    def miss(self) -> float:
+        return (1 - self.lowest_rate) ** self.repeats
+
+
+@dataclass(frozen=True)
+class Trial:
+    verdict: Verdict
+    ratio: float = math.nan
+    requests: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    reported: dict[str, Any] = field(default_factory=dict)  # for the arguments that were to be read back
+    reason: str = ""  # why it could not run
+
+
+class Tester:
+    """The first engine that fails has its input shrunk and its rate measured. Later ones are asked accordingly."""
+
+    def __init__(self, check: Check, looks: int) -> None:
+        self.check, self.looks = check, looks
+        self.fault: Fault | None = None
+        self.last: Any = None  # the latest comparison of the whole input
+        self.starts = 0
+
+    def prepare(self) -> None:
+        if self.check.baseline is not None and self.check.good:
+            self._stop(self.check.good)
+
+    def run(self, spec: EngineSpec, read_back: Sequence[str] = ()) -> Trial:
+        self.starts += 1
+        try:
+            readings = self._repeat(spec, self.fault) if self.fault else self._look(spec)
+            worst = min(readings, key=lambda reading: WORST_FIRST.index(reading.verdict))
+            worst = readings[0] if worst.verdict == readings[0].verdict else worst
+            reported = self._reported(spec, worst.settings, read_back)
+        except EngineError as error:
+            return Trial("not-run", reason=str(error))
+        finally:
+            self._stop(spec)
+        return Trial(worst.verdict, worst.ratio, len(readings), worst.settings, reported)
+
+    def _stop(self, spec: EngineSpec) -> None:
+        """vLLM keeps choices such as its kernels in globals, so each trial gets a new process."""
+        if spec.kind == "vllm":
+            pool.close_module("vllm.engine")
+
+    def _reported(self, spec: EngineSpec, settings: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+        others = [name for name in names if name not in settings]
+        asked = self.check.resolved(spec, others) if others and spec.kind == "vllm" else {}
+        return {name: settings.get(name, asked.get(name)) for name in names}
+
+    def _ask(self, spec: EngineSpec, rows: list[int] | None, failing: Any) -> Reading:
+        if rows is not None:
+            return self.check.part(spec, failing, rows)
+        self.last, reading = self.check.whole(spec, failing)
+        return reading
+
+    def _look(self, spec: EngineSpec) -> list[Reading]:
+        readings = [self._ask(spec, None, None)]
+        deadline = time.monotonic() + LOOK_SECONDS
+        while readings[-1].verdict != "defect" and len(readings) < (self.looks or MOST_LOOKS):
+            if not self.looks and len(readings) >= FEWEST_LOOKS and time.monotonic() > deadline:
+                break
+            readings.append(self._ask(spec, None, None))
+        if readings[-1].verdict != "defect":
+            return readings
+        self.fault = self._study(spec, self.last, readings)
+        return [readings[-1]._replace(ratio=self.fault.ratio)] * len(readings)
+
+    def _study(self, spec: EngineSpec, failing: Any, looks: list[Reading]) -> Fault:
+        shrunk = None if self.check.exact else self._shrunk(spec, failing, looks)  # bits change with the batch
+        progress(f"{spec.subject}: repeating the request, to see how often it fails")
+        for rows in [shrunk, None] if shrunk else [None]:
+            readings = [self._ask(spec, rows, failing) for _ in range(RATE_REQUESTS)]
+            if len(looks) > 1 or any(reading.verdict != "defect" for reading in readings):
+                readings += [self._ask(spec, rows, failing) for _ in range(MORE_IF_UNSTEADY)]
+            readings += looks * (rows is None)
+            if failures := [reading for reading in readings if reading.verdict == "defect"]:
+                break
+        return Fault(failing, rows, len(failures), len(readings), failures[0].ratio)
+
+    def _shrunk(self, spec: EngineSpec, failing: Any, looks: list[Reading]) -> list[int] | None:
+        progress(f"{spec.subject}: shrinking the input")
+        enough, tries = min(looks[-1].ratio / 2, CLEARLY * failing.limits.defect), 1 if len(looks) == 1 else 4
+
+        def fails(rows: list[int]) -> bool:
+            readings = (self._ask(spec, sorted(rows), failing) for _ in range(tries))
+            return any(reading.verdict == "defect" and reading.ratio >= enough for reading in readings)
+
+        rows = self.check.likeliest_rows(failing)
+        found = rows[:1] if fails(rows[:1]) else smallest(rows, fails, SHRINKING_TESTS)
+        return sorted(found) if len(found) < len(rows) else None
+
+    def _repeat(self, spec: EngineSpec, fault: Fault) -> list[Reading]:
+        """What passes on the shrunk input must then pass on the whole."""
+        readings, rows = list[Reading](), fault.rows
+        while len(readings) < fault.repeats:
+            if readings and fault.by_start:
+                self._restart(spec)
+            readings.append(self._ask(spec, rows, fault.whole))
+            if rows and readings[-1].settings.get("dtype") not in (fault.whole.settings.get("dtype"), "float32"):
+                readings, rows = [], None  # another release's own dtype, whose floor the whole input gives
+            elif readings[-1].verdict == "defect":
+                return readings
+        return [*readings, self._ask(spec, None, fault.whole)] if rows else readings
+
+    def _restart(self, spec: EngineSpec) -> None:
+        self.starts += 1
+        if spec.is_local:
+            pool.close(self.check.bench.local_engine(spec).launch)
+
+    def measure_by_start(self, spec: EngineSpec) -> None:
+        """For a fault that is decided when the engine starts, as by a kernel that is chosen by timing."""
+        assert self.fault
+        progress(f"{spec.subject}: it passed after a new start, so it is started {count(RATE_STARTS, 'more time')}")
+        failures = 1  # of the two starts so far
+        for _ in range(RATE_STARTS):
+            self._restart(spec)
+            failures += self._ask(spec, self.fault.rows, self.fault.whole).verdict == "defect"
+        self._stop(spec)
+        self.fault = replace(self.fault, failures=failures, attempts=RATE_STARTS + 2, by_start=True)

@@ -1,0 +1,54 @@
+"""How far two healthy engines may be apart, where no reference can measure that. See docs/against.md."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from numdrift.measure.logprobs import mean_and_worst
+from numdrift.measure.verdict import Limits
+
+# One engine's distance from float64: a vector's relative error, and a logprob's mean absolute error.
+USUAL_IN_VECTORS = {"float32": 1e-6, "float16": 1.25e-3, "bfloat16": 1e-2}
+USUAL_IN_LOGPROBS = {"float32": 1e-5, "float16": 3.75e-3, "bfloat16": 3e-2}
+IN_LOGITS = 3  # a generator's logits, over an embedder's vector
+TAIL = 5  # the worst of many tokens' errors, over their mean
+TRUSTED_MOVEMENT = 0.4  # as a share of the limit for a defect
+
+
+def _like(precision: str) -> str:
+    return "float16" if precision.startswith("tf32") else precision  # they have the same mantissa
+
+
+def wide_limits(precision: str) -> Limits:
+    """The real rounding error of a model may lie well above or below the usual one."""
+    return Limits(10.0, 100.0) if precision == "float32" else Limits(2.5, 10.0)
+
+
+def usual_between(errors: dict[str, float], one: str, other: str) -> float:
+    return math.hypot(errors[_like(one)], errors[_like(other)])
+
+
+@dataclass(frozen=True)
+class Scale:
+    usual: float  # between two engines in these dtypes
+    movement: float | None  # of the baseline's outputs when only the batch changes; None if that is not known
+    limits: Limits
+
+    @property
+    def is_faulty(self) -> bool:
+        """Whether the baseline disagrees with itself. Such movement must not excuse a difference."""
+        return self.movement is not None and not self.movement <= self.limits.defect * self.usual
+
+    @property
+    def floor(self) -> float:
+        return self.usual if self.is_faulty else max(self.usual, self.movement or 0)
+
+    def can_pass(self, ratio: float) -> bool:
+        """False where only a suspiciously large movement would make this `ratio` rounding."""
+        is_trusted = self.floor <= TRUSTED_MOVEMENT * self.limits.defect * self.usual
+        return is_trusted or ratio * self.floor <= self.limits.rounding * self.usual
+
+    def ratio_of(self, mean: float, worst: float) -> float:
+        """For the errors of many tokens."""
+        return mean_and_worst(mean, worst, self.floor, TAIL * self.floor)

@@ -1,0 +1,1 @@
+"""One engine against another."""

@@ -1,0 +1,194 @@
+"""One embedder against another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numdrift.causes.catalogue import cause
+from numdrift.engines.bench import Bench
+from numdrift.engines.reference import Reference
+from numdrift.measure.errors import is_broken, relative_error, storage_error
+from numdrift.measure.floor import first_fitting
+from numdrift.measure.scale import IN_LOGITS, USUAL_IN_VECTORS, Scale, usual_between, wide_limits
+from numdrift.measure.verdict import Limits, largest, limits_of
+from numdrift.outputs.embeddings.comparison import Comparison, best_texts_fit, compare
+from numdrift.outputs.embeddings.diagnosis import Diagnosis
+from numdrift.outputs.embeddings.sentences import COST_IN_SEARCH, only_lengths, summary_of
+from numdrift.outputs.pairs import sides
+from numdrift.outputs.setup import coarser, setup_of, when_recorded
+from numdrift.protocol.capture import Capture
+from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
+from numdrift.records.spec import DTYPES
+from numdrift.records.wording import count, progress
+
+MOVEMENT = "own_movement"  # in a capture's origin
+REORDERED, ALONE = 32, 4  # texts
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class VectorPair(Comparison):
+    """How far an engine's vectors are from those of the capture `against`, allowing for the rounding of both."""
+
+    against: Capture
+    judged: Sequence[Comparison] = ()  # each side against the reference
+    scale: Scale | None = None  # takes the place of the floors where there is no reference
+    diagnoses: Sequence[Diagnosis] | None = None  # of the wrong sides; `Lab.diagnose` adds them
+
+    @property
+    def other(self) -> str:
+        return self.against.spec.subject
+
+    @property
+    def by_engine(self) -> Sequence[Any]:
+        return self.judged if self.diagnoses is None else self.diagnoses
+
+    @property
+    def limits(self) -> Limits:
+        return self.scale.limits if self.scale else limits_of(self.precision)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        if self.reference.runs:
+            return super().lengths
+        ids = self.capture.token_ids or self.against.token_ids
+        return np.array([len(row) for row in ids]) if ids else np.full(len(self.truth), np.nan)
+
+    @cached_property
+    def broken(self) -> np.ndarray:
+        return is_broken(self.vectors) | is_broken(self.truth)
+
+    @property
+    def same_bits(self) -> bool:
+        """Decimal digits that name a float32 do not give that value in float64."""
+        if "text" in (self.setup.stored_as, self.against.settings.get("stored_as")):
+            return np.array_equal(self.vectors.astype(np.float32), self.truth.astype(np.float32))
+        return super().same_bits
+
+    @property
+    def can_pass(self) -> bool:
+        return super().can_pass and (not self.scale or self.scale.can_pass(self.ratio))
+
+    @property
+    def side_verdicts(self) -> list[Verdict]:
+        return [side.verdict for side in self.judged]
+
+    @cached_property
+    def retokenized(self) -> int:
+        """For how many texts the sides' token ids differ, as far as both tell them."""
+        pairs = zip(self.capture.token_ids or [], self.against.token_ids or [])
+        return sum(not np.array_equal(one, other) for one, other in pairs)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        own = {"own_movement": self.scale.movement} if self.scale else {}
+        both = sides.metrics_of((self.capture, self.against), self.side_verdicts)
+        return super().metrics | both | own | {"probe_texts": self.capture.probes}
+
+    @property
+    def summary(self) -> str:
+        sentences = [summary_of(self, self.other)]
+        is_stated = all(setup_of(side, self.reference).dtype for side in (self.capture, self.against))
+        if self.verdict == "rounding" and not (is_stated or self.tolerance):
+            sentences.append(f"One side states no dtype, and {self.precision} is the most precise that fits.")
+        if self.retokenized:
+            sentences.append(f"The token ids differ for {count(self.retokenized, 'text')}.")
+        if self.judged:
+            sentences.append(sides.which_side(self.verdict, (self.capture, self.against), self.side_verdicts))
+        elif self.scale:
+            sentences.append(sides.without_reference(self.verdict, self.other, self.scale))
+        return " ".join(sentences) + (when_recorded(self.capture) or when_recorded(self.against))
+
+    def _causes(self) -> list[Cause]:
+        if self.diagnoses:
+            return sides.causes_of([(each.subject, each.finding) for each in self.diagnoses])
+        if self.diagnoses is not None and self.verdict == "defect" and (factor := only_lengths(self)):
+            return [cause("normalization", "suspected", f"Only the lengths differ, by a factor of {factor}.")]
+        return []
+
+    def _findings(self) -> list[Finding]:
+        causes, summary = self._causes(), self.summary
+        where = next((each.finding.where for each in self.diagnoses or () if each.finding.where), None)
+        if self.verdict not in HEALTHY:
+            where = where or ("tokenizer" if self.retokenized else None)
+            if self.spec.is_live and not any(found.evidence == "confirmed" for found in causes):
+                has_next = self.judged and self.diagnoses is None and "defect" in self.side_verdicts
+                summary += " Next, run `triage` for the cause." if has_next else f" {sides.NEXT_STEP}"
+        return [Finding(self.subject, self.verdict, summary, where, self.metrics, causes)]
+
+    @property
+    def notes(self) -> list[str]:
+        return super().notes if self.reference.runs else [COST_IN_SEARCH] * (self.verdict == "defect")
+
+    @property
+    def warnings(self) -> list[str]:
+        return super().warnings + sides.shared_fault(self.verdict, self.subject, self.side_verdicts)
+
+
+def with_movement(bench: Bench, capture: Capture) -> Capture:
+    """Asks the engine again with some texts in reverse order, and with some alone. That must change nothing."""
+    if MOVEMENT in capture.origin or not capture.spec.is_live:
+        return capture
+    progress(f"{capture.spec.subject}: measuring how far its vectors move with the batch")
+    total, engine, moved = len(capture.texts), bench.engine(capture.spec), []
+    rows = np.unique(np.linspace(0, total - 1, REORDERED).astype(int))[::-1]
+    for request in (rows, *rows[:: -(-len(rows) // ALONE), None]):
+        vectors = engine.embed([capture.texts[row] for row in request]).vectors
+        moved.append(largest(relative_error(vectors, capture.vectors[request])))
+    return replace(capture, origin={**capture.origin, MOVEMENT: float(np.nan_to_num(max(moved), nan=1))})
+
+
+def compare_engines(reference: Reference, capture: Capture, against: Capture, exact: bool = False) -> VectorPair:
+    """Two engines round independently, so their floors add in quadrature. With `exact`, any changed bit is a defect."""
+    if capture.texts != against.texts:
+        capture, against = without_probes(capture), without_probes(against)
+    sides.refuse_other_texts(capture, against)
+    shared: dict[str, Any] = {
+        "vectors": capture.vectors,
+        "truth": against.vectors.astype(np.float64),
+        "tolerance": capture.spec.get("tolerance") or against.spec.get("tolerance"),
+        "are_logits": reference.recipe.output == "logits",
+        "must_be_identical": exact,
+        "capture": capture,
+        "against": against,
+        "reference": reference,
+    }
+    if not reference.runs:
+        candidates = (_by_scale(dtype, shared) for dtype in DTYPES[:-1])
+        return first_fitting(candidates, best_texts_fit) or _by_scale(DTYPES[-1], shared)
+    one, other = compare(reference, capture), compare(reference, against)
+    return VectorPair(
+        **shared,
+        floor=np.hypot(one.floor, other.floor),
+        precision=coarser(one.precision, other.precision),
+        quantized=one.quantized or other.quantized,
+        judged=() if against.spec.kind == "replay" else (one, other),
+    )
+
+
+def _by_scale(unstated: str, shared: dict[str, Any]) -> VectorPair:
+    """`unstated` is the dtype to assume for a side that states none."""
+    captures = (shared["capture"], shared["against"])
+    precisions, quantized = sides.precisions_of(captures, shared["reference"], unstated)
+    usual = usual_between(USUAL_IN_VECTORS, *precisions) * (IN_LOGITS if shared["are_logits"] else 1)
+    scale = Scale(usual, shared["against"].origin.get(MOVEMENT), wide_limits(coarser(*precisions)))
+    saving = np.hypot(*(storage_error(side.vectors, side.settings.get("stored_as", "")) for side in captures))
+    floor = np.hypot(scale.floor, saving)
+    return VectorPair(**shared, floor=floor, precision=coarser(*precisions), quantized=quantized, scale=scale)
+
+
+def without_probes(capture: Capture) -> Capture:
+    end = len(capture.texts) - capture.probes
+    return replace(
+        capture,
+        vectors=capture.vectors[:end],
+        texts=capture.texts[:end],
+        token_ids=capture.token_ids and capture.token_ids[:end],
+        schedule=None if capture.schedule is None else capture.schedule[capture.schedule[:, 1] < end],
+        probes=0,
+        path=None,
+    )

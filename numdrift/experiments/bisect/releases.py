@@ -196,9 +196,10 @@ class Walk:
 def _announce(versions: list[str]) -> None:
     most = 2 + math.ceil(math.log2(len(versions) - 1))
     missing = [version for version in versions if releases.needs_download(version)]
+    downloads = min(len(missing), most - len({versions[0], versions[-1]} - set(missing)))
     progress(
         f"There are {count(len(versions), 'release')} from {versions[0]} to {versions[-1]}. At most {most} are tried,"
-        f" and one more for each that is skipped. Up to {min(most, len(missing))} must be downloaded, each with the"
+        f" and one more for each that is skipped. Up to {downloads} must be downloaded, each with the"
         " torch that it needs: several GB for each version of torch, since environments share their packages. If you"
         " interrupt this, the same command goes on where it stopped."
     )

@@ -20,13 +20,13 @@ from numdrift.inputs.texts import checked_texts
 from numdrift.outputs.embeddings import comparison as vectors
 from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
 from numdrift.outputs.embeddings.live import capture_with_probes, diagnose_live
-from numdrift.outputs.embeddings.replay import edited_reference, replay
+from numdrift.outputs.embeddings.replay import replay
 from numdrift.outputs.logprobs.capturing import GenerationSettings, capture_generator, given_logprobs
 from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.pairs.logprobs import LogprobPair, compare_generators, on_the_same_tokens
-from numdrift.outputs.pairs.sides import as_other_side, refuse_other_models, refuse_other_texts
-from numdrift.outputs.pairs.vectors import VectorPair, compare_engines, with_movement, without_probes
+from numdrift.outputs.pairs.baseline import generator_against, vectors_against
+from numdrift.outputs.pairs.logprobs import LogprobPair
+from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.outputs.rollouts.comparison import RolloutComparison
 from numdrift.outputs.rollouts.judging import judge_rollouts
 from numdrift.outputs.rollouts.saved import Rollouts, open_rollouts
@@ -182,38 +182,10 @@ class Lab:
 
     def _compare_engines(self, capture: Any, against: Any, exact: bool) -> VectorPair | LogprobPair:
         is_spec = isinstance(against, (str, dict, os.PathLike, EngineSpec))
-        against = self.engine(against) if is_spec else self.own(against)
-        refuse_other_models(self.model, capture.spec, against if is_spec else against.spec)
-        with as_other_side():
-            against = self.own(self._capture_like(against, capture)) if is_spec else against
-            if self.output == "embeddings" and not self.reference.runs:
-                against = with_movement(self.bench, against)
+        other = self.engine(against) if is_spec else self.own(against)
         if self.output == "logprobs":
-            refuse_other_texts(capture, against)
-            one, other = on_the_same_tokens(self.bench, capture, against)
-            pair = compare_generators(self.reference, one, other, self.logprob_mode, exact)
-            _ = pair.findings
-            return pair
-        is_replay = against.spec.kind == "replay"  # a bug can change how much rounding error there is
-        reference = edited_reference(self.bench, against.spec.get("changes")) if is_replay else self.reference
-        return compare_engines(reference, capture, against, exact)
-
-    def _capture_like(self, spec: EngineSpec, capture: Any) -> Any:
-        if spec.subject == capture.spec.subject:  # an engine against itself must run twice
-            spec = replace(spec, subject=f"{spec.subject} (2)")
-        if not spec.is_live:
-            return self.capture(spec, None if self.output == "logprobs" else without_probes(capture).texts)
-        if self.output == "embeddings":
-            self.bench.check([spec], without_probes(capture).texts)
-            return replace(self.bench.capture(spec, capture.texts, bool(capture.probes)), probes=capture.probes)
-        written = max(1, *(len(row.tokens) for row in capture.generations["greedy"].rows))
-        asked, samples = (
-            capture.asked or GenerationSettings.checked({"new_tokens": written}),
-            "sampled" in capture.generations,
-        )
-        return capture_generator(
-            self.bench, spec, capture.texts, asked, self.logprob_mode, like=capture, samples=samples
-        )
+            return generator_against(self.bench, capture, other, self.logprob_mode, exact)
+        return vectors_against(self.bench, capture, other, exact)
 
     def diagnose(self, comparison: Any, prompts: Sequence[str] = (), checkpoints: Sequence[str] = ()) -> Any:
         """Why does the engine differ? The result's `finding.causes` are each "confirmed" or "suspected".

@@ -20,6 +20,7 @@ from numdrift.lab import Lab
 from numdrift.measure.errors import relative_error
 from numdrift.measure.stages import differing_weights, sketch_gaps
 from numdrift.outputs.embeddings.comparison import Comparison, compare
+from numdrift.outputs.pairs.baseline import vectors_against
 from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
@@ -56,9 +57,10 @@ def trace_layers(
     spec, texts = open_engine(lab, engine, texts, KIND)
     chosen, baseline = checked_rows(rows, texts), against and open_engine(lab, against, texts, KIND)[0]
     capture = lab.bench.capture(spec, texts) if spec.is_live else recorded(lab, spec, texts)
-    comparison = lab.compare(capture, baseline or None, expect)
-    if isinstance(comparison, VectorPair):
-        return _trace_pair(lab, comparison, chosen or worst_rows(comparison, follow), new_tokens)
+    if baseline:
+        pair = vectors_against(lab.bench, capture, baseline, bool(expect))
+        return _trace_pair(lab, pair, chosen or worst_rows(pair, follow), new_tokens)
+    comparison = compare(lab.reference, capture)
     if not spec.is_live:
         return Trace(comparison)
     steps = _room_to_decode(comparison, new_tokens)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from numdrift.experiments.trace import Trace
 from numdrift.measure.logprobs import mean_and_worst
-from numdrift.measure.scale import TAIL, USUAL_IN_VECTORS, Scale, usual_between, wide_limits
+from numdrift.measure.scale import TAIL, USUAL_IN_VECTORS, Scale, usual_between, wide_stage_limits
 from numdrift.measure.stages import sketch_gaps, stage_limits
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.outputs.embeddings.comparison import Analysis
@@ -44,7 +44,7 @@ class TracePair(Analysis):
     @property
     def limits(self) -> Limits:
         precision = self.comparison.precision
-        return stage_limits(precision) if self.by_engine else wide_limits(precision)
+        return stage_limits(precision) if self.by_engine else wide_stage_limits(precision)
 
     @cached_property
     def rows(self) -> list[int]:

@@ -22,7 +22,12 @@ def _like(precision: str) -> str:
 
 def wide_limits(precision: str) -> Limits:
     """The real rounding error of a model may lie well above or below the usual one."""
-    return Limits(10.0, 100.0) if precision == "float32" else Limits(2.5, 10.0)
+    return Limits(10.0, 100.0) if precision == "float32" else Limits(3.0, 10.0)
+
+
+def wide_stage_limits(precision: str) -> Limits:
+    """Attention kernels round differently in half precision, and the worst of hundreds of stages decides."""
+    return wide_limits(precision) if precision == "float32" else Limits(6.0, 20.0)
 
 
 def usual_between(errors: dict[str, float], one: str, other: str) -> float:

@@ -17,7 +17,6 @@ from numdrift.measure.floor import first_fitting
 from numdrift.measure.logprobs import logprob_ratio
 from numdrift.measure.scale import TAIL, USUAL_IN_LOGPROBS, Scale, usual_between, wide_limits
 from numdrift.measure.verdict import Limits, judge, largest
-from numdrift.outputs.logprobs.capturing import with_given_text
 from numdrift.outputs.logprobs.comparison import LogprobComparison, by_text
 from numdrift.outputs.logprobs.errors import part_of
 from numdrift.outputs.logprobs.findings import differences
@@ -175,17 +174,6 @@ class LogprobPair(Measurement):
     @property
     def warnings(self) -> list[str]:
         return sides.shared_fault(self.verdict, self.subject, [side.verdict for side in self.judged])
-
-
-def on_the_same_tokens(bench: Bench, capture: LogprobCapture, against: LogprobCapture) -> Sequence[LogprobCapture]:
-    """Where the texts fork, a side that can still be asked scores the other's."""
-    if capture.main_sequences == against.main_sequences:
-        return capture, against
-    if against.spec.is_live and not against.spec.function:
-        return capture, with_given_text(bench, against, capture.main_sequences)
-    if capture.spec.is_live and not capture.spec.function:
-        return with_given_text(bench, capture, against.main_sequences), against
-    return capture, against
 
 
 def compare_generators(

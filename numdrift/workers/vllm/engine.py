@@ -65,7 +65,7 @@ class Engine:
         if not device:
             raise Refusal("this vLLM build finds no device. A CUDA build needs a GPU; see docs/engines.md for CPUs.")
         defaults, variables = vllm_defaults(device, ModelSize(**job["size"]), options, known)
-        os.environ.update(variables)
+        os.environ.update(variables, **(releases.thread_variables() if device == "cpu" else {}))
         self.adapter: dict[str, Any] = {}
         if folder := source.get("adapter"):
             self.adapter = releases.lora_request(folder)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import inspect
 import itertools
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,27 @@ from vllm.config import PoolerConfig
 from numdrift.workers.vllm import invariance
 
 Batch = list[tuple[str, int]]  # (request id, tokens scheduled), in the order of the packed tensor
+THREAD_BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 CONFIG_PARTS = ("model", "cache", "scheduler", "parallel", "load", "lora", "kernel")
 
 
 def known_arguments() -> set[str]:
     named = set(inspect.signature(LLM.__init__).parameters) - {"self", "kwargs"}
     return named | {field.name for field in dataclasses.fields(EngineArgs)}
+
+
+def thread_variables() -> dict[str, str]:
+    """An old CPU build binds its threads in its compiled part. If that cannot load, it can run encoders unbound."""
+    worker = Path(envs.__file__).parent / "v1" / "worker" / "cpu_worker.py"
+    source = worker.read_text("utf-8") if worker.exists() else "_C_utils"
+    if "_C_utils" not in source or THREAD_BINDING in os.environ:
+        return {}
+    try:
+        importlib.import_module("vllm._C")
+    except ImportError as error:
+        if "GLIBCXX" in str(error):
+            return {THREAD_BINDING: "nobind" if "nobind" in source else "all"}
+    return {}
 
 
 def for_embedding(arguments: dict[str, Any]) -> dict[str, Any]:

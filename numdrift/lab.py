@@ -16,7 +16,7 @@ from numdrift.inputs.adapter import with_adapter
 from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.model import model_or_name, read_model
 from numdrift.inputs.parameters import check_choices
-from numdrift.inputs.texts import checked_texts
+from numdrift.inputs.texts import as_texts, checked_texts
 from numdrift.outputs.embeddings import comparison as vectors
 from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
 from numdrift.outputs.embeddings.live import capture_with_probes, diagnose_live
@@ -39,7 +39,7 @@ from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EMBEDDING_KINDS, EngineSpec
 from numdrift.records.wording import listing, progress
 
-ENGINE_KINDS = {"embeddings": EMBEDDING_KINDS, "logprobs": ("vllm", "hf", "openai", "file")}
+ENGINE_KINDS = {"embeddings": EMBEDDING_KINDS, "logprobs": ("vllm", "hf", "openai", "file"), "scores": EMBEDDING_KINDS}
 LOGPROB_MODES = ("raw", "tempered", "processed")
 
 
@@ -50,10 +50,10 @@ class Lab:
     >>> comparison = lab.compare(lab.capture("vllm:dtype=bfloat16", texts))
     >>> print(lab.diagnose(comparison))
 
-    `model` is a Hugging Face name or a folder. `output` is "embeddings" or "logprobs"; by default, what the model
-    serves. `prompt`, or the model's own prompt `prompt_name`, goes in front of every text that is embedded. `truncate`
-    has engines cut over-long texts. `logprob_mode` ("raw", "tempered" or "processed") is the convention that sampled
-    tokens' logprobs must follow. `adapter` is a generator's LoRA adapter; an engine gets it through its own `adapter=`.
+    `model` is a Hugging Face name or a folder. `output` is "embeddings", "logprobs" or "scores"; by default, what
+    the model serves. `prompt`, or the model's own prompt `prompt_name`, goes in front of every text that is embedded.
+    `truncate` has engines cut over-long texts. `logprob_mode` ("raw", "tempered" or "processed") is the convention that
+    sampled tokens' logprobs must follow. `adapter` is a generator's LoRA adapter; an engine gets it by `adapter=`.
     With a `folder`, engines' logs and captures are kept there. With `reference=False`, for a model that is too large
     or unknown to transformers, engines can only be compared `against` each other.
 
@@ -75,15 +75,19 @@ class Lab:
         folder: str | os.PathLike[str] | None = None,
         reference: bool = True,
     ) -> None:
-        if output == "scores":
-            raise InputError("numdrift cannot judge scores. Name an embedder or a generator.")
         check_choices("output", [output] if output else [], ENGINE_KINDS)
         check_choices("logprob_mode", [logprob_mode] if logprob_mode else [], LOGPROB_MODES)
         if prompt and prompt_name:
             raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
         reference = bool(reference) and str(reference) != "none"  # as the notebooks write it
-        found = (read_model if reference else model_or_name)(os.fspath(model), revision, trust_remote_code)
-        self.output = output or ("logprobs" if found.is_generator else "embeddings")
+        found = (read_model if reference else model_or_name)(
+            os.fspath(model), revision, trust_remote_code, output == "scores"
+        )
+        self.output = output or ("scores" if found.is_scorer else "logprobs" if found.is_generator else "embeddings")
+        if found.is_scorer and self.output != "scores":
+            raise InputError(f"{model} is a reranker or classifier, and serves scores. Run `triage` to judge those.")
+        if self.output == "scores" and not found.is_scorer:
+            raise InputError(f"{model} has no head that gives scores. Name a reranker or a classifier.")
         if self.output == "logprobs" and found.config and not found.is_generator:
             raise InputError(f"{model} is not a causal language model, so it has no logprobs. Name one that is.")
         self.model = with_adapter(found.through_head() if self.output == "logprobs" else found, os.fspath(adapter))
@@ -113,7 +117,7 @@ class Lab:
     def capture(
         self,
         engine: Any,
-        texts: Iterable[str] | None = None,
+        texts: Iterable[Any] | None = None,
         *,
         probes: bool = False,
         generation: Mapping[str, Any] | None = None,
@@ -123,7 +127,8 @@ class Lab:
 
         `engine` is a spec such as "vllm:dtype=bfloat16", an array or tensor of outputs, or a function that takes a list
         of texts and returns them. For logprobs, an array or function gives a row for each text: the logprob of every
-        token but the first. `texts` may be left out for a spec that names a saved capture.
+        token but the first. A reranker's texts are (query, document) pairs. `texts` may be left out for a spec that
+        names a saved capture.
 
         `settings` are added to the spec. An array or function takes `dtype` (that of the computation, not of the
         array), `tolerance` and `label`. `probes` has a live embedder also embed texts that provoke known bugs.
@@ -141,15 +146,18 @@ class Lab:
         if self.output == "logprobs":
             return self._capture_logprobs(spec, engine, given, GenerationSettings.checked(generation or {}))
         if generation:
-            raise InputError("`generation` is for generators, and this Lab judges embeddings. Leave it out.")
+            raise InputError("`generation` is for generators, and this Lab's model is none. Leave it out.")
         self.bench.check([spec], given)
         if spec.kind == "array":
-            return replace(given_vectors(spec, engine, given), origin=self.bench.origin(spec), spec=spec)
+            return replace(
+                given_vectors(spec, engine, given, self.output == "scores"), origin=self.bench.origin(spec), spec=spec
+            )
         if probes and spec.is_live:
             return capture_with_probes(self.bench, spec, given)
         return self.bench.capture(spec, given)
 
     def _capture_logprobs(self, spec: EngineSpec, engine: Any, texts: list[str], asked: GenerationSettings) -> Any:
+        self.bench.refuse_stray_pairs(texts)
         texts = [(self.bench.prompt or "") + text for text in texts]
         if spec.kind in ("array", "python"):
             values = spec.function(list(texts)) if spec.function else engine
@@ -173,7 +181,7 @@ class Lab:
         if isinstance(capture, Rollouts):
             return RolloutComparison(capture, judge_rollouts(capture, self.logprob_mode))
         capture = self.own(capture)
-        if self.output == "embeddings":
+        if self.output != "logprobs":
             return vectors.compare(self.reference, capture)
         progress(f"reference: scoring the tokens of {capture.spec.subject}")
         comparison = LogprobComparison(capture, self.reference, self.logprob_mode)
@@ -205,7 +213,7 @@ class Lab:
         if isinstance(comparison, VectorPair):
             wrong = [] if comparison.verdict in HEALTHY else [s for s in comparison.judged if s.verdict not in HEALTHY]
             return replace(comparison, diagnoses=[self.diagnose(side, prompts) for side in wrong])
-        if not isinstance(comparison, vectors.Comparison) or self.output != "embeddings":
+        if not isinstance(comparison, vectors.Comparison) or self.output == "logprobs":
             raise InputError("`diagnose` takes a comparison of this Lab's. Use `lab.diagnose(lab.compare(capture))`.")
         self.own(comparison.capture)
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -221,8 +229,8 @@ class Lab:
         Among the `changes` are `prompt`, `max_length`, `lower_case`, `pooling`, `normalize`, `dimensions`, `layer`,
         `attention` and `position_shift`; `lab.reference.recipe` has them all, with the model's own values.
         """
-        if self.output != "embeddings":
-            raise InputError("Only embeddings can be replayed with changes.")
+        if self.output == "logprobs":
+            raise InputError("Only embeddings and scores can be replayed with changes.")
         capture = self.own(capture)
         return replace(replay(self.bench, capture.texts, changes), probes=capture.probes)
 
@@ -246,11 +254,7 @@ def _as_texts(texts: Iterable[str]) -> list[str]:
     if isinstance(texts, (str, os.PathLike)):
         raise InputError("`texts` must be a list of strings. To read a file, use `numdrift.read_texts(path)`.")
     # A list may know the ids of its requests, which a copy would lose. Any other is copied, as its owner may change it.
-    listed = texts if isinstance(texts, RequestedTexts) else list(texts)
-    for row, text in enumerate(listed):
-        if not isinstance(text, str):
-            raise InputError(f"Text {row} is {type(text).__name__}, not a string. Remove or convert it.")
-    return checked_texts(listed, "`texts`")
+    return checked_texts(texts if isinstance(texts, RequestedTexts) else as_texts(texts), "`texts`")
 
 
 def assert_rounding(result: Measurement | Finding) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from numdrift.records.captures import EMBEDDINGS, NOTEBOOKS, capture_kind, holds_logits, inside_kind
+from numdrift.records.captures import EMBEDDINGS, NOTEBOOKS, capture_kind, inside_kind, output_of
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, inside
 from numdrift.records.inputs import COMMIT
@@ -70,4 +70,4 @@ def _notebooks_for(capture: Path) -> list[str]:
     if kind in NOTEBOOKS and kind != EMBEDDINGS:
         return [NOTEBOOKS[kind]]
     traces = [inside_kind(capture)] if inside_kind(capture) in ("layer_trace", "gemm_kernels") else []
-    return traces if holds_logits(capture) else [*traces, "triage", "embedding_parity"]
+    return traces + {"logits": [], "scores": ["triage"]}.get(output_of(capture), ["triage", "embedding_parity"])

@@ -25,6 +25,7 @@ from numdrift.records.results import Result, exit_status, load_result
 from numdrift.report import pages
 from numdrift.report.journal import Journal, claim_files
 
+FOR_SCORES = ("triage", "batch_effects", "layer_trace", "endpoint_profile", "bisect")
 Plan = dict[Notebook, dict[str, Any]]
 
 
@@ -73,6 +74,8 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     )
     if parameters.get("against") and not names:  # the others would answer another question
         notebooks = [notebook for notebook in notebooks if "against" in notebook.parameter_names]
+    if not names and _serves_scores(parameters):
+        notebooks = [notebook for notebook in notebooks if notebook.name in FOR_SCORES]
     plan = _plan(notebooks, parameters)
     _refuse_early(plan, parameters)
     run = Run(output_folder(str(parameters.get("out") or "")), named=len(names) > len(received))
@@ -104,6 +107,15 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
         for figure in (run.out / figure for result in run.results for figure in result.figures):
             write_atomically(folder / figure.name, figure.read_bytes())
     return run
+
+
+def _serves_scores(parameters: dict[str, Any]) -> bool:
+    with contextlib.suppress(InputError):  # said when the parameters are checked
+        return (
+            "model" in parameters
+            and read_model(str(parameters["model"]), str(parameters.get("revision", ""))).is_scorer
+        )
+    return False
 
 
 def _plan(notebooks: list[Notebook], parameters: dict[str, Any]) -> Plan:

@@ -163,6 +163,17 @@ CATALOGUE = {
         " generation_config.json may turn one on.",
         where="sampler",
     ),
+    "score-activation": Entry(
+        "Apply the activation that the model declares, once. If you want logits, compare logits on both sides.",
+        where="head",
+        how={"vllm": "check `use_activation`, and the model's `problem_type`", "st": "check `activation_fn`"},
+    ),
+    "token-types": Entry(
+        "Pass the tokenizer's `token_type_ids` to the model, and truncate them together with the token ids.",
+        where="tokenizer",
+    ),
+    "pair-order": Entry("Send the query first, and the document second.", where="tokenizer"),
+    "label-order": Entry("Order the scores by the model's `id2label`, and not by name or by score.", where="head"),
     "normalization": Entry(
         "Normalize in both the engine and Hugging Face, or in neither. Cosine similarity is not affected.",
         where="pooler",

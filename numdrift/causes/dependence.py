@@ -14,6 +14,7 @@ from numdrift.causes.case import Case, Fit
 from numdrift.causes.noise import common_share
 from numdrift.measure.cost import spearman
 from numdrift.measure.errors import unit
+from numdrift.protocol.scoring import SEPARATOR
 from numdrift.protocol.text_edits import HAN, HANGUL, KANA
 from numdrift.records.wording import listing
 
@@ -65,14 +66,15 @@ def rows_named(rows: Sequence[int]) -> str:
     return f"{'rows' if len(rows) > 1 else 'row'} {listing(rows, 8)}"
 
 
-def dependences(case: Case, fit: Fit) -> list[Dependence]:
+def dependences(case: Case, fit: Fit, of_vectors: bool = True) -> list[Dependence]:
     rows = np.flatnonzero(np.isfinite(fit.errors) | ~case.judged)
     failing = (np.isin(case.rows, fit.failing) | ~case.judged)[rows]
     if len(rows) < FEWEST_TEXTS or not failing.any():
         return []
     rows, failing = rows[:MOST_LOOKED_AT], failing[:MOST_LOOKED_AT]
     splits = _splits(case, rows, failing) if 2 <= failing.sum() <= len(rows) - 2 else []
-    return [*(splits or _trends(case, fit, rows, failing)), *_between_copies(case, fit), *_one_direction(case, fit)]
+    found = splits or list(_trends(case, fit, rows, failing))
+    return [*found, *_between_copies(case, fit), *_one_direction(case, fit)] if of_vectors else found
 
 
 def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependence]:
@@ -88,7 +90,10 @@ def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependenc
     periods = range(2, min(LONGEST_PERIOD, len(rows) // 3) + 1)
     if period := next((p for p in periods if (np.isin(rows % p, rows[failing] % p) == failing).all()), None):
         groups.append((Dependence("position", f"The pattern of wrong rows repeats every {period} rows."), failing))
-    features = {name: np.array([has(case.texts[row]) for row in rows]) for name, has in TEXT_FEATURES.items()}
+    features = {
+        name: np.array([has(case.texts[row].replace(SEPARATOR, " ")) for row in rows])
+        for name, has in TEXT_FEATURES.items()
+    }
     if (unknown := case.facts["special_tokens"]["roles"]["unk"]) is not None:
         token_ids = case.reference.token_ids(case.texts)
         features["words that the tokenizer does not know"] = np.array([unknown in token_ids[row] for row in rows])

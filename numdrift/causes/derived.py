@@ -12,7 +12,6 @@ from numdrift.causes.edits import Edit, Hypothesis
 from numdrift.causes.numbers import fitted
 from numdrift.causes.probe import Probe
 from numdrift.causes.screen import Screen
-from numdrift.measure.errors import unit
 from numdrift.records.wording import listing
 
 LEAST_REMOVED = 0.6  # among so many changes, some lower any error a little
@@ -21,13 +20,13 @@ FLOAT32_NOISE = 3e-6  # relative
 
 
 def _probe(screen: Screen) -> Probe:
-    case, rows = screen.case, screen.rows[:2]
+    case, rows = screen.case, screen.rows[: screen.probed]
 
     def run(added: Hypothesis) -> np.ndarray | None:
         vectors = case.replay_all([(*screen.hypothesis, *added)], rows)[0]
         return None if vectors is None or vectors.shape[1] < case.vectors.shape[1] else case.directions(vectors).ravel()
 
-    reported = unit(case.vectors[rows]).ravel()
+    reported = case.directions(case.vectors[rows]).ravel()
     return Probe(reported, run, FLOAT32_NOISE * float(np.abs(reported).mean()))
 
 

@@ -15,7 +15,7 @@ from numdrift.causes.order import order_cause
 from numdrift.causes.proof import causes_of_edit
 from numdrift.causes.search import Explanation, Search, has_sound_floor, is_solved
 from numdrift.measure.errors import norms
-from numdrift.measure.verdict import largest, median
+from numdrift.measure.verdict import largest, limits_of, median
 from numdrift.records.results import Cause
 
 FINISHING_ROWS = 3
@@ -44,6 +44,11 @@ class Diagnosis:
     trials: list[Trial] = field(default_factory=list)
     by_size: str = ""  # a cause that is emulated in size only, and so has raised the floor
     lower_precision: bool | None = None  # whether a lower dtype's signature was found; None if it was not in question
+    limit: float = 0  # the largest ratio that is a match, if not that of vectors
+
+    @property
+    def matching(self) -> float:
+        return self.limit or limits_of(self.precision).rounding
 
     @property
     def model_parts(self) -> list[str]:
@@ -58,7 +63,7 @@ class Diagnosis:
 @np.errstate(all="ignore")  # broken rows and exact matches divide by zero, and both are expected
 def diagnose(case: Case) -> Diagnosis:
     if not case.judged.any():
-        return Diagnosis(_merged([rows.overflow(case, ())]), precision=case.precision)
+        return Diagnosis(merged([rows.overflow(case, ())]), precision=case.precision)
     explanation, fit, of_edits = _supported(case, Search(case))
     noise = explanation.noise
     last_edits, norm_ratios = _width_and_norm(case, fit)
@@ -86,7 +91,7 @@ def diagnose(case: Case) -> Diagnosis:
     if not (right_directions or any(found) or case.quantized):
         found.append(rows.other_checkpoint(case, fit))
     return Diagnosis(
-        causes=_merged(found),
+        causes=merged(found),
         solved=solved,
         precision=case.precision,
         residual=fit,
@@ -98,18 +103,18 @@ def diagnose(case: Case) -> Diagnosis:
     )
 
 
-def _merged(found: list[Cause | None]) -> list[Cause]:
+def merged(found: list[Cause | None]) -> list[Cause]:
     """One cause for each id, with the details of all its edits, the confirmed ones first."""
     by_id: dict[str, list[Cause]] = {}
     for item in filter(None, found):
         by_id.setdefault(item.id, []).append(item)
-    merged = []
+    causes = []
     for group in by_id.values():
         confirmed = " ".join(item.detail for item in group if item.evidence == "confirmed")
         suspected = " ".join(item.detail for item in group if item.evidence == "suspected")
         detail = f"{confirmed} Only suspected: {suspected}" if confirmed and suspected else confirmed or suspected
-        merged.append(replace(group[0], evidence="confirmed" if confirmed else "suspected", detail=detail))
-    return merged
+        causes.append(replace(group[0], evidence="confirmed" if confirmed else "suspected", detail=detail))
+    return causes
 
 
 def _width_or_norm_cause(item: Edit, right_norms: bool, is_proven: bool) -> Cause:

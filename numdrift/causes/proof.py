@@ -101,7 +101,7 @@ def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[
     if is_whole and effect.is_exact(fit):
         return _proven(case, fit, item, effect, claim)
     shows_in_ids = item.cause == "text-normalization" and item.provable and effect.removed > LEAST_REMOVED
-    if shows_in_ids and (matched := _with_the_engines_ids(case, fit, item)):
+    if shows_in_ids and (matched := with_the_engines_ids(case, fit, item)):
         proof = f"{_with_it(fit)}, the token ids match the engine's on {count(matched, 'held-out text')}."
         return [cause(item.cause, "confirmed", f"{claim} {proof}")]
     if effect.explained:
@@ -143,7 +143,7 @@ def _errors(effect: Effect) -> str:
     return f"{after}, down from {size(effect.before)}" if np.isfinite(effect.before) else after
 
 
-def _with_the_engines_ids(case: Case, fit: Fit, item: Edit) -> int:
+def with_the_engines_ids(case: Case, fit: Fit, item: Edit) -> int:
     """How many held-out texts get the engine's token ids only through this edit; 0 if any loses them."""
     if case.capture.token_ids is None:
         return 0

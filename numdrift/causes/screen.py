@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Screen:
     fit: Fit
     rows: list[int]
     floor: np.ndarray  # the lowest that may apply; no error counts as smaller
+
+    probed: ClassVar[int | None] = 2  # how many of the rows try the model's own fields; None for all
 
     @property
     def hypothesis(self) -> Hypothesis:

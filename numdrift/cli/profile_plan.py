@@ -7,10 +7,11 @@ import json
 import math
 import os
 import re
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from numdrift.load.plan import BACKENDS, PATHS, QUEUE_TIMINGS, TIMINGS, Endpoint, Plan
+from numdrift.load.plan import BACKENDS, PATHS, QUEUE_TIMINGS, TIMINGS, Endpoint, Plan, query_and_texts
 from numdrift.load.workload import logprob_fields
 from numdrift.records.errors import InputError
 from numdrift.records.urls import SECRET_NAME, api_key, check_url, endpoint_path
@@ -62,7 +63,9 @@ def _url(arguments: argparse.Namespace, endpoint: Endpoint) -> str:
     path = endpoint_path(parts, PATHS[endpoint])
     if arguments.endpoint:
         path = f"{parts.path.rstrip('/').removesuffix('/v1')}/{arguments.endpoint.lstrip('/')}"
-    elif not re.search(r"/v\d|/embeddings|/completions", parts.path):  # a gateway's prefix, as both tools read it
+    elif not re.search(
+        r"/v\d|/embeddings|/completions|/rerank", parts.path
+    ):  # a gateway's prefix, as both tools read it
         path = endpoint_path(parts._replace(path=parts.path.rstrip("/") + "/v1"), PATHS[endpoint])
     return f"{parts.scheme}://{parts.netloc}{path}"
 
@@ -76,7 +79,7 @@ def _endpoint(arguments: argparse.Namespace) -> Endpoint:
         raise InputError("--endpoint-type and --backend name different endpoints. Keep one.")
     path = (arguments.endpoint or arguments.url or "").rstrip("/")
     guessed = [endpoint for endpoint, ending in reversed(PATHS.items()) if path.endswith(ending)]
-    return next(iter([*named, *guessed]), "completions")
+    return next(iter([*named, *guessed]), "rankings" if path.endswith("/ranking") else "completions")
 
 
 def _numbers(flag: str, texts: list[str], most: float) -> list[float]:
@@ -95,21 +98,26 @@ def metadata_of(arguments: argparse.Namespace) -> dict[str, str]:
     return {**({"dtype": arguments.dtype} if arguments.dtype else {}), **metadata}
 
 
+def _texts(arguments: argparse.Namespace, endpoint: Endpoint) -> tuple[str, tuple[str, ...]]:
+    """For rankings also the query. GenAI-Perf keeps that and the passages in two files of one folder."""
+    from numdrift.inputs.texts import read_texts
+
+    path, how = Path(arguments.input_file), {"encoding": arguments.encoding, "header": arguments.header_line}
+    if endpoint == "rankings" and path.is_dir():
+        return read_texts(path / "queries.jsonl")[0], tuple(read_texts(path / "passages.jsonl"))
+    return query_and_texts(read_texts(arguments.input_file, arguments.column or "", **how), endpoint)
+
+
 def plan_of(arguments: argparse.Namespace) -> Plan:
     endpoint, like_genai_perf = _endpoint(arguments), bool(arguments.endpoint_type)
-    generates = endpoint != "embeddings"
+    generates = endpoint in ("completions", "chat")
     if generates and arguments.batch_size > 1:
-        raise InputError("--batch-size is for embeddings. For generation, raise --concurrency.")
+        raise InputError("--batch-size is for embeddings and rankings. For generation, raise --concurrency.")
     if not generates and arguments.stream:
-        raise InputError("Embeddings cannot be streamed. Leave --streaming out.")
+        raise InputError("Embeddings and rankings cannot be streamed. Leave --streaming out.")
     if arguments.dataset_name and (arguments.dataset_name == "custom") != bool(arguments.input_file):
         raise InputError("--dataset-name custom and --dataset-path go together.")
-    texts: tuple[str, ...] = ()
-    if arguments.input_file:
-        from numdrift.inputs.texts import read_texts
-
-        how = {"encoding": arguments.encoding, "header": arguments.header_line}
-        texts = tuple(read_texts(arguments.input_file, arguments.column or "", **how))
+    query, texts = _texts(arguments, endpoint) if arguments.input_file else ("", ())
     limits = {GOODPUT_NAMES.get(name, name): ms for name, ms in _pairs("--goodput", arguments.goodput).items()}
     stream = generates and (not like_genai_perf if arguments.stream is None else arguments.stream)
     if not limits.keys() <= ({"ttft", "tpot", "e2el"} if stream else {"e2el"}):
@@ -129,6 +137,7 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         headers={**({"Authorization": f"Bearer {api_key(variable)}"} if variable else {}), **headers},
         requests=requests,
         texts=texts,
+        query=query,
         chat_template=endpoint == "completions" and not (like_genai_perf or arguments.skip_chat_template),
         batch_size=arguments.batch_size,
         input_tokens=arguments.random_input_len or (1024 if generates else 128),
@@ -153,4 +162,6 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
     if generates and arguments.logprobs is not None:
         plan.extra.update(logprob_fields(plan, arguments.logprobs))
     plan.extra.update(_extra(arguments))
+    if plan.ranks:
+        plan.extra.pop("rankings", None)  # GenAI-Perf's name for TEI's shape, which every request has
     return plan

@@ -16,11 +16,13 @@ from numdrift.engines.given import FunctionEngine
 from numdrift.engines.local import LocalEngine, checkpoint_of
 from numdrift.engines.reference import SAMPLE, NoReference, Reference
 from numdrift.engines.saved import read_saved
+from numdrift.engines.scoring_server import ScoringServer
 from numdrift.engines.server import ServerEngine
 from numdrift.inputs.model import Model
 from numdrift.inputs.provenance import check_origin
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.devices import tf32_precision
+from numdrift.protocol.scoring import SEPARATOR
 from numdrift.records.captures import load_capture, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, cache_folder, digest, slug
@@ -40,14 +42,22 @@ class Bench:
         recipe = model.recipe if prompt is None else replace(model.recipe, prompt=prompt)
         self.reference = Reference(model, recipe, self.logs) if has_reference else NoReference(model, recipe)
 
+    def refuse_stray_pairs(self, texts: list[str], source: str = "texts") -> None:
+        if (pairs := sum(SEPARATOR in text for text in texts)) and (pairs < len(texts) or not self.model.is_scorer):
+            raise InputError(
+                f"Some of the {source} are a query with a document, which only a reranker takes, and then for all. To"
+                " use one side, pick its column with `--column NAME`."
+            )
+
     def check(self, specs: list[EngineSpec], texts: list[str], source: str = "texts") -> None:
         """Refuse texts that an engine would refuse, before any starts."""
+        self.refuse_stray_pairs(texts, source)
         if not self.reference.runs:
             return
         if (head := self.reference.facts["unused_head"]) and not self.model.declares_pooling:
             raise InputError(
-                f"{self.model.source.name} holds a head that gives scores ({head}), and numdrift judges only embeddings"
-                " and logprobs. Name an embedder or a generator."
+                f"{self.model.source.name} holds a head that gives scores ({head}), but its config.json names another"
+                " architecture. Put its class for sequence classification in `architectures` there."
             )
         lengths = self.reference.uncut_lengths(texts)
         if not lengths.all():
@@ -75,9 +85,11 @@ class Bench:
             prompt = recipe.prompt if isinstance(capture, Capture) else None
             check_origin(name, {"prompt": capture.settings.get("prompt"), **origin}, self.model, prompt)
 
-    def engine(self, spec: EngineSpec) -> LocalEngine | ServerEngine | FunctionEngine:
+    def engine(self, spec: EngineSpec) -> LocalEngine | ServerEngine | ScoringServer | FunctionEngine:
         if spec.function:
-            return FunctionEngine(spec, spec.function)
+            return FunctionEngine(spec, spec.function, self.model.is_scorer)
+        if spec.kind == "openai" and self.model.is_scorer:
+            return ScoringServer(spec, self.model, self.prompt, self.truncate)
         if spec.kind == "openai":
             return ServerEngine(spec, self.reference, self.prompt, self.truncate)
         return self.local_engine(spec)
@@ -116,18 +128,19 @@ class Bench:
     def capture(self, spec: EngineSpec, texts: list[str], with_token_ids: bool = False) -> Capture:
         """Embed `texts`. A server tells token ids only when asked."""
         if not spec.is_live:
-            saved = read_saved(spec, texts)
+            saved = read_saved(spec, texts, self.model.labels if self.model.is_scorer else None)
             if "model" in saved.origin:
                 return replace(saved, spec=spec)
             # Saved vectors do not tell what made them, so their capture keeps what the user said.
             said = {"model": self.model.source.name, "identity": self.model.identity}
+            said |= {"output": "scores"} if self.model.is_scorer else {}
             return replace(saved, origin={**saved.origin, **said, "prompt": self.reference.recipe.prompt}, spec=spec)
         if earlier := self.earlier_capture(spec, texts):
             return earlier
         if spec.is_local:
             pool.close_outdated()
         self.prepare(spec, texts)
-        progress(f"{spec.subject}: embedding {count(len(texts), 'text')}")
+        progress(f"{spec.subject}: {'scoring' if self.model.is_scorer else 'embedding'} {count(len(texts), 'text')}")
         engine = self.engine(spec)
         capture = engine.embed(texts)
         if with_token_ids and isinstance(engine, ServerEngine):

@@ -54,6 +54,7 @@ class Connection:
         self._key = api_key(spec.get("api_key_env")) if spec.get("api_key_env") else ""
 
     def post(self, endpoint: str, request: dict[str, Any]) -> Any:
+        """With no `endpoint`, the URL is taken as it is."""
         payload = json.dumps({"model": self.options["served_model"], **request}).encode()
         retry = _Retry(self.options["retries"], backoff_factor=FIRST_WAIT, backoff_max=LONGEST_WAIT)
         # Left to retry by itself, urllib3 would read the body of a failed reply with no deadline.
@@ -66,7 +67,9 @@ class Connection:
             tries = f" on each of {len(retry.history) + 1} tries" if retry.history else ""
             advice = ADVICE.get(status) or ADVICE.get(status // 100, "")
             said = self.scrubbed(body.decode(errors="replace"))
-            raise EngineError(f"the server answered {status}{tries}: {said or 'no reason given'}. {advice}".strip())
+            refusal = EngineError(f"the server answered {status}{tries}: {said or 'no reason given'}. {advice}".strip())
+            refusal.status = status
+            raise refusal
         try:
             return parse_json(body)
         except BadReply:
@@ -76,7 +79,8 @@ class Connection:
         timeout, headers = self.options["timeout"], {"Content-Type": "application/json"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
-        path, deadline, body = endpoint_path(self.url, endpoint), time.monotonic() + timeout, bytearray()
+        path = endpoint_path(self.url, endpoint) if endpoint else self.url._replace(scheme="", netloc="").geturl()
+        deadline, body = time.monotonic() + timeout, bytearray()
         try:
             # A new connection each time, so that a load balancer does not tie the whole run to one replica.
             with (

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.inputs.scores import as_rows
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.scoring import as_given
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, excerpt
@@ -79,7 +81,7 @@ def as_array(values: Any) -> tuple[np.ndarray, str]:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array, array.dtype.name
 
 
-def given_vectors(spec: EngineSpec, values: Any, texts: list[str]) -> Capture:
+def given_vectors(spec: EngineSpec, values: Any, texts: list[str], are_scores: bool = False) -> Capture:
     remedy = "It must give one row of floats for each text, in their order."
     try:
         vectors, held_as = as_array(values)
@@ -87,6 +89,7 @@ def given_vectors(spec: EngineSpec, values: Any, texts: list[str]) -> Capture:
         raise InputError(f"The vectors of {spec.subject} differ in length. {remedy}") from None
     if vectors.dtype.kind not in "fiu":
         raise InputError(f"{spec.subject} gave {excerpt(repr(values))}, which is not an array of numbers. {remedy}")
+    vectors = as_rows(vectors, len(texts)) if are_scores and vectors.ndim else vectors
     if vectors.ndim == 1 and len(texts) == 1:
         vectors = vectors[None]
     if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size:
@@ -98,8 +101,8 @@ def given_vectors(spec: EngineSpec, values: Any, texts: list[str]) -> Capture:
 class FunctionEngine:
     """The function runs in this process, and gets the texts as they are. Its exceptions reach the caller."""
 
-    def __init__(self, spec: EngineSpec, function: Callable[[list[str]], Any]) -> None:
-        self.spec, self.function = spec, function
+    def __init__(self, spec: EngineSpec, function: Callable[[list[Any]], Any], gives_scores: bool) -> None:
+        self.spec, self.function, self.gives_scores = spec, function, gives_scores
 
     def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
-        return given_vectors(self.spec, self.function(list(texts)), texts)
+        return given_vectors(self.spec, self.function(as_given(texts)), texts, self.gives_scores)

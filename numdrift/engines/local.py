@@ -31,9 +31,10 @@ def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
     source, adapter = model.source, spec.get("adapter", "")
     if {"model", "revision", "trust_remote_code"} & spec.options.keys():
         revision = spec.get("revision", "" if spec.get("model") else source.revision or "")
-        other = read_model(
-            spec.get("model", source.name), revision, spec.get("trust_remote_code", source.trust_remote_code)
-        )
+        trusts = spec.get("trust_remote_code", source.trust_remote_code)
+        other = read_model(spec.get("model", source.name), revision, trusts, as_reranker=model.is_scorer)
+        if other.is_scorer != model.is_scorer:
+            raise InputError(f"Only one of {spec.subject} and the reference gives scores. Give both the same model.")
         model = other.through_head() if model.recipe.output == "logits" else other
     model = with_adapter(model, adapter)
     if adapter and not source.adapter:
@@ -116,6 +117,7 @@ class LocalEngine:
                 "prompt": prompt or "",  # vLLM applies no default prompt of its own, and numdrift adds none
                 "truncate": truncate,
                 "architecture": model.architecture,
+                "labels": len(model.labels),
                 "size": asdict(self.size),
             },
         }

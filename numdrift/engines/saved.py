@@ -9,6 +9,7 @@ from typing import TypeVar
 from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.limits import VECTOR_GB, check_bytes
+from numdrift.inputs.scores import read_scores
 from numdrift.inputs.texts import texts_of_capture
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
@@ -31,12 +32,16 @@ def read_recorded(spec: EngineSpec, load: Callable[[Path], AnyCapture]) -> AnyCa
     return capture
 
 
-def read_saved(spec: EngineSpec, texts: list[str]) -> Capture:
+def read_saved(spec: EngineSpec, texts: list[str], labels: list[str] | None = None) -> Capture:
+    """With the model's `labels`, the file holds scores."""
     path, key = existing_file(spec.get("path"), "vectors"), spec.get("key", "")
     if capture_kind(path):
         if key not in ("", "vectors"):
             raise InputError(f"{path} is a capture, and has no field `{excerpt(key)}`. Leave `key` out.")
         capture = read_recorded(spec, load_capture)
+    elif labels:
+        scores, stored_as = read_scores(path, key, labels, len(texts))
+        capture = Capture(scores, settings={"stored_as": stored_as}, texts=texts)
     else:
         vectors, stored_as = read_vectors(path, key, texts.custom_ids if isinstance(texts, RequestedTexts) else None)
         capture = Capture(vectors, settings={"stored_as": stored_as}, texts=texts)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from numdrift.engines.bench import Bench
 from numdrift.experiments.layouts import FACTORS, IN_WORDS, Layout, Layouts
+from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.measure.curves import Curve
 from numdrift.measure.verdict import largest
@@ -18,6 +19,7 @@ from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
 from numdrift.outputs.embeddings.probing import text_of_length
 from numdrift.outputs.setup import rounding_in
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.scoring import are_pairs
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
@@ -110,7 +112,7 @@ class Sweep(Analysis):
         return [Finding(subject, curve.verdict, self._summary(), metrics=metrics)]
 
     def _summary(self) -> str:
-        curve = self.curve
+        curve, noun, unit = self.curve, self.curve.metric.noun, self.curve.metric.unit
         if self.factor == "repetition":
             when = f"over {count(len(curve.levels), 'run')} of the same request"
         elif self.factor == "neighbours":
@@ -118,12 +120,12 @@ class Sweep(Analysis):
         else:
             when = f"as {IN_WORDS[self.factor]} goes from {curve.levels[0]} to {curve.levels[-1]}"
         if curve.verdict == "identical":
-            return f"A text's vector keeps the same bits {when}."
+            return f"A text's {noun} keeps the same bits {when}."
         if np.isinf(curve.largest_move):
-            return f"A text's vector becomes NaN, infinite or zero in some requests, {when}."
+            return f"A text's {noun} becomes NaN, infinite or zero in some requests, {when}."
         rounding = largest(curve.floor) * np.sqrt(2)
         sentences = [
-            f"A text's vector moves by up to {size(curve.largest_move)} of its length {when}, and"
+            f"A text's {noun} moves by up to {size(curve.largest_move)} {unit} {when}, and"
             f" {rounding_in(self.comparison.precision)} explains about {size(rounding)}."
         ]
         if self.name in SHAPES:
@@ -144,13 +146,14 @@ def chosen_factors(words: Sequence[str]) -> list[str]:
 
 def short_texts(lab: Lab, texts: Sequence[str], number: int = 3) -> list[str]:
     """Those on which a fault of the batch weighs most."""
-    distinct = list(dict.fromkeys(texts))
+    distinct = list(dict.fromkeys(as_texts(texts)))
     order = np.argsort(np.abs(lab.reference.lengths(distinct) - FOLLOWED_LENGTH), kind="stable")
     return [distinct[row] for row in order[:number]]
 
 
 def sweep_batches(lab: Lab, engine: Any, followed: list[str], factors: Sequence[str] = ()) -> Iterator[Sweep]:
     """Send the `followed` texts in batches that differ in one factor at a time. Yields a sweep for each factor."""
+    followed = as_texts(followed)
     spec, bench, layouts = lab.engine(engine), lab.bench, Layouts(lab.bench, followed)
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
@@ -160,14 +163,18 @@ def sweep_batches(lab: Lab, engine: Any, followed: list[str], factors: Sequence[
     order = sorted(chosen_factors(factors), key=lambda factor: (factor != "repetition", factor == "max_num_seqs"))
     planned = {factor: layouts.of(factor) for factor in order if not (spec.function and factor == "max_num_seqs")}
     # The floor is a quantile, so it needs more texts than are followed.
-    sample = followed + [text_of_length(bench, FOLLOWED_LENGTH, 30 * number) for number in range(FLOOR_TEXTS)]
+    sample = followed + [
+        text_of_length(bench, FOLLOWED_LENGTH, 30 * number, are_pairs(followed)) for number in range(FLOOR_TEXTS)
+    ]
     plain = compare(lab.reference, replace(bench.capture(whole, sample), spec=spec))
     truth, floor, repeats = plain.truth[: len(followed)], plain.floor[: len(followed)], None
     for factor, levels in planned.items():
         answers = [_send(bench, whole, layout, keep_caches=factor == "repetition") for layout in levels]
         vectors = np.array([[answer.capture.vectors[answer.row] for answer in level] for level in answers])
         values = [layout.level for layout in levels]
-        curve = Curve(factor, values, vectors, truth, floor, plain.limits, plain.tolerance, plain.quantized)
+        curve = Curve(
+            factor, values, vectors, truth, floor, plain.limits, plain.tolerance, plain.quantized, plain.metric
+        )
         if factor == "repetition":
             repeats = curve
         yield Sweep(plain, curve, curve.name(repeats), answers)
@@ -187,14 +194,15 @@ def batch_size_answers(sweeps: Sequence[Sweep]) -> list[str]:
     for own in (sweep for sweep in sweeps if sweep.factor == "batch size"):
         growing = [sweep.factor for sweep in sweeps if sweep.subject == own.subject and sweep.name == "growing"]
         through = [IN_WORDS[factor] for factor in growing if factor in ("slot", "tokens in front", "padding")]
-        moved, most = size(own.curve.largest_move), own.curve.levels[-1]
+        moved = f"a {own.curve.metric.noun} moves by {size(own.curve.largest_move)} {own.curve.metric.unit}"
+        most = own.curve.levels[-1]
         if own.name == "growing":
-            reply = f"Yes. From 1 to {most} texts, a vector moves by {moved} of its length."
+            reply = f"Yes. From 1 to {most} texts, {moved}."
         elif through:
             reply = f"Not by itself, but it grows with {listing(through)}, which is larger in larger batches."
         elif own.verdict in HEALTHY:
             reply = f"No. From 1 to {most} texts it stays within rounding error."
         else:
-            reply = f"Not steadily, but between batch sizes a vector moves by {moved} of its length."
+            reply = f"Not steadily, but between batch sizes {moved}."
         answers.append(f"Does the error of {own.subject} grow with batch size? {reply}")
     return answers

@@ -20,7 +20,7 @@ from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Checked, Counts, Text
 from numdrift.load import summary
 from numdrift.load.driver import INTERRUPTED, Measurements, run_load
-from numdrift.load.plan import PATHS, Endpoint, Plan
+from numdrift.load.plan import PATHS, Endpoint, Plan, query_and_texts
 from numdrift.outputs.measurement import Measurement
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder
@@ -47,7 +47,7 @@ class LoadSettings(Checked):
 
     revision: Text = ""
     trust_remote_code: bool = False
-    endpoint: Literal["", "embeddings", "completions", "chat"] = ""
+    endpoint: Literal["", "embeddings", "completions", "chat", "rankings"] = ""
     concurrency: Counts = []
     batch_sizes: Counts = []
     requests: int = Field(16, ge=1, le=10**6)
@@ -152,17 +152,21 @@ def _endpoint(model: str, url: str, asked: LoadSettings) -> tuple[Endpoint, list
         if url.rstrip("/").endswith(path):
             return endpoint, []
     try:
-        return "completions" if read_model(model, asked.revision).is_generator else "embeddings", []
+        found = read_model(model, asked.revision)
     except InputError:
         return "embeddings", [
             f"{model} is not on Hugging Face, so it is taken for an embedder. If it is not, set `endpoint`."
         ]
+    if found.is_scorer and len(found.labels) > 1:
+        raise InputError(f"{model} is a classifier, and no load is made for those. `triage` judges a server's scores.")
+    return "rankings" if found.is_scorer else "completions" if found.is_generator else "embeddings", []
 
 
 def _plans(
     spec: EngineSpec, model: str, server: dict[str, Any], endpoint: Endpoint, texts: Sequence[str], asked: LoadSettings
 ) -> Iterator[Plan]:
-    url, generates, variable = urlsplit(server["url"]), endpoint != "embeddings", spec.get("api_key_env")
+    url, generates, variable = urlsplit(server["url"]), endpoint in ("completions", "chat"), spec.get("api_key_env")
+    query, documents = query_and_texts(texts, endpoint)
     plan = Plan(
         f"{url.scheme}://{url.netloc}{endpoint_path(url, PATHS[endpoint])}",
         endpoint,
@@ -171,7 +175,8 @@ def _plans(
         stream=generates,
         headers={"Authorization": f"Bearer {api_key(variable)}"} if variable else {},
         extra={"ignore_eos": True} if generates else {},
-        texts=tuple(texts),
+        texts=documents,
+        query=query,
         input_tokens=asked.input_tokens,
         output_tokens=asked.output_tokens,
         timeout=spec.get("timeout", Plan.timeout),

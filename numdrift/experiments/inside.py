@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.engines.saved import texts_of
+from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.outputs.embeddings.comparison import Comparison
 from numdrift.protocol.capture import Capture
@@ -42,7 +43,7 @@ def open_engine(lab: Lab, engine: Any, texts: list[str] | None, kind: str) -> tu
     spec = lab.engine(engine)
     if reason := why_closed(spec, kind):
         raise InputError(reason)
-    texts = texts_of(spec) if texts is None else list(texts)
+    texts = texts_of(spec) if texts is None else as_texts(texts)
     lab.bench.check([spec], texts)
     return spec, texts
 

@@ -17,7 +17,6 @@ from numdrift.experiments.inside import family_of, open_engine, recorded, worst_
 from numdrift.experiments.trace import KIND, Trace
 from numdrift.experiments.trace_pair import TracePair
 from numdrift.lab import Lab
-from numdrift.measure.errors import relative_error
 from numdrift.measure.stages import differing_weights, sketch_gaps
 from numdrift.outputs.embeddings.comparison import Comparison, compare
 from numdrift.outputs.pairs.baseline import vectors_against
@@ -174,7 +173,14 @@ def _stage_errors(
     """The activations are large and stay behind; the capture keeps five numbers for each stage and token."""
     ids, request = traced.token_ids or [], {"recipe": asdict(reference.recipe), "folder": folder, **place}
     replies = [
-        reference.call("stage_errors", vector=traced.vectors[row], row=row, ids=ids[row].tolist(), **request)
+        reference.call(
+            "stage_errors",
+            vector=traced.vectors[row],
+            row=row,
+            ids=ids[row].tolist(),
+            text=traced.texts[row],
+            **request,
+        )
         for row in rows
     ]
     arrays = {}
@@ -206,7 +212,7 @@ def _is_unchanged(traced: Capture, untraced: Capture, comparison: Comparison) ->
     """The same bits; on a GPU, where some kernels do not repeat, within rounding error."""
     if repeats_its_bits(traced.settings["device"]):
         return np.array_equal(traced.vectors, untraced.vectors, equal_nan=True)
-    return not (relative_error(traced.vectors, untraced.vectors) > np.sqrt(2) * comparison.allowed).any()
+    return not (comparison.metric.distance(traced.vectors, untraced.vectors) > np.sqrt(2) * comparison.allowed).any()
 
 
 def trace_control(lab: Lab, texts: list[str], seed: int = 0) -> Control:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from numdrift.engines.bench import Bench
 from numdrift.outputs.embeddings.probing import text_of_length
+from numdrift.protocol.scoring import are_pairs, joined
 
 FACTORS = ("slot", "tokens in front", "batch size", "max_num_seqs", "padding", "neighbours", "repetition")
 LEVEL_NAMES = {
@@ -43,10 +44,10 @@ class Layouts:
         self.lengths = bench.reference.lengths(followed).tolist()
         self.limit = bench.reference.max_length
         self.filler: Callable[[int, int], str] = functools.cache(
-            lambda tokens, number: text_of_length(bench, min(tokens, self.limit), 67 * number)
+            lambda tokens, number: text_of_length(bench, min(tokens, self.limit), 67 * number, are_pairs(followed))
         )
         # The shortest text that a prompt and the special tokens leave room for
-        self.unit = max(8, int(bench.reference.lengths(["a"])[0]) + 2)
+        self.unit = max(8, int(bench.reference.lengths([joined("a", "a") if are_pairs(followed) else "a"])[0]) + 2)
 
     def of(self, factor: str) -> list[Layout]:
         return list(getattr(self, "_" + factor.replace(" ", "_"))())

@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import cause
-from numdrift.measure.errors import FLOAT16_MAX, relative_error
+from numdrift.measure.errors import FLOAT16_MAX
 from numdrift.measure.stages import StageErrors, first_out_of_bounds, stage_limits
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
-from numdrift.outputs.embeddings.sentences import impact_of
 from numdrift.outputs.setup import rounding_in, when_recorded
 from numdrift.protocol.channel import Message
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
@@ -120,13 +119,22 @@ class Trace(Analysis):
         return sum(not np.array_equal(theirs, ours) for theirs, ours in pairs)
 
     @property
+    def _is_in_the_head(self) -> bool:
+        """A scorer's head is no traced stage. It is at fault if a followed input is right until then."""
+        if not self.reference.model.is_scorer or self.culprit or self.comparison.verdict != "defect":
+            return False
+        is_followed = self.comparison.failing[self.rows].any()
+        is_followed &= not self._recorded.body["changes"] or self._hooked_ratio <= self.comparison.limits.defect
+        return bool(is_followed) and largest(self.stages[-1].accumulated_ratios) <= self.limits.defect
+
+    @property
     def _out_of_bounds(self) -> list[str]:
         return [stage.name for stage in self.stages if stage.own_ratio > self.limits.defect]
 
     @property
     def _hooked_ratio(self) -> float:
         """How far the engine moved when it was changed for tracing, as a multiple of the floor."""
-        moved = relative_error(self._recorded.arrays["hooked_vectors"], self.comparison.vectors)
+        moved = self.comparison.metric.distance(self._recorded.arrays["hooked_vectors"], self.comparison.vectors)
         return largest(moved / (np.sqrt(2) * self.comparison.floor))
 
     def _findings(self) -> list[Finding]:
@@ -147,7 +155,7 @@ class Trace(Analysis):
                 0,
                 "The final outputs are within rounding error, but one stage is not."
                 if is_hidden
-                else impact_of(self.comparison),
+                else self.comparison.impact,
             )
         summary = " ".join(sentences) + when_recorded(self.capture)
         return [Finding(self.subject, verdict, summary, where, self._metrics(), self._causes())]
@@ -156,7 +164,7 @@ class Trace(Analysis):
         """What the user chose or accepts (quantization, a tolerance) is located, and not called a defect."""
         whole = self.comparison
         return judge(
-            np.inf if self._retokenized else self.worst.own_ratio,
+            np.inf if self._retokenized or self._is_in_the_head else self.worst.own_ratio,
             self.limits,
             error=largest(whole.errors),
             tolerance=whole.tolerance,
@@ -173,6 +181,8 @@ class Trace(Analysis):
             )
         if self.culprit:
             return self.culprit.name, self._blame(self.culprit)
+        if self._is_in_the_head:
+            return "head", "Every layer matches, so the error is created in the head or its activation."
         if not self.comparison.same_width:
             return "pooler", "Every layer matches, so the width changes in the pooler."
         if self.comparison.verdict not in HEALTHY:
@@ -180,7 +190,7 @@ class Trace(Analysis):
                 "Trace other `rows`." if self.precision == "float32" else "Trace in float32, where small faults show."
             )
             error = size(largest(self.comparison.errors))
-            return None, f"No single stage stands out, yet the final vectors have a relative error of {error}. {advice}"
+            return None, f"No single stage stands out, yet the final outputs have an error of {error}. {advice}"
         return None, (
             f"All {len(self.stages)} stages match Hugging Face's within {rounding_in(self.precision)}. Closest to the"
             f" limit is {self.worst.name}, which {self._adds(self.worst)}."

@@ -15,7 +15,6 @@ from numdrift.measure.scale import TAIL, USUAL_IN_VECTORS, Scale, usual_between,
 from numdrift.measure.stages import sketch_gaps, stage_limits
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.outputs.embeddings.comparison import Analysis
-from numdrift.outputs.embeddings.sentences import summary_of
 from numdrift.outputs.logprobs.errors import shared_length
 from numdrift.outputs.pairs import sides
 from numdrift.outputs.pairs.vectors import VectorPair
@@ -161,7 +160,7 @@ class TracePair(Analysis):
             return None, f"All {stages} {alike}, but tracing needed {listing(changes)}, which may hide the difference."
         if whole.verdict != "defect":
             return None, f"All {stages} {alike}."
-        last = "head" if whole.are_logits else "pooler"
+        last = "head" if self.reference.recipe.output != "embedding" else "pooler"
         return last, f"All {stages} {alike} for the followed texts, so the difference is created in the {last}."
 
     def _findings(self) -> list[Finding]:
@@ -173,7 +172,7 @@ class TracePair(Analysis):
             return [Finding(self.subject, "inconclusive", summary, metrics=metrics)]
         verdict = self._verdict()
         where, located = self._location(verdict)
-        sentences = [summary_of(whole, whole.other)] * (whole.verdict not in HEALTHY) + [located]
+        sentences = [whole.in_words] * (whole.verdict not in HEALTHY) + [located]
         if verdicts:
             sentences.append(sides.which_side(verdict, captures, verdicts))
         elif whole.scale:

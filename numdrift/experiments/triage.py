@@ -36,7 +36,8 @@ def wrong_side(diagnoses: Sequence[Diagnosis]) -> str:
 
 def triage_control(lab: Lab, seed: int = 0) -> Control:
     """Give sentence-transformers a wrong prefix and a short limit, and diagnose it from its vectors alone."""
-    texts = [text_of_length(lab.bench, 8 + 2 * index, 50 * index) for index in range(CONTROL_TEXTS)]
+    pairs = lab.output == "scores" and len(lab.model.labels) == 1
+    texts = [text_of_length(lab.bench, 8 + 2 * index, 50 * index, pairs) for index in range(CONTROL_TEXTS)]
     limit = int(np.random.default_rng(seed).integers(24, 40))
     prefix = "passage: " if lab.reference.recipe.prompt != "passage: " else "query: "
     label = f'planted control: prefix "{prefix}" and a limit of {limit} tokens'

@@ -13,6 +13,7 @@ from numdrift.figures.reindex import index_overlap
 from numdrift.figures.remedies import error_against_speed
 from numdrift.figures.rollouts import gap_by_position, gap_by_probability
 from numdrift.figures.sampler_paths import failing_cases, kept_per_row, memory_used
+from numdrift.figures.scores import score_changes
 from numdrift.figures.triage import errors_by_text, hypotheses
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "kernel_map",
     "logprob_gaps",
     "memory_used",
+    "score_changes",
     "self_agreement",
     "stage_gaps",
     "under_load",

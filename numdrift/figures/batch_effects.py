@@ -44,16 +44,17 @@ def headline(sweeps: Sequence[Sweep]) -> str:
         worst = max(moved, key=lambda sweep: sweep.curve.largest_move)
         when = "between identical requests" if worst.factor == "repetition" else f"with {IN_WORDS[worst.factor]}"
         move = (
-            f"moves by {size(worst.curve.largest_move)} of its length"
+            f"moves by {size(worst.curve.largest_move)} {worst.curve.metric.unit}"
             if np.isfinite(worst.curve.largest_move)
             else "breaks"
         )
-        return f"{style.named(worst.subject)}: a text's vector {move} {when}. That is more than rounding"
+        return f"{style.named(worst.subject)}: a text's {worst.curve.metric.noun} {move} {when}. That is more than rounding"
     if not ran:
         return "The engine reorders or splits its batches, so nothing could be varied"
-    title = "No change to the batch moves a text's vector by more than rounding error"
+    noun = ran[0].curve.metric.noun
+    title = f"No change to the batch moves a text's {noun} by more than rounding error"
     if any(sweep.comparison.verdict not in HEALTHY for sweep in sweeps):
-        title += ". But the vectors differ from Hugging Face's in every batch"
+        title += f". But the {noun}s differ from Hugging Face's in every batch"
     return title
 
 

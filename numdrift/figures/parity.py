@@ -21,6 +21,7 @@ from numdrift.measure.verdict import largest, median
 from numdrift.outputs.embeddings.comparison import Comparison
 from numdrift.outputs.embeddings.sentences import only_lengths, turned, worst_row
 from numdrift.outputs.measurement import WORST_FIRST
+from numdrift.outputs.scores.wording import Scores
 from numdrift.outputs.setup import rounding_in
 from numdrift.records.results import HEALTHY
 from numdrift.records.wording import cosine, count, listing, size
@@ -51,6 +52,8 @@ def _other(comparisons: Sequence[Comparison]) -> str:
 def what_differs(comparison: Comparison) -> str:
     """Follows the engine's name in a title."""
     other = style.named(comparison.other)
+    if isinstance(comparison, Scores):
+        return f"has scores that {comparison.symptom}"
     if not comparison.same_width:
         return f"gives {comparison.vectors.shape[1]} dimensions, and {other} {comparison.truth.shape[1]}"
     if comparison.broken.any():

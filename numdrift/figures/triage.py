@@ -11,7 +11,6 @@ from numdrift.figures import style
 from numdrift.figures.footers import ROUNDING, footer_of
 from numdrift.figures.hypothesis_lines import SMALLEST, Line, hypothesis_panel
 from numdrift.figures.parity import what_differs
-from numdrift.measure.verdict import limits_of
 from numdrift.outputs.embeddings.diagnosis import Diagnosis
 from numdrift.records.results import HEALTHY
 from numdrift.records.wording import count, listing
@@ -57,7 +56,7 @@ def _figure(diagnoses: Sequence[Diagnosis], height: float, remark: str) -> Figur
 
 def _lines(diagnosis: Diagnosis) -> list[Line]:
     search, causes = diagnosis.search, diagnosis.finding.causes
-    evidence, limit = {cause.id: cause.evidence for cause in causes}, limits_of(search.precision).rounding
+    evidence, limit = {cause.id: cause.evidence for cause in causes}, search.matching
     plain = "The reference as it is" + (", with the rows reordered" if "order" in evidence else "")
     lines = [Line(plain, search.unedited, "plain", "matches" if search.unedited <= limit else "does not match")]
     # Rounded weights only stand in for a lower dtype or quantized activations; they are not what was proven.
@@ -87,11 +86,13 @@ def hypotheses(diagnoses: Sequence[Diagnosis]) -> Figure:
         "Each bug is shown in its closest variant, by the typical error of direction on a few texts. Wrong order,"
         " length or width and rounding faults are tested on all texts."
     )
+    if diagnoses[0].reference.model.is_scorer:
+        remark = "Each bug is shown in its closest variant, by the typical error in the logits of a few inputs."
     above = 0.8 if len(panels) == 1 else 1.5
     figure = _figure(diagnoses, sum(0.25 * len(lines) + above for lines in panels) + 0.3, remark)
     grid = figure.subplots(len(panels), 1, squeeze=False, height_ratios=[len(lines) for lines in panels])[:, 0]
     for axes, diagnosis, lines in zip(grid, diagnoses, panels):
-        hypothesis_panel(axes, lines, diagnosis.search.precision, limits_of(diagnosis.search.precision).rounding)
+        hypothesis_panel(axes, lines, diagnosis.search.precision, diagnosis.search.matching)
         if len(panels) > 1:
             style.panel_title(axes, headline(diagnosis), 54, size=9.5)
     return figure
@@ -106,9 +107,11 @@ def errors_by_text(diagnoses: Sequence[Diagnosis]) -> Figure:
     looks = style.looks(diagnosis.spec for diagnosis in diagnoses)
     for row, diagnosis in zip(figure.subplots(len(diagnoses), 2, squeeze=False, sharey="row"), diagnoses):
         comparison, search, lengths = diagnosis.comparison, diagnosis.search, diagnosis.comparison.lengths
-        ratios = np.maximum(comparison.ratios, SMALLEST)
-        _, high = style.log_range([ratios, np.array([5.0])], (SMALLEST, 10))
-        for axes, (name, values) in zip(row, {"row": np.arange(len(lengths)), "length in tokens": lengths}.items()):
+        _, high = style.log_range([comparison.ratios, np.array([5.0])], (SMALLEST, 10))
+        ratios = np.clip(comparison.ratios, SMALLEST, high)
+        for axes, (name, values) in zip(
+            row, {"position in the batch": np.arange(len(lengths)), "length in tokens": lengths}.items()
+        ):
             axes.axhspan(SMALLEST, comparison.limits.rounding, color=style.BAND)
             axes.scatter(
                 values, ratios, s=14, label="against the reference", **looks[style.engine_name(diagnosis.spec)]

@@ -61,7 +61,8 @@ def with_declared_options(source: ModelSource, folder: Path) -> ModelSource:
     )
 
 
-def _tokenizing(settings: dict[str, Any]) -> Recipe:
+def tokenizing_in(folder: Path) -> Recipe:
+    settings = _transformer_settings(folder)
     processing = settings.get("processing_kwargs") or {}
     message = (settings.get("modality_config") or {}).get("message")
     template = dict(processing.get("chat_template") or {}) if message is not None else {}
@@ -97,7 +98,7 @@ def declared_recipe(name: str, folder: Path, modules: Modules) -> Recipe:
         raise InputError(f"{name} uses the pooling modes {modes}. numdrift supports {', '.join(POOLING_MODES)}.")
     normalize = kinds[-1] == "Normalize"
     return replace(
-        _tokenizing(_transformer_settings(folder / steps[0][1])),
+        tokenizing_in(folder / steps[0][1]),
         pooling=tuple(modes),
         include_prompt=pooling.get("include_prompt", True),
         modules=tuple(f"{kind}:{path}" for kind, path in steps[2 : len(steps) - normalize]),

@@ -10,6 +10,7 @@ from typing import Any
 
 from numdrift.inputs.declared import bare_recipe, declared_recipe, read_json, with_declared_options
 from numdrift.inputs.model_size import model_size
+from numdrift.inputs.scorers import labels_of, scoring_recipe
 from numdrift.protocol.devices import ModelSize
 from numdrift.protocol.recipe import GENERATORS, ModelSource, Recipe
 from numdrift.records.errors import InputError, suggestion
@@ -17,6 +18,7 @@ from numdrift.records.files import digest, user_path
 
 OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is unreachable
 SMALL_FILES = ["modules.json", "*config.json", "config_sentence_transformers.json", "chat_template.jinja"]
+CLASSIFIERS = ("ForSequenceClassification",)
 # Heads that serve only to train the network, or to generate. Any other one computes what the model is there for.
 HEADS_OF_EMBEDDERS = r"CausalLM|ConditionalGeneration|MaskedLM|PreTraining|\w*Embedding\w*"
 
@@ -41,7 +43,16 @@ class Model:
     @property
     def is_generator(self) -> bool:
         is_decoder = self.architecture.endswith(GENERATORS) and not self.config.get("is_encoder_decoder")
-        return is_decoder and not self.declares_pooling
+        return is_decoder and not self.declares_pooling and not self.is_scorer
+
+    @property
+    def is_scorer(self) -> bool:
+        return self.recipe.output == "scores"
+
+    @property
+    def labels(self) -> list[str]:
+        """Of a scorer, in the order of its outputs."""
+        return labels_of(self.config) if self.source.classifies else ["score"]
 
     @property
     def warning(self) -> str:
@@ -68,8 +79,10 @@ class Model:
         return self.prompts[name]
 
 
-def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -> Model:
-    folder, source = locate(ModelSource(name, revision or None, trust_remote_code), SMALL_FILES)
+def read_model(name: str, revision: str = "", trust_remote_code: bool = False, as_reranker: bool = False) -> Model:
+    """`as_reranker` has a plain language model give scores, as it does in `CrossEncoder`."""
+    patterns = SMALL_FILES + ["tokenizer.json"] * as_reranker
+    folder, source = locate(ModelSource(name, revision or None, trust_remote_code), patterns)
     modules = [(str(m["type"]), str(m.get("path", ""))) for m in read_json(folder / "modules.json") or []]
     source = replace(source, subfolder=modules[0][1] if modules else "")
     config = read_json(folder / source.subfolder / "config.json")
@@ -79,10 +92,16 @@ def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -
         raise UnknownModel(f"{name} has no config.json, so it is not a transformers model. Name one that is.")
     declared = read_json(folder / "config_sentence_transformers.json") or {}
     prompts = {key: value for key, value in (declared.get("prompts") or {}).items() if value}
-    _refuse_scorers(name, config, declared, modules)
-    if modules:
-        recipe, source = declared_recipe(name, folder, modules), with_declared_options(source, folder)
+    architecture, pools = str((config.get("architectures") or [""])[0]), any("Pooling" in kind for kind, _ in modules)
+    classifies = architecture.endswith(CLASSIFIERS) and not pools
+    source = replace(with_declared_options(source, folder) if modules else source, classifies=classifies)
+    is_reranker = declared.get("model_type") == "CrossEncoder" or (as_reranker and architecture.endswith(GENERATORS))
+    if classifies or is_reranker:
+        recipe = scoring_recipe(name, folder, config, declared, modules, classifies)
+    elif modules:
+        recipe = declared_recipe(name, folder, modules)
     else:
+        _refuse_other_heads(name, architecture)
         recipe = bare_recipe(folder, config)
     recipe = replace(
         recipe,
@@ -92,23 +111,22 @@ def read_model(name: str, revision: str = "", trust_remote_code: bool = False) -
     return Model(source, identity_of(folder, source), config, recipe, prompts, bool(modules))
 
 
-def model_or_name(name: str, revision: str = "", trust_remote_code: bool = False) -> Model:
+def model_or_name(name: str, revision: str = "", trust_remote_code: bool = False, as_reranker: bool = False) -> Model:
     """Without a reference, a model may be no more than a name that the engines know."""
     try:
-        return read_model(name, revision, trust_remote_code)
+        return read_model(name, revision, trust_remote_code, as_reranker)
     except UnknownModel:
-        return Model(ModelSource(name, revision or None, trust_remote_code), name, {}, Recipe(), {}, False)
+        recipe = Recipe(output="scores") if as_reranker else Recipe()
+        return Model(ModelSource(name, revision or None, trust_remote_code), name, {}, recipe, {}, False)
 
 
-def _refuse_scorers(name: str, config: dict[str, Any], declared: dict[str, Any], modules: list[Any]) -> None:
+def _refuse_other_heads(name: str, architecture: str) -> None:
     """Pooling the network under such a head would pass an engine whose scores are wrong."""
-    architecture = str((config.get("architectures") or [""])[0])
     head = re.search(r"For([A-Z]\w*)|(Reward|Rerank|Classif)\w*", architecture)
-    has_other_head = head and not modules and not re.fullmatch(HEADS_OF_EMBEDDERS, head[1] or head[0])
-    if has_other_head or declared.get("model_type") == "CrossEncoder":
+    if head and not re.fullmatch(HEADS_OF_EMBEDDERS, head[1] or head[0]):
         raise InputError(
-            f"{name} is a reranker, classifier or other model with a task head ({architecture}). It serves scores, and"
-            " numdrift judges only embeddings and logprobs. Name an embedder or a generator."
+            f"{name} serves scores from a head that numdrift cannot follow ({architecture}). Name an embedder, a"
+            " generator, or a checkpoint for sequence classification."
         )
 
 

@@ -16,7 +16,7 @@ from numdrift.inputs import guard
 from numdrift.inputs.decoding import read_text
 from numdrift.inputs.limits import TEXT_GB, check_bytes
 from numdrift.inputs.pipes import as_file
-from numdrift.inputs.texts import Origin, checked_texts, read_with_origin
+from numdrift.inputs.texts import Origin, as_texts, checked_texts, read_with_origin
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import RUN_VARIABLE, bundled
 from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, with_unique_subjects
@@ -48,7 +48,9 @@ def _text(value: Any) -> Any:
 
 
 def _file_or_list(value: Any) -> Any:
-    return listed(value) if isinstance(value, str) and re.fullmatch(r"\[.*\]", value, re.DOTALL) else _text(value)
+    value = listed(value) if isinstance(value, str) and re.fullmatch(r"\[.*\]", value, re.DOTALL) else _text(value)
+    has_pairs = isinstance(value, list) and any(isinstance(item, (list, tuple, dict)) for item in value)
+    return as_texts(value) if has_pairs else value
 
 
 Text = Annotated[str, BeforeValidator(_text)]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, TEXT_GB, VECTOR_GB, check_bytes, check_count, check_rows
@@ -14,12 +16,14 @@ from numdrift.inputs.source import Source, header_setting
 from numdrift.inputs.tables import TABLE_SUFFIXES, read_table
 from numdrift.inputs.tables.cells import is_missing, key_of
 from numdrift.inputs.tables.table import Names, Table
+from numdrift.protocol.scoring import SEPARATOR, are_pairs, as_given, joined
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 
 TEXT_NAMES = ("text", "text_input", "prompt", "input")
 OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content", "document", "passage", "query")
+DOCUMENT_NAMES = ("document", "documents", "passage")
 UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".gz", ".zip", ".pkl", ".npy", ".npz")
 
 
@@ -36,16 +40,17 @@ class Origin:
 
 def read_texts(
     path: str | os.PathLike[str], column: str = "", *, encoding: str = "", header: int | str = ""
-) -> list[str]:
+) -> list[Any]:
     """Read texts from JSON Lines, JSON, CSV, TSV, Parquet, .xlsx, plain lines, or a numdrift capture.
 
     `column` is a column's name, or its number from 1. It is needed only where several could hold the texts.
     `encoding` and `header` (a line's number from 1, or "none") are found if left out, with a warning for a guess.
+    A file whose rows have both a `query` and a `document` gives those pairs, for a reranker.
     """
     texts, origin = read_with_origin(path, column, encoding, header)
     for note in origin.notes:
         warnings.warn(f"{origin.file}: {note}", stacklevel=2)
-    return texts
+    return as_given(texts) if are_pairs(texts) else texts
 
 
 def read_with_origin(
@@ -111,6 +116,9 @@ def _from_lines(source: Source) -> list[str]:
 def _from_table(source: Source, column: str) -> tuple[list[str], str]:
     """The texts, and what to call their column."""
     table = read_table(source, column_names(column))
+    if not column and (columns := _pair_columns(table)):
+        source.notes += table.notes
+        return _pairs(table, columns), ", ".join(key_of((table.header or [])[index]) for index in columns)
     columns, ids = _choose_columns(table, column), table.named(["custom_id"])[:1]
     texts = RequestedTexts() if ids else []
     for number, cells in table.rows(columns + ids):
@@ -127,6 +135,52 @@ def _from_table(source: Source, column: str) -> tuple[list[str], str]:
     source.notes += table.notes
     header = table.header if table.header and not table.may_quote_a_text else None
     return texts, ", ".join((header and excerpt(header[index])) or str(index + 1) for index in columns[:5])
+
+
+def _pair_columns(table: Table) -> list[int]:
+    """The query's and the document's, if rows fill both and no other column is named as the texts."""
+    columns = table.named(["query"])[:1] + table.named(DOCUMENT_NAMES)[:1]
+    if len(columns) < 2 or table.named(TEXT_NAMES):
+        return []
+    filled = [
+        all(index < len(cells) and not is_missing(cells[index]) and cells[index] != "" for index in columns)
+        for _, cells in table.sample
+    ]
+    return columns if any(filled) else []
+
+
+def _pairs(table: Table, columns: list[int]) -> list[str]:
+    """A row may list several documents, as a request to rerank does. An empty cell is an empty side."""
+    pairs = []
+    for number, (query, documents) in table.rows(columns):
+        for document in documents if isinstance(documents, list) else [documents]:
+            sides = (query, document)
+            first, second = (
+                "" if table.in_cells and side in (None, "") else table.text_in(number, side) for side in sides
+            )
+            pairs.append(pair_of(first, second))
+        check_rows(table.path, len(pairs), is_all=False)
+    return pairs
+
+
+def pair_of(query: str, document: str) -> str:
+    if SEPARATOR in query:
+        raise InputError("A query holds the character U+FDD0, which is no text. Remove it.")
+    return joined(query, document)
+
+
+def as_texts(given: Iterable[Any]) -> list[str]:
+    """Strings, or a reranker's pairs as tuples, as dicts with `query` and `document`, or as a table of those."""
+    rows = given.to_dict("records") if hasattr(given, "columns") else given  # type: ignore[attr-defined]
+    texts = []
+    for row, item in enumerate(rows):
+        sides = (item.get("query"), item.get("document")) if isinstance(item, dict) else item
+        if isinstance(sides, (tuple, list)) and [isinstance(side, str) for side in sides] == [True, True]:
+            item = pair_of(*sides)
+        if not isinstance(item, str):
+            raise InputError(f"Text {row} is {type(item).__name__}, not a string or a pair. Remove or convert it.")
+        texts.append(item)
+    return texts
 
 
 def _choose_columns(table: Table, column: str) -> list[int]:

@@ -42,7 +42,8 @@ class Client:
                 content = await (self._stream(response, reply) if streamed else response.read())
             end = self.last_heard = perf_counter()
             if not plan.generates:
-                return replies.read_embeddings(content, len(request.texts)), start, end
+                read = replies.read_rankings if plan.ranks else replies.read_embeddings
+                return read(content, len(request.texts)), start, end
             reply = reply if streamed else replies.read_completion(content, end)
             fields = {"max_tokens": request.output_tokens, **plan.extra, **further}
             ignores_eos = bool(fields.get("ignore_eos")) and not fields.get("stop")

@@ -111,7 +111,7 @@ class _Run:
                 values.remark = (
                     f"the idle server showed nothing in its first {tokens} tokens, as when it hides reasoning"
                 )
-            elif reply and (reply.vectors is None or reply.vectors.any()):
+            elif reply and (reply.vectors is None or reply.vectors.any() or plan.ranks):
                 values.width = values.width or (0 if reply.vectors is None else reply.vectors.shape[1])
                 if reply.vectors is None or reply.vectors.shape[1] == values.width:
                     values.idle[text] = reply

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Endpoint = Literal["embeddings", "completions", "chat"]
-PATHS: dict[Endpoint, str] = {"embeddings": "embeddings", "completions": "completions", "chat": "chat/completions"}
+from numdrift.protocol.scoring import parts_of
+from numdrift.records.errors import InputError
+
+Endpoint = Literal["embeddings", "completions", "chat", "rankings"]
+PATHS: dict[Endpoint, str] = {
+    "embeddings": "embeddings",
+    "completions": "completions",
+    "chat": "chat/completions",
+    "rankings": "rerank",
+}
 BACKENDS: dict[str, Endpoint] = {
     "vllm": "completions",
     "openai": "completions",
     "openai-chat": "chat",
     "openai-embeddings": "embeddings",
+    "vllm-rerank": "rankings",
 }
 TIMINGS = ("ttft", "tpot", "itl", "e2el")
 QUEUE_TIMINGS = {"client_queue_time": "wait", "e2el_including_client_queue": "wait and e2el"}  # by vLLM's names
@@ -30,6 +40,7 @@ class Plan:
     # Workload
     requests: int = 100
     texts: tuple[str, ...] = ()  # none: synthetic
+    query: str = ""  # for which the texts are ranked; empty: synthetic
     chat_template: bool = False  # put the texts through it, for the completions endpoint
     batch_size: int = 1
     input_tokens: int = 128
@@ -53,4 +64,18 @@ class Plan:
 
     @property
     def generates(self) -> bool:
-        return self.endpoint != "embeddings"
+        return self.endpoint in ("completions", "chat")
+
+    @property
+    def ranks(self) -> bool:
+        return self.endpoint == "rankings"
+
+
+def query_and_texts(inputs: Sequence[Any], endpoint: Endpoint) -> tuple[str, tuple[str, ...]]:
+    """Of pairs, every document is ranked for the first query, so that its score can be checked."""
+    pairs = [parts_of(item) if isinstance(item, str) else item for item in inputs]
+    if not pairs or len(pairs[0]) == 1:
+        return "", tuple(inputs)
+    if endpoint != "rankings":
+        raise InputError("The texts are a query with a document, which is for rankings. Pick one with `--column NAME`.")
+    return pairs[0][0], tuple(pair[-1] for pair in pairs)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.engines.replies import TokenLogprobs, parse_json, parse_logprobs, parse_usage, parse_vectors
+from numdrift.inputs.scores import scores_in
 
 NAN_LOGPROBS = "NaN logprobs"
 # Kinds of failure in which the server did answer, and the answer is broken.
@@ -78,6 +79,21 @@ def read_embeddings(body: bytes, rows: int) -> Reply:
         raise Failure("non-finite value", "a vector holds null, NaN or infinity")
     reply = Reply(matrix)
     _read_usage(reply, content.get("usage"))
+    return reply
+
+
+def read_rankings(body: bytes, rows: int) -> Reply:
+    content = parse_json(body)
+    if isinstance(content, dict) and "error" in content:
+        raise server_error(200, str(content["error"]))
+    scores = scores_in(content, ["score"])
+    if scores.shape != (rows, 1):
+        raise Failure("wrong row count", f"{scores.size} scores for {rows} documents")
+    if not np.isfinite(scores).all():
+        raise Failure("non-finite value", "a score is null, NaN or infinite")
+    reply = Reply(scores)
+    usage = content.get("usage") if isinstance(content, dict) else None
+    reply.input_tokens = usage.get("prompt_tokens", usage.get("total_tokens")) if isinstance(usage, dict) else None
     return reply
 
 

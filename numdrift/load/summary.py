@@ -121,7 +121,9 @@ def _values_in_words(found: Measurements, figures: dict[str, Any]) -> str:
     values, checked = found.values, count(found.values.checked, "checked reply", "checked replies")
     difference = ""
     if figures["max_value_error"] is not None:
-        measure = "in a logprob" if found.plan.generates else "(relative L2 error)"
+        measure = (
+            "in a logprob" if found.plan.generates else "in a logit" if found.plan.ranks else "(relative L2 error)"
+        )
         difference = (
             f"The largest difference is {size(figures['max_value_error'])} {measure}, and up to {size(values.limit)}"
             " counts as rounding."

@@ -5,17 +5,20 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from numdrift.load.plan import Plan
 from numdrift.load.replies import Failure, Reply
+from numdrift.measure.metrics import ScoreMetric, score_metric
 from numdrift.measure.verdict import Limits, judge
 
-# The most that rounding in another batch may change: a vector's relative L2, and a logprob's absolute error.
+# The most that rounding in another batch may change: a vector's relative L2, and a logprob's or logit's error.
 # Twice as much is wrong, and between the two it is undecided. Float32's allow for TF32.
 VECTOR_LIMITS = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 5e-2}
 LOGPROB_LIMITS = {"float32": 0.05, "float16": 0.1, "bfloat16": 0.5}
+FURTHEST_LOGIT = 100.0  # stands for a score outside 0 to 1
 SWAP = 4  # how much nearer to another input's answer an answer must be, to count as that one
 UNDECIDED = "undecided"
 # How a well-formed reply can be wrong. These are the keys of a result's `wrong_by_kind`.
@@ -36,7 +39,7 @@ class Values:
 
     @property
     def limit(self) -> float:
-        limits = LOGPROB_LIMITS if self.plan.generates else VECTOR_LIMITS
+        limits = VECTOR_LIMITS if self.plan.endpoint == "embeddings" else LOGPROB_LIMITS
         return self.plan.tolerance or limits.get(self.plan.dtype, limits["bfloat16"])
 
     @property
@@ -49,10 +52,27 @@ class Values:
 
     def is_wrong(self, texts: list[str], reply: Reply) -> bool:
         """Judge one well-formed reply, and count it."""
-        outcome = self.text_outcome(texts[0], reply) if self.plan.generates else self._vector_outcome(texts, reply)
+        of_rows = self._score_outcome if self.plan.ranks else self._vector_outcome
+        outcome = self.text_outcome(texts[0], reply) if self.plan.generates else of_rows(texts, reply)
         if outcome:
             self.outcomes[outcome] += 1
         return outcome not in ("", UNDECIDED)
+
+    @cached_property
+    def _score_metric(self) -> ScoreMetric:
+        """Scores that all lie from 0 to 1 are taken for a sigmoid's, and compared as logits."""
+        idle = np.concatenate([answer.vectors for answer in self.idle.values()])
+        return score_metric(("sigmoid",) * bool(0 <= idle.min() <= idle.max() <= 1), [(idle, self.plan.dtype)] * 2)
+
+    def _score_outcome(self, texts: list[str], reply: Reply) -> str:
+        if not (rows := [row for row, text in enumerate(texts) if text in self.idle]):
+            return ""
+        assert reply.vectors is not None
+        known = np.concatenate([self.idle[texts[row]].vectors for row in rows])
+        error = min(float(self._score_metric.distance(reply.vectors[rows], known).max()), FURTHEST_LOGIT)
+        self.checked += 1
+        self.errors.append(error or float(np.abs(reply.vectors[rows] - known).max()))  # 0 only for the same bits
+        return self._by_size(error)
 
     def _vector_outcome(self, texts: list[str], reply: Reply) -> str:
         vectors = reply.vectors

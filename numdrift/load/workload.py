@@ -6,16 +6,19 @@ import math
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 import orjson
 
+from numdrift.inputs.scores import rerank_fields
 from numdrift.load.plan import Plan
 from numdrift.load.vocabulary import in_chat_template, read_vocabulary
 from numdrift.protocol.generation import TOP
 
 KNOWN_TEXTS, KNOWN_PROMPTS = 24, 6
 KNOWN_TOKENS = 24  # of a known prompt's answer are compared
+QUERY = "Which of these texts is about the weather?"
 STREAM = 2**16  # random words, of which a synthetic text is a slice
 
 
@@ -104,6 +107,10 @@ def payload(plan: Plan, request: Request, further: dict[str, Any]) -> bytes:
     body: dict[str, Any] = {"model": plan.model}
     if plan.endpoint == "embeddings":
         body["input"] = request.texts
+    elif plan.ranks and urlsplit(plan.url).path.endswith("/ranking"):  # NVIDIA's NIM, and GenAI-Perf's default
+        body |= {"query": {"text": plan.query or QUERY}, "passages": [{"text": text} for text in request.texts]}
+    elif plan.ranks:
+        body |= rerank_fields(plan.query or QUERY, request.texts)
     elif plan.endpoint == "chat":
         body |= {"messages": [{"role": "user", "content": request.texts[0]}], "max_tokens": request.output_tokens}
     else:

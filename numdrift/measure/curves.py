@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from numdrift.measure.cost import spearman
-from numdrift.measure.errors import is_broken, relative_error
+from numdrift.measure.metrics import RELATIVE, Metric
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.records.results import Verdict
 
@@ -26,19 +26,20 @@ class Curve:
     limits: Limits
     tolerance: float | None = None
     quantized: bool = False
+    metric: Metric = RELATIVE
 
     @cached_property
     def errors(self) -> np.ndarray:
         """(levels, texts): distance from the reference, over the floor. NaN if the widths differ."""
         if self.vectors.shape[-1] != self.truth.shape[-1]:
             return np.full(self.vectors.shape[:2], np.nan)
-        return relative_error(self.vectors, self.truth) / self.floor
+        return self.metric.distance(self.vectors, self.truth) / self.floor
 
     @cached_property
     def moves(self) -> np.ndarray:
         """(levels, texts): distance from the first level, over that of two independent roundings."""
-        moves = relative_error(self.vectors, self.vectors[0]) / (self.floor * np.sqrt(2))
-        return np.where(is_broken(self.vectors) != is_broken(self.vectors[0]), np.inf, moves)
+        moves = self.metric.distance(self.vectors, self.vectors[0]) / (self.floor * np.sqrt(2))
+        return np.where(self.metric.is_broken(self.vectors) != self.metric.is_broken(self.vectors[0]), np.inf, moves)
 
     @cached_property
     def classes(self) -> list[int]:
@@ -48,7 +49,7 @@ class Curve:
 
     @property
     def largest_move(self) -> float:
-        """As a share of the vector's length."""
+        """As a share of a vector's length, or in a score's logit."""
         return largest((self.moves * self.floor * np.sqrt(2)).ravel())
 
     @property

@@ -8,7 +8,8 @@ from types import EllipsisType
 
 import numpy as np
 
-from numdrift.measure.errors import cosine_gap, is_broken, relative_error
+from numdrift.measure.errors import cosine_gap
+from numdrift.measure.metrics import RELATIVE, Metric
 from numdrift.measure.verdict import Limits, judge, largest, limits_of
 from numdrift.records.results import Verdict
 
@@ -29,6 +30,8 @@ class VectorErrors:
     exact: np.ndarray | EllipsisType = ...  # the rows whose reference is in float64
     are_logits: bool = False  # a language model's, for the token after each text
     must_be_identical: bool = False
+    metric: Metric = RELATIVE
+    mean_floor: float = np.nan  # of scores, whose `floor` is that of the worst input
 
     @property
     def same_width(self) -> bool:
@@ -40,14 +43,14 @@ class VectorErrors:
 
     @cached_property
     def broken(self) -> np.ndarray:
-        return is_broken(self.vectors) & ~is_broken(self.truth)
+        return self.metric.is_broken(self.vectors) & ~self.metric.is_broken(self.truth)
 
     @cached_property
     def errors(self) -> np.ndarray:
         """NaN where a row is broken or the widths differ."""
         if not self.same_width:
             return np.full(len(self.truth), np.nan)
-        return np.where(self.broken, np.nan, relative_error(self.vectors, self.truth))
+        return np.where(self.broken, np.nan, self.metric.distance(self.vectors, self.truth))
 
     @cached_property
     def gaps(self) -> np.ndarray:

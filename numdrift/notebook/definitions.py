@@ -74,11 +74,13 @@ DEFINITIONS = {
         Definition(
             "embedding_parity", parameters.ParityParameters, preparing.for_parity, default_engines=("vllm", "hf", "st")
         ),
-        Definition("triage", parameters.TriageParameters, preparing.for_embeddings, default_dtypes=("bfloat16",)),
+        Definition(
+            "triage", parameters.TriageParameters, preparing.for_vectors_or_scores, default_dtypes=("bfloat16",)
+        ),
         Definition(
             "batch_effects",
             parameters.BatchEffectsParameters,
-            preparing.for_embeddings,
+            preparing.for_vectors_or_scores,
             needs_live_engine=batch_effects.NEEDS_LIVE_ENGINE,
         ),
         Definition(

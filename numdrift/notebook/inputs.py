@@ -10,6 +10,7 @@ import pandas as pd
 
 from numdrift.inputs.pairs import Pairs
 from numdrift.lab import Lab
+from numdrift.protocol.scoring import as_given
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing
 
@@ -66,7 +67,7 @@ class NotebookInputs:
 
     @property
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame({"tokens": self.tokens, "text": self.texts}).rename_axis("row")
+        return pd.DataFrame({"tokens": self.tokens, "text": as_given(self.texts)}).rename_axis("row")
 
     def __repr__(self) -> str:
         engines = listing([engine.subject for engine in self.engines]) or "no engine"

@@ -9,6 +9,7 @@ from typing import Any
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.inputs.texts import texts_of_capture
 from numdrift.notebook.inputs import NotebookInputs
+from numdrift.protocol.scoring import are_pairs
 from numdrift.records import logprob_captures
 from numdrift.records.captures import EMBEDDINGS, capture_kind
 from numdrift.records.errors import InputError
@@ -52,7 +53,7 @@ def described(model: Inputs, inputs: NotebookInputs, kind: str) -> Inputs:
         column=origin["column"],
         encoding=origin["encoding"],
         texts=len(inputs.texts),
-        texts_read=origin["count"],
+        texts_read=max(origin["count"], len(inputs.texts)) if given or not are_pairs(inputs.texts) else None,
     )
 
 

@@ -19,6 +19,7 @@ class ModelSource:
     config_options: str = "{}"
     adapter: str = ""  # the folder of a LoRA adapter
     adapter_identity: str = ""  # changes whenever its files do
+    classifies: bool = False  # its class ends in a head for sequence classification, which is loaded with it
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class Recipe:
     cut_specials: bool = False  # truncate by slicing the finished ids
     max_characters: int = 0
     token_ids: tuple[int, ...] | None = None  # used in place of the text's own
+    # A query with its document
+    swapped: bool = False
+    drops_empty: bool = False  # an empty document counts as none
+    separator: str = ""  # between the two: "none" or "twice"; or one text, joined by "space" or "nothing"
+    token_types: str = ""  # all "zeros", all "ones", "flipped", or those of the "uncut" pair; "": the tokenizer's own
+    cut_from: str = "longest_first"  # or "only_first", "only_second"
     # Wiring
     position_shift: int = 0
     position_step: int = 1
@@ -71,6 +78,7 @@ class Recipe:
     # The first `prefix` tokens run by themselves. `checkpoint` and `adapter` apply only to them, `kv_cache` only after.
     prefix: int = 0
     prefix_is: str = ""  # sets `prefix` for each sequence: its "prompt", or its prompt's whole cache "blocks"
+    head_input: str = ""  # a classifier's head gets this pooling of the last states, or "unpooled" for the first state
     # Pooling
     layer: int = -1
     before_norm: bool = False
@@ -78,11 +86,17 @@ class Recipe:
     include_prompt: bool = True
     unpooled: tuple[int, int] = (0, 0)  # further tokens left out, at the start and at the end
     # Finishing
-    output: str = "embedding"  # or "logits": the pooled state goes through a language model's head, and no further
+    output: str = "embedding"  # "scores"; or "logits": the pooled state goes through a language model's head
     modules: tuple[str, ...] = ()  # after the pooler: "Dense:2_Dense", "LayerNorm:3_LayerNorm", "Normalize:"
     normalize: bool = False  # a Normalize module at the very end
     dimensions: int = 0  # 0: all
     cut_before_normalizing: bool = False
+    # From logits to scores
+    score_tokens: tuple[int, ...] = ()  # a language model's logit is that of the first token, less that of any second
+    head_scale: float = 1.0
+    head_shift: tuple[float, ...] = ()  # by label
+    label_order: tuple[int, ...] = ()  # for each place in the output, its label
+    score_activations: tuple[str, ...] = ()  # in turn: "sigmoid", "softmax", "log_softmax" or "tanh"
     # From logits to a logprob
     logits_in: str = ""  # the dtype in which the head computes, if not the model's
     logits_rounded: str = ""  # the dtype to which only its result is rounded

@@ -92,9 +92,9 @@ def inside_kind(path: Path) -> str:
     return _in_header(path, "inside", "kind")
 
 
-def holds_logits(path: Path) -> bool:
-    """Whether the capture's vectors are a generator's next-token logits."""
-    return _in_header(path, "origin", "output") == "logits"
+def output_of(path: Path) -> str:
+    """What the capture's vectors are: `embedding`, `scores`, or a generator's next-token `logits`."""
+    return _in_header(path, "origin", "output")
 
 
 @contextlib.contextmanager

@@ -21,6 +21,8 @@ class ContentError(ValueError):
 class EngineError(RuntimeError):
     """An engine could not start, or failed on a request."""
 
+    status = 0  # of HTTP, if a server refused
+
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     names = sorted(known)

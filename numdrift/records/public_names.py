@@ -32,7 +32,7 @@ NAME_KEYS = ("revision", "version", "prompt_name", "device", "encoding")
 PRIVATE_KEY = re.compile(r"(^|_)(host\w*|addr\w*|ip|ur[il]|proxy|user\w*|dir|out|api_key_env)$", re.IGNORECASE)
 ENGINE_VARIABLE = re.compile(r"(VLLM|TORCH|PYTORCH|ONEDNN|DNNL|MKL|ATEN|CUBLAS|TRITON)_\w+")
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-API_PATH = re.compile(r"(/v\d+)?(/embeddings|(/chat)?/completions)?/?$")
+API_PATH = re.compile(r"(/v\d+)?(/embeddings|(/chat)?/completions|/(rerank|score|classify|predict))?/?$")
 PLAIN_PROMPT = re.compile(r"(\w+:)?\s*")
 
 

@@ -33,7 +33,11 @@ def endpoint_path(url: SplitResult, endpoint: str) -> str:
     An endpoint that starts with a slash lies beside `/v1`.
     """
     path = url.path.rstrip("/") or "/v1"
-    path = re.sub(r"/(embeddings|(chat/)?completions)$", "", path)
+    if endpoint == "rerank" and path.endswith(("/rerank", "/ranking")):
+        endpoint = path.rpartition("/")[2]
+    elif endpoint == "rerank":  # TEI has it only there
+        endpoint = "/rerank"
+    path = re.sub(r"/(embeddings|(chat/)?completions|rerank|ranking)$", "", path)
     path = path.removesuffix("/v1") + endpoint if endpoint.startswith("/") else f"{path}/{endpoint}"
     return f"{path}?{url.query}" if url.query else path
 

@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Sequence
 
+from numdrift.protocol.scoring import SEPARATOR
+
 
 def size(error: float) -> str:
     """A relative error: 3.1e-4, 0.042."""
@@ -41,6 +43,7 @@ def listing(items: Sequence[object], most: int = 5) -> str:
 
 def excerpt(text: str, length: int = 60) -> str:
     """The start of a text on one line, with what cannot be seen spelt out."""
+    text = text.replace(SEPARATOR, " | ")
     visible = "".join(
         c if c.isprintable() or c == "\N{NO-BREAK SPACE}" else c.encode("unicode_escape").decode()
         for c in text[: length + 1]

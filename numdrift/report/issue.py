@@ -60,6 +60,8 @@ def _topic(check: Check) -> str:
         return "logprobs"
     if check.finding.where in metrics.get("stages_out_of_bounds", []):
         return "stage"
+    if "score_activation" in metrics:
+        return "scores"
     return "embeddings" if "min_cosine" in metrics else "outputs"
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from numdrift.causes.catalogue import CATALOGUE
 from numdrift.causes.tokens import USUAL_PROMPTS
-from numdrift.inputs.texts import read_texts
+from numdrift.inputs.texts import read_with_origin
+from numdrift.protocol.scoring import parts_of
 from numdrift.records.files import bundled
 from numdrift.records.inputs import COMMIT, LEFT_OUT, Inputs
 from numdrift.records.own_words import WORD, in_own_words
@@ -55,7 +56,8 @@ class Include:
 
 @functools.cache
 def _bundled_texts() -> frozenset[str]:
-    return frozenset(text for path in bundled("data").glob("*.jsonl") for text in read_texts(path))
+    texts = [text for path in bundled("data").glob("*.jsonl") for text in read_with_origin(path)[0]]
+    return frozenset(["", *texts, *(side for text in texts for side in parts_of(text))])
 
 
 class PublicView:
@@ -182,8 +184,7 @@ class PublicView:
     def _script_fact(self, key: str, value: Any) -> Any:
         """The script in issue.md is written from these, so each gets the treatment of the setting that it is."""
         if key == "texts":
-            is_shown = [isinstance(t, int) or self.include.texts or t in _bundled_texts() for t in value]
-            return [text if shown else stand_in(text) for text, shown in zip(value, is_shown)]
+            return [self._script_fact(key, t) if isinstance(t, list) else self._script_text(t) for t in value]
         if key in ("model", "engine_model", "served_model", "adapter", "engine_adapter"):
             return value and (self.sentences.names.get(value) or model_name(value))
         if key == "key_variable":
@@ -192,10 +193,13 @@ class PublicView:
             return value
         return self._setting(SCRIPT_SETTINGS.get(key, key), value)
 
+    def _script_text(self, text: str | int) -> str | int:
+        return text if isinstance(text, int) or self.include.texts or text in _bundled_texts() else stand_in(text)
+
     def _finding(self, finding: Finding) -> Finding:
         metrics = {key: self._measure(key, value) for key, value in finding.metrics.items() if key != "smallest_input"}
         if smallest := finding.metrics.get("smallest_input"):  # token ids give a text or a prompt away too
-            is_bundled = smallest.get("text") in _bundled_texts() and not self.private_prompts
+            is_bundled = set(parts_of(str(smallest.get("text")))) <= _bundled_texts() and not self.private_prompts
             metrics |= {"smallest_input": smallest} if is_bundled or self.include.texts else {}
         summary = self.sentence(finding.summary, finding.verdict == "not-run")
         if metrics.get("warning", "") not in summary:  # it followed outside text

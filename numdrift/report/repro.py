@@ -14,6 +14,7 @@ from numdrift.experiments.trace import Trace
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.measurement import Measurement
+from numdrift.protocol.scoring import are_pairs, parts_of
 from numdrift.records.files import REPRO_HEADER, slug
 from numdrift.records.results import Finding
 from numdrift.report import script_facts
@@ -52,7 +53,8 @@ def script_for(value: Measurement, finding: Finding) -> Script | None:
     if isinstance(value, SamplerRun):
         return _for_sampler(value, finding)
     if isinstance(value, LoadRun):
-        return _script(finding, script_facts.endpoint(value.spec, value.measurements))
+        ranks = value.measurements.plan.endpoint == "rankings"
+        return None if ranks else _script(finding, script_facts.endpoint(value.spec, value.measurements))
     if isinstance(value, LogprobComparison):
         return _for_generator(value, finding)
     if isinstance(value, Trace):
@@ -91,6 +93,8 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
     repeats = any(cause.id == "state" for cause in finding.causes) or finding.metrics.get("curve") == "unrepeatable"
     if comparison.are_logits or not (comparison.failing.any() or repeats):
         return None
+    if reference.model.is_scorer:
+        return _for_scores(comparison, rows, finding)
     facts = _engine_and_recipe(comparison)
     badness = np.where(comparison.failing, np.nan_to_num(comparison.ratios, nan=np.inf), 0)
     if facts["kind"] == "file":
@@ -120,6 +124,30 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
     return _script(finding, facts, smallest_input=smallest)
 
 
+def _for_scores(comparison: Comparison, rows: list[int] | None, finding: Finding) -> Script | None:
+    """For a classification head on plain pairs or texts. One input must be enough to show the defect."""
+    capture, reference, metric = comparison.capture, comparison.reference, comparison.metric
+    is_plain = reference.model.source.classifies and not (reference.recipe.chat and are_pairs(capture.texts))
+    if not (is_plain and comparison.same_width and comparison.failing.any()) or len(rows or []) > 1:
+        return None
+    (row,) = rows or [int(np.nan_to_num(comparison.ratios, nan=np.inf).argmax())]
+    text, expected = capture.texts[row], comparison.truth[row]
+    slope = {"sigmoid": expected * (1 - expected), "softmax": expected}.get(metric.activation, np.ones(1))  # type: ignore[attr-defined]
+    storing = metric.relative * np.abs(expected).max() + metric.absolute  # type: ignore[attr-defined]
+    facts = _engine_and_recipe(comparison) | {
+        "template": "scores",
+        "are_pairs": are_pairs([text]),
+        "texts": [list(parts_of(text)) if are_pairs([text]) else text],
+        "vectors": capture.vectors[[row]].tolist(),
+        "activations": list(reference.recipe.score_activations),
+        "tolerances": [rounded(slope.max() * (comparison.allowed[row] + 10 * FLOAT32_REFERENCE) + storing)],
+        "truncates": bool(reference.uncut_lengths([text])[0] > (capture.settings.get("max_length") or np.inf)),
+    }
+    ids = {"reference_ids": reference.token_ids(capture.texts)[row].tolist()}
+    ids["engine_ids"] = capture.token_ids[row].tolist() if capture.token_ids else None
+    return _script(finding, facts, smallest_input={"text": text, **ids})
+
+
 def _for_trace(trace: Trace, finding: Finding) -> Script | None:
     """Clearly wrong outputs make the simpler script. Otherwise it checks the wrong stage."""
     if trace.capture.inside and trace.capture.inside.body["planted"]:
@@ -133,6 +161,8 @@ def _for_trace(trace: Trace, finding: Finding) -> Script | None:
 def _for_stage(trace: Trace, finding: Finding) -> Script | None:
     facts = _engine_and_recipe(trace.comparison)
     if not trace.culprit or finding.where != trace.culprit.name or facts["kind"] not in ("vllm", "hf"):
+        return None
+    if trace.reference.model.is_scorer:
         return None
     if trace.only_in_decode or facts["adapter"] or trace.settings.get("tensor_parallel_size", 1) > 1:
         return None  # the script hooks one process, in one pass

@@ -32,6 +32,10 @@ SUSPECTS = {
     "alignment": "values shifted against their tokens",
     "penalties": "penalties in the logprobs",
     "logprob-mode": "logprobs before the temperature or after the filters",
+    "score-activation": "another sigmoid or softmax",
+    "token-types": "wrong token types",
+    "pair-order": "query and document exchanged",
+    "label-order": "labels in another order",
     "kernel-choice": "the choice of matrix-product kernel",
 }
 

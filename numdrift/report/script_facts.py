@@ -209,6 +209,9 @@ def shortened(facts: Facts) -> Facts | None:
         cases = [case for case in facts["cases"] if np.size(case["logits"]) <= SHORT_LOGITS]
         return facts | {"cases": cases} if cases else None
     texts = facts["texts"]
+    if facts.get("are_pairs"):
+        brief = [[side if len(side) <= SHORT_CHARACTERS else stand_in(side) for side in pair] for pair in texts]
+        return {name: value for name, value in facts.items() if name != "vectors"} | {"texts": brief}
     short = {name: value for name, value in facts.items() if name not in ("vectors", "prompts")}
     if len(texts) > SHORT_TEXTS and "row" in facts:
         short |= {"texts": [texts[facts["row"]]], "texts_in_all": len(texts), **_around_the_worst(facts)}

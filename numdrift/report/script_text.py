@@ -28,7 +28,7 @@ def _templates() -> jinja2.Environment:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters.update(py=_literal, keywords=_keywords, logits=_logits, text=_text, texts=_texts)
+    templates.filters.update(py=_literal, keywords=_keywords, logits=_logits, text=_text, texts=_texts, inputs=_inputs)
     return templates
 
 
@@ -48,6 +48,13 @@ def _text(text: str | int, number: int = 0) -> str:
 def _texts(texts: list[str | int]) -> str:
     items = [_text(text, number) for number, text in enumerate(texts)]
     return f"[{items[0]}]" if len(items) == 1 else "[\n" + "".join(f"    {item},\n" for item in items) + "]"
+
+
+def _inputs(texts: list[Any], are_pairs: bool) -> str:
+    """A pair is a list of its two texts."""
+    if not are_pairs:
+        return _texts(texts)
+    return "[\n" + "".join(f"    ({_text(query)}, {_text(document, 1)}),\n" for query, document in texts) + "]"
 
 
 def _keywords(arguments: dict[str, Any]) -> str:

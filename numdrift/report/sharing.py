@@ -12,6 +12,7 @@ import zlib
 from pathlib import Path
 
 from numdrift.inputs.texts import read_texts
+from numdrift.protocol.scoring import parts_of
 from numdrift.records import logprob_captures
 from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
@@ -52,6 +53,11 @@ def _users_texts(folder: Path, result: Result) -> list[str]:
     return []
 
 
+def _record(text: str | tuple[str, str]) -> dict[str, str]:
+    parts = parts_of(text) if isinstance(text, str) else text
+    return dict(zip(("query", "document") if len(parts) == 2 else ("text",), parts))
+
+
 def _holds_logprobs(path: Path) -> bool:
     return capture_kind(path) == logprob_captures.KIND
 
@@ -86,7 +92,7 @@ def _with_texts(folder: Path, views: list[PublicView], has_problems: bool) -> di
     results = [view.original for view in views]
     texts = next(filter(None, (_users_texts(folder, result) for result in results)), [])
     files: dict[str, bytes | None] = (
-        {"texts.jsonl": "".join(json.dumps({"text": t}) + "\n" for t in texts).encode()} if texts else {}
+        {"texts.jsonl": "".join(json.dumps(_record(text)) + "\n" for text in texts).encode()} if texts else {}
     )
     scripts = [
         finding.metrics["repro"] for result in results for finding in result.findings if finding.metrics.get("repro")

@@ -12,13 +12,14 @@ from numdrift.experiments.bisect.trials import Tester
 from numdrift.experiments.control import Control, failed, marked
 from numdrift.experiments.switches import NAMES
 from numdrift.inputs.parameters import check_choices
+from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.outputs.pairs.sides import refuse_other_models
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.spec import parse_spec
 
 NEEDS_LIVE_ENGINE = "Saved outputs have no switch to change. Name the failing engine itself."
-CONTROL_TEXTS, CONTROL_LIMIT = 6, 5
+CONTROL_TEXTS, CONTROL_LIMIT = 6, 7
 
 
 def bisect_engine(
@@ -47,14 +48,16 @@ def bisect_engine(
     ends = parse_range(releases) if releases else None
     if good:
         refuse_other_models(lab.model, spec, good)
-    tester = Tester(check_for(lab, list(texts), good, expect, generation or {}), repeats)
+    tester = Tester(check_for(lab, as_texts(texts), good, expect, generation or {}), repeats)
     return bisect_releases(tester, spec, *ends) if ends else bisect_switches(tester, spec, good, switches)
 
 
 def bisect_control(lab: Lab, texts: Sequence[str]) -> Control:
     """Give transformers two harmful arguments among harmless ones. Both must go before it is right."""
-    lab = lab if lab.output == "embeddings" else Lab(lab.model.source.name, "embeddings", folder=lab.bench.folder)
-    harmful = {"max_length": CONTROL_LIMIT, "normalize": not lab.reference.recipe.normalize}
+    lab = lab if lab.output != "logprobs" else Lab(lab.model.source.name, "embeddings", folder=lab.bench.folder)
+    recipe = lab.reference.recipe
+    second = {"prompt": "passage: "} if lab.output == "scores" else {"normalize": not recipe.normalize}
+    harmful: dict[str, Any] = {"max_length": CONTROL_LIMIT, **second}
     harmless = {"dtype": "float32", "batch_size": 4, "attn_implementation": "eager"}
     spec = parse_spec({"kind": "hf", **harmless, **harmful, "label": "planted control: two harmful arguments"})
     try:

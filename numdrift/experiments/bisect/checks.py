@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numdrift.lab import Lab
-from numdrift.outputs.embeddings.sentences import HUGGING_FACE, summary_of
+from numdrift.outputs.embeddings.sentences import HUGGING_FACE
 from numdrift.outputs.logprobs.capturing import GREEDY, Asking, GenerationSettings, capture_generator
 from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.logprobs.findings import differences
@@ -135,7 +135,7 @@ class VectorCheck(Check):
         return [worst, *sorted(others, key=lambda row: (row > worst, -len(self.texts[row])))]
 
     def symptom(self, result: Any) -> str:
-        return summary_of(result, self.other)
+        return result.in_words
 
 
 class GeneratorCheck(Check):

@@ -15,8 +15,10 @@ from numdrift.measure.errors import storage_error
 from numdrift.measure.floor import BEST_TEXTS, first_fitting
 from numdrift.measure.vectors import VectorErrors
 from numdrift.measure.verdict import largest, median
-from numdrift.outputs.embeddings.sentences import COST_IN_SEARCH, HUGGING_FACE, precision_causes, summary_of
+from numdrift.outputs.embeddings.sentences import COST_IN_SEARCH, HUGGING_FACE, impact_of, precision_causes, summary_of
 from numdrift.outputs.measurement import Measurement
+from numdrift.outputs.scores.floor import metric_of, score_floor
+from numdrift.outputs.scores.wording import Scores
 from numdrift.outputs.setup import Setup, setup_of, when_recorded
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import Finding
@@ -94,8 +96,17 @@ class Comparison(VectorErrors, Measurement):
         }
 
     @property
+    def in_words(self) -> str:
+        return summary_of(self, self.other)
+
+    @property
+    def impact(self) -> str:
+        """What a defect means to someone who uses the outputs."""
+        return impact_of(self, self.other)
+
+    @property
     def summary(self) -> str:
-        summary = summary_of(self, self.other)
+        summary = self.in_words
         if self.verdict == "rounding" and not (self.setup.dtype or self.tolerance):
             summary += f" No dtype was stated, and {self.precision} is the most precise that fits."
         return summary + when_recorded(self.capture)
@@ -104,13 +115,21 @@ class Comparison(VectorErrors, Measurement):
         return [Finding(self.subject, self.verdict, self.summary, None, self.metrics, precision_causes(self))]
 
     @property
+    def sampling_notes(self) -> list[str]:
+        return sampling_notes(self.texts) * self.reference.runs
+
+    @property
     def notes(self) -> list[str]:
         is_costed = self.verdict == "defect" and not self.are_logits
-        return sampling_notes(self.texts) + [COST_IN_SEARCH] * is_costed
+        return self.sampling_notes + [COST_IN_SEARCH] * is_costed
 
     @property
     def warnings(self) -> list[str]:
         return truncation_notes(self.reference, self.texts)
+
+
+class ScoreComparison(Scores, Comparison):
+    """How far a reranker's or classifier's scores are from the expected ones. `table` has a row for each input."""
 
 
 class Analysis(Measurement):
@@ -146,20 +165,22 @@ class Analysis(Measurement):
 
 def compare_in(precision: str, reference: Reference, capture: Capture) -> Comparison:
     setup, texts = setup_of(capture, reference), capture.texts
-    return Comparison(
-        vectors=capture.vectors,
-        truth=reference.truth(texts),
-        floor=np.hypot(
-            reference.floor(texts, precision, setup.device), storage_error(capture.vectors, setup.stored_as)
-        ),
-        precision=precision,
-        tolerance=capture.spec.get("tolerance"),
-        quantized=setup.quantized,
-        exact=reference.sample(texts),
-        are_logits=reference.recipe.output == "logits",
-        capture=capture,
-        reference=reference,
-    )
+    shared: dict[str, Any] = {
+        "vectors": capture.vectors,
+        "truth": reference.truth(texts),
+        "precision": precision,
+        "tolerance": capture.spec.get("tolerance"),
+        "quantized": setup.quantized,
+        "exact": reference.sample(texts),
+        "capture": capture,
+        "reference": reference,
+    }
+    if reference.model.is_scorer:
+        worst, mean = score_floor(reference, texts, precision, setup.device)
+        floor, metric = np.full(len(texts), worst), metric_of(reference, capture)
+        return ScoreComparison(**shared, floor=floor, mean_floor=mean, metric=metric)
+    floor = np.hypot(reference.floor(texts, precision, setup.device), storage_error(capture.vectors, setup.stored_as))
+    return Comparison(**shared, floor=floor, are_logits=reference.recipe.output == "logits")
 
 
 def compare(reference: Reference, capture: Capture) -> Comparison:
@@ -177,4 +198,6 @@ def best_texts_fit(comparison: Comparison) -> bool:
     ratios = comparison.ratios[np.isfinite(comparison.ratios)]
     if not len(ratios):
         return not comparison.same_width
+    if isinstance(comparison, Scores):  # single numbers are often near by chance, so the best say little
+        return bool(median(comparison.errors) <= comparison.limits.rounding * comparison.mean_floor)
     return bool(np.quantile(ratios, BEST_TEXTS) <= comparison.limits.defect)

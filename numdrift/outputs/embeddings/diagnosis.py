@@ -14,12 +14,14 @@ from numdrift.causes import diagnosis as causes
 from numdrift.causes.case import Case
 from numdrift.causes.catalogue import with_advice
 from numdrift.causes.dependence import Dependence, dependences, rows_named
+from numdrift.causes.scores import search as scores
+from numdrift.causes.scores.case import ScoreCase
 from numdrift.engines.local import checkpoint_of, config_given
 from numdrift.measure.floor import EMULATED
-from numdrift.measure.verdict import largest, limits_of
+from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare_in
 from numdrift.outputs.embeddings.probing import SmallestBatch
-from numdrift.outputs.embeddings.sentences import HIDDEN_STATES_ONLY, impact_of, precision_causes
+from numdrift.outputs.embeddings.sentences import HIDDEN_STATES_ONLY, precision_causes
 from numdrift.outputs.setup import coarser, rounding_in, when_recorded
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.wording import count, listing, progress, size
@@ -92,7 +94,7 @@ class Diagnosis(Analysis):
         if not (self.search.solved or self.conclusion.verdict in HEALTHY):
             return []
         named = {cause.id for cause in self.conclusion.causes} | {self.search.by_size}
-        limit = limits_of(self.search.precision).rounding
+        limit = self.search.matching
         return [trial.cause for trial in self.search.trials if trial.ratio > limit and trial.cause not in named]
 
     def _findings(self) -> list[Finding]:
@@ -185,14 +187,18 @@ def explain(comparison: Comparison, prompts: Sequence[str] = ()) -> Diagnosis:
     source = checkpoint_of(comparison.spec, reference.model).source
     other = () if source == reference.model.source else (source.name, source.revision or "")
     stated = comparison.precision if comparison.precision in EMULATED else comparison.setup.dtype
-    case = Case(
+    is_scorer = reference.model.is_scorer
+    case = (ScoreCase if is_scorer else Case)(
         reference, capture, stated, other, prompts, comparison.quantized, config_given(comparison.spec, reference.model)
     )
     progress(f"{comparison.subject}: trying known bugs")
-    search = causes.diagnose(case)
+    search = scores.diagnose(case) if isinstance(case, ScoreCase) else causes.diagnose(case)
     follows, unexplained = [], []
     if search.residual and not (search.solved and case.judged.all()):
-        follows, unexplained = dependences(case, search.residual), search.residual.failing.tolist()
+        follows, unexplained = (
+            dependences(case, search.residual, of_vectors=not is_scorer),
+            search.residual.failing.tolist(),
+        )
     shown, conclusion = _conclude(comparison, case, search)
     return Diagnosis(shown, search, conclusion, comparison, follows, unexplained)
 
@@ -225,7 +231,7 @@ def _conclude(comparison: Comparison, case: Case, search: causes.Diagnosis) -> t
     elif has_bug and not is_accepted:
         verdict = "defect"
         summary = (
-            f"{impact_of(comparison)} The relative error is small (at most {size(largest(comparison.errors))}), but it"
+            f"{comparison.impact} The error is small (at most {size(largest(comparison.errors))}), but it"
             f" is not rounding: a known bug reproduces it.{when_recorded(comparison.capture)}"
         )
         if fit and not comparison.failing.any():

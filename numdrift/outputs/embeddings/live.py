@@ -15,7 +15,9 @@ from numdrift.outputs.embeddings import probing
 from numdrift.outputs.embeddings.comparison import Comparison, compare
 from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
 from numdrift.outputs.measurement import WORST_FIRST
+from numdrift.outputs.scores.probes import lopsided_probes, short_probes
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.scoring import are_pairs
 from numdrift.records.errors import EngineError
 from numdrift.records.results import HEALTHY
 from numdrift.records.spec import EngineSpec
@@ -37,17 +39,17 @@ class Run:
         return replace(explain(self.comparison, prompts), smallest=self.smallest)
 
 
-def _equally_long(bench: Bench) -> list[str]:
-    return [probing.text_of_length(bench, 24, 40 * index) for index in range(probing.SMALL_BATCH)]
+def _equally_long(bench: Bench, texts: list[str]) -> list[str]:
+    return [probing.text_of_length(bench, 24, 40 * index, are_pairs(texts)) for index in range(probing.SMALL_BATCH)]
 
 
 def capture_with_probes(bench: Bench, spec: EngineSpec, texts: list[str]) -> Capture:
     """The user's texts, followed by texts that provoke known bugs. Those near the length limit may be refused."""
-    short = texts + [probe for probe in probing.probe_texts() if probe not in texts]
+    short = texts + [probe for probe in short_probes(are_pairs(texts)) if probe not in texts]
     if not bench.reference.runs:
         return replace(bench.capture(spec, short), probes=len(short) - len(texts))
-    every = short + probing.long_probes(bench, spec)
-    bench.prepare(spec, _equally_long(bench))
+    every = short + lopsided_probes(bench, spec, are_pairs(texts))
+    bench.prepare(spec, _equally_long(bench, texts))
     bench.prepare(spec.changed(dtype="float32"), every)
     try:
         capture = bench.capture(spec, every, with_token_ids=True)
@@ -80,7 +82,7 @@ def diagnose_live(bench: Bench, asked: Comparison, prompts: Sequence[str]) -> Di
     repeats = probing.repeat(bench, comparison)
     mixed, unpadded, wide = Run.of(bench, comparison), None, None
     if comparison.verdict in HEALTHY:
-        unpadded = Run.of(bench, compare(bench.reference, bench.capture(spec, _equally_long(bench))))
+        unpadded = Run.of(bench, compare(bench.reference, bench.capture(spec, _equally_long(bench, asked.texts))))
     if spec.is_local and comparison.setup.dtype != "float32" and not comparison.quantized:
         try:  # small faults hide in the rounding error of half precision
             capture = bench.capture(spec.changed(dtype="float32"), comparison.capture.texts)
@@ -124,14 +126,16 @@ def _with_repeats(main: Diagnosis, repeats: probing.Repeats) -> Diagnosis:
     is_accepted = main.comparison.tolerance and found.verdict in HEALTHY
     moved = max(np.nan_to_num([repeats.between_runs, repeats.with_history], posinf=np.inf))
     if moved > limit and not is_explained and not is_accepted:
-        distance = f"differ by up to {size(repeats.largest_move)} (cosine {cosine(1 - repeats.largest_gap)})"
+        noun = main.comparison.metric.noun
+        measure = f"(cosine {cosine(1 - repeats.largest_gap)})" if noun == "vector" else "in a logit"
+        distance = f"differ by up to {size(repeats.largest_move)} {measure}"
         if repeats.with_history > limit:
-            state = cause("state", "confirmed", f"A text's vectors before and after other requests {distance}.")
+            state = cause("state", "confirmed", f"A text's {noun}s before and after other requests {distance}.")
         elif main.capture.schedule is not None:
-            state = cause("state", "confirmed", f"The vectors for the same request, sent twice, {distance}.")
+            state = cause("state", "confirmed", f"The {noun}s for the same request, sent twice, {distance}.")
         else:  # a server may batch the same request differently each time
             detail = (
-                f"The vectors for the same request, sent twice, {distance}. Texts sent alone get the same vectors"
+                f"The {noun}s for the same request, sent twice, {distance}. Texts sent alone get the same {noun}s"
                 " again, so a race or the server's own batching is the likely source."
             )
             state = cause("state", "suspected", detail)

@@ -9,10 +9,11 @@ import numpy as np
 
 from numdrift.engines.bench import Bench
 from numdrift.inputs.texts import read_texts
-from numdrift.measure.errors import cosine_gap, is_broken, relative_error
+from numdrift.measure.errors import cosine_gap
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.comparison import Comparison
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.scoring import joined
 from numdrift.records.files import bundled
 from numdrift.records.spec import EngineSpec
 
@@ -32,11 +33,12 @@ def prose() -> list[str]:
     return [word for text in texts if len(text) > 600 for word in text.split() if word.isascii() and word.isalpha()]
 
 
-def text_of_length(bench: Bench, tokens: int, start: int = 0) -> str:
-    """A text of exactly `tokens` tokens, prompt and special ones included, or the shortest that there can be."""
+def text_of_length(bench: Bench, tokens: int, start: int = 0, pair: bool = False) -> str:
+    """A text or pair of exactly `tokens` tokens, prompt and special ones included, or the shortest possible."""
     words = prose()
     words = (2 * words)[start % len(words) :][:tokens]
     cuts = [" ".join(words[:count]) for count in range(1, len(words) + 1)]
+    cuts = [joined(words[-1], cut) for cut in cuts] if pair else cuts
     lengths = bench.reference.uncut_lengths(cuts)
     index = max(0, int(np.searchsorted(lengths, tokens, "right")) - 1)
     return cuts[index] + " a" * max(0, tokens - int(lengths[index]))
@@ -64,7 +66,7 @@ class Repeats:
 
 
 def repeat(bench: Bench, comparison: Comparison) -> Repeats:
-    spec, capture = comparison.spec, comparison.capture
+    spec, capture, metric = comparison.spec, comparison.capture, comparison.metric
     engine, lengths = bench.engine(spec), bench.reference.lengths(capture.texts)
     badness = np.where(comparison.broken, np.inf, np.nan_to_num(comparison.ratios))
     worst = np.argsort(-badness / np.sqrt(lengths), kind="stable")[: SMALL_BATCH // 2].tolist()
@@ -75,9 +77,9 @@ def repeat(bench: Bench, comparison: Comparison) -> Repeats:
         return np.concatenate([engine.embed([text], keep_caches).vectors for text in texts])
 
     def apart(one: np.ndarray, other: np.ndarray, floor: np.ndarray) -> float:
-        if one.shape != other.shape or (is_broken(one) != is_broken(other)).any():
+        if one.shape != other.shape or (metric.is_broken(one) != metric.is_broken(other)).any():
             return np.inf
-        return largest(relative_error(one, other) / floor / np.sqrt(2))
+        return largest(metric.distance(one, other) / floor / np.sqrt(2))
 
     first = singly(keep_caches=False)
     again = engine.embed(capture.texts, keep_caches=True).vectors
@@ -91,7 +93,7 @@ def repeat(bench: Bench, comparison: Comparison) -> Repeats:
         with_history=apart(later, first, floor),
         with_batch=apart(capture.vectors[rows], first, floor),
         largest_gap=float(max(gaps)),
-        largest_move=largest(np.array([largest(relative_error(a, b)) for a, b in pairs if a.shape == b.shape])),
+        largest_move=largest(np.array([largest(metric.distance(a, b)) for a, b in pairs if a.shape == b.shape])),
         same_bits_again=np.array_equal(again, capture.vectors, equal_nan=True),
         same_bits_alone=np.array_equal(first, capture.vectors[rows], equal_nan=True),
     )
@@ -109,7 +111,9 @@ def shrink(bench: Bench, comparison: Comparison) -> SmallestBatch | None:
     spec, capture = comparison.spec, comparison.capture
     engine, lengths = bench.engine(spec), bench.reference.lengths(capture.texts)
     limit = comparison.allowed if comparison.tolerance else comparison.floor * comparison.limits.defect
-    badness = np.where(comparison.broken | (not comparison.same_width), 1e30, np.nan_to_num(comparison.errors / limit))
+    badness = np.where(
+        comparison.broken | (not comparison.same_width), 1e30, np.nan_to_num(comparison.errors / limit, posinf=1e30)
+    )
     if not (badness > 1).any():
         return None
     target, calls = int(np.where(badness > 1, badness / lengths, 0).argmax()), 0
@@ -120,7 +124,7 @@ def shrink(bench: Bench, comparison: Comparison) -> SmallestBatch | None:
         rows = sorted([target, *others])
         vector = engine.embed([capture.texts[row] for row in rows]).vectors[[rows.index(target)]]
         truth = comparison.truth[[target]]
-        return vector.shape != truth.shape or not relative_error(vector, truth)[0] <= limit[target]
+        return vector.shape != truth.shape or not comparison.metric.distance(vector, truth)[0] <= limit[target]
 
     others = [row for row in range(len(lengths)) if row != target]
     found = _grown(others, target, lengths, fails)

@@ -12,14 +12,25 @@ import numpy as np
 from numdrift.causes.catalogue import cause
 from numdrift.engines.bench import Bench
 from numdrift.engines.reference import Reference
-from numdrift.measure.errors import is_broken, relative_error, storage_error
+from numdrift.measure.errors import storage_error
 from numdrift.measure.floor import first_fitting
-from numdrift.measure.scale import IN_LOGITS, USUAL_IN_VECTORS, Scale, usual_between, wide_limits
+from numdrift.measure.metrics import RELATIVE
+from numdrift.measure.scale import (
+    IN_LOGITS,
+    TAIL,
+    USUAL_IN_LOGPROBS,
+    USUAL_IN_VECTORS,
+    Scale,
+    usual_between,
+    wide_limits,
+)
 from numdrift.measure.verdict import Limits, largest, limits_of
 from numdrift.outputs.embeddings.comparison import Comparison, best_texts_fit, compare
 from numdrift.outputs.embeddings.diagnosis import Diagnosis
-from numdrift.outputs.embeddings.sentences import COST_IN_SEARCH, only_lengths, summary_of
+from numdrift.outputs.embeddings.sentences import only_lengths
 from numdrift.outputs.pairs import sides
+from numdrift.outputs.scores.floor import metric_of
+from numdrift.outputs.scores.wording import Scores
 from numdrift.outputs.setup import coarser, setup_of, when_recorded
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
@@ -60,7 +71,7 @@ class VectorPair(Comparison):
 
     @cached_property
     def broken(self) -> np.ndarray:
-        return is_broken(self.vectors) | is_broken(self.truth)
+        return self.metric.is_broken(self.vectors) | self.metric.is_broken(self.truth)
 
     @property
     def same_bits(self) -> bool:
@@ -91,7 +102,7 @@ class VectorPair(Comparison):
 
     @property
     def summary(self) -> str:
-        sentences = [summary_of(self, self.other)]
+        sentences = [self.in_words]
         is_stated = all(setup_of(side, self.reference).dtype for side in (self.capture, self.against))
         if self.verdict == "rounding" and not (is_stated or self.tolerance):
             sentences.append(f"One side states no dtype, and {self.precision} is the most precise that fits.")
@@ -106,7 +117,8 @@ class VectorPair(Comparison):
     def _causes(self) -> list[Cause]:
         if self.diagnoses:
             return sides.causes_of([(each.subject, each.finding) for each in self.diagnoses])
-        if self.diagnoses is not None and self.verdict == "defect" and (factor := only_lengths(self)):
+        is_asked = self.diagnoses is not None and not self.reference.model.is_scorer
+        if is_asked and self.verdict == "defect" and (factor := only_lengths(self)):
             return [cause("normalization", "suspected", f"Only the lengths differ, by a factor of {factor}.")]
         return []
 
@@ -121,12 +133,12 @@ class VectorPair(Comparison):
         return [Finding(self.subject, self.verdict, summary, where, self.metrics, causes)]
 
     @property
-    def notes(self) -> list[str]:
-        return super().notes if self.reference.runs else [COST_IN_SEARCH] * (self.verdict == "defect")
-
-    @property
     def warnings(self) -> list[str]:
         return super().warnings + sides.shared_fault(self.verdict, self.subject, self.side_verdicts)
+
+
+class ScorePair(Scores, VectorPair):
+    """How far an engine's scores are from those of the capture `against`."""
 
 
 def with_movement(bench: Bench, capture: Capture) -> Capture:
@@ -135,10 +147,11 @@ def with_movement(bench: Bench, capture: Capture) -> Capture:
         return capture
     progress(f"{capture.spec.subject}: measuring how far its vectors move with the batch")
     total, engine, moved = len(capture.texts), bench.engine(capture.spec), []
+    metric = metric_of(bench.reference, capture, capture) if bench.model.is_scorer else RELATIVE
     rows = np.unique(np.linspace(0, total - 1, REORDERED).astype(int))[::-1]
     for request in (rows, *rows[:: -(-len(rows) // ALONE), None]):
         vectors = engine.embed([capture.texts[row] for row in request]).vectors
-        moved.append(largest(relative_error(vectors, capture.vectors[request])))
+        moved.append(largest(metric.distance(vectors, capture.vectors[request])))
     return replace(capture, origin={**capture.origin, MOVEMENT: float(np.nan_to_num(max(moved), nan=1))})
 
 
@@ -157,13 +170,16 @@ def compare_engines(reference: Reference, capture: Capture, against: Capture, ex
         "against": against,
         "reference": reference,
     }
+    if reference.model.is_scorer:
+        shared["metric"] = metric_of(reference, capture, against)
     if not reference.runs:
         candidates = (_by_scale(dtype, shared) for dtype in DTYPES[:-1])
         return first_fitting(candidates, best_texts_fit) or _by_scale(DTYPES[-1], shared)
     one, other = compare(reference, capture), compare(reference, against)
-    return VectorPair(
+    return (ScorePair if reference.model.is_scorer else VectorPair)(
         **shared,
         floor=np.hypot(one.floor, other.floor),
+        mean_floor=float(np.hypot(one.mean_floor, other.mean_floor)),
         precision=coarser(one.precision, other.precision),
         quantized=one.quantized or other.quantized,
         judged=() if against.spec.kind == "replay" else (one, other),
@@ -174,11 +190,16 @@ def _by_scale(unstated: str, shared: dict[str, Any]) -> VectorPair:
     """`unstated` is the dtype to assume for a side that states none."""
     captures = (shared["capture"], shared["against"])
     precisions, quantized = sides.precisions_of(captures, shared["reference"], unstated)
+    precision, movement = coarser(*precisions), shared["against"].origin.get(MOVEMENT)
+    shared = {**shared, "precision": precision, "quantized": quantized}
+    if shared["reference"].model.is_scorer:  # a logit errs as a logprob does
+        scale = Scale(TAIL * usual_between(USUAL_IN_LOGPROBS, *precisions), movement, wide_limits(precision))
+        floor = np.full(len(shared["truth"]), scale.floor)
+        return ScorePair(**shared, floor=floor, mean_floor=scale.floor / TAIL, scale=scale)
     usual = usual_between(USUAL_IN_VECTORS, *precisions) * (IN_LOGITS if shared["are_logits"] else 1)
-    scale = Scale(usual, shared["against"].origin.get(MOVEMENT), wide_limits(coarser(*precisions)))
+    scale = Scale(usual, movement, wide_limits(precision))
     saving = np.hypot(*(storage_error(side.vectors, side.settings.get("stored_as", "")) for side in captures))
-    floor = np.hypot(scale.floor, saving)
-    return VectorPair(**shared, floor=floor, precision=coarser(*precisions), quantized=quantized, scale=scale)
+    return VectorPair(**shared, floor=np.hypot(scale.floor, saving), scale=scale)
 
 
 def without_probes(capture: Capture) -> Capture:

@@ -29,7 +29,8 @@ class Worker(Inspection, Generation):
         if job.get("generator"):
             self.generator = Generator(ModelSource(**source), options)
             return Message({"device": self.generator.settings["device"], "reusable": True})
-        module = importlib.import_module(f"numdrift.workers.huggingface.{MODULES[job['kind']]}")
+        name = "cross_encoder" if (job["kind"], recipe["output"]) == ("st", "scores") else MODULES[job["kind"]]
+        module = importlib.import_module(f"numdrift.workers.huggingface.{name}")
         self.engine = module.Engine(ModelSource(**source), Recipe.from_dict(recipe), options)
         return Message({"device": self.engine.settings["device"], "reusable": True})
 

@@ -21,6 +21,7 @@ from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMER
 
 # sentence-transformers runs only the encoder of these.
 ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
+CLASSIFIER = "AutoModelForSequenceClassification"
 SCORING_HEADS = ("classifier.", "score.", "qa_outputs.", "v_head.")
 
 
@@ -74,10 +75,14 @@ def load_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     config = load_config(source)
     if IS_TRANSFORMERS_4 and config.model_type == "gemma3_text":
         transformers.Gemma3TextModel.base_model_prefix = "model"  # or it finds none of a generator's weights
-    loader = getattr(transformers, ENCODER_CLASSES.get(config.model_type, "AutoModel"))
+    loader = getattr(
+        transformers, CLASSIFIER if source.classifies else ENCODER_CLASSES.get(config.model_type, "AutoModel")
+    )
     model, report = _pretrained(loader, source, config, dtype, {**options, "output_loading_info": True})
     if model.config.is_encoder_decoder and config.model_type not in ENCODER_CLASSES:
         raise Refusal(f"{source.name} is an encoder-decoder model. Choose an encoder or a decoder embedder.")
+    if source.classifies and model.config.get_text_config().pad_token_id is None:
+        model.config.get_text_config().pad_token_id = -1  # a decoder refuses a batch without one
     model.randomly_initialized = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     model.unused_tensors = sorted(report["unexpected_keys"])
     model.has_trained_pooler = not any(key.startswith("pooler.") for key in report["missing_keys"])
@@ -114,8 +119,9 @@ def reference_network(source: ModelSource, **options: Any) -> Any:
         return load_model(source, stored_dtype(source), **options)
     config = load_config(source)
     has_head = str((config.architectures or [""])[0]).endswith(GENERATORS)
-    whole = _dequantized(_language_model_class(config) if has_head else transformers.AutoModel, source, options)
-    model = whole.base_model
+    loader = getattr(transformers, CLASSIFIER if source.classifies else "AutoModel")
+    whole = _dequantized(_language_model_class(config) if has_head else loader, source, options)
+    model = whole if source.classifies else whole.base_model
     model.quantization, model.input_quantizers = whole.quantization, whole.input_quantizers
     model.randomly_initialized, model.unused_tensors, model.unused_head, model.has_trained_pooler = [], [], "", False
     model.config.use_cache = model.config.get_text_config().use_cache = False
@@ -213,7 +219,7 @@ def load_module(source: ModelSource, folder: str) -> tuple[dict[str, Any], dict[
 
 def first_position(model: Any) -> int:
     """RoBERTa-style models count positions from just after the padding index."""
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1
 

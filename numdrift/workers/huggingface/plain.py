@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from numdrift.protocol.capture import Capture, schedule_of
+from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.adapters import inject
@@ -33,7 +34,11 @@ class Engine:
         self.model.to(self.device)
         tokenizer = loading.load_tokenizer(source)
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.model, tokenizer))
-        self.finishing = Finishing(source)
+        self.finishing, self.classifies = Finishing(source), source.classifies
+        if self.classifies:
+            _refuse_pooling(options)
+            if self.model.config.get_text_config().pad_token_id == -1:  # a decoder finds its last token by the padding
+                self.model.config.get_text_config().pad_token_id = self.tokenizing.pad_id
         self.recipe = replace(
             recipe,
             pooling=(options["pooling"],) if "pooling" in options else recipe.pooling,
@@ -53,6 +58,8 @@ class Engine:
             "tf32": not float32_is_exact(self.device),
             "packed": False,
         }
+        if self.classifies:
+            del self.settings["pooling"], self.settings["normalize"]
 
     def network(self) -> Any:
         return self.model
@@ -74,9 +81,16 @@ class Engine:
                 start + slot: slice(slot * width + first, slot * width + first + len(ids))
                 for slot, (first, ids) in enumerate(zip(starts, batch))
             }
-            states = self.model(input_ids=input_ids, attention_mask=mask)[0]
-            pooled = [pool(text[real.bool()], self.recipe.pooling, skipped) for text, real in zip(states, mask)]
-            vectors.append(self.finishing(self.recipe, torch.stack(pooled)))
+            states = self.model(
+                input_ids=input_ids, attention_mask=mask, **self._types(texts[start : start + size], batch)
+            )[0]
+            if not self.classifies:
+                states = torch.stack(
+                    [pool(text[real.bool()], self.recipe.pooling, skipped) for text, real in zip(states, mask)]
+                )
+            finished = self.finishing(self.recipe, states)
+            is_widened = self.recipe.output == "scores" and self.settings["dtype"] != "float64"
+            vectors.append(finished.float() if is_widened else finished)
             batches.append([(start + slot, len(ids)) for slot, ids in enumerate(batch)])
         return Capture(
             vectors=as_numpy(torch.cat(vectors)),
@@ -85,6 +99,11 @@ class Engine:
             settings=self.settings,
             environment=describe_environment(self.device),
         )
+
+    def _types(self, texts: list[str], batch: list[tuple[int, ...]]) -> dict[str, torch.Tensor]:
+        types = [self.tokenizing.types(self.recipe, text) for text in texts]
+        rows = [torch.tensor(own or (0,) * len(ids)) for own, ids in zip(types, batch)]
+        return {"token_type_ids": self._padded(rows, 0)} if any(types) else {}
 
     @torch.no_grad()
     def decode(self, texts: list[str], new_tokens: int) -> Capture:
@@ -113,6 +132,11 @@ class Engine:
 
     def _padded(self, rows: list[torch.Tensor], value: int, side: str = "") -> torch.Tensor:
         return torch.nn.utils.rnn.pad_sequence(rows, True, value, side or self.settings["padding_side"]).to(self.device)
+
+
+def _refuse_pooling(options: dict[str, Any]) -> None:
+    for name in options.keys() & {"pooling", "normalize"}:
+        raise Refusal(f"a classifier has no setting `{name}`. Leave it out.")
 
 
 def as_numpy(vectors: torch.Tensor) -> np.ndarray:

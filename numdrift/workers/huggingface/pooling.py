@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -34,6 +35,35 @@ def _pool(states: torch.Tensor, mode: str, skipped: int) -> torch.Tensor:
     return wide.sum(0) / {"sum": 1, "mean": len(wide), "mean_sqrt_len_tokens": len(wide) ** 0.5}[mode]
 
 
+def change_head_input(hooks: contextlib.ExitStack, model: Any, mode: str) -> None:
+    """A classifier picks its token itself, so every token is given the pooled state."""
+
+    def pooled(states: torch.Tensor) -> torch.Tensor:
+        return torch.stack([pool(text, (mode,)) for text in states])[:, None].expand_as(states)
+
+    def in_output(_: Any, __: Any, output: Any) -> None:
+        output["last_hidden_state"] = pooled(output[0])
+
+    pooler = getattr(model.base_model, "pooler", None)
+    if mode == "unpooled":
+        hooks.enter_context(pooler.register_forward_hook(lambda _, given, __: given[0][:, 0]))  # type: ignore[union-attr]
+    elif pooler is not None:
+        hooks.enter_context(pooler.register_forward_pre_hook(lambda _, given: (pooled(given[0]),)))
+    else:
+        hooks.enter_context(model.base_model.register_forward_hook(in_output))
+
+
+def as_scores(recipe: Recipe, logits: torch.Tensor) -> torch.Tensor:
+    """In float64, so that the activation loses nothing of the logits."""
+    with torch._C.DisableTorchFunction():
+        scores = logits.double() * recipe.head_scale
+        scores = scores + scores.new_tensor(recipe.head_shift) if recipe.head_shift else scores
+        scores = scores[..., list(recipe.label_order)] if recipe.label_order else scores
+        for name in recipe.score_activations:
+            scores = getattr(scores, name)(-1) if "softmax" in name else getattr(scores, name)()
+    return scores
+
+
 class Finishing:
     """The modules that follow the pooler: Dense, LayerNorm, Normalize, or a language model's head."""
 
@@ -47,6 +77,11 @@ class Finishing:
             return self.head(vectors.dtype, vectors.device)(vectors)
         for module in recipe.modules:
             vectors = self._apply(module, vectors)
+        if recipe.score_tokens:
+            logits = self.head(vectors.dtype, vectors.device)(vectors)[..., list(recipe.score_tokens)]
+            vectors = logits[..., :1] - logits[..., 1:].sum(-1, keepdim=True)
+        if recipe.output == "scores":
+            return as_scores(recipe, vectors)
         if recipe.cut_before_normalizing:
             vectors = vectors[..., : recipe.dimensions or None]
         if recipe.normalize:

@@ -14,6 +14,7 @@ import torch
 
 from numdrift.protocol.channel import Message, Refusal, pack_rows
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.protocol.scoring import joined
 from numdrift.workers.huggingface import loading, old_releases
 from numdrift.workers.huggingface.adapters import load_updates
 from numdrift.workers.huggingface.arithmetic import require_full_float32, torch_dtype
@@ -27,7 +28,7 @@ from numdrift.workers.huggingface.running_sum import jittered, means_by_start
 from numdrift.workers.huggingface.scoring import Scoring
 from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors
 from numdrift.workers.huggingface.teacher import Teacher
-from numdrift.workers.huggingface.wiring import ACTIVATIONS, activation_modules, network_part, wired
+from numdrift.workers.huggingface.wiring import ACTIVATIONS, Feed, activation_modules, network_part, wired
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 from numdrift.workers.tracing.recording import Recording
 from numdrift.workers.tracing.stages import map_stages
@@ -71,7 +72,8 @@ class Worker(Teacher, Scoring):
             self.replay.vectors([(trial, "")], "float64", self.device, keep_states=False)
         probe = torch.linspace(-3, 3, 13)
         own = [module(probe) for module in activation_modules(model)[:1]]
-        jobs = [(Recipe(token_ids=ids), "") for ids in ((5, 6, 7), (5, 6, 8))]
+        layer = len(self.network.blocks) if self.network.source.classifies else -1
+        jobs = [(Recipe(token_ids=ids, layer=layer), "") for ids in ((5, 6, 7), (5, 6, 8))]
         first, second = (states[0] for _, _, states in self.replay.states(jobs, "float32", self.device))
         is_causal = torch.allclose(first, second, rtol=1e-5, atol=1e-6)
         old_releases.check_attention(model.config, is_causal)
@@ -93,6 +95,7 @@ class Worker(Teacher, Scoring):
                 "bos_id": self.tokenizing.tokenizer.bos_token_id,
                 "unused_head": model.unused_head,
                 "has_chat_template": bool(self.tokenizing.tokenizer.chat_template),
+                "has_token_types": bool(self.tokenizing.types(Recipe(), joined("a", "a"))),
                 "has_pooler": model.has_trained_pooler and "pooler.dense.bias" in stored,
                 "tensors": {name: tensor.ndim for name, tensor in stored.items() if not name.startswith("pooler.")},
                 "parameters": sum(
@@ -200,9 +203,19 @@ class Worker(Teacher, Scoring):
         return Message({}, {"sizes": torch.cat(sizes).numpy()})
 
     def stage_errors(
-        self, recipe: dict, folder: str, row: int, ids: list[int], precision: str, device: str, vector: np.ndarray
+        self,
+        recipe: dict,
+        folder: str,
+        row: int,
+        ids: list[int],
+        precision: str,
+        device: str,
+        vector: np.ndarray,
+        text: str = "",
     ) -> Message:
-        arguments = (Recipe.from_dict(recipe), Recording(Path(folder)), row, tuple(ids), torch.tensor(vector))
+        own = Recipe.from_dict(recipe)
+        feed = Feed.of(Recipe(), tuple(ids), 0, self.tokenizing.types(replace(own, token_ids=tuple(ids)), text))
+        arguments = (own, Recording(Path(folder)), row, feed, torch.tensor(vector))
         found = stage_errors(self.replay, *arguments, precision, device)
         return Message({"stages": list(found)}, {stage: values.numpy() for stage, values in found.items()})
 

@@ -43,7 +43,9 @@ class Replay:
         self.cached_states.clear()
 
     def feed(self, recipe: Recipe, text: str) -> Feed:
-        return Feed.of(recipe, self.tokenizing.ids(recipe, text), self.tokenizing.pad_id)
+        return Feed.of(
+            recipe, self.tokenizing.ids(recipe, text), self.tokenizing.pad_id, self.tokenizing.types(recipe, text)
+        )
 
     def states(
         self, jobs: list[Job], precision: str, device: str, keep: bool = True
@@ -87,6 +89,8 @@ class Replay:
         return vectors
 
     def pooled(self, recipe: Recipe, feed: Feed, states: Any) -> torch.Tensor:
+        if self.network.source.classifies:  # it has pooled, and these are its logits
+            return states[0]
         states = states if recipe.pads_pooled else states[slice(*feed.real)]
         if recipe.pooling == ("pooler_output",):
             weight, bias = (self.network.stored[f"pooler.dense.{name}"].to(states) for name in ("weight", "bias"))

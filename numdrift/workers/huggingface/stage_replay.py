@@ -50,7 +50,7 @@ def stage_errors(
     recipe: Recipe,
     recording: Recording,
     row: int,
-    ids: tuple[int, ...],
+    feed: Feed,
     vector: torch.Tensor,
     precision: str,
     device: str,
@@ -58,7 +58,6 @@ def stage_errors(
     """By stage, (5, tokens): accumulated error, its floor, own error, its floor, and the largest magnitude."""
     model = replay.network.model
     taps = [tap for tap in map_stages(model, model.config.model_type).taps if recording.has(row, tap.stage)]
-    feed = Feed.of(Recipe(), ids, 0)
     # Healthy attention kernels differ in what they round to half precision on the way: scores, probabilities, neither.
     backends: dict[str, Callable] = {"default": contextlib.nullcontext}
     if precision.endswith("16") and model.config._attn_implementation != "eager":
@@ -74,7 +73,7 @@ def stage_errors(
         with wired(replay.network, Recipe(), arithmetic, device) as forward, tapped(taps, visit):
             states = forward([feed, feed]).cpu()
         vectors = replay.finishing(recipe, torch.stack([replay.pooled(recipe, feed, text) for text in states]))
-        if vectors.shape[-1] == len(vector):
+        if vectors.shape[-1] == len(vector) and recipe.output != "scores":  # one number has no usable floor
             observe("head" if recipe.output == "logits" else "pooler", 0, vectors[:, None], vector[None])
 
     squares: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import bisect
 import copy
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
 
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.protocol.scoring import SEPARATOR, parts_of
 from numdrift.protocol.text_edits import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
 from numdrift.workers.huggingface.chat import Chat
 from numdrift.workers.huggingface.edited_tokenizer import EditedTokenizer
 from numdrift.workers.huggingface.loading import find_file
+from numdrift.workers.huggingface.pair_tokens import pair_tokens
 
 LONGEST_TOKEN = 64  # in characters
+JOINS = {"space": " ", "nothing": ""}  # by which a pair becomes one text
 
 
 class Tokenizing:
@@ -27,11 +31,35 @@ class Tokenizing:
         self.chat = Chat(tokenizer)
         self.edited: dict[bool, EditedTokenizer] = {}
 
-    def _body(self, recipe: Recipe, text: str) -> tuple[int, ...]:
-        text = text[: recipe.max_characters or None]
+    def _as_read(self, recipe: Recipe, text: str) -> tuple[Recipe, list[str]]:
+        """The recipe that applies, and the one or two texts. A scorer's template is only for pairs that it shows."""
+        parts = [part[: recipe.max_characters or None] for part in parts_of(text)][:: -1 if recipe.swapped else 1]
         for name in recipe.text_edits:
-            text = TEXT_EDITS[name](text) if name in TEXT_EDITS else text
-        text = self.chat.rendered(recipe, text) if recipe.chat else recipe.prompt + text
+            parts = [TEXT_EDITS[name](part) if name in TEXT_EDITS else part for part in parts]
+        if recipe.chat and recipe.output == "scores" and not (len(parts) == 2 and self.chat.shows_pairs(recipe)):
+            recipe = replace(recipe, chat="")
+        if recipe.drops_empty and parts[1:] == [""] and not recipe.chat:
+            return recipe, parts[:1]
+        if len(parts) == 2 and recipe.separator in JOINS:
+            return replace(recipe, chat=""), [JOINS[recipe.separator].join(parts)]
+        return recipe, parts
+
+    def _pair(self, recipe: Recipe, parts: list[str], limit: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        query, document = (part.lower() if recipe.lower_case else part for part in (recipe.prompt + parts[0], parts[1]))
+        return pair_tokens(self.tokenizer, recipe, query, document, limit)
+
+    def types(self, recipe: Recipe, text: str) -> tuple[int, ...]:
+        """Empty where all are 0."""
+        recipe, parts = self._as_read(recipe, text) if SEPARATOR in text else (recipe, [text])
+        if len(parts) == 1 or recipe.chat:
+            return ()
+        types = self._pair(recipe, parts, recipe.max_length or self.default_max_length)[1]
+        if recipe.token_ids is not None:
+            types = (types + types[-1:] * len(recipe.token_ids))[: len(recipe.token_ids)]
+        return types if any(types) else ()
+
+    def _body(self, recipe: Recipe, parts: list[str]) -> tuple[int, ...]:
+        text = self.chat.rendered(recipe, *parts) if recipe.chat else recipe.prompt + parts[0]
         text = text.lower() if recipe.lower_case else text
         names = tuple(name for name in recipe.text_edits if name in TOKENIZER_EDITS)
         if names and hasattr(self.tokenizer, "backend_tokenizer"):
@@ -51,12 +79,18 @@ class Tokenizing:
         return ((), ()) if recipe.chat else (self.lead, self.trail)
 
     def full_length(self, recipe: Recipe, text: str) -> int:
-        return len(self._body(recipe, text)) + sum(map(len, self.added_tokens(recipe)))
+        recipe, parts = self._as_read(recipe, text)
+        if len(parts) == 2 and not recipe.chat:
+            return len(self._pair(recipe, parts, 2**31)[0])
+        return len(self._body(recipe, parts)) + sum(map(len, self.added_tokens(recipe)))
 
     def ids(self, recipe: Recipe, text: str) -> tuple[int, ...]:
         if recipe.token_ids is not None:
             return recipe.token_ids
-        limit, body = recipe.max_length or self.default_max_length, self._body(recipe, text)
+        (recipe, parts), limit = self._as_read(recipe, text), recipe.max_length or self.default_max_length
+        if len(parts) == 2 and not recipe.chat:
+            return self._pair(recipe, parts, limit)[0]
+        body = self._body(recipe, parts)
         own_lead, own_trail = self.added_tokens(recipe)
         lead = own_lead if recipe.lead is None else recipe.lead
         trail = own_trail if recipe.trail is None else recipe.trail
@@ -68,7 +102,7 @@ class Tokenizing:
         if recipe.cut_specials:
             return cut(lead + body + trail, limit)
         room = limit - len(own_lead + own_trail if recipe.specials_after_cut else lead + trail)
-        ending = self.chat.ending(recipe) if recipe.chat and len(body) >= room else ()
+        ending = self.chat.ending(recipe, len(parts)) if recipe.chat and len(body) >= room else ()
         body = cut(body, room)
         return lead + (body[: max(0, len(body) - len(ending))] + ending)[-len(body) :] + trail
 

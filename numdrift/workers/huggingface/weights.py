@@ -58,7 +58,9 @@ class WeightEdits:
 
     def _tensors_of(self, checkpoint: tuple[str, ...]) -> dict[str, torch.Tensor]:
         if self.other[0] != checkpoint:
-            source = ModelSource(checkpoint[0], checkpoint[1] or None, self.source.trust_remote_code)
+            source = ModelSource(
+                checkpoint[0], checkpoint[1] or None, self.source.trust_remote_code, classifies=self.source.classifies
+            )
             model = loading.reference_network(source, **PLAIN_KERNELS)
             tensors = dict(model.named_parameters())
             if any(name not in tensors or tensors[name].shape != own.shape for name, own in self.stored.items()):

@@ -18,6 +18,7 @@ from numdrift.workers.huggingface.loading import first_position, position_limit
 from numdrift.workers.huggingface.module_edits import edit_modules, restart_states, round_cache
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.old_releases import takes_attention_mask
+from numdrift.workers.huggingface.pooling import change_head_input
 from numdrift.workers.huggingface.releases import IS_TRANSFORMERS_4
 from numdrift.workers.huggingface.rotary import edit_rotary
 from numdrift.workers.huggingface.routing import misroute
@@ -33,7 +34,7 @@ NETWORK_FIELDS = (
     *("attention", "window", "activation", "weights", "checkpoint", "unloaded", "layer", "before_norm"),
     *("linear_inputs", "rounded_in", "rounded_to", "config", "skipped", "repeated", "scaled", "kv_cache"),
     *("checkpoint_part", "rotary", "chunk", "state_chunk", "routing", "prefix"),
-    *("adapter", "adapter_scale", "adapter_skips"),
+    *("adapter", "adapter_scale", "adapter_skips", "head_input"),
 )
 
 
@@ -45,14 +46,16 @@ class Feed(NamedTuple):
     pads_attended: bool
     position_shift: int
     position_step: int
+    types: tuple[int, ...]  # empty where all are 0
 
     @classmethod
-    def of(cls, recipe: Recipe, ids: tuple[int, ...], pad_id: int) -> Feed:
+    def of(cls, recipe: Recipe, ids: tuple[int, ...], pad_id: int, types: tuple[int, ...] = ()) -> Feed:
         pads = (pad_id,) * (recipe.pad_to - len(ids))
         start = len(pads) if recipe.pad_side == "left" else 0
         padded = pads + ids if start else ids + pads
+        types = types and (0,) * start + types + (0,) * (len(pads) - start)
         attended = recipe.pads_attended and bool(pads)
-        return cls(padded, (start, start + len(ids)), attended, recipe.position_shift, recipe.position_step)
+        return cls(padded, (start, start + len(ids)), attended, recipe.position_shift, recipe.position_step, types)
 
     @property
     def moves_positions(self) -> bool:
@@ -73,7 +76,7 @@ def network_part(recipe: Recipe) -> Recipe:
 
 @contextlib.contextmanager
 def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iterator[Callable]:
-    """A function from feeds of one length to their states, (texts, tokens, width)."""
+    """A function from feeds of one length to their states, (texts, tokens, width), or a classifier's logits."""
     network = network.under(recipe.config)
     with network.running(precision, device, recipe) as model, contextlib.ExitStack() as hooks:
         edit_modules(hooks, model, recipe)
@@ -83,6 +86,8 @@ def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iter
             misroute(hooks, model, recipe.routing)
         if recipe.state_chunk:
             restart_states(hooks, model, recipe.state_chunk)
+        if recipe.head_input:
+            change_head_input(hooks, model, recipe.head_input)
         seen: list[torch.Tensor] = []
         if recipe.activation:
             for module in activation_modules(model):
@@ -105,7 +110,9 @@ def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iter
             output = model(**inputs, output_hidden_states=recipe.layer != -1)
             if recipe.before_norm:
                 return seen[0]
-            return output[0] if recipe.layer == -1 else output.hidden_states[recipe.layer]
+            if recipe.layer != -1:
+                return output.hidden_states[recipe.layer]
+            return output[0][:, None] if network.source.classifies else output[0]
 
         yield forward
 
@@ -135,6 +142,8 @@ def _inputs(model: Any, recipe: Recipe, feeds: list[Feed], device: str) -> dict[
     index = torch.arange(ids.shape[1], device=device)
     mask = torch.stack([(index >= f.real[0]) & (index < f.real[1]) | f.pads_attended for f in feeds])
     inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    if any(feed.types for feed in feeds):
+        inputs["token_type_ids"] = torch.tensor([feed.types or (0,) * len(feed.ids) for feed in feeds], device=device)
     if any(feed.moves_positions for feed in feeds):
         start = first_position(model)
         inputs["position_ids"] = torch.stack([start + f.position_shift + f.position_step * index for f in feeds])
@@ -149,7 +158,9 @@ def _inputs(model: Any, recipe: Recipe, feeds: list[Feed], device: str) -> dict[
             allowed &= index[:, None] // recipe.chunk == index[None, :] // recipe.chunk
         dtype = model.get_input_embeddings().weight.dtype
         blocked = ~(allowed & mask[:, None, None, :])
-        if IS_TRANSFORMERS_4 and hasattr(model, "encoder"):  # its BERT takes ones and zeros, with no axis for heads
+        if IS_TRANSFORMERS_4 and hasattr(
+            model.base_model, "encoder"
+        ):  # its BERT takes ones and zeros, with no axis for heads
             inputs["attention_mask"] = (~blocked[:, 0]).long()
         else:
             inputs["attention_mask"] = blocked.to(dtype) * torch.finfo(dtype).min

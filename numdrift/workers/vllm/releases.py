@@ -41,8 +41,8 @@ def thread_variables() -> dict[str, str]:
     return {}
 
 
-def for_embedding(arguments: dict[str, Any]) -> dict[str, Any]:
-    mode = {"runner": "pooling"} if "runner" in known_arguments() else {"task": "embed"}
+def for_embedding(arguments: dict[str, Any], scores: bool = False) -> dict[str, Any]:
+    mode = {"runner": "pooling"} if "runner" in known_arguments() else {"task": "auto" if scores else "embed"}
     arguments = {**mode, **arguments}
     for name in ("pooler_config", "override_pooler_config"):
         if isinstance(arguments.get(name), dict):

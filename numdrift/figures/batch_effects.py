@@ -48,7 +48,8 @@ def headline(sweeps: Sequence[Sweep]) -> str:
             if np.isfinite(worst.curve.largest_move)
             else "breaks"
         )
-        return f"{style.named(worst.subject)}: a text's {worst.curve.metric.noun} {move} {when}. That is more than rounding"
+        noun = worst.curve.metric.noun
+        return f"{style.named(worst.subject)}: a text's {noun} {move} {when}. That is more than rounding"
     if not ran:
         return "The engine reorders or splits its batches, so nothing could be varied"
     noun = ran[0].curve.metric.noun

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import signal
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,9 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
     connection, started = Connection(channel_fd), time.time()
     worker, failure = None, None
     try:  # at once, so that the slow imports are over when the first request comes
-        worker = importlib.import_module(f"numdrift.workers.{module}").Worker()
+        with _collector_paused(), _without_sklearn():
+            worker = importlib.import_module(f"numdrift.workers.{module}").Worker()
+            gc.freeze()
     except Exception as error:
         failure = _failure(error)
     while True:
@@ -35,10 +39,31 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
             send(connection, Message({"outdated": _code_changed(started)}))
             continue
         try:
-            reply = failure or getattr(worker, request.body["op"])(**request.body["arguments"], **request.arrays)
+            with _collector_paused() if request.body["op"] == "load" else contextlib.nullcontext():
+                reply = failure or getattr(worker, request.body["op"])(**request.body["arguments"], **request.arrays)
         except Exception as error:
             reply = _failure(error)
         send(connection, reply)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports make millions of objects that all stay, and the garbage collector would walk them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
+def _without_sklearn() -> Iterator[None]:
+    """transformers imports it if it can, which is slow, and needs it only for assisted generation."""
+    sys.modules["sklearn"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["sklearn"]
 
 
 def _failure(error: Exception) -> Message:

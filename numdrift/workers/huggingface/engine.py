@@ -12,6 +12,7 @@ from numdrift.protocol.channel import Message
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.generation import Generation
 from numdrift.workers.huggingface.generating import Generator
+from numdrift.workers.huggingface.loading import import_model_code
 from numdrift.workers.tracing.inspection import Inspection
 
 MODULES = {"hf": "plain", "st": "sentence"}
@@ -19,7 +20,7 @@ MODULES = {"hf": "plain", "st": "sentence"}
 
 class Worker(Inspection, Generation):
     def __init__(self) -> None:
-        importlib.import_module("transformers.modeling_utils")  # most of what a first load would wait for
+        import_model_code()
 
     def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
         self.engine: Any = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,12 @@ from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMER
 ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 CLASSIFIER = "AutoModelForSequenceClassification"
 SCORING_HEADS = ("classifier.", "score.", "qa_outputs.", "v_head.")
+
+
+def import_model_code() -> None:
+    """Most of what a first load would wait for. transformers imports it only on demand."""
+    for name in ("modeling_utils", "models.auto.modeling_auto", "models.auto.tokenization_auto"):
+        importlib.import_module(f"transformers.{name}")
 
 
 def _hub_arguments(source: ModelSource) -> dict[str, Any]:

@@ -49,6 +49,9 @@ def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> list[
 
 
 class Worker(Teacher, Scoring):
+    def __init__(self) -> None:
+        loading.import_model_code()
+
     def load(self, source: dict[str, Any]) -> Message:
         with old_releases.failures_explained():
             self.replay = Replay(ModelSource(**source))

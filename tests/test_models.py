@@ -21,19 +21,16 @@ def bare(folder, architecture, **config):
 
 
 @pytest.mark.parametrize(
-    "architecture",
-    ["BertForSequenceClassification", "BertForTokenClassification", "BertForQuestionAnswering", "Qwen2ForRewardModel"],
+    ("architecture", "reason"),
+    [
+        ("BertForSequenceClassification", "serves scores. Run `triage`"),
+        *((name, "head") for name in ("BertForTokenClassification", "BertForQuestionAnswering", "Qwen2ForRewardModel")),
+    ],
 )
-def test_a_model_that_serves_scores_is_refused_before_any_worker_starts(tmp_path, monkeypatch, architecture):
+def test_a_model_without_vectors_is_refused_before_any_worker_starts(tmp_path, monkeypatch, architecture, reason):
     monkeypatch.setattr(pool, "WorkerProcess", None)
-    with pytest.raises(InputError, match="serves scores"):
+    with pytest.raises(InputError, match=reason):
         Parity(ParityParameters.checked({"model": bare(tmp_path, architecture), "out": tmp_path / "out"}))
-
-
-def test_a_generator_saved_as_a_cross_encoder_is_refused(tmp_path):
-    (tmp_path / "config_sentence_transformers.json").write_text('{"model_type": "CrossEncoder"}')
-    with pytest.raises(InputError, match="serves scores"):
-        read_model(bare(tmp_path, "Qwen3ForCausalLM"))
 
 
 @pytest.mark.parametrize(

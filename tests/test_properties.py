@@ -1,6 +1,5 @@
 """Seeded property tests of the readers, the spec parser and the metrics. The exact filter's are in test_filters.py."""
 
-import contextlib
 import csv
 import io
 import json
@@ -72,9 +71,11 @@ def test_a_cut_capture_is_refused(folder, share):
     st.lists(st.sampled_from([*"=,.[]{}'\": 1a\\", "dtype", "env", "url", "path", "version"])),
 )
 def test_any_spec_is_parsed_or_refused(kind, parts):
-    with contextlib.suppress(InputError):
+    try:
         spec = parse_spec(f"{kind}:{''.join(parts)}")
-        assert parse_spec({"kind": kind, **spec.options}).options == spec.options
+    except InputError:
+        return
+    assert parse_spec({"kind": kind, **spec.options}).options == spec.options
 
 
 @seeded

@@ -105,6 +105,8 @@ def _padding_edits(screen: Screen, widths: tuple[int, ...], name: str) -> list[E
     uses.append(("right", True, True, "attends to padding and pools it"))
     if not causal:
         uses.append(("right", True, False, "attends to padding tokens"))
+    if screen.case.reference.model.is_scorer:  # a head reads one token, so nothing is pooled
+        uses = [use for use in uses if not use[2]]
     return [
         edit(
             "padding",

@@ -117,8 +117,10 @@ def read_scores(path: Path, key: str, labels: list[str], inputs: int) -> tuple[n
         raise
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"Cannot read scores from {path}: {excerpt(str(error), 400)}.") from None
-    if len(scores := as_rows(scores, inputs)) != inputs:
-        held = scores.size if len(scores) == 1 else len(scores)
+    if len(labels) == 1 or scores.shape != (1, len(labels)):
+        scores = as_rows(scores, inputs)
+    if len(scores) != inputs:
+        held = scores.size if len(scores) == len(labels) == 1 else len(scores)
         raise InputError(
             f"{path} holds {count(held, 'row')} of scores for {count(inputs, 'input')}. Give the inputs that were"
             " scored with `--texts`, in the same order."

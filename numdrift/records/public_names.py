@@ -28,7 +28,7 @@ MODEL_KEYS = (
     "try_checkpoints",
 )
 PROMPT_KEYS = ("prompt", "try_prompts", "query_prompt")
-NAME_KEYS = ("revision", "version", "prompt_name", "device", "encoding")
+NAME_KEYS = ("revision", "version", "releases", "prompt_name", "device", "encoding")
 PRIVATE_KEY = re.compile(r"(^|_)(host\w*|addr\w*|ip|ur[il]|proxy|user\w*|dir|out|api_key_env)$", re.IGNORECASE)
 ENGINE_VARIABLE = re.compile(r"(VLLM|TORCH|PYTORCH|ONEDNN|DNNL|MKL|ATEN|CUBLAS|TRITON)_\w+")
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")

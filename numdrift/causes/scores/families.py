@@ -112,6 +112,8 @@ def head(screen: Screen) -> Iterator[Edit]:
     ]
     for scale, is_shifted in (option for option in options if abs(option[0]) > FLATTEST):
         shift = tuple(mean(got - scale * plain).tolist()) if is_shifted else ()
+        if is_shifted and np.abs(shift).max() < screen.floor[rows].max():  # it would only fit the rounding
+            continue
         named = {1.0: "", -1.0: "negates the logits of its head"}
         parts = [named.get(scale, f"multiplies its head's logits by {scale:.4g}")]
         parts += [
@@ -161,11 +163,6 @@ def any_truncation(screen: Screen) -> Iterator[Edit]:
     yield from screen.best(_truncations(screen, list(range(SHORTEST_LIMIT, below))[-MOST_LIMITS:]), keep=3)
 
 
-def padding(screen: Screen) -> Iterator[Edit]:
-    """A head reads one token, so pooling the padding too is the same bug."""
-    yield from (item for item in batching.padding(screen) if dict(item.changes)["pads_attended"])
-
-
 # Of edits that fit equally well, the earlier one is taken.
 CHEAP = (
     network.other_weights,
@@ -185,7 +182,7 @@ CHEAP = (
 )
 COSTLY = (
     any_truncation,
-    padding,
+    batching.padding,
     batching.batched_positions,
     network.unloaded_tensors,
     quantization.rare_schemes,

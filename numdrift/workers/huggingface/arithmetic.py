@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from numdrift.protocol.channel import Refusal
+from numdrift.protocol.machine import processor
 
+HALF_INSTRUCTIONS = {"float16": {"avx512_fp16", "asimdhp"}, "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}}
 TF32_DROPPED_BITS = 13
 TF32_MASK = -(1 << TF32_DROPPED_BITS)
 
@@ -31,14 +34,31 @@ def default_float64() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def arithmetic(precision: str) -> Iterator[None]:
+def arithmetic(precision: str, device: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if precision == "float64":
             stack.enter_context(default_float64())  # for tensors that model code makes without naming a dtype
             stack.enter_context(RealFloat64())
         elif precision.startswith("tf32"):
             stack.enter_context(EmulatedTF32(in_linear_layers=precision == "tf32"))
+        elif device == "cpu" and precision in _slow_on_this_cpu():
+            stack.enter_context(ProductsInFloat32())
         yield
+
+
+@functools.cache
+def _slow_on_this_cpu() -> set[str]:
+    flags = set(processor()["cpu_flags"])
+    return {dtype for dtype, instructions in HALF_INSTRUCTIONS.items() if not flags & instructions}
+
+
+class ProductsInFloat32(TorchFunctionMode):
+    """A half-precision product sums in float32 and rounds once. Without instructions for it, this way is far faster."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in (functional.linear, torch.addmm) and not kwargs and args[0].element_size() == 2:
+            return func(*(value if value is None else value.float() for value in args)).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 class RealFloat64(TorchFunctionMode):

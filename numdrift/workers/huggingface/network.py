@@ -125,7 +125,7 @@ class Network:
             if precision != "float64" and not recipe.linear_inputs:  # so they count as rounding error
                 self._quantize_inputs(stack)
             stack.enter_context(torch.no_grad())
-            stack.enter_context(arithmetic(precision))
+            stack.enter_context(arithmetic(precision, device))
             yield self.model
 
     def _quantize_inputs(self, stack: contextlib.ExitStack) -> None:

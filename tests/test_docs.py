@@ -49,7 +49,7 @@ def test_links_and_named_files_exist():
     ("pages", "names"),
     [
         (["notebooks"], {name for n in find_notebooks([], with_cases=True) for name in (n.name, *n.parameter_names)}),
-        (["causes", "generators", "samplers"], CATALOGUE),
+        (["causes", "generators", "samplers", "scores"], CATALOGUE),
         (["python"], numdrift.__all__),
     ],
 )

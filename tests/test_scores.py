@@ -1,7 +1,11 @@
 """Rerankers and classifiers, on real engines and with planted faults."""
 
 import json
+import os
+import re
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +14,7 @@ from support import ROOT, SHORT, causes_of, numdrift_run, slow
 from tiny_models import SMOLLM
 
 import numdrift as nd
+from numdrift.engines.process import DEFAULT_ENVIRONMENT
 from numdrift.engines.vllm_server import served
 from numdrift.records.spec import DTYPES, parse_spec
 from numdrift.report.public import PublicView
@@ -30,12 +35,21 @@ def classifier(tmp_path_factory):
     return nd.Lab(score_faults.tiny_scorer(folder, "bert", score_faults.RERANKER, num_labels=3))
 
 
-@pytest.mark.parametrize("kind", ["hf", "st", "vllm"])
-@pytest.mark.parametrize("model", [score_faults.RERANKER, slow(score_faults.CLASSIFIER)])
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [
+        *((kind, score_faults.RERANKER) for kind in ("hf", "st", "vllm")),
+        *(slow(kind, score_faults.CLASSIFIER) for kind in ("hf", "st")),  # vLLM cannot load DistilBERT
+    ],
+)
 def test_healthy_engines_in_three_dtypes(kind, model):
     lab, inputs = nd.Lab(model), PAIRS if model == score_faults.RERANKER else SHORT
     for dtype in DTYPES:
         nd.assert_rounding(lab.compare(lab.capture(kind, inputs, dtype=dtype)))
+
+
+def test_real_vllm_classifies(classifier):
+    nd.assert_rounding(classifier.compare(classifier.capture("vllm:dtype=float32", SHORT)))
 
 
 def diagnosed(lab, inputs, fault, dtype="float32"):
@@ -48,7 +62,10 @@ def test_a_negated_head(reranker, tmp_path):
         for parameter in model.classifier.parameters():
             parameter.data *= -1
 
-    diagnosis = diagnosed(reranker, PAIRS, {"tamper": negate}, "bfloat16")
+    np.save(tmp_path / "s.npy", score_faults.scores(score_faults.RERANKER, PAIRS, "bfloat16", {"tamper": negate}))
+    diagnosis = reranker.diagnose(
+        reranker.compare(reranker.capture(f"file:path={tmp_path}/s.npy,dtype=bfloat16", PAIRS))
+    )
     finding = diagnosis.finding
     assert (finding.verdict, causes_of(finding)) == ("defect", {"weights": "confirmed"})
     assert finding.causes[0].detail.startswith("The engine negates the logits of its head.")
@@ -97,8 +114,8 @@ def test_a_decoder_with_its_template_follows_cross_encoder(models, tmp_path):
     lab, model = nd.Lab(tmp_path / "m"), CrossEncoder(str(tmp_path / "m"))
     nd.assert_rounding(lab.compare(lab.capture(model.predict(PAIRS), PAIRS, dtype="float32")))
     nd.assert_rounding(lab.compare(lab.capture("vllm:dtype=float32", PAIRS)))
-    model.tokenizer.chat_template = None
-    bare = lab.capture(lab.replay(lab.capture(np.zeros(len(PAIRS)), PAIRS), chat="").vectors, PAIRS, dtype="float32")
+    model.tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    bare = lab.capture(model.predict(PAIRS), PAIRS, dtype="float32")
     assert causes_of(lab.diagnose(lab.compare(bare)).finding) == {"prompt": "confirmed"}
 
 
@@ -122,3 +139,23 @@ def test_the_notebooks_take_a_reranker(tmp_path):
     assert {finding.verdict for finding in results["batch_effects"].findings} <= {"rounding", "identical"}
     assert "max_length" in results["bisect"].findings[0].metrics["cured_by"][0]
     assert all(result.figures and not PublicView(result).sentences.has_left_out for result in results.values())
+
+
+def test_vllm_drops_the_separator_of_an_empty_document(reranker):
+    empty = [(query, "") for query in dict.fromkeys(query for query, _ in PAIRS)]
+    spaces = [(query, " ") for query, _ in empty]
+    capture = reranker.capture("vllm:dtype=float32", PAIRS + empty + spaces)
+    assert reranker.compare(capture).failing.tolist() == [False] * len(PAIRS) + [True] * len(empty) + [False] * len(
+        empty
+    )
+    saved = reranker.capture(capture.vectors, capture.texts, dtype="float32")
+    (cause,) = reranker.diagnose(reranker.compare(saved)).finding.causes
+    assert (cause.id, cause.evidence) == ("special-tokens", "confirmed") and "empty document" in cause.detail
+
+
+@pytest.mark.slow
+def test_the_manuals_script_shows_that_without_numdrift():
+    script = (ROOT / "docs/scores.md").read_text("utf-8").split("```python")[1].split("```")[0]
+    env = {**os.environ, **DEFAULT_ENVIRONMENT, "VLLM_CPU_KVCACHE_SPACE": "1"}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=600)
+    assert re.search(r"AssertionError: \S+, expected ", done.stderr), done.stderr

@@ -26,8 +26,8 @@ def _headline(comparison: Any) -> str:
 
 
 def _values(axes: Axes, comparison: Any, colour: str) -> None:
-    end, other = len(comparison.texts), style.shortened(comparison.other, 30)
-    got, expected, is_wrong = comparison.vectors[:end], comparison.truth[:end], comparison.failing[:end]
+    other = style.shortened(comparison.other, 30)
+    got, expected, is_wrong = comparison.vectors, comparison.truth, comparison.failing
     axes.axline((expected.min(),) * 2, slope=1, color=style.FAINT, linewidth=0.8)
     for rows, look, label in ((~is_wrong, colour, "within rounding error"), (is_wrong, style.ALARM, "beyond it")):
         if rows.any():
@@ -71,12 +71,13 @@ def _labels(axes: Axes, comparison: Any) -> None:
 
 @style.styled
 def score_changes(values: Sequence[Any]) -> Figure:
-    """Each score against the expected one, and what that does to the ranks or labels. Probe inputs are left out."""
-    comparisons = [getattr(value, "asked", value) for value in values]
+    """Each score against the expected one, and what that does to the ranks or labels."""
+    comparisons = [getattr(value, "comparison", value) for value in values]
     if not (shown := [each for each in comparisons if each.same_width]):
         return style.notice(_headline(comparisons[0]) if values else "No engine could run, so there is nothing to show")
     worst = min(comparisons, key=lambda each: WORST_FIRST.index(each.verdict))
-    figure = style.Chart(_headline(worst), footer_of(comparisons, "Probe inputs are not drawn."), 3.3 * len(shown))
+    remark = "The left side includes probe inputs, the right side does not." * any(c.capture.probes for c in shown)
+    figure = style.Chart(_headline(worst), footer_of(comparisons, remark), 3.3 * len(shown))
     looks = style.looks(each.spec for each in shown)
     for (left, right), each in zip(figure.subplots(len(shown), 2, squeeze=False, width_ratios=[2, 3]), shown):
         colour = looks[style.engine_name(each.spec)]["color"]

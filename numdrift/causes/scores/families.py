@@ -15,6 +15,7 @@ from numdrift.protocol.scoring import are_pairs
 from numdrift.records.wording import listing
 
 MOST_PERMUTED, MOST_LIMITS, SHORTEST_LIMIT = 5, 96, 5
+FITTED_NUMBERS = 2  # a scale and a shift fit any two scores
 FLATTEST = 0.05  # a smaller scale explains any constant output
 TOKEN_TYPES = {
     "zeros": "gives every token the token type 0, as if none were passed",
@@ -58,10 +59,14 @@ def pairs(screen: Screen) -> Iterator[Edit]:
     yield edit("pair-order", "puts the document in front of the query", swapped=True)
     for name, action in TOKEN_TYPES.items() if screen.case.facts["has_token_types"] else ():
         yield edit("token-types", action, token_types=name)
-    for name, action in SEPARATORS.items():  # without a template, a decoder's two sides are joined directly
+    if screen.recipe.chat:  # the template joins the two
+        return
+    for name, action in SEPARATORS.items():
         yield edit("special-tokens", action, slot="separator", separator=name)
+    yield edit("special-tokens", "adds no special tokens to the pair", lead=(), trail=(), separator="none")
     action = "takes an empty document for none, and so leaves out its separator"
-    yield edit("special-tokens", action, label="drops an empty document", slot="empty", drops_empty=True)
+    remedy = "Leave empty documents out, or send a single space in their place."
+    yield edit("special-tokens", action, label="drops an empty document", slot="empty", remedy=remedy, drops_empty=True)
 
 
 def label_order(screen: Screen) -> Iterator[Edit]:
@@ -110,6 +115,7 @@ def head(screen: Screen) -> Iterator[Edit]:
         (slope(plain, got), False),
         (slope(plain - mean(plain), got - mean(got)), True),
     ]
+    options = options if len(rows) > FITTED_NUMBERS else options[:2]
     for scale, is_shifted in (option for option in options if abs(option[0]) > FLATTEST):
         shift = tuple(mean(got - scale * plain).tolist()) if is_shifted else ()
         if is_shifted and np.abs(shift).max() < screen.floor[rows].max():  # it would only fit the rounding

@@ -208,7 +208,7 @@ def _only(capture: LogprobCapture, rows: list[int]) -> LogprobCapture:
 def check_for(lab: Lab, texts: list[str], good: EngineSpec | None, expect: str, generation: Mapping[str, Any]) -> Check:
     if not good and (expect or not lab.reference.runs):
         raise InputError("With `expect`, or without a reference, name the good engine to compare `against`.")
-    if lab.output == "embeddings":
+    if lab.output != "logprobs":
         return VectorCheck(lab, texts, good, bool(expect))
     check = GeneratorCheck(lab, texts, good, bool(expect))
     check.asked = GenerationSettings.checked(generation)

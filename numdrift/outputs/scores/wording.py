@@ -78,7 +78,8 @@ class Scores:
             parts.append(f"the best hit changes for {found['best_hits_changed']:,} of {queries}")
         if "rank_correlation" in found:
             parts.append(f"the rank correlation is {found['rank_correlation']:.3f}")
-        return f"{listing(parts).capitalize()}." if parts else ""
+        start = "without the probe inputs, " * bool(self.capture.probes)
+        return f"{start}{listing(parts)}.".capitalize() if parts else ""
 
     @property
     def symptom(self: Any) -> str:

@@ -196,6 +196,7 @@ def _explained(error: Exception, architecture: str) -> Exception:
         "has no vLLM implementation",
         "not compatible with vLLM",
         "Transformers implementation",
+        "Transformers attention interface",
     )
     if any(phrase in text for phrase in phrases):
         return Refusal(

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -34,7 +35,9 @@ class Usage(NamedTuple):
     output: str
 
 
-def measured(*arguments: object, check: bool = True, data_limit: int = 0, **env: object) -> Usage:
+def measured(
+    *arguments: object, check: bool = True, data_limit: int = 0, cwd: Path | None = None, **env: object
+) -> Usage:
     """Run this interpreter. `data_limit` caps each process's private memory, in bytes."""
 
     def limit() -> None:
@@ -46,7 +49,7 @@ def measured(*arguments: object, check: bool = True, data_limit: int = 0, **env:
     with tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, *map(str, arguments)]
         process = psutil.Popen(
-            command, env=variables, stdout=log, stderr=subprocess.STDOUT, preexec_fn=limit if data_limit else None
+            command, cwd=cwd, env=variables, stdout=log, stderr=subprocess.STDOUT, preexec_fn=limit if data_limit else None
         )
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):

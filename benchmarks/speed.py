@@ -6,6 +6,7 @@ import json
 import random
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,7 +20,9 @@ from numdrift.experiments.inside import family_of
 from numdrift.inputs.parameters import GENERATOR
 
 MODEL = "intfloat/e5-small-v2"
-TEXTS = Path(__file__).parents[1] / "data" / "texts.jsonl"
+ROOT = Path(__file__).parents[1]
+TEXTS = ROOT / "data" / "texts.jsonl"
+FIRST_RELEASE = "a7aa8a9"
 SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RUN = ("-m", "numdrift", "run")
 MAKE_LARGE = """
@@ -36,6 +39,11 @@ from sentence_transformers import SentenceTransformer
 texts = [json.loads(line)["text"] for line in open(sys.argv[2], encoding="utf-8")]
 numpy.save(sys.argv[3], SentenceTransformer(sys.argv[1]).encode(texts, prompt=sys.argv[4] or None))
 """
+COMPARE = """
+import sys, numpy, numdrift
+lab = numdrift.Lab(sys.argv[1])
+numdrift.assert_rounding(lab.compare(lab.capture(numpy.load(sys.argv[3]), numdrift.read_texts(sys.argv[2]))))
+"""
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -45,7 +53,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def triage(folder: Path) -> None:
-    """The whole command with an empty reference cache, against a script that encodes the texts once. Target: 5."""
+    """The whole command with an empty reference cache, against a script that encodes the texts once. Target: 1.5."""
 
     def timed(*command: object) -> float:
         return measured(*command, NUMDRIFT_CACHE=tempfile.mkdtemp(dir=folder)).seconds
@@ -57,6 +65,16 @@ def triage(folder: Path) -> None:
             "-m", "numdrift", "run", "triage", "--model", MODEL, "--engine", engine, "--out", folder / "report"
         )
         print(f"triage, {name}: {ours:.1f} s against {bare:.1f} s, ratio {ours / bare:.2f}")
+
+
+def compare(folder: Path) -> None:
+    """A whole script that judges an array, with the reference cached, against importing torch. Target: 1."""
+    script = ("-c", COMPARE, MODEL, TEXTS, folder / "vectors.npy")
+    measured("-c", ENCODE, *script[2:], "")
+    measured(*script, NUMDRIFT_CACHE=folder)
+    pairs = [(measured(*script, NUMDRIFT_CACHE=folder).seconds, measured("-c", "import torch").seconds) for _ in "abc"]
+    ours, bare = (statistics.median(side) for side in zip(*pairs))
+    print(f"compare: {ours:.2f} s against {bare:.2f} s, ratio {ours / bare:.2f}")
 
 
 def trace(folder: Path) -> None:
@@ -77,7 +95,7 @@ def trace(folder: Path) -> None:
 
 
 def parity(folder: Path) -> None:
-    """The default notebook against a bare script for the same vectors. Targets: 1.25, and less the second time."""
+    """The default notebook against a bare script for the same vectors. Target: 1, without the script's floors."""
     bare = measured(Path(__file__).with_name("bare_parity.py"), MODEL, TEXTS)
     without_floors = bare.seconds - float(re.findall(r"floors: (\S+)", bare.output)[0])
     print(f"parity, bare script: {bare.seconds:.0f} s, or {without_floors:.0f} s without the floors")
@@ -137,8 +155,15 @@ def large(folder: Path) -> None:
 
 
 def whole(folder: Path) -> None:
-    """Every notebook with its defaults and an empty cache. Target: 15 minutes on 2 cores."""
-    print(f"whole: {measured(*RUN, '--out', folder / 'report', NUMDRIFT_CACHE=folder).seconds / 60:.1f} minutes")
+    """Every notebook with its defaults and an empty cache, against the first release's. Target: 0.6."""
+    subprocess.run(["git", "clone", "-q", ROOT, folder / "first"], check=True)
+    subprocess.run(["git", "-C", folder / "first", "checkout", "-q", FIRST_RELEASE], check=True)
+    times = []
+    for name, tree in {"today": ROOT, FIRST_RELEASE: folder / "first"}.items():
+        cache = folder / f"cache-{name}"
+        times.append(measured(*RUN, "--out", folder / name, cwd=tree, PYTHONPATH=tree, NUMDRIFT_CACHE=cache).seconds)
+        print(f"whole, {name}: {times[-1]:.0f} s", flush=True)
+    print(f"whole: ratio {times[0] / times[1]:.2f}")
 
 
 def start(_: Path) -> None:
@@ -148,7 +173,7 @@ def start(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (triage, trace, parity, scale, large, start, whole)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (triage, compare, trace, parity, scale, large, start, whole)}
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
             benchmarks[name](Path(scratch))

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numdrift.batch import replay
+from numdrift.batch import replay, tour
 from numdrift.batch.fingerprints import fingerprint
 from numdrift.batch.kernel import Kernel, Outcome
 from numdrift.batch.notebooks import Notebook, check_names, find_notebooks
 from numdrift.inputs.model import model_or_name, read_model
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.inputs.provenance import REPLAY_VARIABLE, as_captured
+from numdrift.protocol.devices import cards
 from numdrift.records import logprob_captures
 from numdrift.records.captures import EMBEDDINGS
 from numdrift.records.errors import InputError
@@ -35,6 +36,7 @@ class Run:
     outcomes: list[Outcome] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     named: bool = False  # the user chose the notebooks
+    is_tour: bool = False
     finished: bool = False
 
     @property
@@ -69,9 +71,8 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     """`names` may include one shared zip or earlier report, whose captures then stand in for the engines."""
     known = [notebook.name for notebook in find_notebooks([], with_cases=True)]  # a folder may be named after one
     received = [name for name in names if name not in known and replay.is_report(name)]
-    notebooks = find_notebooks(
-        [name for name in names if name not in received], with_cases=not parameters.keys() - {"out", "seed"}
-    )
+    has_defaults = not parameters.keys() - {"out", "seed"}
+    notebooks = find_notebooks([name for name in names if name not in received], with_cases=has_defaults)
     if parameters.get("against") and not names:  # the others would answer another question
         notebooks = [notebook for notebook in notebooks if "against" in notebook.parameter_names]
     if not names and _serves_scores(parameters):
@@ -79,6 +80,9 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     plan = _plan(notebooks, parameters)
     _refuse_early(plan, parameters)
     run = Run(output_folder(str(parameters.get("out") or "")), named=len(names) > len(received))
+    if has_defaults and not names and not cards():
+        plan = {notebook: tour.PARAMETERS.get(notebook.name, {}) | parameters for notebook in plan}
+        run.is_tour = True
     if received:
         if len(received) > 1 or Path(received[0]).resolve() == run.out.resolve():
             raise InputError("Name one report to analyse again, and another folder as `out`.")

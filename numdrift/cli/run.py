@@ -45,6 +45,7 @@ def _parameters(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from numdrift.batch import tour
     from numdrift.batch.run import run_notebooks
     from numdrift.batch.terminal import closing_text
     from numdrift.cli.piped import with_pipes_copied
@@ -52,6 +53,8 @@ def main(arguments: argparse.Namespace) -> int:
     run = run_notebooks(arguments.notebooks, with_pipes_copied(_parameters(arguments)), arguments.figures)
     if run.results:
         print(closing_text(run.results, run.problems))
+        if run.is_tour:
+            print(tour.NOTE)
         print(f"Report: {run.out / 'index.html'}")
     for problem in run.problems:
         print(f"numdrift: {problem}", file=sys.stderr)

@@ -53,6 +53,16 @@ class _Worker:
     def is_alive(self) -> bool:
         return self.process.alive and self.process.child.poll() is None
 
+    def is_up_to_date(self) -> bool:
+        with contextlib.suppress(EngineError):
+            return self.is_alive and not self.process.call("is_outdated").body["outdated"]
+        return False
+
+    def can_take(self, wanted: tuple[str, dict[str, Any]]) -> bool:
+        if self.loaded is None:
+            return self.is_up_to_date()
+        return self.is_alive and (self.loaded == wanted or self.reusable)
+
     @property
     def host_bytes(self) -> int:
         """Without mapped files, which the system reclaims by itself."""
@@ -120,7 +130,7 @@ def call(launch: Launch, identity: str, load: dict[str, Any], op: str, /, **argu
             close(other.launch)
     wanted = (identity, load)
     worker = next((worker for worker in _warm if worker.launch == launch), None)
-    if not (worker and worker.is_alive and (worker.loaded == wanted or worker.reusable)):
+    if not (worker and worker.can_take(wanted)):
         close(launch)
         worker = _started(launch)
     worker.launch = launch
@@ -140,12 +150,13 @@ def call(launch: Launch, identity: str, load: dict[str, Any], op: str, /, **argu
 
 
 def close_outdated() -> None:
-    """A user who has just patched their engine must not be shown the numbers of its old code."""
+    """A user who has just patched their engine must not be shown the numbers of its old code.
+
+    A worker that was started early may still be importing, so it is asked on its first use.
+    """
     for worker in list(_warm):
-        with contextlib.suppress(EngineError):
-            if worker.is_alive and not worker.process.call("is_outdated").body["outdated"]:
-                continue
-        close(worker.launch)
+        if worker.loaded and not worker.is_up_to_date():
+            close(worker.launch)
 
 
 def close(launch: Launch | None = None) -> None:

@@ -17,12 +17,10 @@ from typing import Any
 import numpy as np
 
 from numdrift.inputs.model import OFFLINE
-from numdrift.protocol.channel import Message, receive, send
+from numdrift.protocol.channel import PROGRESS, Message, receive, send
 from numdrift.records.errors import EngineError
 from numdrift.records.files import PACKAGE
-from numdrift.records.wording import progress
-
-FIRST_PAUSE, LONGEST_PAUSE = 30.0, 300.0  # seconds between lines of progress
+from numdrift.records.pacing import Pace
 
 # By default vLLM reports usage and looks for a public route. Its batches can be observed only in its own process.
 DEFAULT_ENVIRONMENT = {
@@ -76,7 +74,7 @@ class WorkerProcess:
         try:
             self._limit_sending(timeout)
             send(self.connection, Message({"op": op, "arguments": arguments}, arrays))
-            reply = receive(self.connection) if self._wait(timeout) else None
+            reply = self._reply(timeout)
         except BlockingIOError:
             reply = None
         except (EOFError, OSError):
@@ -97,15 +95,17 @@ class WorkerProcess:
         with socket.fromfd(self.connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as own:
             own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(timeout), 0))
 
-    def _wait(self, timeout: float) -> bool:
-        """Whether a reply came in time. Prints progress at growing intervals."""
-        waited, pause = 0.0, FIRST_PAUSE
-        while not self.connection.poll(min(pause, timeout - waited)):
-            waited, pause = waited + pause, min(waited + pause, LONGEST_PAUSE)
-            if waited >= timeout:
-                return False
-            progress(f"  still working after {waited:,.0f} s")
-        return True
+    def _reply(self, timeout: float) -> Message | None:
+        """None if it does not come in time."""
+        pace = Pace()
+        while pace.elapsed < timeout:
+            if self.connection.poll(max(0, min(pace.due, timeout) - pace.elapsed)):
+                message = receive(self.connection)
+                if PROGRESS not in message.body:
+                    return message
+                pace.advance(*message.body[PROGRESS])
+            pace.print_if_due()
+        return None
 
     @property
     def _log_name(self) -> str:

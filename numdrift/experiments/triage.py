@@ -18,7 +18,7 @@ from numdrift.records.results import HEALTHY
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import listing
 
-CONTROL_TEXTS = 24
+CONTROL_TEXTS = 16
 HUGGING_FACE_KINDS = ("hf", "st")
 
 
@@ -38,7 +38,7 @@ def triage_control(lab: Lab, seed: int = 0) -> Control:
     """Give sentence-transformers a wrong prefix and a short limit, and diagnose it from its vectors alone."""
     pairs = lab.output == "scores" and len(lab.model.labels) == 1
     texts = [text_of_length(lab.bench, 8 + 2 * index, 50 * index, pairs) for index in range(CONTROL_TEXTS)]
-    limit = int(np.random.default_rng(seed).integers(24, 40))
+    limit = int(np.random.default_rng(seed).integers(16, 24))
     prefix = "passage: " if lab.reference.recipe.prompt != "passage: " else "query: "
     label = f'planted control: prefix "{prefix}" and a limit of {limit} tokens'
     spec = parse_spec({"kind": "st", "dtype": "float32", "prompt": prefix, "max_length": limit, "label": label})

@@ -37,11 +37,17 @@ from numdrift.samplers.grid import LOGITS
 LogprobMode = Literal["", "raw", "tempered", "processed"]
 
 
-class ParityParameters(AgainstParameters, EmbeddingParameters):
+class BatchParameters(EmbeddingParameters):
+    """Of the notebooks that send all texts in one request."""
+
+    few_texts: bool = False
+
+
+class ParityParameters(AgainstParameters, BatchParameters):
     pairs: Text = ""
 
 
-class TriageParameters(AgainstParameters, EmbeddingParameters):
+class TriageParameters(AgainstParameters, BatchParameters):
     try_prompts: Texts = []
 
 
@@ -54,14 +60,14 @@ class BatchEffectsParameters(EmbeddingParameters):
         chosen_factors(self.factors)
 
 
-class LayerTraceParameters(AgainstParameters, EmbeddingParameters):
+class LayerTraceParameters(AgainstParameters, BatchParameters):
     follow: int = Field(3, ge=1, le=32)
     rows: Words = []
     new_tokens: int = Field(DECODED, ge=0, le=4096)
     adapter: Text = ""
 
 
-class GemmKernelsParameters(EmbeddingParameters):
+class GemmKernelsParameters(BatchParameters):
     most_rows: int = Field(512, ge=2, le=65536)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+PROGRESS = "progress"  # the key of a message that a worker sends before its reply
+
 
 @dataclass
 class Message:

@@ -19,6 +19,7 @@ from typing import Any
 
 from numdrift.protocol.channel import Message, Refusal, receive, send
 from numdrift.protocol.machine import processor, versions
+from numdrift.workers import progress
 
 
 def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
@@ -38,6 +39,7 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
         if request.body["op"] == "is_outdated":
             send(connection, Message({"outdated": _code_changed(started)}))
             continue
+        progress.begin(connection)
         try:
             with _collector_paused() if request.body["op"] == "load" else contextlib.nullcontext():
                 reply = failure or getattr(worker, request.body["op"])(**request.body["arguments"], **request.arrays)

@@ -11,6 +11,7 @@ from numdrift.causes.generators import network, reporting, weights
 from numdrift.causes.generators.case import Case
 from numdrift.causes.numbers import Number, fitted
 from numdrift.causes.probe import Probe
+from numdrift.records.pacing import paced
 
 AS_WELL = 1.1
 HELPS = 0.85  # the share of the error that a change may leave, and still be followed up
@@ -70,12 +71,12 @@ def trials_of(case: Case, probe: Probe, rest: Hypothesis = (), slow: bool = Fals
     """Every change on top of `rest`, but for those that the model does not take and those that change nothing."""
     changes = _slow_changes(case) if slow else _changes(case)
     tried: list[tuple[Edit | None, Number | None]] = [(item, None) for item in dict.fromkeys(changes)]
-    for number in () if slow else _numbers(case, probe):
+    for number in paced(() if slow else _numbers(case, probe), "numbers fitted"):
         if _can_join(number.edit(number.own), rest):
             tried.append((fitted(probe, number, rest), number))
     return [
         Trial(item, probe.misfit((*rest, item)), number)
-        for item, number in tried
+        for item, number in paced(tried, "changes tried")
         if item and _can_join(item, rest) and probe.shows(item, rest)
     ]
 
@@ -110,7 +111,8 @@ def search(case: Case, stage: Probe | None) -> tuple[Hypothesis, list[Trial]]:
     `stage` is the engine's first wrong stage. Changes are tried on it first, which costs a fraction of a whole pass.
     """
     probe = case.probe
-    trials = [Trial(item, probe.misfit((item,))) for item in dict.fromkeys(_first_changes(case)) if probe.shows(item)]
+    likely = paced(dict.fromkeys(_first_changes(case)), "likely changes tried")
+    trials = [Trial(item, probe.misfit((item,))) for item in likely if probe.shows(item)]
     if (first := best_of(probe, trials)) and reproduces(case, (first.edit,)):
         return (first.edit,), trials
     for slow in (False, True) if stage else ():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -17,10 +16,10 @@ from numdrift.outputs.rollouts.saved import Rollouts
 from numdrift.outputs.rollouts.side import Bins, Side
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.spec import DTYPES
+from numdrift.records.pacing import Pace
 from numdrift.records.wording import count, progress
 
 TOKENS_A_BATCH = 4096
-SECONDS_BETWEEN_LINES = 30
 
 
 @dataclass
@@ -43,7 +42,7 @@ def expected_recipe(rollouts: Rollouts, logprob_mode: str) -> Recipe:
 def judge_rollouts(rollouts: Rollouts, logprob_mode: str) -> Judged:
     judged, reference = Judged(expected_recipe(rollouts, logprob_mode)), rollouts.reference
     progress(f"reference: scoring {count(rollouts.tokens, 'token')} of {count(rollouts.count, 'rollout')}")
-    started = last_line = time.monotonic()
+    pace = Pace()
     for batch in _batches(rollouts):
         sequences = {
             row: TokenSequence(own.ids.tolist(), own.start, own.temperature or 1) for row, own in batch.items()
@@ -55,10 +54,7 @@ def judge_rollouts(rollouts: Rollouts, logprob_mode: str) -> Judged:
                 tables[name] = _judged(judged, rollouts, name, scorer, tokens)
                 judged.sides[name].add(tables[name], sequences)
         _add_gap(judged, tables, len(rollouts.sides))
-        if (now := time.monotonic()) - last_line > SECONDS_BETWEEN_LINES:
-            done, last_line = max(batch) + 1, now
-            left = (now - started) * (rollouts.count / done - 1)
-            progress(f"  {done:,} of {rollouts.count:,} rollouts; about {left:,.0f} s to go")
+        pace.advance(max(batch) + 1, rollouts.count, "rollouts")
     judged.sides = {name: judged.sides[name] for name in rollouts.sides}
     return judged
 

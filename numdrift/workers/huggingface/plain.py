@@ -11,6 +11,7 @@ import torch
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers import progress
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.adapters import inject
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
@@ -73,6 +74,7 @@ class Engine:
         skipped = self.tokenizing.unpooled_prompt(self.recipe)
         size, batches, vectors = self.settings["batch_size"], [], []
         for start in range(0, len(texts), size):
+            progress.report(start, len(texts), "texts")
             batch = token_ids[start : start + size]
             input_ids = self._padded([torch.tensor(ids) for ids in batch], self.tokenizing.pad_id)
             mask = self._padded([torch.ones(len(ids), dtype=torch.long) for ids in batch], 0)

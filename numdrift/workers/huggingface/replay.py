@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.routing import TIES
+from numdrift.workers import progress
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.pooling import Finishing, pool
@@ -58,8 +59,11 @@ class Replay:
                 yield number, feed, states
             elif feed.fits(self.network.model):
                 waiting[part][feed].append(number)
+        done, total = 0, sum(len(feed.ids) for numbers in waiting.values() for feed in numbers)
         for part, numbers in waiting.items():
             for batch in _batches(list(numbers)):
+                progress.report(done, total, "tokens")
+                done += len(batch) * len(batch[0].ids)
                 for feed, states in zip(batch, self._forward(part, batch, precision, device)):
                     if keep and states.nbytes <= CACHED_STATE_BYTES:
                         self.cached_states[part, feed, precision, device] = states

@@ -13,6 +13,7 @@ import numpy as np
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import Message, Refusal
 from numdrift.protocol.devices import ModelSize, gives_memory_back, vllm_arithmetic, vllm_defaults
+from numdrift.workers import progress
 from numdrift.workers.generation import Generation
 from numdrift.workers.serving import describe_environment, dtype_name
 from numdrift.workers.tracing.inspection import Inspection
@@ -33,7 +34,9 @@ class Worker(Inspection, Generation):
     def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
         self.engine: Any = None
         self.generator = None
+        gc.unfreeze()
         gc.collect()
+        gc.freeze()  # or each of vLLM's own collections walks all its modules again
         self.engine = Engine(source, recipe, options, job)
         self.generator = Generator(self.engine) if job.get("generator") else None
         device = self.engine.settings["device"]
@@ -151,9 +154,11 @@ class Engine:
         if self.ranks:
             self.ranks.call("begin", self.first_request)
         size = max(TEXTS_PER_CALL, self.settings["max_num_seqs"] or 0)
-        vectors, token_ids = zip(
-            *(self._call(prompts[at : at + size], truncation, new_tokens) for at in range(0, len(texts), size))
-        )
+        parts = []
+        for start in range(0, len(texts), size):
+            progress.report(start, len(texts), "texts")
+            parts.append(self._call(prompts[start : start + size], truncation, new_tokens))
+        vectors, token_ids = zip(*parts)
         batches = [[(self._row(request), tokens) for request, tokens in batch] for batch in self.batches if batch]
         return Capture(
             vectors=np.concatenate(vectors),

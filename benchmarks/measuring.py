@@ -49,7 +49,12 @@ def measured(
     with tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, *map(str, arguments)]
         process = psutil.Popen(
-            command, cwd=cwd, env=variables, stdout=log, stderr=subprocess.STDOUT, preexec_fn=limit if data_limit else None
+            command,
+            cwd=cwd,
+            env=variables,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            preexec_fn=limit if data_limit else None,
         )
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):

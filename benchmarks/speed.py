@@ -173,7 +173,9 @@ def start(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (triage, compare, trace, parity, scale, large, start, whole)}
+    benchmarks = {
+        benchmark.__name__: benchmark for benchmark in (triage, compare, trace, parity, scale, large, start, whole)
+    }
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
             benchmarks[name](Path(scratch))

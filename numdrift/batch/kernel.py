@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import sys
 import threading
@@ -14,6 +15,9 @@ from numdrift.batch.notebooks import Notebook
 from numdrift.records.errors import InputError
 
 BAR_IN_A_LOG = {"bar_format": "{l_bar}{bar:20}{r_bar}\n", "mininterval": 10}
+FORGET_VARIABLES = "get_ipython().reset(new_session=False)"
+START_REFERENCE = "from numdrift.engines.reference import start_early; start_early({!r})"
+USE_THE_REFERENCE = ("embedding_parity", "triage", "layer_trace", "logprob_parity", "rollouts")
 QUIET = ["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"]
 
 
@@ -65,19 +69,21 @@ class Kernel:
         if not self.manager.is_alive():
             self._stop()
             self._start()
+        importlib.import_module("papermill")  # here, since two threads must not import its packages at once
         # On the main thread nbclient would take Ctrl-C for itself, and the run would go on to the next notebook.
         outcomes: list[Outcome] = []
         thread = threading.Thread(target=lambda: outcomes.append(self._execute(notebook, parameters, out)), daemon=True)
         thread.start()
+        importlib.import_module("nbconvert")  # slow, and needed next, for the notebook's page
         thread.join()
         return outcomes[0] if outcomes else Outcome(notebook, crash="papermill could not be started")
 
-    def _forget_variables(self) -> None:
+    def _run_unseen(self, code: str) -> None:
         client = self.manager.blocking_client()
         client.start_channels()
         try:
             client.wait_for_ready(300)
-            client.execute("get_ipython().reset(new_session=False)", silent=True, reply=True, timeout=300)
+            client.execute(code, silent=True, reply=True, timeout=300)
         finally:
             client.stop_channels()
 
@@ -90,7 +96,8 @@ class Kernel:
         logging.getLogger("papermill").setLevel(logging.CRITICAL)
         draft = out / f".{notebook.name}.part.ipynb"  # papermill rewrites its output in place
         try:
-            self._forget_variables()
+            opening = [START_REFERENCE.format(str(out))] if notebook.name in USE_THE_REFERENCE else []
+            self._run_unseen("\n".join([*opening, FORGET_VARIABLES]))
             papermill.execute_notebook(
                 literal(notebook.path),
                 literal(draft),

@@ -11,7 +11,10 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     "batch_effects": {"dtypes": ["float32"]},
     "layer_trace": FEW_TEXTS,
     "gemm_kernels": {**FEW_TEXTS, "most_rows": 128},
-    "sampler_paths": {"logits": ["bell", "ties", "flat", "one peak", "masked", "reported"], "vocabularies": [1024, 1031]},
+    "sampler_paths": {
+        "logits": ["bell", "ties", "flat", "one peak", "masked", "reported"],
+        "vocabularies": [1024, 1031],
+    },
     "logprob_parity": {"dtypes": ["bfloat16"], "new_tokens": 12, "samples": 192},
     "endpoint_profile": {"endpoint": "embeddings"},
 }

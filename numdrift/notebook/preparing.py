@@ -95,10 +95,10 @@ def for_embeddings(
     labels = lab.model.labels if lab.model.is_scorer else None
     if labels and len(labels) == 1 and not inputs.parameters.texts:
         inputs = replace(inputs, texts=bundled_inputs(pairs=True))
-    for engines in (inputs.engines, baseline):
-        _refuse_if_no_file_fits(engines, inputs.texts, labels)
     elif getattr(inputs.parameters, "few_texts", False) and not inputs.parameters.texts:
         inputs = replace(inputs, texts=few_of(inputs.texts))
+    for engines in (inputs.engines, baseline):
+        _refuse_if_no_file_fits(engines, inputs.texts, labels)
     lab.bench.check(inputs.engines + baseline, inputs.texts)
     warnings = inputs.warnings + truncation_notes(lab.reference, inputs.texts)
     notes = inputs.notes + sampling_notes(inputs.texts) * lab.reference.runs

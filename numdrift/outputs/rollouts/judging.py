@@ -15,8 +15,8 @@ from numdrift.measure.logprobs import saving_error
 from numdrift.outputs.rollouts.saved import Rollouts
 from numdrift.outputs.rollouts.side import Bins, Side
 from numdrift.protocol.recipe import Recipe
-from numdrift.records.spec import DTYPES
 from numdrift.records.pacing import Pace
+from numdrift.records.spec import DTYPES
 from numdrift.records.wording import count, progress
 
 TOKENS_A_BATCH = 4096

@@ -1,4 +1,4 @@
-"""Vectors from real engines for the scorecard: healthy, misconfigured, and recorded from vLLM 0.8.5."""
+"""Vectors from real engines for the scorecard: healthy, and misconfigured on purpose."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numdrift import Lab, load_capture
+from numdrift import Lab
 from numdrift.records.spec import DTYPES
 
-RECORDED = Path(__file__).parents[1] / "tests" / "fixtures" / "format1"
 ENCODER_FAULTS = {
     "vllm:dtype=bfloat16,pooler_config.pooling_type=CLS": ["pooling"],
     "vllm:dtype=float32,pooler_config.use_activation=false": ["normalization"],
@@ -45,8 +44,4 @@ def cases(models: list[str], texts: dict[str, list[str]], folder: Path) -> Itera
     for model, engine, causes in sorted(wanted, key=lambda case: case[1][:2]):  # one worker for each kind
         capture = Lab(model, "embeddings", truncate=True, folder=folder).capture(engine, texts[model])
         captured.append(RealCase(engine, causes, model, capture.settings["dtype"], capture.texts, capture.vectors))
-    for path in sorted(RECORDED.glob("vllm-0.8.5-*.safetensors")):
-        capture = load_capture(path)
-        model, dtype = capture.origin["model"], capture.settings["dtype"]
-        captured.append(RealCase(path.stem, ["running-sum"], model, dtype, capture.texts, capture.vectors))
     yield from sorted(captured, key=lambda case: case.model)

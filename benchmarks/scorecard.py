@@ -117,7 +117,11 @@ def run_case(case: Case, texts: list[str], folder: Path) -> dict[str, Any]:
 def score_real(case: real_cases.RealCase, folder: Path) -> dict[str, Any]:
     np.save(folder / "vectors.npy", case.vectors)
     engine = {"kind": "file", "path": folder / "vectors.npy", "dtype": case.dtype}
-    row = {"group": "real fault" if case.causes else "real healthy", "planted": case.causes, "visible": case.causes}
+    row = {
+        "group": "misconfigured" if case.causes else "healthy engine",
+        "planted": case.causes,
+        "visible": case.causes,
+    }
     row |= {"model": Path(case.model).name, "dtype": case.dtype, "faults": case.engine}
     return row | triage(case.model, case.texts, engine, folder)
 

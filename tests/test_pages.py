@@ -113,6 +113,12 @@ def test_a_failed_control_is_no_defect_and_no_pass(tmp_path):
     assert 'incomplete">1 control failed.' in page and "Failed control" in issue and "control: planted" in terminal
 
 
+@pytest.mark.parametrize(("engines", "is_said"), [([], True), (["vllm"], False)])
+def test_a_defect_of_the_default_engines_is_called_a_result(tmp_path, engines, is_said):
+    page, _, terminal = pages_of(tmp_path, [result("sampler_paths", engines, defect("vllm / triton"))])
+    assert ("A defect is a result" in page) == ("A defect is a result" in terminal) == is_said
+
+
 def test_the_terminal_gives_one_line_to_what_passed():
     findings = [passed(f"vllm / {number}") for number in range(36)]
     results = [result(name, [], *findings, notes=["A remark."]) for name in ("batch_effects", "remedies")]

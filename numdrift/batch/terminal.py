@@ -16,7 +16,7 @@ PASSES = {"rounding": "within rounding error", "identical": "identical"}
 
 def closing_text(results: list[Result], problems: list[str]) -> str:
     summary = summarize(results, problems)
-    blocks = [[summary.headline, *inputs_lines(summary.results)]]
+    blocks = [[f"{summary.headline} {summary.meaning}".strip(), *inputs_lines(summary.results)]]
     blocks += [_described("defect", group) for group in summary.defects]
     blocks += [_described("inconclusive", group) for group in summary.inconclusive]
     lines = [

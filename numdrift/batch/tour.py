@@ -17,5 +17,6 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     },
     "logprob_parity": {"dtypes": ["bfloat16"], "new_tokens": 12, "samples": 192},
     "endpoint_profile": {"endpoint": "embeddings"},
+    "remedies": {"repeats": 2},
 }
 NOTE = "This was a short tour, on fewer texts, dtypes and cases. A notebook that you name runs in full."

@@ -15,6 +15,7 @@ FLOOR = (
     'The "floor" is the error that rounding alone gives. It is measured by running the reference (the Hugging Face'
     " model, normally in float64) in the engine's dtype."
 )
+IS_A_RESULT = "A defect is a result: numdrift found it in the engine. It does not mean that the installation failed."
 
 
 @dataclass(eq=False)
@@ -133,6 +134,12 @@ class Summary:
         if not (self.defects or self.inconclusive or self.healthy):
             parts.append("Nothing was judged.")
         return " ".join(parts) or f"No defect in {count(len(self.healthy), 'check')}."
+
+    @property
+    def meaning(self) -> str:
+        """For someone who has only tried the defaults, and may take a defect for numdrift's own."""
+        is_trial = all(result.parameters.get("engines") == [] for result in self.results)
+        return IS_A_RESULT if self.defects and is_trial and not self.problems else ""
 
     def number_of(self, finding: Finding) -> int | None:
         """Which defect a finding shows, from 1."""

@@ -1,0 +1,25 @@
+"""The short tour asks only for what the notebooks take, and its few texts still show the running sum."""
+
+import planted
+import pytest
+from support import ROOT, causes_of
+
+import numdrift as nd
+from numdrift.batch import tour
+from numdrift.batch.notebooks import find_notebooks
+from numdrift.notebook.preparing import few_of
+
+
+@pytest.mark.parametrize("name", tour.PARAMETERS)
+def test_its_parameters_are_the_notebooks_own(name):
+    (notebook,), values = find_notebooks([name]), tour.PARAMETERS[name]
+    assert notebook.own(values) == values and "engines" not in values  # a named engine would turn the control off
+    assert notebook.parameter_class().checked(values).model_dump(include=set(values)) == values
+
+
+@pytest.mark.engine
+def test_its_texts_reveal_a_planted_running_sum():
+    model, texts = "intfloat/e5-small-v2", few_of(nd.read_texts(ROOT / "data" / "texts.jsonl"))
+    vectors, lab = planted.embed(model, texts, "bfloat16", {"running_sum": (10**6, False)}), nd.Lab(model)
+    finding = lab.diagnose(lab.compare(lab.capture(vectors, texts, dtype="bfloat16"))).finding
+    assert finding.verdict == "defect" and causes_of(finding) == {"running-sum": "confirmed"}

@@ -50,7 +50,7 @@ def _headline(result: Any) -> str:
         return f"{name} does not {'' if result.verdict in HEALTHY else 'clearly '}fail, so there is nothing to bisect"
     if not result.cure:
         return f"{name}: no change that was tried cures it"
-    return f"{name} is cured by {count(len(result.cure), 'change')}: {listing(result.cure)}"
+    return f"Cured by {count(len(result.cure), 'change')}: {listing(result.cure)} ({name})"
 
 
 def _errors(axes: Axes, result: Any, trials: dict[int, Trial], words: dict[str, str]) -> None:

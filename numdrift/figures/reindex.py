@@ -18,7 +18,7 @@ INDEXES = {"old": "the old index", "mixed": "half old, half new"}
 
 
 def _headline(check: IndexCheck) -> str:
-    start = f"{ADVICE[check.advice]}: the queries of {style.named(check.subject)}"
+    start = f"{ADVICE[check.advice]} ({style.named(check.subject)}): the new queries"
     if not check.same_width:
         return f"{start} have another width than the stored vectors"
     old, mixed = (check.searches[name].overlap.share for name in INDEXES)
@@ -41,7 +41,8 @@ def index_overlap(checks: Sequence[IndexCheck]) -> Figure:
     if not shown:
         return style.notice(_headline(worst), footer)
     heights = [0.5 + 0.35 * len(check.table) + 0.6 * (len(shown) > 1) for check in shown]
-    figure = style.Chart(_headline(worst), footer, sum(heights) + 0.5)
+    title = _headline(worst) if len(shown) == 1 else "How many of a fresh index's hits the stored vectors still give"
+    figure = style.Chart(title, footer, sum(heights) + 0.5)
     grid = figure.subplots(len(shown), 1, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     looks = style.looks(check.spec for check in shown)
     for axes, check in zip(grid, shown):

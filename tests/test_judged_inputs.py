@@ -47,7 +47,9 @@ def started(monkeypatch):
             if not model:
                 return inputs
             recipe = replace(model.recipe, prompt=inputs.parameters.prompt)
-            reference = SimpleNamespace(model=model, recipe=recipe, facts={"environment": {}}, why_on_cpu=why_on_cpu)
+            reference = SimpleNamespace(
+                model=model, recipe=recipe, facts={"environment": {}}, why_on_cpu=why_on_cpu, runs=True
+            )
             return replace(inputs, lab=SimpleNamespace(reference=reference), texts=inputs.texts[:most_texts])
 
         monkeypatch.setitem(DEFINITIONS, "embedding_parity", replace(DEFINITIONS["embedding_parity"], prepare=prepare))

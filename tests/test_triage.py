@@ -124,7 +124,7 @@ def test_an_unstated_dtype_does_not_hide_a_small_fault(saved):
     study = saved(embed({"config": {"hidden_act": "gelu_new"}}), None)
     (finding,) = study.result.findings
     assert (finding.verdict, causes_of(finding)) == ("defect", {"activation": "confirmed"})
-    assert "The relative error is small" in finding.summary and script_fails(study)
+    assert "The error is small" in finding.summary and script_fails(study)
 
 
 def test_beyond_the_sample_no_slow_precision_runs_and_a_shuffle_is_still_found(saved, monkeypatch):

@@ -15,9 +15,6 @@ from numdrift.batch.notebooks import Notebook
 from numdrift.records.errors import InputError
 
 BAR_IN_A_LOG = {"bar_format": "{l_bar}{bar:20}{r_bar}\n", "mininterval": 10}
-FORGET_VARIABLES = "get_ipython().reset(new_session=False)"
-START_REFERENCE = "from numdrift.engines.reference import start_early; start_early({!r})"
-USE_THE_REFERENCE = ("embedding_parity", "triage", "layer_trace", "logprob_parity", "rollouts")
 QUIET = ["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"]
 
 
@@ -78,12 +75,12 @@ class Kernel:
         thread.join()
         return outcomes[0] if outcomes else Outcome(notebook, crash="papermill could not be started")
 
-    def _run_unseen(self, code: str) -> None:
+    def _forget_variables(self) -> None:
         client = self.manager.blocking_client()
         client.start_channels()
         try:
             client.wait_for_ready(300)
-            client.execute(code, silent=True, reply=True, timeout=300)
+            client.execute("get_ipython().reset(new_session=False)", silent=True, reply=True, timeout=300)
         finally:
             client.stop_channels()
 
@@ -96,8 +93,7 @@ class Kernel:
         logging.getLogger("papermill").setLevel(logging.CRITICAL)
         draft = out / f".{notebook.name}.part.ipynb"  # papermill rewrites its output in place
         try:
-            opening = [START_REFERENCE.format(str(out))] if notebook.name in USE_THE_REFERENCE else []
-            self._run_unseen("\n".join([*opening, FORGET_VARIABLES]))
+            self._forget_variables()
             papermill.execute_notebook(
                 literal(notebook.path),
                 literal(draft),

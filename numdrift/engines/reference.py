@@ -41,7 +41,10 @@ class Reference:
         self.model, self.recipe = model, recipe
         size = model.size()
         self.card, self.why_on_cpu = _place(size, os.environ.get(DEVICE_VARIABLE, ""))
-        self.launch = _launch(self.card, logs, _needs(size, self.card))
+        env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
+        env["CUDA_VISIBLE_DEVICES"] = self.card.uuid if self.card else ""
+        log = logs / "reference.log"
+        self.launch = pool.Launch("huggingface.reference", sys.executable, env, log, _needs(size, self.card))
         self._replies: dict[str, Message] = {}
         self._vectors: dict[str, np.ndarray] = {}
 
@@ -183,19 +186,6 @@ class NoReference(Reference):
     @property
     def facts(self) -> dict[str, Any]:
         return {"quantization": {}, "has_experts": False, "environment": {}}
-
-
-def _launch(card: devices.Card | None, logs: Path, needs: pool.Needs) -> pool.Launch:
-    env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
-    env["CUDA_VISIBLE_DEVICES"] = card.uuid if card else ""
-    return pool.Launch("huggingface.reference", sys.executable, env, logs / "reference.log", needs)
-
-
-def start_early(report: str) -> None:
-    """Have its worker do its imports before the model is known. With a GPU, the model's size decides on the card."""
-    if not devices.cards():
-        with contextlib.suppress(EngineError):
-            pool.start(_launch(None, Path(report) / "logs", pool.Needs()))
 
 
 def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:

@@ -55,6 +55,7 @@ def test_healthy_engines(out, llama, engine):
         "decode",
         "prefill, alone",
         "decode, alone",
+        *["decode, again"] * engine.startswith("vllm"),  # from its prefix cache
     }
     assert 0.9 < findings["logprobs"].metrics["importance"]["engine"]["mean_ratio"] < 1.1
     kept = Path(out, study.result.environment["engines"][engine]["capture"])

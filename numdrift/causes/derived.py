@@ -12,6 +12,7 @@ from numdrift.causes.edits import Edit, Hypothesis
 from numdrift.causes.numbers import fitted
 from numdrift.causes.probe import Probe
 from numdrift.causes.screen import Screen
+from numdrift.records.pacing import paced
 from numdrift.records.wording import listing
 
 LEAST_REMOVED = 0.6  # among so many changes, some lower any error a little
@@ -40,9 +41,10 @@ def from_the_models_files(screen: Screen) -> Iterator[Edit]:
         *config.misread_fields(model),
         *modules.skipped_or_repeated(model),
         *modules.unloaded_vectors(case.facts["tensors"]),
-        *filter(None, (fitted(probe, number) for number in config.numbers(model, probe))),
+        *filter(None, (fitted(probe, number) for number in paced(config.numbers(model, probe), "numbers fitted"))),
     ]
-    helping = [item for item in edits if probe.misfit((item,)) < (1 - LEAST_REMOVED) * probe.misfit()]
+    tried = paced(edits, "changes to the config and the modules tried")
+    helping = [item for item in tried if probe.misfit((item,)) < (1 - LEAST_REMOVED) * probe.misfit()]
     if not helping:
         return
     limit = max(AS_WELL * min(probe.misfit((item,)) for item in helping), probe.noise)

@@ -68,6 +68,17 @@ def test_widening_one_layer_at_a_time_gives_the_same_truth(models, out, monkeypa
     assert relative_error(streamed, whole).max() < 1e-14
 
 
+def test_a_head_cast_in_slices_gives_the_same_logits():
+    import torch
+
+    from numdrift.workers.huggingface.loading import HEAD_ROWS_AT_ONCE, Head
+
+    rows = 2 * HEAD_ROWS_AT_ONCE + 7
+    stored, states = [torch.randn(rows, 8).bfloat16(), torch.randn(rows).bfloat16()], torch.randn(3, 8).double()
+    expected = torch.tanh((states @ stored[0].double().T + stored[1].double()) * 0.5 / 30) * 30
+    assert torch.allclose(Head(stored, 0.5, 30.0)(states), expected, rtol=0, atol=1e-13)
+
+
 def test_the_emulated_tf32_floors_lie_between_float32_and_bfloat16(models, out):
     reference = study(out, models.embedder("bert")).lab.reference
     precisions = ("float32", "tf32-attention", "tf32", "bfloat16")

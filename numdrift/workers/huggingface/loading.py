@@ -24,6 +24,7 @@ from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMER
 ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 CLASSIFIER = "AutoModelForSequenceClassification"
 SCORING_HEADS = ("classifier.", "score.", "qa_outputs.", "v_head.")
+HEAD_ROWS_AT_ONCE = 1024
 
 
 def import_model_code() -> None:
@@ -152,8 +153,19 @@ class Head(NamedTuple):
     cap: float | None
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
-        logits = torch.nn.functional.linear(states, *self.tensors) * self.scale
+        """Computes in the dtype of `states`. Weights of another dtype are cast a slice at a time."""
+        if self.tensors[0].dtype == states.dtype:
+            logits = torch.nn.functional.linear(states, *self.tensors)
+        else:
+            slices = zip(*(tensor.split(HEAD_ROWS_AT_ONCE) for tensor in self.tensors))
+            logits = torch.cat([torch.nn.functional.linear(states, *_cast_like(states, part)) for part in slices], -1)
+        logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+
+def _cast_like(states: torch.Tensor, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    with torch._C.DisableTorchFunction():
+        return [tensor.to(states) for tensor in tensors]
 
 
 def head_settings(config: Any) -> tuple[float, float | None]:
@@ -167,7 +179,8 @@ def head_settings(config: Any) -> tuple[float, float | None]:
 def load_head(source: ModelSource) -> Head:
     """A language model's output head, checked against the model's own logits."""
     model = reference_language_model(source, **PLAIN_KERNELS)
-    tensors = [parameter.detach() for parameter in model.get_output_embeddings().parameters()]
+    # Copies, or they would keep the whole checkpoint mapped a second time.
+    tensors = [parameter.detach().clone() for parameter in model.get_output_embeddings().parameters()]
     head, ids = Head(tensors, *head_settings(model.config)), torch.tensor([[5, 6, 7]])
     seen: list[torch.Tensor] = []  # the states of the same pass, so that only the head is compared
     body = model.model if model.base_model is model else model.base_model  # transformers 4 does not always name it

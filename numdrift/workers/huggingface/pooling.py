@@ -13,6 +13,8 @@ from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.loading import Head, load_head, load_module
 
+LARGEST_COPIED_HEAD = 2**27  # weights: 1 GiB in float64
+
 
 def pool(states: torch.Tensor, modes: tuple[str, ...], skipped: int = 0) -> torch.Tensor:
     """Pool (tokens, width) states, leaving out the first `skipped`."""
@@ -94,6 +96,8 @@ class Finishing:
     def _cast_head(self, dtype: torch.dtype, device: torch.device) -> Head:
         with torch._C.DisableTorchFunction():
             head = load_head(self.source)
+        if device.type == "cpu" and head.tensors[0].numel() > LARGEST_COPIED_HEAD:
+            return head
         return head._replace(tensors=[tensor.to(device, dtype) for tensor in head.tensors])
 
     def _apply(self, module: str, vectors: torch.Tensor) -> torch.Tensor:

@@ -44,11 +44,12 @@ class Scoring:
         if len(states) < len(jobs):
             return Message()
         places, line_of = np.unique(np.stack([rows, positions], 1), axis=0, return_inverse=True)
-        head, values = self._head(changed, states[0].dtype, torch.device(device)), np.empty(len(tokens))
+        dtype = getattr(torch, changed.logits_in) if changed.logits_in else states[0].dtype
+        head, values = self._head(changed, dtype, torch.device(device)), np.empty(len(tokens))
         wide = torch.float64 if precision == "float64" else torch.float32
         for first in range(0, len(places), POSITIONS_AT_ONCE):
             block = places[first : first + POSITIONS_AT_ONCE].tolist()
-            logits = head(torch.stack([states[row][at - 1] for row, at in block]).to(head.tensors[0]))
+            logits = head(torch.stack([states[row][at - 1] for row, at in block]).to(device, dtype))
             if changed.logits_rounded:
                 logits = logits.to(getattr(torch, changed.logits_rounded))
             logprobs = _logprobs(logits.to(wide), changed, [(sequences[row], at) for row, at in block])
@@ -59,7 +60,6 @@ class Scoring:
 
     def _head(self, recipe: Recipe, dtype: torch.dtype, device: torch.device) -> Head:
         network = self.replay.network
-        dtype = getattr(torch, recipe.logits_in) if recipe.logits_in else dtype
         head = self.replay.finishing.head(dtype, device)
         if recipe.checkpoint and recipe.checkpoint_part in ("", "head") and not (recipe.prefix or recipe.prefix_is):
             other = ModelSource(recipe.checkpoint[0], recipe.checkpoint[1] or None, network.source.trust_remote_code)
@@ -68,7 +68,7 @@ class Scoring:
             return head
         config, tensors = network.under(recipe.config).model.config, head.tensors
         if config.tie_word_embeddings and not network.model.config.tie_word_embeddings:
-            tensors = [network.model.get_input_embeddings().weight.data.to(tensors[0]), *tensors[1:]]
+            tensors = [network.model.get_input_embeddings().weight.data.to(device), *tensors[1:]]
         return Head(tensors, *head_settings(config))
 
 

@@ -130,6 +130,7 @@ def test_the_reference_says_which_side_is_wrong_and_why(models):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_saved_traces_are_aligned_without_a_reference(models, tmp_path):
     from safetensors.torch import load_file, save_file
 

@@ -179,6 +179,7 @@ def test_releases_go_to_the_notebook_that_they_fit(value, taker):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_the_control_on_real_transformers(models):
     control = experiments.bisect_control(nd.Lab(models.embedder("bert")), SHORT)
     assert control.findings[0].metrics["cured_by"] == ["remove max_length", "remove normalize"]

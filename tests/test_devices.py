@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from support import SHORT, causes_of, slow, triaged
+from support import SHORT, causes_of, triaged
 
 from numdrift import InputError
 from numdrift.cli import main
@@ -104,7 +104,8 @@ def test_tf32_is_granted_only_where_the_engine_uses_it(monkeypatch, kind, variab
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("both_fit", [slow(True), False])
+@pytest.mark.slow
+@pytest.mark.parametrize("both_fit", [True, False])
 def test_a_triage_on_one_card_starts_each_worker_once(machine, monkeypatch, models, tmp_path, both_fit):
     """Real workers, computing on the CPU. Each that holds a model takes 4 GB of the described card."""
     model, starts, together = models.embedder("bert"), Counter(), set()
@@ -142,6 +143,7 @@ def test_the_doctor_names_an_old_driver_a_full_card_and_missing_tools(machine, m
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_the_doctor_passes_a_healthy_engine_and_fails_a_faulty_one(capsys):
     status = main(["doctor", "--engine", "vllm", "--engine", "hf:pooling=mean,label=faulty"])
     block = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import FIXTURES, SHORT, by_subject, causes_of
+from support import FIXTURES, SHORT, by_subject, causes_of, slow
 
 from numdrift import load_result
 
@@ -64,7 +64,7 @@ def test_on_a_server(out):
 @pytest.mark.parametrize(
     ("name", "subject", "cause"),
     [
-        ("running_sum", "vLLM 0.8.5 / cause", "running-sum"),
+        slow("running_sum", "vLLM 0.8.5 / cause", "running-sum"),
         ("strided_logits", "vLLM 0.20.1 / triton / kept sets", "layout"),
     ],
 )

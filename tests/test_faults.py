@@ -118,6 +118,7 @@ def test_many_texts_get_a_stated_sample_and_a_fault_outside_it_is_seen(out, tmp_
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_no_network_with_the_model_cached(out, tmp_path):
     triaged(out, MINILM, SHORT).lab.reference.call("describe")
     (tmp_path / "texts.json").write_text(json.dumps(SHORT[:3]))
@@ -141,6 +142,7 @@ def test_a_full_disk_leaves_the_old_file_and_no_debris(tmp_path, monkeypatch):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_a_run_that_cannot_write_says_so(tmp_path):
     def small_files():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

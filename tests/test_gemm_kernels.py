@@ -51,6 +51,7 @@ def test_a_fault_elsewhere_is_not_put_down_to_the_kernel(out, models):
     assert finding.verdict == "defect" and "far too small" in finding.summary and finding.causes == []
 
 
+@pytest.mark.slow
 def test_a_generator_on_real_vllm_maps_both_paths(out, models):
     study = surveyed(out, models.bare("llama"), "vllm:dtype=float32")
     assert study.result.findings[0].verdict == "rounding", study.verdicts()

@@ -97,6 +97,7 @@ def test_probe_prompts_cross_a_window_that_the_users_do_not_reach(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_cache_that_only_decoding_reads(llama, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(LOSSY_CACHE)
     engine = f"hf:dtype=float32,env.PYTHONPATH={tmp_path}"
@@ -193,6 +194,7 @@ def test_a_recurrent_state_that_is_lost_between_chunks(tmp_path):
     assert causes_of(from_values(folder, model)) == {"state": "confirmed"}
 
 
+@pytest.mark.slow
 def test_an_encoders_config_field_is_fitted():
     from sentence_transformers import SentenceTransformer
 

@@ -24,7 +24,7 @@ def traced(out, model, *engines, texts=SHORT, **values):
 
 @engine
 @pytest.mark.parametrize(
-    "family", ["bert", "llama", "qwen3", *map(slow, ["roberta", "xlm-roberta", "mistral", "qwen2", "gpt2"])]
+    "family", ["bert", "llama", *map(slow, ["qwen3", "roberta", "xlm-roberta", "mistral", "qwen2", "gpt2"])]
 )
 def test_real_vllm_is_lined_up_in_every_family(out, models, family):
     model = models.embedder(family) if "bert" in family else models.bare(family)
@@ -36,6 +36,7 @@ def test_real_vllm_is_lined_up_in_every_family(out, models, family):
 
 
 @engine
+@pytest.mark.slow
 def test_smollm2_in_chunks_on_real_vllm(out):
     study = traced(out, SMOLLM, "vllm:dtype=float32,max_num_batched_tokens=16,max_num_seqs=4", texts=SHORT[:3])
     (finding,), (trace,) = study.result.findings, study.traces

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MINILM, causes_of
+from support import MINILM, causes_of, slow
 from transformers import AutoModelForCausalLM
 
 from numdrift.engines.vllm_server import served
@@ -44,7 +44,7 @@ def edited(llama, folder, name, **changes):
 
 
 @pytest.mark.parametrize(
-    "engine", [f"{kind}:dtype={dtype}" for kind in ("hf", "vllm") for dtype in ("float32", "bfloat16")]
+    "engine", ["hf:dtype=float32", "vllm:dtype=bfloat16", slow("hf:dtype=bfloat16"), slow("vllm:dtype=float32")]
 )
 def test_healthy_engines(out, llama, engine):
     study, findings = measured(out, llama, engine)
@@ -63,6 +63,7 @@ def test_healthy_engines(out, llama, engine):
     assert again["logprobs"].metrics["noise_ratio"] == findings["logprobs"].metrics["noise_ratio"]
 
 
+@pytest.mark.slow
 def test_real_vllm_with_processed_logprobs(out, llama):
     engine = "vllm:dtype=float32,logprobs_mode=processed_logprobs"
     assert faults(measured(out, llama, engine, logprob_mode="raw")[1]) == WRONG_MODE
@@ -123,6 +124,7 @@ def test_transformers_is_not_blamed_for_lacking_tempered_logprobs(out, llama):
     assert not faults(findings) and findings["logprob mode"].metrics["convention"] == "raw"
 
 
+@pytest.mark.slow
 def test_real_vllm_with_logits_for_logprobs(out, llama):
     findings = measured(out, llama, "vllm:dtype=float32,logprobs_mode=raw_logits")[1]
     assert causes_of(findings["logprobs"]) == {"logprob-mode": "confirmed"}

@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import nbformat
+import numpy as np
 import papermill
+import planted
 import pytest
 from support import MINILM, SHORT, by_subject, causes_of, numdrift_run
 
@@ -46,6 +48,7 @@ def report(tmp_path_factory, texts, models):
     out = tmp_path_factory.mktemp("run") / "a {b} é"
     common = ["--engine", "vllm:dtype=float32", "--figures", out / "gallery", "--out", out, "--check"]
     small = ["-p", "switches", "max_num_seqs", "-p", "concurrency", "1,2", "-p", "requests", "4", "-p", "repeats", "2"]
+    small += ["-p", "most_rows", "32"]
     runs = [
         [*GENERATING, "--model", models.generator(), "-p", "logits", "reported", "-p", "new_tokens", "4"],
         [
@@ -58,8 +61,9 @@ def report(tmp_path_factory, texts, models):
         ],
     ]
     assert numdrift_run("rollouts", *common[2:]).returncode == 0  # it judges recorded ones
-    index = ["--model", MINILM, "--texts", texts, "--against", "hf:dtype=float32", "-p", "queries", texts]
-    assert numdrift_run("reindex", *index, *common).returncode == 0
+    np.save(stored := texts.with_name("index.npy"), planted.embed(MINILM, SHORT, "float32", {}))
+    index = ["--model", MINILM, "--texts", texts, "--against", f"file:path={stored},dtype=float32"]
+    assert numdrift_run("reindex", *index, "-p", "queries", texts, *common).returncode == 0
     for number, options in enumerate(runs):
         done = numdrift_run(*options, *common)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -101,6 +105,7 @@ def test_the_cases_find_their_bugs(report, name, faulty, cause, fixed):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_a_shared_zip_is_analysed_again_without_the_engine(report, tmp_path):
     env = {**os.environ, "NUMDRIFT_VLLM_PYTHON": "/nowhere"}
     for number in range(2):
@@ -124,6 +129,7 @@ def test_plain_papermill_from_another_folder(tmp_path, texts, report):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_every_notebook_survives_an_engine_that_cannot_start(tmp_path, texts, models):
     options = ["--model", models.generator(), "--texts", texts, "--engine", "vllm:python=/nowhere"]
     done = numdrift_run(*options, "--out", tmp_path)

@@ -51,6 +51,7 @@ def test_many_texts_keep_their_rows_across_calls_of_vllm(models, out):
     assert np.array_equal(capture.per_text("tokens"), study.lab.reference.lengths(texts))
 
 
+@pytest.mark.slow
 def test_vllm_runs_a_decoder_with_a_dense_module_and_a_prompt(models, out):
     model = models.embedder("llama", pooling="lasttoken", dense=24, default_prompt="query")
     assert verdicts(measured(out, model, engines="vllm:dtype=float32", prompt_name="query")) == ["rounding"]
@@ -74,6 +75,7 @@ def test_failed_engines_lose_no_other_results(out):
     assert "Did you mean `max_num_seqs`" in study.result.findings[0].summary
 
 
+@pytest.mark.slow
 def test_an_architecture_that_vllm_lacks(out, models, tmp_path):
     import transformers
 
@@ -132,6 +134,7 @@ def assert_cosine_falls(study):
     assert table["cosine"].head(5).median() > 0.999 and table["cosine"].tail(20).median() < 0.99
 
 
+@pytest.mark.slow
 def test_the_recorded_running_sum_is_a_defect(out):
     path = FIXTURES / "vllm-0.8.5-bfloat16.safetensors"
     assert_cosine_falls(measured(out, "intfloat/e5-small-v2", load_capture(path).texts, engines=f"file:path={path}"))

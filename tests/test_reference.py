@@ -79,6 +79,7 @@ def test_a_head_cast_in_slices_gives_the_same_logits():
     assert torch.allclose(Head(stored, 0.5, 30.0)(states), expected, rtol=0, atol=1e-13)
 
 
+@pytest.mark.slow
 def test_the_emulated_tf32_floors_lie_between_float32_and_bfloat16(models, out):
     reference = study(out, models.embedder("bert")).lab.reference
     precisions = ("float32", "tf32-attention", "tf32", "bfloat16")

@@ -24,6 +24,7 @@ def remedies(out, engine, **values):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_real_vllm_switches_are_read_back_and_the_tolerance_decides(out):
     study, findings = remedies(out, "vllm:dtype=bfloat16", tolerance=1e-4)
     assert findings['vllm:dtype=bfloat16,hf_overrides={"head_dtype": "model"}'].metrics["read_back"] == {

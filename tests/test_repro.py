@@ -111,6 +111,7 @@ def copy_with(model, folder, name, **changes):
     return folder
 
 
+@slow
 def test_real_vllm_with_the_wrong_pooling(fails):
     scripts = scripts_of(compared(MINILM, "vllm:dtype=float32,pooler_config.pooling_type=CLS", AWKWARD))
     assert len(scripts.inline.splitlines()) < 50 and "SystemExit" not in scripts.inline
@@ -178,6 +179,7 @@ def test_a_defect_that_only_a_trace_finds(tmp_path, models, check, kind, family)
     check(scripts, faulty, model)
 
 
+@slow
 def test_the_kernel_of_0_20_1_fails_and_the_installed_one_passes(fails):
     run = run_sampler("vllm-kernel:version=0.20.1", build_grid(["reported"], 0))
     scripts = scripts_of(run)

@@ -122,6 +122,7 @@ def test_a_repetition_penalty(judged, logits, ids):
     assert outcome(result) == {"sampler": {"penalties": "confirmed"}} and "1.05" in result.finding.causes[0].detail
 
 
+@pytest.mark.slow
 def test_stale_weights_are_named_only_with_the_older_checkpoint(judged, logits, folder, ids, tmp_path):
     torch.manual_seed(0)
     old, new = generator_faults.load(folder, "float32"), generator_faults.load(folder, "float32")

@@ -51,6 +51,7 @@ def test_a_users_filter(out, name, verdict, causes):
         assert ("`logits.contiguous()`" in finding.causes[0].remedy) == ("offset" not in name)
 
 
+@pytest.mark.slow
 def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
     study = sampled(out, "vllm-kernel:version=0.20.1", logits=["reported"])
     (finding,) = study.result.findings
@@ -64,6 +65,7 @@ def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
     assert "recorded" in again.result.findings[0].summary
 
 
+@pytest.mark.slow
 def test_installed_vllm_and_transformers(out):
     findings = by_subject(
         sampled(out, "vllm", "hf", paths=["pytorch", "cpu", "sampled tokens", "warpers"]).result.findings
@@ -72,6 +74,7 @@ def test_installed_vllm_and_transformers(out):
     assert findings["vllm / sampled tokens"].metrics["draws"] > 10_000
 
 
+@pytest.mark.slow
 def test_installed_triton_has_no_layout_fault(out):
     findings = by_subject(sampled(out, "vllm", logits=["reported"]).result.findings)
     assert findings["vllm / triton"].metrics["reported_input_kept"] == [154] * 16

@@ -94,7 +94,7 @@ def test_faults_of_a_reranker(reranker, cause, fault):
     [
         ({"label-order": "confirmed"}, {"afterwards": lambda scores: np.roll(scores, 1, 1)}),
         ({"score-activation": "confirmed"}, {"activations": ["softmax", "softmax"]}),
-        ({}, {"afterwards": lambda scores: scores * np.random.default_rng(0).uniform(0.5, 1, scores.shape)}),
+        slow({}, {"afterwards": lambda scores: scores * np.random.default_rng(0).uniform(0.5, 1, scores.shape)}),
     ],
 )
 def test_faults_of_a_classifier(classifier, causes, fault):
@@ -128,6 +128,7 @@ def test_a_real_vllm_server(request, tmp_path, name, endings):
             nd.assert_rounding(lab.compare(lab.capture(f"openai:url={server['url']}{ending}", inputs, dtype="float32")))
 
 
+@pytest.mark.slow
 def test_the_notebooks_take_a_reranker(tmp_path):
     (path := tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"query": q, "document": d}) for q, d in PAIRS[:12]))
     names = ["triage", "batch_effects", "layer_trace", "bisect"]
@@ -141,6 +142,7 @@ def test_the_notebooks_take_a_reranker(tmp_path):
     assert all(result.figures and not PublicView(result).sentences.has_left_out for result in results.values())
 
 
+@pytest.mark.slow
 def test_vllm_drops_the_separator_of_an_empty_document(reranker):
     empty = [(query, "") for query in dict.fromkeys(query for query, _ in PAIRS)]
     spaces = [(query, " ") for query, _ in empty]

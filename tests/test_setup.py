@@ -133,6 +133,7 @@ def test_the_ranges_start_at_the_oldest_tested_versions_and_hold_the_pins():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     ranges = {requirement.name: requirement.specifier for requirement in map(Requirement, declared)}
     oldest, pinned = pins_in("oldest.txt"), pins_in("constraints.txt")
+    del ranges["pip"]  # the environment's own will do
     for name, allowed in ranges.items():
         assert pinned[name] in allowed and oldest.get(name, pinned[name]) in allowed, name
     for name in run_all.EXACT:
@@ -143,7 +144,7 @@ def test_the_ranges_start_at_the_oldest_tested_versions_and_hold_the_pins():
 
 
 def test_an_interpreter_with_other_versions_in_the_ranges_is_not_used(monkeypatch):
-    installed = {name: f"{version}+cpu" for name, version in pins_in("constraints.txt").items()}
+    installed = {name: f"{version}+cpu" for name, version in pins_in("constraints.txt").items()} | {"pip": "24.0"}
     monkeypatch.setattr(run_all.importlib.metadata, "version", installed.get)
     assert run_all.interpreter_has_packages(for_tests=False)
     installed["transformers"] = str(pins_in("oldest.txt")["transformers"])

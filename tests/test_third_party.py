@@ -39,6 +39,7 @@ def test_ollamas_tokenizer_has_several_faults(finding):
 
 
 @pytest.mark.parametrize(("dtype", "verdict"), [("float32", "defect"), ("int8", "inconclusive")])
+@pytest.mark.slow
 def test_onnx_runtimes_dynamic_int8(finding, dtype, verdict):
     found = finding("transformersjs-36", dtype)
     assert (found.verdict, causes_of(found)) == (verdict, {"quantization": "confirmed"})

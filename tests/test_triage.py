@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import BUNDLED, FIXTURES, MINILM, causes_of, script_fails, triaged
+from support import BUNDLED, FIXTURES, MINILM, causes_of, script_fails, slow, triaged
 
 from numdrift import load_capture
 from numdrift.engines.reference import Reference
@@ -39,11 +39,11 @@ def embed(fault, dtype="float32", model=MINILM, texts=TEXTS):
         ({"change_ids": lambda row: row[:-1]}, {"special-tokens"}, "The engine omits `[SEP]` at the end."),
         ({"tokenizer": {"do_lower_case": False}}, {"text-normalization"}, "keeps case"),
         ({"max_length": 19, "truncation_side": "left"}, {"truncation"}, "to their last 19 tokens"),
-        ({"position_shift": 37}, {"position-ids"}, "by +37"),
+        slow({"position_shift": 37}, {"position-ids"}, "by +37"),
         ({"may_see": lambda q, k: (q - k).abs() <= 11}, {"attention-mask"}, "only 11 tokens"),
         ({"pool_pads": True, "batch_size": 5}, {"padding"}, "batches of 5"),
         ({"config": {"hidden_act": "gelu_new"}}, {"activation"}, "tanh GELU"),
-        (
+        slow(
             {"change_weights": lambda n, t: 0 * t if n == "encoder.layer.3.output.dense.bias" else t},
             {"weights"},
             "layer.3",
@@ -80,6 +80,7 @@ def test_quantized_weights(saved):
     assert causes_of(study.result.findings[0]) == {"quantization": "confirmed"}
 
 
+@pytest.mark.slow
 def test_pytorchs_dynamic_quantization_is_named(saved):
     import torch
 
@@ -97,6 +98,7 @@ def test_a_change_that_no_edit_replays_gets_no_lead(saved):
     assert "`triage` on the live engine" in finding.summary and "layer_trace" not in finding.summary
 
 
+@pytest.mark.slow
 def test_a_cause_is_confirmed_on_the_texts_that_it_explains_and_the_others_are_listed(saved):
     vectors = embed({"pooling": "cls"})
     struck = [row for row, text in enumerate(TEXTS) if any(map(str.isdecimal, text))]
@@ -130,18 +132,18 @@ def test_an_unstated_dtype_does_not_hide_a_small_fault(saved):
 def test_beyond_the_sample_no_slow_precision_runs_and_a_shuffle_is_still_found(saved, monkeypatch):
     monkeypatch.setattr("numdrift.engines.reference.SAMPLE", 10)
     monkeypatch.setattr("numdrift.causes.order.MOST_ASSIGNED", 6)
-    slow, call = set(), Reference.call
+    costly, call = set(), Reference.call
 
     def watched(reference, op, **arguments):
         if arguments.get("precision") in ("float64", "bfloat16"):
-            slow.update(text for _, text in arguments["jobs"])
+            costly.update(text for _, text in arguments["jobs"])
         return call(reference, op, **arguments)
 
     monkeypatch.setattr(Reference, "call", watched)
     texts = [text + " And so on." for text in TEXTS] + ["n/a"] * 8
     shuffled = np.random.default_rng(0).permutation(embed({}, "bfloat16", texts=texts))
     assert causes_of(saved(shuffled, "bfloat16", texts=texts).result.findings[0]) == {"order": "confirmed"}
-    assert 0 < len(slow) <= 10
+    assert 0 < len(costly) <= 10
 
 
 def test_one_failing_text_cannot_both_choose_and_confirm(saved):
@@ -150,6 +152,7 @@ def test_one_failing_text_cannot_both_choose_and_confirm(saved):
     assert causes_of(finding) == {"truncation": "suspected"}
 
 
+@pytest.mark.slow
 def test_noise_of_a_lower_dtypes_size_is_not_called_precision(saved):
     healthy = embed({})
     (finding,) = saved(healthy + np.random.default_rng(0).normal(size=healthy.shape) * 5e-5).result.findings
@@ -176,6 +179,7 @@ def test_overflow_is_confirmed_only_on_the_texts_that_overflow(saved, models, tm
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_the_real_running_sum_from_saved_vectors_alone(saved, dtype):
     capture = load_capture(FIXTURES / f"vllm-0.8.5-{dtype}.safetensors")
     (finding,) = saved(capture.vectors[:48], dtype, E5, capture.texts[:48]).result.findings
@@ -184,6 +188,7 @@ def test_the_real_running_sum_from_saved_vectors_alone(saved, dtype):
     assert all(str(start) in finding.causes[0].detail for start in starts[1:])
 
 
+@pytest.mark.slow
 def test_another_fault_of_the_running_sums_size_is_rejected(saved):
     """Text by text the same error size as the real bug, but spread evenly over the coordinates."""
     healthy = embed({}, "bfloat16")

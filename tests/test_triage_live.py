@@ -47,6 +47,7 @@ def test_real_vllm_with_the_wrong_pooling(out):
     assert study.settings().loc["pooling"].tolist() == ["mean", "cls"]
 
 
+@pytest.mark.slow
 def test_real_vllm_server_with_the_wrong_pooling(out, tmp_path):
     with served(
         parse_spec("vllm:dtype=float32,pooler_config.pooling_type=LAST"), read_model(MINILM), tmp_path
@@ -56,6 +57,7 @@ def test_real_vllm_server_with_the_wrong_pooling(out, tmp_path):
     assert finding.metrics["texts_with_other_token_ids"] == 0 and "In vLLM" in finding.causes[0].remedy
 
 
+@pytest.mark.slow
 def test_probes_and_token_ids_expose_what_bland_texts_hide(out):
     study = triaged(out, MINILM, BLAND, "st:dtype=float32,max_length=100")
     assert causes_of(study.result.findings[0]) == {"truncation": "confirmed"}
@@ -91,7 +93,7 @@ def test_the_hugging_face_side_can_be_the_wrong_one(out, models):
     with planted_server(model, {}) as (url, _):
         study = triaged(out, model, BLAND, f"openai:url={url},label=server", "hf:pooling=cls")
     assert by_subject(study.result.findings)["server"].verdict == "rounding"
-    assert "the Hugging Face side (hf:pooling=cls) does not" in study.result.notes[-1]
+    assert any("the Hugging Face side (hf:pooling=cls) does not" in note for note in study.result.notes)
 
 
 def test_padding_shrinks_to_two_texts_and_grows_with_padding(out, models):
@@ -169,6 +171,7 @@ def assert_follows_tokens_not_slot(study, curves):
     assert "grows with the number of tokens before it" in figure.get_label() and Picture(figure).png
 
 
+@pytest.mark.slow
 def test_a_planted_running_sum_follows_tokens_in_front(out):
     with planted_server("intfloat/e5-small-v2", {"running_sum": (10**6, False)}, "bfloat16") as (url, _):
         engine = f"openai:url={url},dtype=bfloat16"

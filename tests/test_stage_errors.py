@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 import pytest
+from support import slow
 
 from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
 from numdrift.protocol.capture import Capture
@@ -12,6 +13,8 @@ from numdrift.protocol.recipe import ModelSource, Recipe
 
 pytestmark = pytest.mark.engine
 FAMILIES = ["bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3", "gpt2"]
+BENCHES = [(family, "float32") for family in FAMILIES] + [("bert", "bfloat16"), ("llama", "bfloat16")]
+BENCHES += [slow((family, "bfloat16")) for family in FAMILIES if family not in ("bert", "llama")]
 TEXTS = ["A short one.", "The heron stood in the shallows, waiting for the tide to turn and the fish to come back."]
 # Each stage's module in transformers, written out here so that the product's own table is put to the test.
 BERT = {
@@ -64,7 +67,7 @@ class Bench:
         return {name.partition("/")[0] for name in differing_weights(ours.arrays, theirs.arrays, self.dtype)}
 
 
-@pytest.fixture(scope="module", params=[(f, d) for f in FAMILIES for d in ("float32", "bfloat16")], ids="-".join)
+@pytest.fixture(scope="module", params=BENCHES, ids="-".join)
 def bench(request, models, tmp_path_factory):
     return Bench(models.bare(request.param[0]), *request.param, tmp_path_factory)
 

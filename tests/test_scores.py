@@ -143,13 +143,13 @@ def test_the_notebooks_take_a_reranker(tmp_path):
 
 
 @pytest.mark.slow
-def test_vllm_drops_the_separator_of_an_empty_document(reranker):
+def test_vllm_drops_the_separator_of_an_empty_document(reranker, monkeypatch):
+    # Dropping every separator fits the empty documents too, and must not lead the search astray.
+    monkeypatch.setattr("numdrift.causes.scores.families.COSTLY", [lambda _: pytest.fail("a cheap edit fits")])
     empty = [(query, "") for query in dict.fromkeys(query for query, _ in PAIRS)]
     spaces = [(query, " ") for query, _ in empty]
     capture = reranker.capture("vllm:dtype=float32", PAIRS + empty + spaces)
-    assert reranker.compare(capture).failing.tolist() == [False] * len(PAIRS) + [True] * len(empty) + [False] * len(
-        empty
-    )
+    assert reranker.compare(capture).failing.tolist() == [document == "" for _, document in PAIRS + empty + spaces]
     saved = reranker.capture(capture.vectors, capture.texts, dtype="float32")
     (cause,) = reranker.diagnose(reranker.compare(saved)).finding.causes
     assert (cause.id, cause.evidence) == ("special-tokens", "confirmed") and "empty document" in cause.detail

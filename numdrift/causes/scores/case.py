@@ -87,7 +87,7 @@ class ScoreScreen(Screen):
 
     probed = None
 
-    def _on(self, hypotheses: Sequence[Hypothesis], rows: Sequence[int]) -> np.ndarray:
+    def scores_on(self, hypotheses: Sequence[Hypothesis], rows: Sequence[int]) -> np.ndarray:
         def score(vectors: np.ndarray | None) -> float:
             ratios = np.minimum(self.case.misfit(vectors, rows), FURTHEST) / self.floor[list(rows)]
             return np.inf if vectors is None else float(np.log(np.maximum(ratios, 0.5)).mean())
@@ -95,12 +95,12 @@ class ScoreScreen(Screen):
         return np.array([score(vectors) for vectors in self.case.replay_all(hypotheses, rows)])
 
     def scores(self, hypotheses: Sequence[Hypothesis], rows: Sequence[int] = ()) -> np.ndarray:
-        return self._on(hypotheses, self.rows)
+        return self.scores_on(hypotheses, self.rows)
 
     def best(self, edits: Iterable[Edit], keep: int = 1, rows: Sequence[int] | None = None) -> list[Edit]:
         """Of very many, two inputs first draw up a shortlist."""
         candidates = list(dict.fromkeys(edits))
         if len(candidates) > 2 * SHORTLIST:
-            rough = self._on([with_edit(self.hypothesis, item) for item in candidates], self.rows[:2])
+            rough = self.scores_on([with_edit(self.hypothesis, item) for item in candidates], self.rows[:2])
             candidates = [candidates[index] for index in sorted(np.argsort(rough, kind="stable")[:SHORTLIST])]
         return super().best(candidates, keep)

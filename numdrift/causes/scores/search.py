@@ -17,7 +17,7 @@ from numdrift.causes.scores.proof import causes_of_edit
 from numdrift.measure.verdict import median
 from numdrift.records.results import Cause
 
-SCREENED, MOST_MOVES = 6, 4
+SCREENED, CONTROLS, MOST_MOVES = 6, 2, 4
 GAIN, AS_WELL = np.log(1.5), np.log(1.5)  # in mean log error
 CLEARLY_BETTER, FEWEST_FOR_A_RANGE = 4, 8
 
@@ -66,6 +66,19 @@ def _moves(screen: ScoreScreen, tier: Sequence[Family]) -> dict[Edit, float]:
     return {item: float(score) for item, score in zip(edits, scores) if np.isfinite(score)}
 
 
+def _harmless(screen: ScoreScreen, moves: dict[Edit, float]) -> dict[Edit, float]:
+    """Without those of the best edits that spoil inputs which are right. On a few odd inputs, several edits agree."""
+    case, fit = screen.case, screen.fit
+    right = np.flatnonzero(fit.ratios <= fit.limits.rounding)
+    if fit.is_solved or 2 * len(right) <= len(case.rows):
+        return moves
+    controls = right[np.argsort(case.lengths[right], kind="stable")][: len(right) // 2 + 1][-CONTROLS:].tolist()
+    leading = [item for item, score in moves.items() if score <= min(moves.values()) + AS_WELL]
+    scores = screen.scores_on([with_edit(screen.hypothesis, item) for item in leading], controls)
+    spoiling = {item for item, score in zip(leading, scores) if score > np.log(fit.limits.defect)}
+    return moves if len(spoiling) == len(leading) else {item: moves[item] for item in moves if item not in spoiling}
+
+
 def _best(moves: dict[Edit, float]) -> Edit | None:
     return next((item for item, score in moves.items() if score <= min(moves.values()) + AS_WELL), None)
 
@@ -82,7 +95,7 @@ class Search:
         # Among so many edits some lower any error, so one that leaves it wrong must also beat the costly ones.
         if not fit.is_solved and min(moves.values(), default=np.inf) > np.log(fit.limits.rounding):
             moves |= _moves(screen, families.COSTLY)
-        moves = {item: score for item, score in moves.items() if abs(score - standing) > 1e-9}
+        moves = _harmless(screen, {item: score for item, score in moves.items() if abs(score - standing) > 1e-9})
         if not self.first_round:
             self.first_round, self.unedited = moves, float(np.exp(standing))
         best = _best({item: score for item, score in moves.items() if score < standing - GAIN})

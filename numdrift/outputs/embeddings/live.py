@@ -78,7 +78,7 @@ def diagnose_live(bench: Bench, asked: Comparison, prompts: Sequence[str]) -> Di
         )
     if WORST_FIRST.index(asked.verdict) < WORST_FIRST.index(comparison.verdict):
         comparison = asked  # the fault depends on the batch, or comes and goes
-    progress(f"{spec.subject}: repeating, and embedding texts alone")
+    progress(f"{spec.subject}: repeating, and running inputs alone")
     repeats = probing.repeat(bench, comparison)
     mixed, unpadded, wide = Run.of(bench, comparison), None, None
     if comparison.verdict in HEALTHY:

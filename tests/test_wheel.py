@@ -13,11 +13,15 @@ from numdrift.engines.wheels import run_uv
 
 
 @pytest.mark.engine
-def test_the_wheel_does_the_main_job_from_any_folder(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git URL", marks=pytest.mark.slow)])
+def test_an_installed_package_does_the_main_job_from_any_folder(tmp_path, source):
     """The new environment borrows this one's dependencies, vLLM among them, but not its numdrift."""
-    run_uv("build", "--wheel", "--out-dir", tmp_path, ROOT)
+    package = f"numdrift @ git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run_uv("build", "--wheel", "--out-dir", tmp_path, ROOT)
+        (package,) = tmp_path.glob("*.whl")
     run_uv("venv", "--python", sys.executable, tmp_path / "env")
-    run_uv("pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", *tmp_path.glob("*.whl"))
+    run_uv("pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", package)
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
     (tmp_path / "env/share").symlink_to(Path(sys.prefix) / "share")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import tiny_checkpoints
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 import numdrift as nd
 
@@ -45,7 +45,7 @@ def timed(folder: Path, *arguments: str) -> tuple[float, float]:
 
 
 def cause(scratch: Path) -> None:
-    snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+    hf_hub_download(MODEL, "model.safetensors")
     (scratch / "sitecustomize.py").write_text(HIDDEN_FAULT)
     seconds = {}
     for name, fault in {"plain": "", "faulty": f",env.PYTHONPATH={scratch}"}.items():

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 transformers.utils.logging.disable_progress_bar()
@@ -23,15 +23,17 @@ transformers.utils.logging.set_verbosity_error()
 
 @functools.cache
 def checkpoint(name: str) -> tuple[Any, Any, dict[str, Any]]:
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json"]))
-    modules = {m["type"].split(".")[-1]: folder / m["path"] for m in json.loads((folder / "modules.json").read_text())}
-    pooling = json.loads((modules["Pooling"] / "config.json").read_text())
-    settings = json.loads((folder / "sentence_bert_config.json").read_text())
+    def file(path: str) -> Path:
+        return Path(name, path) if Path(name).is_dir() else Path(hf_hub_download(name, path))
+
+    modules = {m["type"].split(".")[-1]: m["path"] for m in json.loads(file("modules.json").read_text())}
+    pooling = json.loads(file(f"{modules['Pooling']}/config.json").read_text())
+    settings = json.loads(file("sentence_bert_config.json").read_text())
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     declared = {
         "pooling": pooling.get("pooling_mode", "mean"),
         "normalize": "Normalize" in modules,
-        "dense": load_file(modules["Dense"] / "model.safetensors") if "Dense" in modules else None,
+        "dense": load_file(file(f"{modules['Dense']}/model.safetensors")) if "Dense" in modules else None,
         "max_length": settings.get("max_seq_length") or tokenizer.model_max_length,
     }
     return transformers.AutoModel.from_pretrained(name, dtype=torch.float32), tokenizer, declared

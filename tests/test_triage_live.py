@@ -7,9 +7,10 @@ from servers import reply_of, scripted
 from support import BUNDLED, MINILM, SHORT, by_subject, causes_of, script_fails, triaged
 
 from numdrift.engines.vllm_server import served
-from numdrift.inputs.model import read_model
+from numdrift.inputs.model import locate, read_model
 from numdrift.plots import batch_effects as plots
 from numdrift.plots.style import Picture
+from numdrift.protocol.recipe import ModelSource
 from numdrift.records.spec import parse_spec
 from numdrift.studies.batch_effects import BatchEffects, BatchEffectsParameters
 from numdrift.studies.parity import Parity, ParityParameters
@@ -65,9 +66,7 @@ def test_probes_and_token_ids_expose_what_bland_texts_hide(out):
 
 
 def test_float32_shows_what_bfloat16_hides(out, tmp_path):
-    from huggingface_hub import snapshot_download
-
-    shutil.copytree(snapshot_download(MINILM, allow_patterns=["*.json", "*.safetensors"]), tmp_path / "m")
+    shutil.copytree(locate(ModelSource(MINILM), ["*.json", "*.safetensors"])[0], tmp_path / "m")
     config = json.loads((tmp_path / "m" / "config.json").read_text())
     (tmp_path / "m" / "config.json").write_text(json.dumps({**config, "hidden_act": "gelu_new"}))
     (finding,) = triaged(out, MINILM, BLAND, f"hf:dtype=bfloat16,model={tmp_path}/m").result.findings

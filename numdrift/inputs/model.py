@@ -142,11 +142,10 @@ def locate(source: ModelSource, patterns: list[str]) -> tuple[Path, ModelSource]
 
     disable_progress_bars()
     try:
+        is_online = _hub_answers(source.name)
+        revision = _commit_of(source) if is_online else source.revision
         found = snapshot_download(
-            source.name,
-            revision=source.revision,
-            allow_patterns=patterns,
-            local_files_only=not _hub_answers(source.name),
+            source.name, revision=revision, allow_patterns=patterns, local_files_only=not is_online
         )
         return Path(found), source
     except (OSError, ValueError) as error:
@@ -157,6 +156,17 @@ def locate(source: ModelSource, patterns: list[str]) -> tuple[Path, ModelSource]
             f"Cannot find the model {source.name}{at} on Hugging Face or in its cache ({answer}). Check the spelling "
             "and the network, log in with `hf auth login` if it is gated, or give a local folder."
         ) from None
+
+
+def _commit_of(source: ModelSource) -> str | None:
+    """That of the config file. The API of a mirror can name a commit of its own, whose files it then cannot list."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(source.name, "config.json", revision=source.revision)).parent.name
+    except EntryNotFoundError:  # an adapter, or a network in a subfolder
+        return source.revision
 
 
 def _hub_answers(name: str) -> bool:

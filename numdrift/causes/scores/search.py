@@ -66,10 +66,9 @@ def _moves(screen: ScoreScreen, tier: Sequence[Family]) -> dict[Edit, float]:
     return {item: float(score) for item, score in zip(edits, scores) if np.isfinite(score)}
 
 
-def _harmless(screen: ScoreScreen, moves: dict[Edit, float]) -> dict[Edit, float]:
+def _harmless(screen: ScoreScreen, fit: ScoreFit, moves: dict[Edit, float]) -> dict[Edit, float]:
     """Without those of the best edits that spoil inputs which are right. On a few odd inputs, several edits agree."""
-    case, fit = screen.case, screen.fit
-    right = np.flatnonzero(fit.ratios <= fit.limits.rounding)
+    case, right = screen.case, np.flatnonzero(fit.ratios <= fit.limits.rounding)
     if fit.is_solved or 2 * len(right) <= len(case.rows):
         return moves
     controls = right[np.argsort(case.lengths[right], kind="stable")][: len(right) // 2 + 1][-CONTROLS:].tolist()
@@ -95,7 +94,7 @@ class Search:
         # Among so many edits some lower any error, so one that leaves it wrong must also beat the costly ones.
         if not fit.is_solved and min(moves.values(), default=np.inf) > np.log(fit.limits.rounding):
             moves |= _moves(screen, families.COSTLY)
-        moves = _harmless(screen, {item: score for item, score in moves.items() if abs(score - standing) > 1e-9})
+        moves = _harmless(screen, fit, {item: score for item, score in moves.items() if abs(score - standing) > 1e-9})
         if not self.first_round:
             self.first_round, self.unedited = moves, float(np.exp(standing))
         best = _best({item: score for item, score in moves.items() if score < standing - GAIN})

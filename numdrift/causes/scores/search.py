@@ -66,20 +66,26 @@ def _moves(screen: ScoreScreen, tier: Sequence[Family]) -> dict[Edit, float]:
     return {item: float(score) for item, score in zip(edits, scores) if np.isfinite(score)}
 
 
+def _leading(moves: dict[Edit, float]) -> list[Edit]:
+    """The edits that fit about as well as the best one, in their order."""
+    limit = min(moves.values(), default=np.inf) + AS_WELL
+    return [item for item, score in moves.items() if score <= limit]
+
+
 def _harmless(screen: ScoreScreen, fit: ScoreFit, moves: dict[Edit, float]) -> dict[Edit, float]:
     """Without those of the best edits that spoil inputs which are right. On a few odd inputs, several edits agree."""
     case, right = screen.case, np.flatnonzero(fit.ratios <= fit.limits.rounding)
     if fit.is_solved or 2 * len(right) <= len(case.rows):
         return moves
     controls = right[np.argsort(case.lengths[right], kind="stable")][: len(right) // 2 + 1][-CONTROLS:].tolist()
-    leading = [item for item, score in moves.items() if score <= min(moves.values()) + AS_WELL]
+    leading = _leading(moves)
     scores = screen.scores_on([with_edit(screen.hypothesis, item) for item in leading], controls)
     spoiling = {item for item, score in zip(leading, scores) if score > np.log(fit.limits.defect)}
     return moves if len(spoiling) == len(leading) else {item: moves[item] for item in moves if item not in spoiling}
 
 
 def _best(moves: dict[Edit, float]) -> Edit | None:
-    return next((item for item, score in moves.items() if score <= min(moves.values()) + AS_WELL), None)
+    return next(iter(_leading(moves)), None)
 
 
 class Search:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -69,8 +70,8 @@ def as_scores(recipe: Recipe, logits: torch.Tensor) -> torch.Tensor:
 class Finishing:
     """The modules that follow the pooler: Dense, LayerNorm, Normalize, or a language model's head."""
 
-    def __init__(self, source: ModelSource) -> None:
-        self.source = source
+    def __init__(self, source: ModelSource, make_room: Callable[[], None] = lambda: None) -> None:
+        self.source, self.make_room = source, make_room
         self.loaded: dict[str, tuple[dict[str, Any], dict[str, torch.Tensor]]] = {}
         self.head = functools.lru_cache(1)(self._cast_head)
 
@@ -93,9 +94,14 @@ class Finishing:
     def release(self) -> None:
         self.head.cache_clear()
 
-    def _cast_head(self, dtype: torch.dtype, device: torch.device) -> Head:
+    @functools.cached_property
+    def _stored_head(self) -> Head:
+        self.make_room()  # for a moment the checkpoint is held a second time
         with torch._C.DisableTorchFunction():
-            head = load_head(self.source)
+            return load_head(self.source)
+
+    def _cast_head(self, dtype: torch.dtype, device: torch.device) -> Head:
+        head = self._stored_head
         if device.type == "cpu" and head.tensors[0].numel() > LARGEST_COPIED_HEAD:
             return head
         return head._replace(tensors=[tensor.to(device, dtype) for tensor in head.tensors])

@@ -34,7 +34,7 @@ class Replay:
         self.network = Network(source)
         tokenizer = loading.load_tokenizer(source)
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.network.model, tokenizer))
-        self.finishing, self.has_head = Finishing(source), False
+        self.finishing = Finishing(source, make_room=self.network.copies.clear)
         # Edits that only change pooling or later modules reuse these token states.
         self.cached_states: LRUCache = LRUCache(CACHED_STATE_BYTES, getsizeof=lambda states: states.nbytes)
 
@@ -42,13 +42,6 @@ class Replay:
         self.network.release()
         self.finishing.release()
         self.cached_states.clear()
-
-    def load_head(self) -> None:
-        """For a moment that holds the checkpoint a second time, so the widened copies make room."""
-        if not self.has_head:
-            self.network.release()
-            loading.load_head(self.network.source)
-            self.has_head = True
 
     def feed(self, recipe: Recipe, text: str) -> Feed:
         return Feed.of(

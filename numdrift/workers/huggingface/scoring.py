@@ -30,7 +30,6 @@ class Scoring:
         keep_states: bool,
     ) -> Message:
         """`wanted` lists sequences, positions and tokens. The reply is empty if the model cannot run the recipe."""
-        self.replay.load_head()
         changed, (rows, positions, tokens) = Recipe.from_dict(recipe), np.array(wanted)
         jobs = [
             (

@@ -22,7 +22,6 @@ class Teacher:
 
     def _logits(self, sequences: list[list[int]], precision: str, device: str) -> Iterator[torch.Tensor]:
         """In float64 on the CPU, for every token but the last of each sequence, in blocks."""
-        self.replay.load_head()
         jobs = [(Recipe(token_ids=tuple(ids[:-1])), "") for ids in sequences]
         states = {number: found for number, _, found in self.replay.states(jobs, precision, device)}
         if len(states) < len(jobs):

@@ -110,6 +110,21 @@ def test_a_wrong_call_names_its_remedy(lab, prefixed, call, message):
         call(lab, prefixed)
 
 
+def test_a_defect_is_kept_if_the_reference_fails_on_its_script(lab, prefixed, tmp_path, monkeypatch):
+    def fail(*_):
+        raise nd.InputError("The reference was killed.")
+
+    np.save(tmp_path / "v.npy", prefixed)
+    report, engine = nd.Report(tmp_path), f"file:path={tmp_path / 'v.npy'},dtype=float32"
+    comparison = lab.compare(lab.capture(engine, SHORT))
+    monkeypatch.setattr("numdrift.report.repro._for_vectors", fail)
+    with report.trying(engine):
+        report.add(comparison)
+    (finding,), (warning,) = report.result.findings, report.result.warnings
+    assert finding.verdict == "defect" and "repro" not in finding.metrics and not report.result.failed_engines
+    assert warning.startswith("No script could be written") and "was killed" in warning
+
+
 def test_a_report_from_python_has_pages_and_can_be_analysed_again(lab, prefixed, tmp_path):
     (tmp_path / "index.html").write_text("mine")
     report, diagnosis = nd.Report(tmp_path), lab.diagnose(lab.compare(lab.capture(prefixed, SHORT, dtype="float32")))

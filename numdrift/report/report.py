@@ -79,10 +79,11 @@ class Report:
             self._add_engine(side.spec.subject, side, side if keeps_capture and value.keeps_capture else None)
         is_kept = keeps_capture and value.keeps_capture and not value.is_pair
         self._add_engine(value.subject, value, value.capture if is_kept else None)
-        findings = [self._with_script(value, finding, finding.subject + suffix) for finding in value.findings]
+        warnings = list(value.warnings)
+        findings = [self._with_script(value, finding, finding.subject + suffix, warnings) for finding in value.findings]
         for finding in findings:
             self._add_finding(finding)
-        self._notes[findings[0].subject], self._warnings[findings[0].subject] = value.notes, value.warnings
+        self._notes[findings[0].subject], self._warnings[findings[0].subject] = value.notes, warnings
         if not value.could_run:
             self._note_failure(value.subject)
         return findings
@@ -102,8 +103,12 @@ class Report:
             inputs = replace(inputs, source="list", texts=len(texts) - getattr(value.capture, "probes", 0))
         self.result.inputs = replace(inputs, probes=max(inputs.probes, probes))
 
-    def _with_script(self, value: Measurement, finding: Finding, subject: str) -> Finding:
-        script = script_for(value, finding) if finding.verdict == "defect" else None
+    def _with_script(self, value: Measurement, finding: Finding, subject: str, warnings: list[str]) -> Finding:
+        try:
+            script = script_for(value, finding) if finding.verdict == "defect" else None
+        except ENGINE_FAILURES as error:  # a script may need the reference again, and the defect stands without it
+            script = None
+            warnings.append(f"No script could be written for {subject}: {error}")
         if script is None:
             return replace(finding, subject=subject)
         name = f"repro/{self.name}-{digest(subject)[:6]}.py"

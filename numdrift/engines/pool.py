@@ -15,7 +15,7 @@ from numdrift.protocol.channel import Message
 from numdrift.protocol.machine import memory_limit
 from numdrift.records.errors import EngineError
 
-MOST_IDLE = 4
+MOST_IDLE = 5
 TOKENIZER_REQUESTS = ("tokenize", "cut", "decode", "prompt_ids", "token_texts")
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +83,15 @@ def under_switches(rows: torch.Tensor, weight: torch.Tensor) -> dict[str, torch.
     if rows.is_cuda or not torch.backends.mkl.is_available():
         return found
     with tempfile.TemporaryDirectory() as folder:
-        given, out = Path(folder) / "given", Path(folder) / "out"
+        given = Path(folder) / "given"
         save_file({"rows": rows.contiguous(), "weight": weight}, given)
-        for name, variables in INSTRUCTION_SETS.items():
-            command = [sys.executable, "-c", CHILD, str(given), str(out), str(torch.get_num_threads())]
-            failed = subprocess.run(command, env={**os.environ, **variables}, cwd=folder, timeout=600).returncode
-            found[name] = None if failed else load_file(out)["out"].clone()
-    return found
+        in_child = functools.partial(_in_child, given, torch.get_num_threads())
+        with ThreadPoolExecutor() as threads:  # nearly all of a child's time is the import of torch, on one core
+            return found | dict(zip(INSTRUCTION_SETS, threads.map(in_child, INSTRUCTION_SETS)))
+
+
+def _in_child(given: Path, threads: int, switch: str) -> torch.Tensor | None:
+    out = given.with_name(switch)
+    command = [sys.executable, "-c", CHILD, str(given), str(out), str(threads)]
+    child = subprocess.run(command, env={**os.environ, **INSTRUCTION_SETS[switch]}, cwd=given.parent, timeout=600)
+    return None if child.returncode else load_file(out)["out"].clone()

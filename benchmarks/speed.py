@@ -59,11 +59,11 @@ def triage(folder: Path) -> None:
         return measured(*command, NUMDRIFT_CACHE=tempfile.mkdtemp(dir=folder)).seconds
 
     for name, prefix in {"healthy": "", "with a prefix fault": "passage: "}.items():
-        bare = timed("-c", ENCODE, MODEL, TEXTS, folder / "vectors.npy", prefix)
+        script = ("-c", ENCODE, MODEL, TEXTS, folder / "vectors.npy", prefix)
         engine = f"file:path={folder / 'vectors.npy'},dtype=float32"
-        ours = timed(
-            "-m", "numdrift", "run", "triage", "--model", MODEL, "--engine", engine, "--out", folder / "report"
-        )
+        command = (*RUN, "triage", "--model", MODEL, "--engine", engine, "--out", folder / "report")
+        pairs = [(timed(*script), timed(*command)) for _ in range(3)]
+        bare, ours = (statistics.median(side) for side in zip(*pairs))
         print(f"triage, {name}: {ours:.1f} s against {bare:.1f} s, ratio {ours / bare:.2f}")
 
 

@@ -169,7 +169,7 @@ class ScriptedKernel:
 
     def __init__(self, monkeypatch, script):
         self.script, self.ran = script, []
-        monkeypatch.setattr(run, "Kernel", lambda: self)
+        monkeypatch.setattr(run, "Kernel", lambda _: self)
 
     def __enter__(self):
         return self

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from numdrift.batch.notebooks import Notebook
 from numdrift.records.errors import InputError
+from numdrift.report import pages
 
 BAR_IN_A_LOG = {"bar_format": "{l_bar}{bar:20}{r_bar}\n", "mininterval": 10}
 QUIET = ["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"]
@@ -39,6 +40,9 @@ class _AboveTheBar:
 
 
 class Kernel:
+    def __init__(self, first_code: str = "") -> None:
+        self.first_code = first_code
+
     def __enter__(self) -> Self:
         self.manager: Any = None
         self._start()
@@ -56,7 +60,7 @@ class Kernel:
             kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
             client_class="jupyter_client.asynchronous.AsyncKernelClient",
         )
-        self.manager.start_kernel(extra_arguments=QUIET)
+        self.manager.start_kernel(extra_arguments=[*QUIET, f"--IPKernelApp.code_to_run={self.first_code}"])
 
     def _stop(self) -> None:
         with contextlib.suppress(Exception):  # it may be dead already; its workers end with it
@@ -71,7 +75,7 @@ class Kernel:
         outcomes: list[Outcome] = []
         thread = threading.Thread(target=lambda: outcomes.append(self._execute(notebook, parameters, out)), daemon=True)
         thread.start()
-        importlib.import_module("nbconvert")  # slow, and needed next, for the notebook's page
+        pages.prepare()
         thread.join()
         return outcomes[0] if outcomes else Outcome(notebook, crash="papermill could not be started")
 

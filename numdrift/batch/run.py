@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numdrift.batch import replay, tour
+from numdrift.batch import head_start, replay, tour
 from numdrift.batch.fingerprints import fingerprint
 from numdrift.batch.kernel import Kernel, Outcome
 from numdrift.batch.notebooks import Notebook, check_names, find_notebooks
@@ -93,10 +93,11 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     if any(notebook.path.parent.resolve() == run.out.resolve() for notebook in plan):
         raise InputError(f"{run.out} holds the notebooks themselves. Choose another `out`.")
     identity = digest([(notebook.name, fingerprint(values)) for notebook, values in plan.items()])
+    first_code = head_start.code_for(next(iter(plan)).name, parameters, run.out)
     os.environ[RUN_VARIABLE] = uuid.uuid4().hex
     os.environ[REPLAY_VARIABLE] = "1" if received and "engines" not in parameters else ""
     try:
-        with Journal(run.out, identity) as journal, Kernel() as kernel:
+        with Journal(run.out, identity) as journal, Kernel(first_code) as kernel:
             written = [f"{notebook.name}.{suffix}" for notebook in plan for suffix in ("ipynb", "html", "json")]
             claim_files(run.out, ["index.html", "issue.md", *written])
             for notebook, values in plan.items():

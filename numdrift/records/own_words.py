@@ -21,7 +21,7 @@ def _words(text: str) -> list[str]:
 
 
 @functools.cache
-def _vocabulary() -> frozenset[str]:
+def vocabulary() -> frozenset[str]:
     """From the string literals of the package, so that it never falls behind the wording."""
     words = {name.lower() for name in dir(builtins) if name.endswith("Error")}
     # Stored results hold the sentences of earlier releases, so a word that leaves the source goes into this file.
@@ -39,7 +39,7 @@ def _vocabulary() -> frozenset[str]:
 
 def _is_own(word: str) -> bool:
     forms = {word.replace("-", "_"), word.removesuffix("s"), re.sub(r"^\d+-", "", word)}
-    return bool(NUMBER.fullmatch(word) or DTYPE.fullmatch(word)) or not forms.isdisjoint(_vocabulary())
+    return bool(NUMBER.fullmatch(word) or DTYPE.fullmatch(word)) or not forms.isdisjoint(vocabulary())
 
 
 def in_own_words(text: str) -> bool:

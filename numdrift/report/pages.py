@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import base64
+import importlib
 import warnings
 from pathlib import Path
 from typing import Any
 
 from numdrift.records.files import REPRO_HEADER, inside, write_atomically
+from numdrift.records.own_words import vocabulary
 from numdrift.records.results import Result
 from numdrift.report.issue import issue_text
 from numdrift.report.rendering import render
 from numdrift.report.ruled_out import ruled_out
 from numdrift.report.summary import FLOOR, Summary, by_reason, summarize
+
+
+def prepare() -> None:
+    """The slow part of writing pages, which a run does while its first notebook works."""
+    importlib.import_module("nbconvert")
+    vocabulary()
 
 
 def write_report(out: Path, results: list[Result], problems: list[str]) -> None:

@@ -129,6 +129,14 @@ def test_the_terminal_gives_one_line_to_what_passed():
     assert "note: A remark." in closing_text(results[:1], [])
 
 
+def test_the_terminal_gives_the_figures_of_a_few_passes_that_are_the_whole_answer():
+    one, other = passed("vllm"), passed("hf")
+    assert f"(rounding).\n  {one.summary}\n" in closing_text([result("triage", [], one)], [])
+    assert f"\n  hf: {other.summary}\n" in closing_text([result("triage", [], one, other)], [])
+    assert closing_text([result("reindex", [], one, notes=[f"For vllm: {one.summary}"])], []).count(one.summary) == 1
+    assert one.summary not in closing_text([result("triage", [], one, defect("hf"))], [])
+
+
 def test_the_page_links_only_files_that_exist_and_shows_code_as_code(tmp_path):
     found = load_result(FIXTURES / "embedding_parity.json")
     found.notes = ["Set `<b>`."]

@@ -10,7 +10,7 @@ from numdrift.records.results import Result
 from numdrift.records.wording import count, excerpt, listing
 from numdrift.report.summary import FLOOR, Group, Summary, by_reason, summarize
 
-MOST_NAMED = 3  # of the checks that passed
+MOST_NAMED, MOST_EXPLAINED = 3, 6  # of the checks that passed
 PASSES = {"rounding": "within rounding error", "identical": "identical"}
 
 
@@ -27,7 +27,7 @@ def closing_text(results: list[Result], problems: list[str]) -> str:
     lines += [f"warning: {warning}" for warning in summary.warnings]
     if len(summary.results) == 1:  # a single notebook's notes are part of its answer, such as the setting to use
         lines += [f"note: {note}" for note in summary.results[0].notes if note not in summary.warnings]
-    blocks += [lines, _passed(summary)]
+    blocks += [lines, _passed(summary) + _answers(summary)]
     text = "\n\n".join("\n".join(map(_wrapped, block)) for block in blocks if block)
     if "floor" in text:
         text += f"\n{_wrapped(FLOOR)}"
@@ -63,6 +63,18 @@ def _passed(summary: Summary) -> list[str]:
     verdicts = Counter[str](check.finding.verdict for check in summary.healthy)
     kinds = [f"{verdicts[verdict]} {words}" for verdict, words in PASSES.items() if verdicts[verdict]]
     return [f"Passed: {count(len(summary.healthy), 'check')} ({', '.join(kinds)})."]
+
+
+def _answers(summary: Summary) -> list[str]:
+    """If one notebook finds nothing wrong, its passes are the answer: how large the difference is, and why."""
+    if len(summary.results) != 1 or summary.defects or len(summary.healthy) > MOST_EXPLAINED:
+        return []
+    notes, findings = " ".join(summary.results[0].notes), [check.finding for check in summary.healthy]
+    return [
+        f"  {finding.subject}: {finding.summary}" if len(findings) > 1 else f"  {finding.summary}"
+        for finding in findings
+        if finding.summary not in notes
+    ]
 
 
 def _wrapped(line: str) -> str:

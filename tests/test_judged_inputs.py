@@ -22,10 +22,13 @@ from numdrift.inputs import provenance
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import EMBEDDER, EmbeddingParameters
 from numdrift.notebook.definitions import DEFINITIONS
+from numdrift.notebook.inputs import NotebookInputs
 from numdrift.notebook.starting import start_with
+from numdrift.notebook.used_inputs import described
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import EMBEDDINGS, save_capture
 from numdrift.records.errors import EngineError
+from numdrift.records.inputs import Inputs
 from numdrift.records.results import Finding, Result
 from numdrift.records.spec import parse_spec
 from numdrift.report import pages
@@ -253,3 +256,17 @@ def test_a_named_engine_that_cannot_be_used_is_no_success(
     ScriptedKernel(monkeypatch, script)
     assert main(["run", *notebooks, "--engine", f"file:path={path}", "--out", str(tmp_path)]) == status
     assert (f"use file:path={path}" in capsys.readouterr().err) == bool(status)
+
+
+@pytest.mark.parametrize("name", ["layer_trace", "gemm_kernels", "sampler_paths", "logprob_parity", "rollouts"])
+def test_a_missing_file_is_called_missing_and_not_unsuited(tmp_path, name):
+    values = {"engines": [f"file:path={tmp_path / 'gone.safetensors'}"], "out": str(tmp_path)}
+    with pytest.raises(InputError, match=r"gone\.safetensors, does not exist"):
+        start_with(name, DEFINITIONS[name].parameters.checked(values))
+
+
+def test_bundled_prompts_are_not_counted_as_a_part_of_the_bundled_texts(tmp_path):
+    parameters = DEFINITIONS["bisect"].parameters.checked({})
+    for texts, phrase in [(parameters.read_texts()[:2], "2 of 100 bundled texts"), (["A.", "B."], "2 bundled texts")]:
+        inputs = NotebookInputs(parameters, [parse_spec("vllm")], texts, tmp_path)
+        assert described(Inputs("m"), inputs, EMBEDDINGS).phrase() == f"model m; {phrase}"

@@ -3,6 +3,7 @@
 import html
 import re
 import shlex
+from dataclasses import replace
 
 import nbformat
 import pytest
@@ -133,7 +134,8 @@ def test_the_terminal_gives_the_figures_of_a_few_passes_that_are_the_whole_answe
     one, other = passed("vllm"), passed("hf")
     assert f"(rounding).\n  {one.summary}\n" in closing_text([result("triage", [], one)], [])
     assert f"\n  hf: {other.summary}\n" in closing_text([result("triage", [], one, other)], [])
-    assert closing_text([result("reindex", [], one, notes=[f"For vllm: {one.summary}"])], []).count(one.summary) == 1
+    advised = result("reindex", [], replace(one, metrics={"advice": "keep"}), notes=[f"For vllm: {one.summary}"])
+    assert closing_text([advised], []).count(one.summary) == 1
     assert one.summary not in closing_text([result("triage", [], one, defect("hf"))], [])
 
 

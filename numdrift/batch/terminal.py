@@ -69,11 +69,11 @@ def _answers(summary: Summary) -> list[str]:
     """If one notebook finds nothing wrong, its passes are the answer: how large the difference is, and why."""
     if len(summary.results) != 1 or summary.defects or len(summary.healthy) > MOST_EXPLAINED:
         return []
-    notes, findings = " ".join(summary.results[0].notes), [check.finding for check in summary.healthy]
+    findings = [check.finding for check in summary.healthy]
     return [
         f"  {finding.subject}: {finding.summary}" if len(findings) > 1 else f"  {finding.summary}"
         for finding in findings
-        if finding.summary not in notes
+        if "advice" not in finding.metrics  # that is in a note already
     ]
 
 

@@ -64,3 +64,9 @@ def texts_of(spec: EngineSpec) -> list[str]:
     if spec.kind != "file" or not capture_kind(path := existing_file(spec.get("path"), "vectors")):
         raise InputError(f"{spec.subject} needs texts. Give them as the second argument of `capture`.")
     return texts_of_capture(path)
+
+
+def require_file(spec: EngineSpec | None) -> None:
+    """A file suits an experiment or not by what it holds, so a missing one would be blamed for its content."""
+    if spec and spec.kind == "file":
+        existing_file(spec.get("path"), "saved outputs")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.engines.saved import texts_of
+from numdrift.engines.saved import require_file, texts_of
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.outputs.embeddings.comparison import Comparison
@@ -42,6 +42,7 @@ def open_engine(lab: Lab, engine: Any, texts: list[str] | None, kind: str) -> tu
     """The engine's spec and its texts, once both are known to suit the experiment `kind`."""
     spec = lab.engine(engine)
     if reason := why_closed(spec, kind):
+        require_file(spec)
         raise InputError(reason)
     texts = texts_of(spec) if texts is None else as_texts(texts)
     lab.bench.check([spec], texts)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from numdrift.engines import pool
+from numdrift.engines.saved import require_file
 from numdrift.inputs.parameters import Parameters
 from numdrift.inputs.provenance import as_captured
 from numdrift.notebook.definitions import CASES, DEFINITIONS, Definition
@@ -38,6 +39,10 @@ def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]
     specs, against = _with_baseline(_specs(definition, parameters), getattr(parameters, "against", ""))
     unsuited = {spec.subject: reason for spec in specs if (reason := definition.why_not(spec, against))}
     engines = [spec for spec in specs if spec.subject not in unsuited]
+    for spec in specs:
+        if spec.subject in unsuited:
+            require_file(spec)
+            require_file(against)
     parameters = with_captured_texts(parameters, engines, against)
     texts, folder = parameters.read_texts() if isinstance(parameters, Parameters) else [], output_folder(parameters.out)
     if texts and parameters.texts:

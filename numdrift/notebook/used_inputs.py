@@ -9,7 +9,6 @@ from typing import Any
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.inputs.texts import texts_of_capture
 from numdrift.notebook.inputs import NotebookInputs
-from numdrift.protocol.scoring import are_pairs
 from numdrift.records import logprob_captures
 from numdrift.records.captures import EMBEDDINGS, capture_kind
 from numdrift.records.errors import InputError
@@ -46,6 +45,7 @@ def described(model: Inputs, inputs: NotebookInputs, kind: str) -> Inputs:
     if not inputs.texts:
         return replace(model, source="synthetic")
     origin, given = parameters.texts_origin(), parameters.texts
+    is_another_set = not given and not set(inputs.texts) <= set(parameters.read_texts())
     return replace(
         model,
         source="list" if isinstance(given, list) else "file" if given else "bundled",
@@ -53,7 +53,7 @@ def described(model: Inputs, inputs: NotebookInputs, kind: str) -> Inputs:
         column=origin["column"],
         encoding=origin["encoding"],
         texts=len(inputs.texts),
-        texts_read=max(origin["count"], len(inputs.texts)) if given or not are_pairs(inputs.texts) else None,
+        texts_read=None if is_another_set else max(origin["count"], len(inputs.texts)),
     )
 
 

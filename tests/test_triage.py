@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import BUNDLED, FIXTURES, MINILM, causes_of, script_fails, slow, tr
 
 from numdrift import load_capture
 from numdrift.engines.reference import Reference
+from numdrift.figures.triage import _lines as figure_lines
 from numdrift.plots import triage as plots
 from numdrift.plots.style import Picture
 
@@ -71,6 +73,14 @@ def test_the_figure_shows_what_was_ruled_out(saved):
     labels = {trial.cause: trial.label for trial in study.investigations[0].search.trials}
     assert labels["pooling"] == "uses max pooling" and '"' not in labels["prompt"]
     assert Picture(plots.errors_by_text(study, study.investigations)).png
+
+
+@pytest.mark.parametrize(("unedited", "remark"), [(1, "too small on the few texts"), (500, "comes close too")])
+def test_a_matching_bug_that_is_no_cause_is_small_only_if_the_reference_matches_too(unedited, remark):
+    trial = SimpleNamespace(cause="activation", label="uses tanh GELU", ratio=1)
+    search = SimpleNamespace(unedited=unedited, matching=3, trials=[trial], by_size=None)
+    lines = figure_lines(SimpleNamespace(search=search, finding=SimpleNamespace(causes=[])))
+    assert lines[-1].remark == remark
 
 
 def test_quantized_weights(saved):

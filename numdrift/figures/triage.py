@@ -63,8 +63,10 @@ def _lines(diagnosis: Diagnosis) -> list[Line]:
     trials = [trial for trial in search.trials if trial.cause != search.by_size]
     if trials:
         lines.append(Line("The reference with a bug put in:"))
+    # Trials use a few texts, so a bug that hides in them may still be large on others.
+    close = "too small on the few texts" if search.unedited <= limit else "comes close too"
     for trial in sorted(trials, key=lambda trial: (trial.cause not in evidence, trial.ratio)):
-        remark: str = evidence.get(trial.cause) or ("not it" if trial.ratio > limit else "too small to show")
+        remark: str = evidence.get(trial.cause) or ("not it" if trial.ratio > limit else close)
         if trial.cause in evidence and len(evidence) > 1:
             remark = f"1 of {len(evidence)} causes"  # so it does not match by itself
         lines.append(Line(f"{trial.cause}: {trial.label}", trial.ratio, evidence.get(trial.cause, ""), remark))

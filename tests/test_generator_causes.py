@@ -71,8 +71,12 @@ def test_vllm_0_29_ignores_yarns_attention_factor(llama, tmp_path):
 def test_vllm_reads_beyond_its_yarn_table(llama, tmp_path):
     """The table has 2 × 64 positions, and the model 256."""
     model = tiny_checkpoints.with_config(llama, tmp_path, rope_parameters=YARN | {"factor": 2.0})
-    finding = diagnosed(model, "vllm:dtype=float32").findings[0]
-    assert finding.verdict == "defect" and "The first 129 tokens of every sequence are right." in finding.summary
+    diagnosis = diagnosed(model, "vllm:dtype=float32")
+    finding, tokens = diagnosis.findings[0], diagnosis.tokens
+    onsets = tokens[~(tokens["error"] < 1e-3)].groupby("row")["position"].min()
+    assert finding.verdict == "defect" and onsets.max() == 129
+    # What lies beyond the table varies, and its NaN can reach short sequences too.
+    assert ("The first 129 tokens of every sequence are right." in finding.summary) == (onsets.min() == 129)
     assert diagnosed(model, "vllm:dtype=float32,max_model_len=128").verdict == "rounding"
 
 

@@ -120,12 +120,13 @@ def test_a_decoder_with_its_template_follows_cross_encoder(models, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "endings"), [("reranker", ["", "/score", "/v1/rerank"]), ("classifier", [""])])
+@pytest.mark.parametrize(("name", "endings"), [("reranker", ["/v1", "/score", "/v1/rerank"]), ("classifier", ["/v1"])])
 def test_a_real_vllm_server(request, tmp_path, name, endings):
     lab, inputs = request.getfixturevalue(name), PAIRS if name == "reranker" else SHORT
     with served(parse_spec("vllm:dtype=float32"), lab.model, tmp_path) as server:
-        for ending in endings:
-            nd.assert_rounding(lab.compare(lab.capture(f"openai:url={server['url']}{ending}", inputs, dtype="float32")))
+        root = server["url"].removesuffix("/v1")
+        for ending in ["", *endings]:
+            nd.assert_rounding(lab.compare(lab.capture(f"openai:url={root}{ending}", inputs, dtype="float32")))
 
 
 @pytest.mark.slow

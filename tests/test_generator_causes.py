@@ -80,6 +80,14 @@ def test_vllm_reads_beyond_its_yarn_table(llama, tmp_path):
     assert diagnosed(model, "vllm:dtype=float32,max_model_len=128").verdict == "rounding"
 
 
+def test_a_late_onset_is_named(tmp_path):
+    """Position 16 is the first to see beyond the window, and it predicts position 17."""
+    model = tiny_checkpoints.save("Mixtral", tmp_path / "model", sliding_window=16)[0]
+    unbounded = tiny_checkpoints.with_config(model, tmp_path / "engine", sliding_window=None)
+    finding = from_values(model, generator_faults.load(unbounded, "float32"))
+    assert finding.verdict == "defect" and "The first 17 tokens of every sequence are right." in finding.summary
+
+
 def test_an_ignored_field_is_found_from_values_alone(llama, tmp_path):
     model = tiny_checkpoints.with_config(llama, tmp_path / "a", rope_parameters=YARN | {"attention_factor": 1.0})
     ignoring = tiny_checkpoints.with_config(llama, tmp_path / "b", rope_parameters=YARN)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from numdrift.causes.deadline import SEARCH_MINUTES, time_limit
 from numdrift.engines import pool
 from numdrift.engines.bench import Bench
 from numdrift.engines.given import Names, given_vectors
@@ -195,14 +196,24 @@ class Lab:
             return generator_against(self.bench, capture, other, self.logprob_mode, exact)
         return vectors_against(self.bench, capture, other, exact)
 
-    def diagnose(self, comparison: Any, prompts: Sequence[str] = (), checkpoints: Sequence[str] = ()) -> Any:
+    def diagnose(
+        self,
+        comparison: Any,
+        prompts: Sequence[str] = (),
+        checkpoints: Sequence[str] = (),
+        search_minutes: float = SEARCH_MINUTES,
+    ) -> Any:
         """Why does the engine differ? The result's `finding.causes` are each "confirmed" or "suspected".
 
         A cause is confirmed only if the reference, with that bug put in, reproduces the engine on held-out texts. A
         live embedder or a function is called again, with other texts too. `prompts` are prefixes that you suspect.
         For rollouts, `checkpoints` are older checkpoints or adapters that a side may still have held. Of two engines,
-        each that differs from the reference is diagnosed.
+        each that differs from the reference is diagnosed. The search stops after `search_minutes`, and says so.
         """
+        with time_limit(search_minutes):
+            return self._diagnose(comparison, prompts, checkpoints)
+
+    def _diagnose(self, comparison: Any, prompts: Sequence[str], checkpoints: Sequence[str]) -> Any:
         if isinstance(comparison, (LogprobComparison, LogprobPair)):
             return comparison.diagnosed(self.bench)
         if isinstance(comparison, RolloutComparison):
@@ -212,7 +223,7 @@ class Lab:
             return comparison
         if isinstance(comparison, VectorPair):
             wrong = [] if comparison.verdict in HEALTHY else [s for s in comparison.judged if s.verdict not in HEALTHY]
-            return replace(comparison, diagnoses=[self.diagnose(side, prompts) for side in wrong])
+            return replace(comparison, diagnoses=[self._diagnose(side, prompts, ()) for side in wrong])
         if not isinstance(comparison, vectors.Comparison) or self.output == "logprobs":
             raise InputError("`diagnose` takes a comparison of this Lab's. Use `lab.diagnose(lab.compare(capture))`.")
         self.own(comparison.capture)

@@ -39,7 +39,7 @@ class Measurement:
     @property
     def finding(self) -> Finding:
         """The worst of the findings."""
-        return min(self.findings, key=lambda finding: WORST_FIRST.index(finding.verdict))
+        return min(self.findings, key=_rank)
 
     @property
     def verdict(self) -> Verdict:
@@ -105,6 +105,11 @@ class Measurement:
 
     def _repr_markdown_(self) -> str:
         return Verdicts(self.findings, self.warnings + self.notes)._repr_markdown_()
+
+
+def _rank(finding: Finding) -> float:
+    """What was left unjudged comes before any pass."""
+    return WORST_FIRST.index("rounding") - 0.5 if finding.is_unjudged else WORST_FIRST.index(finding.verdict)
 
 
 def with_warning(finding: Finding, warning: str) -> Finding:

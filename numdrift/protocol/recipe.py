@@ -20,6 +20,7 @@ class ModelSource:
     adapter: str = ""  # the folder of a LoRA adapter
     adapter_identity: str = ""  # changes whenever its files do
     classifies: bool = False  # its class ends in a head for sequence classification, which is loaded with it
+    identity: str = ""  # changes whenever its files do
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ class Recipe:
     temperature_power: int = 1  # how often the logits are divided by the sequence's temperature
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    value_offset: float = 0.0  # added to every logprob
     as_logits: bool = False
     value_shift: int = 0  # a token gets the logprob of the token this far behind it
     label_shift: int = 0  # a token is looked up in the logits of the position this far behind it

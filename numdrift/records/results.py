@@ -41,6 +41,11 @@ class Finding:
     metrics: dict[str, Any] = field(default_factory=dict)
     causes: list[Cause] = field(default_factory=list)
 
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether it stands for something that the user gave or asked for, which then keeps the run from passing."""
+        return self.verdict == "not-run" and bool(self.metrics.get("unjudged"))
+
     def __repr__(self) -> str:
         causes = "".join(f", {cause.id} {cause.evidence}" for cause in self.causes)
         return f"<Finding {self.subject}: {self.verdict}{causes}>"
@@ -55,6 +60,11 @@ class Finding:
             for c in self.causes
         ]
         return "\n".join([f"- **{self.verdict}** · {markdown(self.subject)}: {markdown(self.summary)}", *causes])
+
+
+def unjudged(subject: str, why: str) -> Finding:
+    """For what the user gave or asked for. A check that merely does not apply is a plain `not-run`."""
+    return Finding(subject, "not-run", why, metrics={"unjudged": True})
 
 
 @dataclass

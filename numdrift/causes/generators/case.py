@@ -64,7 +64,7 @@ class Case:
     recipe: Recipe  # what those should be
     precisions: tuple[str, ...]  # the stated one, or all that it may be, the finest first
     suspects: Suspects = field(default_factory=Suspects)
-    filters: tuple[int, float] | None = None  # the top-k and top-p of sampled tokens; None for other tokens
+    filters: tuple[int, float, float] | None = None  # the top-k, top-p and min-p of sampled tokens; None for others
     who: str = "The engine"
     noun: str = "prompt"  # what a row is
     _fits: dict[Hypothesis, Fit] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +13,7 @@ from numdrift.causes.generators.case import Case
 from numdrift.causes.numbers import Number
 from numdrift.engines.scoring import without_neighbour
 
-USUAL_TOP_K, USUAL_TOP_P = (20, 40, 50, 64), (0.8, 0.9, 0.95)
+USUAL_TOP_K, USUAL_TOP_P, USUAL_MIN_P = (20, 40, 50, 64), (0.8, 0.9, 0.95), (0.01, 0.05, 0.1)
 MOST_WITHOUT_NEIGHBOUR = 0.34  # a shift is not judged on these tokens, so they must be few
 SAME_TEMPERATURE = (
     "Have both sides divide the logits by the sampling temperature, once. vLLM does so in its logprobs only with"
@@ -38,14 +39,31 @@ def conventions(case: Case, with_guesses: bool = True) -> Iterator[Edit]:
         yield about(action, temperature_power=power)
     for power in (0, 1):
         yield edit("logprob-mode", "reports logits in place of logprobs", as_logits=True, temperature_power=power)
-    top_k, top_p = case.filters
-    stated = [(top_k, top_p), (top_k, 1.0), (0, top_p), (0, 1.0)]
-    guessed = [(k, top_p) for k in USUAL_TOP_K] * (not top_k) + [(top_k, p) for p in USUAL_TOP_P] * (top_p == 1)
-    guessed += [(USUAL_TOP_K[0], p) for p in USUAL_TOP_P] * (case.filters == (0, 1))
-    for k, p in dict.fromkeys(stated + guessed * with_guesses):
-        applied = " and ".join([f"top-k {k}"] * bool(k) + [f"top-p {p:g}"] * (p < 1))
-        action = f"reports logprobs after {applied}" if applied else "reports logprobs before top-k and top-p"
-        yield edit("logprob-mode", action, slot="filters", remedy=NO_FILTERS, top_k=k, top_p=p)
+    top_k, top_p, min_p = case.filters
+    options = list(itertools.product((top_k, 0), (top_p, 1.0), (min_p, 0.0)))
+    if with_guesses:
+        options += _usual_filters(top_k, top_p, min_p)
+    for k, p, least in dict.fromkeys(options):
+        yield _filtered(k, p, least)
+
+
+def _usual_filters(top_k: int, top_p: float, min_p: float) -> Iterator[tuple[int, float, float]]:
+    """The stated filters, with one that is not stated at a usual value."""
+    if not top_k:
+        yield from ((k, top_p, min_p) for k in USUAL_TOP_K)
+    if top_p == 1:
+        yield from ((top_k, p, min_p) for p in USUAL_TOP_P)
+    if not min_p:
+        yield from ((top_k, top_p, least) for least in USUAL_MIN_P)
+    if not top_k and top_p == 1:
+        yield from ((USUAL_TOP_K[0], p, min_p) for p in USUAL_TOP_P)
+
+
+def _filtered(top_k: int, top_p: float, min_p: float) -> Edit:
+    named = {f"top-k {top_k}": top_k > 0, f"top-p {top_p:g}": top_p < 1, f"min-p {min_p:g}": min_p > 0}
+    applied = " and ".join(name for name, is_on in named.items() if is_on)
+    action = f"reports logprobs after {applied}" if applied else "reports logprobs before the filters"
+    return edit("logprob-mode", action, slot="filters", remedy=NO_FILTERS, top_k=top_k, top_p=top_p, min_p=min_p)
 
 
 def shifts(case: Case) -> Iterator[Edit]:

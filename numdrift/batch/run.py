@@ -25,6 +25,7 @@ from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_at
 from numdrift.records.results import Result, exit_status, load_result
 from numdrift.report import pages
 from numdrift.report.journal import Journal, claim_files
+from numdrift.report.summary import never_used
 
 FOR_SCORES = ("triage", "batch_effects", "layer_trace", "endpoint_profile", "bisect")
 Plan = dict[Notebook, dict[str, Any]]
@@ -54,17 +55,16 @@ class Run:
         if self.named:
             unused = [(result.notebook, subject) for result in own for subject in result.unused_engines]
             return [f"{notebook} cannot use {subject}. Leave out the one or the other." for notebook, subject in unused]
-        subjects = own[0].unused_engines if own and self.finished else []
-        subjects = [subject for subject in subjects if all(subject in result.unused_engines for result in own)]
+        subjects = never_used(own) if self.finished else []
         return [f"No notebook can use {subject}. Their findings say why." for subject in subjects]
 
     def exit_status(self, check: bool) -> int:
         if any(outcome.crash for outcome in self.outcomes):
             return 3
         own = [result for result in self.results if not result.is_case]  # a case study is about someone else's bug
-        verdicts = {finding.verdict for result in own for finding in result.findings}
+        findings = [finding for result in own for finding in result.findings]
         could_not_run = bool(self.problems) or any(result.failed_engines for result in own)
-        return exit_status(verdicts, check and len(own) >= min(len(self.results), 1), could_not_run)
+        return exit_status(findings, check and len(own) >= min(len(self.results), 1), could_not_run)
 
 
 def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "") -> Run:

@@ -17,6 +17,7 @@ from numdrift.records.files import output_folder, write_json
 from numdrift.records.results import exit_status, results_in
 from numdrift.report import pages
 from numdrift.report.journal import Journal, claim_files
+from numdrift.report.summary import summarize
 
 LOG = "run.log"
 
@@ -69,6 +70,10 @@ def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
     }
 
 
+def _left_out(row: dict[str, Any]) -> str:
+    return summarize(row["results"], []).not_judged
+
+
 def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
     out = output_folder(sweep.out)
     with Journal(out, "sweep") as journal:
@@ -96,7 +101,7 @@ def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
         if not any(row["status"] for row in rows.values()):
             journal.finish()
     table = [
-        [*row["job"].title, ", ".join(sorted({f.verdict for f in row["findings"]})), row["problem"]]
+        [*row["job"].title, ", ".join(sorted({f.verdict for f in row["findings"]})), row["problem"] or _left_out(row)]
         for row in rows.values()
     ]
     print(tabulate(table, ["model", "engines", "texts", "verdicts", "problem"], maxcolwidths=40, disable_numparse=True))
@@ -105,5 +110,5 @@ def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
     print(f"Overview: {out / 'index.html'}")
     if any(row["status"] not in (0, 2) for row in rows.values()):
         return 3
-    verdicts = {finding.verdict for row in rows.values() for finding in row["findings"]}
-    return exit_status(verdicts, check, any(row["status"] for row in rows.values()))
+    statuses = {name: exit_status(row["findings"], check, bool(row["status"])) for name, row in rows.items()}
+    return 1 if 1 in statuses.values() else max(statuses.values())

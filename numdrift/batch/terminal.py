@@ -20,9 +20,10 @@ def closing_text(results: list[Result], problems: list[str]) -> str:
     blocks += [_described("defect", group) for group in summary.defects]
     blocks += [_described("inconclusive", group) for group in summary.inconclusive]
     lines = [
-        f"not-run: {listing(subjects)}. {reason}"
-        for reason, subjects in by_reason(summary.failed + summary.skipped).items()
+        f"not-run: {listing(subjects, len(subjects))}. {reason}"
+        for reason, subjects in by_reason(summary.failed).items()
     ]
+    lines += [f"not-run: {listing(subjects)}. {reason}" for reason, subjects in by_reason(summary.skipped).items()]
     lines += [f"failed control: {c.finding.subject}. {c.finding.summary}" for c in summary.failed_controls]
     lines += [f"warning: {warning}" for warning in summary.warnings]
     if len(summary.results) == 1:  # a single notebook's notes are part of its answer, such as the setting to use

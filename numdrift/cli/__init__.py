@@ -27,7 +27,7 @@ COMMANDS = {
 EXIT_STATUS = """exit status, first match wins:
   3  numdrift itself crashed
   1  under --check, a finding is a defect
-  2  bad input; a named engine could not run or be used; under --check, a finding is inconclusive or nothing was judged
+  2  bad input; a named engine could not run or be used; under --check, something is inconclusive or was not judged
   0  otherwise"""
 
 

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-p", dest="values", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="set a parameter")
     add("-f", dest="files", action="append", default=[], metavar="FILE.yaml", help="set parameters from a file")
     add("--figures", default="", metavar="DIR", help="also copy the figures here")
-    add("--check", action="store_true", help="fail unless everything judged is rounding or identical")
+    add("--check", action="store_true", help="fail unless all that you gave is rounding or identical")
 
 
 def _parameters(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE.yaml")
     parser.add_argument("--out", metavar="DIR", help="default: the file's `out`, or reports/sweep-<its name>")
     parser.add_argument("--ray", metavar="ADDRESS", help="run the jobs on this Ray cluster")
-    parser.add_argument("--check", action="store_true", help="fail unless everything judged is rounding or identical")
+    parser.add_argument("--check", action="store_true", help="fail unless all that you gave is rounding or identical")
 
 
 def main(arguments: argparse.Namespace) -> int:

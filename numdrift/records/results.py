@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -142,7 +143,10 @@ def results_in(folder: Path) -> list[Result]:
     return [load_result(path) for path in paths if path.is_file() and is_result(path)]
 
 
-def exit_status(verdicts: set[Verdict], check: bool, could_not_run: bool) -> int:
+def exit_status(findings: Collection[Any], check: bool, could_not_run: bool) -> int:
+    findings = [Finding("", finding, "") if isinstance(finding, str) else finding for finding in findings]
+    verdicts = {finding.verdict for finding in findings}
     if check and "defect" in verdicts:
         return 1
-    return 2 if could_not_run or (check and ("inconclusive" in verdicts or verdicts <= {"not-run"})) else 0
+    is_open = "inconclusive" in verdicts or verdicts <= {"not-run"} or any(finding.is_unjudged for finding in findings)
+    return 2 if could_not_run or (check and is_open) else 0

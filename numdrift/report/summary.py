@@ -97,7 +97,7 @@ class Summary:
     problems: list[str]  # why the run did not finish
     defects: list[Group] = field(default_factory=list)
     inconclusive: list[Group] = field(default_factory=list)
-    failed: list[Check] = field(default_factory=list)  # an engine could not run
+    failed: list[Check] = field(default_factory=list)  # an engine could not run, or something given was not judged
     skipped: list[Check] = field(default_factory=list)  # a check does not apply, or this machine cannot run it
     healthy: list[Check] = field(default_factory=list)
     failed_controls: list[Check] = field(default_factory=list)
@@ -109,6 +109,16 @@ class Summary:
     @property
     def inputs(self) -> list[str]:
         return list(dict.fromkeys(filter(None, (result.known_inputs().phrase() for result in self.results))))
+
+    @property
+    def unjudged(self) -> list[Check]:
+        return [check for check in self.failed if check.finding.is_unjudged]
+
+    @property
+    def not_judged(self) -> str:
+        """A sentence that names those; empty if there are none."""
+        subjects = dict.fromkeys(check.finding.subject for check in self.unjudged)
+        return f"Not judged: {listing([_shortened(subject) for subject in subjects])}." if subjects else ""
 
     @property
     def status(self) -> str:
@@ -123,8 +133,10 @@ class Summary:
         parts = []
         if self.defects:
             parts.append(f"{count(len(self.defects), 'defect')} found.")
-        if self.failed:
-            parts.append(f"{count(len({check.engine for check in self.failed}), 'engine')} could not run.")
+        if engines := {check.engine for check in self.failed if not check.finding.is_unjudged}:
+            parts.append(f"{count(len(engines), 'engine')} could not run.")
+        if self.unjudged:
+            parts.append(self.not_judged)
         if self.problems:
             parts.append("The run is incomplete.")
         if self.inconclusive:
@@ -149,6 +161,25 @@ class Summary:
         return None
 
 
+def _shortened(subject: str) -> str:
+    """What was checked comes last, and must survive a long spec."""
+    return " / ".join(excerpt(part) for part in subject.split(" / "))
+
+
+def never_used(results: list[Result]) -> list[str]:
+    """The engines that the user named and that no notebook could use, in any dtype."""
+    used = {
+        _family_of(result, engine)
+        for result in results
+        for engine in {_engine_of(result, finding) for finding in result.findings}
+        if engine not in result.unused_engines
+    }
+    unused = [
+        engine for result in results for engine in result.unused_engines if _family_of(result, engine) not in used
+    ]
+    return list(dict.fromkeys(unused))
+
+
 def own_results(results: list[Result]) -> list[Result]:
     """Case studies are about old releases, so they count only where there is nothing else."""
     return [result for result in results if not result.is_case] or results
@@ -158,6 +189,7 @@ def summarize(results: list[Result], problems: list[str], shown: list[Result] | 
     """`shown` are the results' public forms. Those have lost what tells some engines apart, so the originals group."""
     results, shown = own_results(results), own_results(shown or results)
     summary, unclear, wrong = Summary(shown, problems), [], []
+    of_no_use = never_used(results)
     for original, result in zip(results, shown):
         engines = [_engine_of(original, finding) for finding in original.findings]
         families = {engine: _family_of(original, engine) for engine in set(engines)}
@@ -170,9 +202,10 @@ def summarize(results: list[Result], problems: list[str], shown: list[Result] | 
                 wrong.append(check)
             elif finding.verdict == "inconclusive":
                 unclear.append(check)
+            elif finding.is_unjudged:
+                summary.failed.append(check)
             elif engine in original.unused_engines:
-                is_never_used = all(engine in other.unused_engines for other in results)
-                (summary.failed if is_never_used else summary.skipped).append(check)
+                (summary.failed if engine in of_no_use else summary.skipped).append(check)
             elif engine in original.failed_engines or (check.family not in judged and not check.part):
                 summary.failed.append(check)
             else:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from numdrift.measure.patterns import sensitivity
 from numdrift.measure.verdict import Limits
 
 CLIP = 0.2  # PPO's usual range for the importance ratio
 PLAUSIBLE_FLOOR = 1.0  # mean absolute error of a logprob
 FEWEST_FOR_MEDIAN, FEWEST_FOR_A_FORMAT = 64, 8
+FEWEST_FOR_A_FLOOR = 24  # independent tokens
 
 
 def logprob_limits(precision: str) -> Limits:
@@ -34,6 +36,14 @@ def logprob_ratio(errors: np.ndarray, floor: np.ndarray, without_ties: np.ndarra
 
 def mean_and_worst(mean: float, worst: float, mean_floor: float, worst_floor: float) -> float:
     return float(max(mean / mean_floor, worst / worst_floor / 2))
+
+
+def floor_of_few(truth: np.ndarray, typical: float, independent_tokens: float) -> np.ndarray:
+    """A few tokens' own rounding errors may all be small by chance, and an engine's large.
+
+    So they get what is `typical` of an unlikely token, scaled to their probability, with room for that chance.
+    """
+    return typical * sensitivity(truth) * (1 + 2 / np.sqrt(independent_tokens))
 
 
 def importance_figures(trainer: np.ndarray, sampler: np.ndarray) -> dict[str, float]:

@@ -20,7 +20,7 @@ class ModelSource:
     adapter: str = ""  # the folder of a LoRA adapter
     adapter_identity: str = ""  # changes whenever its files do
     classifies: bool = False  # its class ends in a head for sequence classification, which is loaded with it
-    identity: str = ""  # changes whenever its files do
+    pools: bool = False  # its sentence-transformers files pool the network's states, so no head is loaded
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class Recipe:
     prefix: int = 0
     prefix_is: str = ""  # sets `prefix` for each sequence: its "prompt", or its prompt's whole cache "blocks"
     head_input: str = ""  # a classifier's head gets this pooling of the last states, or "unpooled" for the first state
+    keeps_half_casts: bool = False  # casts to half precision in the model's own code are not widened
     # Pooling
     layer: int = -1
     before_norm: bool = False

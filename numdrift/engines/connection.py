@@ -22,16 +22,27 @@ from numdrift.records.wording import excerpt
 DEFAULTS = {"batch_size": 32, "timeout": 120, "retries": 3, "encoding_format": "float"}
 FIRST_WAIT, LONGEST_WAIT = 0.5, 20.0  # seconds
 WORTH_RETRYING = frozenset([429, *range(500, 600)])
+DECLINING = (400, 413, 422)
+INVALID_INPUT = "If that is about a text, such as an empty or a long one, change the text or raise the server's limit."
 ADVICE = {
     3: "Redirects are not followed; give the final address as `url`.",
-    400: "If a text is too long for it, shorten that text or raise the server's limit.",
+    400: INVALID_INPUT,
     401: "Put the key in an environment variable and name it with `api_key_env`.",
     403: "Check that the key in `api_key_env` may use this model.",
     404: "Check the path in `url`, and `served_model`.",
     413: "Lower `batch_size`, or shorten the texts.",
+    422: INVALID_INPUT,
     429: "Try later, or raise `retries`.",
     5: "See the server's log.",
 }
+
+
+class Declined(EngineError):
+    """The server works, and does not take this input. `said` is its answer, without our advice."""
+
+    def __init__(self, status: int, said: str) -> None:
+        super().__init__(f"{said} {ADVICE[status]}")
+        self.status, self.said = status, said
 
 
 class _Retry(urllib3.Retry):
@@ -66,26 +77,37 @@ class Connection:
         if (status := response.status) != 200:
             tries = f" on each of {len(retry.history) + 1} tries" if retry.history else ""
             advice = ADVICE.get(status) or ADVICE.get(status // 100, "")
-            said = self.scrubbed(body.decode(errors="replace"))
-            refusal = EngineError(f"the server answered {status}{tries}: {said or 'no reason given'}. {advice}".strip())
-            refusal.status = status
-            raise refusal
+            reason = self.scrubbed(body.decode(errors="replace")) or "no reason given"
+            said = f"the server answered {status}{tries}: {reason}."
+            if status in DECLINING:
+                raise Declined(status, said)
+            failure = EngineError(f"{said} {advice}".strip())
+            failure.status = status
+            raise failure
         try:
             return parse_json(body)
         except BadReply:
             raise EngineError(f"the server's reply is not JSON. Check that `url` serves {endpoint}.") from None
 
-    def _exchange(self, endpoint: str, payload: bytes) -> tuple[urllib3.BaseHTTPResponse, bytes]:
+    def get(self, endpoint: str) -> Any:
+        """None unless the server has it."""
+        response, body = self._exchange(endpoint, None)
+        return parse_json(body) if response.status == 200 else None
+
+    def path_of(self, endpoint: str) -> str:
+        return endpoint_path(self.url, endpoint) if endpoint else self.url._replace(scheme="", netloc="").geturl()
+
+    def _exchange(self, endpoint: str, payload: bytes | None) -> tuple[urllib3.BaseHTTPResponse, bytes]:
         timeout, headers = self.options["timeout"], {"Content-Type": "application/json"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
-        path = endpoint_path(self.url, endpoint) if endpoint else self.url._replace(scheme="", netloc="").geturl()
+        method, path = "POST" if payload else "GET", self.path_of(endpoint)
         deadline, body = time.monotonic() + timeout, bytearray()
         try:
             # A new connection each time, so that a load balancer does not tie the whole run to one replica.
             with (
                 urllib3.connection_from_url(self.url.geturl(), timeout=timeout, retries=False) as pool,
-                pool.urlopen("POST", path, payload, headers, redirect=False, preload_content=False) as response,
+                pool.urlopen(method, path, payload, headers, redirect=False, preload_content=False) as response,
             ):
                 while chunk := response.read1(2**16):  # the socket's time-out alone would let a trickle go on forever
                     body += chunk

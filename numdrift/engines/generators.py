@@ -8,13 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
-from numdrift.engines.connection import Connection
+from numdrift.engines.connection import Connection, Declined
 from numdrift.engines.local import LocalEngine
 from numdrift.engines.reference import Reference
-from numdrift.engines.replies import MALFORMED, TokenLogprobs, parse_logprobs, parse_prompt_logprobs
+from numdrift.engines.replies import MALFORMED, parse_generated, parse_prompt_logprobs
+from numdrift.engines.server_software import server_environment
 from numdrift.protocol.generation import SERVER_FLOOR, TOP, Continuation
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import EngineSpec
+
+# The words with which Ollama refuses a prompt of token ids
+ONLY_TEXT_PROMPTS = "CompletionRequest.prompt of type string"
 
 
 class LocalGenerator:
@@ -53,32 +57,41 @@ class ServerGenerator:
 
     def describe(self) -> dict[str, Any]:
         settings = {name: self.connection.options.get(name) for name in ("dtype", "served_model")}
-        return {"settings": settings, "environment": {}}
+        return {"settings": settings, "environment": server_environment(self.connection)}
 
-    def _ask_all(self, endpoint: str, requests: list[dict[str, Any]], read: Callable[[Any, Any], Any]) -> list[Any]:
-        def ask(request: dict[str, Any]) -> Any:
+    def _ask(self, endpoint: str, request: dict[str, Any], read: Callable[[Any], Any]) -> Any:
+        try:
             reply = self.connection.post(endpoint, request)
-            try:
-                return read(request, reply)
-            except MALFORMED as error:
-                reason = self.connection.scrubbed(f"{type(error).__name__}: {error}")
-                raise EngineError(
-                    f"the server's reply lacks what was asked for ({reason}). It must return logprobs."
-                ) from None
+        except Declined as error:
+            if ONLY_TEXT_PROMPTS not in error.said:
+                raise
+            raise EngineError(
+                "Ollama's completions take no token ids, so its logprobs cannot be compared. Serve the same GGUF file"
+                " with llama.cpp's `llama-server`."
+            ) from None
+        try:
+            return read(reply)
+        except MALFORMED as error:
+            reason = self.connection.scrubbed(f"{type(error).__name__}: {error}")
+            raise EngineError(
+                f"the server's reply lacks what was asked for ({reason}). It must return logprobs."
+            ) from None
 
+    def _at_once(self, ask: Callable[[Any], Any], items: list[Any]) -> list[Any]:
         with ThreadPoolExecutor(self.connection.options["batch_size"]) as threads:
-            return list(threads.map(ask, requests))
+            return list(threads.map(ask, items))
 
     def tokenize(self, texts: list[str], chat: bool) -> list[list[int] | int]:
         """For each text its token ids, or only their number if the server does not return ids."""
 
-        def read(_: Any, reply: Any) -> list[int] | int:
+        def read(reply: Any) -> list[int] | int:
             ids = reply.get("prompt_token_ids") or reply["choices"][0].get("prompt_token_ids")
             return [int(token) for token in ids] if ids else int(reply["usage"]["prompt_tokens"])
 
         prompts = [{"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text} for text in texts]
         requests = [{**prompt, "max_tokens": 1, "return_token_ids": True} for prompt in prompts]
-        return self._ask_all("chat/completions" if chat else "completions", requests, read)
+        endpoint = "chat/completions" if chat else "completions"
+        return self._at_once(lambda request: self._ask(endpoint, request, read), requests)
 
     @cached_property
     def _ids_by_text(self) -> dict[str, int]:
@@ -96,29 +109,46 @@ class ServerGenerator:
     ) -> list[Continuation]:
         if settings.get("top_k") == 0:
             settings = {**settings, "top_k": -1}  # older vLLM servers refuse 0
-        common = {"max_tokens": tokens, "logprobs": TOP, "ignore_eos": True, "return_tokens_as_token_ids": True}
-        requests = [{"prompt": ids, **common, **settings} for ids in prompts]
-        replies = self._ask_all("completions", requests, lambda _, reply: parse_logprobs(reply["choices"][0], True))
-        rows = [self._continuation(generated) for generated in replies]
+        rows = self._at_once(lambda prompt: self._continuation(prompt, tokens, settings), prompts)
         if not any(row.tokens for row in rows):
             raise EngineError("the server returned no token of this model's vocabulary. Check `model` and `url`.")
         return rows
 
-    def _continuation(self, generated: list[TokenLogprobs]) -> Continuation:
+    def _continuation(self, prompt: list[int], tokens: int, settings: dict[str, float]) -> Continuation:
+        """Shorter than `tokens` only where the server does not tell which token it wrote.
+
+        With `ignore_eos` vLLM writes on past an end token, but llama.cpp forbids that token. So the text may end, and
+        is then sent again as a prompt.
+        """
+        asked = {"logprobs": TOP, "ignore_eos": False, "return_token_ids": True, "return_tokens_as_token_ids": True}
         row = Continuation([], [], [])
-        for name, logprob, top in generated:
-            if (token := self._id(name)) is None:
-                break  # several tokens have this text, so what follows cannot be replayed
-            alternatives = [(self._id(other), value) for other, value in top.items() if value > SERVER_FLOOR]
-            known = [(other, value) for other, value in alternatives if other is not None]
-            row.tokens.append(token)
-            row.logprobs.append(logprob)
-            row.top.append(sorted(known, key=lambda entry: -entry[1])[:TOP])
+        while len(row.tokens) < tokens:
+            request = {"prompt": prompt + row.tokens, "max_tokens": tokens - len(row.tokens), **asked, **settings}
+            generated, is_whole = self._ask("completions", request, parse_generated)
+            for name, logprob, top in generated:
+                if (token := self._id(name)) is None:
+                    return row  # several tokens have this text, so what follows cannot be replayed
+                row.tokens.append(token)
+                row.logprobs.append(logprob)
+                row.top.append(self._known(top))
+            if not (generated and is_whole):
+                break
         return row
 
-    def score(self, sequences: list[list[int]]) -> list[list[float]]:
-        def read(request: Any, reply: Any) -> list[float]:
-            return parse_prompt_logprobs(reply["choices"][0], len(request["prompt"]))
+    def _known(self, top: dict[str | int, float]) -> list[tuple[int, float]]:
+        """The alternatives whose ids are certain, most likely first."""
+        named = [(self._id(name), value) for name, value in top.items() if not _may_be_bytes(name)]
+        known = [(token, value) for token, value in named if token is not None and value > SERVER_FLOOR]
+        return sorted(known, key=lambda entry: -entry[1])[:TOP]
 
-        common = {"max_tokens": 1, "echo": True, "logprobs": 1, "temperature": 0}
-        return self._ask_all("completions", [{"prompt": ids, **common} for ids in sequences], read)
+    def score(self, sequences: list[list[int]]) -> list[list[float]]:
+        def scored(ids: list[int]) -> list[float]:
+            request = {"prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 1, "temperature": 0}
+            return self._ask("completions", request, lambda reply: parse_prompt_logprobs(reply["choices"][0], len(ids)))
+
+        return self._at_once(scored, sequences)
+
+
+def _may_be_bytes(name: str | int) -> bool:
+    """SGLang spells a token that is part of a character in Latin-1, which reads as another token's text."""
+    return isinstance(name, str) and not name.isascii() and max(name) <= "\xff"

@@ -7,6 +7,7 @@ import contextlib
 import math
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import struct
@@ -21,6 +22,7 @@ from numdrift.protocol.channel import PROGRESS, Message, receive, send
 from numdrift.records.errors import EngineError
 from numdrift.records.files import PACKAGE
 from numdrift.records.pacing import Pace
+from numdrift.records.wording import excerpt
 
 # By default vLLM reports usage and looks for a public route. Its batches can be observed only in its own process.
 DEFAULT_ENVIRONMENT = {
@@ -36,6 +38,17 @@ DEFAULT_ENVIRONMENT = {
 MODEL_WORKERS = ("huggingface.reference", "huggingface.engine", "vllm.engine")
 ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 
+# An exception or a refused flag, with the indented lines that go on with it
+ERROR_IN_LOG = re.compile(r"(?:\b\w*(?:Error|Exception)|\berror): .*(?:\n(?:\(.*?\) )?  +\S.*)*")
+POINTS_AT_THE_LOG = "See root cause above"  # vLLM's words when a process of its own has failed
+
+
+def reason_in(output: str) -> str:
+    """The last error that a process wrote, or else its last line."""
+    errors = [error for error in ERROR_IN_LOG.findall(output) if POINTS_AT_THE_LOG not in error]
+    last = (errors or output.strip().splitlines() or ["no output"])[-1]
+    return excerpt(" ".join(re.sub(r"\(\w+ pid=\d+\)|\x1b\[[\d;]*m", "", last).split()), 400)
+
 
 class WorkerProcess:
     def __init__(self, module: str, python: str, env: dict[str, str], log: Path) -> None:
@@ -50,6 +63,7 @@ class WorkerProcess:
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as output:
+                self._answered_at = output.tell()  # what the log holds up to here is not about a later failure
                 self.child = subprocess.Popen(
                     [python, str(PACKAGE / "workers" / "launch.py"), module, *map(str, descriptors)],
                     env={**DEFAULT_ENVIRONMENT, **allocator, **OFFLINE, **inherited, **env},
@@ -87,7 +101,10 @@ class WorkerProcess:
             raise EngineError(f"no answer in {timeout:g} s. Raise NUMDRIFT_TIMEOUT, or see {self._log_name}.")
         if "failure" in reply.body:
             pointer = "" if reply.body["explained"] else f" (the whole error is in {self._log_name})"
-            raise EngineError(reply.body["failure"] + pointer)
+            failure = reply.body["failure"]
+            raise EngineError((self._logged_reason() if POINTS_AT_THE_LOG in failure else failure) + pointer)
+        with contextlib.suppress(OSError):
+            self._answered_at = self.log.stat().st_size
         return reply
 
     def _limit_sending(self, timeout: float) -> None:
@@ -119,8 +136,11 @@ class WorkerProcess:
         if status == -signal.SIGKILL:
             return "the worker was killed, most often for lack of memory. Try a smaller batch or model."
         ending = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-        lines = self.log.read_text(errors="replace").strip().splitlines() if self.log.exists() else []
-        return f"the worker ended with {ending}: {lines[-1][:300] if lines else 'no output'} (see {self._log_name})."
+        return f"the worker ended with {ending}: {self._logged_reason()} (see {self._log_name})."
+
+    def _logged_reason(self) -> str:
+        output = self.log.read_bytes()[self._answered_at :] if self.log.exists() else b""
+        return reason_in(output.decode(errors="replace"))
 
     def close(self) -> None:
         if not self.alive:

@@ -104,6 +104,20 @@ def parse_logprobs(choice: dict[str, Any], by_id: bool = False) -> list[TokenLog
     ]
 
 
+def parse_generated(reply: Any) -> tuple[list[TokenLogprobs], bool]:
+    """The tokens of a completion, by id where possible, and whether they are all that the server wrote.
+
+    llama.cpp gives no entry for a token that ends inside a character. Only the entries in front of that character are
+    then in their right places.
+    """
+    choice = reply["choices"][0]
+    generated = parse_logprobs(choice, by_id=True)
+    if len(generated) >= (parse_usage(reply.get("usage")).completion or 0):
+        return generated, True
+    is_plain = [str(entry.token).isascii() for entry in parse_logprobs(choice)]
+    return generated[: [*is_plain, False].index(False)], False
+
+
 def parse_prompt_logprobs(choice: dict[str, Any], length: int) -> list[float]:
     """Of an echoed prompt of `length` tokens. Its first token has none."""
     values = choice["logprobs"]["token_logprobs"][1:length]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from numdrift.engines.connection import Connection
 from numdrift.engines.reference import Reference
 from numdrift.engines.replies import MALFORMED, parse_usage, parse_vectors
+from numdrift.engines.server_software import server_environment
 from numdrift.inputs.vectors import stack_rows
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import EngineError
@@ -22,6 +24,10 @@ class ServerEngine:
         self.connection = Connection(spec, reference.model.source.name)
         self.options = {"prompt": prompt or "", **self.connection.options}
         self.reference, self.truncate = reference, truncate
+
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        return server_environment(self.connection)
 
     def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
         size, rows, tokens = self.options["batch_size"], [], []
@@ -40,7 +46,7 @@ class ServerEngine:
             raise EngineError(f"the server's replies cannot be used: {error}. See the server's log.") from None
         settings = {name: self.options.get(name) for name in ("dtype", "served_model", "prompt", "batch_size")}
         settings["prompt_tokens"] = sum(filter(None, tokens)) if all(tokens) else None
-        return Capture(vectors, settings={**settings, "stored_as": "text"}, texts=texts)
+        return Capture(vectors, settings={**settings, "stored_as": "text"}, environment=self.environment, texts=texts)
 
     def _post(self, texts: list[str], **extra: Any) -> Any:
         request = {"input": [self.options["prompt"] + text for text in texts], **extra}

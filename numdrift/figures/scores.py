@@ -38,7 +38,7 @@ def _values(axes: Axes, comparison: Any, colour: str) -> None:
 
 def _ranks(axes: Axes, comparison: Any) -> None:
     """A line for each document, from its expected rank to the engine's."""
-    queries = by_query(comparison.texts) or [list(range(len(comparison.texts)))]
+    queries = by_query(comparison.given_texts) or [list(range(len(comparison.given_texts)))]
     ranks = [
         [np.argsort(np.argsort(-side[rows, 0], kind="stable")) + 1 for side in (comparison.truth, comparison.vectors)]
         for rows in queries
@@ -57,7 +57,7 @@ def _ranks(axes: Axes, comparison: Any) -> None:
 
 
 def _labels(axes: Axes, comparison: Any) -> None:
-    end = len(comparison.texts)
+    end = len(comparison.given_texts)
     changed = changed_labels(comparison.vectors[:end], comparison.truth[:end], comparison.metric.activation)
     expected, names = comparison.truth[:end].argmax(1), comparison.reference.model.labels
     shown = sorted(set(expected.tolist()), key=lambda label: -changed[expected == label].sum())[:MOST_LABELS]

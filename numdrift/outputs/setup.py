@@ -15,6 +15,7 @@ from numdrift.records.spec import DTYPES, QUANTIZED
 @dataclass(frozen=True)
 class Setup:
     dtype: str | None  # whose rounding error applies; None if unknown
+    stated: str | None  # what the engine or the user calls its dtype, which may also be a quantized type
     tf32: str | None  # the emulated arithmetic that applies if the engine is less exact than float32
     device: str | None
     quantized: bool  # with a loss that the reference does not have
@@ -32,6 +33,7 @@ def setup_of(capture: Capture | LogprobCapture, reference: Reference) -> Setup:
     is_followed &= isinstance(capture, LogprobCapture) or not reference.quantizes_activations
     return Setup(
         dtype=dtype if dtype in DTYPES else None,
+        stated=stated,
         tf32=tf32_precision(kind or "", settings) if dtype == "float32" else None,
         device=settings.get("device"),
         quantized=is_quantized and not is_followed,
@@ -42,6 +44,13 @@ def setup_of(capture: Capture | LogprobCapture, reference: Reference) -> Setup:
 
 def rounding_in(precision: str) -> str:
     return f"rounding in {EMULATED[precision]}" if precision in EMULATED else f"{precision} rounding"
+
+
+def about_unknown_dtype(stated: str | None, precision: str) -> str:
+    """For an engine whose floor had to be chosen by its errors."""
+    if stated in QUANTIZED:
+        return f"{stated} has no rounding error that the reference could measure, so it was judged as {precision}."
+    return f"No dtype was stated, so it was judged as {precision}."
 
 
 def coarser(*precisions: str) -> str:

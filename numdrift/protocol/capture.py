@@ -31,7 +31,7 @@ class Capture:
     # The rest is not saved.
     spec: Any = field(default=None, compare=False)  # the engine, if a Lab made or read this capture
     probes: int = field(default=0, compare=False)  # how many of the last texts numdrift added
-    refused: str = field(default="", compare=False)  # why the engine did not take the longest probe texts
+    refused: dict[str, Exception] = field(default_factory=dict, compare=False)  # by kind of probe text
     path: Path | None = field(default=None, compare=False)  # where it lies in a report already
 
     def __repr__(self) -> str:

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.util
 import math
 import os
 import shutil
 import subprocess
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from numdrift.protocol.machine import memory_limit
 
 GB = 2**30
 FIELDS = ("index", "uuid", "name", "driver_version", "memory.total", "memory.free")
@@ -24,6 +27,8 @@ WORKING_ROOM = 2 * GB  # activations, and vLLM's CUDA graphs
 VLLM_SHARE = 0.92  # vLLM's default share of a card
 WIDENED_COPIES = 4  # of the weights, which the reference keeps for float64 and for the engines' dtypes
 SMALLEST_CPU_CACHE = 2**28
+DEFAULT_NVCC = "/usr/local/cuda/bin/nvcc"
+SHORTEST_CONTEXT = 4096  # numdrift lowers no context below this
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class ModelSize:
     layer_weights: int
     table_weights: int  # the token embeddings and the output head
     cache_values: int  # keys and values of one text of full length
+    positions: int = 1  # that length
 
     @property
     def weights(self) -> int:
@@ -56,6 +62,11 @@ class ModelSize:
         """The least that an engine needs on each of its cards."""
         size = {"float64": 8, "float32": 4}.get(dtype or "", 2)
         return size * (self.weights + self.cache_values) // ranks + WORKING_ROOM
+
+    def up_to(self, tokens: int) -> ModelSize:
+        """The same model with a context of at most so many tokens."""
+        kept = min(tokens, self.positions)
+        return replace(self, cache_values=self.cache_values * kept // self.positions, positions=kept)
 
     @property
     def reference_bytes(self) -> int:
@@ -163,26 +174,73 @@ def vllm_gpu_share(found: list[Card], size: ModelSize, options: Mapping[str, Any
     return min(VLLM_SHARE, max(0.01, math.floor(100 * budget / max(card.total for card in used)) / 100))
 
 
+def fits(found: list[Card], size: ModelSize, options: Mapping[str, Any]) -> bool:
+    """Whether an engine with these options, with a short context, could have its cards or the host to itself."""
+    taken = engine_cards(found, options)
+    needed = size.up_to(SHORTEST_CONTEXT).engine_bytes(options.get("dtype"), len(taken) or 1)
+    if not taken:
+        return needed <= memory_limit()
+    return all(needed <= VLLM_SHARE * card.total or not card.total for card in taken)
+
+
+def _with_fitting_context(device: str, size: ModelSize, options: Mapping[str, Any]) -> ModelSize:
+    """vLLM refuses to start unless its KV cache holds one text of full length. Halves that length until it does."""
+    dtype, ranks = options.get("dtype"), vllm_ranks(options)
+    total = min((card.total for card in cards()[:ranks]), default=0)
+    share = options.get("gpu_memory_utilization") or options.get("device_memory_utilization")
+
+    def is_held(model: ModelSize) -> bool:
+        if device == "cpu":  # the other half of the memory is the reference's
+            return model.up_to(1).engine_bytes(dtype) + 2 * model.cache_bytes <= memory_limit()
+        return not (total and share) or model.engine_bytes(dtype, ranks) <= share * total
+
+    while size.positions > SHORTEST_CONTEXT and not is_held(size):
+        size = size.up_to(max(size.positions // 2, SHORTEST_CONTEXT))
+    return size
+
+
+def flashinfer_can_build() -> bool:
+    """Whether FlashInfer's kernels are installed ready-made, or nvcc is where FlashInfer looks for it."""
+    if importlib.util.find_spec("flashinfer_jit_cache"):
+        return True
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    places = [f"{home}/bin/nvcc"] if home else ["nvcc", DEFAULT_NVCC]
+    return any(map(shutil.which, [os.environ.get("FLASHINFER_NVCC", ""), *places]))
+
+
 def vllm_defaults(
-    device: str, size: ModelSize, options: Mapping[str, Any], known: Collection[str]
+    device: str, size: ModelSize, options: Mapping[str, Any], known: Collection[str], longest: int | None = None
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The arguments and variables that numdrift adds to the user's `options`, of those `known` to this vLLM.
 
-    On a CPU vLLM would compile for minutes and reserve most of the memory. On a GPU it would refuse a shared card.
+    On a CPU vLLM would compile for minutes and reserve most of the memory. On a GPU it would refuse a shared card, and
+    fail in FlashInfer's sampler without nvcc. `longest` is an embedder's own limit, above which vLLM takes no length.
     """
     arguments: dict[str, Any] = {"enforce_eager": True} if device == "cpu" else {}
     variables = {}
     states_share = bool({"gpu_memory_utilization", "device_memory_utilization"} & options.keys())
+    states_cache = "kv_cache_memory_bytes" in options or (
+        device == "cpu" and (states_share or "VLLM_CPU_KVCACHE_SPACE" in os.environ)
+    )
     if device == "cuda" and not states_share and (share := vllm_gpu_share(cards(), size, options)):
         arguments["gpu_memory_utilization"] = share
-    if device == "cpu" and not (
-        states_share or "kv_cache_memory_bytes" in options or "VLLM_CPU_KVCACHE_SPACE" in os.environ
-    ):
+    if not (states_cache or "max_model_len" in options):
+        full, size = size, _with_fitting_context(device, size, {**arguments, **options})
+        if size != full:
+            arguments["max_model_len"] = min(size.positions, longest or size.positions)
+    if device == "cpu" and not states_cache:
         if "kv_cache_memory_bytes" in known:
             arguments["kv_cache_memory_bytes"] = max(size.cache_bytes, SMALLEST_CPU_CACHE)
         else:
             variables["VLLM_CPU_KVCACHE_SPACE"] = str(size.cache_bytes // GB + 1)
+    if device == "cuda" and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ and not flashinfer_can_build():
+        variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     return {name: value for name, value in arguments.items() if name not in options}, variables
+
+
+def as_recorded(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
+    """What numdrift set, under the keys of an engine spec."""
+    return {**arguments, **{f"env.{name}": value for name, value in variables.items()}}
 
 
 def engine_cards(found: list[Card], options: Mapping[str, Any]) -> list[Card]:

@@ -17,6 +17,7 @@ NEUTRAL: dict[str, float] = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
 }
+UNKNOWN_TO_TRANSFORMERS = ("presence_penalty", "frequency_penalty")
 
 
 @dataclass

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from numdrift.engines.bench import sampling_notes, truncation_notes
+from numdrift.engines.connection import Declined
 from numdrift.engines.reference import Reference
 from numdrift.measure.errors import storage_error
 from numdrift.measure.floor import BEST_TEXTS, first_fitting
@@ -19,9 +20,9 @@ from numdrift.outputs.embeddings.sentences import COST_IN_SEARCH, HUGGING_FACE, 
 from numdrift.outputs.measurement import Measurement
 from numdrift.outputs.scores.floor import metric_of, score_floor
 from numdrift.outputs.scores.wording import Scores
-from numdrift.outputs.setup import Setup, setup_of, when_recorded
+from numdrift.outputs.setup import Setup, about_unknown_dtype, setup_of, when_recorded
 from numdrift.protocol.capture import Capture
-from numdrift.records.results import Finding
+from numdrift.records.results import Finding, unjudged
 from numdrift.records.spec import DTYPES
 
 
@@ -48,6 +49,11 @@ class Comparison(VectorErrors, Measurement):
 
     @property
     def texts(self) -> list[str]:
+        """One for each row of `vectors`. Probe texts come last."""
+        return self.capture.texts
+
+    @property
+    def given_texts(self) -> list[str]:
         """The user's, without probe texts."""
         return self.capture.texts[: len(self.capture.texts) - self.capture.probes]
 
@@ -75,7 +81,7 @@ class Comparison(VectorErrors, Measurement):
     @property
     def table(self) -> pd.DataFrame:
         """A row for each of the user's texts. `step` is its forward pass, and `offset` the tokens before it there."""
-        return self.table_with_probes.iloc[: len(self.texts)].copy()
+        return self.table_with_probes.iloc[: len(self.given_texts)].copy()
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -108,15 +114,30 @@ class Comparison(VectorErrors, Measurement):
     def summary(self) -> str:
         summary = self.in_words
         if self.verdict == "rounding" and not (self.setup.dtype or self.tolerance):
-            summary += f" No dtype was stated, and {self.precision} is the most precise that fits."
+            summary += f" {about_unknown_dtype(self.setup.stated, self.precision)}"
         return summary + when_recorded(self.capture)
 
     def _findings(self) -> list[Finding]:
-        return [Finding(self.subject, self.verdict, self.summary, None, self.metrics, precision_causes(self))]
+        own = Finding(self.subject, self.verdict, self.summary, None, self.metrics, precision_causes(self))
+        return [own, *self.refused_probes]
+
+    @property
+    def refused_probes(self) -> list[Finding]:
+        """An engine may decline inputs that the user does not send, and still pass. It may not break down on them."""
+        findings = []
+        for kind, error in self.capture.refused.items():
+            subject = f"{self.subject} / {kind} probes"
+            if isinstance(error, Declined):
+                why = f"The engine does not take numdrift's {kind} probe inputs, so they were left out: {error.said}"
+                findings.append(Finding(subject, "not-run", why))
+            else:
+                why = f"The engine answered your inputs, but failed on numdrift's {kind} probe inputs: {error}"
+                findings.append(unjudged(subject, why))
+        return findings
 
     @property
     def sampling_notes(self) -> list[str]:
-        return sampling_notes(self.texts) * self.reference.runs
+        return sampling_notes(self.given_texts) * self.reference.runs
 
     @property
     def notes(self) -> list[str]:
@@ -125,7 +146,7 @@ class Comparison(VectorErrors, Measurement):
 
     @property
     def warnings(self) -> list[str]:
-        return truncation_notes(self.reference, self.texts)
+        return truncation_notes(self.reference, self.given_texts)
 
 
 class ScoreComparison(Scores, Comparison):
@@ -148,6 +169,30 @@ class Analysis(Measurement):
     @property
     def against(self) -> Capture | None:
         return self.comparison.against
+
+    @property
+    def texts(self) -> list[str]:
+        return self.comparison.texts
+
+    @property
+    def vectors(self) -> np.ndarray:
+        return self.comparison.vectors
+
+    @property
+    def truth(self) -> np.ndarray:
+        return self.comparison.truth
+
+    @property
+    def errors(self) -> np.ndarray:
+        return self.comparison.errors
+
+    @property
+    def floor(self) -> np.ndarray:
+        return self.comparison.floor
+
+    @property
+    def table_with_probes(self) -> pd.DataFrame:
+        return self.comparison.table_with_probes
 
     @property
     def table(self) -> pd.DataFrame:

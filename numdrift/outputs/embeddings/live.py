@@ -14,12 +14,13 @@ from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings import probing
 from numdrift.outputs.embeddings.comparison import Comparison, compare
 from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
+from numdrift.outputs.float32 import in_float32
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.scores.probes import lopsided_probes, short_probes
 from numdrift.protocol.capture import Capture
-from numdrift.protocol.scoring import are_pairs
+from numdrift.protocol.scoring import are_pairs, parts_of
 from numdrift.records.errors import EngineError
-from numdrift.records.results import HEALTHY
+from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import cosine, progress, size
 
@@ -43,39 +44,51 @@ def _equally_long(bench: Bench, texts: list[str]) -> list[str]:
     return [probing.text_of_length(bench, 24, 40 * index, are_pairs(texts)) for index in range(probing.SMALL_BATCH)]
 
 
+def _probes_by_kind(bench: Bench, spec: EngineSpec, texts: list[str]) -> dict[str, list[str]]:
+    """Engines tend to take all probes of a kind, or none."""
+    short = [probe for probe in short_probes(are_pairs(texts)) if probe not in texts]
+    empty = [probe for probe in short if not all(parts_of(probe))]
+    long = lopsided_probes(bench, spec, are_pairs(texts)) if bench.reference.runs else []
+    kinds = {"empty": empty, "unusual": [probe for probe in short if probe not in empty], "long": long}
+    return {kind: probes for kind, probes in kinds.items() if probes}
+
+
 def capture_with_probes(bench: Bench, spec: EngineSpec, texts: list[str]) -> Capture:
-    """The user's texts, followed by texts that provoke known bugs. Those near the length limit may be refused."""
-    short = texts + [probe for probe in short_probes(are_pairs(texts)) if probe not in texts]
-    if not bench.reference.runs:
-        return replace(bench.capture(spec, short), probes=len(short) - len(texts))
-    every = short + lopsided_probes(bench, spec, are_pairs(texts))
-    bench.prepare(spec, _equally_long(bench, texts))
-    bench.prepare(spec.changed(dtype="float32"), every)
+    """The user's texts, followed by those of the texts that provoke known bugs which the engine takes."""
+    kinds = _probes_by_kind(bench, spec, texts)
+    probes = [probe for group in kinds.values() for probe in group]
+    if bench.reference.runs:
+        bench.prepare(spec, _equally_long(bench, texts))
+        bench.prepare(spec.changed(dtype="float32"), texts + probes)
     try:
-        capture = bench.capture(spec, every, with_token_ids=True)
-    except EngineError as error:
-        capture = bench.capture(spec, short, with_token_ids=True)
-        capture = replace(capture, refused=str(error))
-    return replace(capture, probes=len(capture.texts) - len(texts))
+        return replace(bench.capture(spec, texts + probes, with_token_ids=True), probes=len(probes))
+    except EngineError:
+        engine = bench.engine(spec)
+        engine.embed(texts)  # if the user's own texts fail, that is the error to show
+    probes, refused = [], {}
+    for kind, group in kinds.items():
+        try:
+            engine.embed(group)
+            probes += group
+        except EngineError as error:
+            refused[kind] = error
+    capture = bench.capture(spec, texts + probes, with_token_ids=True)
+    return replace(capture, probes=len(probes), refused=dict(refused))
 
 
 def diagnose_live(bench: Bench, asked: Comparison, prompts: Sequence[str]) -> Diagnosis:
     """Adds probe texts, repeats, single texts, a batch without padding, and a run in float32."""
     spec, comparison = asked.spec, asked
     try:
-        if not asked.capture.probes:
+        if not (asked.capture.probes or asked.capture.refused):
             comparison = compare(bench.reference, capture_with_probes(bench, spec, asked.texts))
     except Exception as error:
         if not spec.function:
             raise
         # A user's function may take only its own texts, as a lookup does.
-        reason = f"{spec.subject} raised on other texts, so only its first answer was diagnosed: {error}"
-        return replace(explain(asked, prompts), untested=[reason])
-    untested = []
-    if refusal := comparison.capture.refused:
-        untested.append(
-            f"{spec.subject} refused texts near the model's length limit, so that was not tested: {refusal}"
-        )
+        reason = f"The function raised on other texts, so only its first answer was diagnosed: {error}"
+        return replace(explain(asked, prompts), untested=[Finding(f"{spec.subject} / probes", "not-run", reason)])
+    untested = comparison.refused_probes
     if WORST_FIRST.index(asked.verdict) < WORST_FIRST.index(comparison.verdict):
         comparison = asked  # the fault depends on the batch, or comes and goes
     progress(f"{spec.subject}: repeating, and running inputs alone")
@@ -83,12 +96,11 @@ def diagnose_live(bench: Bench, asked: Comparison, prompts: Sequence[str]) -> Di
     mixed, unpadded, wide = Run.of(bench, comparison), None, None
     if comparison.verdict in HEALTHY:
         unpadded = Run.of(bench, compare(bench.reference, bench.capture(spec, _equally_long(bench, asked.texts))))
-    if spec.is_local and comparison.setup.dtype != "float32" and not comparison.quantized:
-        try:  # small faults hide in the rounding error of half precision
-            capture = bench.capture(spec.changed(dtype="float32"), comparison.capture.texts)
-            wide = Run.of(bench, compare(bench.reference, replace(capture, probes=comparison.capture.probes)))
-        except EngineError as error:
-            untested.append(f"{spec.subject} could not run in float32, so small faults were not looked for: {error}")
+    capture = in_float32(bench, comparison, lambda wider: bench.capture(wider, comparison.texts))
+    if isinstance(capture, Finding):
+        untested.append(replace(capture, subject=f"{spec.subject} / float32"))
+    elif capture:
+        wide = Run.of(bench, compare(bench.reference, replace(capture, probes=comparison.capture.probes)))
 
     main = mixed.explained(prompts)
     for setting, run in (("each text is sent alone", _alone(bench, repeats)), ("the batch has no padding", unpadded)):

@@ -22,7 +22,7 @@ from numdrift.protocol.generation import NEUTRAL, Continuation
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, progress
+from numdrift.records.wording import count, listing, progress
 
 ALONE = 2  # prompts that are also run one at a time
 SAMPLED_ROWS, SAMPLED_PROMPT = 16, 3
@@ -84,6 +84,16 @@ class Asking:
     def generate(self, name: str, batches: list[list[list[int]]], tokens: int, settings: dict[str, float]) -> None:
         rows = [row for batch in batches for row in self.engine.generate(batch, tokens, settings, name == "again")]
         self.capture.generations[name] = Generation([ids for batch in batches for ids in batch], settings, rows)
+
+    def note_short_texts(self, tokens: int) -> None:
+        rows = self.capture.generations["greedy"].rows
+        if short := [number for number, row in enumerate(rows) if len(row.tokens) < tokens]:
+            lost = sum(tokens - len(rows[number].tokens) for number in short)
+            self.capture.unavailable["new tokens"] = (
+                f"{lost:,} of {count(tokens * len(rows), 'greedy token')} were not judged (rows, from 0:"
+                f" {listing(short)}), because the server's reply does not tell which token it wrote there. Use a"
+                " release that returns token ids, or other prompts."
+            )
 
     def repeat(self, name: str, tokens: int) -> None:
         """Right after that generation, while its prompts are still in the prefix cache."""
@@ -165,6 +175,7 @@ def capture_generator(
         theirs = like.generations["long"].prompts
         long = theirs if len(theirs[0]) + tokens < (asking.capture.settings.get("max_length") or 2**31) else long
     asking.generate("greedy", [prompts], tokens, GREEDY)
+    asking.note_short_texts(tokens)
     if long:
         asking.optional("long", lambda: asking.generate("long", [long], tokens, GREEDY))
     asking.repeat("long" if long else "greedy", tokens)

@@ -10,13 +10,16 @@ from numdrift.causes.catalogue import with_advice
 from numdrift.causes.generators.proof import Diagnosis
 from numdrift.causes.sampled import Rule
 from numdrift.engines.bench import Bench
+from numdrift.outputs.float32 import in_float32
+from numdrift.outputs.logprobs.capturing import capture_generator
 from numdrift.outputs.logprobs.conventions import convention_finding, convention_note
 from numdrift.outputs.logprobs.diagnosis import can_search, find_causes
 from numdrift.outputs.logprobs.errors import LogprobErrors
-from numdrift.outputs.logprobs.findings import greedy_finding, logprobs_finding, token_ids_finding
+from numdrift.outputs.logprobs.findings import greedy_finding, logprobs_finding, token_ids_finding, unanswered
 from numdrift.outputs.logprobs.sampling import sampling_finding, unstated_finding
 from numdrift.outputs.measurement import Measurement
 from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.spec import EngineSpec
 
 ABOUT_SAMPLES = ("logprob mode", "sampling", "unstated settings")
 
@@ -42,6 +45,7 @@ class LogprobComparison(LogprobErrors, Measurement):
 
     logprob_mode: str = ""  # what sampled tokens' logprobs must be; empty for the engine's own convention
     search: Diagnosis | None = None  # for the cause of wrong logprobs; `Lab.diagnose` adds it
+    wide: LogprobComparison | Finding | None = None  # a mixture of experts in float32, or why that could not run
 
     @property
     def table(self) -> pd.DataFrame:
@@ -51,14 +55,31 @@ class LogprobComparison(LogprobErrors, Measurement):
     @property
     def searches(self) -> dict[str, Diagnosis]:
         """By subject, as `figures.changes_tried` and `tables.changes_tried` take them."""
-        return {self.subject: self.search} if self.search else {}
+        own = {self.subject: self.search} if self.search else {}
+        return own | (self.wide.searches if isinstance(self.wide, LogprobComparison) else {})
 
     def diagnosed(self, bench: Bench) -> LogprobComparison:
-        """With a search for causes, where the logprobs are wrong and no cause is known yet."""
-        logprobs = self.findings[0]
+        """With a search for causes, where the logprobs are wrong and no cause is known yet.
+
+        Near ties between experts raise the floor of half precision far, so such an engine also runs in float32.
+        """
+        logprobs, found = self.findings[0], self
+        if self.reference.facts["has_experts"] and logprobs.verdict != "defect" and not self.wide:
+            wide = in_float32(bench, self, lambda spec: self._asked_again(bench, spec))
+            found = replace(self, wide=wide.diagnosed(bench) if isinstance(wide, LogprobComparison) else wide)
         if self.search or logprobs.verdict in HEALTHY or logprobs.causes or not can_search(self):
-            return self
-        return replace(self, search=find_causes(self, bench))
+            return found
+        return replace(found, search=find_causes(self, bench))
+
+    def _asked_again(self, bench: Bench, spec: EngineSpec) -> LogprobComparison:
+        own = self.capture
+        capture = capture_generator(bench, spec, own.texts, own.asked, like=own, samples=False)
+        return LogprobComparison(capture, self.reference)
+
+    def evidence_for(self, finding: Finding) -> LogprobComparison:
+        """The comparison that one of the `findings` rests on."""
+        is_wide = finding.subject == f"{self.subject} / float32"
+        return self.wide if is_wide and isinstance(self.wide, LogprobComparison) else self
 
     def answer(self, question: str) -> Finding | None:
         """One of: `logprobs`, `token ids`, `greedy text`, `logprob mode`, `sampling` or `unstated settings`."""
@@ -70,7 +91,10 @@ class LogprobComparison(LogprobErrors, Measurement):
             answers |= {"token ids": token_ids_finding(self), "greedy text": greedy_finding(self)}
         if "sampled" in self.capture.generations:
             answers |= self._about_samples(answers["logprobs"])
-        return [
+        answers |= unanswered(self.capture)
+        if isinstance(self.wide, Finding):
+            answers["float32"] = self.wide
+        findings = [
             replace(
                 answer,
                 subject=f"{self.subject} / {question}",
@@ -79,6 +103,9 @@ class LogprobComparison(LogprobErrors, Measurement):
             )
             for question, answer in answers.items()
         ]
+        if isinstance(self.wide, LogprobComparison):
+            findings.append(replace(self.wide.findings[0], subject=f"{self.subject} / float32"))
+        return findings
 
     def _about_samples(self, logprobs: Finding) -> dict[str, Finding]:
         if logprobs.verdict not in HEALTHY and logprobs.where != "sampler":

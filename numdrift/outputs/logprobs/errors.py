@@ -16,6 +16,7 @@ from numdrift.engines.scoring import limits_for, noise_ratio
 from numdrift.measure.floor import EMULATED, first_fitting
 from numdrift.measure.logprobs import importance_figures
 from numdrift.measure.verdict import Limits, judge, largest
+from numdrift.outputs.logprobs.defaults import penalized
 from numdrift.outputs.setup import Setup, setup_of
 from numdrift.protocol.generation import TOP
 from numdrift.protocol.routing import TIE_WEIGHT, TIES
@@ -208,17 +209,23 @@ class LogprobErrors:
         shared = list(map(shared_length, *(self.capture.generations[name].sequences for name in ("greedy", "alone"))))
         return gaps[[position <= shared[row] for row, position, _ in gaps.index]]
 
-    def forks(self, name: str = "greedy") -> list[list[Fork]]:
-        """By prompt, every step at which the engine's greedy token is not the reference's, given the engine's text."""
+    def forks(self, name: str = "greedy", defaults: dict[str, float] | None = None) -> list[list[Fork]]:
+        """By prompt, every step at which the engine's greedy token is not the reference's, given the engine's text.
+
+        The reference chooses after the penalties among `defaults`, from its likeliest tokens.
+        """
         generation = self.capture.generations[name]
         truth, start, found = self.reference_logprobs(generation, "float64"), 0, []
         for number, (prompt, row) in enumerate(zip(generation.prompts, generation.rows)):
             start += len(prompt) - 1
             forks = []
             for step, at in enumerate(range(start, start + len(row.tokens))):
-                if truth["top_ids"][at, 0] != row.tokens[step]:
+                ids = np.append(truth["top_ids"][at], row.tokens[step])
+                logits = np.append(truth["top"][at], truth["picked"][at, 0]) + truth["log_total"][at, 0]
+                scores = penalized(logits, ids, prompt, row.tokens[:step], defaults or {})
+                if ids[scores.argmax()] != row.tokens[step]:
                     top = list(zip(truth["top_ids"][at].tolist(), truth["top"][at].tolist()))
-                    forks.append(Fork(number, step, truth["top"][at, 0] - truth["picked"][at, 0], row.top[step], top))
+                    forks.append(Fork(number, step, scores.max() - scores[-1], row.top[step], top))
             found.append(forks)
             start += len(row.tokens)
         return found
@@ -226,10 +233,15 @@ class LogprobErrors:
     def decoded(self, *rows: list[int]) -> list[str]:
         return self.reference.cached("decode", rows=list(rows)).body["texts"]
 
-    def samples(self, name: str) -> Samples:
+    def samples(self, name: str, defaults: dict[str, float] | None = None) -> Samples:
+        """With the reference's logits after the penalties among `defaults`."""
         generation = self.capture.generations[name]
         request = {"sequences": generation.sequences, "start": len(generation.prompts[0]), "device": self.device}
         logits = self.reference.call("whole_logits", **request).arrays["logits"]
+        if defaults:
+            rows, ids = zip(generation.prompts, generation.rows), np.arange(logits.shape[1])
+            contexts = [(prompt, row.tokens[:step]) for prompt, row in rows for step in range(len(row.tokens))]
+            logits = np.array([penalized(own, ids, *context, defaults) for own, context in zip(logits, contexts)])
         tokens = np.array([token for row in generation.rows for token in row.tokens])
         return Samples(logits, tokens.clip(0, logits.shape[1] - 1), self.slack)
 

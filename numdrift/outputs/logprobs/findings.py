@@ -14,9 +14,10 @@ from numdrift.measure.verdict import Limits, judge
 from numdrift.outputs.logprobs import boundaries
 from numdrift.outputs.logprobs.diagnosis import next_step
 from numdrift.outputs.logprobs.errors import SELF_COMPARISONS, Fork, LogprobErrors, shared_length
-from numdrift.outputs.setup import about_quantization, rounding_in, when_recorded
+from numdrift.outputs.setup import about_quantization, about_unknown_dtype, rounding_in, when_recorded
 from numdrift.protocol.channel import unpack_rows
-from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
+from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.records.results import HEALTHY, Cause, Finding, Verdict, unjudged
 from numdrift.records.wording import count, excerpt, listing, size
 
 CONTEXT_TOKENS = 8  # shown in front of a fork
@@ -52,7 +53,7 @@ def logprobs_finding(errors: LogprobErrors, search: Diagnosis | None) -> Finding
         *about_quantization(errors.reference),
     ]
     if not errors.setup.dtype:
-        sentences.append(f"No dtype was stated, so it was judged as {precision}.")
+        sentences.append(about_unknown_dtype(errors.setup.stated, precision))
     metrics["not_reached"] = boundaries.not_reached(errors.capture, errors.reference)
     if metrics["not_reached"] and verdict in HEALTHY:
         sentences.append(boundaries.in_words(metrics["not_reached"]))
@@ -127,25 +128,39 @@ def _onset(errors: LogprobErrors, verdict: Verdict) -> list[str]:
 
 def token_ids_finding(errors: LogprobErrors) -> Finding:
     capture, reference = errors.capture, errors.reference
-    compared, only_counts = [], False
+    compared, counted = [], []
     for name, rows in capture.token_ids.items():
         reply = reference.cached("prompt_ids", texts=capture.texts[: len(rows)], chat=name == "chat")
         for row, (own, theirs) in enumerate(zip(unpack_rows(reply.arrays), rows)):
-            only_counts |= isinstance(theirs, int)
             if theirs != (len(own) if isinstance(theirs, int) else own.tolist()):
                 return _other_ids(errors, name, row, own.tolist(), theirs)
-        compared.append(count(len(rows), f"{name} prompt"))
-    missing = [
-        f"Not checked for {name} prompts: {capture.unavailable[name]}"
-        for name in ("plain", "chat")
-        if name in capture.unavailable
-    ]
-    if not compared:
-        return Finding("", "not-run", " ".join(missing))
-    what = "number of tokens (the server does not report ids)" if only_counts else "token ids"
-    return Finding(
-        "", "identical", " ".join([f"The engine gives Hugging Face's {what} for {listing(compared)}.", *missing])
-    )
+        (compared if _are_ids(rows) else counted).append(count(len(rows), f"{name} prompt"))
+    sentences = []
+    if compared:
+        sentences.append(f"The engine gives Hugging Face's token ids for {listing(compared)}.")
+    if counted:
+        sentences.append(
+            f"The server reports no token ids for {listing(counted)}, so they were not compared; only their number"
+            " was, and it is Hugging Face's."
+        )
+    for name in ("plain", "chat"):
+        if name in capture.unavailable:
+            sentences.append(f"Not checked for {name} prompts: {capture.unavailable[name]}")
+    return Finding("", "identical" if compared else "not-run", " ".join(sentences))
+
+
+def _are_ids(rows: list[list[int] | int]) -> bool:
+    return bool(rows) and all(isinstance(row, list) for row in rows)
+
+
+def unanswered(capture: LogprobCapture) -> dict[str, Finding]:
+    """By question, what a server left out of the generations that it was asked for."""
+    found = {}
+    if reason := capture.unavailable.get("new tokens"):
+        found["new tokens"] = unjudged("", reason)
+    if reason := capture.unavailable.get("long"):
+        found["long prompts"] = Finding("", "not-run", f"The engine did not take numdrift's long prompts: {reason}")
+    return found
 
 
 def _other_ids(errors: LogprobErrors, kind: str, row: int, own: list[int], theirs: list[int] | int) -> Finding:
@@ -170,7 +185,7 @@ def _tokenizer_cause(errors: LogprobErrors, kind: str, own: list[int], theirs: l
             change = special_token_change(own, theirs, dict(zip(sorted(special), names)))
             return cause("special-tokens", "confirmed", f"The engine {change}.")
     if kind == "chat":
-        plain_text_agrees = isinstance(theirs, list) and "plain" in errors.capture.token_ids
+        plain_text_agrees = isinstance(theirs, list) and _are_ids(errors.capture.token_ids.get("plain", []))
         evidence = "confirmed" if plain_text_agrees else "suspected"
         return cause("prompt", evidence, "The engine applies another chat template.")  # type: ignore[arg-type]
     if isinstance(theirs, int):
@@ -178,9 +193,9 @@ def _tokenizer_cause(errors: LogprobErrors, kind: str, own: list[int], theirs: l
     return cause("text-normalization", "suspected", "The engine splits the text itself into other tokens.")
 
 
-def disagreements(errors: LogprobErrors, name: str) -> list[Fork]:
-    """The forks that rounding cannot explain."""
-    return [fork for row in errors.forks(name) for fork in row if fork.margin > errors.tie_margin]
+def disagreements(errors: LogprobErrors, name: str, defaults: dict[str, float] | None = None) -> list[Fork]:
+    """The forks that neither rounding nor the penalties among `defaults` can explain."""
+    return [fork for row in errors.forks(name, defaults) for fork in row if fork.margin > errors.tie_margin]
 
 
 def greedy_finding(errors: LogprobErrors) -> Finding:

@@ -12,6 +12,7 @@ from numdrift.measure.scores import score_changes, score_limits, score_ratio
 from numdrift.measure.verdict import Limits, largest
 from numdrift.outputs.setup import rounding_in
 from numdrift.protocol.scoring import are_pairs, parts_of
+from numdrift.records.results import Verdict
 from numdrift.records.wording import count, listing, size
 
 OF_VECTORS = ("min_cosine", "median_cosine")
@@ -27,6 +28,15 @@ class Scores:
     @property
     def ratio(self: Any) -> float:
         return score_ratio(self.errors, self.floor, self.mean_floor)
+
+    @property
+    def verdict(self: Any) -> Verdict:
+        """A probability outside 0 to 1 is a defect, whatever the floor and however the engine is quantized."""
+        return "defect" if self.impossible.any() else super().verdict  # type: ignore[misc]
+
+    @property
+    def impossible(self: Any) -> np.ndarray:
+        return np.isinf(self.errors)
 
     @property
     def gaps(self: Any) -> np.ndarray:
@@ -45,8 +55,8 @@ class Scores:
     @cached_property
     def changes(self: Any) -> dict[str, float]:
         """On the user's own inputs."""
-        end = len(self.texts)
-        return score_changes(self.vectors[:end], self.truth[:end], self.texts, self.metric.activation)
+        end = len(self.given_texts)
+        return score_changes(self.vectors[:end], self.truth[:end], self.given_texts, self.metric.activation)
 
     @cached_property
     def table_with_probes(self: Any) -> pd.DataFrame:
@@ -89,7 +99,7 @@ class Scores:
             return f"number {self.vectors.shape[1]} for each input, where {self.truth.shape[1]} are expected"
         if self.broken.any():
             return f"are NaN or infinite for {self.broken.sum():,} of {total}"
-        if outside := int(np.isinf(self.errors).sum()):
+        if outside := int(self.impossible.sum()):
             return (
                 f"lie outside 0 to 1 for {outside:,} of {total}, although the model ends in a {self.metric.activation}"
             )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from numdrift.protocol.generation import TOP, Continuation, active
+from numdrift.protocol.generation import NEUTRAL, TOP, UNKNOWN_TO_TRANSFORMERS, Continuation, active
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.adapters import inject
@@ -17,7 +17,9 @@ from numdrift.workers.huggingface.plain import quantization_of
 from numdrift.workers.huggingface.tokenizing import prompt_ids
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
-UNKNOWN_TO_TRANSFORMERS = ("presence_penalty", "frequency_penalty")
+# Of a generation config, what no request of ours can turn off is dropped: its end token, banned words and the like.
+KEPT = (*NEUTRAL, "use_cache", "cache_implementation", "cache_config")
+PLANTED_TOP_K = (50, 40)  # the first that is not the model's own
 
 
 class Generator:
@@ -31,14 +33,16 @@ class Generator:
         self.config = json.loads(self.model.config.to_json_string(False))
         self.tokenizer = loading.load_tokenizer(source)
         self.environment = describe_environment(self.device)
-        self.model.generation_config.eos_token_id = None  # every sequence gets its full length
+        shipped = self.model.generation_config.to_diff_dict()
+        kept = {name: shipped[name] for name in KEPT if name in shipped and name not in UNKNOWN_TO_TRANSFORMERS}
+        self.model.generation_config = transformers.GenerationConfig(do_sample=True, **kept)
         self.settings = {
             "dtype": dtype_name(self.model.dtype),
             "device": torch.device(self.device).type,
             "quantization": quantization_of(self.model),
             "attn_implementation": self.model.config._attn_implementation,
             "tf32": not float32_is_exact(self.device),
-            "defaults": active(self.model.generation_config.to_diff_dict()),
+            "defaults": active(kept),
         }
 
     def network(self) -> Any:
@@ -58,9 +62,11 @@ class Generator:
         self, prompts: list[list[int]], tokens: int, settings: dict, seed: int, processed: bool, plant: bool, **_: Any
     ) -> list[Continuation]:
         """`plant` adds the control's faults: top-p before top-k, logprobs after temperature, and a default top-k."""
-        settings = {name: value for name, value in settings.items() if name not in UNKNOWN_TO_TRANSFORMERS}
-        if not plant:  # unless told, `generate` adds a top-k that the model did not ask for
-            settings.setdefault("top_k", self.settings["defaults"].get("top_k", 0))
+        # Unless told, `generate` adds a top-k that the model did not ask for.
+        defaults = {"top_k": 0, **self.settings["defaults"]}
+        if plant:
+            defaults = {**NEUTRAL, "top_k": next(k for k in PLANTED_TOP_K if k != defaults["top_k"])}
+        settings = {name: value for name, value in (defaults | settings).items() if name not in UNKNOWN_TO_TRANSFORMERS}
         temperature = settings["temperature"]
         if not temperature:
             settings = {name: value for name, value in settings.items() if name == "repetition_penalty"}

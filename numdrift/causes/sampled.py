@@ -20,6 +20,7 @@ CONVENTIONS = {
     "logits": "logits instead of logprobs",
     "processed logits": "temperature-scaled logits instead of logprobs",
 }
+USUAL_MIN_P = (0.02, 0.05, 0.1, 0.2)
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,12 @@ class Rule:
     top_p: float = 1.0
     p_first: bool = False
     temperature_last: bool = False
+    min_p: float = 0.0
 
     @classmethod
     def of(cls, settings: dict[str, float]) -> Rule:
-        return cls(settings["temperature"], int(settings.get("top_k", 0)), settings.get("top_p", 1.0))
+        top_k, top_p = int(settings.get("top_k", 0)), settings.get("top_p", 1.0)
+        return cls(settings["temperature"], top_k, top_p, min_p=settings.get("min_p", 0.0))
 
 
 class Samples:
@@ -44,7 +47,19 @@ class Samples:
         self.ordered, self.slack = -np.sort(-logits), slack
 
     def _bounds(self, values: np.ndarray, rule: Rule) -> tuple[int, int]:
-        """How many of the best tokens are surely kept, and how many possibly, whatever rounding did."""
+        """How many of the best tokens are surely kept, and how many possibly, whatever rounding did.
+
+        vLLM applies min-p first, which leaves top-p the fewest tokens, and transformers applies it last.
+        """
+        sure, possible = self._top_bounds(values, rule)
+        if not rule.min_p:
+            return sure, possible
+        edge = values[0] + np.log(rule.min_p) * (1 if rule.temperature_last else rule.temperature)
+        fewest, most = (max(int((values >= edge + sign * 2 * self.slack).sum()), 1) for sign in (1, -1))
+        return self._top_bounds(values[:fewest], rule)[0], min(possible, most)
+
+    def _top_bounds(self, values: np.ndarray, rule: Rule) -> tuple[int, int]:
+        """The same for top-k and top-p alone."""
         if not rule.top_k and rule.top_p >= 1:
             return len(values), len(values)
         temperature = 1 if rule.temperature_last else rule.temperature
@@ -90,6 +105,8 @@ def _mistakes(rule: Rule) -> Iterator[tuple[str, str, Rule]]:
             yield "filter-mass", "ignores top-p" if p == 1 else f"uses top-p {p:g}", replace(rule, top_p=p)
     for k in (0, 1, rule.top_k // 2, 2 * rule.top_k) if rule.top_k > 1 else ():
         yield "filter-mass", f"uses top-k {k}" if k else "ignores top-k", replace(rule, top_k=k)
+    for min_p in USUAL_MIN_P:
+        yield "defaults", f"adds min-p {min_p:g}", replace(rule, min_p=min_p)
     if rule.temperature != 1:
         yield "", "ignores the temperature", replace(rule, temperature=1.0)
 
@@ -112,4 +129,5 @@ def implicit_filter(samples: Samples, rule: Rule) -> str:
     """Which usual default would give these samples, in words; empty if none does."""
     guesses = {f"top_k={k}": replace(rule, top_k=k) for k in (10, 20, 40, 50, 64, 100)}
     guesses |= {f"top_p={p}": replace(rule, top_p=p) for p in (0.8, 0.9, 0.95)}
+    guesses |= {f"min_p={min_p}": replace(rule, min_p=min_p) for min_p in USUAL_MIN_P}
     return " or ".join(name for name, guess in guesses.items() if samples.tally(guess).fits)

@@ -120,7 +120,7 @@ def parse_generated(reply: Any) -> tuple[list[TokenLogprobs], bool]:
 
 def parse_prompt_logprobs(choice: dict[str, Any], length: int) -> list[float]:
     """Of an echoed prompt of `length` tokens. Its first token has none."""
-    values = choice["logprobs"]["token_logprobs"][1:length]
+    values = choice["logprobs"].get("token_logprobs", [])[1:length]
     if len(values) != length - 1:
         raise BadReply("malformed reply", "no logprobs for the prompt")
     return [_number(value) for value in values]

@@ -14,6 +14,7 @@ from numdrift.figures import style
 from numdrift.figures.footers import ROUNDING, footer_of
 from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.logprobs.errors import CACHED, SELF_COMPARISONS
+from numdrift.outputs.logprobs.patterns import pattern_in_words
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.setup import rounding_in
 from numdrift.records.results import HEALTHY, Verdict
@@ -38,6 +39,11 @@ def _headline(comparisons: Sequence[LogprobComparison]) -> str:
         return f"The logprobs of {who} match Hugging Face's within {limit}"
     if not np.isfinite(errors).all():
         return f"Defect: {name} gives logprobs that are NaN or infinite"
+    if worst.impossible.any():
+        return f"Defect: {name} gives logprobs above 0"
+    if worst.pattern:
+        (found,) = pattern_in_words(worst.pattern, "text")
+        return f"{_verdict(worst).capitalize()} in {name}. {found.rstrip('.')}"
     return (
         f"{_verdict(worst).capitalize()}: the logprobs of {name} differ from Hugging Face's by {size(errors.mean())} on"
         f" average, and {rounding_in(worst.precision)} explains about {size(worst.tokens['floor'].mean())}"

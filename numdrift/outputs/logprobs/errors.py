@@ -12,9 +12,10 @@ import pandas as pd
 
 from numdrift.causes.sampled import Samples
 from numdrift.engines.reference import Reference
-from numdrift.engines.scoring import limits_for, noise_ratio
+from numdrift.engines.scoring import Scorer, TokenSequence, limits_for, noise_ratio, patterns_of
 from numdrift.measure.floor import EMULATED, first_fitting
-from numdrift.measure.logprobs import importance_figures
+from numdrift.measure.logprobs import FEWEST_FOR_A_FLOOR, floor_of_few, importance_figures
+from numdrift.measure.patterns import Pattern, is_impossible
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.outputs.logprobs.defaults import penalized
 from numdrift.outputs.setup import Setup, setup_of
@@ -24,7 +25,8 @@ from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.results import HEALTHY, Verdict
 from numdrift.records.spec import DTYPES
 
-PER_TOKEN = ("pass", "row", "position", "token", "chosen", "logprob", "truth", "floor", "log_total", "plain_floor")
+REPORTED = ("pass", "row", "position", "token", "chosen", "logprob")
+EXPECTED = ("truth", "rounded", "log_total", "plain_floor", "floor")
 PASSES = {"greedy": ("prefill", "decode"), "alone": ("prefill, alone", "decode, alone")}
 PASSES["long"] = PASSES["greedy"]  # probe prompts, whose rows follow the user's
 CACHED, GIVEN = "decode, again", "prefill, given"
@@ -108,14 +110,19 @@ class LogprobErrors:
         first_row, entries = self.capture.first_row(name), []
         for kind, number, at, pick, token, value in reported(self.capture, name):
             place = (starts[number] + at - 1, pick)
-            expected = (truth["picked"][place], floor[place], truth["log_total"][place[0], 0], plain[place])
-            entries.append((kind, first_row + number, at, token, not pick, value, *expected))
+            expected = (truth["picked"][place], rounded["picked"][place], truth["log_total"][place[0], 0])
+            entries.append((kind, first_row + number, at, token, not pick, value, *expected, plain[place], floor[place]))
         return entries
 
     def _table(self, precision: str) -> pd.DataFrame:
         entries = [e for name in PASSES if name in self.capture.generations for e in self._entries(name, precision)]
-        table = pd.DataFrame(entries, columns=PER_TOKEN).astype({"logprob": float})
-        table["floor"] = table.pop("floor")  # beside the error
+        table = pd.DataFrame(entries, columns=REPORTED + EXPECTED).astype({"logprob": float})
+        if (distinct := table["truth"].round(10).nunique()) < FEWEST_FOR_A_FLOOR:
+            rows = {row: TokenSequence(ids, len(ids)) for row, ids in enumerate(self.capture.main_sequences)}
+            scorer = Scorer(self.reference, rows, self.device, is_search=False)
+            typical = scorer.typical_floor(self.reference.recipe, precision)
+            for name in ("plain_floor", "floor"):
+                table[name] = np.hypot(table[name], floor_of_few(table["truth"].to_numpy(), typical, distinct))
         table["error"] = (table["logprob"] - table["truth"]).abs()
         return table
 
@@ -163,6 +170,20 @@ class LogprobErrors:
         """The noise ratio. Each of the `parts` counts apart, so that a fault in one is not averaged away."""
         return largest(np.array([self.ratio_of(errors) for errors in self.parts.values()]))
 
+    @cached_property
+    def pattern(self) -> Pattern | None:
+        """What shows a fault that the mean error does not."""
+        tokens, limit = self.tokens, self.limits.rounding
+        if self.tolerance or tokens["error"].mean() > self.limits.defect * tokens["floor"].mean():
+            return None
+        worst = max((patterns_of(tokens, errors).worst for errors in self.parts.values()), key=lambda each: each.ratio)
+        return worst if worst.ratio > limit else None
+
+    @property
+    def impossible(self) -> pd.Series:
+        """The logprobs above 0."""
+        return pd.Series(is_impossible(self.tokens["logprob"].to_numpy()), self.tokens.index)
+
     def verdict_of(self, errors: pd.Series, ratio: float) -> Verdict:
         return judge(
             ratio,
@@ -170,7 +191,7 @@ class LogprobErrors:
             error=errors.max(),
             tolerance=self.tolerance,
             quantized=self.setup.quantized,
-            broken=not np.isfinite(errors).all(),
+            broken=bool(not np.isfinite(errors).all() or self.impossible[errors.index].any()),
         )
 
     @property

@@ -14,6 +14,7 @@ from numdrift.measure.verdict import Limits, judge
 from numdrift.outputs.logprobs import boundaries
 from numdrift.outputs.logprobs.diagnosis import next_step
 from numdrift.outputs.logprobs.errors import SELF_COMPARISONS, Fork, LogprobErrors, shared_length
+from numdrift.outputs.logprobs.patterns import pattern_in_words
 from numdrift.outputs.setup import about_quantization, about_unknown_dtype, rounding_in, when_recorded
 from numdrift.protocol.channel import unpack_rows
 from numdrift.records.logprob_captures import LogprobCapture
@@ -57,6 +58,8 @@ def logprobs_finding(errors: LogprobErrors, search: Diagnosis | None) -> Finding
     metrics["not_reached"] = boundaries.not_reached(errors.capture, errors.reference)
     if metrics["not_reached"] and verdict in HEALTHY:
         sentences.append(boundaries.in_words(metrics["not_reached"]))
+    if verdict not in HEALTHY and metrics["mean_error"] <= metrics["smallest_visible_error"]:
+        metrics["shown_by"] = "single tokens"
     causes = _direct_causes(errors, verdict)
     where = "sampler" if verdict == "defect" and causes else None
     if search:
@@ -92,13 +95,19 @@ def _size_of_errors(errors: LogprobErrors, verdict: Verdict) -> list[str]:
     if broken := int((~np.isfinite(error)).sum()):
         return [f"{broken} of {count(len(error), 'logprob')} are NaN or infinite."]
     measured = differences(verdict, "Hugging Face", error.mean(), error.max(), floor, errors.precision)
+    if impossible := int(errors.impossible.sum()):
+        highest = size(errors.tokens["logprob"].max())
+        return [f"{impossible:,} of {count(len(error), 'logprob')} are above 0 (up to {highest}), which is impossible."]
+    if errors.pattern:
+        measured = " ".join([measured, *pattern_in_words(errors.pattern, "text")])
     if errors.tolerance:
         return [
             measured,
             f"That is {'within' if verdict in HEALTHY else 'above'} your tolerance of {size(errors.tolerance)}.",
         ]
     if verdict == "rounding":
-        return [measured, f"A mean error smaller than {size(errors.limits.rounding * floor)} would not show."]
+        mean, single = (size(errors.limits.rounding * bound) for bound in (floor, 2 * errors.tokens["floor"].max()))
+        return [measured, f"A mean error smaller than {mean} would not show, nor one below {single} in one rare token."]
     if errors.setup.quantized:
         return [measured, "The engine is quantized, so some loss is expected. Set `tolerance` to have it judged."]
     if verdict == "inconclusive":

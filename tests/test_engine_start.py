@@ -78,7 +78,7 @@ def test_without_nvcc_flashinfers_sampler_is_turned_off_and_that_is_recorded(des
     [
         (
             "(EngineCore pid=7) ERROR [core.py:1] ValueError: No room for the KV cache.\n(APIServer pid=5) Traceback\n"
-            "(APIServer pid=5) RuntimeError: Engine core initialization failed. See root cause above.\nleaked objects\n",
+            "(APIServer pid=5) RuntimeError: Engine core initialization failed. See root cause above.\nleaked\n",
             "ValueError: No room for the KV cache.",
         ),
         (

@@ -138,7 +138,9 @@ def test_a_token_with_an_ambiguous_text_is_judged_by_its_id_or_reported(models):
 
 
 def test_entries_behind_a_token_that_llama_cpp_leaves_out_are_not_used():
-    content = [{"id": token, "token": text, "logprob": -1.0} for token, text in [(253, " a"), (228, " 🦊"), (253, " a")]]
+    content = [
+        {"id": token, "token": text, "logprob": -1.0} for token, text in [(253, " a"), (228, " 🦊"), (253, " a")]
+    ]
     reply = {"choices": [{"logprobs": {"content": content}}], "usage": {"completion_tokens": 5}}
     generated, is_whole = parse_generated(reply)
     assert [entry.token for entry in generated] == [253] and not is_whole

@@ -70,9 +70,9 @@ def test_a_reranker_may_decline_empty_probes_but_not_fail_on_them(reranker, stat
 
 
 def test_a_refusal_of_the_users_own_inputs_is_the_error(reranker):
-    with scripted(lambda _: (422, "`inputs` cannot be empty", {})) as (url, _):
-        with pytest.raises(EngineError, match=r"422: `inputs` cannot be empty\. If that is about a text"):
-            reranker[0].capture(f"openai:url={url}", PAIRS, probes=True)
+    advised = pytest.raises(EngineError, match=r"422: `inputs` cannot be empty\. If that is about a text")
+    with scripted(lambda _: (422, "`inputs` cannot be empty", {})) as (url, _), advised:
+        reranker[0].capture(f"openai:url={url}", PAIRS, probes=True)
 
 
 def test_teis_sigmoid_is_turned_off_for_a_model_without_an_activation(reranker):
@@ -98,7 +98,9 @@ def test_a_probability_above_1_is_a_defect_in_a_quantized_engine_too(reranker, t
 
 def test_a_quantized_dtype_counts_as_stated(models):
     lab = nd.Lab(models.embedder("bert"))
-    summary = lab.compare(lab.capture(lab.reference.truth(SHORT).astype(np.float32), SHORT, dtype="int8")).finding.summary
+    summary = lab.compare(
+        lab.capture(lab.reference.truth(SHORT).astype(np.float32), SHORT, dtype="int8")
+    ).finding.summary
     assert "int8 has no rounding error that" in summary and "No dtype" not in summary
 
 

@@ -109,10 +109,7 @@ class ServerGenerator:
     ) -> list[Continuation]:
         if settings.get("top_k") == 0:
             settings = {**settings, "top_k": -1}  # older vLLM servers refuse 0
-        rows = self._at_once(lambda prompt: self._continuation(prompt, tokens, settings), prompts)
-        if not any(row.tokens for row in rows):
-            raise EngineError("the server returned no token of this model's vocabulary. Check `model` and `url`.")
-        return rows
+        return self._at_once(lambda prompt: self._continuation(prompt, tokens, settings), prompts)
 
     def _continuation(self, prompt: list[int], tokens: int, settings: dict[str, float]) -> Continuation:
         """Shorter than `tokens` only where the server does not tell which token it wrote.

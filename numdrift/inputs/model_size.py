@@ -20,9 +20,11 @@ def model_size(config: dict[str, Any], tokens: int | None = None) -> ModelSize:
     inner = first("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * width)
     experts = first("num_experts", "num_local_experts", "n_routed_experts")
     layers = first("num_hidden_layers", "n_layer", "n_layers")
+    positions = tokens or first("max_position_embeddings", "n_positions")
     return ModelSize(
         layers=layers,
         layer_weights=2 * width * (heads * head_size + key_width) + 3 * width * inner * experts,
         table_weights=2 * first("vocab_size") * width,
-        cache_values=2 * layers * key_width * (tokens or first("max_position_embeddings", "n_positions")),
+        cache_values=2 * layers * key_width * positions,
+        positions=positions,
     )

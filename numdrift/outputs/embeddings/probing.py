@@ -116,7 +116,10 @@ def shrink(bench: Bench, comparison: Comparison) -> SmallestBatch | None:
     )
     if not (badness > 1).any():
         return None
-    target, calls = int(np.where(badness > 1, badness / lengths, 0).argmax()), 0
+    wrong, own = badness > 1, np.arange(len(lengths)) < len(lengths) - capture.probes
+    if wrong[own].mean() > 0.5:  # an odd probe would make a general fault look like a corner case
+        wrong &= own
+    target, calls = int(np.where(wrong, badness / lengths, 0).argmax()), 0
 
     def fails(others: list[int]) -> bool:
         nonlocal calls

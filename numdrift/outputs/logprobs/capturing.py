@@ -83,6 +83,8 @@ class Asking:
 
     def generate(self, name: str, batches: list[list[list[int]]], tokens: int, settings: dict[str, float]) -> None:
         rows = [row for batch in batches for row in self.engine.generate(batch, tokens, settings, name == "again")]
+        if name != "alone" and not any(row.tokens for row in rows):
+            raise EngineError("the server returned no token of this model's vocabulary. Check `model` and `url`.")
         self.capture.generations[name] = Generation([ids for batch in batches for ids in batch], settings, rows)
 
     def note_short_texts(self, tokens: int) -> None:

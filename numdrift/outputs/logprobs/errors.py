@@ -111,7 +111,9 @@ class LogprobErrors:
         for kind, number, at, pick, token, value in reported(self.capture, name):
             place = (starts[number] + at - 1, pick)
             expected = (truth["picked"][place], rounded["picked"][place], truth["log_total"][place[0], 0])
-            entries.append((kind, first_row + number, at, token, not pick, value, *expected, plain[place], floor[place]))
+            entries.append(
+                (kind, first_row + number, at, token, not pick, value, *expected, plain[place], floor[place])
+            )
         return entries
 
     def _table(self, precision: str) -> pd.DataFrame:

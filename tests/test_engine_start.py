@@ -46,7 +46,7 @@ def test_on_a_cpu_the_cache_shrinks_with_the_context(describe, monkeypatch):
     monkeypatch.setattr(devices, "memory_limit", lambda: 32 * GB)
     long = replace(LLAMA_8B, cache_values=16 * LLAMA_8B.cache_values, positions=131072)
     arguments, _ = devices.vllm_defaults("cpu", long, {}, ["kv_cache_memory_bytes"])
-    assert (arguments["max_model_len"], arguments["kv_cache_memory_bytes"]) == (16384, 8 * GB)
+    assert (arguments["max_model_len"], arguments["kv_cache_memory_bytes"]) == (8192, 4 * GB)
     assert context(LLAMA_8B, "cpu") is None and context(long, "cpu", kv_cache_memory_bytes=GB) is None
 
 

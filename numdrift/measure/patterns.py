@@ -6,7 +6,7 @@ Tokens are summed a batch at a time. A table of them has the columns `row`, `pos
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -142,8 +142,19 @@ class Patterns:
     def worst(self) -> Pattern:
         if self._outlier is None or not self._sums["floor"]:
             return Pattern(0.0)
-        found = [self.outlier, self.bias, *map(self._worst_stretch, self._by_axis)]
-        return max(found, key=lambda pattern: pattern.ratio)
+        return max(self.stretch, self.bias, self.outlier, key=lambda pattern: pattern.ratio)
+
+    @property
+    def stretch(self) -> Pattern:
+        """Where all rows are alike, several axes show the same tokens. Then the simplest words are chosen."""
+        found = [own for own in map(self._worst_stretch, self._by_axis) if isinstance(own, Stretch)]
+        worst = max((own.ratio for own in found), default=0.0)
+        alike = [replace(own, ratio=worst) for own in found if own.ratio > 0.98 * worst]
+        return min(alike, key=lambda own: own.last > 0) if alike else Pattern(0.0)
+
+    def telling(self, limit: float) -> Pattern | None:
+        """Of those above `limit`, the one that says most. A wrong stretch is often a bias too, and has outliers."""
+        return next((own for own in (self.stretch, self.bias, self.outlier) if own.ratio > limit), None)
 
     @property
     def outlier(self) -> Pattern:

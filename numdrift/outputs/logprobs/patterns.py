@@ -22,8 +22,8 @@ def pattern_in_words(pattern: Pattern, noun: str) -> list[str]:
         ]
     if isinstance(pattern, Outlier):
         return [
-            f"At position {pattern.position:,} of {noun} {pattern.row:,}, the logprob is {pattern.logprob:.3g} and should"
-            f" be {pattern.truth:.3g}. Rounding does not move a token of that probability so far."
+            f"At position {pattern.position:,} of {noun} {pattern.row:,}, the logprob is {pattern.logprob:.3g} and"
+            f" should be {pattern.truth:.3g}. Rounding does not move a token of that probability so far."
         ]
     return []
 

@@ -40,53 +40,56 @@ def saved(request, tmp_path):
         ("Exported by,Ann\n\nid,text\n1,a\n2,b\n", ["a", "b"]),
         ("id,text\n1,a\nid,text\n2,b\n", ["a", "b"]),
         ("1,Document\n2,b\n3,text\n", ["Document", "b", "text"]),
+        ("question\nWhy so?\nprompt\n", ["Why so?", "prompt"]),
+        ("text,0,1\na,0.5,0.25\nb,0.1,0.2\n", ["a", "b"]),
+        ("Frage,Punkte\nWarum?,5\nWieso?,2\n", ["Warum?", "Wieso?"]),
+        *(
+            (f"{top}Good.\nBad.\n", ["Good.", "Bad."])
+            for top in ("", "Review\n", "0\n", "user_text\n", "Document\n", "My export\n\ntext\n", "# Today\ntext\n")
+        ),
+        (",0\n0,Good.\n1,Bad.\n", ["Good.", "Bad."]),
+        ("0,1\nGood.,5\nBad.,2\n", ["Good.", "Bad."]),
+        ("Good.,\nBad.,1\nFine.,0\nOdd.,1\n", ["Good.", "Bad.", "Fine.", "Odd."]),
+        ("Good.,n/a\nBad.,1\nFine.,0\n", ["Good.", "Bad.", "Fine."]),
+        ("red shoes\ncheap flights\nrome\n", ["red shoes", "cheap flights", "rome"]),
     ],
 )
-def test_a_clear_table_needs_no_note(saved, content, texts):
+def test_a_clear_table_needs_no_option(saved, content, texts):
     read, origin = read_with_origin(saved(content))
     assert (read, origin.notes) == (texts, [])
 
 
 @pytest.mark.parametrize(
-    ("content", "texts", "note"),
+    ("content", "line"),
     [
-        (
-            "One two.\nThree four.\nDocument\nFive.\n",
-            ["One two.", "Three four.", "Document", "Five."],
-            "includes line 3",
-        ),
-        ("One.\nTwo.\n\nDocument\nFive.\n", ["One.", "Two.", "Document", "Five."], "includes line 4"),
-        ("Hello\ntext\nFive.\n", ["Hello", "text", "Five."], "no header"),
-        ("question\nWhy so?\nprompt\n", ["Why so?", "prompt"], "Line 1 was taken as the header"),
-        ("text,0,1\na,0.5,0.25\nb,0.1,0.2\n", ["a", "b"], "Line 1 was taken as the header"),
-        ("Review\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
-        ("0\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
-        (",0\n0,Good.\n1,Bad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
-        ("0,1\nGood.,5\nBad.,2\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
-        ("customer_voice\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
-        ("Document\nGood.\nBad.\n", ["Good.", "Bad."], "Line 1 was taken as the header"),
-        ("My export\n\ntext\nGood.\nBad.\n", ["Good.", "Bad."], "Line 3 was taken as the header"),
-        ("# Exported today\ntext\nGood.\n", ["Good."], "Line 2 was taken as the header"),
-        ("Good.,\nBad.,1\nFine.,0\nOdd.,1\n", ["Good.", "Bad.", "Fine.", "Odd."], "no header"),
-        ("Good.,n/a\nBad.,1\nFine.,0\n", ["Good.", "Bad.", "Fine."], "no header"),
+        ("One two.\nThree four.\nDocument\nFive.\n", 3),
+        ("One.\nTwo.\n\nDocument\nFive.\n", 4),
+        ("Hello\ntext\nFive.\n", 2),
+        ("iPhone\nSamsung Galaxy\nGoogle Pixel\n", 1),
+        ("title\napple\nhouse\n", 1),
+        ("Frage\nWarum ist das so?\nWer war es?\n", 1),
+        ("Customer voice\nIt broke after a day.\nI like it a lot.\n", 1),
+        ("It broke after a day.,low\nFine.,4\nGood.,5\n", 1),
     ],
 )
-def test_a_guess_is_stated_with_its_remedy(saved, content, texts, note):
-    read, origin = read_with_origin(saved(content))
-    assert read == texts
-    assert note in origin.notes[0] and "`header`" in origin.notes[0]
+def test_a_header_in_doubt_is_asked_for(saved, content, line):
+    with pytest.raises(InputError, match=f"line {line} may be a header.*`--header none`"):
+        read_texts(saved(content))
+    rows = [row.split(",")[0] for row in content.splitlines()]
+    assert read_texts(saved(content), "1", header="none") == list(filter(None, rows))
+    assert read_texts(saved(content), "1", header=line) == rows[line:]
 
 
 @pytest.mark.parametrize(
     "content", ["kind,words\ntext,foo bar\ncode,baz\n", "text,foo bar\ncode,baz\ntext,more\n", "1,text,a b\n2,code,c\n"]
 )
 def test_a_category_called_text_does_not_choose_the_column(saved, content):
-    with pytest.raises(InputError, match="several columns"):
+    with pytest.raises(InputError, match=r"several columns|may be a header"):
         read_texts(saved(content))
 
 
-def test_a_guessed_header_is_not_quoted_as_the_columns_name(saved):
-    assert read_with_origin(saved("my_password\nGood.\nBad.\n"))[1].column == "1"
+def test_an_unusual_header_is_not_quoted_as_the_columns_name(saved):
+    assert read_with_origin(saved("Initech,Q3\nGood.,5\nBad.,2\n"))[1].column == "1"
     assert read_with_origin(saved("question\nGood.\nBad.\n"))[1].column == "question"
 
 
@@ -105,11 +108,5 @@ def test_a_bad_header_parameter(saved, header, message):
         read_texts(saved("text\na\n"), header=header)
 
 
-def test_python_callers_are_warned_of_a_guess(saved):
-    with pytest.warns(UserWarning, match="Line 1 was taken as the header"):
-        assert read_texts(saved("review\nGood.\n")) == ["Good."]
-
-
-@pytest.mark.filterwarnings("ignore:.*header")
 def test_a_named_column_is_found_below_a_title(saved):
     assert read_texts(saved("My title\nFrage\nWarum?\n"), "frage") == ["Warum?"]

@@ -13,7 +13,7 @@ from numdrift.engines.scoring_server import ScoringServer
 from numdrift.inputs.scores import read_scores
 from numdrift.measure.metrics import score_metric
 from numdrift.measure.scores import score_changes
-from numdrift.protocol.recipe import ModelSource
+from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.scoring import joined
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
@@ -64,7 +64,7 @@ def test_a_classifiers_scores_are_placed_by_label(tmp_path, name, content):
         ("[[0.5, 0.5]]", "1 row of scores for 2 inputs"),
         ('[{"label": "good", "score": 0.9}, {"label": "bad", "score": 0.8}]', "2 labels. Save all"),
         ('[["a", 1], [0, 1]]', "`a` is not a number"),
-        ('[{"index": 0, "score": 1}, {"index": 0, "score": 1}]', "each input's number once"),
+        ('[{"index": 0, "score": 1}, {"index": 0, "score": 1}]', "once each"),
     ],
 )
 def test_unusable_scores_are_refused(tmp_path, content, message):
@@ -87,7 +87,8 @@ def test_the_cost_is_counted_within_each_query():
 
 
 def asked(url, texts, labels=("LABEL_0",)):
-    model = SimpleNamespace(source=ModelSource("org/model"), labels=list(labels))
+    recipe = Recipe(score_activations=("sigmoid",))
+    model = SimpleNamespace(source=ModelSource("org/model"), labels=list(labels), recipe=recipe)
     return ScoringServer(parse_spec({"kind": "openai", "url": url}), model, None, False).embed(texts).vectors.tolist()
 
 

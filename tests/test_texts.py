@@ -13,8 +13,6 @@ from numdrift import InputError, read_texts
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.texts import read_with_origin
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(is a guess|header)")
-
 TEXTS = ["  Crème, brûlée; “chic” ", 'He said "no"', "two\nlines", "NA", "007", "=SUM(A1)"]
 
 
@@ -53,7 +51,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("name", FORMS)
 def test_every_way_of_saving_gives_the_same_texts(tmp_path, name, encoding):
     assert read_texts(written(tmp_path, name, FORMS[name], encoding)) == TEXTS
@@ -117,7 +115,7 @@ def test_a_missing_file_is_named(tmp_path):
 
 def test_damaged_utf8_is_never_read_silently(tmp_path):
     (tmp_path / "t.txt").write_bytes("é à ü ñ\n".encode() + b"\xff\n")
-    with pytest.warns(UserWarning, match="is not UTF-8"):
+    with pytest.raises(InputError, match="line 2, is not utf-8"):
         read_texts(tmp_path / "t.txt")
     (tmp_path / "t.txt").write_bytes("é à ü ñ\n".encode() * 30_000 + b"\xff\n")
     with pytest.raises(InputError, match=r"line 30001.*mixes encodings"):
@@ -194,6 +192,12 @@ def test_unquoted_tsv_keeps_its_quotes(tmp_path, top, texts):
     assert read_with_origin(written(tmp_path, "t.tsv", content))[0] == texts
 
 
+def test_quotes_that_may_belong_to_the_text_are_refused(tmp_path):
+    with pytest.raises(InputError, match="line 3, has quotes around a whole cell"):
+        read_texts(written(tmp_path, "t.tsv", 'id\ttext\n1\tHe said\n2\t"No way"\n'))
+    assert read_texts(written(tmp_path, "t.tsv", '"id"\t"text"\n1\t"No way"\n')) == ["No way"]
+
+
 def test_one_column_of_tsv(tmp_path):
     assert read_texts(written(tmp_path, "t.tsv", delimited([["text"], *zip(TEXTS)], "\t"))) == TEXTS
     assert read_texts(written(tmp_path, "t.tsv", 'text\n"Yes," he said\n"open\n')) == ['"Yes," he said', '"open']
@@ -206,19 +210,36 @@ SENTENCES = {
     "gbk": ["今天天气很好，我们去公园散步。", "猫在沙发上睡觉。"],
     "euc-kr": ["오늘 날씨가 좋아서 산책을 갑니다.", "고양이가 소파에서 잡니다."],
     "shift_jis": ["今日は天気がいいので散歩に行きます。", "猫がソファで寝ています。"],
-    "iso8859-2": ["Dzień dobry, jak się dzisiaj masz?", "Świeże mleko i ciepłe bułki są na stole."],
     "cp1252": ["Kündigung für Müller", "Die Größe der Straße ändert sich."],
 }
 
 
-@pytest.mark.parametrize("english", [0, 20_000])
 @pytest.mark.parametrize("encoding", SENTENCES)
-def test_other_encodings_are_read_and_named(tmp_path, encoding, english):
-    texts = ["The cat sleeps on the sofa."] * english + SENTENCES[encoding]
-    path = written(tmp_path, "t.csv", delimited([["id", "text"], *enumerate(texts)]), encoding)
+def test_other_encodings_are_read_and_named(tmp_path, encoding):
+    path = written(tmp_path, "t.csv", delimited([["id", "text"], *enumerate(SENTENCES[encoding])]), encoding)
     read, origin = read_with_origin(path)
-    assert read == texts and path.read_bytes().decode(origin.encoding) == path.read_bytes().decode(encoding)
-    assert origin.encoding in origin.notes[0] and "`encoding`" in origin.notes[0]
+    assert read == SENTENCES[encoding]
+    assert path.read_bytes().decode(origin.encoding) == path.read_bytes().decode(encoding)
+
+
+ENGLISH = [text for text in BUNDLED if text.isascii() and text.isprintable()]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "texts"),
+    [
+        ("cp1251", ENGLISH + SENTENCES["cp1251"]),  # chardet is confident of Windows-1252, and of MacRoman
+        ("gbk", ENGLISH * 100 + SENTENCES["gbk"]),
+        ("cp1252", ["A naïve café"]),
+        ("iso8859-2", ["Dzień dobry, jak się dzisiaj masz?", "Świeże mleko i ciepłe bułki są na stole."]),
+        ("cp850", ["Die Größe der Straße"]),
+    ],
+)
+def test_an_encoding_in_doubt_is_asked_for(tmp_path, encoding, texts):
+    path = written(tmp_path, "t.csv", delimited([["id", "text"], *enumerate(texts)]), encoding)
+    with pytest.raises(InputError, match="`--encoding "):
+        read_texts(path)
+    assert read_texts(path, encoding=encoding) == texts
 
 
 def test_a_stated_encoding_is_used_as_it_is(tmp_path):

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.limits import VECTOR_GB, check_bytes
 from numdrift.inputs.scores import read_scores
@@ -40,10 +39,10 @@ def read_saved(spec: EngineSpec, texts: list[str], labels: list[str] | None = No
             raise InputError(f"{path} is a capture, and has no field `{excerpt(key)}`. Leave `key` out.")
         capture = read_recorded(spec, load_capture)
     elif labels:
-        scores, stored_as = read_scores(path, key, labels, len(texts))
+        scores, stored_as = read_scores(path, key, labels, len(texts), texts)
         capture = Capture(scores, settings={"stored_as": stored_as}, texts=texts)
     else:
-        vectors, stored_as = read_vectors(path, key, texts.custom_ids if isinstance(texts, RequestedTexts) else None)
+        vectors, stored_as = read_vectors(path, key, texts)
         capture = Capture(vectors, settings={"stored_as": stored_as}, texts=texts)
     if len(capture.vectors) != len(texts):
         hint = " It looks transposed." if capture.vectors.shape[1] == len(texts) else ""

@@ -7,19 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from numdrift.inputs.sides import FileTexts as RequestedTexts  # noqa: F401
 from numdrift.records.errors import ContentError
 from numdrift.records.wording import count, excerpt, listing
 
 T = TypeVar("T")
 GIVE_THE_INPUT = "Give the batch's input file with `--texts`"
-
-
-class RequestedTexts(list[str]):
-    """Texts that know which request sent them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.custom_ids: list[str] = []  # by text
 
 
 def failure_of(line: dict[str, Any]) -> str:

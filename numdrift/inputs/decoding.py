@@ -6,13 +6,13 @@ import codecs
 import functools
 import itertools
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import chardet
 
 from numdrift.inputs.limits import MOST_CHARACTERS
+from numdrift.inputs.signatures import refuse_other_formats
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
 from numdrift.records.wording import excerpt
@@ -23,8 +23,8 @@ ENCODINGS = (
     *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)),
     *("iso8859-2", "iso8859-5", "iso8859-7", "koi8-r", "mac-roman", "gb18030", "big5", "euc-jp"),
 )
-ASCII_LINE = re.compile(rb"^[\t -~]+\r?(\n|\Z)", re.MULTILINE)
-BLOCK_BYTES, SAMPLE_BLOCKS = 2**12, 64
+# chardet's confidence follows the language more than the encoding, so what counts is its lead over the runner-up.
+LEAST_LEAD, LEAST_CONFIDENCE = 2, 0.05
 
 
 def existing_file(path: str | os.PathLike[str], holding: str) -> Path:
@@ -61,23 +61,30 @@ def _blocks(path: Path, size: int) -> Iterator[bytes]:
 
 
 def _detected(path: Path) -> str:
-    # Plain ASCII says nothing about the encoding, and a few Russian lines among English ones would pass for English.
-    telling = itertools.islice(itertools.dropwhile(bytes.isascii, _blocks(path, BLOCK_BYTES)), SAMPLE_BLOCKS)
-    sample = b"".join(telling) or next(_blocks(path, BLOCK_BYTES), b"")
-    name = chardet.detect(ASCII_LINE.sub(b"", sample), include_encodings=ENCODINGS)["encoding"]
+    """Where chardet is unsure, the file has to be UTF-8."""
+    start = next(_blocks(path, chardet.DEFAULT_MAX_BYTES), b"")
+    best, *others = chardet.detect_all(start, ignore_threshold=True, include_encodings=ENCODINGS)
+    needed = max([LEAST_CONFIDENCE, *(LEAST_LEAD * other["confidence"] for other in others)])
+    name = best["encoding"] if best["confidence"] >= needed else None
     return "utf-8" if name is None or name == "ascii" else name
 
 
 class TextFile:
-    """A file that is known to decode. `remedy` is what to do about a wrong encoding."""
+    """A file that is known to decode. `remedy` is what to do about a wrong encoding.
 
-    def __init__(self, path: Path, encoding: str = "", remedy: str = "Save it as UTF-8") -> None:
+    In a file of which only `numbers` are read, a letter that does not decode is of no account.
+    """
+
+    def __init__(
+        self, path: Path, encoding: str = "", remedy: str = "Save it as UTF-8", *, numbers: bool = False
+    ) -> None:
+        refuse_other_formats(path)
         self.path, self.encoding = path, encoding or _detected(path)
+        self._errors = "replace" if numbers else "strict"
         codec = codec_name(self.encoding)
         self.is_utf8 = codec in ("utf-8", "utf-8-sig")
-        self.is_guess = not encoding and not codec.startswith("utf")
         self.line_feeds = self.returns = self.return_feeds = 0
-        decoder, last = codecs.getincrementaldecoder(codec)(), ""
+        decoder, last = codecs.getincrementaldecoder(codec)(self._errors), ""
         for block in itertools.chain(_blocks(path, 2**16), [b""]):
             try:
                 text = decoder.decode(block, final=not block)
@@ -100,7 +107,7 @@ class TextFile:
         return self.line_feeds + self.returns - self.return_feeds + 1
 
     def pieces(self, size: int = 2**16) -> Iterator[str]:
-        with self.path.open(encoding=self.encoding, newline="") as file:
+        with self.path.open(encoding=self.encoding, errors=self._errors, newline="") as file:
             yield from iter(functools.partial(file.read, size), "")
 
     def lines(self) -> Iterator[str]:
@@ -109,7 +116,7 @@ class TextFile:
         newline: str | None = ""
         if converted:
             newline = "\n" if self.line_feeds else None
-        with self.path.open(encoding=self.encoding, newline=newline) as file:
+        with self.path.open(encoding=self.encoding, errors=self._errors, newline=newline) as file:
             for number, line in enumerate(iter(functools.partial(file.readline, 2 * MOST_CHARACTERS), ""), 1):
                 if len(line) == 2 * MOST_CHARACTERS:
                     raise InputError(

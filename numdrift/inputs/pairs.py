@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from numdrift.inputs.names import FIRST_NAMES, SECOND_NAMES
 from numdrift.inputs.pipes import as_file
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables import read_table
@@ -15,9 +16,6 @@ from numdrift.inputs.tables.table import Table, column_of
 from numdrift.inputs.texts import checked_texts
 from numdrift.records.errors import InputError
 
-STEMS = ("sentence", "text", "sent", "s")
-FIRST_NAMES = tuple(stem + end for stem in STEMS for end in ("1", "_1", "_a"))
-SECOND_NAMES = tuple(stem + end for stem in STEMS for end in ("2", "_2", "_b"))
 SCORE_NAMES = ("score", "similarity", "similarity_score", "label", "gold", "sim", "relatedness_score")
 PAIR_NAMES = [FIRST_NAMES, SCORE_NAMES]
 ID_NAME = re.compile(r"|(.*_|pair|[qs])?id\d?|idx|index|row|n|no\.?|nr|#|unnamed:_\d+|_index_level_\d+_")
@@ -30,7 +28,7 @@ class Pairs:
     first: list[str]
     second: list[str]
     scores: list[float]
-    notes: list[str] = field(default_factory=list)  # what had to be guessed about the file
+    notes: list[str] = field(default_factory=list)  # on how the file was read
 
     @property
     def texts(self) -> list[str]:
@@ -41,11 +39,12 @@ def read_pairs(path: str | os.PathLike[str]) -> Pairs:
     with as_file(path, "scored pairs", PAIR_NAMES) as file:
         source = Source(file)
         table = read_table(source, PAIR_NAMES)
-        if table.may_quote_a_text and any(len(name.split()) > 2 for name in table.header or []):
+        if table.doubt and any(len(name.split()) > 2 for name in table.header or []):
             raise InputError(
                 f"{file} starts with sentences that lack a numeric score. Fill it in; or, if that line is the header,"
                 " name the columns sentence1, sentence2 and score."
             )
+        table.refuse_doubt()
         pairs = Pairs([], [], [])
         for number, (first, second, cell) in table.rows(_columns(table)):
             score = as_number(cell)

@@ -15,6 +15,7 @@ from pathlib import Path
 from numdrift.inputs.decoding import TextFile, existing_file
 from numdrift.inputs.json_stream import Cursor
 from numdrift.inputs.limits import TEXT_GB, check_size
+from numdrift.inputs.signatures import suffix_by_content
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables.delimited import NO_DELIMITER, likeliest_dialect
 from numdrift.inputs.tables.header import with_header
@@ -23,7 +24,6 @@ from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
 
 OWN_DESCRIPTOR = re.compile(r"/dev/stdin|/(dev|proc/self)/fd/\d+")
-SIGNATURES = {rb"PAR1": ".parquet", rb"\x93NUMPY": ".npy", rb"\x1f\x8b": ".gz", rb'.{4}\0{4}\{"': ".safetensors"}
 
 
 def is_pipe(path: str | os.PathLike[str]) -> bool:
@@ -70,17 +70,16 @@ def as_file(path: str | os.PathLike[str], holding: str, names: Names, gigabytes:
 
 
 def _suffix(path: Path, names: Names) -> str:
+    if suffix := suffix_by_content(path):
+        return suffix
     with path.open("rb") as stream:
-        start = stream.read(16)
-    for signature, suffix in SIGNATURES.items():
-        if re.match(signature, start, re.DOTALL):
-            return suffix
-    if start.startswith(b"PK\x03\x04"):
+        is_zip = stream.read(4) == b"PK\x03\x04"
+    if is_zip:
         with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             return ".npz" if all(name.endswith(".npy") for name in archive.namelist()) else ".xlsx"
         return ".xlsx"
     with contextlib.suppress(InputError):  # the reader of plain lines says what is wrong
-        file = TextFile(path)
+        file = TextFile(path, numbers=True)  # the format shows without the letters
         return ".json" if _is_json(file) else _table_suffix(file, names)
     return ".txt"
 

@@ -1,4 +1,4 @@
-"""A file to read, what the user said about it, and what had to be guessed."""
+"""A file to read, what the user said about it, and how it was read."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class Source:
     encoding: str = ""  # empty to detect it
     header: str = ""  # a line's number, NO_HEADER, or empty to find it
     has_parameters: bool = False  # whether `encoding` and `header` apply to this file, as they do to texts
+    holds_numbers: bool = False  # scores or vectors: no text in it is judged
     encoding_used: str = ""  # empty for UTF-8
     notes: list[str] = field(default_factory=list)  # reports show them, so they never quote the file
 
@@ -28,18 +29,17 @@ class Source:
     @property
     def header_remedy(self) -> str:
         if self.has_parameters:
-            return f"set the parameter `header` to the header's line number, or to `{NO_HEADER}`"
-        return "put the columns' usual names in the first line"
+            return (
+                f"Give the header's line number, as in `--header 1`, or `--header {NO_HEADER}` (the parameter `header`)"
+            )
+        return "Put the columns' usual names in the first line"
 
     def text_file(self) -> TextFile:
-        remedy = "Save it as UTF-8 or set the parameter `encoding`" if self.has_parameters else "Save it as UTF-8"
-        file = TextFile(self.path, self.encoding, remedy)
+        remedy = "Save it as UTF-8"
+        if self.has_parameters:
+            remedy += ", or name its encoding, as in `--encoding windows-1252` (the parameter `encoding`)"
+        file = TextFile(self.path, self.encoding, remedy, numbers=self.holds_numbers)
         self.encoding_used = "" if file.is_utf8 else file.encoding
-        if file.is_guess:
-            self.notes.append(
-                f"The file is not UTF-8, and was read as {file.encoding}, which is a guess. If letters look wrong,"
-                f" s{remedy[1:]}."
-            )
         return file
 
 

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, TEXT_GB, VECTOR_GB, check_bytes, check_count, check_rows
+from numdrift.inputs.media import holds_media
+from numdrift.inputs.names import OTHER_NAMES, TEXT_NAMES, pair_among
 from numdrift.inputs.pipes import as_file
+from numdrift.inputs.sides import FileTexts
 from numdrift.inputs.source import Source, header_setting
 from numdrift.inputs.tables import TABLE_SUFFIXES, read_table
-from numdrift.inputs.tables.cells import is_missing, key_of
-from numdrift.inputs.tables.table import Names, Table
-from numdrift.protocol.scoring import SEPARATOR, are_pairs, as_given, joined
+from numdrift.inputs.tables.cells import key_of
+from numdrift.inputs.tables.table import Names
+from numdrift.inputs.text_columns import ONLY_TEXT, pair_of, texts_in
+from numdrift.protocol.scoring import are_pairs, as_given
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 
-TEXT_NAMES = ("text", "text_input", "prompt", "input")
-OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content", "document", "passage", "query")
-DOCUMENT_NAMES = ("document", "documents", "passage")
-UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".gz", ".zip", ".pkl", ".npy", ".npz")
+UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".pkl", ".npy", ".npz")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def read_texts(
     """Read texts from JSON Lines, JSON, CSV, TSV, Parquet, .xlsx, plain lines, or a numdrift capture.
 
     `column` is a column's name, or its number from 1. It is needed only where several could hold the texts.
-    `encoding` and `header` (a line's number from 1, or "none") are found if left out, with a warning for a guess.
+    `encoding` and `header` (a line's number from 1, or "none") are needed only where the file leaves a doubt.
     A file whose rows have both a `query` and a `document` gives those pairs, for a reranker.
     """
     texts, origin = read_with_origin(path, column, encoding, header)
@@ -65,9 +66,13 @@ def read_with_origin(
         if source.suffix == ".safetensors":
             texts = texts_of_capture(file)
         elif source.suffix in TABLE_SUFFIXES:
-            texts, used = _from_table(source, column)
+            table = read_table(source, column_names(column))
+            texts, used = texts_in(table, column)
+            source.notes += table.notes
         else:
             texts = _from_lines(source)
+        if column not in ("", "1") and not used:
+            raise InputError(f"{file} is not read as a table, so it has no column `{excerpt(column)}`. Leave that out.")
         checked_texts(texts, str(file))
     return texts, Origin(os.fspath(path), used, source.encoding_used, len(texts), source.notes)
 
@@ -113,94 +118,31 @@ def _from_lines(source: Source) -> list[str]:
     return [line.rstrip("\r\n") for number, line in enumerate(file.lines()) if number >= skipped and line.strip()]
 
 
-def _from_table(source: Source, column: str) -> tuple[list[str], str]:
-    """The texts, and what to call their column."""
-    table = read_table(source, column_names(column))
-    if not column and (columns := _pair_columns(table)):
-        source.notes += table.notes
-        return _pairs(table, columns), ", ".join(key_of((table.header or [])[index]) for index in columns)
-    columns, ids = _choose_columns(table, column), table.named(["custom_id"])[:1]
-    texts = RequestedTexts() if ids else []
-    for number, cells in table.rows(columns + ids):
-        filled = [cell for cell in cells[: len(columns)] if not is_missing(cell)] or [None]
-        if len(filled) > 1:
-            raise InputError(f"{table.path} has several columns that could hold the texts. {_choices(table, columns)}")
-        if isinstance(filled[0], list) and all(isinstance(item, str) for item in filled[0]):
-            texts += filled[0]  # an embeddings request with several inputs
-            check_rows(table.path, len(texts), is_all=False)
-        else:
-            texts.append(table.text_in(number, filled[0]))
-        if isinstance(texts, RequestedTexts):
-            texts.custom_ids += [str(cells[-1])] * (len(texts) - len(texts.custom_ids))
-    source.notes += table.notes
-    header = table.header if table.header and not table.may_quote_a_text else None
-    return texts, ", ".join((header and excerpt(header[index])) or str(index + 1) for index in columns[:5])
-
-
-def _pair_columns(table: Table) -> list[int]:
-    """The query's and the document's, if rows fill both and no other column is named as the texts."""
-    columns = table.named(["query"])[:1] + table.named(DOCUMENT_NAMES)[:1]
-    if len(columns) < 2 or table.named(TEXT_NAMES):
-        return []
-    filled = [
-        all(index < len(cells) and not is_missing(cells[index]) and cells[index] != "" for index in columns)
-        for _, cells in table.sample
-    ]
-    return columns if any(filled) else []
-
-
-def _pairs(table: Table, columns: list[int]) -> list[str]:
-    """A row may list several documents, as a request to rerank does. An empty cell is an empty side."""
-    pairs = []
-    for number, (query, documents) in table.rows(columns):
-        for document in documents if isinstance(documents, list) else [documents]:
-            sides = (query, document)
-            first, second = (
-                "" if table.in_cells and side in (None, "") else table.text_in(number, side) for side in sides
-            )
-            pairs.append(pair_of(first, second))
-        check_rows(table.path, len(pairs), is_all=False)
-    return pairs
-
-
-def pair_of(query: str, document: str) -> str:
-    if SEPARATOR in query:
-        raise InputError("A query holds the character U+FDD0, which is no text. Remove it.")
-    return joined(query, document)
-
-
-def as_texts(given: Iterable[Any]) -> list[str]:
-    """Strings, or a reranker's pairs as tuples, as dicts with `query` and `document`, or as a table of those."""
+def as_texts(given: Iterable[Any], name: str = "texts") -> list[str]:
+    """A checked copy of the argument `name`: strings, or a reranker's pairs as tuples, dicts or a table of those."""
+    if isinstance(given, (str, bytes, os.PathLike)):
+        raise InputError(f"`{name}` must be a list of strings. To read a file, use `numdrift.read_texts(path)`.")
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        advice = "Give its values as a list" if isinstance(given, Mapping) else "Give one"
+        raise InputError(f"`{name}` must be a list of strings, and is {type(given).__name__}. {advice}.")
     rows = given.to_dict("records") if hasattr(given, "columns") else given  # type: ignore[attr-defined]
-    texts = []
-    for row, item in enumerate(rows):
-        sides = (item.get("query"), item.get("document")) if isinstance(item, dict) else item
-        if isinstance(sides, (tuple, list)) and [isinstance(side, str) for side in sides] == [True, True]:
-            item = pair_of(*sides)
-        if not isinstance(item, str):
-            raise InputError(f"Text {row} is {type(item).__name__}, not a string or a pair. Remove or convert it.")
-        texts.append(item)
-    return texts
+    texts = copy.copy(given) if isinstance(given, FileTexts) else []
+    texts[:] = [_as_text(item, f"Text {row} of `{name}`") for row, item in enumerate(rows)]
+    return checked_texts(texts, f"`{name}`")
 
 
-def _choose_columns(table: Table, column: str) -> list[int]:
-    """The column of texts. Several may be, where each record fills just one of them."""
-    if not column:
-        if candidates := table.named(TEXT_NAMES) or table.named(OTHER_NAMES) or table.worded_columns():
-            return candidates
-        if table.width == 1:
-            return [0]
-        raise InputError(f"{table.path} has no column of texts. Name one `text`, or pick one with `--column NAME`.")
-    exact = [index for index, name in enumerate(table.header or []) if name == column]
-    by_number = [index for index in range(table.width) if str(index + 1) == column.lstrip("0")]
-    if candidates := exact or table.named([key_of(column)]) or by_number:
-        return candidates
-    choices = _choices(table, table.worded_columns() or list(range(table.width)))
-    raise InputError(" ".join([f"{table.path} has no column `{excerpt(column)}`. {choices}", *table.notes]))
-
-
-def _choices(table: Table, columns: list[int]) -> str:
-    return (
-        f"Candidates: {table.described(columns)}. Pick one with `--column NAME` (the parameter `column`), or by its"
-        " number."
+def _as_text(item: Any, called: str) -> str:
+    if isinstance(item, str):
+        return item
+    sides = item
+    if isinstance(item, Mapping):
+        names = list(item)
+        pair = [names[index] for index in pair_among(dict(enumerate(map(key_of, names))))]
+        if media := [str(name) for name in names if name not in pair and holds_media(name, item[name])]:
+            raise InputError(f"{called} has an image, sound or video in `{excerpt(media[0])}`. {ONLY_TEXT} Remove it.")
+        sides = [item[name] for name in pair]
+    if isinstance(sides, (tuple, list)) and [isinstance(side, str) for side in sides] == [True, True]:
+        return pair_of(*sides)
+    raise InputError(
+        f"{called} is {type(item).__name__}, not a string or a pair (`query`, `document`). Remove or convert it."
     )

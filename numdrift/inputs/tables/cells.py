@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import json
 import math
 import re
 from dataclasses import dataclass
@@ -9,6 +11,9 @@ from typing import Any
 
 LONGEST_NAME = 200
 PLACEHOLDERS = ("n/a", "#n/a", "na", "nan", "null", "none", "_", "?")  # as `key_of` spells them
+STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+PRINTED_STRINGS = re.compile(rf"\[\s*(?:(?:{STRING})[\s,]*)*+\]")
+PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 
 @dataclass(frozen=True)
@@ -55,3 +60,24 @@ def counts_up(cells: list[Any]) -> bool:
     numbers = [as_number(cell) for cell in cells]
     first = numbers[0] if len(numbers) > 1 else None
     return first is not None and first.is_integer() and numbers == [first + step for step in range(len(numbers))]
+
+
+def printed_list(cell: Any) -> list[Any] | None:
+    """The strings of a list as JSON, Python or NumPy prints it, which is how pandas saves one in a cell."""
+    if not isinstance(cell, str) or not cell.startswith("["):
+        return None
+    if PRINTED_MESSAGES.match(cell):
+        return [{"role": ""}]  # enough to refuse it
+    if not PRINTED_STRINGS.fullmatch(cell):
+        return None
+    try:
+        return [_unquoted(string) for string in re.findall(STRING, cell)]
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _unquoted(string: str) -> str:
+    try:
+        return str(json.loads(string))
+    except ValueError:
+        return str(ast.literal_eval(string))

@@ -65,7 +65,7 @@ def read_delimited(source: Source, names: Names) -> Table:
         check_count(source.path, (1 for line, cells in dialect.rows() if line >= layout.first_line and any(cells)))
     is_one_tab_column = dialect.delimiter == NO_DELIMITER and source.suffix in (".tsv", ".tab")
     if dialect.is_quoted and (dialect.delimiter == "\t" or is_one_tab_column):
-        dialect = replace(dialect, is_quoted=_quotes_count(dialect, source))
+        dialect = replace(dialect, is_quoted=_quotes_count(dialect, source, layout.header[0] if layout.header else 1))
     if table.header and len(table.header) > 1 and all(name.startswith(" ") for name in table.header[1:]):
         dialect = replace(dialect, is_spaced=True)
     table, layout = with_header(source, dialect.rows, names)
@@ -138,7 +138,7 @@ def _plausibility(source: Source, dialect: Dialect, names: Names, usual: str) ->
     )
 
 
-def _quotes_count(dialect: Dialect, source: Source) -> bool:
+def _quotes_count(dialect: Dialect, source: Source, header_line: int) -> bool:
     """Whether the program that wrote a TSV file quoted its cells. If it did not, a lone quote would swallow rows."""
     if not any('"' in piece for piece in dialect.file.pieces()):
         return True
@@ -171,9 +171,9 @@ def _quotes_count(dialect: Dialect, source: Source) -> bool:
         )
     if merged:
         source.notes.append(f"Quotes were read as part of the texts, or the one on line {merged} would join rows.")
-    elif needless > 1 and not stray:
-        source.notes.append(
-            f"The quotes around a whole cell, as on line {needless}, were dropped. If they belong to the texts, save"
-            " the file as JSON Lines."
+    elif needless > header_line and not stray and not source.holds_numbers:
+        raise InputError(
+            f"{source.path}, line {needless}, has quotes around a whole cell, which may or may not belong to the text."
+            " Save the file as CSV with commas, or as JSON Lines."
         )
     return not (merged or stray)

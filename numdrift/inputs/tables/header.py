@@ -1,4 +1,4 @@
-"""Which of a sheet's first rows is its header. A guess is always reported, with the way to overrule it."""
+"""Which of a sheet's first rows is its header. Where two readings are plausible, the table carries a doubt."""
 
 from __future__ import annotations
 
@@ -20,16 +20,19 @@ COMMON_NAME = re.compile(
     r"(u?u?id|no|index|name|type|role|label|class|category|lang|language|source|target|score|rating|date|url|title"
     r"|headline|body|description|abstract|summary|question|answer|response|instruction|context|review|comment|message"
     r"|tweet|post|caption|chunk|paragraph|phrase|utterance|line|doc|document|content|sentence|passage|query|queries"
-    r"|premise|hypothesis|feedback|note|article|data|value|string|text|column|col|field|unnamed:)s?_?\d*"
+    r"|anchor|premise|hypothesis|feedback|note|article|data|value|string|text|column|col|field|unnamed:)s?_?\d*"
 )
 IDENTIFIER = re.compile(r"[A-Za-z]+(_[A-Za-z0-9]+)+|[a-z]+([A-Z][a-z]{2,})+")
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+SENTENCE_MARK = re.compile(r"[?!,;。？！，、؟]|\.$")
+NUMBER_SIGNS = ("no.", "nr.")
 
 
 @dataclass(frozen=True)
 class Layout:
     header: Row | None = None
     first_line: int = 1  # of the data
-    doubt: str = ""  # what was assumed, where another reading is possible
+    doubt: str = ""  # what is not clear, where another reading is plausible
 
 
 def with_header(source: Source, scan: Callable[[], Iterator[Row]], names: Names) -> tuple[Table, Layout]:
@@ -49,9 +52,8 @@ def with_header(source: Source, scan: Callable[[], Iterator[Row]], names: Names)
                 yield row
 
     table = Table(source.path, header, body, in_cells=True)
-    if layout.doubt:
-        table.notes.append(f"{layout.doubt} If that is wrong, {source.header_remedy}.")
-        table.may_quote_a_text = not all(map(top.is_usual_name, filter(None, header or [])))
+    table.doubt = layout.doubt and f"{layout.doubt}. {source.header_remedy}"
+    table.may_quote_a_text = not source.header and not any(map(top.is_usual_name, header or []))
     return table, layout
 
 
@@ -67,6 +69,13 @@ def _stated(source: Source, scan: Callable[[], Iterator[Row]]) -> Layout:
 
 def _filled(row: Row) -> list[Any]:
     return [cell for cell in row[1] if not is_blank(cell)]
+
+
+def _is_label(cell: Any) -> bool:
+    """Short enough for a column's name, and no sentence."""
+    text = str(cell).strip()
+    is_sentence = SENTENCE_MARK.search(text) and text.lower() not in NUMBER_SIGNS
+    return len(text.encode()) <= 40 and len(text.split()) <= 3 and not is_sentence
 
 
 class _Top:
@@ -114,20 +123,19 @@ class _Top:
         others = [i for i in range(index) if not self._is_title(i)]
         is_usual = any(key_of(cell) in self.names[0] for cell in filled)
         if not others:
-            has_numbers = any(as_number(cell) is not None for cell in filled)
-            return self._header(index, is_sure=is_clear or (is_usual and not has_numbers))
+            return self._header(index)
         is_set_apart = self._is_set_apart(index) or all(str(self.rows[i][1][0]).startswith("#") for i in others)
         if not self.has_columns:
             is_asked_for = is_usual and len(self.names[0]) == 1
             looks_named = any(self._looks_named(i) and not self.is_known_name(self.rows[i][1][0]) for i in others)
             is_titled = is_set_apart and not looks_named and (is_usual or len(others) == 1)
-            return self._header(index, is_sure=False) if is_asked_for or is_titled else None
+            return self._header(index) if is_asked_for or is_titled else None
         if any(map(self._is_data, others)) and not (is_clear and is_set_apart):
             return None
         narrower = all(len(_filled(self.rows[i])) < len(filled) for i in others)
         is_displaced = any(sum(map(self.is_usual_name, self.rows[i][1])) > 1 for i in others) and not narrower
         if (is_clear or (is_set_apart and not any(map(self._looks_named, others)))) and not is_displaced:
-            return self._header(index, is_sure=is_clear and (narrower or is_set_apart))
+            return self._header(index)
         return None
 
     def _unknown_header(self, first: int) -> Layout | None:
@@ -135,23 +143,43 @@ class _Top:
         above_data = run[: next((n for n, i in enumerate(run) if not self._heads_numbers(i)), len(run))]
         if above_data:  # words above a column of numbers are a header, whatever they say
             index = max(above_data, key=lambda i: (len(_filled(self.rows[i])), self._usual_names(i)))
-            return self._header(index, is_sure=index == first and self._usual_names(index) > 0)
-        if run and (self._is_from_pandas(first) or (self._looks_named(first) and not self._is_data(first))):
-            return self._header(first, is_sure=False)
+            is_at_top = index == first or self._is_set_apart(index) or self._usual_names(index) > 1
+            return self._header(index, is_sure=is_at_top and all(map(_is_label, _filled(self.rows[index]))))
+        if run and self._is_from_pandas(first):
+            return self._header(first)
+        if run and self._looks_named(first) and not self._is_data(first):
+            return self._header(first, is_sure=self._stands_out(first))
         return None
+
+    def _stands_out(self, index: int) -> bool:
+        """Whether it names columns in usual words, above rows that are not such words themselves."""
+        words = [word for cell in _filled(self.rows[index]) for word in WORD.findall(str(cell))]
+        usual = sum(map(self.is_usual_name, words))
+        below = self.rows[index + 1 :]
+        bare = sum(all(str(cell).isalpha() and _is_label(cell) for cell in _filled(row)) for row in below)
+        return self._usual_names(index) > 1 or (usual > 0 and 2 * bare <= len(below))
 
     def _no_header(self, first: int, lookalike: int | None) -> Layout:
         is_titled = first and (self._is_set_apart(first) or self._is_numeric(0, first - 1))
-        line = self.rows[first if is_titled else 0][0]
-        doubt = f"The file seems to have no header, so the rows start at line {line}."
+        start = first if is_titled else 0
+        line = self.rows[start][0]
         if lookalike and not self.has_columns:
-            doubt += f" That includes line {self.rows[lookalike][0]}, which looks like a column's name."
-        return Layout(None, line, "" if self._is_data(first) and not first and self.has_columns else doubt)
+            return Layout(None, line, f"line {self.rows[lookalike][0]} may be a header below a title, or a text")
+        if is_titled and not self._is_numeric(0, first - 1):
+            return Layout(None, line, f"what stands above line {line} may be a title, or texts")
+        return Layout(None, line, f"line {line} may be a header, or data" if self._may_be_names(start) else "")
 
-    def _header(self, index: int, *, is_sure: bool) -> Layout:
+    def _may_be_names(self, index: int) -> bool:
+        """Names that we do not know, as in another language: a word each, or a few above rows that are longer."""
+        cells, below = _filled(self.rows[index]), self.rows[index + 1 :]
+        if not below or self._is_data(index) or not all(map(_is_label, cells)):
+            return False
+        alike = sum(all(map(_is_label, _filled(row))) for row in below)
+        return all(len(str(cell).split()) == 1 for cell in cells) or 2 * alike <= len(below)
+
+    def _header(self, index: int, *, is_sure: bool = True) -> Layout:
         line = self.rows[index][0]
-        doubt = f"Line {line} was taken as the header{', and the lines above it as a title' if index else ''}."
-        return Layout(self.rows[index], line + 1, "" if is_sure else doubt)
+        return Layout(self.rows[index], line + 1, "" if is_sure else f"line {line} may be a header, or data")
 
     def _usual_names(self, index: int) -> int:
         return sum(map(self.is_usual_name, _filled(self.rows[index])))

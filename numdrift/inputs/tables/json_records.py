@@ -8,6 +8,7 @@ from typing import Any
 
 from numdrift.inputs.json_stream import MOST_FIELDS, Field, JsonFile
 from numdrift.inputs.limits import check_columns, check_rows
+from numdrift.inputs.names import MEDIA_NAME, QUERY_NAMES
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables.cells import key_of
 from numdrift.inputs.tables.table import Names, Row, Table
@@ -34,6 +35,11 @@ def read_json_table(source: Source, names: Names) -> Table:
         return _JsonColumns(file, list(fields))
     if not named and has_keyed_rows(fields):
         return _from_records(file, file.values, is_known)
+    singles = [key_of(name) for name in fields if name not in lists]
+    if any(name in QUERY_NAMES or MEDIA_NAME.fullmatch(name) for name in singles):
+        return _from_records(file, lambda: iter([file.whole()]), is_known)  # a request, whose lists belong to that
+    if any("role" in fields[name].preview[0] for name in nested):
+        return _from_records(file, lambda: iter([file.whole()]), is_known)  # one conversation, not a list of texts
     if len(nested) == 1 and set(named) <= set(nested):
         return _from_records(file, lambda: file.values(nested[0]), is_known)
     has_strings = any(field.opener == '"' for field in fields.values())

@@ -51,8 +51,14 @@ class Table:
     ) -> None:
         self.path, self.header, self.scan, self.place = path, header, scan, place
         self.in_cells = in_cells  # as in a spreadsheet, where an empty text cannot be told from none
-        self.may_quote_a_text = False  # the header is a guess, and may be the user's first text
+        self.doubt = ""  # why it is not clear where the rows start, and what to do
+        self.may_quote_a_text = False  # the header has no usual name, and may be as private as the texts
         self.notes: list[str] = []
+
+    def refuse_doubt(self) -> None:
+        """For texts. A row too many or too few among scores or vectors shows in their count."""
+        if self.doubt:
+            raise InputError(f"{self.path}: {self.doubt}.")
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
         for number, cells in self.scan():
@@ -89,11 +95,13 @@ class Table:
     def refusal(self, number: int, problem: str) -> InputError:
         return InputError(f"{self.path}, {self.place(number)}, {problem}.")
 
-    def text_in(self, number: int, cell: Any) -> str:
+    def text_in(self, number: int, cell: Any, noun: str = "text") -> str:
         if isinstance(cell, str) and (cell or not self.in_cells):
             return cell
         if is_missing(cell) or cell == "":  # a total or a row of units, more often than an empty text
-            raise self.refusal(number, "has no text. Fill it in or remove it; JSON can hold an empty one")
+            raise self.refusal(number, f"has no {noun}. Fill it in or remove the row; JSON can hold an empty one")
+        if isinstance(cell, list) and any(isinstance(item, dict) and "role" in item for item in cell):
+            raise self.refusal(number, "holds chat messages, which are not read. Give each as one string")
         if isinstance(cell, Formula):
             if cell.result:
                 raise self.refusal(
@@ -102,5 +110,5 @@ class Table:
             if FORMULA_NOTE not in self.notes:
                 self.notes.append(FORMULA_NOTE)
         elif not self.in_cells and not (type(cell) in (int, float) and as_number(cell) is not None):
-            raise self.refusal(number, f"has a {type(cell).__name__} for a text. Give it a string")
+            raise self.refusal(number, f"has a {type(cell).__name__} for a {noun}. Give it a string")
         return str(cell)

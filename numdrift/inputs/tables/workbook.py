@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import openpyxl
 from openpyxl.cell.cell import ERROR_CODES
+from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet.formula import ArrayFormula
 
@@ -26,6 +28,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 
 FILLED_ROW_END = b"</c></row>"
+MERGED_RANGE = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError, OSError)
 
 
@@ -48,7 +51,9 @@ def read_workbook(source: Source, names: Names) -> Table:
         for sheet in _opened(path, results=False).worksheets:
             if sheet.sheet_state == "visible":
                 try:
-                    tables[sheet.title] = with_header(source, functools.partial(_rows, path, sheet), names)[0]
+                    table, layout = with_header(source, functools.partial(_rows, path, sheet), names)
+                    table.scan = functools.partial(_filled_down, table.scan, _merged(sheet, layout.first_line))
+                    tables[sheet.title] = table
                 except InputError as error:  # another sheet may still fit
                     problems.append(error)
     filled = {title: table for title, table in tables.items() if not table.is_empty}
@@ -91,6 +96,32 @@ def _rows(path: Path, sheet: Any) -> Iterator[Row]:
                 computed, passed = next(itertools.islice(results, number - passed - 1, None)), number
                 typed = list(map(_meant, typed, computed))
             yield number, [unescape(cell) if isinstance(cell, str) else cell for cell in typed]
+
+
+def _merged(sheet: Any, first_line: int) -> dict[tuple[int, int], int]:
+    """The last line of each merged cell, by its first line and column. In read-only mode openpyxl does not tell."""
+    ends, tail = {}, b""
+    with sheet._get_source() as xml:
+        for block in iter(functools.partial(xml.read, 2**16), b""):
+            for cells in MERGED_RANGE.findall(tail + block):
+                column, top, _, bottom = range_boundaries(cells.decode())
+                if first_line <= top < bottom:
+                    ends[top, column - 1] = bottom
+            tail = block[-64:]
+    return ends
+
+
+def _filled_down(scan: Callable[[], Iterator[Row]], ends: dict[tuple[int, int], int]) -> Iterator[Row]:
+    """A merged cell stands for all its rows, and is stored only in the first."""
+    reaching: dict[int, tuple[int, Any]] = {}  # by column, the last line and the value
+    for line, stored in scan():
+        cells = list(stored)
+        reaching = {column: merged for column, merged in reaching.items() if line <= merged[0]}
+        reaching |= {column: (ends[line, column], cell) for column, cell in enumerate(cells) if (line, column) in ends}
+        for column, (_, value) in reaching.items():
+            cells += [None] * (column + 1 - len(cells))
+            cells[column] = value
+        yield line, cells
 
 
 def _meant(typed: Any, result: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 
 from numdrift.inputs.limits import VECTOR_GB, check_bytes
+from numdrift.inputs.signatures import refuse_other_formats
 from numdrift.inputs.tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES
 from numdrift.inputs.vectors.arrays import from_numpy, from_safetensors
 from numdrift.inputs.vectors.columns import from_table
@@ -24,11 +25,11 @@ DAMAGE = (ValueError, TypeError, ArithmeticError, RecursionError, EOFError, OSEr
 DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
 
 
-def read_vectors(path: Path, key: str = "", custom_ids: list[str] | None = None) -> tuple[np.ndarray, str]:
-    """The vectors, and the type they were stored in: a dtype, or `text`. `custom_ids` order a batch's output."""
+def read_vectors(path: Path, key: str = "", texts: list[str] | None = None) -> tuple[np.ndarray, str]:
+    """The vectors, and the type they were stored in: a dtype, or `text`. The `texts` help to place them."""
     check_bytes(path, VECTOR_GB)
     try:
-        array, stored_as = _by_format(path, key, custom_ids)
+        array, stored_as = _by_format(path, key, texts)
         return _as_matrix(array), stored_as or array.dtype.name
     except InputError:
         raise
@@ -45,16 +46,17 @@ def read_vectors(path: Path, key: str = "", custom_ids: list[str] | None = None)
         ) from None
 
 
-def _by_format(path: Path, key: str, custom_ids: list[str] | None) -> tuple[np.ndarray, str]:
+def _by_format(path: Path, key: str, texts: list[str] | None) -> tuple[np.ndarray, str]:
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz"):
         return from_numpy(path, key), ""
     if suffix == ".safetensors":
         return from_safetensors(path, key)
     if suffix in JSON_SUFFIXES:
-        return from_json(path, key, custom_ids), "text"
+        return from_json(path, key, texts), "text"
     if suffix in (*PARQUET_SUFFIXES, *DELIMITED_SUFFIXES, ".txt"):
-        return from_table(path, key)
+        return from_table(path, key, texts)
+    refuse_other_formats(path)
     raise InputError(f"Vectors cannot be read from {path}. Save them as .npy, .npz, .safetensors, Parquet or JSON.")
 
 

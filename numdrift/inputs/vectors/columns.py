@@ -12,6 +12,7 @@ import numpy as np
 
 from numdrift.inputs.decoding import TextFile
 from numdrift.inputs.limits import VECTOR_GB, some_of
+from numdrift.inputs.placing import marks_of_table, row_order
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables import PARQUET_SUFFIXES, read_table
 from numdrift.inputs.tables.cells import is_blank, key_of
@@ -33,14 +34,14 @@ PSQL_DECORATION = re.compile(r"\s*([-+]+|\(\d+ rows?\))\s*")
 NULL = "\\N"  # in PostgreSQL's COPY
 
 
-def from_table(path: Path, key: str) -> tuple[np.ndarray, str]:
-    if path.suffix.lower() not in PARQUET_SUFFIXES and (table := _one_a_line(TextFile(path))):
-        return _from_cells(table, _columns(table, key)), "text"
-    table = read_table(Source(path), [[key_of(key)] if key else VECTOR_NAMES], VECTOR_GB)
+def from_table(path: Path, key: str, texts: list[str] | None) -> tuple[np.ndarray, str]:
+    source = Source(path, holds_numbers=True)
+    table = None if source.suffix in PARQUET_SUFFIXES else _one_a_line(source.text_file())
+    table = table or read_table(source, [[key_of(key)] if key else VECTOR_NAMES], VECTOR_GB)
     columns = _columns(table, key)
-    if table.in_cells:
-        return _from_cells(table, columns), "text"
-    return _from_parquet(table, columns)
+    order = row_order(marks_of_table(table), texts)
+    vectors, stored_as = (_from_cells(table, columns), "text") if table.in_cells else _from_parquet(table, columns)
+    return vectors[order] if order else vectors, stored_as
 
 
 def _one_a_line(file: TextFile) -> Table | None:

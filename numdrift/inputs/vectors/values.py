@@ -12,6 +12,8 @@ import numpy as np
 
 from numdrift.inputs.batches import failure_of, in_request_order
 from numdrift.inputs.limits import some_of
+from numdrift.inputs.placing import marks_of_record, marks_of_records, row_order
+from numdrift.inputs.sides import FileTexts
 from numdrift.records.errors import ContentError
 from numdrift.records.wording import excerpt
 
@@ -92,8 +94,9 @@ def rows_in(value: Any, key: str = "", passed: Collection[str] = ()) -> list[Vec
 def _in_record(record: dict[str, Any], key: str, passed: Collection[str]) -> list[Vector]:
     if key and (name := field_named(key, record)) is not None:
         return rows_in(record[name])
-    if are_numbered(record) and is_flat(record.values()):  # a row of pandas, or JavaScript's Float32Array
-        return rows_in(list(record.values()), key, passed)
+    values = {name: value for name, value in record.items() if name.isdecimal()}
+    if are_numbered(values) and is_flat(values.values()):  # a row of pandas, or JavaScript's Float32Array
+        return rows_in(list(values.values()), key, passed)
     if key:
         inner = [name for name in record if name.lower() in (*VECTOR_NAMES, *WRAPPERS)]
         if not inner:
@@ -109,13 +112,13 @@ def rows_in_items(
     items: Iterable[Any],
     key: str = "",
     passed: Collection[str] = (),
-    custom_ids: list[str] | None = None,
+    texts: list[str] | None = None,
     place: Callable[[int], str] | None = None,
 ) -> list[Vector]:
-    """The vectors of a list's items, ordered by their `custom_id` or `index` where they have one."""
+    """The vectors of a list's items, in the order of the `texts` where the items say whose they are."""
     groups: list[list[Vector]] = []
     answers: dict[str, list[Vector]] = {}
-    indices = []
+    marked: list[dict[str, Any]] = []
     for number, item in enumerate(items, 1):
         record = item if isinstance(item, dict) else {}
         name = str(record["custom_id"]) if "custom_id" in record else None
@@ -134,13 +137,12 @@ def rows_in_items(
             raise kind(f"at {place(number)}, {error}") from None
         if name is not None:
             answers[name] = groups[-1]
-        indices += [record["index"]] if "index" in record else []
+        if marks := marks_of_record(record):
+            marked.append(marks)
     if answers and len(answers) == len(groups):
-        return in_request_order(answers, custom_ids)
-    if len(indices) == len(groups):
-        if not all(type(index) is int for index in indices) or sorted(indices) != list(range(len(groups))):
-            raise ValueError(f"its `index` fields are not 0 to {len(groups) - 1}, once each")
-        groups = [groups[position] for position in np.argsort(indices)]
+        return in_request_order(answers, (isinstance(texts, FileTexts) and texts.custom_ids) or None)
+    if len(marked) == len(groups) and (order := row_order(marks_of_records(marked), texts)):
+        groups = [groups[position] for position in order]
     return [row for group in groups for row in group]
 
 

@@ -1,0 +1,167 @@
+"""Which columns of a table are its texts, or the two sides of its pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from numdrift.inputs.limits import check_rows
+from numdrift.inputs.media import holds_media, is_media_name
+from numdrift.inputs.names import OTHER_NAMES, TEXT_NAMES, pair_among
+from numdrift.inputs.sides import FileTexts
+from numdrift.inputs.tables.cells import is_blank, is_missing, key_of, printed_list
+from numdrift.inputs.tables.table import Row, Table, column_of
+from numdrift.protocol.scoring import SEPARATOR, joined
+from numdrift.records.errors import InputError
+from numdrift.records.wording import excerpt, listing
+
+ONLY_TEXT = "numdrift judges only text."
+FOR_PAIRS = "For a reranker's pairs, name two columns `query` and `document`."
+
+
+def texts_in(table: Table, column: str) -> tuple[list[str], str]:
+    """The texts, and what to call their column. `column` is the user's choice."""
+    pair = [] if column else _pair_columns(table)
+    if not column:
+        _refuse_media(table, pair)
+    if not pair and key_of(column) not in map(key_of, filter(None, table.header or [])):
+        table.refuse_doubt()
+    columns = pair or _choose_columns(table, column)
+    unread = [] if column else _prose_beside(table, columns)
+    if pair:
+        texts = _pairs(table, pair)
+        if unread:
+            table.notes.append(f"The pairs are judged without the words in column {listing([i + 1 for i in unread])}.")
+    else:
+        texts = _single_texts(table, columns)
+        texts.unread = table.described(unread) if unread else ""
+    header = table.header if table.header and not table.may_quote_a_text else None
+    return texts, ", ".join((header and excerpt(header[index])) or str(index + 1) for index in columns[:5])
+
+
+def pair_of(query: str, document: str) -> str:
+    if SEPARATOR in query:
+        raise InputError("A query holds the character U+FDD0, which is no text. Remove it.")
+    return joined(query, document)
+
+
+def _rows(table: Table, columns: list[int]) -> Iterator[Row]:
+    """A column of printed lists is read as it would be from JSON."""
+    sampled = (column_of(table.sample, index) for index in columns)
+    are_printed = [table.in_cells and all(printed_list(cell) is not None for cell in cells) for cells in sampled]
+    if not any(are_printed):
+        return table.rows(columns)
+    return (
+        (number, [(is_printed and printed_list(cell)) or cell for is_printed, cell in zip(are_printed, cells)])
+        for number, cells in table.rows(columns)
+    )
+
+
+def _single_texts(table: Table, columns: list[int]) -> FileTexts:
+    texts, ids = FileTexts(), table.named(["custom_id"])[:1]
+    for number, cells in _rows(table, columns + ids):
+        filled = [cell for cell in cells[: len(columns)] if not is_missing(cell)] or [None]
+        if len(filled) > 1:
+            choices = _choices(table, columns)
+            raise InputError(f"{table.path} has several columns that could hold the texts. {choices} {FOR_PAIRS}")
+        if isinstance(filled[0], list) and all(isinstance(item, str) for item in filled[0]):
+            texts += filled[0]  # an embeddings request with several inputs
+            check_rows(table.path, len(texts), is_all=False)
+        else:
+            texts.append(table.text_in(number, filled[0]))
+        if ids:
+            texts.custom_ids += [str(cells[-1])] * (len(texts) - len(texts.custom_ids))
+    return texts
+
+
+def _pair_columns(table: Table) -> list[int]:
+    """The query's and the document's, if some row fills both."""
+    if table.header is None:  # JSON has no header for a list of pairs, as `CrossEncoder` takes it
+        columns = [0, 1] if not table.in_cells and table.width == 2 and table.worded_columns() == [0, 1] else []
+    else:
+        numeric = {i for i in range(table.width) if column_of(table.sample, i)} - set(table.worded_columns())
+        columns = pair_among({i: key_of(name) for i, name in enumerate(table.header) if i not in numeric})
+    is_filled = (
+        all(index < len(cells) and not is_missing(cells[index]) and cells[index] != "" for index in columns)
+        for _, cells in table.sample
+    )
+    return columns if any(is_filled) else []
+
+
+def _pairs(table: Table, columns: list[int]) -> list[str]:
+    """A row may list several documents, as a request to rerank does, or as many queries as documents."""
+    pairs = []
+    for number, (first, second) in _rows(table, columns):
+        queries = [_side(table, number, query, "query") for query in (first if isinstance(first, list) else [first])]
+        documents = second if isinstance(second, list) else [second]
+        if len(queries) not in (1, len(documents)):
+            raise table.refusal(number, "lists queries and documents that do not pair up. Give a row for each query")
+        for index, document in enumerate(documents):
+            pairs.append(pair_of(queries[index % len(queries)], _side(table, number, document, "document")))
+        check_rows(table.path, len(pairs), is_all=False)
+    return pairs
+
+
+def _side(table: Table, number: int, cell: Any, noun: str) -> str:
+    if isinstance(cell, dict) and holds_media("", {name: value for name, value in cell.items() if name != "text"}):
+        raise table.refusal(number, f"has an image, sound or video in a {noun}. {ONLY_TEXT} Remove it")
+    is_wrapped = isinstance(cell, dict) and "text" in cell and not cell.get("title")  # a title may count as text
+    return table.text_in(number, cell["text"] if is_wrapped else cell, noun)
+
+
+def _refuse_media(table: Table, pair: list[int]) -> None:
+    worded = table.named(TEXT_NAMES + OTHER_NAMES) + pair
+    for index in range(table.width if table.width > 1 or table.header else 0):
+        name, cells = (table.header or [""] * table.width)[index], column_of(table.sample, index)
+        if index in worded:  # a text may well be a file's name
+            cells = [cell for cell in cells if isinstance(cell, (dict, list)) and _has_records(cell)]
+        is_media = any(holds_media(name, cell) for cell in cells)
+        if not is_media and is_media_name(name):  # the rows that have one may come late
+            is_media = any(holds_media(name, late[0]) for _, late in table.rows([index]))
+        if is_media:
+            remedy = "Remove that column" if pair else "To judge a column of texts alone, pick it with `--column NAME`"
+            raise InputError(
+                f"{table.path} holds images, sound or video in column {table.described([index])}. {ONLY_TEXT} {remedy}."
+            )
+
+
+def _has_records(cell: dict[str, Any] | list[Any]) -> bool:
+    return isinstance(cell, dict) or any(isinstance(item, dict) for item in cell)
+
+
+def _prose_beside(table: Table, read: list[int]) -> list[int]:
+    """Other columns with several words in a cell. Ids and labels have one."""
+
+    def is_prose(cell: Any) -> bool:
+        if isinstance(cell, (list, dict)):
+            return any(map(is_prose, cell.values() if isinstance(cell, dict) else cell))
+        if not isinstance(cell, str) or is_blank(cell):
+            return False
+        words = [word for word in cell.split(maxsplit=20) if word[0].isalpha()]
+        return len(words) > 1 or (len(cell) > 3 and not cell.isascii())  # some scripts have no spaces
+
+    return [i for i in range(table.width) if i not in read and any(map(is_prose, column_of(table.sample, i)))]
+
+
+def _choose_columns(table: Table, column: str) -> list[int]:
+    """The column of texts. Several may be, where each record fills just one of them."""
+    if not column:
+        if candidates := table.named(TEXT_NAMES) or table.named(OTHER_NAMES) or table.worded_columns():
+            is_input = candidates == table.named(["input"])  # which beside an instruction is only a part of the text
+            return table.named(["instruction", "input"]) if is_input else candidates
+        if table.width == 1:
+            return [0]
+        raise InputError(f"{table.path} has no column of texts. Name one `text`, or pick one with `--column NAME`.")
+    exact = [index for index, name in enumerate(table.header or []) if name == column]
+    by_number = [index for index in range(table.width) if str(index + 1) == column.lstrip("0")]
+    if candidates := exact or table.named([key_of(column)]) or by_number:
+        return candidates
+    choices = _choices(table, table.worded_columns() or list(range(table.width)))
+    raise InputError(f"{table.path} has no column `{excerpt(column)}`. {choices}")
+
+
+def _choices(table: Table, columns: list[int]) -> str:
+    return (
+        f"Candidates: {table.described(columns)}. Pick one with `--column NAME` (the parameter `column`), or by its"
+        " number."
+    )

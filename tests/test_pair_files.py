@@ -1,0 +1,182 @@
+"""Both sides of a pair are read or the file is refused, and so is what is no text."""
+
+import bz2
+import gzip
+import json
+import lzma
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from numdrift import InputError, read_texts
+from numdrift.inputs.model import read_model
+from numdrift.inputs.pairs import read_pairs
+from numdrift.inputs.rollouts import RolloutFile
+from numdrift.inputs.scores import read_scores
+from numdrift.inputs.sides import check_sides
+from numdrift.inputs.texts import as_texts
+from numdrift.inputs.vectors import read_vectors
+
+QUERIES = ["why is it dark"] * 2 + ["boil an egg"] * 2
+DOCUMENTS = ["The sun has set.", 'It\'s "night", [late].', "Six minutes.", "Back\\slash\nand café"]
+PAIRS = list(zip(QUERIES, DOCUMENTS))
+FRAME = pd.DataFrame(PAIRS, columns=["query", "document"])
+
+
+def as_lines(tmp_path, records):
+    (path := tmp_path / "t.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["query text", "Question Passage", "query doc", "anchor positive", "text text_pair", "sentence1 sentence2"],
+)
+def test_usual_names_give_pairs(tmp_path, names):
+    frame = FRAME.set_axis(names.split(), axis=1).assign(doc_id="d7")
+    frame.iloc[:, ::-1].to_csv(tmp_path / "t.csv")
+    assert read_texts(tmp_path / "t.csv") == read_texts(as_lines(tmp_path, frame.to_dict("records"))) == PAIRS
+    assert as_texts(frame) == as_texts(PAIRS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PAIRS[:2],
+        {"query": QUERIES[0], "texts": DOCUMENTS[:2]},
+        {"model": "m", "text_1": QUERIES[0], "text_2": DOCUMENTS[:2]},
+        {"query": {"text": QUERIES[0]}, "passages": [{"text": text} for text in DOCUMENTS[:2]]},
+        [{"queries": QUERIES[:2], "documents": DOCUMENTS[:2]}],
+    ],
+)
+def test_requests_give_pairs(tmp_path, content):
+    (path := tmp_path / "t.json").write_text(json.dumps(content))
+    assert read_texts(path) == PAIRS[:2]
+
+
+def test_an_instruction_displaces_neither_a_pair_nor_is_it_dropped(tmp_path):
+    with pytest.warns(UserWarning, match="without the words in column 3"):
+        assert read_texts(as_lines(tmp_path, FRAME.assign(prompt="Find passages").to_dict("records"))) == PAIRS
+    assert read_texts(as_lines(tmp_path, [{"question": "a", "answer": "b", "prompt": "Q: a"}])) == ["Q: a"]
+    with pytest.raises(InputError, match=r"1 \(instruction\), 2 \(input\)"):
+        read_texts(as_lines(tmp_path, [{"instruction": "Add them.", "input": ""}]))
+
+
+@pytest.mark.parametrize("printed", [list, np.array, json.dumps])
+def test_lists_of_documents_in_a_cell(tmp_path, printed):
+    lists = [printed(DOCUMENTS[:2]), printed(DOCUMENTS[2:])]
+    pd.DataFrame({"query": QUERIES[::2], "documents": lists}).to_csv(tmp_path / "t.csv")
+    assert read_texts(tmp_path / "t.csv") == PAIRS
+
+
+def test_chat_messages_are_refused_in_a_cell_too(tmp_path):
+    frame = pd.DataFrame({"prompt": [[{"role": "user", "content": "Hi"}]]})
+    frame.to_csv(tmp_path / "t.csv")
+    for path in (tmp_path / "t.csv", as_lines(tmp_path, frame.to_dict("records"))):
+        with pytest.raises(InputError, match="holds chat messages"):
+            read_texts(path)
+
+
+def test_a_merged_cell_stands_for_all_its_rows(tmp_path):
+    FRAME.assign(n=[0, 1, 0, 1]).set_index(["query", "n"]).to_excel(tmp_path / "t.xlsx")
+    assert read_texts(tmp_path / "t.xlsx") == PAIRS
+
+
+@pytest.mark.parametrize(("row", "side"), [("Total,,3", "document"), (",,points", "query"), (",Rain.,1", "query")])
+def test_a_row_without_a_side_is_no_pair(tmp_path, row, side):
+    (path := tmp_path / "t.csv").write_text(f"query,document,score\nwhy,So.,3\n{row}\n")
+    with pytest.raises(InputError, match=f"line 3, has no {side}"):
+        read_texts(path)
+
+
+def scorer(folder, labels=1, **fields):
+    folder.mkdir()
+    config = {"architectures": ["BertForSequenceClassification"], "model_type": "bert", "num_labels": labels}
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return read_model(str(folder))
+
+
+def test_a_reranker_takes_only_pairs(tmp_path):
+    declared = scorer(tmp_path / "a", sentence_transformers={"activation_fn": "torch.nn.Identity"})
+    for model in (declared, scorer(tmp_path / "bge-reranker")):
+        check_sides(model, as_texts(PAIRS))
+        with pytest.raises(InputError, match=r"is a reranker.*`query` and `document`"):
+            check_sides(model, DOCUMENTS)
+    with pytest.raises(InputError, match="only a reranker takes"):
+        check_sides(replace(declared, recipe=replace(declared.recipe, output="embeddings")), as_texts(PAIRS))
+
+
+def test_a_model_with_one_score_is_not_given_one_of_two_columns(tmp_path):
+    model, classifier = scorer(tmp_path / "a"), scorer(tmp_path / "b", labels=3)
+    path = as_lines(tmp_path, [{"frage": query, "text": text} for query, text in PAIRS])
+    with pytest.raises(InputError, match=r"1 \(frage\).*`query` and `document`.*--column"):
+        check_sides(model, as_texts(read_texts(path)))
+    check_sides(model, read_texts(path, "text"))
+    check_sides(classifier, read_texts(path))
+    check_sides(model, read_texts(as_lines(tmp_path, [{"id": "a-1", "text": "So it is.", "label": "good"}])))
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"image": "cat"},
+        {"images": [{"bytes": None, "path": "1"}]},
+        {"audio_path": "clips/1"},
+        {"file": "https://example.com/a.JPG?size=2"},
+        {"payload": "data:video/mp4;base64,AAAA"},
+        {"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]},
+    ],
+)
+def test_media_beside_the_texts_is_refused_unless_the_column_is_chosen(tmp_path, beside):
+    path = as_lines(tmp_path, [{"text": "a", **beside}, {"text": "b"}])
+    with pytest.raises(InputError, match=r"images, sound or video in column 2.*--column"):
+        read_texts(path)
+    assert read_texts(path, "text") == ["a", "b"]
+    with pytest.raises(InputError, match="image, sound or video"):
+        as_texts([{"query": "a", "document": "b", **beside}])
+
+
+def test_images_are_found_in_parquet_and_in_late_rows(tmp_path):
+    pd.DataFrame({"text": ["a"], "blob": [b"\x89PNG\r\n"]}).to_parquet(tmp_path / "t.parquet")
+    late = as_lines(tmp_path, [{"text": "a", "images": []}] * 300 + [{"text": "b", "images": ["x"]}])
+    for path in (tmp_path / "t.parquet", late):
+        with pytest.raises(InputError, match="holds images"):
+            read_texts(path)
+
+
+def test_what_only_speaks_of_images_is_read(tmp_path):
+    record = {"text": "a.png", "image_id": "7a", "num_images": 0, "images": [], "video": None, "note": "see b.jpg"}
+    assert read_texts(as_lines(tmp_path, [record])) == ["a.png"]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [({"id": "a"}, "its values"), ("q.txt", "read_texts"), (Path("q.txt"), "read_texts"), (7, "is int"), ([], "no")],
+)
+def test_what_is_no_list_of_texts_is_refused_by_its_name(given, message):
+    with pytest.raises(InputError, match=f"`queries`.*{message}"):
+        as_texts(given, "queries")
+
+
+PACKERS = {
+    "t.jsonl": ("gzip", gzip.compress),
+    "t.jsonl.bz2": ("bzip2", bz2.compress),
+    "t.json.xz": ("xz", lzma.compress),
+    "t.arrow": ("Arrow", lambda _: b"ARROW1\0\0"),
+    "t.json": (r"\.parquet file", lambda _: FRAME.to_parquet()),
+}
+
+
+@pytest.mark.parametrize("name", PACKERS)
+@pytest.mark.parametrize(
+    "read",
+    [read_texts, read_pairs, read_vectors, lambda path: read_scores(path, "", ["score"], 1), RolloutFile],
+    ids=["texts", "pairs", "vectors", "scores", "rollouts"],
+)
+def test_every_reader_names_what_a_packed_file_is(tmp_path, name, read):
+    (path := tmp_path / name).write_bytes(PACKERS[name][1](b'{"text": "a"}\n'))
+    with pytest.raises(InputError, match=f"{name} is .*{PACKERS[name][0]}"):
+        read(path)

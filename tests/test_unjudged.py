@@ -37,6 +37,6 @@ def test_a_check_that_does_not_apply_passes_and_a_defect_comes_first(tmp_path, o
 @pytest.mark.parametrize(("used", "status", "code"), [("hf", "incomplete", 2), ("st:dtype=float32", "passed", 0)])
 def test_a_named_engine_must_be_of_use_to_some_notebook(tmp_path, used, status, code):
     unsuited = Result("layer_trace", findings=[Finding("st", "not-run", "It is closed.")], unused_engines=["st"])
-    results = [Result("triage", findings=[Finding(used, "rounding", "")]), unsuited]
+    results = [Result("triage", {"engines": [used]}, findings=[Finding(used, "rounding", "")]), unsuited]
     assert summarize(results, []).status == status
-    assert Run(tmp_path, results=results, finished=True).exit_status(check=True) == code
+    assert Run(tmp_path, results=results).exit_status(check=True) == code

@@ -75,8 +75,12 @@ class Kernel:
         outcomes: list[Outcome] = []
         thread = threading.Thread(target=lambda: outcomes.append(self._execute(notebook, parameters, out)), daemon=True)
         thread.start()
-        pages.prepare()
-        thread.join()
+        try:
+            pages.prepare()
+            thread.join()
+        except KeyboardInterrupt:
+            self._stop()  # so that its result stays as the report will show it
+            raise
         return outcomes[0] if outcomes else Outcome(notebook, crash="papermill could not be started")
 
     def _forget_variables(self) -> None:

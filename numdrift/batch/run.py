@@ -14,6 +14,7 @@ from numdrift.batch import head_start, replay, tour
 from numdrift.batch.fingerprints import fingerprint
 from numdrift.batch.kernel import Kernel, Outcome
 from numdrift.batch.notebooks import Notebook, check_names, find_notebooks
+from numdrift.batch.resuming import live_engines
 from numdrift.inputs.model import model_or_name, read_model
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.inputs.provenance import REPLAY_VARIABLE, as_captured
@@ -23,6 +24,7 @@ from numdrift.records.captures import EMBEDDINGS
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
 from numdrift.records.results import Result, exit_status, load_result
+from numdrift.records.wording import listing
 from numdrift.report import pages
 from numdrift.report.journal import Journal, claim_files
 from numdrift.report.summary import never_used
@@ -38,16 +40,24 @@ class Run:
     results: list[Result] = field(default_factory=list)
     named: bool = False  # the user chose the notebooks
     is_tour: bool = False
-    finished: bool = False
+    waiting: list[str] = field(default_factory=list)  # the notebooks that have not run to their end
+    is_interrupted: bool = False
 
     @property
     def problems(self) -> list[str]:
         refusals = dict.fromkeys(outcome.bad_input for outcome in self.outcomes if outcome.bad_input)
-        return [*refusals, *self._unused_engines()] + [
+        return [*refusals, *self._unused_engines(), *self._unfinished()] + [
             f"numdrift crashed in {o.notebook.name} ({o.crash}). The traceback is in {o.notebook.name}.ipynb."
             for o in self.outcomes
             if o.crash
         ]
+
+    def _unfinished(self) -> list[str]:
+        """Every page says so until the end, since a run may be killed at any time."""
+        if not self.waiting:
+            return []
+        state = "was interrupted" if self.is_interrupted else "was stopped, or is still going on"
+        return [f"The run {state}. It has not finished {listing(self.waiting, len(self.waiting))}."]
 
     def _unused_engines(self) -> list[str]:
         """In a run of all notebooks each engine suits only some, so there one notebook that uses it is enough."""
@@ -55,7 +65,7 @@ class Run:
         if self.named:
             unused = [(result.notebook, subject) for result in own for subject in result.unused_engines]
             return [f"{notebook} cannot use {subject}. Leave out the one or the other." for notebook, subject in unused]
-        subjects = never_used(own) if self.finished else []
+        subjects = [] if self.waiting else never_used(own)
         return [f"No notebook can use {subject}. Their findings say why." for subject in subjects]
 
     def exit_status(self, check: bool) -> int:
@@ -100,14 +110,10 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
         with Journal(run.out, identity) as journal, Kernel(first_code) as kernel:
             written = [f"{notebook.name}.{suffix}" for notebook in plan for suffix in ("ipynb", "html", "json")]
             claim_files(run.out, ["index.html", "issue.md", *written])
-            for notebook, values in plan.items():
-                _run_one(run, notebook, values, journal, kernel)
-            run.finished = True
-            pages.write_report(run.out, run.results, run.problems)
-            journal.finish()
+            _run_all(run, plan, journal, kernel)
     finally:
         del os.environ[RUN_VARIABLE], os.environ[REPLAY_VARIABLE]
-    if gallery:
+    if gallery and not run.is_interrupted:
         folder = output_folder(gallery)
         for figure in (run.out / figure for result in run.results for figure in result.figures):
             write_atomically(folder / figure.name, figure.read_bytes())
@@ -168,6 +174,19 @@ def _kept_result(path: Path) -> Result | None:
     return None
 
 
+def _run_all(run: Run, plan: Plan, journal: Journal, kernel: Kernel) -> None:
+    run.waiting = [notebook.name for notebook in plan]
+    try:
+        for notebook, values in plan.items():
+            pages.write_report(run.out, run.results, run.problems)
+            _run_one(run, notebook, values, journal, kernel)
+            run.waiting.remove(notebook.name)
+        journal.finish()
+    except KeyboardInterrupt:
+        run.is_interrupted = True
+    pages.write_report(run.out, run.results, run.problems)
+
+
 def _run_one(run: Run, notebook: Notebook, parameters: dict[str, Any], journal: Journal, kernel: Kernel) -> None:
     path = run.out / f"{notebook.name}.json"
     if notebook.name in journal.done and (kept := _kept_result(path)):
@@ -176,14 +195,23 @@ def _run_one(run: Run, notebook: Notebook, parameters: dict[str, Any], journal: 
             f"{notebook.name} was not run again: its result is from the interrupted run. {journal.how_to_start_afresh}"
         )
         print(kept.notes[-1], file=sys.stderr)
-        pages.write_report(run.out, run.results, run.problems)
         return
+    for suffix in (".ipynb", ".html"):  # an earlier run's, which the report would link
+        path.with_suffix(suffix).unlink(missing_ok=True)
     before = path.stat().st_mtime_ns if path.exists() else None
-    outcome = kernel.execute(notebook, {**notebook.own(parameters), "out": str(run.out)}, run.out)
+    try:
+        outcome = kernel.execute(notebook, {**notebook.own(parameters), "out": str(run.out)}, run.out)
+    finally:
+        has_result = path.exists() and path.stat().st_mtime_ns != before  # an earlier run's result is not this run's
+        if has_result:
+            run.results.append(load_result(path))
     run.outcomes.append(outcome)
-    if path.exists() and path.stat().st_mtime_ns != before:  # an earlier run's result is not this run's
-        run.results.append(load_result(path))
-        if not (outcome.crash or outcome.bad_input or run.results[-1].failed_engines):
-            journal.note_done(notebook.name)
-    pages.write_notebook_page(run.out, notebook.name)
-    pages.write_report(run.out, run.results, run.problems)
+    is_whole = has_result and not (outcome.crash or outcome.bad_input or run.results[-1].failed_engines)
+    if is_whole and not live_engines(notebook.own(parameters)):  # a live engine may have changed by the next run
+        journal.note_done(notebook.name)
+    try:
+        pages.write_notebook_page(run.out, notebook.name)
+    except Exception as error:  # the verdicts must still reach the user
+        print(
+            f"numdrift: {notebook.name}.html could not be written ({type(error).__name__}: {error}).", file=sys.stderr
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,12 +12,15 @@ from typing import Any
 
 from tabulate import tabulate
 
+from numdrift.batch.resuming import Installations
 from numdrift.batch.sweep_file import Job, Sweep
 from numdrift.batch.terminal import inputs_lines
+from numdrift.records.errors import InputError
 from numdrift.records.files import output_folder, write_json
-from numdrift.records.results import exit_status, results_in
+from numdrift.records.results import exit_status
 from numdrift.report import pages
 from numdrift.report.journal import Journal, claim_files
+from numdrift.report.shown import shown_in
 from numdrift.report.summary import summarize
 
 LOG = "run.log"
@@ -51,7 +55,9 @@ def _row(job: Job, out: Path, status: int | None) -> dict[str, Any]:
     folder, problem = out / job.name, ""
     log = (folder / LOG).read_text(errors="replace") if status and (folder / LOG).exists() else ""
     has_report = status == 0 or "\nReport: " in log  # what a refused job's folder holds is from an earlier sweep
-    results = results_in(folder) if has_report else []
+    results = []
+    with contextlib.suppress(InputError):  # no notebook got as far as a result
+        results = shown_in(folder).results if has_report else []
     if status:
         lines = log.splitlines()
         problem = next((line for line in reversed(lines) if line.startswith("numdrift: ")), "").removeprefix(
@@ -78,9 +84,9 @@ def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
     out = output_folder(sweep.out)
     with Journal(out, "sweep") as journal:
         claim_files(journal.path.parent, ["index.html"])
-        statuses: dict[str, int] = {
-            job.name: 0 for job in sweep.jobs if job.name in journal.done and (out / job.name / "index.html").exists()
-        }
+        installations = Installations(are_here=not ray_address)
+        work = {job.name: f"{job.name} {installations.stamp(job.parameters)}" for job in sweep.jobs}
+        statuses = {name: 0 for name in work if work[name] in journal.done and (out / name / "index.html").exists()}
         if statuses:
             print(
                 f"Resuming: {len(statuses)} of {len(sweep.jobs)} reports are kept from the unfinished sweep."
@@ -97,7 +103,7 @@ def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
             rows[job.name] = _row(job, out, status)
             pages.write_overview(out, list(rows.values()))
             if not status:
-                journal.note_done(job.name)
+                journal.note_done(work[job.name])
         if not any(row["status"] for row in rows.values()):
             journal.finish()
     table = [

@@ -58,4 +58,6 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"Report: {run.out / 'index.html'}")
     for problem in run.problems:
         print(f"numdrift: {problem}", file=sys.stderr)
+    if run.is_interrupted:
+        raise KeyboardInterrupt
     return run.exit_status(arguments.check)

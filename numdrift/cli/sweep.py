@@ -6,7 +6,8 @@
     texts: [queries.csv]                         # relative to this file
     parameters: {truncate: true}
 
-An interrupted sweep resumes when it is started again, and failed jobs are tried again.
+An interrupted sweep resumes when it is started again, and failed jobs are tried again. So are those whose engine may
+have changed: a server, an engine on a Ray node, or one whose installed code has been written since.
 """
 
 from __future__ import annotations

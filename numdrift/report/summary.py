@@ -168,16 +168,16 @@ def _shortened(subject: str) -> str:
 
 def never_used(results: list[Result]) -> list[str]:
     """The engines that the user named and that no notebook could use, in any dtype."""
-    used = {
-        _family_of(result, engine)
-        for result in results
-        for engine in {_engine_of(result, finding) for finding in result.findings}
-        if engine not in result.unused_engines
-    }
-    unused = [
-        engine for result in results for engine in result.unused_engines if _family_of(result, engine) not in used
-    ]
-    return list(dict.fromkeys(unused))
+    unused = {engine: _family_of(result, engine) for result in results for engine in result.unused_engines}
+    return [engine for engine, family in unused.items() if not any(_uses(result, family) for result in results)]
+
+
+def _uses(result: Result, family: str) -> bool:
+    """Notebooks that share a folder may have been given other engines."""
+    if family in {_family_of(result, engine) for engine in result.unused_engines}:
+        return False
+    named = {_family_of(result, spec.subject) for spec in named_specs(result.parameters)}
+    return family in named or "engines" not in result.parameters
 
 
 def own_results(results: list[Result]) -> list[Result]:

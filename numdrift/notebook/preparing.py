@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from numdrift.engines.bench import sampling_notes, truncation_notes
 from numdrift.engines.local import start_early
@@ -25,6 +28,7 @@ from numdrift.protocol.scoring import are_pairs
 from numdrift.records.errors import InputError
 from numdrift.records.files import bundled
 from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.wording import count
 
 TRACED_PROMPTS, TRACED_LENGTH = 8, 80  # of the bundled texts, for a generator: so many, under so many characters
 TIMED_TEXTS, TIMED_LENGTH = 16, 120  # likewise, where few texts are timed
@@ -56,15 +60,26 @@ def _lab(inputs: NotebookInputs, output: str | None) -> Lab:
         except InputError as error:
             if not (lab or isinstance(error, UnknownModel)):
                 raise
-            inputs.warnings.append(
-                f"The engines are compared only with each other, as the reference cannot run: {error}"
-            )
+            raise InputError(
+                f"{error} To compare the engines only with each other, which is weaker evidence, add"
+                " `-p reference none`."
+            ) from None
     return Lab(given.model, output, **options, reference=not inputs.against)
 
 
 def few_of(texts: list[str]) -> list[str]:
     """Short ones, since a long text makes its whole padded batch slow."""
     return [text for text in texts if len(text) < FEW_LENGTH][::2]
+
+
+def spread_over_lengths(texts: list[str], most: int, lengths: Sequence[int] | None = None) -> list[str]:
+    """Up to `most` texts in their order, from the shortest to the longest. Files are often sorted by length or kind."""
+    if len(texts) <= most:
+        return texts
+    length_of = dict(zip(texts, map(len, texts) if lengths is None else lengths))
+    by_length = sorted(length_of, key=length_of.__getitem__, reverse=True)
+    chosen = {by_length[round(place)] for place in np.linspace(0, len(by_length) - 1, most)}
+    return [text for text in length_of if text in chosen]
 
 
 def _with_texts(inputs: NotebookInputs, texts: list[str], note: str) -> NotebookInputs:
@@ -159,8 +174,9 @@ def for_remedies(inputs: NotebookInputs) -> NotebookInputs:
         )
         return _with_texts(inputs, short, note)
     if len(texts) > given.most_texts:
-        note = f"Only the first {given.most_texts:,} texts are timed; `most_texts` raises that."
-        return _with_texts(inputs, texts[: given.most_texts], note)
+        timed = spread_over_lengths(texts, given.most_texts)
+        note = f"Only {len(timed):,} of the texts are timed, spread over their lengths; `most_texts` raises that."
+        return _with_texts(inputs, timed, note)
     return inputs
 
 
@@ -208,15 +224,34 @@ def for_logprobs(inputs: NotebookInputs) -> NotebookInputs:
     if not inputs.engines:
         return replace(inputs, texts=[])
     inputs = _with_generator(inputs)
-    lab, given, texts = inputs.lab, inputs.parameters, inputs.texts[:MOST_PROMPTS]
+    lab, given = inputs.lab, inputs.parameters
     if not lab:
         return inputs
     start_early([] if getattr(given, "releases", "") else inputs.engines, lab.bench.logs)
+    texts, warnings = _chosen_prompts(lab, inputs.texts, given.new_tokens)
     prompts = prompt_ids(lab.reference, texts, given.chat, given.new_tokens) if lab.reference.runs else []
     tokens = [len(ids) for ids in prompts] or None
-    cut = f"Only the first {MOST_PROMPTS} of the {len(inputs.texts):,} texts are used as prompts."
-    warnings = inputs.warnings + [cut] * (len(inputs.texts) > MOST_PROMPTS)
-    return replace(inputs, lab=lab, texts=texts, tokens=tokens, warnings=warnings)
+    return replace(inputs, lab=lab, texts=texts, tokens=tokens, warnings=inputs.warnings + warnings)
+
+
+def _chosen_prompts(lab: Lab, texts: list[str], new_tokens: int) -> tuple[list[str], list[str]]:
+    """The prompts, and the warnings if those are not all texts. Of many, only those that the model takes are drawn."""
+    if len(texts) <= MOST_PROMPTS:
+        return texts, []
+    usable, lengths = texts, None
+    if lab.reference.runs:
+        tokens = lab.reference.uncut_lengths(texts)
+        rows = np.flatnonzero((tokens > 0) & (tokens < lab.reference.facts["position_limit"] - new_tokens))
+        if len(rows):
+            usable, lengths = [texts[row] for row in rows], tokens[rows].tolist()
+    chosen = spread_over_lengths(usable, MOST_PROMPTS, lengths)
+    warning = (
+        f"{len(chosen)} of the {len(texts):,} texts are used as prompts, spread from the shortest to the longest. Rows"
+        " count among those."
+    )
+    if unusable := len(texts) - len(usable):
+        warning += f" {count(unusable, 'text is', 'texts are')} empty or too long for the model."
+    return chosen, [warning]
 
 
 def for_rollouts(inputs: NotebookInputs) -> NotebookInputs:
@@ -255,7 +290,7 @@ def for_samplers(inputs: NotebookInputs) -> NotebookInputs:
     lab = _lab(inputs, None)
     if lab.output != "logprobs":
         return _with_texts(inputs, [], f"{given.model} is not a language model, so only crafted logits were used.")
-    return replace(inputs, lab=lab, texts=inputs.texts[:REAL_LOGIT_ROWS])
+    return replace(inputs, lab=lab, texts=spread_over_lengths(inputs.texts, REAL_LOGIT_ROWS))
 
 
 def for_servers(inputs: NotebookInputs) -> NotebookInputs:

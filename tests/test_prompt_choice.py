@@ -1,0 +1,23 @@
+"""Of many prompts, those that are used cover all lengths."""
+
+import pytest
+
+from numdrift.notebook import start
+from numdrift.notebook.preparing import spread_over_lengths
+
+BY_LENGTH = ["a " * number for number in range(1, 101)]
+
+
+def test_the_shortest_and_the_longest_are_among_them_and_no_copy_takes_a_place():
+    chosen = spread_over_lengths([BY_LENGTH[0]] * 500 + BY_LENGTH, 4)
+    assert chosen == [BY_LENGTH[row] for row in (0, 33, 66, 99)]
+
+
+@pytest.mark.engine
+def test_a_notebook_says_how_many_it_uses(models, tmp_path):
+    values = {"model": models.generator(), "texts": [*BY_LENGTH, "a " * 50_000], "out": tmp_path}
+    _, report, inputs = start("logprob_parity", {**values, "engines": "openai:url=http://127.0.0.1:1"})
+    assert (len(inputs.texts), inputs.texts[0], inputs.texts[-1]) == (32, BY_LENGTH[0], BY_LENGTH[-1])
+    (warning,) = report.result.warnings
+    assert "32 of the 101 texts" in warning and "1 text is empty or too long" in warning
+    assert "32 of 101 texts" in report.result.inputs.phrase()

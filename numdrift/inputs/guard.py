@@ -1,137 +1,137 @@
-"""In a live kernel, keep results that belong to earlier parameters from being shown as new ones.
-
-A variable counts as a result if the cell that read the parameters set it, or a cell that used another result.
-"""
+"""In a live kernel, keep the values of an earlier run from being shown as new ones, by clearing their names."""
 
 from __future__ import annotations
 
-import ast
-import copy
+import contextlib
 import difflib
-import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from numdrift.records import runs
 from numdrift.records.errors import InputError
+from numdrift.records.files import digest
+from numdrift.records.runs import Run
 from numdrift.records.wording import listing
 
 ASSIGNMENT = re.compile(r"^(\w+)\s*=(?!=)", re.MULTILINE)  # also in a cell that does not parse
-PLAIN_VALUES = (str, int, float, list, tuple, dict, os.PathLike, type(None))
+GUARD = "_numdrift_guard"
 RUN_ALL = "Run all cells again, from the top."
-
-
-def _names(tree: ast.AST, context: type[ast.expr_context]) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
 
 
 def _shown(names: Collection[str]) -> str:
     return listing([f"`{name}`" for name in sorted(names)])
 
 
+def _warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
 class Guard:
-    """IPython calls `visit` before each cell, and `after_cell` behind it."""
+    """A kernel has one. `strict` is false for the first release's notebooks, which get warnings in place of errors."""
 
-    def __init__(self, namespace: Mapping[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace, self.strict = namespace, False
-        self.parameters: dict[str, Any] = {}  # as they were last read
-        self.unset: set[str] = set()  # parameters whose cell failed
-        self.current: set[str] = set()  # results of those parameters
-        self.outdated: set[str] = set()  # results of earlier ones
-        self.set_up: set[str] = set()  # what the cell that reads the parameters assigns
-        self.set_up_failed = False
-        self.reads: set[str] = set()
-        self.writes: set[str] = set()
+        self.run = Run(is_over=True)
+        self.measurings: dict[str, Run] = {}  # the latest of each subject
+        self.measuring_now: set[Run] = set()
+        self.parameters: dict[str, str] = {}  # digests, as the run has read them
+        self.parameter_cell_failed = self.is_setting_up = False
+        self.loop_variables: dict[str, Any] = {}  # what engines' blocks have assigned
+        self.cleared: dict[str, str] = {}  # by name, why
 
-    def start(self, names: Collection[str], strict: bool) -> None:
-        self.parameters = {name: copy.deepcopy(self.namespace[name]) for name in names if name in self.namespace}
-        self.strict, self.set_up = strict, self.writes
-        self.outdated |= self.current
-        self.current = set()
+    def begin(self, names: Collection[str], strict: bool) -> None:
+        """End the run before, and begin one with the parameters `names` as they are now."""
+        self._end("the set-up cell has run again")
+        self.run, self.measurings, self.loop_variables = Run(), {}, {}
+        self.parameters = {name: digest(self.namespace.get(name)) for name in names}
+        self.strict, self.is_setting_up = strict, True
+        self._check_parameter_cell()
 
-    def _changed(self) -> set[str]:
-        """A name that now holds a result, or something like a loaded model, was reused and not changed."""
-        now = {name: self.namespace.get(name) for name in self.parameters.keys() - self.current}
-        return {
-            name for name, value in now.items() if isinstance(value, PLAIN_VALUES) and value != self.parameters[name]
-        }
+    def _end(self, why: str) -> None:
+        self.run.is_over = True
+        self._clear_outdated(f"{why}. {RUN_ALL}")
 
-    def visit(self, tree: ast.Module) -> ast.Module:
-        self.writes = _names(tree, ast.Store)
-        self.reads = _names(tree, ast.Load) - self.writes
-        outdated, changed = self.reads & self.outdated, self._changed() - self.reads
-        if outdated and self.set_up_failed:
-            self._stop(f"The set-up cell failed, so the results in {_shown(outdated)} are old. Fix its error first.")
-        elif changed and self.reads & self.current:
-            problem = (
-                f"You changed {_shown(changed)}, and the results in {_shown(self.reads & self.current)} are older."
-            )
-            self._stop(f"{problem} {RUN_ALL}", only_warn=not self.strict)
-        elif outdated:  # looking at old results is fine, but they must stay out of the new report
-            problem = f"The results in {_shown(outdated)} are from before the set-up cell last ran."
-            self._stop(f"{problem} {RUN_ALL}", only_warn=not (self.strict and "report" in self.reads))
-        return tree
+    def _clear_outdated(self, why: str) -> None:
+        self._clear([name for name, value in self._variables().items() if runs.is_outdated(value)], why)
 
-    def _stop(self, message: str, only_warn: bool = False) -> None:
-        from IPython.core.error import InputRejected
+    def _clear(self, names: list[str], why: str) -> None:
+        for name in names:
+            del self.namespace[name]
+            self.cleared[name] = why
 
-        class OutdatedResults(InputError, InputRejected):
-            pass
+    def _variables(self) -> dict[str, Any]:
+        """Without IPython's own, such as `_` for the last output."""
+        return {name: value for name, value in self.namespace.items() if not name.startswith("_")}
 
-        if not only_warn:
-            raise OutdatedResults(message)
-        print(f"Warning: {message}", file=sys.stderr)
+    def _changed(self) -> list[str]:
+        return [name for name, read in self.parameters.items() if digest(self.namespace.get(name)) != read]
+
+    def _is_parameter_cell(self, cell: str) -> bool:
+        """A cell of the user's own may well set a `seed` or a `model`, but not most of the parameters."""
+        return 2 * len(self.parameters.keys() & ASSIGNMENT.findall(cell)) > len(self.parameters)
+
+    def _check_parameter_cell(self) -> None:
+        """Refuse one that failed, or that sets a name such as `engine`, which nothing would read."""
+        cell = next(filter(self._is_parameter_cell, reversed(self.namespace["In"])), "")
+        assigned = set(ASSIGNMENT.findall(cell))
+        if self.parameter_cell_failed or not assigned & self.parameters.keys() <= self.namespace.keys():
+            raise InputError("The parameters cell failed, so old values would be used. Fix its error first.")
+        for name in sorted(assigned - self.parameters.keys()):
+            if nearest := difflib.get_close_matches(name, self.parameters, 1, 0.8):
+                message = f"`{name}` in the parameters cell is not a parameter. Did you mean `{nearest[0]}`?"
+                if self.strict:
+                    raise InputError(message)
+                _warn(message)
 
     def after_cell(self, result: Any) -> None:
-        assigned = set(ASSIGNMENT.findall(result.info.raw_cell)) & self.parameters.keys()
-        self.unset = self.unset - assigned if result.success else self.unset | assigned
-        if self.set_up and self.set_up <= self.writes:
-            self.set_up_failed = not result.success
-            self.outdated |= self.current
-            self.current = set(self.writes) if result.success else set()
-            self.outdated -= self.current
-        elif result.error_before_exec is None:
-            self._note_writes()
-        self.reads, self.writes = set(), set()
+        """IPython calls this."""
+        if self.is_setting_up and not result.success:
+            self._end("the set-up cell has failed")
+        elif not self.is_setting_up and result.info and self._is_parameter_cell(result.info.raw_cell):
+            self.parameter_cell_failed = not result.success
+            if self.strict and not result.success:
+                self._end("the parameters cell has failed")
+            elif self.strict and (changed := self._changed()):
+                self._end(f"you changed {_shown(changed)}")
+        self.is_setting_up = False
+        error = result.error_in_exec
+        if isinstance(error, NameError) and error.name in self.cleared:
+            print(f"`{error.name}` was cleared, since {self.cleared[error.name]}", file=sys.stderr)
 
-    def _note_writes(self) -> None:
-        is_outdated, is_current = self.reads & self.outdated, self.reads & self.current
-        self.outdated, self.current = self.outdated - self.writes, self.current - self.writes
-        if is_outdated:
-            self.outdated |= self.writes
-        elif is_current:
-            self.current |= self.writes
+    def adopt(self, *values: Any) -> None:
+        """From now on `values` belong to this run. Refuses those of an earlier one."""
+        if runs.is_outdated(values):
+            raise InputError(f"This comes from an earlier run, so it cannot go into the new report. {RUN_ALL}")
+        runs.mark(values, {self.run, *self.measuring_now})
 
-
-def _guard_of(namespace: Mapping[str, Any]) -> Guard:
-    shell = namespace["get_ipython"]()
-    guard = next((known for known in shell.ast_transformers if isinstance(known, Guard)), None)
-    if guard is None:
-        guard = Guard(namespace)
-        # This cell is running already, so the guard has not seen it.
-        guard.writes = _names(ast.parse(namespace["In"][-1]), ast.Store)
-        shell.ast_transformers.append(guard)
-        shell.events.register("post_run_cell", guard.after_cell)
-    return guard
-
-
-def check_parameter_cell(namespace: Mapping[str, Any], names: Collection[str], strict: bool) -> None:
-    """Refuse a parameters cell that failed, or that sets a name such as `engine`, which nothing would read."""
-    if unset := _guard_of(namespace).unset:
-        raise InputError(
-            f"The cell that sets {_shown(unset)} failed, so old values would be used. Fix its error first."
-        )
-    cells = [ASSIGNMENT.findall(cell) for cell in namespace["In"]]
-    whole = [assigned for assigned in cells if 2 * len(set(assigned) & set(names)) > len(names)]
-    for name in whole[-1] if whole else []:
-        if name not in names and (nearest := difflib.get_close_matches(name, names, 1, 0.8)):
-            message = f"`{name}` in the parameters cell is not a parameter. Did you mean `{nearest[0]}`?"
-            if strict:
-                raise InputError(message)
-            print(f"Warning: {message}", file=sys.stderr)
+    @contextlib.contextmanager
+    def measuring(self, subject: str) -> Iterator[None]:
+        """A block that measures an engine. It outdates what it gave before, and hides no failure behind another's."""
+        if changed := self._changed():
+            _warn(f"This run keeps the {_shown(changed)} that the set-up cell read, and not the new value.")
+        if earlier := self.measurings.get(subject):
+            earlier.is_over = True
+            self._clear_outdated(f"{subject} was being measured again. Run that cell to its end.")
+        self.measurings[subject] = Run()
+        self.measuring_now, before = {self.measurings[subject]}, self._variables()
+        try:
+            yield
+        except BaseException:
+            of_others = [name for name, value in self.loop_variables.items() if self.namespace.get(name) is value]
+            self._clear(of_others, f"{subject} did not get that far, and it held the value of another engine.")
+            raise
+        finally:
+            assigned = {n: v for n, v in self._variables().items() if runs.is_own(v) and v is not before.get(n)}
+            runs.mark(list(assigned.values()), {self.run, *self.measuring_now})
+            self.loop_variables |= assigned
+            self.measuring_now = set()
 
 
-def watch(namespace: Mapping[str, Any], names: Collection[str], strict: bool) -> None:
-    """From now on, results belong to the parameters as they are."""
-    _guard_of(namespace).start(names, strict)
+def guard_of(namespace: Any) -> Guard:
+    """`namespace` is a notebook's `globals()`."""
+    if GUARD not in namespace:
+        namespace[GUARD] = Guard(namespace)
+        namespace["get_ipython"]().events.register("post_run_cell", namespace[GUARD].after_cell)
+    return namespace[GUARD]

@@ -12,8 +12,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
 
-from numdrift.inputs import guard
 from numdrift.inputs.decoding import read_text
+from numdrift.inputs.guard import Guard, guard_of
 from numdrift.inputs.limits import TEXT_GB, check_bytes
 from numdrift.inputs.pipes import as_file
 from numdrift.inputs.texts import Origin, as_texts, checked_texts, read_with_origin
@@ -91,30 +91,28 @@ class NotebookParameters(Checked):
     """What every notebook takes. The notebooks' parameter cells explain each one."""
 
     out: Text = ""
-    _in_jupyter: bool = PrivateAttr(False)
+    _guard: Guard | None = PrivateAttr(None)
 
     @property
-    def in_jupyter(self) -> bool:
-        """Whether these come from a notebook that runs by itself, and not as part of `numdrift run`."""
-        return self._in_jupyter
+    def guard(self) -> Guard | None:
+        """That of the kernel, if these come from a notebook that runs by itself, and not as part of `numdrift run`."""
+        return self._guard
 
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any], strict: bool = False) -> Self:
         """Collect the parameters from a notebook's `globals()`, with any that papermill injected.
 
-        `strict` makes errors of a misspelt name and of out-of-date results, where older notebooks only get a warning.
+        This begins a run. `strict` makes errors of a misspelt or changed parameter, where older notebooks only warn.
         """
         cells = [cell for cell in namespace.get("In", []) if cell.startswith(INJECTED_CELL)]
         nodes = [node for cell in cells[-1:] for node in ast.parse(cell).body if isinstance(node, ast.Assign)]
         injected = [ast.unparse(node.targets[0]) for node in nodes]
         names = [name for name in [*cls.model_fields, *injected] if not name.startswith("PAPERMILL_")]
-        in_jupyter = "get_ipython" in namespace and not os.environ.get(RUN_VARIABLE)
-        if in_jupyter:
-            guard.check_parameter_cell(namespace, cls.model_fields, strict)
+        guard = guard_of(namespace) if "get_ipython" in namespace and not os.environ.get(RUN_VARIABLE) else None
+        if guard:
+            guard.begin(cls.model_fields, strict)
         parameters = cls.checked({name: namespace[name] for name in names if name in namespace})
-        if in_jupyter:
-            guard.watch(namespace, cls.model_fields, strict)
-        parameters._in_jupyter = in_jupyter
+        parameters._guard = guard
         return parameters
 
 

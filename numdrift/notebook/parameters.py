@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from numdrift.causes.deadline import SEARCH_MINUTES
 from numdrift.experiments import reindex, switches
 from numdrift.experiments.batch_effects import chosen_factors
 from numdrift.experiments.bisect.releases import parse_range
@@ -43,11 +44,17 @@ class BatchParameters(EmbeddingParameters):
     few_texts: bool = False
 
 
+class SearchParameters(NotebookParameters):
+    """Of the notebooks that search for a cause."""
+
+    search_minutes: float = Field(SEARCH_MINUTES, ge=0, allow_inf_nan=False)
+
+
 class ParityParameters(AgainstParameters, BatchParameters):
     pairs: Text = ""
 
 
-class TriageParameters(AgainstParameters, BatchParameters):
+class TriageParameters(AgainstParameters, BatchParameters, SearchParameters):
     try_prompts: Texts = []
 
 
@@ -91,7 +98,7 @@ class SamplerParameters(GeneratorParameters):
         return self.model_dump(include={"logits", "seed", "temperatures", "vocabularies", "full"})
 
 
-class LogprobParameters(GenerationSettings, GeneratorParameters, AgainstParameters):
+class LogprobParameters(GenerationSettings, GeneratorParameters, AgainstParameters, SearchParameters):
     logprob_mode: LogprobMode = ""
     adapter: Text = ""
 
@@ -101,7 +108,7 @@ class LogprobParameters(GenerationSettings, GeneratorParameters, AgainstParamete
         return self.model_dump(include=set(GenerationSettings.model_fields))
 
 
-class RolloutParameters(Sampling, ModelParameters):
+class RolloutParameters(Sampling, ModelParameters, SearchParameters):
     model: Text = Field(GENERATOR, min_length=1)
     adapter: Text = ""
     logprob_mode: LogprobMode = ""

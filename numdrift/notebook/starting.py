@@ -5,24 +5,29 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import pandas as pd
+
 from numdrift.engines import pool
 from numdrift.engines.saved import require_file
 from numdrift.inputs.parameters import Parameters
 from numdrift.inputs.provenance import as_captured
 from numdrift.notebook.definitions import CASES, DEFINITIONS, Definition
+from numdrift.notebook.folders import folder_for
 from numdrift.notebook.inputs import NotebookInputs
 from numdrift.notebook.used_inputs import described, with_captured_texts
 from numdrift.records.errors import InputError, suggestion
-from numdrift.records.files import output_folder
 from numdrift.records.results import Finding
 from numdrift.records.spec import DTYPES, EngineSpec, parse_spec, with_unique_subjects
 from numdrift.report.case_report import CaseReport
 from numdrift.report.report import Report
 
+WIDEST_CELL = 500  # characters; pandas would cut a table's sentences off at 50
+
 
 def start(name: str, namespace: Mapping[str, Any]) -> tuple[Any, Report, NotebookInputs]:
     """Check the parameters of the notebook `name`, which are in its `globals()`, before any engine starts.
 
+    This begins a new run, and clears the variables that hold values of an earlier one.
     Returns the `Lab` (None where no model is needed), the `Report`, and the engines and texts to work on.
     """
     if name not in DEFINITIONS:
@@ -44,7 +49,8 @@ def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]
             require_file(spec)
             require_file(against)
     parameters = with_captured_texts(parameters, engines, against)
-    texts, folder = parameters.read_texts() if isinstance(parameters, Parameters) else [], output_folder(parameters.out)
+    texts = parameters.read_texts() if isinstance(parameters, Parameters) else []
+    folder = folder_for(name, parameters)
     if texts and parameters.texts:
         notes += parameters.texts_origin()["notes"]
     pool.close_outdated()
@@ -76,10 +82,10 @@ def _specs(definition: Definition, parameters: Any) -> list[EngineSpec]:
 
 
 def _report(definition: Definition, inputs: NotebookInputs) -> Report:
-    report, parameters = Report(inputs.folder, definition.name), inputs.parameters
-    is_named = inputs.is_asked_for
-    report.writes_pages, report.failures_count = parameters.in_jupyter, is_named
-    report.result.parameters = parameters.model_dump()
+    report, is_named = Report(inputs.folder, definition.name), inputs.is_asked_for
+    _attach(report, inputs.parameters, inputs, inputs.lab)
+    report.failures_count = is_named
+    report.expect(inputs.engines)
     report.result.unused_engines = list(inputs.unsuited) if is_named else []
     if inputs.lab:
         report.use(inputs.lab.reference)
@@ -90,6 +96,15 @@ def _report(definition: Definition, inputs: NotebookInputs) -> Report:
     return report
 
 
+def _attach(report: Report, parameters: Any, *values: Any) -> None:
+    """Make `report` the notebook's. In a live kernel, it and `values` belong to the run that has just begun."""
+    report.guard, report.writes_pages = parameters.guard, bool(parameters.guard)
+    report.result.parameters = parameters.model_dump()
+    if parameters.guard:
+        parameters.guard.adopt(report, *values)
+    pd.set_option("display.max_colwidth", WIDEST_CELL)
+
+
 def start_case(name: str, namespace: Mapping[str, Any]) -> tuple[CaseReport, Any]:
     """The report of the case study `name`, and its checked parameters."""
     parameters = CASES[name].from_notebook(namespace, strict=True)
@@ -97,6 +112,6 @@ def start_case(name: str, namespace: Mapping[str, Any]) -> tuple[CaseReport, Any
 
 
 def case_report(name: str, parameters: Any) -> CaseReport:
-    report = CaseReport(parameters.out, name, parameters.record)
-    report.writes_pages, report.result.parameters = parameters.in_jupyter, parameters.model_dump()
+    report = CaseReport(folder_for(name, parameters), name, parameters.record)
+    _attach(report, parameters)
     return report

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -13,16 +13,18 @@ from typing import TYPE_CHECKING, Any
 import numdrift
 from numdrift.engines.reference import Reference
 from numdrift.experiments.control import Control
+from numdrift.inputs.guard import Guard
 from numdrift.outputs.measurement import Measurement, with_warning
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
 from numdrift.records.inputs import COMMIT, Inputs
 from numdrift.records.privacy import hosts_in
-from numdrift.records.results import Finding, Result, results_in
+from numdrift.records.results import Finding, Result, results_in, unjudged
 from numdrift.records.spec import parse_spec
 from numdrift.records.verdicts import Verdicts
 from numdrift.records.wording import excerpt, listing, progress
 from numdrift.report import pages
+from numdrift.report.attachments import Attachments
 from numdrift.report.journal import claim_files
 from numdrift.report.kept_captures import keep_capture
 from numdrift.report.private_figures import shows_a_prompt
@@ -32,6 +34,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from numdrift.figures.style import Picture
+
+NOT_REACHED = "The run has not reached this engine. Run it again, to its end."
+UNFINISHED = "The run was stopped before these checks ended, or is still going on. Run it again, to its end."
 
 
 class Report:
@@ -50,12 +55,21 @@ class Report:
         self.result = Result(name, environment=environment, inputs=Inputs())
         self.writes_pages = True  # in a batch run the runner writes them, for all notebooks together
         self.failures_count = True  # false if the engines are a notebook's defaults, which nobody asked for
+        self.guard: Guard | None = None  # of the live kernel whose notebook this report belongs to
         self._reference: Reference | None = None
         self._findings: dict[str, Finding] = {}
         self._notes: dict[str, list[str]] = {}  # by topic, which is a finding's subject if they belong to it
         self._warnings: dict[str, list[str]] = {}
         self._added_under: dict[str, list[str]] = {}  # the subjects of each `trying` block
         self._block: list[str] = []
+        self._awaited: list[str] = []  # engines that have no finding yet
+        self._unfinished: list[str] = []  # blocks that have begun and not ended
+        self._topics: set[str] = set()  # of the remarks that cells have drawn from the results
+        self._attachments = Attachments(self.out, name)
+
+    def expect(self, engines: Iterable[Any]) -> None:
+        """The report does not pass before each of `engines` has a finding."""
+        self._awaited = [_subject_of(engine) for engine in engines]
 
     def add(self, *values: Measurement | Finding) -> None:
         """Add comparisons, diagnoses or bare findings. One with the same subject as an earlier one replaces it.
@@ -64,6 +78,7 @@ class Report:
         """
         for value in values:
             if isinstance(value, Finding):
+                self._adopt(value)
                 self._add_finding(value)
             elif isinstance(value, Measurement):
                 self._add_value(value, keeps_capture=True)
@@ -72,8 +87,10 @@ class Report:
         self.save()
 
     def _add_value(self, value: Measurement, keeps_capture: bool, suffix: str = "") -> list[Finding]:
+        self._adopt(value, value.findings, value.by_engine)
         if value.reference:
             self.use(value.reference)
+        self._reach(value.spec.subject)
         self._count_texts(value)
         for side in (value.capture, value.against) if value.is_pair else ():
             self._add_engine(side.spec.subject, side, side if keeps_capture and value.keeps_capture else None)
@@ -87,6 +104,13 @@ class Report:
         if not value.could_run:
             self._note_failure(value.subject)
         return findings
+
+    def _adopt(self, *values: Any) -> None:
+        if self.guard:
+            self.guard.adopt(*values)
+
+    def _reach(self, engine: str) -> None:
+        self._awaited = [subject for subject in self._awaited if subject != engine]
 
     def _add_engine(self, subject: str, source: Any, capture: Any) -> None:
         """`source` is a result or a capture."""
@@ -116,8 +140,11 @@ class Report:
         return replace(finding, subject=subject, metrics={**finding.metrics, **script.metrics, "repro": name})
 
     def _add_finding(self, finding: Finding) -> None:
-        if finding.subject not in self._findings:
-            progress(f"{finding.subject}: {finding.verdict}")
+        earlier = self._findings.get(finding.subject)
+        if not earlier or earlier.verdict != finding.verdict:
+            reason = f". {excerpt(finding.summary, 1000)}" if finding.verdict == "not-run" else ""
+            progress(f"{finding.subject}: {finding.verdict}{reason}")
+        self._reach(finding.subject)
         warning = self._reference.model.warning if self._reference else ""
         self._findings[finding.subject] = with_warning(finding, warning)
         self._block.append(finding.subject)
@@ -151,26 +178,42 @@ class Report:
     def trying(self, engine: Any, part: str = "", optional: bool = False) -> Iterator[None]:
         """A block that measures `engine`. If the engine fails, that becomes a `not-run` finding, and the code goes on.
 
-        What the block added when it last ran is dropped first. `part` tells two blocks of one engine apart. The failure
-        of an `optional` engine does not make the run incomplete.
+        What the block added when it last ran is dropped first. Until it ends, the report says that it has not, so an
+        interrupted run never passes. `part` tells two blocks of one engine apart. The failure of an `optional` engine
+        does not make the run incomplete.
         """
         subject = f"{_subject_of(engine)} / {part}" if part else _subject_of(engine)
         self._forget(subject)
         self._block = self._added_under[subject] = []
+        self._unfinished = [*(other for other in self._unfinished if other != subject), subject]
+        self._reach(_subject_of(engine))
         try:
-            yield
+            self.save()
+            with self.guard.measuring(subject) if self.guard else contextlib.nullcontext():
+                yield
         except ENGINE_FAILURES as error:
-            self._add_finding(
-                Finding(subject, "not-run", f"{'Not measured' if optional else 'Could not run'}: {error}")
-            )
+            why = f"{'Not measured' if optional else 'Could not run'}: {error}"
+            self._add_finding(Finding(self._rest_of(subject), "not-run", why))
             if not optional:
                 self._note_failure(subject)
+            self._unfinished.remove(subject)
+        else:
+            self._unfinished.remove(subject)
         finally:
             self._block = []
             self.save()
 
+    def _rest_of(self, subject: str) -> str:
+        """The subject for what a block has not done."""
+        return f"{subject} / remaining checks" if self._added_under[subject] else subject
+
     def _forget(self, subject: str) -> None:
-        for earlier in self._added_under.get(subject, []):
+        """With a block's verdicts go the figures and remarks, which may have been drawn from them."""
+        dropped = self._added_under.get(subject, [])
+        if not all(map(self._could_not_run, dropped)):
+            self.result.captions, self.result.private_figures = {}, []
+            dropped = [*dropped, *self._topics]
+        for earlier in dropped:
             for kept in (self._findings, self._notes, self._warnings):
                 kept.pop(earlier, None)
         self.result.environment["engines"].pop(subject, None)
@@ -182,32 +225,40 @@ class Report:
 
     def add_control(self, control: Control) -> Control:
         """Keep what a planted fault showed. It says nothing about the user's engines."""
+        if control.findings:
+            self._adopt(control, control.values)
         self.result.controls = list(control.findings)
         self.save()
         return control
 
     def note(self, *texts: str, topic: str = "") -> None:
         """Add remarks. Those on a `topic` replace the earlier ones on it, so that a cell can run again."""
-        self._notes[topic] = [*([] if topic else self._notes.get("", [])), *texts]
-        self.save()
+        self._remark(self._notes, texts, topic)
 
     def warn(self, *texts: str, topic: str = "") -> None:
         """Like `note`, for remarks that need attention."""
-        self._warnings[topic] = [*([] if topic else self._warnings.get("", [])), *texts]
+        self._remark(self._warnings, texts, topic)
+
+    def _remark(self, by_topic: dict[str, list[str]], texts: Iterable[str], topic: str) -> None:
+        if topic:
+            self._topics.add(topic)
+            by_topic[topic] = []
+        by_topic.setdefault(topic, []).extend(texts)
         self.save()
 
     def show(self, name: str, figure: Figure) -> Picture:
         """Add a matplotlib figure, and display it. It replaces an earlier one of that name."""
         from numdrift.figures import style  # matplotlib is slow to import
 
+        self._adopt(figure)
         failed = [subject for subject in self._added_under if self._could_not_run(subject)]
+        failed += [finding.subject for finding in self._outstanding()]
         if failed and isinstance(figure, style.Chart):
             figure.add_remark(f"Not run: {listing([style.shortened(subject, 70) for subject in failed])}")
         path = f"figures/{self.name}-{_checked_name(name)}.png"
         picture = style.Picture(figure, hosts_in(self.result.parameters))
         write_atomically(self.out / path, picture.png)
         self.result.captions[path] = str(figure.get_label()) or name
-        self.result.figures = list(self.result.captions)
         if shows_a_prompt(self.result, path, figure) and path not in self.result.private_figures:
             self.result.private_figures.append(path)
         self.save()
@@ -216,13 +267,21 @@ class Report:
     def _could_not_run(self, subject: str) -> bool:
         return subject in self._findings and self._findings[subject].verdict == "not-run"
 
+    def _outstanding(self) -> list[Finding]:
+        """A notebook's default engines are awaited only by a run that was stopped, since a user may swap them."""
+        awaited = self._awaited if self.failures_count or self._unfinished else []
+        unfinished = [unjudged(self._rest_of(subject), UNFINISHED) for subject in self._unfinished]
+        return unfinished + [unjudged(subject, NOT_REACHED) for subject in awaited]
+
     def save(self) -> None:
         """Every other method calls this."""
         result = self.result
-        result.findings, result.warnings = list(self._findings.values()), _distinct(self._warnings)
+        result.findings = [*self._findings.values(), *self._outstanding()]
+        result.figures, result.warnings = list(result.captions), _distinct(self._warnings)
         result.notes = list(dict.fromkeys(result.warnings + _distinct(self._notes)))
         if self.writes_pages:
             claim_files(self.out, ["index.html", "issue.md", f"{self.name}.json"])
+        self._attachments.keep_only_those_of(result)
         result.save(self.out)
         if self.writes_pages:
             pages.write_report(self.out, results_in(self.out), [])

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from numdrift.inputs.pairs import read_pairs
 from numdrift.notebook.parameters import CaseParameters, RunningSumParameters
 from numdrift.notebook.starting import case_report
+from numdrift.records import runs
 from numdrift.records.verdicts import Verdicts
 from numdrift.studies.study import Study
 
@@ -21,6 +22,7 @@ class CaseStudy:
     def __init__(self, name: str, parameters: CaseParameters) -> None:
         self.name, self.parameters, self.report = name, parameters, case_report(name, parameters)
         self.out, self.data, self.result = self.report.out, self.report.data, self.report.result
+        runs.mark(self, runs.runs_of(self.report))
 
     def study(self, kind: type[S], part: str, engines: dict[str, str], **values: Any) -> S:
         specs = [spec.written for spec in self.report.engines(engines, part)]

@@ -26,7 +26,7 @@ class LogprobParity(Study):
     def measure(self) -> pd.DataFrame:
         lab, generation = self._lab, self.parameters.generation
         self._measure_each(
-            lambda spec: [lab.diagnose(lab.compare(lab.capture(spec, self.texts, generation=generation)))]
+            lambda spec: [self._diagnosed(lab.compare(lab.capture(spec, self.texts, generation=generation)))]
         )
         return tables.stacked(self.values, "tokens").set_index("subject")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -12,6 +12,7 @@ from numdrift.experiments.control import Control
 from numdrift.notebook.definitions import parameter_class
 from numdrift.notebook.starting import start_with
 from numdrift.outputs.measurement import Measurement
+from numdrift.records import runs
 from numdrift.records.spec import EngineSpec
 from numdrift.records.verdicts import Verdicts
 
@@ -25,6 +26,7 @@ class Study:
         self.lab, self.out, self.result = self._lab and self._lab.bench, self.report.out, self.report.result
         self.values: list[Any] = []  # what the library returned
         self._control = NO_CONTROL
+        runs.mark(self, runs.runs_of(self.report))
 
     @classmethod
     def parameter_class(cls) -> Any:
@@ -40,6 +42,10 @@ class Study:
         for value in values:
             self.report.add(value)
             self.values.append(value)
+
+    def _diagnosed(self, comparison: Measurement, prompts: Sequence[str] = ()) -> Measurement:
+        self.report.add(comparison)
+        return self._lab.diagnose(comparison, prompts, search_minutes=self.parameters.search_minutes)
 
     def _run_control(self, run: Callable[[], Control]) -> Verdicts:
         self._control = self.report.add_control(run() if self._inputs.runs_control else NO_CONTROL)

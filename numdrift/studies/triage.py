@@ -26,7 +26,7 @@ class Triage(Study):
     def investigate(self) -> pd.DataFrame:
         lab, prompts = self._lab, self.parameters.try_prompts
         self._measure_each(
-            lambda spec: [lab.diagnose(lab.compare(lab.capture(spec, self.texts, probes=True)), prompts)]
+            lambda spec: [self._diagnosed(lab.compare(lab.capture(spec, self.texts, probes=True)), prompts)]
         )
         self.report.warn(experiments.wrong_side(self.values), topic="wrong side")
         return tables.stacked(self.values, "trials")

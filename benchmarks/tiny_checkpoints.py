@@ -39,6 +39,10 @@ LINEAR = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+MAMBA = {
+    **{"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16},
+    **{"mamba_n_groups": 2, "mamba_rms_norm": True, "mamba_norm_before_gate": False},
+}
 LATENT = {"kv_lora_rank": 512, "q_lora_rank": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 GENERATORS = {
     "Llama": ("llama", GROUPED),
@@ -71,6 +75,11 @@ GENERATORS = {
             **{"attention_multiplier": 0.125, "position_embedding_type": "nope"},
         },
     ),
+    "Falcon (ALiBi)": (
+        "falcon",
+        {"alibi": True, "multi_query": False, "parallel_attn": False, "hidden_size": 384, "num_attention_heads": 12},
+    ),
+    "Falcon-H1 (Mamba 2)": ("falcon_h1", {**GROUPED, **MAMBA, "lm_head_multiplier": 0.4, "key_multiplier": 0.7}),
     "Gemma 3 with vision": ("gemma3", GEMMA),
     "Mistral 3 with vision": ("mistral3", {**GROUPED, "model_type": "mistral", "sliding_window": None}),
 }

@@ -69,7 +69,8 @@ def test_the_truth_is_the_same_from_either_checkpoint_and_transformers_is_roundi
     with published.worker.network.running("float64", "cpu") as network, Dtypes() as seen:
         network(input_ids=torch.tensor(published.ids[:1]))
     assert {dtype for dtype in seen.of_arithmetic if dtype.is_floating_point} == {torch.float64}
-    assert [published.verdict_on_transformers(dtype) for dtype in ("float32", "bfloat16")] == ["rounding"] * 2
+    in_float32 = "defect" if "ALiBi" in name else "rounding"  # transformers computes that in bfloat16 in every dtype
+    assert [published.verdict_on_transformers(dtype) for dtype in ("float32", "bfloat16")] == [in_float32, "rounding"]
 
 
 def test_gemmas_embedding_scale_is_exact_in_the_truth_and_rounded_once_in_a_floor(tmp_path):

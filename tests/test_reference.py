@@ -7,7 +7,7 @@ from support import SHORT
 from numdrift import InputError
 from numdrift.engines import pool
 from numdrift.measure.errors import relative_error
-from numdrift.protocol.recipe import POOLING_MODES, ModelSource, Recipe
+from numdrift.protocol.recipe import POOLING_MODES, ModelSource
 from numdrift.studies.parity import Parity, ParityParameters
 
 pytestmark = pytest.mark.engine
@@ -66,33 +66,6 @@ def test_widening_one_layer_at_a_time_gives_the_same_truth(models, out, monkeypa
     streamed = study(out, models.bare("llama")).lab.reference.truth(SHORT)
     pool.close()
     assert relative_error(streamed, whole).max() < 1e-14
-
-
-def test_no_widened_weights_are_held_while_the_head_loads(models, monkeypatch):
-    from numdrift.workers.huggingface import loading, pooling
-    from numdrift.workers.huggingface.replay import Replay
-
-    def load_head(source):
-        held.append(len(replay.network.copies))
-        return loading.load_head(source)
-
-    replay, held = Replay(ModelSource(str(models.generator()))), []
-    monkeypatch.setattr(pooling, "load_head", load_head)
-    job = (Recipe(pooling=("lasttoken",), output="logits", token_ids=(5, 6, 7)), "")
-    for precision in ("float64", "float32"):
-        replay.vectors([job], precision, "cpu", keep_states=False)
-    assert held == [0] and len(replay.network.copies) == 1
-
-
-def test_a_head_cast_in_slices_gives_the_same_logits():
-    import torch
-
-    from numdrift.workers.huggingface.loading import HEAD_ROWS_AT_ONCE, Head
-
-    rows = 2 * HEAD_ROWS_AT_ONCE + 7
-    stored, states = [torch.randn(rows, 8).bfloat16(), torch.randn(rows).bfloat16()], torch.randn(3, 8).double()
-    expected = torch.tanh((states @ stored[0].double().T + stored[1].double()) * 0.5 / 30) * 30
-    assert torch.allclose(Head(stored, 0.5, 30.0)(states), expected, rtol=0, atol=1e-13)
 
 
 @pytest.mark.slow

@@ -49,9 +49,21 @@ class Bench:
                 " use one side, pick its column with `--column NAME`."
             )
 
+    def refuse_media(self, texts: list[str], source: str = "texts") -> None:
+        """The reference would read a placeholder as a word, where an engine puts an image, a video or a sound."""
+        if not (placeholders := self.reference.facts["media_token_ids"]):
+            return
+        if rows := [row for row, ids in enumerate(self.reference.token_ids(texts)) if np.isin(ids, placeholders).any()]:
+            raise InputError(
+                f"Some of the {source} hold the model's placeholder for an image, a video or a sound (rows, from 0:"
+                f" {listing(rows)}), and numdrift judges only text. Remove those rows."
+            )
+
     def check(self, specs: list[EngineSpec], texts: list[str], source: str = "texts") -> None:
         """Refuse texts that an engine would refuse, before any starts."""
+        self.model.refuse_if_changed()
         self.refuse_stray_pairs(texts, source)
+        self.refuse_media(texts, source)
         if not self.reference.runs:
             return
         if (head := self.reference.facts["unused_head"]) and not self.model.declares_pooling:
@@ -74,6 +86,7 @@ class Bench:
 
     def check_origin(self, capture: Capture | LogprobCapture) -> None:
         """An engine's own `model` or `revision` is meant to differ from the reference's."""
+        self.model.refuse_if_changed()
         name, origin, recipe = capture.spec.subject, capture.origin, self.reference.recipe
         if origin.get("output", recipe.output) != recipe.output:
             raise InputError(
@@ -151,6 +164,7 @@ class Bench:
         return capture
 
     def origin(self, spec: EngineSpec) -> dict[str, Any]:
+        self.model.refuse_if_changed()  # or a capture of the new files would name the old ones
         recipe = self.reference.recipe
         return origin_of(spec, checkpoint_of(spec, self.model)) | {"prompt": recipe.prompt, "output": recipe.output}
 

@@ -149,6 +149,13 @@ def call(launch: Launch, identity: str, load: dict[str, Any], op: str, /, **argu
         raise
 
 
+def unload(launch: Launch) -> None:
+    """Have a reusable worker read its files again before its next request."""
+    for worker in _warm:
+        if worker.launch == launch:
+            worker.loaded = None
+
+
 def close_outdated() -> None:
     """A user who has just patched their engine must not be shown the numbers of its old code.
 

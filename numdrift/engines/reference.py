@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.engines import pool
-from numdrift.inputs.model import Model
+from numdrift.inputs.model import Model, files_identity
 from numdrift.measure.errors import is_broken, relative_error
 from numdrift.measure.floor import recipe_floor
 from numdrift.protocol import devices
@@ -30,6 +30,8 @@ SAMPLE = 1000
 DEVICE_VARIABLE = "NUMDRIFT_REFERENCE_DEVICE"
 CODE_FOLDERS = ("workers/huggingface", "workers/tracing", "workers", "protocol")
 KERNEL_VARIABLES = ("ONEDNN_", "DNNL_", "MKL_", "OMP_", "ATEN_", "CUDA_", "CUBLAS", "NVIDIA_TF32", "TORCH_")
+
+_others_as_read: dict[str, str] = {}  # the identity of each other folder that a worker may hold
 
 
 class Reference:
@@ -52,22 +54,31 @@ class Reference:
         return f"<Reference of {self.model.source.name}>"
 
     def call(self, op: str, **arguments: Any) -> Message:
+        others = _other_folders(arguments)
+        if any(_others_as_read.get(folder, identity) != identity for folder, identity in others.items()):
+            pool.unload(self.launch)
+        _others_as_read.update(others)
+        self.model.refuse_if_changed()
         try:
             load = {"source": asdict(self.model.source)}
             return pool.call(self.launch, self.model.identity, load, op, **arguments)
         except EngineError as error:
             raise InputError(f"The reference cannot run {self.model.source.name}: {error}") from None
+        finally:
+            self.model.refuse_if_changed()  # weights are mapped, so a write changes them under a running request
 
     def cached(self, op: str, **arguments: Any) -> Message:
         """Like `call`, but kept on disk for any later run with the same weights, code and hardware."""
-        if (key := digest(op, arguments)) not in self._replies:
+        if (key := digest(op, arguments, _other_folders(arguments))) not in self._replies:
             self._replies[key] = self.from_disk(op, **arguments)
         return self._replies[key]
 
     def from_disk(self, op: str, **arguments: Any) -> Message:
         """Like `cached`, but not kept in memory."""
+        self.model.refuse_if_changed()
         card = (self.card.name, self.card.driver) if self.card else None
-        key = digest(_platform(), card, asdict(self.model.source), self.model.identity, op, arguments)
+        files = (asdict(self.model.source), self.model.identity, _other_folders(arguments))
+        key = digest(code_and_platform(), card, *files, op, arguments)
         path = cache_folder() / "reference" / f"{key}.safetensors"
         try:
             return load_message(path)
@@ -185,7 +196,14 @@ class NoReference(Reference):
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"quantization": {}, "has_experts": False, "environment": {}}
+        return {"quantization": {}, "has_experts": False, "environment": {}, "media_token_ids": []}
+
+
+def _other_folders(arguments: dict[str, Any]) -> dict[str, str]:
+    """The identity of each local checkpoint and adapter that a request names."""
+    places = [arguments, arguments.get("recipe") or {}, *arguments.get("recipes", ())]
+    names = {name for own in places for name in (*own.get("checkpoint", ())[:1], own.get("adapter")) if name}
+    return {name: files_identity(Path(name)) for name in sorted(names) if Path(name).is_dir()}
 
 
 def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:
@@ -225,12 +243,12 @@ def _needs(size: devices.ModelSize, card: devices.Card | None) -> pool.Needs:
 
 
 @functools.cache
-def _platform() -> str:
+def code_and_platform() -> str:
     """Everything besides the request that decides the reference's bits."""
     sources = sorted(path for folder in CODE_FOLDERS for path in (PACKAGE / folder).glob("*.py"))
     return digest(
         [path.read_text("utf-8") for path in sources],
-        versions("torch", "transformers", "tokenizers"),
+        versions("torch", "transformers", "tokenizers", "peft", "compressed-tensors"),
         processor(),
         {name: value for name, value in os.environ.items() if name.startswith(KERNEL_VARIABLES)},
     )

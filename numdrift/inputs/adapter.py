@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from numdrift.inputs.declared import read_json
-from numdrift.inputs.model import Model, identity_of, locate
+from numdrift.inputs.model import Model, files_identity, locate
 from numdrift.protocol.recipe import ModelSource
 from numdrift.records.errors import InputError
 
@@ -21,6 +21,8 @@ EXTRAS = (
     "lora_bias",
     "target_parameters",
 )
+# These values of `init_lora_weights` set only the adapter. Others, such as PiSSA and OLoRA, take it out of the model.
+PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def find_adapter(name: str) -> Path | None:
@@ -46,5 +48,12 @@ def with_adapter(model: Model, name: str) -> Model:
             f"{name} {problem}, which the reference does not follow. Merge it into the model with peft's"
             " `merge_and_unload`, and name the result as the model."
         )
-    identity = identity_of(folder, ModelSource(str(folder)))
+    start = config.get("init_lora_weights")
+    if isinstance(start, str) and start.lower() not in PLAIN_STARTS:
+        raise InputError(
+            f"{name} was initialized by `{start}`, which rewrites the model's own weights, so it does not fit them as"
+            " they are stored. Save it as a plain LoRA adapter, with peft's `path_initial_model_for_weight_conversion`,"
+            " or merge it with `merge_and_unload` and name the result as the model."
+        )
+    identity = files_identity(folder)
     return replace(model, source=replace(model.source, adapter=str(folder), adapter_identity=identity))

@@ -18,6 +18,11 @@ from numdrift.records.files import digest, user_path
 
 OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is unreachable
 SMALL_FILES = ["modules.json", "*config.json", "config_sentence_transformers.json", "chat_template.jinja"]
+# What loaders read. Rollouts, logs and reports may lie in the same folder, and change nothing.
+MODEL_FILE = re.compile(
+    r".*\.(safetensors|index\.json|model|tiktoken|jinja|py)|(pytorch_model|adapter_model|tokenizer|vocab|merges).*"
+    r"|(.*config.*|modules|params|tekken|chat_template|added_tokens|special_tokens_map)\.json"
+)
 CLASSIFIERS = ("ForSequenceClassification",)
 # Heads that serve only to train the network, or to generate. Any other one computes what the model is there for.
 HEADS_OF_EMBEDDERS = r"CausalLM|ConditionalGeneration|MaskedLM|PreTraining|\w*Embedding\w*"
@@ -35,6 +40,7 @@ class Model:
     recipe: Recipe
     prompts: dict[str, str]
     declares_pooling: bool
+    folder: Path | None = None  # as the user named it, if it is a local one
 
     @property
     def architecture(self) -> str:
@@ -62,8 +68,18 @@ class Model:
             return ""
         return (
             "Warning: the model brings its own code (`auto_map`), but the reference is transformers' stock class, which"
-            " may compute something else. If you trust that code, set `-p trust_remote_code true`."
+            " may compute something else. If you trust that code, set `-p trust_remote_code true`. If the stock class"
+            " is the right one, remove `auto_map` from config.json in a copy of the model."
         )
+
+    def refuse_if_changed(self) -> None:
+        """All that was read from a folder, and every answer about it, holds only for the files as they were."""
+        for folder, identity in ((self.folder, self.identity), (self.source.adapter, self.source.adapter_identity)):
+            if folder and files_identity(Path(folder)) != identity:
+                raise InputError(
+                    f"The files in {folder} have changed since they were read. Make a new `Lab` to judge against the"
+                    " new ones; in a notebook, run it again from the start."
+                )
 
     def through_head(self) -> Model:
         """The same model, whose vector for a text is the logits after its last token."""
@@ -94,7 +110,7 @@ def read_model(name: str, revision: str = "", trust_remote_code: bool = False, a
     prompts = {key: value for key, value in (declared.get("prompts") or {}).items() if value}
     architecture, pools = str((config.get("architectures") or [""])[0]), any("Pooling" in kind for kind, _ in modules)
     classifies = architecture.endswith(CLASSIFIERS) and not pools
-    source = replace(with_declared_options(source, folder) if modules else source, classifies=classifies)
+    source = replace(with_declared_options(source, folder) if modules else source, classifies=classifies, pools=pools)
     is_reranker = declared.get("model_type") == "CrossEncoder" or (as_reranker and architecture.endswith(GENERATORS))
     if classifies or is_reranker:
         recipe = scoring_recipe(name, folder, config, declared, modules, classifies)
@@ -108,7 +124,9 @@ def read_model(name: str, revision: str = "", trust_remote_code: bool = False, a
         prompt=prompts.get(declared.get("default_prompt_name"), ""),
         dimensions=declared.get("truncate_dim") or 0,
     )
-    return Model(source, identity_of(folder, source), config, recipe, prompts, bool(modules))
+    if source.name != str(folder.resolve()):  # a hub snapshot is named after its commit
+        return Model(source, folder.name, config, recipe, prompts, bool(modules))
+    return Model(source, files_identity(folder), config, recipe, prompts, bool(modules), folder.absolute())
 
 
 def model_or_name(name: str, revision: str = "", trust_remote_code: bool = False, as_reranker: bool = False) -> Model:
@@ -181,8 +199,9 @@ def _hub_answers(name: str) -> bool:
     return not OFFLINE
 
 
-def identity_of(folder: Path, source: ModelSource) -> str:
-    if source.name != str(folder.resolve()):
-        return folder.name  # a hub snapshot is named after its commit
-    stats = {str(p.relative_to(folder)): p.stat() for p in [*folder.glob("*"), *folder.glob("*/*")] if p.is_file()}
+def files_identity(folder: Path) -> str:
+    """Changes whenever a file of the model or adapter in this folder does."""
+    parts = {"", *(str(module.get("path", "")) for module in read_json(folder / "modules.json") or [])}
+    paths = sorted(path for part in parts for path in (folder / part).glob("*") if MODEL_FILE.fullmatch(path.name))
+    stats = {str(path.relative_to(folder)): path.stat() for path in paths if path.is_file()}
     return digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})

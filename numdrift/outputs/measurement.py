@@ -33,7 +33,9 @@ class Measurement:
     @cached_property
     def findings(self) -> list[Finding]:
         """One for each question that was asked of the engine."""
-        warning = self.reference.model.warning if self.reference else ""
+        warning = self.reference.model.warning if self.reference and self.reference.runs else ""
+        if warning and not self.is_pair:  # two engines differ or not, whatever the reference computes
+            return [with_warning(_in_doubt(finding), warning) for finding in self._findings()]
         return [with_warning(finding, warning) for finding in self._findings()]
 
     @property
@@ -110,6 +112,14 @@ class Measurement:
 def _rank(finding: Finding) -> float:
     """What was left unjudged comes before any pass."""
     return WORST_FIRST.index("rounding") - 0.5 if finding.is_unjudged else WORST_FIRST.index(finding.verdict)
+
+
+def _in_doubt(finding: Finding) -> Finding:
+    """Against what may be another model, neither a match nor a difference proves anything."""
+    if finding.verdict == "not-run":
+        return finding
+    causes = [replace(cause, evidence="suspected") for cause in finding.causes]
+    return replace(finding, verdict="inconclusive", causes=causes)
 
 
 def with_warning(finding: Finding, warning: str) -> Finding:

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface import loading
-from numdrift.workers.huggingface.releases import PLAIN_KERNELS
+from numdrift.workers.huggingface.head import body_of
+from numdrift.workers.huggingface.quantized import exact_model
 
 MERGE = "Merge it into the model with peft's `merge_and_unload`, and name the result as the model."
 
@@ -44,14 +44,14 @@ def inject(model: Any, folder: str) -> Any:
     return model.eval()
 
 
-@functools.lru_cache(2)
 @torch.no_grad()
 def load_updates(source: ModelSource, folder: str) -> dict[str, Update]:
     """By module of the network. Each is checked against peft's own layer."""
+    from peft import load_peft_weights
     from peft.tuners.lora import LoraLayer
 
-    model = inject(loading.reference_language_model(source, **PLAIN_KERNELS), folder)
-    layers = {name: module for name, module in model.base_model.named_modules() if isinstance(module, LoraLayer)}
+    model = inject(exact_model(source), folder)
+    layers = {name: module for name, module in body_of(model).named_modules() if isinstance(module, LoraLayer)}
     changes_head = isinstance(model.get_output_embeddings(), LoraLayer)
     if changes_head or not layers or any("default" not in layer.lora_A for layer in layers.values()):
         raise Refusal(f"the adapter changes more than the linear layers inside the model's blocks. {MERGE}")
@@ -61,6 +61,11 @@ def load_updates(source: ModelSource, folder: str) -> dict[str, Update]:
         updates[name] = Update(down, up, layer.scaling["default"])
         if not _is_whole_effect(layer, updates[name]):
             raise Refusal(f"the adapter does more to {name} than add a product of two matrices. {MERGE}")
+    if (saved := len(load_peft_weights(folder, "cpu"))) > 2 * len(updates):  # peft drops the others, or loads them
+        raise Refusal(
+            f"the adapter holds {saved} tensors, and its config accounts for {2 * len(updates)}. Correct its "
+            f"`target_modules`, or if it changes other weights too: {MERGE}"
+        )
     return updates
 
 
@@ -72,12 +77,7 @@ def _is_whole_effect(layer: Any, update: Update) -> bool:
     return bool((found - expected).norm() <= 4 * torch.finfo(probe.dtype).eps * expected.norm())
 
 
-def add_adapter(hooks: contextlib.ExitStack, model: Any, source: ModelSource, recipe: Recipe) -> None:
-    folder = recipe.adapter or source.adapter
-    if not folder or not recipe.adapter_scale:
-        return
-    with torch._C.DisableTorchFunction():
-        updates = load_updates(source, folder)
+def add_adapter(hooks: contextlib.ExitStack, model: Any, updates: dict[str, Update], recipe: Recipe) -> None:
     for name, update in updates.items():
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in recipe.adapter_skips):
             scaled = update._replace(scale=update.scale * recipe.adapter_scale)

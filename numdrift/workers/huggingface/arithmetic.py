@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from numdrift.protocol.channel import Refusal
 from numdrift.protocol.machine import processor
 
 HALF_INSTRUCTIONS = {"float16": {"avx512_fp16", "asimdhp"}, "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}}
+CASTS = {torch.Tensor.float: torch.float32, torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16}
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 TF32_DROPPED_BITS = 13
 TF32_MASK = -(1 << TF32_DROPPED_BITS)
 
@@ -34,12 +37,29 @@ def default_float64() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def arithmetic(precision: str, device: str) -> Iterator[None]:
+def widened(dtype: torch.dtype, keeps_half_casts: bool = False) -> Iterator[None]:
+    """Within it, no step of a model's code is coarser than `dtype`."""
+    casts = [torch.float32] if keeps_half_casts else CASTS.values()
+    coarser = [cast for cast in casts if torch.finfo(cast).eps > torch.finfo(dtype).eps]
     with contextlib.ExitStack() as stack:
-        if precision == "float64":
+        if dtype == torch.float64:
             stack.enter_context(default_float64())  # for tensors that model code makes without naming a dtype
-            stack.enter_context(RealFloat64())
-        elif precision.startswith("tf32"):
+        if coarser:
+            stack.enter_context(_Widened(coarser, dtype))
+        yield
+
+
+def rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Rounding on purpose, which `widened` leaves alone."""
+    with torch._C.DisableTorchFunction():
+        return values.to(getattr(torch, dtype)).to(values.dtype)
+
+
+@contextlib.contextmanager
+def arithmetic(precision: str, device: str, keeps_half_casts: bool = False) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(widened(torch_dtype(precision), keeps_half_casts))
+        if precision.startswith("tf32"):
             stack.enter_context(EmulatedTF32(in_linear_layers=precision == "tf32"))
         elif device == "cpu" and precision in _slow_on_this_cpu():
             stack.enter_context(ProductsInFloat32())
@@ -61,17 +81,37 @@ class ProductsInFloat32(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class RealFloat64(TorchFunctionMode):
-    """Model code casts norms, rotary tables and softmax to float32 whatever the model's dtype. Use float64 there."""
+class _Widened(TorchFunctionMode):
+    """Whatever a model's dtype, its code casts norms, rotary tables and softmax to float32, and at times to half."""
+
+    def __init__(self, coarser: list[torch.dtype], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.coarser, self.dtype = coarser, dtype
+
+    def _widen(self, value: Any) -> Any:
+        return self.dtype if type(value) is torch.dtype and value in self.coarser else value
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        def widen(value: Any) -> Any:
-            return torch.float64 if value is torch.float32 else value
-
         if func in (torch.Tensor.view, torch.frombuffer):  # these name the dtype of stored bytes, and cast nothing
             return func(*args, **(kwargs or {}))
-        func = torch.Tensor.double if func is torch.Tensor.float else func
-        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+        if func in CASTS:
+            func, args = torch.Tensor.to, (*args, CASTS[func])
+        return func(*map(self._widen, args), **{name: self._widen(value) for name, value in (kwargs or {}).items()})
+
+
+class HalfCasts(TorchFunctionMode):
+    """Records the functions that cast to half precision, each with its dtype."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: dict[str, str] = {}
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        for value in (CASTS.get(func), *args, *(kwargs or {}).values()):
+            if type(value) is torch.dtype and value in HALF_DTYPES:
+                callers = (frame.function for frame in inspect.stack(0) if frame.function != "__torch_function__")
+                self.seen[next(callers)] = str(value).removeprefix("torch.")
+        return func(*args, **(kwargs or {}))
 
 
 class EmulatedTF32(TorchFunctionMode):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from numdrift.workers.huggingface.arithmetic import RealFloat64, default_float64, torch_dtype
+from numdrift.workers.huggingface.arithmetic import default_float64, torch_dtype, widened
 from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
 
 MAX_ROUNDING = 2**-6  # a recomputed value that differs by more than this is not the same constant
@@ -33,12 +33,17 @@ def without_storage(module: Any, name: str, parameter: torch.nn.Parameter) -> to
     return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
+def _in_float64() -> contextlib.AbstractContextManager:
+    """A constant that is in half precision in every dtype is like a weight: the model was trained with that value."""
+    return widened(torch.float64, keeps_half_casts=True)
+
+
 def _initialize_buffers(skeleton: Any) -> None:
     for module, name, _ in _computed_buffers(skeleton):
         setattr(module, name, torch.full(getattr(module, name).shape, torch.nan, dtype=torch.float64))
     for module in skeleton.modules():
         module._is_hf_initialized = not module._non_persistent_buffers_set
-    with RealFloat64():
+    with _in_float64():
         skeleton.initialize_weights()
 
 
@@ -63,7 +68,7 @@ class Buffers:
             skeleton = type(self.model)(config)
         self.in_models_dtype = {name for name, value in skeleton.named_buffers() if value.dtype == torch.float64}
         if IS_TRANSFORMERS_4:  # it computes buffers only in the constructors
-            with register_module_parameter_registration_hook(without_storage), default_float64(), RealFloat64():
+            with register_module_parameter_registration_hook(without_storage), _in_float64():
                 skeleton = type(self.model)(config)
         else:
             _initialize_buffers(skeleton)

@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from numdrift.protocol.recipe import Recipe
-from numdrift.workers.huggingface.weights import quantized
+from numdrift.workers.huggingface import arithmetic
+from numdrift.workers.huggingface.weights import FP8_MAX, quantized
 
 
 def dynamically_quantized(values: torch.Tensor, scheme: str) -> torch.Tensor:
@@ -22,6 +23,12 @@ def dynamically_quantized(values: torch.Tensor, scheme: str) -> torch.Tensor:
     if kind.startswith("u"):
         options.append("asymmetric")
     return quantized(groups.float(), kind.removeprefix("u"), options).to(values.dtype).view_as(values)
+
+
+def statically_quantized(values: torch.Tensor, scale: float) -> torch.Tensor:
+    """To FP8, with a scale that was calibrated beforehand."""
+    levels = arithmetic.rounded((values.float() / scale).clamp(-FP8_MAX, FP8_MAX), "float8_e4m3fn")
+    return (levels * scale).to(values.dtype)
 
 
 class _RoundedAttention(TorchFunctionMode):
@@ -37,7 +44,7 @@ class _RoundedAttention(TorchFunctionMode):
 
 def coarsen(hooks: contextlib.ExitStack, recipe: Recipe, blocks: list[Any], activations: list[Any]) -> None:
     def rounded(values: torch.Tensor) -> torch.Tensor:
-        return values.to(getattr(torch, recipe.rounded_to)).to(values.dtype)
+        return arithmetic.rounded(values, recipe.rounded_to)
 
     def change_input(module: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
         hooks.enter_context(module.register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:])))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import fnmatch
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -17,36 +18,43 @@ from numdrift.protocol.devices import WIDENED_COPIES, keeps_whole_copies
 from numdrift.protocol.machine import memory_limit
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading, old_releases
-from numdrift.workers.huggingface.adapters import add_adapter
-from numdrift.workers.huggingface.arithmetic import arithmetic, torch_dtype
+from numdrift.workers.huggingface.adapters import add_adapter, load_updates
+from numdrift.workers.huggingface.arithmetic import arithmetic, torch_dtype, widened
 from numdrift.workers.huggingface.buffers import Buffers
+from numdrift.workers.huggingface.head import Head, Tensors, body_of
+from numdrift.workers.huggingface.quantized import exact_model
 from numdrift.workers.huggingface.reconfigured import changed_config, config_file
-from numdrift.workers.huggingface.releases import PLAIN_KERNELS
 from numdrift.workers.huggingface.twins import with_config
+from numdrift.workers.huggingface.unused import refuse_unused
 from numdrift.workers.huggingface.weights import WeightEdits
 
-Tensors = dict[str, torch.Tensor]
 UNEDITED = Recipe()
 
 
+def _ties(model: Any) -> bool:
+    return bool(getattr(model.config, "tie_word_embeddings", False))
+
+
 class Network:
+    """`whole` is the model as transformers loads it, and `model` the same without a language head."""
+
     def __init__(self, source: ModelSource) -> None:
-        self.source, self.model = source, loading.reference_network(source, **PLAIN_KERNELS)
-        self.quantization: dict[str, bool] = getattr(self.model, "quantization", {})
-        self.input_quantizers = getattr(self.model, "input_quantizers", {})
+        self.source, self.whole = source, exact_model(source)
+        self.model, self.own_head = body_of(self.whole), Head(self.whole)
+        self.quantization: dict[str, bool] = self.whole.quantization
+        self.input_quantizers = self.whole.input_quantizers
         old_releases.check_config(self.model.config, loading.saved_by(source))
-        old_releases.check_weights(self.model.randomly_initialized, self.model.unused_tensors)
-        if self.model.randomly_initialized:
-            raise Refusal(
-                f"the checkpoint of {source.name} lacks {len(self.model.randomly_initialized)} tensors, among them "
-                f"{self.model.randomly_initialized[0]}, so it cannot serve as the reference. Use the original "
-                "checkpoint as the model, and this one as an engine's `model=`."
-            )
+        missing = [name for name in self.whole.missing_tensors if not name.startswith("pooler.")]
+        self.missing_in_head = [name for name in missing if name in self.own_head.tensors]  # an embedder needs none
+        missing = [name for name in missing if name not in self.missing_in_head]
+        old_releases.check_weights(missing, self.whole.unused_tensors)
+        self._refuse_missing(missing)
+        refuse_unused(self.whole, source)
         # Text never reaches the other towers of a vision-language model.
         text_side = "language_model." if hasattr(self.model, "language_model") else ""
         self.parameters = {name: p for name, p in self.model.named_parameters() if name.startswith(text_side)}
         self.stored: Tensors = {name: parameter.data for name, parameter in self.parameters.items()}
-        self.buffers = Buffers(self.model)
+        self.buffers, self.loaded_buffers = Buffers(self.model), dict(self.whole.named_buffers())
         lists = [
             (name, module)
             for name, module in self.model.named_modules()
@@ -55,20 +63,62 @@ class Network:
         prefix, blocks = max(lists, key=lambda item: len(list(item[1].parameters())), default=("", []))
         self.blocks = {f"{prefix}.{index}.": block for index, block in enumerate(blocks)}
         self.unloaded = ""
-        self.edits = WeightEdits(self.model, self.stored, tuple(self.blocks), source)
+        self.edits = WeightEdits(self.whole, self.stored, tuple(self.blocks), source)
         self.copies: LRUCache = LRUCache(WIDENED_COPIES)
-        self.written_config = config_file(source)
+        self.written_config = config_file(source, self.whole.config)
         self.variants: LRUCache = LRUCache(4)
+        self.heads: LRUCache = LRUCache(1)
+        self.adapter_updates = functools.lru_cache(2)(functools.partial(load_updates, source))
+
+    def _refuse_missing(self, names: list[str]) -> None:
+        if names:
+            raise Refusal(
+                f"the checkpoint of {self.source.name} lacks {len(names)} tensors, among them {names[0]}, so it cannot "
+                "serve as the reference. Use the original checkpoint as the model, and this one as an engine's "
+                "`model=`."
+            )
 
     def under(self, changes: tuple[str, ...]) -> Network:
         """The same weights with these changes to config.json. Raises ValueError if the weights do not fit them."""
         if changes and changes not in self.variants:
-            variant, config = copy.copy(self), changed_config(self.model, self.written_config, changes)
-            variant.model = with_config(self.model, config, self.buffers.loaded)
+            variant, config = copy.copy(self), changed_config(self.whole, self.written_config, changes)
+            variant.whole = loading.for_single_passes(with_config(self.whole, config, self.loaded_buffers), self.source)
+            variant.model = body_of(variant.whole)
             variant.buffers, modules = Buffers(variant.model), dict(variant.model.named_modules())
             variant.blocks = {prefix: modules[prefix[:-1]] for prefix in self.blocks if prefix[:-1] in modules}
             self.variants[changes] = variant
         return self.variants[changes] if changes else self
+
+    def logits(self, recipe: Recipe, states: torch.Tensor) -> torch.Tensor:
+        """From the language head, in the dtype of `states`."""
+        head = self.head(recipe)
+        with widened(states.dtype, recipe.keeps_half_casts):
+            return head(states)
+
+    def head(self, recipe: Recipe) -> Head:
+        """With the config and the weights that `recipe` asks for."""
+        if not self.own_head.tensors:
+            raise Refusal(f"the class of {self.source.name} has no language head. Name a causal language model.")
+        self._refuse_missing(self.missing_in_head)
+        is_replaced = recipe.checkpoint_part in ("", "head") and not (recipe.prefix or recipe.prefix_is)
+        checkpoint = recipe.checkpoint if is_replaced else ()
+        key = (recipe.config, recipe.weights, checkpoint, recipe.unloaded)
+        if key not in self.heads:
+            with torch._C.DisableTorchFunction():
+                tensors = {name: self.edits.tensor(name, recipe.weights, checkpoint) for name in self.own_head.tensors}
+            whole = self.under(recipe.config).whole
+            if _ties(whole) and not _ties(self.whole):
+                tensors |= self._tied_head()
+            unloaded = {
+                name: self.edits.initial(name, tensors[name]) for name in fnmatch.filter(tensors, recipe.unloaded)
+            }
+            self.heads[key] = self.own_head.edited(whole, tensors | unloaded)
+        return self.heads[key]
+
+    def _tied_head(self) -> Tensors:
+        table, output = self.whole.get_input_embeddings().weight, self.whole.get_output_embeddings().weight
+        stored = next(self.stored[name] for name, parameter in self.parameters.items() if parameter is table)
+        return {name: stored for name, parameter in self.whole.named_parameters() if parameter is output}
 
     def fits(self, device: str) -> bool:
         """Whether whole float64 copies fit in memory. If not, each block is cast only while it runs."""
@@ -81,6 +131,8 @@ class Network:
 
     def release(self) -> None:
         self.copies.clear()
+        self.heads.clear()
+        self.own_head.copies.clear()
         self.buffers.assign("float32", "cpu", set())
 
     def _float32_modules(self, precision: str) -> set[str]:
@@ -121,11 +173,12 @@ class Network:
             stack.callback(self._assign, self.stored)
             for prefix, block in streamed.items():
                 self._stream(stack, block, [name for name in self.stored if name.startswith(prefix)], key)
-            add_adapter(stack, self.model, self.source, recipe)
+            if (folder := recipe.adapter or self.source.adapter) and recipe.adapter_scale:
+                add_adapter(stack, self.model, self.adapter_updates(folder), recipe)
             if precision != "float64" and not recipe.linear_inputs:  # so they count as rounding error
                 self._quantize_inputs(stack)
             stack.enter_context(torch.no_grad())
-            stack.enter_context(arithmetic(precision, device))
+            stack.enter_context(arithmetic(precision, device, recipe.keeps_half_casts))
             yield self.model
 
     def _quantize_inputs(self, stack: contextlib.ExitStack) -> None:

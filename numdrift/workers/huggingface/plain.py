@@ -15,6 +15,7 @@ from numdrift.workers import progress
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.adapters import inject
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
+from numdrift.workers.huggingface.head import Head, body_of
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.tokenizing import Tokenizing
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
@@ -27,15 +28,13 @@ class Engine:
         self.device = choose_device(options.get("device"))
         attention = options.get("attn_implementation")
         dtype = options.get("dtype", "auto")
-        if source.adapter or (recipe.output == "logits" and loading.is_quantized(source)):  # both name the whole model
-            whole = loading.load_language_model(source, dtype, attn_implementation=attention)
-            self.model = (inject(whole, source.adapter) if source.adapter else whole).base_model
-        else:
-            self.model = loading.load_model(source, dtype, attn_implementation=attention)
-        self.model.to(self.device)
+        whole = loading.load_model(source, dtype, attn_implementation=attention)
+        if source.adapter:
+            inject(whole, source.adapter)
+        self.model, head = body_of(whole.to(self.device)), Head(whole)
         tokenizer = loading.load_tokenizer(source)
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.model, tokenizer))
-        self.finishing, self.classifies = Finishing(source), source.classifies
+        self.finishing, self.classifies = Finishing(source, lambda _, states: head(states)), source.classifies
         if self.classifies:
             _refuse_pooling(options)
             if self.model.config.get_text_config().pad_token_id == -1:  # a decoder finds its last token by the padding

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,7 @@ from torch.nn import functional
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface.loading import Head, load_head, load_module
-
-LARGEST_COPIED_HEAD = 2**27  # weights: 1 GiB in float64
+from numdrift.workers.huggingface.loading import load_module
 
 
 def pool(states: torch.Tensor, modes: tuple[str, ...], skipped: int = 0) -> torch.Tensor:
@@ -70,18 +67,17 @@ def as_scores(recipe: Recipe, logits: torch.Tensor) -> torch.Tensor:
 class Finishing:
     """The modules that follow the pooler: Dense, LayerNorm, Normalize, or a language model's head."""
 
-    def __init__(self, source: ModelSource, make_room: Callable[[], None] = lambda: None) -> None:
-        self.source, self.make_room = source, make_room
+    def __init__(self, source: ModelSource, head: Callable[[Recipe, torch.Tensor], torch.Tensor]) -> None:
+        self.source, self.head = source, head
         self.loaded: dict[str, tuple[dict[str, Any], dict[str, torch.Tensor]]] = {}
-        self.head = functools.lru_cache(1)(self._cast_head)
 
     def __call__(self, recipe: Recipe, vectors: torch.Tensor) -> torch.Tensor:
         if recipe.output == "logits":
-            return self.head(vectors.dtype, vectors.device)(vectors)
+            return self.head(recipe, vectors)
         for module in recipe.modules:
             vectors = self._apply(module, vectors)
         if recipe.score_tokens:
-            logits = self.head(vectors.dtype, vectors.device)(vectors)[..., list(recipe.score_tokens)]
+            logits = self.head(recipe, vectors)[..., list(recipe.score_tokens)]
             vectors = logits[..., :1] - logits[..., 1:].sum(-1, keepdim=True)
         if recipe.output == "scores":
             return as_scores(recipe, vectors)
@@ -90,21 +86,6 @@ class Finishing:
         if recipe.normalize:
             vectors = functional.normalize(vectors, dim=-1)
         return vectors[..., : recipe.dimensions or None]
-
-    def release(self) -> None:
-        self.head.cache_clear()
-
-    @functools.cached_property
-    def _stored_head(self) -> Head:
-        self.make_room()  # for a moment the checkpoint is held a second time
-        with torch._C.DisableTorchFunction():
-            return load_head(self.source)
-
-    def _cast_head(self, dtype: torch.dtype, device: torch.device) -> Head:
-        head = self._stored_head
-        if device.type == "cpu" and head.tensors[0].numel() > LARGEST_COPIED_HEAD:
-            return head
-        return head._replace(tensors=[tensor.to(device, dtype) for tensor in head.tensors])
 
     def _apply(self, module: str, vectors: torch.Tensor) -> torch.Tensor:
         kind, _, folder = module.partition(":")

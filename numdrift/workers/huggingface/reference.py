@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ import numpy as np
 import torch
 
 from numdrift.protocol.channel import Message, Refusal, pack_rows
+from numdrift.protocol.config_changes import flattened, leaf
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.scoring import joined
 from numdrift.workers.huggingface import loading, old_releases
-from numdrift.workers.huggingface.adapters import load_updates
-from numdrift.workers.huggingface.arithmetic import require_full_float32, torch_dtype
+from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, require_full_float32, torch_dtype
 from numdrift.workers.huggingface.module_edits import editable_modules, recurrent_modules
 from numdrift.workers.huggingface.one_stage import stage_value
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
@@ -26,13 +27,16 @@ from numdrift.workers.huggingface.rotary import rotary_modules
 from numdrift.workers.huggingface.routing import Choices
 from numdrift.workers.huggingface.running_sum import jittered, means_by_start
 from numdrift.workers.huggingface.scoring import Scoring
+from numdrift.workers.huggingface.self_check import check_against_forward, require_finite
 from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors
 from numdrift.workers.huggingface.teacher import Teacher
+from numdrift.workers.huggingface.unused import SCORING_HEADS
 from numdrift.workers.huggingface.wiring import ACTIVATIONS, Feed, activation_modules, network_part, wired
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 from numdrift.workers.tracing.recording import Recording
 from numdrift.workers.tracing.stages import map_stages
 
+MEDIA_TOKEN_FIELD = r"(image|img|video|audio)(_context)?_token_(id|index)"
 STARTS_AT_ONCE = 128
 REPLAYS = 5
 PREFIX_ENDINGS = (":", "", " -", ".", ",", " |", " =")
@@ -68,11 +72,16 @@ class Worker(Teacher, Scoring):
         return Message()
 
     def describe(self, recipe: dict[str, Any] | None = None) -> Message:
-        """Also runs the whole recipe in float64 once, so that a model that cannot do so is refused at the start."""
-        model, stored = self.network.model, self.network.stored
+        """Also checks the reference against the model, and runs the whole recipe in float64, before any verdict."""
+        whole, model, stored = self.network.whole, self.network.model, self.network.stored
         trial = replace(Recipe.from_dict(recipe or {}), token_ids=(5, 6, 7))
-        with old_releases.failures_explained(), Choices() as choices:
-            self.replay.vectors([(trial, "")], "float64", self.device, keep_states=False)
+        with old_releases.failures_explained():
+            checked = check_against_forward(
+                self.replay, trial.output == "logits" or bool(trial.score_tokens), self.device
+            )
+            with Choices() as choices:
+                require_finite(self.replay.vectors([(trial, "")], "float64", self.device, False)[0], "float64")
+        stored_dtype = next(iter(stored.values())).dtype
         probe = torch.linspace(-3, 3, 13)
         own = [module(probe) for module in activation_modules(model)[:1]]
         layer = len(self.network.blocks) if self.network.source.classifies else -1
@@ -82,6 +91,7 @@ class Worker(Teacher, Scoring):
         old_releases.check_attention(model.config, is_causal)
         return Message(
             {
+                **checked,
                 "device": self.device,
                 "max_length": self.tokenizing.default_max_length,
                 "position_limit": loading.position_limit(model),
@@ -96,15 +106,17 @@ class Worker(Teacher, Scoring):
                 "vocabulary": model.get_input_embeddings().num_embeddings,
                 "pad_id": self.tokenizing.pad_id,
                 "bos_id": self.tokenizing.tokenizer.bos_token_id,
-                "unused_head": model.unused_head,
+                "unused_head": next((name for name in whole.unused_tensors if name.startswith(SCORING_HEADS)), ""),
                 "has_chat_template": bool(self.tokenizing.tokenizer.chat_template),
                 "has_token_types": bool(self.tokenizing.types(Recipe(), joined("a", "a"))),
-                "has_pooler": model.has_trained_pooler and "pooler.dense.bias" in stored,
+                "has_pooler": "pooler.dense.bias" in stored.keys() - whole.missing_tensors,
                 "tensors": {name: tensor.ndim for name, tensor in stored.items() if not name.startswith("pooler.")},
                 "parameters": sum(
                     t.numel() for name, t in stored.items() if name.startswith(tuple(self.network.blocks))
                 ),
-                "stored_dtype": dtype_name(next(iter(stored.values())).dtype),
+                "stored_dtype": dtype_name(stored_dtype),
+                "weights_fit": [dtype_name(dtype) for dtype in HALF_DTYPES if dtype == stored_dtype],
+                "media_token_ids": _media_token_ids(whole.config),
                 "special_tokens": self.tokenizing.special_tokens(),
                 "environment": describe_environment(self.device),
             }
@@ -118,14 +130,15 @@ class Worker(Teacher, Scoring):
                 "written": self.network.written_config,
                 "resolved": self.resolved_config([]).body,
                 "modules": editable_modules(model, list(self.network.stored)),
-                "adapted": list(load_updates(source, source.adapter)) if source.adapter else [],
+                "adapted": list(self.network.adapter_updates(source.adapter)) if source.adapter else [],
+                "head_tensors": {name: tensor.ndim for name, tensor in self.network.own_head.tensors.items()},
                 "has_rotary": bool(rotary_modules(model)),
                 "has_recurrence": bool(recurrent_modules(model)),
             }
         )
 
     def resolved_config(self, changes: list[str]) -> Message:
-        return Message(json.loads(self.network.under(tuple(changes)).model.config.to_json_string(False)))
+        return Message(json.loads(self.network.under(tuple(changes)).whole.config.to_json_string(False)))
 
     def tokenize(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> Message:
         parsed = _parsed(recipes, jobs)
@@ -245,6 +258,12 @@ class Worker(Teacher, Scoring):
         with self.network.running("float32", self.device) as model:
             prefix = PrefixSearch(self.replay, model, bare, texts, torch.tensor(targets)).run(endings, good_enough)
         return Message({"prefix": tokenizer.decode(prefix)})
+
+
+def _media_token_ids(config: Any) -> list[int]:
+    """The placeholders that stand for a part of an image, a video or a sound."""
+    fields = flattened(config.to_dict()).items()
+    return sorted({own for path, own in fields if re.fullmatch(MEDIA_TOKEN_FIELD, leaf(path)) and type(own) is int})
 
 
 def _peak_recorder(name: str, seen: list[tuple[float, str]]) -> Any:

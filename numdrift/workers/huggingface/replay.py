@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,18 +30,28 @@ UNFIT = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, Arith
 Job = tuple[Recipe, str]
 
 
+@contextlib.contextmanager
+def unless_unfit(recipe: Recipe) -> Iterator[None]:
+    """Around a language head, which may fail on a changed config although the body ran with it."""
+    try:
+        yield
+    except UNFIT:
+        if not recipe.config:
+            raise
+        traceback.print_exc()
+
+
 class Replay:
     def __init__(self, source: ModelSource) -> None:
         self.network = Network(source)
         tokenizer = loading.load_tokenizer(source)
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.network.model, tokenizer))
-        self.finishing = Finishing(source, make_room=self.network.copies.clear)
+        self.finishing = Finishing(source, self.network.logits)
         # Edits that only change pooling or later modules reuse these token states.
         self.cached_states: LRUCache = LRUCache(CACHED_STATE_BYTES, getsizeof=lambda states: states.nbytes)
 
     def release(self) -> None:
         self.network.release()
-        self.finishing.release()
         self.cached_states.clear()
 
     def feed(self, recipe: Recipe, text: str) -> Feed:
@@ -89,7 +100,8 @@ class Replay:
         vectors: list[torch.Tensor | None] = [None] * len(jobs)
         for number, feed, states in self.states(jobs, precision, device, keep_states):
             recipe = jobs[number][0]
-            vectors[number] = self.finishing(recipe, self.pooled(recipe, feed, states))
+            with unless_unfit(recipe):
+                vectors[number] = self.finishing(recipe, self.pooled(recipe, feed, states))
         return vectors
 
     def pooled(self, recipe: Recipe, feed: Feed, states: Any) -> torch.Tensor:

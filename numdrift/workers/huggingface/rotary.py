@@ -9,6 +9,8 @@ from unittest import mock
 
 import torch
 
+from numdrift.workers.huggingface.arithmetic import rounded
+
 
 def rotary_modules(model: Any) -> list[Any]:
     return [module for module in model.modules() if "RotaryEmbedding" in type(module).__name__]
@@ -20,7 +22,7 @@ def edit_rotary(hooks: contextlib.ExitStack, model: Any, change: str) -> None:
         if kind == "frequencies":  # as after `model.to(dtype)`, which casts this buffer too
             for name, value in list(module.named_buffers(recurse=False)):
                 hooks.callback(setattr, module, name, value)
-                setattr(module, name, value.to(getattr(torch, dtype)).to(value.dtype))
+                setattr(module, name, rounded(value, dtype))
         elif kind == "angles":
             hooks.enter_context(mock.patch.object(module, "forward", _with_narrow_angles(module, dtype)))
         elif number == 0:
@@ -29,8 +31,8 @@ def edit_rotary(hooks: contextlib.ExitStack, model: Any, change: str) -> None:
 
 def _with_narrow_angles(module: Any, dtype: str) -> Any:
     def forward(states: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        narrow = getattr(torch, dtype)
-        angles = (position_ids.to(narrow)[..., None] * module.inv_freq.to(narrow)).double().repeat(1, 1, 2)
+        positions, frequencies = (rounded(part.double(), dtype) for part in (position_ids, module.inv_freq))
+        angles = rounded(positions[..., None] * frequencies, dtype).repeat(1, 1, 2)
         return (angles.cos() * module.attention_scaling).to(states), (angles.sin() * module.attention_scaling).to(
             states
         )

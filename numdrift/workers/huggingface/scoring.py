@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from numdrift.protocol.channel import Message
-from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface.loading import Head, head_settings, load_head
-from numdrift.workers.huggingface.replay import Replay
+from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface.replay import Replay, unless_unfit
 
 POSITIONS_AT_ONCE = 128
 CACHE_BLOCK = 16  # vLLM's on a GPU
@@ -31,7 +30,7 @@ class Scoring:
         keep_states: bool,
     ) -> Message:
         """`wanted` lists sequences, positions and tokens. The reply is empty if the model cannot run the recipe."""
-        changed, (rows, positions, tokens) = Recipe.from_dict(recipe), np.array(wanted)
+        changed, (rows, positions, _) = Recipe.from_dict(recipe), np.array(wanted)
         jobs = [
             (
                 replace(
@@ -42,35 +41,36 @@ class Scoring:
             for row, own in enumerate(sequences)
         ]
         states = {row: found for row, _, found in self.replay.states(jobs, precision, device, keep_states)}
-        if len(states) < len(jobs):
-            return Message()
+        if len(states) == len(jobs):
+            with unless_unfit(changed):
+                values = self._values(changed, sequences, states, wanted, precision, device)
+                return Message({}, {"logprobs": values})
+        return Message()
+
+    def _values(
+        self,
+        changed: Recipe,
+        sequences: list[dict[str, Any]],
+        states: dict[int, torch.Tensor],
+        wanted: list[list[int]],
+        precision: str,
+        device: str,
+    ) -> np.ndarray:
+        rows, positions, tokens = np.array(wanted)
         places, line_of = np.unique(np.stack([rows, positions], 1), axis=0, return_inverse=True)
         dtype = getattr(torch, changed.logits_in) if changed.logits_in else states[0].dtype
-        head, values = self._head(changed, dtype, torch.device(device)), np.empty(len(tokens))
+        head, values = self.replay.network.logits, np.empty(len(tokens))
         wide = torch.float64 if precision == "float64" else torch.float32
         for first in range(0, len(places), POSITIONS_AT_ONCE):
             block = places[first : first + POSITIONS_AT_ONCE].tolist()
-            logits = head(torch.stack([states[row][at - 1] for row, at in block]).to(device, dtype))
+            logits = head(changed, torch.stack([states[row][at - 1] for row, at in block]).to(device, dtype))
             if changed.logits_rounded:
                 logits = logits.to(getattr(torch, changed.logits_rounded))
             logprobs = _logprobs(logits.to(wide), changed, [(sequences[row], at) for row, at in block])
             inside = np.flatnonzero(line_of // POSITIONS_AT_ONCE == first // POSITIONS_AT_ONCE)
             columns = tokens[inside].clip(0, logits.shape[1] - 1)
             values[inside] = logprobs[line_of[inside] - first, columns].cpu().numpy()
-        return Message({}, {"logprobs": values})
-
-    def _head(self, recipe: Recipe, dtype: torch.dtype, device: torch.device) -> Head:
-        network = self.replay.network
-        head = self.replay.finishing.head(dtype, device)
-        if recipe.checkpoint and recipe.checkpoint_part in ("", "head") and not (recipe.prefix or recipe.prefix_is):
-            other = ModelSource(recipe.checkpoint[0], recipe.checkpoint[1] or None, network.source.trust_remote_code)
-            head = head._replace(tensors=[tensor.to(device, dtype) for tensor in load_head(other).tensors])
-        if not recipe.config:
-            return head
-        config, tensors = network.under(recipe.config).model.config, head.tensors
-        if config.tie_word_embeddings and not network.model.config.tie_word_embeddings:
-            tensors = [network.model.get_input_embeddings().weight.data.to(device), *tensors[1:]]
-        return Head(tensors, *head_settings(config))
+        return values
 
 
 def _prefix(recipe: Recipe, sequence: dict[str, Any]) -> int:

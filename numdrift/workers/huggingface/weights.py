@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource
-from numdrift.workers.huggingface import loading
-from numdrift.workers.huggingface.releases import PLAIN_KERNELS
+from numdrift.workers.huggingface.head import body_of, head_tensors
+from numdrift.workers.huggingface.quantized import exact_model
 
 FP8_MAX = 448.0
 
 
 class WeightEdits:
+    """Of the tensors of a model's body and of its language head, each by its name there."""
+
     def __init__(
-        self, model: Any, stored: dict[str, torch.Tensor], blocks: tuple[str, ...], source: ModelSource
+        self, whole: Any, stored: dict[str, torch.Tensor], blocks: tuple[str, ...], source: ModelSource
     ) -> None:
-        self.model, self.stored, self.blocks, self.source = model, stored, blocks, source
+        self.whole, self.model, self.head = whole, body_of(whole), head_tensors(whole)
+        self.stored, self.blocks, self.source = stored | self.head, blocks, source
         self.other: tuple[tuple[str, ...], dict[str, torch.Tensor]] = ((), {})
 
     def tensor(self, name: str, scheme: str, checkpoint: tuple[str, ...]) -> torch.Tensor:
         tensor = self._tensors_of(checkpoint)[name] if checkpoint else self.stored[name]
         if not scheme:
             return tensor
-        is_linear = tensor.ndim == 2 and name.startswith(self.blocks)
+        is_linear = tensor.ndim >= 2 and (name.startswith(self.blocks) or name in self.head)
         scheme, _, of_tables = scheme.partition("+")
         kind, *options = (f"{of_tables}/all" if of_tables and not is_linear else scheme).split("/")
         if kind in ("float16", "bfloat16"):
             return tensor.to(getattr(torch, kind)) if is_linear or "linear" not in options else tensor
-        if not (is_linear or (tensor.ndim == 2 and "all" in options)):
+        if name in self.head or tensor.ndim != 2 or not (is_linear or "all" in options):
             return tensor
         transposed = type(self.model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"  # GPT-2
         matrix = tensor.to(getattr(torch, options[-1]) if "float" in options[-1] else torch.float32).float()
@@ -43,7 +47,7 @@ class WeightEdits:
 
     def _adds_one(self, name: str) -> bool:
         """Some norms, such as Gemma's, multiply by 1 + weight, and so start at zero."""
-        module = self.model.get_submodule(name.rpartition(".")[0])
+        module = (self.whole if name in self.head else self.model).get_submodule(name.rpartition(".")[0])
         zeros = {key: torch.zeros(value.shape) for key, value in module.named_parameters()}
         with contextlib.suppress(TypeError, RuntimeError, AttributeError), torch._C.DisableTorchFunction():
             return bool(
@@ -52,17 +56,17 @@ class WeightEdits:
         return False
 
     def differing(self, checkpoint: tuple[str, ...]) -> list[str]:
+        """Those of the body."""
         other = self._tensors_of(checkpoint)
-        used = (name for name in self.stored if not name.startswith("pooler."))
+        used = (name for name in self.stored if not name.startswith("pooler.") and name not in self.head)
         return [name for name in used if not torch.equal(self.stored[name].float(), other[name].float())]
 
     def _tensors_of(self, checkpoint: tuple[str, ...]) -> dict[str, torch.Tensor]:
         if self.other[0] != checkpoint:
-            source = ModelSource(
-                checkpoint[0], checkpoint[1] or None, self.source.trust_remote_code, classifies=self.source.classifies
-            )
-            model = loading.reference_network(source, **PLAIN_KERNELS)
-            tensors = dict(model.named_parameters())
+            ours = self.source
+            source = ModelSource(checkpoint[0], checkpoint[1] or None, ours.trust_remote_code)
+            model = exact_model(replace(source, classifies=ours.classifies, pools=ours.pools))
+            tensors = dict(body_of(model).named_parameters()) | head_tensors(model)
             if any(name not in tensors or tensors[name].shape != own.shape for name, own in self.stored.items()):
                 raise Refusal("the other checkpoint has other tensors")
             self.other = (checkpoint, {name: tensor.data for name, tensor in tensors.items()})

@@ -1,0 +1,71 @@
+"""Before the reference judges anything, it must give what the model's plain `forward` gives."""
+
+from __future__ import annotations
+
+import traceback
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from numdrift.protocol.channel import Refusal
+from numdrift.protocol.config_changes import removing
+from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface.arithmetic import HalfCasts
+from numdrift.workers.huggingface.replay import Replay
+
+INPUTS = ((5, 6, 7, 8, 9, 10, 11, 12), (5, 12, 7, 10, 9, 8, 11, 6))
+# Both sides run the same operations in float32, though on tensors of other shapes.
+LARGEST_ERROR = 1e-4
+AS_WRITTEN = Recipe(keeps_half_casts=True, linear_inputs="none")
+REBUILT = replace(AS_WRITTEN, config=(removing("transformers_version"),))  # a change that changes nothing
+REMEDY = "Compare two engines with `against` and `-p reference none`, or choose another model."
+
+
+def check_against_forward(replay: Replay, through_head: bool, device: str) -> dict[str, Any]:
+    """Refuses the model, or returns the facts that the check has found."""
+    with HalfCasts() as casts:
+        plain = _plain(replay, through_head, device)
+    require_finite(plain, "float32")
+    _require_same(_replayed(replay, AS_WRITTEN, through_head, device), plain, "run in parts, as the reference runs it")
+    try:
+        replay.network.under(REBUILT.config)
+    except ValueError:  # its own numbers are right, and only a search cannot change its config
+        traceback.print_exc()
+        return {"rebuilds": False, "half_casts": casts.seen}
+    _require_same(_replayed(replay, REBUILT, through_head, device), plain, "built anew from its unchanged config.json")
+    return {"rebuilds": True, "half_casts": casts.seen}
+
+
+def require_finite(output: torch.Tensor | None, precision: str) -> None:
+    if output is None or not output.isfinite().all():
+        raise Refusal(
+            f"in transformers it gives NaN or infinity in {precision}, so nothing can be judged against it. Check its "
+            "weights and config.json."
+        )
+
+
+def _plain(replay: Replay, through_head: bool, device: str) -> torch.Tensor:
+    network, ids = replay.network, torch.tensor(INPUTS, device=device)
+    with network.running("float32", device, AS_WRITTEN) as model:
+        if not through_head:
+            return model(input_ids=ids)[0].cpu()
+        with network.head(AS_WRITTEN).cast_to(torch.float32, ids.device):
+            return network.whole(input_ids=ids, return_dict=True).logits.cpu()
+
+
+def _replayed(replay: Replay, recipe: Recipe, through_head: bool, device: str) -> torch.Tensor | None:
+    jobs = [(replace(recipe, token_ids=ids), "") for ids in INPUTS]
+    found = {number: states for number, _, states in replay.states(jobs, "float32", device, keep=False)}
+    if len(found) < len(jobs):
+        return None
+    states = torch.stack([found[number] for number in range(len(jobs))])
+    return replay.network.logits(recipe, states.to(device)).cpu() if through_head else states
+
+
+def _require_same(found: torch.Tensor | None, plain: torch.Tensor, how: str) -> None:
+    if found is None or found.numel() != plain.numel():
+        raise Refusal(f"it does not give the output of its plain `forward` when it is {how}. {REMEDY}")
+    error = float((found.reshape(plain.shape) - plain).norm() / plain.norm().clamp(min=1e-30))
+    if not error <= LARGEST_ERROR:
+        raise Refusal(f"its output differs by {error:.2g} from that of its plain `forward` when it is {how}. {REMEDY}")

@@ -256,5 +256,5 @@ def test_an_adapter_with_tensors_that_its_config_leaves_out_is_refused(tmp_path)
 
 
 def test_placeholders_and_the_dtypes_that_hold_the_weights(tmp_path):
-    half, wide = (Checked(folder).facts for folder in tiny_checkpoints.save("Mistral 3 with vision", tmp_path))
+    half, wide = (Checked(folder).facts for folder in tiny_checkpoints.save("Gemma 3 with vision", tmp_path))
     assert (half["weights_fit"], wide["weights_fit"], half["media_token_ids"]) == (["bfloat16"], [], [511])

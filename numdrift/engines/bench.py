@@ -20,9 +20,9 @@ from numdrift.engines.scoring_server import ScoringServer
 from numdrift.engines.server import ServerEngine
 from numdrift.inputs.model import Model
 from numdrift.inputs.provenance import check_origin
+from numdrift.inputs.sides import check_sides
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.devices import tf32_precision
-from numdrift.protocol.scoring import SEPARATOR
 from numdrift.records.captures import load_capture, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, cache_folder, digest, slug
@@ -43,11 +43,7 @@ class Bench:
         self.reference = Reference(model, recipe, self.logs) if has_reference else NoReference(model, recipe)
 
     def refuse_stray_pairs(self, texts: list[str], source: str = "texts") -> None:
-        if (pairs := sum(SEPARATOR in text for text in texts)) and (pairs < len(texts) or not self.model.is_scorer):
-            raise InputError(
-                f"Some of the {source} are a query with a document, which only a reranker takes, and then for all. To"
-                " use one side, pick its column with `--column NAME`."
-            )
+        check_sides(self.model, texts, source)
 
     def refuse_media(self, texts: list[str], source: str = "texts") -> None:
         """The reference would read a placeholder as a word, where an engine puts an image, a video or a sound."""

@@ -92,6 +92,12 @@ def test_a_row_without_a_side_is_no_pair(tmp_path, row, side):
         read_texts(path)
 
 
+def test_an_empty_column_of_documents_does_not_leave_the_queries(tmp_path):
+    FRAME.assign(document=None).to_excel(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="line 2, has no document"):
+        read_texts(tmp_path / "t.xlsx")
+
+
 def scorer(folder, labels=1, **fields):
     folder.mkdir()
     config = {"architectures": ["BertForSequenceClassification"], "model_type": "bert", "num_labels": labels}

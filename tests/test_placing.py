@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from numdrift import InputError
+from numdrift import InputError, read_texts
 from numdrift.engines.saved import read_saved
 from numdrift.inputs import limits, score_records, scores
 from numdrift.inputs.texts import as_texts
@@ -149,3 +149,16 @@ def test_too_many_scores_are_refused_before_the_rest_is_parsed(tmp_path, monkeyp
 def test_the_letters_beside_scores_need_no_encoding(tmp_path):
     FRAME.assign(document="café").to_csv(tmp_path / "s.csv", encoding="cp1252")
     assert read(tmp_path / "s.csv") == SCORES
+
+
+def test_row_numbers_are_neither_scores_nor_texts(tmp_path):
+    (path := tmp_path / "s.csv").write_text("index\n1\n0\n")
+    with pytest.raises(InputError, match="not clear which column"):
+        read(path, PAIRS[:2])
+    with pytest.raises(InputError, match="no column of texts"):
+        read_texts(path)
+
+
+def test_the_values_of_a_vector_go_by_their_columns_numbers(tmp_path):
+    (path := tmp_path / "v.csv").write_text("dim_1,dim_0\n0.5,−1.5\n2.5,3.5\n", "utf-8")
+    assert read(path, ["a", "b"], ()) == [[-1.5, 0.5], [3.5, 2.5]]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from numdrift.inputs.limits import MOST_COLUMNS
 from numdrift.inputs.names import DOCUMENT_NAMES, OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, TWINS, pair_among
 from numdrift.inputs.tables.cells import as_number, key_of
 from numdrift.inputs.tables.table import Table
@@ -20,10 +22,11 @@ INPUT_NAMES = frozenset(itertools.chain(TEXT_NAMES, OTHER_NAMES, QUERY_NAMES, *D
 MARK_NAMES = INPUT_NAMES.union(PLACE_NAMES, LABEL_NAMES)
 
 Marks = Mapping[str, Sequence[Any]]  # the columns with one of those names
+_key_of_name = functools.lru_cache(MOST_COLUMNS)(key_of)  # every record repeats the same few
 
 
 def marks_of_record(record: Any) -> dict[str, Any]:
-    named = ((key_of(name), value) for name, value in record.items()) if isinstance(record, dict) else ()
+    named = ((_key_of_name(name), value) for name, value in record.items()) if isinstance(record, dict) else ()
     return {name: value for name, value in named if name in MARK_NAMES}
 
 

@@ -46,8 +46,9 @@ def _columns(table: Table, finder: ScoreFinder) -> list[int]:
         columns = [index for name in fields for index, own in enumerate(header) if own == name]
     else:
         others = [index for index in range(table.width) if index not in table.named(NOT_SCORES)]
-        columns = [0] if table.width == 1 else [index for index in others if as_number(firsts[index]) is not None]
-    if len(columns) != (len(fields) or len(finder.labels)) and table.width > 1:
+        is_alone = table.width == 1 and not table.named([*PLACE_NAMES, "id"])
+        columns = [0] if is_alone else [index for index in others if as_number(firsts[index]) is not None]
+    if len(columns) != (len(fields) or len(finder.labels)) and (table.width > 1 or not columns):
         raise ContentError(
             f"it is not clear which column holds the scores (found: {some_of(header)}); name it with `key=NAME`"
         )

@@ -19,10 +19,10 @@ GIVE_PAIRS = "name the file's columns `query` and `document`, or in Python give 
 class FileTexts(list[str]):
     """Texts that know what else their table held."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.unread = ""  # the other columns of prose, unless the user chose this one
-        self.custom_ids: list[str] = []  # by text, the request of a batch that sent it
+    def __init__(self, texts: list[str], unread: str, custom_ids: list[str]) -> None:
+        super().__init__(texts)
+        self.unread = unread  # the other columns of prose, unless the user chose this one
+        self.custom_ids = custom_ids  # by text, the request of a batch that sent it
 
 
 def is_reranker(model: Model) -> bool:

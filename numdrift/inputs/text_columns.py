@@ -33,8 +33,9 @@ def texts_in(table: Table, column: str) -> tuple[list[str], str]:
         if unread:
             table.notes.append(f"The pairs are judged without the words in column {listing([i + 1 for i in unread])}.")
     else:
-        texts = _single_texts(table, columns)
-        texts.unread = table.described(unread) if unread else ""
+        texts, custom_ids = _single_texts(table, columns)
+        if unread or custom_ids:
+            texts = FileTexts(texts, table.described(unread) if unread else "", custom_ids)
     header = table.header if table.header and not table.may_quote_a_text else None
     return texts, ", ".join((header and excerpt(header[index])) or str(index + 1) for index in columns[:5])
 
@@ -57,8 +58,11 @@ def _rows(table: Table, columns: list[int]) -> Iterator[Row]:
     )
 
 
-def _single_texts(table: Table, columns: list[int]) -> FileTexts:
-    texts, ids = FileTexts(), table.named(["custom_id"])[:1]
+def _single_texts(table: Table, columns: list[int]) -> tuple[list[str], list[str]]:
+    """The texts, and the `custom_id` of each if they have one."""
+    texts: list[str] = []
+    custom_ids: list[str] = []
+    ids = table.named(["custom_id"])[:1]
     for number, cells in _rows(table, columns + ids):
         filled = [cell for cell in cells[: len(columns)] if not is_missing(cell)] or [None]
         if len(filled) > 1:
@@ -70,12 +74,12 @@ def _single_texts(table: Table, columns: list[int]) -> FileTexts:
         else:
             texts.append(table.text_in(number, filled[0]))
         if ids:
-            texts.custom_ids += [str(cells[-1])] * (len(texts) - len(texts.custom_ids))
-    return texts
+            custom_ids += [str(cells[-1])] * (len(texts) - len(custom_ids))
+    return texts, custom_ids
 
 
 def _pair_columns(table: Table) -> list[int]:
-    """The query's and the document's, if some row fills both."""
+    """The query's and the document's, unless the rows fill either one or the other."""
     if table.header is None:  # JSON has no header for a list of pairs, as `CrossEncoder` takes it
         columns = [0, 1] if not table.in_cells and table.width == 2 and table.worded_columns() == [0, 1] else []
     else:
@@ -85,7 +89,8 @@ def _pair_columns(table: Table) -> list[int]:
         all(index < len(cells) and not is_missing(cells[index]) and cells[index] != "" for index in columns)
         for _, cells in table.sample
     )
-    return columns if any(is_filled) else []
+    lacks_documents = columns and not column_of(table.sample, columns[1])
+    return columns if lacks_documents or any(is_filled) else []
 
 
 def _pairs(table: Table, columns: list[int]) -> list[str]:
@@ -149,7 +154,7 @@ def _choose_columns(table: Table, column: str) -> list[int]:
         if candidates := table.named(TEXT_NAMES) or table.named(OTHER_NAMES) or table.worded_columns():
             is_input = candidates == table.named(["input"])  # which beside an instruction is only a part of the text
             return table.named(["instruction", "input"]) if is_input else candidates
-        if table.width == 1:
+        if table.width == 1 and not table.header:
             return [0]
         raise InputError(f"{table.path} has no column of texts. Name one `text`, or pick one with `--column NAME`.")
     exact = [index for index, name in enumerate(table.header or []) if name == column]

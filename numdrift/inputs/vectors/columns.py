@@ -88,9 +88,10 @@ def _is_vector(cell: Any) -> bool:
 def _numbered(names: list[str]) -> list[int]:
     """The columns called 0, 1, 2 or dim_1, dim_2, dim_3."""
     found = {index: match for index, name in enumerate(names) if (match := re.fullmatch(r"(\D*)(\d{1,6})", name))}
-    numbers = [int(match[2]) for match in found.values()]
+    columns = sorted(found, key=lambda index: int(found[index][2]))
+    numbers = [int(found[index][2]) for index in columns]
     is_run = len(numbers) > 1 and numbers[0] < 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-    return list(found) if is_run and len({match[1] for match in found.values()}) == 1 else []
+    return columns if is_run and len({match[1] for match in found.values()}) == 1 else []
 
 
 def _from_cells(table: Table, columns: list[int]) -> np.ndarray:
@@ -98,7 +99,8 @@ def _from_cells(table: Table, columns: list[int]) -> np.ndarray:
     for number, cells in table.rows(columns):
         try:
             if len(columns) > 1:
-                rows.append(np.array([(cell or "nan").replace(",", ".") for cell in cells], np.float64))
+                values = [(cell or "nan").replace(",", ".").replace("−", "-") for cell in cells]
+                rows.append(np.array(values, np.float64))
             elif is_blank(cells[0]) or cells[0] == NULL:
                 raise ValueError("a row has no vector")
             else:

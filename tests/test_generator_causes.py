@@ -214,7 +214,7 @@ def test_an_encoders_config_field_is_fitted():
     lab = nd.Lab(MINILM)
     (cause,) = lab.diagnose(lab.compare(lab.capture(vectors, SHORT, dtype="float32"))).finding.causes
     assert (cause.id, cause.evidence) == ("config", "confirmed")
-    assert "`layer_norm_eps`: the model says 1e-12, and it computes with about 1e-5" in cause.detail
+    assert "computes as if `layer_norm_eps` were about 1e-5, where the model says 1e-12" in cause.detail
 
 
 def test_triage_of_a_generator_says_first_what_it_judges(llama):

@@ -79,7 +79,7 @@ def test_the_figure_shows_what_was_ruled_out(saved):
 def test_a_matching_bug_that_is_no_cause_is_small_only_if_the_reference_matches_too(unedited, remark):
     trial = SimpleNamespace(cause="activation", label="uses tanh GELU", ratio=1)
     search = SimpleNamespace(unedited=unedited, matching=3, trials=[trial], by_size=None)
-    lines = figure_lines(SimpleNamespace(search=search, finding=SimpleNamespace(causes=[])))
+    lines = figure_lines(SimpleNamespace(search=search, findings=[SimpleNamespace(causes=[])]))
     assert lines[-1].remark == remark
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,13 @@ LARGEST_SCANNED_WIDTH = 256
 FIXED_WIDTHS = (16, 32, 48, 64, 96, 128, 256, 384, 512)
 MULTIPLES = (8, 16, 32, 64)
 PLANS_PER_WIDTH = 3
+# Whether each needs packed inputs, and not padded ones.
+POSITION_MISTAKES = {
+    "counts left padding in its position ids": False,
+    "does not restart position ids for each text": True,
+}
+
+Batching = tuple[str, np.ndarray, np.ndarray]  # its name, the rows in order, and where each batch starts
 
 
 class Plan(NamedTuple):
@@ -23,21 +30,16 @@ class Plan(NamedTuple):
     values: np.ndarray  # a number for each text
 
 
-def _batchings(screen: Screen) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Ways to cut the texts into batches, the likeliest first: the rows in order, and where each batch starts."""
-    case, lengths = screen.case, screen.lengths
+def batchings(lengths: np.ndarray, characters: np.ndarray | None = None) -> Iterator[Batching]:
+    """Ways to cut the inputs into batches, the likeliest first."""
     count = len(lengths)
-    if (batches := case.capture.per_text("step")) is not None:
-        order = np.argsort(batches, kind="stable")
-        yield "in its recorded batches", order, np.unique(batches[order], return_index=True)[1]
-    characters = np.array([len(text) for text in case.texts])
-    orders = {
-        "": np.arange(count),
-        " sorted by character count": np.argsort(-characters),  # the same call that sentence-transformers makes
-        " sorted longest first": np.argsort(-lengths, kind="stable"),
-        " sorted shortest first": np.argsort(lengths, kind="stable"),
-        " sorted by character count, shortest first": np.argsort(characters, kind="stable"),
-    }
+    orders = {"": np.arange(count)}
+    if characters is not None:  # the same call that sentence-transformers makes
+        orders[" sorted by character count"] = np.argsort(-characters)
+    orders[" sorted longest first"] = np.argsort(-lengths, kind="stable")
+    orders[" sorted shortest first"] = np.argsort(lengths, kind="stable")
+    if characters is not None:
+        orders[" sorted by character count, shortest first"] = np.argsort(characters, kind="stable")
     yield "in one batch", orders[""], np.array([0])
     sizes = sorted(range(2, min(count, LARGEST_BATCH + 1)), key=lambda size: size & (size - 1) > 0)
     for name, order in orders.items():
@@ -45,10 +47,10 @@ def _batchings(screen: Screen) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
             yield f"in batches of {size}{name}", order, np.arange(0, count, size)
 
 
-def _batch_plans(screen: Screen, packed: bool) -> Iterator[Plan]:
-    """For each batching, every text's padded width, or with `packed` the number of tokens before it."""
-    for name, order, starts in _batchings(screen):
-        lengths, sizes = screen.lengths[order], np.diff(starts, append=len(order))
+def batch_plans(all_lengths: np.ndarray, ways: Iterable[Batching], packed: bool) -> Iterator[Plan]:
+    """For each batching, every input's padded width, or with `packed` the number of tokens before it."""
+    for name, order, starts in ways:
+        lengths, sizes = all_lengths[order], np.diff(starts, append=len(order))
         in_front, values = np.cumsum(lengths) - lengths, np.empty(len(order), np.int32)
         if packed:
             values[order] = in_front - np.repeat(in_front[starts], sizes)
@@ -57,14 +59,28 @@ def _batch_plans(screen: Screen, packed: bool) -> Iterator[Plan]:
         yield Plan(name, values)
 
 
-def _widths(screen: Screen) -> Iterator[Plan]:
-    lengths, limit = screen.lengths, screen.case.facts["position_limit"]
-    yield from _batch_plans(screen, packed=False)
-    for width in (*FIXED_WIDTHS, screen.case.reference.max_length):
-        if width <= min(limit, FIXED_WIDTHS[-1]):
-            yield Plan(f"padded to {width} tokens", np.maximum(lengths, width))
+def fixed_widths(lengths: np.ndarray, widths: Iterable[int] = FIXED_WIDTHS) -> Iterator[Plan]:
+    for width in widths:
+        yield Plan(f"padded to {width} tokens", np.maximum(lengths, width))
     for multiple in MULTIPLES:
         yield Plan(f"padded to a multiple of {multiple} tokens", -(-lengths // multiple) * multiple)
+
+
+def _batch_plans(screen: Screen, packed: bool) -> Iterator[Plan]:
+    case, lengths = screen.case, screen.lengths
+    if (batches := case.capture.per_text("step")) is not None:
+        order = np.argsort(batches, kind="stable")
+        recorded = ("in its recorded batches", order, np.unique(batches[order], return_index=True)[1])
+        yield from batch_plans(lengths, [recorded], packed)
+    yield from batch_plans(lengths, batchings(lengths, np.array([len(text) for text in case.texts])), packed)
+
+
+def _widths(screen: Screen) -> Iterator[Plan]:
+    limit = min(screen.case.facts["position_limit"], FIXED_WIDTHS[-1])
+    yield from _batch_plans(screen, packed=False)
+    yield from fixed_widths(
+        screen.lengths, (w for w in (*FIXED_WIDTHS, screen.case.reference.max_length) if w <= limit)
+    )
 
 
 def _likely(screen: Screen, plans: Callable[[], Iterator[Plan]], harmless: np.ndarray | int) -> list[Plan]:
@@ -142,15 +158,14 @@ def fixed_padding(screen: Screen) -> Iterator[Edit]:
 
 
 def batched_positions(screen: Screen) -> Iterator[Edit]:
-    shifts: dict[str, Callable[[], Iterator[Plan]]] = {
-        "counts left padding in its position ids": lambda: (
-            Plan(n, widths - screen.lengths) for n, widths in _widths(screen)
-        ),
-        "does not restart position ids for each text": lambda: _batch_plans(screen, packed=True),
-    }
-    for action, plans in shifts.items():
+    def shifts(is_packed: bool) -> Iterator[Plan]:
+        if is_packed:
+            return _batch_plans(screen, packed=True)
+        return (Plan(name, widths - screen.lengths) for name, widths in _widths(screen))
+
+    for action, is_packed in POSITION_MISTAKES.items():
         edits = [
             edit("position-ids", f"{action} (texts {name})", label=action, by_row=("position_shift", values.tolist()))
-            for name, values in _likely(screen, plans, 0)
+            for name, values in _likely(screen, functools.partial(shifts, is_packed), 0)
         ]
         yield from screen.best(edits, keep=PLANS_PER_WIDTH)

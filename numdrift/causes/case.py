@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from numdrift.causes.edits import Hypothesis, edited
+from numdrift.causes.deadline import check_time
+from numdrift.causes.edits import Edit, Hypothesis, edited
 from numdrift.engines.reference import Reference, as_request
 from numdrift.measure.errors import is_broken, relative_error, storage_error, unit
 from numdrift.measure.floor import BEST_TEXTS, first_fitting, recipe_floor
@@ -24,6 +25,7 @@ FLOOR_SAMPLE, FLOOR_SAMPLE_TOKENS, WORST_IN_SAMPLE = 20, 900, 3
 # No dtype's floor lies above these, so for a larger error it is not computed.
 LARGEST_ROUNDING = {"float16": 0.03, "bfloat16": 0.2}
 LEAST_ROUNDING = 0.15  # of a dtype's floor; an engine that computes in that dtype cannot do better
+REPLAYED_AT_ONCE = 8  # hypotheses; the time limit is checked in between
 QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few borderline weights differently
 
 
@@ -70,6 +72,8 @@ class Case:
         self.rows = list(range(len(self.texts)))
         self._floor_rows = self.reference.sample(self.texts).tolist()
         self._replays: dict[tuple[Recipe, str, str], np.ndarray] = {}
+        self.ran: dict[Edit, bool] = {}  # each edit that was put in, and whether the model could run with it
+        self.matching: Hypothesis = ()  # the last one that reproduced every text
 
     @property
     def precision(self) -> str:
@@ -78,10 +82,21 @@ class Case:
     def reorder(self, order: np.ndarray) -> None:
         self.vectors, self.judged = self.vectors[order], self.judged[order]
 
+    @cached_property
+    def originals(self) -> np.ndarray:
+        """For each row, the first one with the same token ids."""
+        first: dict[bytes, int] = {}
+        token_ids = self.reference.token_ids(self.texts)
+        return np.array([first.setdefault(ids.tobytes(), row) for row, ids in enumerate(token_ids)])
+
+    def distinct(self, rows: Iterable[int]) -> list[int]:
+        """Without the copies of earlier ones among them, which prove nothing more."""
+        given = np.fromiter(rows, int)
+        return given[np.sort(np.unique(self.originals[given], return_index=True)[1])].tolist()
+
     @property
     def held_out(self) -> np.ndarray:
-        seen = {self.texts[row] for row in self.used}
-        return self.judged & np.array([text not in seen for text in self.texts])
+        return self.judged & ~np.isin(self.originals, self.originals[self.used])
 
     @cached_property
     def storage_error(self) -> np.ndarray:
@@ -104,13 +119,20 @@ class Case:
         self, hypotheses: Sequence[Hypothesis], rows: Sequence[int], precision: str = "float32"
     ) -> list[np.ndarray | None]:
         """Each hypothesis's vectors for `rows`; None where the model cannot run it."""
-        keys = [[(*job, precision) for job in self.jobs(hypothesis, rows)] for hypothesis in hypotheses]
-        if missing := list(dict.fromkeys(key for group in keys for key in group if key not in self._replays)):
-            request = as_request([key[:2] for key in missing])
-            reply = self.reference.call("embed", **request, precision=precision, device=self.device).arrays
-            self._replays.update(zip(missing, np.split(reply["values"], np.cumsum(reply["widths"])[:-1])))
-        replays = [[self._replays[key] for key in group] for group in keys]
-        return [_stacked(vectors) for vectors in replays]
+        replays = []
+        for first in range(0, len(hypotheses), REPLAYED_AT_ONCE):
+            some = hypotheses[first : first + REPLAYED_AT_ONCE]
+            keys = [[(*job, precision) for job in self.jobs(hypothesis, rows)] for hypothesis in some]
+            if missing := list(dict.fromkeys(key for group in keys for key in group if key not in self._replays)):
+                check_time()
+                request = as_request([key[:2] for key in missing])
+                reply = self.reference.call("embed", **request, precision=precision, device=self.device).arrays
+                self._replays.update(zip(missing, np.split(reply["values"], np.cumsum(reply["widths"])[:-1])))
+            for hypothesis, group in zip(some, keys):
+                replays.append(_stacked([self._replays[key] for key in group]))
+                if hypothesis:
+                    self.ran[hypothesis[-1]] = self.ran.get(hypothesis[-1], False) or replays[-1] is not None
+        return replays
 
     def replay(self, hypothesis: Hypothesis, rows: Sequence[int], precision: str = "float32") -> np.ndarray | None:
         # The verdict has computed these already.
@@ -149,7 +171,7 @@ class Case:
 
     def sample(self, errors: np.ndarray) -> list[int]:
         """Rows spread over the lengths within a budget of tokens, and those that fit worst."""
-        order = [row for row in np.argsort(self.lengths, kind="stable").tolist() if self.judged[row]]
+        order = self.distinct(row for row in np.argsort(self.lengths, kind="stable").tolist() if self.judged[row])
         spread = np.array(order)[np.unique(np.linspace(0, len(order) - 1, FLOOR_SAMPLE).astype(int))]
         affordable = spread[: max(4, int((np.cumsum(self.lengths[spread]) <= FLOOR_SAMPLE_TOKENS).sum()))]
         worst = np.argsort(-np.nan_to_num(errors, nan=-1))[:WORST_IN_SAMPLE]

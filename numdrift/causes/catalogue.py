@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Any
 
 from numdrift.causes import batching, derived, network, pooler, quantization, tokens
 from numdrift.causes.edits import Edit
@@ -31,11 +32,23 @@ class Hypotheses:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """A setting of vLLM's that works around a cause, and so is no advice to someone who has it already."""
+
+    name: str
+    value: Any
+
+    def __str__(self) -> str:
+        return f"`{self.name}={str(self.value).lower()}`"
+
+
+@dataclass(frozen=True)
 class Entry:
     remedy: str  # holds for any engine
     where: str | None = None  # the part of the engine at fault, if the cause implies one
     how: dict[str, str] = field(default_factory=dict)  # the settings to look at, for those ENGINE_NAMES that have some
     hypotheses: Sequence[Hypotheses] = ()  # empty if the cause has a test of its own
+    switches: Sequence[Switch] = ()
 
 
 ENGINE_NAMES = {
@@ -134,9 +147,10 @@ CATALOGUE = {
         hypotheses=[Hypotheses(batching.padding, rank=13), Hypotheses(batching.fixed_padding, Cost.HIGH, rank=3)],
     ),
     "config": Entry(
-        "Make the engine compute with the value in the model's config.json. If it ignores the field, try another"
+        "Compare how the engine reads this field, and every formula that uses it, with transformers' code. Try another"
         " release, and report it to the engine's authors.",
-        how={"vllm": 'check `hf_overrides`; `model_impl="transformers"` runs Hugging Face\'s own model code'},
+        how={"vllm": "check `hf_overrides`"},
+        switches=[Switch("model_impl", "transformers")],
         hypotheses=[Hypotheses(derived.from_the_models_files, Cost.HIGH, rank=7)],
     ),
     "logit-scale": Entry(
@@ -145,7 +159,7 @@ CATALOGUE = {
     "kv-cache": Entry(
         "Keep the KV cache in the model's dtype. If the error is small enough for you, accept it with numdrift's"
         " `tolerance`.",
-        how={"vllm": "set `kv_cache_dtype` to `auto`"},
+        switches=[Switch("kv_cache_dtype", "auto")],
     ),
     "adapter": Entry(
         "Load the adapter, and name it in every request. Check that the engine supports its rank and all its modules.",
@@ -188,12 +202,13 @@ CATALOGUE = {
     "running-sum": Entry(
         "Sum each text separately, in float32. As a workaround, embed one text at a time.",
         where="pooler",
-        how={"vllm": "upgrade (0.9.2 sums in float32, and 0.20 sums each text separately), or set `max_num_seqs=1`"},
+        how={"vllm": "upgrade (0.9.2 sums in float32, and 0.20 sums each text separately)"},
+        switches=[Switch("max_num_seqs", 1)],
     ),
     "overflow": Entry("Run the model in bfloat16 or float32."),
     "state": Entry(
         "Turn off the engine's caches, and send one request at a time.",
-        how={"vllm": "turn off `enable_prefix_caching` and `enable_chunked_prefill`, one at a time"},
+        switches=[Switch("enable_prefix_caching", False), Switch("max_num_seqs", 1)],
     ),
     "kernel-choice": Entry(
         "No fix is needed. For bit-identical results in every batch, use a batch-invariant mode.",
@@ -239,13 +254,20 @@ def cause(name: str, evidence: Evidence, detail: str, remedy: str = "") -> Cause
     return Cause(name, evidence, detail, remedy or CATALOGUE[name].remedy)
 
 
-def with_advice(causes: list[Cause], engine: str | None) -> list[Cause]:
-    """The causes, each remedy followed by this engine's own settings where those are known."""
+def with_advice(causes: list[Cause], engine: str | None, settings: Mapping[str, Any] | None = None) -> list[Cause]:
+    """The causes, each usual remedy followed by what to set in this engine, unless its `settings` have that already."""
+    given = dict(settings or {})
+    if given.get("transformers_backend"):
+        given["model_impl"] = "transformers"
 
     def advised(found: Cause) -> Cause:
         entry = CATALOGUE[found.id]
-        if engine and engine in entry.how:
-            return replace(found, remedy=f"{found.remedy} In {ENGINE_NAMES[engine]}, {entry.how[engine]}.")
-        return found
+        steps = [entry.how[engine]] if engine in entry.how else []
+        switches = [switch for switch in entry.switches if given.get(switch.name) != switch.value]
+        if engine == "vllm" and switches:
+            steps.append(f"try {' or '.join(map(str, switches))}")
+        if not (engine and steps and found.remedy == entry.remedy):
+            return found
+        return replace(found, remedy=f"{found.remedy} In {ENGINE_NAMES[engine]}, {', or '.join(steps)}.")
 
     return [advised(found) for found in causes]

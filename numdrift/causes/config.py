@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +21,7 @@ from numdrift.records.wording import excerpt
 # These never act on a text's forward pass. Any other field that does not is found out by trying it.
 INERT = re.compile(
     r"(^|\.)(_|(vision|audio|quantization|task_specific)_|auto_map|architectures|model_type|transformers|id2label"
-    r"|label2id|output_|return_dict|use_cache|initializer_|(torch_)?dtype|summary_)|token_(id|index)$|drop|loss"
+    r"|label2id|output_|return_dict|use_cache|initializer_|(torch_)?dtype|summary_)|token_(id|index)$|drop|loss|__float__"
 )
 ACTIVATION_FIELD = r"act(ivation)?(_function)?$"
 ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu")
@@ -53,16 +54,20 @@ def _fields(model: Editable) -> tuple[dict[str, Any], dict[str, Any]]:
     return written, unstated
 
 
-def _set(path: str, own: Any, value: Any, about: str = "", verb: str = "misreads") -> Edit:
-    said = shown(float(f"{value:.3g}") if about and f"{value:.3g}" != f"{own:.3g}" else value)
-    action = f"{verb} `{leaf(path)}`: the model says {shown(own)}, and it computes with {about}{said}"
-    label, names = f"{leaf(path)} = {said}", _words(path, own, value)
+def _set(path: str, own: Any, value: Any, verb: str = "misreads") -> Edit:
+    action = f"{verb} `{leaf(path)}`: the model says {shown(own)}, and it computes with {shown(value)}"
+    label, names = f"{leaf(path)} = {shown(value)}", _words(path, own, value)
     return edit("config", action, label=label, slot=path, names=names, config=(setting(path, value),))
 
 
 def _fitted(path: str, own: float, value: float) -> Edit:
+    """A wrong formula or another field can give the same numbers, so this does not say that the field is misread."""
     is_whole = isinstance(own, int) and value == round(value)
-    return _set(path, own, round(value) if is_whole else value, "" if is_whole and value < LARGEST_COUNT else "about ")
+    value = round(value) if is_whole else value
+    about = "" if is_whole and value < LARGEST_COUNT else "about "
+    said = shown(float(f"{value:.3g}") if about and f"{value:.3g}" != f"{own:.3g}" else value)
+    action = f"computes as if `{leaf(path)}` were {about}{said}, where the model says {shown(own)}"
+    return replace(_set(path, own, value), action=action, label=f"{leaf(path)} = {said}")
 
 
 def known_differences(model: Editable, engine_config: dict[str, Any]) -> Iterator[Edit]:
@@ -134,7 +139,7 @@ def numbers(model: Editable, probe: Probe, onset: int = 0) -> Iterator[Number]:
     """`onset` is the first position that is wrong, where a window may end."""
     written, unstated = _fields(model)
     for path, own in (written | unstated).items():
-        if isinstance(own, bool) or not isinstance(own, (int, float)) or own <= 0:
+        if isinstance(own, bool) or not isinstance(own, (int, float)) or not 0 < own < math.inf:
             continue
         number = Number(own, partial(_fitted, path, own))
         if isinstance(own, float):  # an epsilon can be off by many powers of ten
@@ -143,7 +148,7 @@ def numbers(model: Editable, probe: Probe, onset: int = 0) -> Iterator[Number]:
             # A window of 16.5 tokens runs too, but as one of 16 or 17.
             takes_fractions = probe.distance((number.edit(own + 0.25),), (number.edit(own + 0.5),)) > 0
             if own >= LARGEST_COUNT or takes_fractions:
-                yield replace(number, whole=not takes_fractions, guesses=_near(onset) * (not takes_fractions))
+                yield replace(number, whole=not takes_fractions, guesses=[] if takes_fractions else _near(onset))
             else:
                 yield replace(number, whole=True, grid=(0.25, 0.5, 2, 4), guesses=[own - 1, own + 1, *_near(onset)])
         elif "window" in path and onset:  # the model's own is longer than these texts
@@ -166,13 +171,14 @@ def with_value_in_its_place(item: Edit, reference: Reference, probe: Probe, rest
     resolved = flattened(reference.call("resolved_config", changes=[removing(path)]).body)
     value = resolved.get(path, next((v for other, v in resolved.items() if leaf(other) == leaf(path)), None))
     own = flattened(model["written"])[path]
+    computes = "computes with"
     if value is None and type(own) in (int, float) and own > 0:
         same = fitted(probe, Number(own, partial(_fitted, path, own)), rest, probe.replay((*rest, item)))
         if same and probe.have_one_effect(item, same, rest):
-            value = float(f"{value_set_by(same):.3g}")
+            value, computes = float(f"{value_set_by(same):.3g}"), "computes as if it were"
     if value is None:
         return item
-    action = f"{item.action}, and it computes with {shown(value)}"
+    action = f"{item.action}, and it {computes} {shown(value)}"
     return replace(item, action=action, names=(*item.names, *_words(path, value)))
 
 

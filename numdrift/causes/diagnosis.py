@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,10 +11,12 @@ import numpy as np
 from numdrift.causes import pooler, rows
 from numdrift.causes.case import Case, Fit
 from numdrift.causes.catalogue import CATALOGUE, cause
+from numdrift.causes.deadline import OutOfTime, check_time, stopped_after
 from numdrift.causes.edits import Edit, Hypothesis, with_edit
 from numdrift.causes.order import order_cause
 from numdrift.causes.proof import causes_of_edit
 from numdrift.causes.search import Explanation, Search, has_sound_floor, is_solved
+from numdrift.causes.trials import UNFINISHED
 from numdrift.measure.errors import norms
 from numdrift.measure.verdict import largest, limits_of, median
 from numdrift.records.results import Cause
@@ -45,6 +48,9 @@ class Diagnosis:
     by_size: str = ""  # a cause that is emulated in size only, and so has raised the floor
     lower_precision: bool | None = None  # whether a lower dtype's signature was found; None if it was not in question
     limit: float = 0  # the largest ratio that is a match, if not that of vectors
+    removed: float = np.nan  # the share of the error that the causes' edits remove
+    ran: dict[Edit, bool] = field(default_factory=dict)  # each edit that was put in, and whether the model could run it
+    stopped: str = ""  # why the search ended early, and what to do
 
     @property
     def matching(self) -> float:
@@ -58,6 +64,28 @@ class Diagnosis:
     @property
     def where(self) -> str | None:
         return next((w for c in self.causes if c.evidence == "confirmed" and (w := CATALOGUE[c.id].where)), None)
+
+
+def within_time(case: Case, search: Callable[[], Diagnosis]) -> Diagnosis:
+    """The search's diagnosis. If its time runs out, nothing is confirmed and nothing is ruled out."""
+    try:
+        check_time()
+        found = search()
+    except OutOfTime:
+        leads: list[Cause | None] = [
+            cause(item.cause, "suspected", f"The engine {item.action}. {UNFINISHED}", item.remedy)
+            for item in case.matching
+        ]
+        return Diagnosis(merged(leads), precision=case.precision, stopped=stopped_after(sum(case.ran.values())))
+    return replace(found, ran=case.ran, removed=_share_removed(case, found.residual))
+
+
+def _share_removed(case: Case, fit: Fit | None) -> float:
+    if fit is None or not fit.hypothesis:
+        return np.nan
+    before = case.misfit(case.replay((), case.rows), case.rows)
+    known = np.isfinite(before) & np.isfinite(fit.errors)
+    return float(1 - fit.errors[known].sum() / before[known].sum()) if before[known].any() else np.nan
 
 
 @np.errstate(all="ignore")  # broken rows and exact matches divide by zero, and both are expected

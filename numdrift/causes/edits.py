@@ -21,6 +21,7 @@ class Edit:
     only: frozenset[int] | None = None  # the rows that it applies to; None: all
     names: tuple[str, ...] = field(default=(), compare=False)  # the model's own fields, values and modules in `action`
     remedy: str = field(default="", compare=False)  # where its cause's usual one does not fit
+    is_fitted: bool = field(default=False, compare=False)  # its value is a guess that the engine's outputs chose
 
 
 Hypothesis = tuple[Edit, ...]
@@ -37,11 +38,13 @@ def edit(
     provable: bool = True,
     names: tuple[str, ...] = (),
     remedy: str = "",
+    is_fitted: bool = False,
     **changes: Any,
 ) -> Edit:
     rows = (by_row[0], tuple(by_row[1])) if by_row else None
     fields = tuple(sorted(changes.items()))
-    return Edit(cause, fields, rows, action, label or action, slot or cause, declared_in, provable, None, names, remedy)
+    about = (action, label or action, slot or cause, declared_in, provable, None, names, remedy, is_fitted)
+    return Edit(cause, fields, rows, *about)
 
 
 def with_edit(hypothesis: Hypothesis, new: Edit) -> Hypothesis:

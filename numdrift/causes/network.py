@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from numdrift.causes.config import ACTIVATION_FIELD, field_for
-from numdrift.causes.edits import Edit, edit
+from numdrift.causes.edits import Edit, edit, with_edit
 from numdrift.causes.screen import Screen
+from numdrift.protocol.config_changes import flattened, leaf
 from numdrift.records.wording import count, listing
 
 USUAL_SHIFTS = (-2, -1, *range(1, 9))
 FURTHEST_SHIFT = 256
 MOST_TENSORS = 400
+WINDOW_FIELD = r"^(sliding_window|local_attention|(attention_)?window(_size)?|attention_chunk_size)$"
+CLEARLY_BETTER = 0.1  # in log error
 ACTIVATION_NAMES = {"gelu": "exact GELU", "gelu_tanh": "tanh GELU", "quick_gelu": "sigmoid GELU", "silu": "SiLU"}
 
 
@@ -48,8 +53,16 @@ def attention(screen: Screen) -> Iterator[Edit]:
         attention=other,
     )
 
+    windows = [leaf(path) for path, value in flattened(config).items() if value and re.search(WINDOW_FIELD, leaf(path))]
+    unbounded = []
+    if windows:
+        action = f"has no window in any layer, though the model's `{windows[0]}` asks for one"
+        unbounded = [edit("attention-mask", action, label="has no window", names=(windows[0],), attention=own)]
+    yield from unbounded
+
     def windowed(reach: int) -> Edit:
-        action = f"lets each token attend to only {reach} tokens {'back' if own == 'causal' else 'to each side'}"
+        side = "back" if own == "causal" else "to each side"
+        action = f"computes as if every layer had a window of {reach} tokens {side}"
         size = config.get("sliding_window") if config.get("use_sliding_window", True) else None
         declared = "config.json" if isinstance(size, int) and reach in (size, size - 1, size // 2) else ""
         return edit(
@@ -66,9 +79,12 @@ def attention(screen: Screen) -> Iterator[Edit]:
     shorter = clean[clean < screen.lengths[row]]
     low = max(1, int(0.5 * np.quantile(shorter, 0.9))) if len(shorter) else 1
     if (reach := screen.scan(windowed, low, int(screen.lengths[row]) - 2, row)) is not None:
-        yield windowed(reach)
-    if config.get("sliding_window"):
-        yield edit("attention-mask", "ignores the model's `sliding_window`", attention=own)
+        # A window nearly as long as the text imitates having none.
+        score, *without_one = screen.scores(
+            [with_edit(screen.hypothesis, e) for e in (windowed(reach), *unbounded)], [row]
+        )
+        if score < min(without_one, default=np.inf) - CLEARLY_BETTER:
+            yield windowed(reach)
 
 
 def activations(screen: Screen) -> Iterator[Edit]:
@@ -89,7 +105,23 @@ def other_weights(screen: Screen) -> Iterator[Edit]:
         yield edit("weights", action, label="loads another checkpoint", checkpoint=case.checkpoint)
 
 
+def half_casts(facts: dict[str, Any]) -> Iterator[Edit]:
+    """The reference widens these, and an engine that runs transformers' code does not."""
+    if casts := facts.get("half_casts"):
+        places = listing([f"to {dtype} in `{function}`" for function, dtype in casts.items()])
+        yield edit(
+            "precision",
+            f"casts {places}, as transformers' code for this model does in every dtype",
+            label="casts to half precision as transformers does",
+            slot="casts",
+            names=tuple(casts),
+            remedy="Keep that step in float32, or use an engine that does. Report it to the authors of transformers.",
+            keeps_half_casts=True,
+        )
+
+
 def rounded_weights(screen: Screen) -> Iterator[Edit]:
+    yield from half_casts(screen.case.facts)
     if screen.case.precision == "float32":
         for dtype in ("float16", "bfloat16"):
             yield edit("precision", f"rounds its weights to {dtype}", slot="quantization", weights=dtype)

@@ -32,7 +32,7 @@ def shared_direction(case: Case, fit: Fit, rows: list[int], replayed: np.ndarray
     What all texts have in common is taken out first, since any two systematic errors can align by chance. So is
     each text's own direction, since any large error makes texts more alike.
     """
-    if replayed is None or len(rows) < FEWEST_SHARING:
+    if replayed is None or len(case.distinct(rows)) < FEWEST_SHARING:
         return 0.0
     exact = case.directions(fit.vectors[rows])
     errors = (unit(case.vectors[rows]) - exact, case.directions(replayed) - exact)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def fitted(probe: Probe, number: Number, rest: Hypothesis = (), target: np.ndarr
         return None
     wanted = probe.reported if target is None else target
     value = _best_value(number, lambda item: probe.replay((*rest, item)), plain, wanted)
-    return None if value is None else number.edit(value)
+    return None if value is None else replace(number.edit(value), is_fitted=True)
 
 
 def _best_value(number: Number, replay: Replay, plain: np.ndarray, target: np.ndarray) -> float | None:

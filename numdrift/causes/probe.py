@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from numdrift.causes.deadline import check_time
 from numdrift.causes.edits import Edit, Hypothesis
 
 SAME_EFFECT = 1e-3  # of a change's effect
@@ -23,6 +24,8 @@ class Probe:
 
     def replay(self, hypothesis: Hypothesis = ()) -> np.ndarray | None:
         if hypothesis not in self._replays:
+            if hypothesis:
+                check_time()
             values = self.run(hypothesis)
             self._replays[hypothesis] = values if values is not None and np.isfinite(values).all() else None
         return self._replays[hypothesis]
@@ -30,6 +33,12 @@ class Probe:
     def misfit(self, hypothesis: Hypothesis = ()) -> float:
         values = self.replay(hypothesis)
         return np.inf if values is None else float(np.abs(values - self.reported).mean())
+
+    @property
+    def tried(self) -> dict[Edit, float]:
+        """The error that each single change leaves, infinite if it could not run. Those without effect are left out."""
+        singles = [hypothesis[0] for hypothesis in self._replays if len(hypothesis) == 1]
+        return {item: self.misfit((item,)) for item in singles if self.replay((item,)) is None or self.shows(item)}
 
     def distance(self, one: Hypothesis, other: Hypothesis) -> float:
         """NaN if either cannot run."""

@@ -37,11 +37,15 @@ class Effect:
     after: float = np.nan
     slope: float = np.nan  # the engine's error projected on the edit's effect; 1 if it has exactly this edit
     own_slope: float = np.nan  # the same without what all texts have in common, which can align by chance
+    is_own_visible: bool = False  # whether that part of the effect stands above the floor
     removed: float = 0  # the share of their error that it removes
     improved: float = 0  # the share of them that it brings closer
 
     def is_exact(self, fit: Fit) -> bool:
         typical = median(fit.ratios[self.affected]) if self.affected else np.inf
+        # The limits of half precision are wide enough for a change that shares only an offset with the engine's.
+        if fit.precision != "float32" and self.is_own_visible and not abs(self.own_slope - 1) < 2 * LOOSE_SLOPE:
+            return False
         return abs(self.slope - 1) < SLOPE and typical < TYPICAL * fit.limits.rounding
 
     @property
@@ -66,6 +70,7 @@ def effect_of(case: Case, fit: Fit, item: Edit, rows: np.ndarray) -> Effect:
         ]
     if not len(failing):
         return Effect()
+    failing = np.array(case.distinct(failing))
     is_explained = (ratios[failing] > CLEAR * limits.defect) & (fit.ratios[failing] <= limits.rounding)
     spoiled = np.flatnonzero((ratios <= limits.rounding) & (fit.ratios > limits.defect))
     sizes = (largest(errors[failing]), largest(fit.errors[failing]))
@@ -79,6 +84,7 @@ def effect_of(case: Case, fit: Fit, item: Edit, rows: np.ndarray) -> Effect:
         effect,
         slope=_slope(predicted, seen),
         own_slope=_slope(predicted - predicted.mean(0), seen - seen.mean(0)),
+        is_own_visible=median(norms(predicted - predicted.mean(0)) / fit.floor[failing]) > 1,
         removed=1 - median(left),
         improved=float((left < 1).mean()),
     )
@@ -107,7 +113,7 @@ def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[
     if effect.explained:
         # Real engines have several faults at once, so the texts that this one explains are enough.
         on_those = effect_of(case, fit, item, np.isin(case.rows, effect.explained))
-        is_enough = len({case.texts[row] for row in effect.explained}) >= FEWEST_EXPLAINED
+        is_enough = len(effect.explained) >= FEWEST_EXPLAINED
         is_typical = 2 * len(effect.explained) >= len(effect.affected) and not effect.spoiled
         if sound_floor and is_enough and is_typical and on_those.is_exact(fit):
             return _proven(case, fit, item, on_those, claim)
@@ -126,7 +132,7 @@ def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[
     if is_needed and len(effect.affected) < FEWEST_IMPROVED:
         rows = on_all.explained or on_all.affected
         return suspected(
-            f"This explains {rows_named(rows)}, but too few texts are affected to check it on held-out ones."
+            f"This explains {rows_named(rows)}, but too few different texts are affected to check it on held-out ones."
         )
     if is_whole and abs(effect.slope - 1) < LOOSE_SLOPE:
         return suspected(f"{_with_it(fit)}, outputs come close but do not quite match ({_errors(effect)}).")
@@ -151,7 +157,7 @@ def with_the_engines_ids(case: Case, fit: Fit, item: Edit) -> int:
         np.array([np.array_equal(*pair) for pair in zip(case.token_ids(edits, case.rows), case.capture.token_ids)])
         for edits in (without(fit.hypothesis, item), fit.hypothesis)
     )
-    return 0 if (before & ~after).any() else int((after & ~before & case.held_out).sum())
+    return 0 if (before & ~after).any() else len(case.distinct(np.flatnonzero(after & ~before & case.held_out)))
 
 
 def _proven(case: Case, fit: Fit, item: Edit, effect: Effect, claim: str) -> list[Cause]:

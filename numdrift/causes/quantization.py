@@ -76,7 +76,7 @@ def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
     if not judged.any() or len(fit.failing) < MOST_TEXTS * judged.sum() or median(fit.errors) > LARGEST_ERROR:
         return None
     chosen = _best_scheme(case, fit, sorted(case.used, key=lambda row: case.lengths[row])[:4])
-    rows = [row for row in case.sample(fit.errors) if case.held_out[row]]
+    rows = case.distinct(row for row in case.sample(fit.errors) if case.held_out[row])
     if chosen is None or not rows:
         return None
     hypothesis = with_edit(fit.hypothesis, chosen)
@@ -89,12 +89,13 @@ def dynamic_quantization(case: Case, fit: Fit) -> Noise | None:
     allowed = SPREAD * np.fmax(sizes, median(sizes))
     noisy = replace(fit, floor=np.hypot(fit.floor, allowed / fit.limits.rounding))
     is_exact = case.held_out & (case.misfit(replayed, case.rows) < EXACT * fit.errors)
-    exact = len({case.texts[row] for row in np.flatnonzero(is_exact)})
+    exact = len(case.distinct(np.flatnonzero(is_exact)))
     if exact >= FEWEST_EXACT:
+        held_out = len(case.distinct(np.flatnonzero(case.held_out)))
         after, before = largest(case.misfit(replayed, case.rows)[is_exact]), largest(fit.errors[is_exact])
         proof = (
             f"With this emulated in the Hugging Face model, outputs match on {exact} of"
-            f" {count(int(case.held_out.sum()), 'held-out text')} (largest relative error {size(after)}, down from"
+            f" {count(held_out, 'held-out text')} (largest relative error {size(after)}, down from"
             f" {size(before)})."
         )
         if (case.held_out & ~is_exact).any():

@@ -86,8 +86,7 @@ def signs_of_state(case: Case, fit: Fit) -> Cause | None:
 
 def other_checkpoint(case: Case, fit: Fit) -> Cause | None:
     """Another trained model gives other vectors but keeps which texts are similar. A bug changes both."""
-    rows = np.flatnonzero(np.isfinite(fit.errors))[:MOST_COMPARED]
-    rows = rows[np.unique([case.texts[row] for row in rows], return_index=True)[1]]
+    rows = case.distinct(np.flatnonzero(np.isfinite(fit.errors)))[:MOST_COMPARED]
     if len(rows) < FEWEST_COMPARED or not (fit.ratios[rows] > fit.limits.defect).all():
         return None
     sides = (unit(case.vectors[rows]), case.directions(fit.vectors[rows]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from numdrift.causes.case import Case, Fit
+from numdrift.causes.deadline import check_time
 from numdrift.causes.noise import Noise
 from numdrift.engines.reference import as_request
 from numdrift.measure.errors import norms, unit
@@ -39,6 +40,7 @@ def running_sum(case: Case, fit: Fit) -> Noise | None:
     no_finer = DTYPES[DTYPES.index(case.stated) :] if case.stated in DTYPES else DTYPES
     plausible = [dtype for dtype in no_finer if SUM_ERRORS[dtype][0] < worst < SUM_ERRORS[dtype][1]]
     for dtype, stepwise in itertools.product(plausible, (False, True)):
+        check_time()
         # An engine of unknown dtype most likely computes in the dtype of its sum.
         precision = case.stated or dtype
         floor = fit.floor if precision == fit.precision else case.floor(fit.hypothesis, precision, fit.errors)

@@ -52,8 +52,8 @@ def choose_rows(case: Case, fit: Fit, stated_floor: np.ndarray, most: int = 4) -
     failing = np.flatnonzero(ratios > fit.limits.rounding)
     failing = failing if len(failing) else np.flatnonzero(case.judged)
     ratios = np.nan_to_num(ratios, nan=1)
-    fresh = len({case.texts[row] for row in failing[case.held_out[failing]]})
-    budget = max(fresh // 2, int(fresh == len(failing)))
+    fresh = len(case.distinct(failing[case.held_out[failing]]))
+    budget = max(fresh // 2, int(case.held_out[failing].all()))
     cost = np.maximum(case.lengths, 16) + 4 * np.maximum(12 - case.lengths, 0)  # very short texts show little
     mild = failing[ratios[failing] <= np.quantile(ratios[failing], 0.6)]
     by_cost = failing[np.argsort(cost[failing], kind="stable")]
@@ -66,7 +66,7 @@ def choose_rows(case: Case, fit: Fit, stated_floor: np.ndarray, most: int = 4) -
     chosen: list[int] = []
     held_out = case.held_out
     for row in map(int, preferred):
-        if len(chosen) < most and case.texts[row] not in {case.texts[other] for other in chosen}:
+        if len(chosen) < most and case.originals[row] not in case.originals[chosen]:
             if held_out[row] and budget > 0:
                 budget -= 1
                 case.used.append(row)
@@ -192,6 +192,7 @@ class Search:
         current, settled = self._explained(self._assess(start), with_sum=False), costly
         for _ in range(MOST_MOVES):
             if is_solved(self.case, current):
+                self.case.matching = current.fit.hypothesis
                 return self._pruned(current)
             screen = self.screen(current.fit)
             move = None if settled else self._move(screen, families_of(Cost.LOW))

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from numdrift.causes.deadline import check_time
 from numdrift.causes.edits import Edit, edit
 from numdrift.causes.screen import Screen
 from numdrift.engines.reference import as_request
@@ -167,6 +168,7 @@ def searched_prompt(screen: Screen) -> Iterator[Edit]:
     if len(fit.failing) < 0.8 * judged.sum() or not judged.any() or "pooler_output" in recipe.pooling or recipe.chat:
         return
     if case.facts["parameters"] < LARGEST_SEARCHED_MODEL and spearman(case.lengths[judged], fit.errors[judged]) < 0:
+        check_time()
         rows = sorted(screen.rows, key=lambda row: case.lengths[row])[:3]
         found = case.reference.call(
             "find_prefix",

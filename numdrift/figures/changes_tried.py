@@ -23,11 +23,10 @@ def _headline(subject: str, search: Diagnosis) -> str:
     changes = listing([item.label for item in search.hypothesis])
     if search.confirmed:
         return f"{name}: its logprobs are reproduced by the model with this change{place}: {changes}"
-    return (
-        f"{name}: no cause is confirmed"
-        + (f". Suspected: {changes}" if changes else "")
-        + (f". The error is created{place}" if place else "")
-    )
+    title = f"{name}: suspected, but not confirmed: {changes}" if changes else f"{name}: no cause is confirmed"
+    if place:
+        title += f". The error is created{place}"
+    return f"{title}. The search ended early" if search.stopped else title
 
 
 def _lines(search: Diagnosis) -> list[Line]:
@@ -56,6 +55,9 @@ def changes_tried(values: Sequence[Any]) -> Figure:
     searches = {subject: search for value in values for subject, search in value.searches.items()}
     if not searches:
         return style.notice("No logprobs needed a search for a cause", footer_of(values))
+    searches = {subject: search for subject, search in searches.items() if search.trials or not search.stopped}
+    if not searches:
+        return style.notice("The search for a cause ended before it had tried any change", footer_of(values))
     panels = [_lines(search) for search in searches.values()]
     remark = "The bold change is measured on all searched sequences, and the others on the few that chose it."
     height = sum(0.25 * len(lines) + (0.9 if len(panels) == 1 else 1.6) for lines in panels) + 0.3

@@ -20,7 +20,7 @@ NOT_REPLAYED = ("state", "overflow", "kernel-choice")  # causes that are shown b
 
 
 def headline(diagnosis: Diagnosis) -> str:
-    finding, name = diagnosis.finding, style.named(diagnosis.subject)
+    finding, name = diagnosis.findings[0], style.named(diagnosis.subject)
     if finding.verdict in HEALTHY:
         limit = "the stated tolerance" if diagnosis.comparison.tolerance else "rounding error"
         ruled_out = (
@@ -35,14 +35,14 @@ def headline(diagnosis: Diagnosis) -> str:
     elif finding.causes:
         causes = f"Suspected, but not confirmed: {listing([cause.id for cause in finding.causes])}"
     else:
-        causes = "No cause was found"
+        causes = "The search for a cause ended early" if diagnosis.search.stopped else "No cause was found"
     if diagnosis.comparison.verdict in HEALTHY:  # repeats or a known bug showed what one answer's size does not
         return f"{finding.verdict.capitalize()} in {name}, although this answer's error is small. {causes}"
     return f"{finding.verdict.capitalize()}: {name} {what_differs(diagnosis.comparison)}. {causes}"
 
 
 def _figure(diagnoses: Sequence[Diagnosis], height: float, remark: str) -> Figure:
-    if any(cause.id == each.search.by_size for each in diagnoses for cause in each.finding.causes):
+    if any(cause.id == each.search.by_size for each in diagnoses for cause in each.findings[0].causes):
         remark += (
             " Rounding faults and quantized activations are emulated, and can match only in size, so that size counts"
             " as rounding error here."
@@ -55,12 +55,14 @@ def _figure(diagnoses: Sequence[Diagnosis], height: float, remark: str) -> Figur
 
 
 def _lines(diagnosis: Diagnosis) -> list[Line]:
-    search, causes = diagnosis.search, diagnosis.finding.causes
+    search, causes = diagnosis.search, diagnosis.findings[0].causes
     evidence, limit = {cause.id: cause.evidence for cause in causes}, search.matching
+    if np.isnan(search.unedited):
+        return [Line("No bug was put into the reference, or the time ran out.")]
     plain = "The reference as it is" + (", with the rows reordered" if "order" in evidence else "")
     lines = [Line(plain, search.unedited, "plain", "matches" if search.unedited <= limit else "does not match")]
     # Rounded weights only stand in for a lower dtype or quantized activations; they are not what was proven.
-    trials = [trial for trial in search.trials if trial.cause != search.by_size]
+    trials = [trial for trial in search.trials if trial.cause != search.by_size and trial.ratio < np.inf]
     if trials:
         lines.append(Line("The reference with a bug put in:"))
     # Trials use a few texts, so a bug that hides in them may still be large on others.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from numdrift.report.summary import Group
 
 SUSPECTS = {
@@ -44,5 +46,18 @@ def ruled_out(group: Group) -> list[str]:
     """What one check has cleared does not count if another check of the same defect names it as a cause."""
     findings = [check.finding for check in group.checks]
     named = {cause.id for finding in findings for cause in finding.causes}
-    cleared = dict.fromkeys(name for finding in findings for name in finding.metrics.get("ruled_out") or [])
-    return [SUSPECTS.get(name, name) for name in cleared if name not in named]
+    cleared = [words for finding in findings for words in _cleared(finding.metrics, named)]
+    return list(dict.fromkeys(cleared))
+
+
+def _cleared(metrics: dict[str, Any], named: set[str]) -> list[str]:
+    """`tried` says which parts of a cause were searched. A test that needs no search gives only the cause."""
+    tried = metrics.get("tried") or [{"cause": name} for name in metrics.get("ruled_out") or []]
+    return [_in_words(**entry) for entry in tried if entry["cause"] not in named]
+
+
+def _in_words(cause: str, part: str = "", edits: int = 1, ran: int = 1) -> str:
+    words = part or SUSPECTS.get(cause, cause)
+    if ran < edits:
+        return f"{words} (the {ran} of {edits} variants that the model could run)"
+    return f"{words} ({ran} variants)" if ran > 1 else words

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
+from numdrift.causes.batching import POSITION_MISTAKES, batch_plans, batchings, fixed_widths
 from numdrift.causes.edits import Edit, edit
 from numdrift.causes.generators.case import Case
 from numdrift.causes.modules import named, short
@@ -14,6 +19,7 @@ from numdrift.causes.quantization import USUAL_SCHEMES, quantized_weights
 from numdrift.protocol.config_changes import flattened, leaf
 
 NEAR_GRID = (0.5, 2)
+MOST_PLANS = 12
 KV_DTYPES = {"float8_e4m3fn": "FP8 (e4m3)", "float8_e5m2": "FP8 (e5m2)"}
 HALF_DTYPES = ("float16", "bfloat16")
 MORE_SCHEMES = ("fp8/channel", "int8/32", "int4/32", "int4/128")
@@ -26,7 +32,7 @@ MISROUTINGS = {
     "reversed": "gives the chosen experts each other's weights",
 }
 REPORT_IT = "Try another release or backend, and report it to the engine's authors."
-NO_CHUNKS = f"As a workaround, turn off chunked prefill and prefix caching. {REPORT_IT}"
+NO_CHUNKS = f"As a workaround, give each step so many tokens that no prompt is split, and cache no prefix. {REPORT_IT}"
 WIDE_ROTARY = "Compute rotary frequencies and angles in float32. In transformers, `model.to(dtype)` rounds them."
 WIDE_HEAD = "Compute the output head and the softmax in float32."
 
@@ -49,7 +55,27 @@ def attention(case: Case) -> Iterator[Edit]:
             yield lost("state", f"loses its recurrent state at every multiple of {size} tokens", state_chunk=size)
 
 
+def _batched_positions(case: Case) -> Iterator[Edit]:
+    """Each row is shifted by its own padding, or by the rows in front of it. A row that is right has no shift."""
+    sequences, fit = [case.scorer.sequences[row] for row in case.rows], case.fit()
+    is_wrong = (fit.by_row > fit.limits.rounding).reindex(case.rows, fill_value=False).to_numpy()
+    prompts, wholes = np.array([own.start for own in sequences]), np.array([len(own.ids) for own in sequences])
+    for action, is_packed in POSITION_MISTAKES.items():
+        misses: dict[Edit, int] = {}
+        for lengths in (prompts, wholes):
+            plans = batch_plans(lengths, batchings(lengths), is_packed)
+            for name, values in plans if is_packed else itertools.chain(plans, fixed_widths(lengths)):
+                shifts = values if is_packed else values - lengths
+                said, by_row = f"{action} ({case.noun}s {name})", ("position_shift", shifts.tolist())
+                if shifts[is_wrong].all():
+                    item = edit("position-ids", said, label=action, by_row=by_row)
+                    misses.setdefault(item, int(np.count_nonzero(shifts[~is_wrong])))
+        yield from sorted(misses, key=misses.__getitem__)[:MOST_PLANS]
+
+
 def positions(case: Case) -> Iterator[Edit]:
+    if not case.model["has_rotary"]:  # rotary attention sees only distances
+        yield from _batched_positions(case)
     for shift in (1, 2):
         yield edit("position-ids", f"shifts every position id by {shift:+d}", position_shift=shift)
     if not case.model["has_rotary"]:
@@ -92,11 +118,16 @@ def rounding(case: Case) -> Iterator[Edit]:
 def rounded_weights(case: Case) -> Iterator[Edit]:
     for dtype in HALF_DTYPES if case.precisions[0] == "float32" else ():
         yield edit("precision", f"rounds its weights to {dtype}", slot="quantization", weights=dtype)
-    yield from map(quantized_weights, (*USUAL_SCHEMES, *MORE_SCHEMES))
+    for scheme in (*USUAL_SCHEMES, *MORE_SCHEMES):
+        item = quantized_weights(scheme)
+        if dtype := case.recipe.weights:  # the engine rounds all weights as it loads them, and then quantizes some
+            item = replace(item, changes=quantized_weights(f"{scheme}/{dtype}", tables=dtype).changes)
+        yield item
 
 
 def _module_scaled(pattern: str, factor: float) -> Edit:
-    action, brief = f"multiplies the output of {named(pattern)} by about {factor:.4g}", short(pattern)
+    brief = short(pattern)
+    action = f"computes as if the output of {named(pattern)} were multiplied by about {factor:.4g}"
     cause, label = "routing" if "expert" in brief else "weights", f"{brief} times {factor:.3g}"
     return edit(cause, action, label=label, slot=pattern, names=(brief,), remedy=REPORT_IT, scaled=(pattern, factor))
 

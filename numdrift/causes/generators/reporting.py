@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,22 @@ from numdrift.causes.edits import Edit, edit
 from numdrift.causes.generators.case import Case
 from numdrift.causes.numbers import Number
 from numdrift.engines.scoring import without_neighbour
+from numdrift.records.wording import listing
 
-USUAL_TOP_K, USUAL_TOP_P, USUAL_MIN_P = (20, 40, 50, 64), (0.8, 0.9, 0.95), (0.01, 0.05, 0.1)
+USUAL: dict[str, tuple[float, ...]] = {"top_k": (20, 40, 50, 64), "top_p": (0.8, 0.9, 0.95), "min_p": (0.01, 0.05, 0.1)}
 MOST_WITHOUT_NEIGHBOUR = 0.34  # a shift is not judged on these tokens, so they must be few
 SAME_TEMPERATURE = (
     "Have both sides divide the logits by the sampling temperature, once. vLLM does so in its logprobs only with"
     " `logprobs_mode=processed_logprobs`. If it was meant this way, state numdrift's `temperature` or `logprob_mode`."
 )
-NO_FILTERS = (
-    "Sample without top-k and top-p, or have the trainer apply the same filter. If both do, set numdrift's"
-    " `logprob_mode` to `processed`."
+UNSTATED_FILTER = (
+    "The settings that you stated do not give this, so look for a default of the engine or in the model's"
+    " generation_config.json. Turn it off, or have both sides apply it, and state it to numdrift."
 )
+SAME_FILTERS = "Have both sides apply the same filters before they take logprobs, or neither."
+SUM_TO_ONE = "Take the log softmax over the whole vocabulary, and add nothing to it."
+NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+FAINTEST = 1e-4  # a min-p, or a mass that top-p drops, that stands for none in a fit
 
 
 def conventions(case: Case, with_guesses: bool = True) -> Iterator[Edit]:
@@ -39,31 +44,56 @@ def conventions(case: Case, with_guesses: bool = True) -> Iterator[Edit]:
         yield about(action, temperature_power=power)
     for power in (0, 1):
         yield edit("logprob-mode", "reports logits in place of logprobs", as_logits=True, temperature_power=power)
-    top_k, top_p, min_p = case.filters
-    options = list(itertools.product((top_k, 0), (top_p, 1.0), (min_p, 0.0)))
+    for values in itertools.product(*zip(case.filters, NEUTRAL.values())):
+        yield _filtered(case, dict(zip(NEUTRAL, values)))
     if with_guesses:
-        options += _usual_filters(top_k, top_p, min_p)
-    for k, p, least in dict.fromkeys(options):
-        yield _filtered(k, p, least)
+        yield from usual_filters(case)
 
 
-def _usual_filters(top_k: int, top_p: float, min_p: float) -> Iterator[tuple[int, float, float]]:
-    """The stated filters, with one that is not stated at a usual value."""
-    if not top_k:
-        yield from ((k, top_p, min_p) for k in USUAL_TOP_K)
-    if top_p == 1:
-        yield from ((top_k, p, min_p) for p in USUAL_TOP_P)
-    if not min_p:
-        yield from ((top_k, top_p, least) for least in USUAL_MIN_P)
-    if not top_k and top_p == 1:
-        yield from ((USUAL_TOP_K[0], p, min_p) for p in USUAL_TOP_P)
+def usual_filters(case: Case) -> Iterator[Edit]:
+    """The stated filters, and others at their usual values."""
+    if case.filters is None:
+        return
+    stated = dict(zip(NEUTRAL, case.filters))
+    guesses = [{name: value} for name, values in USUAL.items() for value in values]
+    guesses += [{"top_k": k, "top_p": p} for k in (20, 50) for p in USUAL["top_p"]]
+    for guess in guesses:
+        if all(stated[name] == NEUTRAL[name] for name in guess):
+            yield _filtered(case, stated | guess, is_guess=True)
 
 
-def _filtered(top_k: int, top_p: float, min_p: float) -> Edit:
-    named = {f"top-k {top_k}": top_k > 0, f"top-p {top_p:g}": top_p < 1, f"min-p {min_p:g}": min_p > 0}
-    applied = " and ".join(name for name, is_on in named.items() if is_on)
-    action = f"reports logprobs after {applied}" if applied else "reports logprobs before the filters"
-    return edit("logprob-mode", action, slot="filters", remedy=NO_FILTERS, top_k=top_k, top_p=top_p, min_p=min_p)
+def _filtered(case: Case, values: dict[str, Any], is_guess: bool = False) -> Edit:
+    applied = listing(
+        [f"{name.replace('_', '-')} {value:.3g}" for name, value in values.items() if value != NEUTRAL[name]]
+    )
+    changes = {name: value for name, value in values.items() if value != getattr(case.recipe, name)}
+    label = f"logprobs after {applied}" if applied else "logprobs before the filters"
+    if is_guess:
+        action, remedy = f"computes as if it reported {label}", UNSTATED_FILTER
+    elif any(value == NEUTRAL[name] for name, value in changes.items()):
+        action, remedy = f"reports {label}", SAME_FILTERS
+    else:
+        action, remedy = f"reports {label}", f"Sample without {applied}, or have both sides apply it to their logprobs."
+    slot = " ".join(["filters", *changes])
+    return edit("logprob-mode", action, label=label, slot=slot, remedy=remedy, is_fitted=is_guess, **changes)
+
+
+def _filter_numbers(case: Case) -> Iterator[Number]:
+    """Top-p is fitted by the mass that it drops."""
+    if case.filters is None:
+        return
+    stated, recipe = dict(zip(NEUTRAL, case.filters)), case.recipe
+
+    def number(name: str, own: float, grid: Sequence[float], value_of: Callable[[float], float]) -> Number:
+        def changed(value: float) -> Edit:
+            return _filtered(case, stated | {name: value_of(value)}, is_guess=True)
+
+        return Number(own, changed, [value / own for value in grid], whole=name == "top_k")
+
+    vocabulary = case.reference.facts["vocabulary"]
+    yield number("top_k", recipe.top_k or vocabulary, (2, 10, 30, 100, 300), round)
+    yield number("top_p", 1 - recipe.top_p or FAINTEST, (0.02, 0.15, 0.5), lambda mass: round(1 - min(mass, 0.999), 7))
+    yield number("min_p", recipe.min_p or FAINTEST, (0.003, 0.03, 0.3), lambda share: min(share, 1.0))
 
 
 def shifts(case: Case) -> Iterator[Edit]:
@@ -77,22 +107,32 @@ def shifts(case: Case) -> Iterator[Edit]:
 
 
 def _logits_scaled(factor: float) -> Edit:
-    action = f"multiplies its logits by about {factor:.4g}, as a temperature of {1 / factor:.3g} would"
+    action = (
+        f"computes as if its logits were multiplied by about {factor:.4g}, or its temperature were {1 / factor:.3g}"
+    )
     return edit("logit-scale", action, label=f"logits times {factor:.3g}", logit_scale=factor)
 
 
 def _other_temperature(stated: float, factor: float) -> Edit:
     label = f"a temperature of {stated / factor:.3g}"
-    action = f"reports logprobs at {label} in place of {stated:g}, or scales its logits by about {factor:.4g}"
+    action = f"computes as if it had {label} in place of {stated:g}, or scaled its logits by about {factor:.4g}"
     return edit("logprob-mode", action, label=label, slot="temperature", remedy=SAME_TEMPERATURE, logit_scale=factor)
 
 
 def _penalized(kind: str, factor: float) -> Edit:
     """`factor` is the penalty itself for repetition, and its exponential for the two that are subtracted."""
     value = factor if kind == "repetition" else round(math.log(factor), 7)
-    action, label = f"reports logprobs after a {kind} penalty of about {value:.3g}", f"{kind} penalty {value:.3g}"
+    action = f"computes as if it reported logprobs after a {kind} penalty of about {value:.3g}"
+    label = f"{kind} penalty {value:.3g}"
     changes: dict[str, Any] = {f"{kind}_penalty": value}
     return edit("penalties", action, label=label, slot=kind, **changes)
+
+
+def offset(value: float) -> Edit:
+    action, label = f"computes as if it added about {value:.3g} to every logprob", f"a constant {value:+.3g}"
+    return edit(
+        "logprob-mode", action, label=label, slot="offset", remedy=SUM_TO_ONE, is_fitted=True, value_offset=value
+    )
 
 
 def numbers(case: Case) -> Iterator[Number]:
@@ -101,3 +141,5 @@ def numbers(case: Case) -> Iterator[Number]:
     yield Number(1.0, partial(_other_temperature, *stated) if is_temperature else _logits_scaled, (0.5, 0.8, 1.25, 2))
     for kind in ("repetition", "presence", "frequency"):
         yield Number(1.0, partial(_penalized, kind), (1.1, 1.6))
+    yield Number(1.0, lambda factor: offset(round(math.log(factor), 7)), (0.5, 1.1))
+    yield from _filter_numbers(case)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from numdrift.causes import config, modules
 from numdrift.causes.edits import Edit, Hypothesis
 from numdrift.causes.generators import network, reporting, weights
 from numdrift.causes.generators.case import Case
+from numdrift.causes.network import half_casts
 from numdrift.causes.numbers import Number, fitted
 from numdrift.causes.probe import Probe
 from numdrift.records.pacing import paced
 
 AS_WELL = 1.1
 HELPS = 0.85  # the share of the error that a change may leave, and still be followed up
+# Flattening the logits alone removes 30% of the error between two unrelated models, so a lead must do far better.
+LEAST_REMOVED = 0.6
 # These round values, and a few values near the middle always go the other way in the engine.
 ROUNDING_FIELDS = {"kv_cache", "logits_in", "logits_rounded", "weights"}
 LEFT_BY_ROUNDING = 0.05  # of the error
@@ -30,6 +33,7 @@ class Trial:
 def _first_changes(case: Case) -> Iterator[Edit]:
     """What is known to differ, and the commonest mistakes of a set-up. They are few, and none has a fitted value."""
     yield from config.known_differences(case.model, case.suspects.config)
+    yield from half_casts(case.reference.facts)
     yield from weights.other_checkpoints(case)
     yield from weights.lost_adapter(case)
     yield from reporting.conventions(case)
@@ -42,7 +46,7 @@ def _changes(case: Case) -> Iterator[Edit]:
     yield from config.ignored_fields(case.model)
     yield from config.misread_fields(case.model)
     yield from modules.skipped_or_repeated(case.model)
-    yield from modules.unloaded_vectors(case.reference.facts["tensors"])
+    yield from modules.unloaded_vectors(case.reference.facts["tensors"] | case.model.get("head_tensors", {}))
     for family in (network.attention, network.positions, network.experts, network.rounding):
         yield from family(case)
     yield from weights.stale_prefixes(case)
@@ -67,18 +71,28 @@ def _can_join(item: Edit, rest: Hypothesis) -> bool:
     return item.slot not in {other.slot for other in rest} and taken.isdisjoint(dict(item.changes))
 
 
-def trials_of(case: Case, probe: Probe, rest: Hypothesis = (), slow: bool = False) -> list[Trial]:
-    """Every change on top of `rest`, but for those that the model does not take and those that change nothing."""
-    changes = _slow_changes(case) if slow else _changes(case)
-    tried: list[tuple[Edit | None, Number | None]] = [(item, None) for item in dict.fromkeys(changes)]
-    for number in paced(() if slow else _numbers(case, probe), "numbers fitted"):
-        if _can_join(number.edit(number.own), rest):
-            tried.append((fitted(probe, number, rest), number))
+def trials_among(probe: Probe, changes: Iterable[Edit], rest: Hypothesis = ()) -> list[Trial]:
+    """Each change on top of `rest`, but for those that the model does not take and those that change nothing."""
     return [
-        Trial(item, probe.misfit((*rest, item)), number)
-        for item, number in paced(tried, "changes tried")
-        if item and _can_join(item, rest) and probe.shows(item, rest)
+        Trial(item, probe.misfit((*rest, item)))
+        for item in paced(dict.fromkeys(changes), "changes tried")
+        if _can_join(item, rest) and probe.shows(item, rest)
     ]
+
+
+def fitted_trials(probe: Probe, numbers: Iterable[Number], rest: Hypothesis = ()) -> list[Trial]:
+    trials = []
+    for number in paced(numbers, "numbers fitted"):
+        item = fitted(probe, number, rest) if _can_join(number.edit(number.own), rest) else None
+        if item and probe.shows(item, rest):
+            trials.append(Trial(item, probe.misfit((*rest, item)), number))
+    return trials
+
+
+def trials_of(case: Case, probe: Probe, rest: Hypothesis = (), slow: bool = False) -> list[Trial]:
+    if slow:
+        return trials_among(probe, _slow_changes(case), rest)
+    return trials_among(probe, _changes(case), rest) + fitted_trials(probe, _numbers(case, probe), rest)
 
 
 def best_of(probe: Probe, trials: list[Trial], rest: Hypothesis = ()) -> Trial | None:
@@ -111,10 +125,15 @@ def search(case: Case, stage: Probe | None) -> tuple[Hypothesis, list[Trial]]:
     `stage` is the engine's first wrong stage. Changes are tried on it first, which costs a fraction of a whole pass.
     """
     probe = case.probe
-    likely = paced(dict.fromkeys(_first_changes(case)), "likely changes tried")
-    trials = [Trial(item, probe.misfit((item,))) for item in likely if probe.shows(item)]
-    if (first := best_of(probe, trials)) and reproduces(case, (first.edit,)):
-        return (first.edit,), trials
+    trials = trials_among(probe, _first_changes(case))
+    first = best_of(probe, trials)
+    if not case.is_worth_searching:
+        return ((first.edit,) if first else ()), trials
+    if first and reproduces(case, (first.edit,)):
+        if first.edit.cause == "logprob-mode":  # a filter has much the effect of another, or of a constant
+            trials += fitted_trials(probe, reporting.numbers(case))
+        if (first := best_of(probe, trials)) and reproduces(case, (first.edit,)):
+            return (first.edit,), trials
     for slow in (False, True) if stage else ():
         assert stage
         helping = [trial for trial in trials_of(case, stage, slow=slow) if trial.misfit <= HELPS * stage.misfit()]
@@ -124,13 +143,16 @@ def search(case: Case, stage: Probe | None) -> tuple[Hypothesis, list[Trial]]:
     trials = []
     for slow in (False, True):
         trials += trials_of(case, probe, slow=slow)
-        if (first := best_of(probe, trials)) and reproduces(case, (first.edit,)):
+        first = best_of(probe, trials)
+        # Within the limits of half precision a fitted value can imitate a slow change, so those are its rivals.
+        needs_rivals = not slow and first and first.number and case.fit().precision != "float32"
+        if first and not needs_rivals and reproduces(case, (first.edit,)):
             return (first.edit,), trials
     return (_with_a_second(case, first) or (first.edit,) if first else ()), trials
 
 
 def _with_a_second(case: Case, first: Trial) -> Hypothesis:
-    """Empty unless the two reproduce the engine. A number that was fitted beside the other fault is fitted again."""
+    """Empty unless the second removes most of the rest. A number fitted beside the other fault is fitted again."""
     second = best_of(case.probe, trials_of(case, case.probe, (first.edit,)), (first.edit,))
     if second is None:
         return ()
@@ -139,4 +161,6 @@ def _with_a_second(case: Case, first: Trial) -> Hypothesis:
         for place, trial in enumerate((first, second)):
             if trial.number:
                 edits[place] = fitted(case.probe, trial.number, (edits[1 - place],)) or edits[place]
-    return tuple(edits) if reproduces(case, tuple(edits)) else ()
+    both = tuple(edits)
+    is_lead = case.probe.misfit(both) <= (1 - LEAST_REMOVED) * min(case.probe.misfit((item,)) for item in both)
+    return both if is_lead or reproduces(case, both) else ()

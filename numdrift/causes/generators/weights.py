@@ -108,7 +108,8 @@ def adapter_lost_in_layers(case: Case) -> Iterator[Edit]:
         dict.fromkeys(match[0] for name in case.model["adapted"] if (match := re.match(r".*?\.\d+(?=\.)", name)))
     )
     groups = [[layer] for layer in layers] + [layers[:cut] for cut in range(2, len(layers))]
-    for group in (groups + [layers[cut:] for cut in range(1, len(layers) - 1)]) * (len(layers) > 1):
+    groups += [layers[cut:] for cut in range(1, len(layers) - 1)]
+    for group in groups if len(layers) > 1 else ():
         part = f"`{group[0]}`" + (f" to `{group[-1]}`" if len(group) > 1 else "")
         action, skips = f"applies the adapter only in part, and leaves out {part}", tuple(f"{name}.*" for name in group)
         yield edit(
@@ -117,9 +118,7 @@ def adapter_lost_in_layers(case: Case) -> Iterator[Edit]:
 
 
 def _adapter_scaled(factor: float) -> Edit:
-    action = (
-        f"applies the adapter with the wrong scale, about {factor:.4g} times the one that `lora_alpha` and `r` give"
-    )
+    action = f"computes as if its adapter had about {factor:.4g} times the scale that `lora_alpha` and `r` give"
     return edit("adapter", action, label=f"adapter times {factor:.3g}", adapter_scale=factor)
 
 

@@ -17,6 +17,9 @@ from numdrift.records.wording import listing
 MOST_PERMUTED, MOST_LIMITS, SHORTEST_LIMIT = 5, 96, 5
 FITTED_NUMBERS = 2  # a scale and a shift fit any two scores
 FLATTEST = 0.05  # a smaller scale explains any constant output
+CHECK_THE_HEAD = (
+    "Check the head's weight and bias against the checkpoint's, and whatever the engine does to the scores afterwards."
+)
 TOKEN_TYPES = {
     "zeros": "gives every token the token type 0, as if none were passed",
     "ones": "gives every token the token type 1",
@@ -39,8 +42,11 @@ def _in_turn(activations: tuple[str, ...]) -> str:
 
 
 def activations(own: tuple[str, ...], labels: int) -> list[Edit]:
-    options = [(), ("sigmoid",), ("softmax",), *[("log_softmax",)] * (labels > 1), 2 * own, (*own, "sigmoid")]
-    options += [(*own, "softmax")] * (labels > 1) + [("sigmoid", "sigmoid")] * (not own)
+    options = [(), ("sigmoid",), ("softmax",), 2 * own, (*own, "sigmoid")]
+    if labels > 1:
+        options += [("log_softmax",), (*own, "softmax")]
+    if not own:
+        options.append(("sigmoid", "sigmoid"))
     return [
         edit(
             "score-activation",
@@ -90,6 +96,15 @@ def label_order(screen: Screen) -> Iterator[Edit]:
     yield from screen.best(edits)
 
 
+def head_action(scale: float, shift: tuple[float, ...]) -> str:
+    parts = []
+    if scale != 1:
+        parts.append("negated its head's logits" if scale == -1 else f"multiplied its head's logits by {scale:.4g}")
+    if shift:
+        parts.append(f"added {listing([f'{value:.3g}' for value in shift], 4)} to the logits, as another bias would")
+    return f"computes as if it {' and '.join(parts)}"
+
+
 def head(screen: Screen) -> Iterator[Edit]:
     """A scale and a shift of the logits, the plainest first. Those that are fitted can be proven only as a whole."""
     case, rows, recipe = screen.case, screen.rows, screen.recipe
@@ -120,14 +135,15 @@ def head(screen: Screen) -> Iterator[Edit]:
         shift = tuple(mean(got - scale * plain).tolist()) if is_shifted else ()
         if is_shifted and np.abs(shift).max() < screen.floor[rows].max():  # it would only fit the rounding
             continue
-        named = {1.0: "", -1.0: "negates the logits of its head"}
-        parts = [named.get(scale, f"multiplies its head's logits by {scale:.4g}")]
-        parts += [
-            f"adds {listing([f'{value:.3g}' for value in shift], 4)} to the logits, as another bias would"
-        ] * is_shifted
-        action = " and ".join(filter(None, parts))
         yield edit(
-            "weights", action, label="scales or shifts the logits", slot="head", head_scale=scale, head_shift=shift
+            "weights",
+            head_action(scale, shift),
+            label="scales or shifts the logits",
+            slot="head",
+            remedy=CHECK_THE_HEAD,
+            is_fitted=True,
+            head_scale=scale,
+            head_shift=shift,
         )
 
 

@@ -36,7 +36,7 @@ def wrong_order(case: ScoreCase, fit: ScoreFit) -> Cause | None:
     def fits(order: np.ndarray) -> bool:
         return score_ratio(case.misfit(fit.vectors[order], case.rows), fit.floor, fit.mean_floor) <= fit.limits.rounding
 
-    if (fit.ratios > fit.limits.defect).sum() < FEWEST_MOVED or not case.judged.all():
+    if len(case.distinct(np.flatnonzero(fit.ratios > fit.limits.defect))) < FEWEST_MOVED or not case.judged.all():
         return None
     if name := next((name for name, order in _orders(case, fit.vectors).items() if fits(order)), None):
         return cause("order", "confirmed", f"The engine returns its scores {name}. In that order, every row matches.")

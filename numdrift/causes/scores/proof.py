@@ -38,7 +38,7 @@ class Effect:
         self.spoils = bool(((self.before <= fit.limits.rounding * fit.floor) & (fit.ratios > fit.limits.defect)).any())
 
     def distinct(self, among: np.ndarray) -> list[int]:
-        return list({self.case.texts[row]: row for row in np.flatnonzero(among).tolist()}.values())
+        return self.case.distinct(np.flatnonzero(among))
 
     def chance(self, rows: list[int]) -> float:
         """That a wrong edit, which moves these scores as far, would land as near the engine's."""
@@ -56,10 +56,8 @@ class Effect:
         )
 
     def in_words(self, rows: list[int]) -> str:
-        before = largest(self.before[rows])
-        return f"largest error {size(largest(self.after[rows]))} in a logit" + f", down from {size(before)}" * bool(
-            np.isfinite(before)
-        )
+        before, after = largest(self.before[rows]), f"largest error {size(largest(self.after[rows]))} in a logit"
+        return f"{after}, down from {size(before)}" if np.isfinite(before) else after
 
 
 def causes_of_edit(case: ScoreCase, fit: ScoreFit, item: Edit, others: Iterable[Edit]) -> list[Cause]:
@@ -81,10 +79,13 @@ def causes_of_edit(case: ScoreCase, fit: ScoreFit, item: Edit, others: Iterable[
         )
         if rivals := _rivals(case, fit, item, proven, others):
             rest = [
-                cause(r.cause, "suspected", f"The engine {r.action}. This fits as well as `{item.cause}`.")
+                cause(r.cause, "suspected", f"The engine {r.action}. This fits as well as `{item.cause}`.", r.remedy)
                 for r in rivals
             ]
-            return [cause(item.cause, "suspected", f"{proof} But `{rivals[0].cause}` fits equally well."), *rest]
+            return [
+                cause(item.cause, "suspected", f"{proof} But `{rivals[0].cause}` fits equally well.", item.remedy),
+                *rest,
+            ]
         return [cause(item.cause, "confirmed" if item.provable else "suspected", proof, item.remedy)]
     if item.cause in IN_TOKEN_IDS and item.provable and (matched := with_the_engines_ids(case, fit, item)):
         proof = f"{with_it}, the token ids match the engine's on {count(matched, 'held-out input')}."

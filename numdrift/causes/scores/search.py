@@ -11,6 +11,7 @@ from numdrift.causes.catalogue import Family
 from numdrift.causes.diagnosis import LONGEST_LABEL, Diagnosis, Trial, merged
 from numdrift.causes.edits import Edit, Hypothesis, with_edit, without
 from numdrift.causes.scores import families
+from numdrift.causes.scores.across import normalized_across
 from numdrift.causes.scores.case import FURTHEST, ScoreCase, ScoreFit, ScoreScreen
 from numdrift.causes.scores.order import wrong_order
 from numdrift.causes.scores.proof import causes_of_edit
@@ -28,7 +29,7 @@ def _choose_rows(case: ScoreCase, fit: ScoreFit) -> list[int]:
     wrong = np.flatnonzero(fit.ratios > fit.limits.defect)
     if len(wrong) < 2 * SCREENED and not (len(wrong) and median(errors) <= fit.limits.rounding * fit.mean_floor):
         wrong = np.argsort(-errors, kind="stable")[: min(3 * SCREENED, int(case.judged.sum()))]
-    distinct = list({case.texts[row]: row for row in wrong.tolist()}.values())
+    distinct = case.distinct(wrong)
     chosen = sorted(distinct, key=lambda row: (row not in case.used, max(case.lengths[row], 12)))
     chosen = chosen[: min(SCREENED, max(1, len(distinct) // 2))]
     case.used += [row for row in chosen if row not in case.used]
@@ -114,6 +115,7 @@ class Search:
             if (best := self._move(fit)) is None:
                 break
             if (fit := self.case.assess(with_edit(fit.hypothesis, best))).is_solved:
+                self.case.matching = fit.hypothesis
                 break
         return fit
 
@@ -140,6 +142,8 @@ def diagnose(case: ScoreCase) -> Diagnosis:
     if order := wrong_order(case, declared):
         return Diagnosis([order], True, fit.precision, limit=fit.limits.rounding)
     if not declared.is_solved:
+        if across := normalized_across(case, declared):
+            return Diagnosis(across, True, fit.precision, limit=fit.limits.rounding)
         fit = case.assess(_activation(case, _choose_rows(case, declared)))
     search = Search(case)
     fit, found = search.supported(search.descend(fit))

@@ -16,6 +16,7 @@ from numdrift.causes.catalogue import with_advice
 from numdrift.causes.dependence import Dependence, dependences, rows_named
 from numdrift.causes.scores import search as scores
 from numdrift.causes.scores.case import ScoreCase
+from numdrift.causes.trials import cleared, what_is_known
 from numdrift.engines.local import checkpoint_of, config_given
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest
@@ -24,7 +25,7 @@ from numdrift.outputs.embeddings.probing import SmallestBatch
 from numdrift.outputs.embeddings.sentences import HIDDEN_STATES_ONLY, precision_causes
 from numdrift.outputs.setup import coarser, rounding_in, when_recorded
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
-from numdrift.records.wording import count, listing, progress, size
+from numdrift.records.wording import count, progress, size
 
 MOST_LISTED = 100
 
@@ -54,7 +55,7 @@ class Diagnosis(Analysis):
     follows: list[Dependence] = field(default_factory=list)  # what the unexplained error depends on
     unexplained: list[int] = field(default_factory=list)  # rows that are still wrong with all causes replayed
     smallest: SmallestBatch | None = None
-    untested: list[str] = field(default_factory=list)  # checks that the engine could not take
+    untested: list[Finding] = field(default_factory=list)  # `not-run`, for checks that the engine could not take
 
     @property
     def subject(self) -> str:
@@ -72,7 +73,7 @@ class Diagnosis(Analysis):
 
     @property
     def warnings(self) -> list[str]:
-        return self.asked.warnings + self.untested
+        return self.asked.warnings
 
     @property
     def notes(self) -> list[str]:
@@ -95,26 +96,35 @@ class Diagnosis(Analysis):
             return []
         named = {cause.id for cause in self.conclusion.causes} | {self.search.by_size}
         limit = self.search.matching
-        return [trial.cause for trial in self.search.trials if trial.ratio > limit and trial.cause not in named]
+        return [
+            trial.cause for trial in self.search.trials if limit < trial.ratio < np.inf and trial.cause not in named
+        ]
 
     def _findings(self) -> list[Finding]:
+        return [self._main_finding(), *self.untested]
+
+    def _main_finding(self) -> Finding:
         found = self.conclusion
         metrics = {
             **found.metrics,
             "noise_ratio_explained": self.search.left,
-            "probe_texts": len(set(self.capture.texts) - set(self.asked.texts)),
-            "ruled_out": self.ruled_out,
+            "probe_texts": len(set(self.capture.texts) - set(self.asked.given_texts)),
+            **cleared(self.search.ran, self.ruled_out),
+            "search_stopped": bool(self.search.stopped),
             "model_parts": self.search.model_parts,
         }
         if self.capture.token_ids is not None:
             metrics["texts_with_other_token_ids"] = len(self.other_token_ids)
         on_tf32 = [c for c in found.causes if c in precision_causes(self.comparison)]  # they bring their own advice
-        advised = on_tf32 + with_advice([c for c in found.causes if c not in on_tf32], self.comparison.setup.software)
+        others = [c for c in found.causes if c not in on_tf32]
+        settings = {**self.comparison.spec.options, **self.comparison.capture.settings}
+        advised = on_tf32 + with_advice(others, self.comparison.setup.software, settings)
         start = [HIDDEN_STATES_ONLY, found.summary] if self.comparison.reference.model.is_generator else [found.summary]
         if found.verdict in HEALTHY:
-            return [Finding(self.subject, found.verdict, " ".join(start), None, metrics, advised)]
+            summary = " ".join([*start, self.search.stopped]).rstrip()
+            return Finding(self.subject, found.verdict, summary, None, metrics, advised)
         summary = " ".join([*start, *self._what_is_known(), *self._what_is_left()])
-        return [Finding(self.subject, found.verdict, summary, self.search.where, metrics | self._leads(), advised)]
+        return Finding(self.subject, found.verdict, summary, self.search.where, metrics | self._leads(), advised)
 
     @property
     def _confirmed(self) -> list[str]:
@@ -130,19 +140,16 @@ class Diagnosis(Analysis):
             sentences.append("One text, sent alone, is enough to show it.")
         elif self.smallest:
             sentences.append(f"It shows in a batch of {count(len(self.smallest.rows), 'text')}.")
-        if self._confirmed:
-            return [
-                *sentences,
-                f"Confirmed {'cause' if len(self._confirmed) == 1 else 'causes'}: {listing(self._confirmed)}.",
-            ]
-        return [*sentences, "No cause is confirmed."]
+        return [*sentences, what_is_known(self.conclusion.causes, self.search.removed)]
 
     def _what_is_left(self) -> list[str]:
         if self._is_explained:
             return []
+        if self.search.stopped:
+            return [self.search.stopped]
         rows, sentences = self.unexplained, []
         are_few = 0 < 2 * len(rows) <= len(self.capture.texts)
-        if are_few or self._confirmed:
+        if rows and (are_few or self._confirmed):
             sentences.append(f"Still unexplained: {rows_named(rows)}.")
         if self.follows:
             sentences += [dependence.sentence for dependence in self.follows]
@@ -192,7 +199,9 @@ def explain(comparison: Comparison, prompts: Sequence[str] = ()) -> Diagnosis:
         reference, capture, stated, other, prompts, comparison.quantized, config_given(comparison.spec, reference.model)
     )
     progress(f"{comparison.subject}: trying known bugs")
-    search = scores.diagnose(case) if isinstance(case, ScoreCase) else causes.diagnose(case)
+    search = causes.within_time(
+        case, lambda: scores.diagnose(case) if isinstance(case, ScoreCase) else causes.diagnose(case)
+    )
     follows, unexplained = [], []
     if search.residual and not (search.solved and case.judged.all()):
         follows, unexplained = (
@@ -240,10 +249,14 @@ def _conclude(comparison: Comparison, case: Case, search: causes.Diagnosis) -> t
         # Weights that are stored in float32 and rounded on loading leave a pattern that can be recognized.
         if case.stated is None and search.lower_precision is False and case.facts["stored_dtype"] == "float32":
             verdict = "inconclusive"
+            advice = (
+                "Set `tolerance` to have it judged."
+                if comparison.quantized
+                else "State the engine's `dtype` to settle it."
+            )
             summary = (
                 f"The relative error reaches {size(largest(comparison.errors))}, far too much for float32. It has the"
-                f" size of {rounding_in(comparison.precision)}, but not its pattern. State the engine's `dtype` to"
-                " settle it."
+                f" size of {rounding_in(comparison.precision)}, but not its pattern. {advice}"
             )
         else:
             found = [cause for cause in found if cause.id in harmless]

@@ -39,21 +39,26 @@ def _case(errors: LogprobErrors) -> Case:
     is_other = (theirs.name, theirs.revision) != (ours.name, ours.revision)
     suspects = Suspects(
         config=capture.config or config_given(capture.spec, reference.model),
-        checkpoints=((theirs.name, theirs.revision or ""),) * is_other,
-        adapters=(theirs.adapter,) * (theirs.adapter not in ("", ours.adapter)),
+        checkpoints=((theirs.name, theirs.revision or ""),) if is_other else (),
+        adapters=() if theirs.adapter in ("", ours.adapter) else (theirs.adapter,),
     )
     scorer = Scorer(reference, dict(enumerate(sequences)), errors.device)
     who = "vLLM" if errors.setup.software == "vllm" else "The engine"
     return Case(scorer, tokens, reference.recipe, errors.precisions, suspects, who=who)
 
 
-def next_step(errors: LogprobErrors) -> tuple[str | None, str]:
+def next_step(errors: LogprobErrors, search: Diagnosis | None = None) -> tuple[str | None, str]:
     """The notebook that can take this engine, if any, and the advice."""
     spec = errors.capture.spec
     if errors.only_when_cached:
         return "bisect", "Next, set `enable_prefix_caching=false`, or let `bisect` try that and the other switches."
+    if search and search.stage:
+        return None, f"Next, compare the engine's code and weights for {search.stage} with transformers'."
     if errors.right_parts == ["prefill"]:
-        return "layer_trace" if spec.is_local else None, (
+        notebook = "layer_trace" if spec.is_local else None
+        if spec.kind == "hf":
+            return notebook, "Next, check the KV cache and the position ids, which decoding handles by itself."
+        return notebook, (
             "Next, turn off what only decoding uses, one at a time: CUDA graphs, speculative decoding and a quantized"
             " KV cache."
         )
@@ -61,4 +66,8 @@ def next_step(errors: LogprobErrors) -> tuple[str | None, str]:
         return "layer_trace", "Next, run `layer_trace` with this model and engine to see every stage and token."
     if errors.precision != "float32":
         return None, "Next, run the engine in float32, where a cause is easier to confirm."
-    return None, "Next, run the same checkpoint as a `vllm` or `hf` engine, whose layers `layer_trace` can follow."
+    if errors.setup.software == "vllm":
+        return None, "Next, run the same checkpoint and settings as a `vllm` engine, which `layer_trace` can follow."
+    return None, (
+        "Next, compare the engine's hidden states with transformers' (`output_hidden_states=True`), layer by layer."
+    )

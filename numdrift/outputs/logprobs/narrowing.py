@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numdrift.causes.edits import Hypothesis
+from numdrift.causes.deadline import is_past
+from numdrift.causes.edits import Hypothesis, edited
 from numdrift.causes.generators.case import Case
 from numdrift.causes.probe import Probe
 from numdrift.engines.bench import Bench
@@ -27,7 +28,7 @@ def first_wrong_stage(bench: Bench, capture: LogprobCapture, case: Case) -> Iter
     """Its name, and its replay. Neither if the engine cannot be traced, or no stage stands out."""
     with tempfile.TemporaryDirectory(dir=bench.folder, prefix=".trace-") as folder:
         found: tuple[str, Probe | None] = ("", None)
-        if capture.spec.is_local and capture.settings.get("tensor_parallel_size", 1) == 1:
+        if capture.spec.is_local and capture.settings.get("tensor_parallel_size", 1) == 1 and not is_past():
             try:
                 found = _traced(bench, capture, case, folder)
             except ENGINE_FAILURES as error:
@@ -55,7 +56,7 @@ def _traced(bench: Bench, capture: LogprobCapture, case: Case, folder: str) -> t
         return case.reference.call("stage_value", **request, **place).arrays.get("value")
 
     def run(hypothesis: Hypothesis) -> np.ndarray | None:
-        return value(vars(case.replayed(hypothesis)))
+        return value(vars(case.replayed(edited(case.recipe, hypothesis))))
 
     reported, plain, exact = value(None), run(()), value(vars(case.recipe), "float64")
     if reported is None or plain is None or exact is None or not np.isfinite(reported).all():

@@ -1,0 +1,193 @@
+"""What a proof about logprobs claims, on a tiny Llama and GPT-2 whose faults are planted here."""
+
+import itertools
+import json
+import math
+from types import SimpleNamespace
+
+import generator_faults
+import numpy as np
+import pandas as pd
+import pytest
+import tiny_checkpoints
+import torch
+import transformers
+from support import ROOT, causes_of
+
+import numdrift as nd
+from numdrift import figures
+from numdrift.causes import deadline
+from numdrift.causes.generators import case as cases
+from numdrift.causes.generators.evidence import follows, has_pattern
+from numdrift.engines.scoring import Scorer, TokenSequence
+from numdrift.figures.style import Picture
+from numdrift.measure.logprobs import logprob_limits
+
+PROMPT, NEW = 8, 48
+PROMPTS = nd.read_texts(ROOT / "data" / "prompts.jsonl")
+engine = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_checkpoints.save("Llama", tmp_path_factory.mktemp("llama"), initializer_range=0.15)[0]
+
+
+@pytest.fixture(scope="module")
+def ids(llama):
+    torch.manual_seed(0)
+    settings = {"do_sample": True, "top_k": 0, "top_p": 0.7, "eos_token_id": None, "max_new_tokens": NEW}
+    return generator_faults.load(llama, "float32").generate(torch.randint(4, 512, (10, PROMPT)), **settings)
+
+
+@pytest.fixture
+def diagnosed(llama, ids, tmp_path):
+    def of(report, dtype="bfloat16", rows=slice(None), model=None, options=None, **stated):
+        """`report` turns the sampler's logprobs over the vocabulary into those that it reports."""
+        with torch.no_grad():
+            logits = (model or generator_faults.load(llama, dtype))(ids[rows]).logits[:, PROMPT - 1 : -1]
+        values = report(logits.float().log_softmax(-1)).gather(2, ids[rows, PROMPT:, None])[..., 0]
+        with (tmp_path / "r.jsonl").open("w") as file:
+            for row, own in zip(ids[rows].tolist(), values.tolist()):
+                record = {"prompt_ids": row[:PROMPT], "completion_ids": row[PROMPT:], "logprobs": own}
+                print(json.dumps(record), file=file)
+        lab = nd.Lab(llama)
+        comparison = lab.compare(lab.capture(f"file:path={file.name},dtype={dtype}", generation=stated))
+        return lab.diagnose(comparison, **(options or {}))
+
+    return of
+
+
+def min_p(share):
+    def report(logprobs):
+        is_dropped = logprobs < logprobs.amax(-1, keepdim=True) + math.log(share)
+        return logprobs - logprobs.masked_fill(is_dropped, -torch.inf).logsumexp(-1, keepdim=True)
+
+    return report
+
+
+def from_values(folder, values, texts):
+    lab = nd.Lab(folder)
+    return lab.diagnose(lab.compare(lab.capture(values, texts, dtype="float32"))).finding
+
+
+def from_model(folder, model):
+    texts = PROMPTS[:6]
+    token_ids = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    return from_values(folder, generator_faults.logprobs(model, token_ids), texts)
+
+
+@engine
+@pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 0.01), ("float32", 0.02)])
+def test_min_p_is_not_taken_for_top_p(diagnosed, dtype, share):
+    first = diagnosed(min_p(share), dtype).findings[0].causes[0]
+    assert first.evidence == "confirmed" and f"as if it reported logprobs after min-p {share}." in first.detail
+    assert "Sample without" not in first.remedy
+
+
+@engine
+def test_a_constant_is_not_taken_for_the_stated_filter(diagnosed):
+    finding = diagnosed(lambda logprobs: logprobs + 0.09, top_p=0.9).findings[0]
+    assert causes_of(finding) == {"logprob-mode": "suspected"} and "to every logprob" in finding.causes[0].detail
+
+
+@engine
+def test_copies_of_the_rollout_that_chose_a_change_prove_nothing(diagnosed):
+    finding = diagnosed(lambda logprobs: logprobs, rows=[0] * 12, temperature=0.7).findings[0]
+    assert causes_of(finding) == {"logprob-mode": "suspected"} and "before the temperature" in finding.causes[0].detail
+    assert "hardly larger" not in finding.causes[0].detail
+    assert "Suspected cause: logprob-mode." in finding.summary and "No cause" not in finding.summary
+
+
+def test_a_shared_start_counts_once():
+    rows = {0: [1, 2, 3, 4], 1: [1, 2, 3], 2: [1, 2, 5, 6], 3: [1, 2, 5, 6]}
+    tokens = pd.DataFrame([(row, at) for row, own in rows.items() for at in range(1, len(own))])
+    scorer = SimpleNamespace(sequences={row: TokenSequence(own, 1) for row, own in rows.items()})
+    case = cases.Case(scorer, tokens.set_axis(["row", "position"], axis=1), None, ("float32",))
+    assert case.tokens.loc[case.distinct(rows)].to_numpy().tolist() == [[0, 1], [0, 2], [0, 3], [2, 2], [2, 3]]
+
+
+def test_a_constant_follows_an_effect_only_until_it_is_set_beside_it():
+    draw = np.random.default_rng(0)
+    effect, noise, rounding = 0.09 + draw.normal(0, 0.02, 600), draw.normal(0, 0.03, 600), draw.normal(0, 0.03, 600)
+    assert follows(0.09 + noise, effect, [rounding])
+    assert not follows(0.09 + noise, effect, [rounding, np.ones(600)])
+    assert follows(effect + noise, effect, [rounding, np.ones(600)])
+
+
+@pytest.mark.parametrize(("on_likely_tokens", "expected"), [(0.001, False), (0.02, True)])
+def test_an_error_on_likely_tokens_is_a_pattern_though_the_mean_hides_it(on_likely_tokens, expected):
+    columns = {"truth": [-4, -0.01], "floor": [0.04, 0.001], "error": [0.04, on_likely_tokens]}
+    tokens = pd.DataFrame({name: np.repeat(values, 50) for name, values in columns.items()})
+    assert has_pattern(cases.Fit(tokens, "bfloat16", logprob_limits("bfloat16")), tokens.index) is expected
+
+
+@engine
+def test_a_fitted_value_does_not_blame_its_field(llama, tmp_path):
+    """As when dynamic NTK scaling raises the base within the trained length."""
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = tiny_checkpoints.with_config(llama, tmp_path / "a", rope_parameters=rope)
+    scaled = tiny_checkpoints.with_config(llama, tmp_path / "b", rope_parameters=rope | {"rope_theta": 1.35e5})
+    finding = from_model(model, generator_faults.load(scaled, "float32"))
+    (cause,) = finding.causes
+    assert cause.evidence == "confirmed" and "misreads" not in cause.detail and "formula" in cause.remedy
+    assert "computes as if `rope_theta` were about 135000, where the model says 10000" in cause.detail
+
+
+@engine
+def test_each_row_shifted_by_its_own_left_padding(tmp_path):
+    folder, texts = tiny_checkpoints.save("GPT-2", tmp_path)[0], PROMPTS[:6]
+    rows = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    width = max(map(len, rows))
+    padded = torch.tensor([[0] * (width - len(row)) + row for row in rows])
+    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+    with torch.no_grad():
+        logits = generator_faults.load(folder, "float32")(padded, attention_mask=mask).logits
+    picked = logits[:, :-1].log_softmax(-1).gather(2, padded[:, 1:, None])[..., 0]
+    finding = from_values(folder, [own[width - len(row) :].tolist() for own, row in zip(picked, rows)], texts)
+    assert causes_of(finding) == {"position-ids": "confirmed"}
+    assert "counts left padding in its position ids (prompts in one batch)" in finding.causes[0].detail
+
+
+@engine
+def test_only_what_was_tried_is_ruled_out(llama):
+    model = generator_faults.load(llama, "float32")
+    model.lm_head.weight.data[::8] = 0
+    finding = from_model(llama, model)
+    parts = {entry["part"] for entry in finding.metrics["tried"]}
+    assert not finding.causes and {"a bias or norm weight left unloaded", "a KV cache in FP8"} <= parts
+    assert not [part for part in parts if "checkpoint" in part] and "adapter" not in finding.metrics["ruled_out"]
+
+
+@engine
+def test_a_search_stops_at_its_limit_and_confirms_nothing(diagnosed, monkeypatch):
+    def stopped(checks):
+        """The clock runs out at that many looks."""
+        looks = itertools.count()
+        monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: 1e9 * (next(looks) > checks)))
+        return diagnosed(lambda logprobs: logprobs, "float32", temperature=0.7), next(looks)
+
+    whole, needed = stopped(math.inf)
+    assert causes_of(whole.findings[0]) == {"logprob-mode": "confirmed"}
+    for checks, causes in ((0, {}), (needed // 2, {"logprob-mode": "suspected"})):
+        result = stopped(checks)[0]
+        finding = result.findings[0]
+        assert (finding.verdict, causes_of(finding), finding.metrics["ruled_out"]) == ("defect", causes, [])
+        assert "`search_minutes`" in finding.summary and ("had tried any change" in finding.summary) == (not checks)
+        assert Picture(figures.changes_tried([result])).png
+
+
+@pytest.mark.parametrize("minutes", [-1, math.nan, "10", None, True])
+def test_a_bad_time_limit_is_refused(minutes):
+    with pytest.raises(nd.InputError, match="`search_minutes`"), deadline.time_limit(minutes):
+        pass
+
+
+@engine
+def test_one_long_rollout_gets_only_the_likeliest_changes(diagnosed, monkeypatch):
+    replays, replay = [], Scorer.logprobs
+    monkeypatch.setattr(cases, "LONG", 16)
+    monkeypatch.setattr(Scorer, "logprobs", lambda *given: replays.append(given[1]) or replay(*given))
+    finding = diagnosed(lambda logprobs: logprobs - (torch.arange(NEW) >= 24)[:, None] * 1.0, rows=[0]).findings[0]
+    assert finding.verdict == "defect" and "at least three different rollouts" in finding.summary
+    assert not any(recipe.config or recipe.unloaded for recipe in replays)

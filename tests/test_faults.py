@@ -42,7 +42,7 @@ def survivors(processes):
 @pytest.mark.parametrize(
     "number", [signal.SIGINT, slow(signal.SIGTERM), slow(signal.SIGKILL)], ids=lambda number: number.name
 )
-def test_a_signal_ends_every_process_and_a_rerun_resumes(tmp_path, number):
+def test_a_signal_ends_every_process_and_a_rerun_measures_again(tmp_path, number):
     (tmp_path / "texts.json").write_text(json.dumps(SHORT[:4]))
     for name in ("repro.py", "index.html"):
         (tmp_path / name).write_text("mine")
@@ -60,7 +60,7 @@ def test_a_signal_ends_every_process_and_a_rerun_resumes(tmp_path, number):
     assert (tmp_path / "index.yours.html").read_text() == "mine"
     if number == signal.SIGKILL:
         again = numdrift_run(*options, "--check")
-        assert again.returncode == 0 and "embedding_parity was not run again" in again.stderr
+        assert again.returncode == 0 and "was not run again" not in again.stderr
         assert "No defect in 3 checks" in again.stdout and (tmp_path / "repro.py").read_text() == "mine"
         assert not (tmp_path / ".numdrift-unfinished.json").exists()
 

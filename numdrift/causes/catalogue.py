@@ -255,7 +255,7 @@ def cause(name: str, evidence: Evidence, detail: str, remedy: str = "") -> Cause
 
 
 def with_advice(causes: list[Cause], engine: str | None, settings: Mapping[str, Any] | None = None) -> list[Cause]:
-    """The causes, each usual remedy followed by what to set in this engine, unless its `settings` have that already."""
+    """The causes, each remedy followed by what to set in this engine, unless its `settings` have that already."""
     given = dict(settings or {})
     if given.get("transformers_backend"):
         given["model_impl"] = "transformers"
@@ -266,7 +266,7 @@ def with_advice(causes: list[Cause], engine: str | None, settings: Mapping[str, 
         switches = [switch for switch in entry.switches if given.get(switch.name) != switch.value]
         if engine == "vllm" and switches:
             steps.append(f"try {' or '.join(map(str, switches))}")
-        if not (engine and steps and found.remedy == entry.remedy):
+        if not (engine and steps):
             return found
         return replace(found, remedy=f"{found.remedy} In {ENGINE_NAMES[engine]}, {', or '.join(steps)}.")
 

@@ -107,7 +107,7 @@ def other_weights(screen: Screen) -> Iterator[Edit]:
 
 def half_casts(facts: dict[str, Any]) -> Iterator[Edit]:
     """The reference widens these, and an engine that runs transformers' code does not."""
-    if casts := facts.get("half_casts"):
+    if casts := facts["half_casts"]:
         places = listing([f"to {dtype} in `{function}`" for function, dtype in casts.items()])
         yield edit(
             "precision",

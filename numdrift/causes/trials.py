@@ -13,6 +13,7 @@ from numdrift.records.wording import listing
 FEWEST_RAN = 0.25  # of a part's edits; with fewer, the model hardly let it be searched
 WORTH_SAYING = 0.5  # the share of the error that suspects remove
 UNFINISHED = "That matches the inputs that it was tried on, but the time ran out before the proof."
+NO_CONFIG = "The fields of config.json were not tried, since transformers builds no model from that file alone."
 # For a cause that can be searched in part: the first of these recipe fields that an edit sets names its part.
 PARTS = {
     "weights": {

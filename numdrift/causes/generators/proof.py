@@ -25,7 +25,7 @@ from numdrift.causes.generators.search import (
 )
 from numdrift.causes.probe import Probe
 from numdrift.causes.proof import FEWEST_EXPLAINED, LOOSE_SLOPE, SLOPE, TYPICAL
-from numdrift.causes.trials import UNFINISHED, cleared, what_is_known
+from numdrift.causes.trials import NO_CONFIG, UNFINISHED, cleared, what_is_known
 from numdrift.records.results import Cause
 from numdrift.records.wording import count, size
 
@@ -45,7 +45,7 @@ class Diagnosis:
     stage: str = ""  # the first wrong one, if the engine was traced
     removed: float = np.nan  # the share of the error that the hypothesis removes
     tried: dict[Edit, float] = field(default_factory=dict)  # the error that each leaves; infinite if it could not run
-    stopped: str = ""  # why the search ended early, and what to do
+    stopped: str = ""  # why the search did not try everything
 
     @property
     def confirmed(self) -> list[str]:
@@ -113,8 +113,10 @@ def _diagnosis(case: Case, at_stage: Probe | None) -> Diagnosis:
     diagnosis = diagnosis_of(
         case, causes, tuple(hypothesis) if causes else (), trials, case.probe, case.screened_tokens.index
     )
-    if case.is_worth_searching or diagnosis.left <= diagnosis.limit:
+    if diagnosis.left <= diagnosis.limit:
         return diagnosis
+    if case.is_worth_searching:
+        return diagnosis if case.reference.facts["rebuilds"] else replace(diagnosis, stopped=NO_CONFIG)
     stopped = (
         f"Only the likeliest causes were tried, since these {case.noun}s are long, and too few to prove one. To have"
         f" all tried, give at least three different {case.noun}s that show the fault."

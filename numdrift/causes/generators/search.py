@@ -46,7 +46,7 @@ def _changes(case: Case) -> Iterator[Edit]:
     yield from config.ignored_fields(case.model)
     yield from config.misread_fields(case.model)
     yield from modules.skipped_or_repeated(case.model)
-    yield from modules.unloaded_vectors(case.reference.facts["tensors"] | case.model.get("head_tensors", {}))
+    yield from modules.unloaded_vectors(case.reference.facts["tensors"] | case.model["head_tensors"])
     for family in (network.attention, network.positions, network.experts, network.rounding):
         yield from family(case)
     yield from weights.stale_prefixes(case)

@@ -16,7 +16,7 @@ from numdrift.causes.catalogue import with_advice
 from numdrift.causes.dependence import Dependence, dependences, rows_named
 from numdrift.causes.scores import search as scores
 from numdrift.causes.scores.case import ScoreCase
-from numdrift.causes.trials import cleared, what_is_known
+from numdrift.causes.trials import NO_CONFIG, cleared, what_is_known
 from numdrift.engines.local import checkpoint_of, config_given
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest
@@ -155,6 +155,8 @@ class Diagnosis(Analysis):
             sentences += [dependence.sentence for dependence in self.follows]
         elif are_few and len(rows) > 1:
             sentences.append("Those texts have no length, position or feature in common.")
+        if not self.reference.facts["rebuilds"]:
+            sentences.append(NO_CONFIG)
         if notebook := self._next_notebook():
             sentences.append(NEXT_STEPS[notebook])
         return sentences

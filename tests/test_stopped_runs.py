@@ -58,6 +58,7 @@ def test_the_summary_is_printed_though_a_notebooks_page_cannot_be_written(tmp_pa
 @pytest.mark.parametrize(("verdict", "status"), [("defect", "defect"), ("rounding", "incomplete")])
 def test_a_failure_in_the_search_keeps_the_verdict_and_gives_no_pass(tmp_path, verdict, status):
     report = nd.Report(tmp_path)
+    report.failures_count = False  # as for a notebook's default engines
     with report.trying("hf"):
         report.add(Finding("hf", verdict, ""))
         raise EngineError("the worker was killed")

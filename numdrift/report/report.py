@@ -193,7 +193,8 @@ class Report:
                 yield
         except ENGINE_FAILURES as error:
             why = f"{'Not measured' if optional else 'Could not run'}: {error}"
-            self._add_finding(Finding(self._rest_of(subject), "not-run", why))
+            rest = self._rest_of(subject)
+            self._add_finding(unjudged(rest, why) if self._block and not optional else Finding(rest, "not-run", why))
             if not optional:
                 self._note_failure(subject)
             self._unfinished.remove(subject)
@@ -252,7 +253,7 @@ class Report:
 
         self._adopt(figure)
         failed = [subject for subject in self._added_under if self._could_not_run(subject)]
-        failed += [finding.subject for finding in self._outstanding()]
+        failed += [finding.subject for finding in self.result.findings if finding.is_unjudged]
         if failed and isinstance(figure, style.Chart):
             figure.add_remark(f"Not run: {listing([style.shortened(subject, 70) for subject in failed])}")
         path = f"figures/{self.name}-{_checked_name(name)}.png"

@@ -10,6 +10,8 @@ from support import SHORT, causes_of, numdrift_run
 import numdrift as nd
 from numdrift import experiments, figures
 from numdrift.cli import main
+from numdrift.measure.shared_rounding import Outputs, unshared_part
+from numdrift.notebook import start
 from numdrift.notebook.parameters import ParityParameters
 from numdrift.outputs.logprobs.errors import CACHED
 from numdrift.outputs.pairs.logprobs import compare_generators
@@ -115,6 +117,8 @@ def test_two_healthy_attention_implementations(models, reference):
         assert experiments.trace_layers(embedder, one, SHORT, against=other).verdict == "rounding"
     pair = generator.compare(generator.capture(one, SHORT[:3], generation={"new_tokens": 4, "samples": 16}), other)
     assert pair.verdict == "rounding" and figures.logprob_gaps([pair])
+    if reference:  # both round the float32 weights alike
+        assert pair.tokens["floor"].mean() < np.hypot(*(side.tokens["floor"].mean() for side in pair.judged))
 
 
 @pytest.mark.engine
@@ -124,9 +128,121 @@ def test_the_reference_says_which_side_is_wrong_and_why(models):
         finding = lab.diagnose(lab.compare(lab.capture(one, SHORT), other)).finding
         assert finding.metrics["wrong_sides"] == [wrong] and causes_of(finding) == {"pooling": "confirmed"}
     alike = lab.compare(lab.capture(wrong, SHORT), wrong)
-    assert alike.verdict == "identical" and "both differ" in alike.warnings[0]
+    assert (alike.between.verdict, alike.verdict) == ("identical", "defect") and "both differ" in str(alike)
+    with pytest.raises(AssertionError, match=r"\(2\): defect"):
+        nd.assert_rounding(alike)
+    assert [causes_of(own) for own in lab.diagnose(alike).findings] == [{}, *[{"pooling": "confirmed"}] * 2]
+    assert experiments.search_cost(lab, alike).verdict == "defect"
+    assert "does not match Hugging Face" in figures.cosine_by_position([alike]).get_label()
+    traced = experiments.trace_layers(lab, wrong, SHORT, against=wrong)
+    assert [(f.verdict, f.where) for f in traced.findings] == [("identical", None), *[("defect", "pooler")] * 2]
+    guess = lab.replay(alike.capture, pooling="cls")
+    assert lab.compare(alike.capture, guess).verdict == lab.compare(guess, alike.capture).verdict == "rounding"
     with pytest.raises(nd.InputError, match="different models"):
         lab.compare(lab.capture(right, SHORT), f"hf:model={models.bare('llama')}")
+
+
+@pytest.mark.engine
+def test_a_tolerance_for_the_gap_condemns_no_side(models):
+    lab = nd.Lab(models.embedder("bert"))
+    strict = lab.compare(lab.capture("hf:dtype=bfloat16,tolerance=1e-6", SHORT), "hf:dtype=bfloat16")
+    assert [finding.verdict for finding in strict.findings] == ["identical"]
+    lenient = lab.compare(
+        lab.capture("hf:dtype=float32,pooling=cls,tolerance=5", SHORT), "hf:dtype=float32,pooling=cls"
+    )
+    assert lenient.verdict == "identical"
+
+
+@pytest.mark.engine
+def test_generators_that_share_a_fault(models):
+    lab = nd.Lab(models.generator())
+    truth = lab.compare(
+        lab.capture(lambda texts: [np.zeros(len(ids) - 1) for ids in lab.reference.token_ids(texts)], SHORT[:3])
+    ).tokens
+    rows = [row["truth"].to_numpy() for _, row in truth.groupby("row")]
+
+    def pair(factor):
+        one, other = (lab.capture([factor * row for row in rows], SHORT[:3], dtype="float32", label=n) for n in "ab")
+        return lab.compare(one, other)
+
+    assert pair(1).verdict == "identical"
+    assert [(f.subject, f.verdict) for f in pair(1.1).findings[1:]] == [
+        ("a / logprobs", "defect"),
+        ("b / logprobs", "defect"),
+    ]
+    assert figures.logprob_gaps([pair(1.1)]).get_label().endswith("but not with Hugging Face")
+
+
+def scored(label, values):
+    capture = LogprobCapture(
+        ["a"] * len(values), {"dtype": "bfloat16"}, {}, {}, spec=parse_spec(f"file:path=x,label={label}")
+    )
+    prompts = [[row, *range(len(own))] for row, own in enumerate(values)]
+    capture.generations["greedy"] = Generation(prompts, {}, [Continuation([], [], [])] * len(values))
+    capture.scores["greedy"] = values.tolist()
+    return capture
+
+
+def test_a_fault_in_a_stretch_of_positions_is_not_averaged_away(bare):
+    random = np.random.default_rng(0)
+    values = -random.uniform(1, 9, (8, 400))
+    noisy = values + random.laplace(0, 0.04, values.shape)
+    assert compare_generators(bare.reference, scored("a", noisy), scored("b", values)).verdict == "rounding"
+    noisy[:, -16:] -= 0.6
+    pair = compare_generators(bare.reference, scored("a", noisy), scored("b", values))
+    assert pair.verdict == "defect" and "The error lies" in pair.finding.summary
+
+
+def test_an_impossible_logprob_is_a_defect_although_both_sides_give_it(bare):
+    values = np.array([[-1.0, 0.6, -2.0]])
+    assert compare_generators(bare.reference, scored("a", values), scored("b", values)).verdict == "defect"
+
+
+def test_equal_numbers_of_tokens_are_not_identical_ids(bare):
+    one, other = written("a", [1, 1]), written("b", [1, 1])
+    one.token_ids["text"], other.token_ids["text"] = [[7, 8]], [2]
+    assert compare_generators(bare.reference, one, other).answer("token ids").verdict == "not-run"
+
+
+@pytest.mark.parametrize(("followed", "expected"), [((1, 1), 0.2**0.5), ((1, 0.5), 0.6**0.5), ((1, 0), 1), ((0, 0), 1)])
+def test_weights_leave_the_floor_as_far_as_both_sides_round_them(followed, expected):
+    exact, weights, own, *noises = np.random.default_rng(0).normal(size=(5, 10_000))
+    rounded = exact + 2 * weights
+    sides = [
+        Outputs(exact + part * 2 * weights + noise, exact, rounded, rounded + own)
+        for part, noise in zip(followed, noises)
+    ]
+    assert unshared_part(sides) == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.engine
+def test_rounded_weights_that_both_sides_share_are_no_noise(models):
+    lab = nd.Lab(models.embedder("bert"))
+    one, other = (lab.capture(f"{engine},dtype=bfloat16", SHORT) for engine in (EAGER, SDPA))
+
+    def part(pair):
+        return np.median(pair.floor / np.hypot(*(side.floor for side in pair.judged)))
+
+    healthy = lab.compare(one, other)
+    assert healthy.verdict == "rounding" and part(healthy) < 0.9
+    keeps_float32 = lab.compare(one, lab.capture(lab.reference.truth(SHORT), SHORT, dtype="bfloat16"))
+    assert keeps_float32.verdict == "rounding" and part(keeps_float32) == pytest.approx(1)
+
+
+def test_a_reference_that_cannot_run_is_not_replaced_unasked(tmp_path):
+    (tmp_path / "texts.json").write_text(json.dumps(SHORT))
+    np.save(tmp_path / "vectors.npy", VECTORS)
+    (model := tmp_path / "model").mkdir()
+    saved = f"file:path={tmp_path / 'vectors.npy'},dtype=float32"
+    given = {
+        "model": str(model),
+        "texts": str(tmp_path / "texts.json"),
+        "engines": [saved],
+        "against": f"{saved},label=b",
+    }
+    with pytest.raises(nd.InputError, match="reference none"):
+        start("embedding_parity", given | {"out": str(tmp_path / "refused")})
+    assert not start("embedding_parity", given | {"reference": "none", "out": str(tmp_path / "out")})[0].reference.runs
 
 
 @pytest.mark.engine

@@ -14,9 +14,10 @@ from numdrift.measure.errors import cosine_gap, relative_error
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.embeddings.sentences import names_neighbours
+from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import ENGINE_FAILURES, InputError
-from numdrift.records.results import Finding
+from numdrift.records.results import Finding, unjudged
 from numdrift.records.wording import cosine, count, size
 
 
@@ -30,13 +31,13 @@ class Cost(Analysis):
 
     @property
     def warnings(self) -> list[str]:
-        missing = [f"{self.subject} has no Spearman score: {self.unscored}"] if self.unscored else []
-        return self.comparison.warnings + missing
+        return self.comparison.warnings
 
     def _findings(self) -> list[Finding]:
-        figures, found = self.figures, self.comparison.finding
+        figures, (found, *others) = self.figures, self.comparison.findings
         sentences = [found.summary]
-        if "nearest_changed" in figures and not names_neighbours(self.comparison):
+        gap = self.comparison.between if isinstance(self.comparison, VectorPair) else self.comparison
+        if "nearest_changed" in figures and not names_neighbours(gap):
             sentences.append(
                 f"{figures['nearest_changed']} of {figures['neighbour_queries']} nearest neighbours change."
             )
@@ -44,7 +45,9 @@ class Cost(Analysis):
             sentences.append(
                 f"The Spearman score goes from {figures['spearman_truth']:.4f} to {figures['spearman']:.4f}."
             )
-        return [replace(found, summary=" ".join(sentences), metrics=found.metrics | figures)]
+        if self.unscored:
+            others.append(unjudged(f"{self.subject} / pairs", f"It has no Spearman score: {self.unscored}"))
+        return [replace(found, summary=" ".join(sentences), metrics=found.metrics | figures), *others]
 
 
 def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, seed: int = 0) -> Cost:

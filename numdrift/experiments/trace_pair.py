@@ -16,6 +16,7 @@ from numdrift.measure.stages import sketch_gaps, stage_limits
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.outputs.embeddings.comparison import Analysis
 from numdrift.outputs.logprobs.errors import shared_length
+from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.pairs import sides
 from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.outputs.setup import rounding_in, when_recorded
@@ -124,8 +125,10 @@ class TracePair(Analysis):
         tests += [own | (table["ratio"] > self.limits.defect), table["ratio"] > self.limits.rounding]
         return next((table[test].iloc[0] for test in tests if test.any()), None)
 
-    def _verdict(self) -> Verdict:
-        whole = self.comparison
+    @cached_property
+    def gap_verdict(self) -> Verdict:
+        """About the two sides alone, whatever the reference says of each."""
+        whole = self.comparison.between
         return judge(
             np.inf if whole.retokenized or whole.verdict == "defect" else self.ratio,
             self.limits,
@@ -139,7 +142,7 @@ class TracePair(Analysis):
         )
 
     def _location(self, verdict: Verdict) -> tuple[str | None, str]:
-        whole, table, stage = self.comparison, self.table, self.parting
+        whole, table, stage = self.comparison.between, self.table, self.parting
         stages = count(len(table), "stage")
         if whole.retokenized:
             return "tokenizer", f"The token ids differ for {count(whole.retokenized, 'text')}, before any layer runs."
@@ -169,10 +172,10 @@ class TracePair(Analysis):
         metrics = {"end_to_end_ratio": whole.ratio, **sides.metrics_of(captures, verdicts)}
         if failed := self._failed_checks:
             summary = f"A trace failed its own checks, so it locates nothing. It is not true that {listing(failed)}."
-            return [Finding(self.subject, "inconclusive", summary, metrics=metrics)]
-        verdict = self._verdict()
+            return [Finding(self.subject, "inconclusive", summary, metrics=metrics), *self._hidden("inconclusive")]
+        verdict = self.gap_verdict
         where, located = self._location(verdict)
-        sentences = [whole.in_words] * (whole.verdict not in HEALTHY) + [located]
+        sentences = [located] if whole.between.verdict in HEALTHY else [whole.between.in_words, located]
         if verdicts:
             sentences.append(sides.which_side(verdict, captures, verdicts))
         elif whole.scale:
@@ -181,10 +184,15 @@ class TracePair(Analysis):
         metrics |= {"noise_ratio": self.ratio, "rows": self.rows, "stages": len(self.table)}
         causes = [] if verdict in HEALTHY else sides.causes_of([(t.subject, t.finding) for t in self.by_engine])
         summary = " ".join(sentences) + (when_recorded(self.capture) or when_recorded(whole.against))
-        return [
-            Finding(self.subject, verdict, summary, where, metrics | {"stages_out_of_bounds": out_of_bounds}, causes)
-        ]
+        metrics["stages_out_of_bounds"] = out_of_bounds
+        return [Finding(self.subject, verdict, summary, where, metrics, causes), *self._hidden(verdict)]
 
-    @property
-    def warnings(self) -> list[str]:
-        return sides.shared_fault(self.verdict, self.subject, [trace.verdict for trace in self.by_engine])
+    def _hidden(self, verdict: Verdict) -> list[Finding]:
+        """Each side's own finding, if it is worse: that of its trace, or else that of its outputs."""
+        found = []
+        for number, side in enumerate(self.comparison.judged):
+            own = [result.finding for result in (*self.by_engine[number : number + 1], side)]
+            worst = min(own, key=lambda finding: WORST_FIRST.index(finding.verdict))
+            if sides.hidden_by_agreement(verdict, worst, side.quantized):
+                found.append(worst)
+        return found

@@ -15,7 +15,7 @@ from numdrift.figures.logprob_parity import mark_passes
 from numdrift.outputs.measurement import WORST_FIRST, Measurement
 from numdrift.outputs.pairs.logprobs import LogprobPair
 from numdrift.outputs.setup import rounding_in
-from numdrift.records.results import HEALTHY
+from numdrift.records.results import HEALTHY, Verdict
 from numdrift.records.wording import size
 
 
@@ -23,13 +23,17 @@ def _names(pair: Measurement) -> str:
     return f"{style.named(pair.spec.subject)} and {style.named(pair.against.spec.subject)}"
 
 
+def _but(verdict: Verdict) -> str:
+    return ", but not with Hugging Face" if verdict == "defect" else ""
+
+
 def _about_logprobs(pair: LogprobPair) -> str:
     verdict, errors = pair.logprobs_verdict, pair.tokens["error"]
     if verdict in HEALTHY:
         limit = "the stated tolerance" if pair.tolerance else "rounding error"
-        return f"The logprobs of {_names(pair)} agree " + (
-            "bit for bit" if verdict == "identical" else f"within {limit}"
-        )
+        how = "bit for bit" if verdict == "identical" else f"within {limit}"
+        own = min((side.findings[0].verdict for side in pair.judged), key=WORST_FIRST.index, default=verdict)
+        return f"The logprobs of {_names(pair)} agree {how}{_but(own)}"
     if not np.isfinite(errors).all():
         return f"Defect: of {_names(pair)}, one gives logprobs that are NaN or infinite"
     rounding = f"{rounding_in(pair.precision)} explains about {size(pair.tokens['floor'].mean())}"
@@ -57,12 +61,13 @@ def logprob_gaps(pairs: Sequence[LogprobPair]) -> Figure:
 
 
 def _about_stages(pair: TracePair) -> str:
-    if where := pair.finding.where:
+    gap = pair.findings[0]
+    if where := gap.where:
         return f"{_names(pair)} part at {where if pair.parting is not None else f'the {where}'}"
-    if pair.verdict not in HEALTHY:
+    if gap.verdict not in HEALTHY:
         return f"The outputs of {_names(pair)} differ, but no stage stands out"
-    how = "bit for bit" if pair.verdict == "identical" else "within rounding error"
-    return f"{_names(pair)} agree {how} at all {len(pair.table)} stages"
+    how = "bit for bit" if gap.verdict == "identical" else "within rounding error"
+    return f"{_names(pair)} agree {how} at all {len(pair.table)} stages{_but(pair.verdict)}"
 
 
 @style.styled
@@ -70,7 +75,7 @@ def stage_gaps(pairs: Sequence[TracePair]) -> Figure:
     """How far two engines' activations are apart after each stage."""
     worst = min(pairs, key=lambda pair: WORST_FIRST.index(pair.verdict))
     if not (pairs := [pair for pair in pairs if len(pair.table)]):
-        return style.notice(_about_stages(worst) if worst.finding.where else "No stage could be compared")
+        return style.notice(_about_stages(worst) if worst.findings[0].where else "No stage could be compared")
     footer = footer_of(pairs, ROUNDING, "Gaps are estimated from random projections. Gaps of 0 lie on the lower edge.")
     figure = style.Chart(_about_stages(worst), footer, 3.2 * len(pairs))
     looks = style.looks(pair.spec for pair in pairs)

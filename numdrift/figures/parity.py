@@ -21,6 +21,7 @@ from numdrift.measure.verdict import largest, median
 from numdrift.outputs.embeddings.comparison import Comparison
 from numdrift.outputs.embeddings.sentences import only_lengths, turned, worst_row
 from numdrift.outputs.measurement import WORST_FIRST
+from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.outputs.scores.wording import Scores
 from numdrift.outputs.setup import rounding_in
 from numdrift.records.results import HEALTHY
@@ -52,6 +53,8 @@ def _other(comparisons: Sequence[Comparison]) -> str:
 def what_differs(comparison: Comparison) -> str:
     """Follows the engine's name in a title."""
     other = style.named(comparison.other)
+    if isinstance(comparison, VectorPair) and comparison.between.verdict in HEALTHY:
+        return f"matches {other}, but at least one of the two does not match Hugging Face"
     if isinstance(comparison, Scores):
         return f"has scores that {comparison.symptom}"
     if not comparison.same_width:

@@ -63,7 +63,7 @@ class VectorErrors:
     @property
     def allowed(self) -> np.ndarray:
         """By text, the largest error that still counts as rounding."""
-        return np.full(len(self.truth), self.tolerance) if self.tolerance else self.floor * self.limits.rounding
+        return np.full(len(self.truth), self.tolerance, float) if self.tolerance else self.floor * self.limits.rounding
 
     @property
     def failing(self) -> np.ndarray:

@@ -24,10 +24,12 @@ def listed(capture: LogprobCapture) -> pd.DataFrame:
             for ids in capture.generations[name].sequences
         ]
         entries += [
-            (kind, first_row + number, at, contexts[number][at], token, value)
-            for kind, number, at, _, token, value in reported(capture, name)
+            (kind, first_row + number, at, contexts[number][at], token, not pick, value)
+            for kind, number, at, pick, token, value in reported(capture, name)
         ]
-    return pd.DataFrame(entries, columns=["pass", *PLACE, "logprob"]).astype({"logprob": float})
+    return pd.DataFrame(entries, columns=["pass", *PLACE, "chosen", "logprob"]).astype(
+        {"logprob": float, "chosen": bool}
+    )
 
 
 def aligned(one: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
@@ -37,7 +39,7 @@ def aligned(one: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
     parts = [_own(one).merge(_own(other), on=["pass", *PLACE], suffixes=SUFFIXES)]
     parts.append(_unmatched(one, parts[0]).merge(_given(other), on=PLACE, suffixes=SUFFIXES))
     parts.append(_given(one).merge(_unmatched(other, parts[0]), on=PLACE, suffixes=SUFFIXES))
-    both = pd.concat(parts, ignore_index=True)
+    both = pd.concat(parts, ignore_index=True).drop(columns="chosen_against")
     return both.assign(error=(both["logprob"] - both["logprob_against"]).abs())
 
 

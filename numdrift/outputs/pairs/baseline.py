@@ -31,8 +31,9 @@ def vectors_against(bench: Bench, capture: Capture, other: Capture | EngineSpec,
             bench.check_origin(other)
         if not bench.reference.runs:
             other = with_movement(bench, other)
-    is_replay = other.spec.kind == "replay"  # a bug can change how much rounding error there is
-    reference = edited_reference(bench, other.spec.get("changes")) if is_replay else bench.reference
+    replays = [side.spec for side in (other, capture) if side.spec.kind == "replay"]
+    # A bug can change how much rounding error there is.
+    reference = edited_reference(bench, replays[0].get("changes")) if replays else bench.reference
     return compare_engines(reference, capture, other, exact)
 
 

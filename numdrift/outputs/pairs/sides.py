@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +12,11 @@ from numdrift.engines.reference import Reference
 from numdrift.inputs.model import Model
 from numdrift.inputs.provenance import SHAPE
 from numdrift.measure.scale import Scale
+from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.setup import setup_of
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
-from numdrift.records.spec import EngineSpec
+from numdrift.records.spec import REMOVED, EngineSpec, edited
 from numdrift.records.wording import listing, size
 
 NEXT_STEP = "Next, run `bisect` with the same two engines to find which of their differences matters."
@@ -46,6 +47,34 @@ def refuse_other_texts(one: Any, other: Any) -> None:
         raise InputError(f"{names} were captured on different texts. Capture both on the same, in the same order.")
 
 
+def tolerance_of(captures: Sequence[Any]) -> float | None:
+    return next(filter(None, (capture.spec.get("tolerance") for capture in captures)), None)
+
+
+def judged_alone(captures: Sequence[Any], judge: Callable[[Any], Any]) -> list[Any]:
+    """Each side against the reference. A tolerance is for the gap, so here it can excuse a side, but not condemn it."""
+    tolerance = tolerance_of(captures)
+
+    def within(capture: Any, bound: Any) -> Any:
+        options = edited(capture.spec.options, "tolerance", bound)
+        return judge(replace(capture, spec=replace(capture.spec, options=options)))
+
+    def judged(capture: Any) -> Any:
+        if not tolerance:
+            return judge(capture)
+        tolerated = within(capture, tolerance)
+        return tolerated if tolerated.verdict in HEALTHY else within(capture, REMOVED)
+
+    return [judged(capture) for capture in captures]
+
+
+def share_rounded_weights(reference: Reference, judged: Sequence[Any]) -> bool:
+    """Whether both sides may have rounded the checkpoint alike. With experts, near ties and not weights set a floor."""
+    one, other = (side.precision for side in judged)
+    is_narrower = one in ("float16", "bfloat16") and one not in reference.facts["weights_fit"]
+    return one == other and is_narrower and not reference.facts["has_experts"]
+
+
 def precisions_of(captures: Sequence[Any], reference: Reference, unstated: str) -> tuple[list[str], bool]:
     """Without a reference: whose usual error each side gets, and whether the sides are quantized differently."""
     setups = [setup_of(capture, reference) for capture in captures]
@@ -67,9 +96,10 @@ def which_side(verdict: Verdict, captures: Sequence[Any], verdicts: Sequence[Ver
     right = [name for name, own in zip(names, verdicts) if own in HEALTHY]
     wrong = [name for name, own in zip(names, verdicts) if own == "defect"]
     if len(right) == 2:
-        return "Both sides match Hugging Face within rounding error."
+        limit = "rounding error or your tolerance" if tolerance_of(captures) else "rounding error"
+        return f"Both sides match Hugging Face within {limit}."
     if len(wrong) == 2 and verdict in HEALTHY:
-        return "But both differ from Hugging Face. To find out why, judge one of them without `--against`."
+        return "But both differ from Hugging Face."
     if len(wrong) == 2:
         return "Both sides are wrong, since each differs from Hugging Face."
     if wrong and right and verdict not in HEALTHY:
@@ -77,12 +107,16 @@ def which_side(verdict: Verdict, captures: Sequence[Any], verdicts: Sequence[Ver
     return f"Against Hugging Face, {names[0]} is judged `{verdicts[0]}` and {names[1]} `{verdicts[1]}`."
 
 
-def shared_fault(verdict: Verdict, subject: str, verdicts: Sequence[Verdict]) -> list[str]:
-    """A warning, since a pair that passes is not described at the end of a run."""
-    if verdict not in HEALTHY or "defect" not in verdicts:
-        return []
-    who = "both differ" if set(verdicts) == {"defect"} else "one differs"
-    return [f"In {subject} the sides agree, but {who} from Hugging Face. Judge each without `--against` for the cause."]
+def hidden_by_agreement(verdict: Verdict | None, own: Finding, quantized: bool) -> bool:
+    """Whether a side's `own` finding is worse than the `verdict` on the pair, and so must be reported beside it.
+
+    A quantized side is `inconclusive` by the user's choice.
+    """
+    if own.is_unjudged:
+        return True
+    if own.verdict != "defect" and (own.verdict != "inconclusive" or quantized):
+        return False
+    return verdict is None or WORST_FIRST.index(own.verdict) < WORST_FIRST.index(verdict)
 
 
 def without_reference(verdict: Verdict, baseline: str, scale: Scale) -> str:

@@ -29,8 +29,10 @@ def token_ids_finding(one: LogprobCapture, other: LogprobCapture) -> dict[str, F
     if differing := sum(differ(*pair) for pair in pairs):
         summary = f"The two sides split {differing} of {total} into different tokens."
         return {"token ids": Finding("", "defect", summary, "tokenizer")}
-    what = "token ids" if all(isinstance(ids, list) for pair in pairs for ids in pair) else "number of tokens"
-    return {"token ids": Finding("", "identical", f"Both sides give the same {what} for {total}.")}
+    if not all(isinstance(ids, list) for pair in pairs for ids in pair):
+        summary = f"Only the numbers of tokens could be compared, and they agree for {total}."
+        return {"token ids": Finding("", "not-run", summary)}
+    return {"token ids": Finding("", "identical", f"Both sides give the same token ids for {total}.")}
 
 
 def _preference(row: Continuation, step: int, rival: int) -> float:

@@ -24,10 +24,12 @@ from numdrift.measure.scale import (
     usual_between,
     wide_limits,
 )
+from numdrift.measure.shared_rounding import FEWEST_VALUES, Outputs, unshared_part
 from numdrift.measure.verdict import Limits, largest, limits_of
 from numdrift.outputs.embeddings.comparison import Comparison, best_texts_fit, compare
 from numdrift.outputs.embeddings.diagnosis import Diagnosis
 from numdrift.outputs.embeddings.sentences import only_lengths
+from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.pairs import sides
 from numdrift.outputs.scores.floor import metric_of
 from numdrift.outputs.scores.wording import Scores
@@ -39,11 +41,15 @@ from numdrift.records.wording import count, progress
 
 MOVEMENT = "own_movement"  # in a capture's origin
 REORDERED, ALONE = 32, 4  # texts
+VECTORS_FOR_WEIGHTS = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class VectorPair(Comparison):
-    """How far an engine's vectors are from those of the capture `against`, allowing for the rounding of both."""
+    """How far an engine's vectors are from those of the capture `against`, allowing for the rounding of both.
+
+    A side that differs from the reference counts in `verdict`, also if the other does too. `between` is the gap alone.
+    """
 
     against: Capture
     judged: Sequence[Comparison] = ()  # each side against the reference
@@ -57,6 +63,21 @@ class VectorPair(Comparison):
     @property
     def by_engine(self) -> Sequence[Any]:
         return self.judged if self.diagnoses is None else self.diagnoses
+
+    @cached_property
+    def between(self) -> VectorPair:
+        return replace(self, judged=(), diagnoses=None) if self.judged else self
+
+    @cached_property
+    def side_findings(self) -> list[Finding]:
+        """What the gap does not show, such as a fault that both sides have."""
+        gap, found = super().verdict, {side.subject: side for side in (*self.judged, *(self.diagnoses or ()))}
+        own = [(finding, side.quantized) for side in self.judged for finding in found[side.subject].findings]
+        return [finding for finding, quantized in own if sides.hidden_by_agreement(gap, finding, quantized)]
+
+    @property
+    def verdict(self) -> Verdict:
+        return min([super().verdict, *(finding.verdict for finding in self.side_findings)], key=WORST_FIRST.index)
 
     @property
     def limits(self) -> Limits:
@@ -102,39 +123,39 @@ class VectorPair(Comparison):
 
     @property
     def summary(self) -> str:
-        sentences = [self.in_words]
+        sentences, verdict = [self.between.in_words], self.between.verdict
         is_stated = all(setup_of(side, self.reference).dtype for side in (self.capture, self.against))
-        if self.verdict == "rounding" and not (is_stated or self.tolerance):
+        if verdict == "rounding" and not (is_stated or self.tolerance):
             sentences.append(f"One side states no dtype, and {self.precision} is the most precise that fits.")
         if self.retokenized:
             sentences.append(f"The token ids differ for {count(self.retokenized, 'text')}.")
         if self.judged:
-            sentences.append(sides.which_side(self.verdict, (self.capture, self.against), self.side_verdicts))
+            sentences.append(sides.which_side(verdict, (self.capture, self.against), self.side_verdicts))
         elif self.scale:
-            sentences.append(sides.without_reference(self.verdict, self.other, self.scale))
+            sentences.append(sides.without_reference(verdict, self.other, self.scale))
         return " ".join(sentences) + (when_recorded(self.capture) or when_recorded(self.against))
 
     def _causes(self) -> list[Cause]:
         if self.diagnoses:
             return sides.causes_of([(each.subject, each.finding) for each in self.diagnoses])
         is_asked = self.diagnoses is not None and not self.reference.model.is_scorer
-        if is_asked and self.verdict == "defect" and (factor := only_lengths(self)):
+        if is_asked and self.between.verdict == "defect" and (factor := only_lengths(self)):
             return [cause("normalization", "suspected", f"Only the lengths differ, by a factor of {factor}.")]
         return []
 
     def _findings(self) -> list[Finding]:
-        causes, summary = self._causes(), self.summary
-        where = next((each.finding.where for each in self.diagnoses or () if each.finding.where), None)
-        if self.verdict not in HEALTHY:
+        verdict, summary, where, causes = self.between.verdict, self.summary, None, []
+        if verdict not in HEALTHY:
+            causes = self._causes()
+            where = next((each.finding.where for each in self.diagnoses or () if each.finding.where), None)
             where = where or ("tokenizer" if self.retokenized else None)
             if self.spec.is_live and not any(found.evidence == "confirmed" for found in causes):
                 has_next = self.judged and self.diagnoses is None and "defect" in self.side_verdicts
                 summary += " Next, run `triage` for the cause." if has_next else f" {sides.NEXT_STEP}"
-        return [Finding(self.subject, self.verdict, summary, where, self.metrics, causes)]
-
-    @property
-    def warnings(self) -> list[str]:
-        return super().warnings + sides.shared_fault(self.verdict, self.subject, self.side_verdicts)
+        elif "defect" in self.side_verdicts and self.diagnoses is None:
+            summary += " Next, run `triage` for the cause."
+        others = self.side_findings if self.judged else self.refused_probes
+        return [Finding(self.subject, verdict, summary, where, self.metrics, causes), *others]
 
 
 class ScorePair(Scores, VectorPair):
@@ -163,7 +184,7 @@ def compare_engines(reference: Reference, capture: Capture, against: Capture, ex
     shared: dict[str, Any] = {
         "vectors": capture.vectors,
         "truth": against.vectors.astype(np.float64),
-        "tolerance": capture.spec.get("tolerance") or against.spec.get("tolerance"),
+        "tolerance": sides.tolerance_of((capture, against)),
         "are_logits": reference.recipe.output == "logits",
         "must_be_identical": exact,
         "capture": capture,
@@ -175,15 +196,37 @@ def compare_engines(reference: Reference, capture: Capture, against: Capture, ex
     if not reference.runs:
         candidates = (_by_scale(dtype, shared) for dtype in DTYPES[:-1])
         return first_fitting(candidates, best_texts_fit) or _by_scale(DTYPES[-1], shared)
-    one, other = compare(reference, capture), compare(reference, against)
+    one, other = judged = sides.judged_alone((capture, against), lambda side: compare(reference, side))
+    part = _unshared_part(reference, judged)
+    saving = [
+        storage_error(side.vectors, side.setup.stored_as) if part < 1 and not reference.model.is_scorer else 0
+        for side in judged
+    ]
     return (ScorePair if reference.model.is_scorer else VectorPair)(
         **shared,
-        floor=np.hypot(one.floor, other.floor),
-        mean_floor=float(np.hypot(one.mean_floor, other.mean_floor)),
+        floor=np.maximum(part * np.hypot(one.floor, other.floor), np.hypot(*saving)),
+        mean_floor=part * float(np.hypot(one.mean_floor, other.mean_floor)),
         precision=coarser(one.precision, other.precision),
         quantized=one.quantized or other.quantized,
-        judged=() if against.spec.kind == "replay" else (one, other),
+        judged=() if "replay" in (capture.spec.kind, against.spec.kind) else judged,  # it is wrong on purpose
     )
+
+
+def _unshared_part(reference: Reference, judged: Sequence[Comparison]) -> float:
+    """Of the sides' floors. A few texts tell it, since it is one factor for all."""
+    if not (all(side.same_width for side in judged) and sides.share_rounded_weights(reference, judged)):
+        return 1.0
+    texts, precision = judged[0].capture.texts, judged[0].precision
+    sample = reference.sample(texts)
+    wanted = FEWEST_VALUES if reference.model.is_scorer else VECTORS_FOR_WEIGHTS
+    picked = np.unique(np.linspace(0, len(sample) - 1, wanted).astype(int))
+    rows, edited = sample[picked], replace(reference.recipe, weights=precision)
+    rounded = Reference(reference.model, edited, reference.launch.log.parent).truth([texts[row] for row in rows])
+    outputs = []
+    for side in judged:
+        in_dtype = reference.vectors([texts[row] for row in sample], precision, side.setup.device)[picked]
+        outputs.append(Outputs(side.vectors[rows], side.truth[rows], rounded, in_dtype))
+    return unshared_part(outputs)
 
 
 def _by_scale(unstated: str, shared: dict[str, Any]) -> VectorPair:

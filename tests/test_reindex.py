@@ -1,5 +1,7 @@
 """Made-up vectors in clusters, so that a search has near ties. test_notebooks.py runs it on real engines."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -24,9 +26,10 @@ def checked(tmp_path):
         embedded.extend(texts)
         return np.array([TABLE[text] for text in texts])
 
-    def check(stored, **options):
+    def check(stored, queries=QUERIES, dtype=None, **options):
         engine = lab.engine(encode, dtype="float32")
-        return experiments.check_index(lab, engine, DOCUMENTS, stored, QUERIES, **options), embedded
+        stored = lab.capture(stored, DOCUMENTS, dtype=dtype) if dtype else stored
+        return experiments.check_index(lab, engine, DOCUMENTS, stored, queries, **options), embedded
 
     return check
 
@@ -53,6 +56,42 @@ def test_the_advice(checked, stored, advice, verdict, most_texts):
     check, embedded = checked(stored, most_texts=most_texts)
     assert (check.finding.metrics["advice"], check.verdict) == (advice, verdict)
     assert len(embedded) <= most_texts + len(QUERIES)
+
+
+@pytest.mark.parametrize("most_texts", [4000, 100])
+@pytest.mark.parametrize("value", [0, np.nan, np.inf])
+def test_one_broken_vector_is_a_defect_wherever_it_lies(checked, value, most_texts):
+    stored = FRESH.copy()
+    stored[2999] = value
+    check, _ = checked(stored, most_texts=most_texts)
+    assert (check.verdict, check.finding.metrics["broken_vectors"]) == ("defect", 1)
+    assert "2999). Embed those documents again." in check.finding.summary
+    assert figures.index_overlap([check]).get_label().startswith("Defect")
+
+
+def test_a_wrong_length_is_found_outside_the_random_sample(checked):
+    stored = FRESH.copy()
+    stored[2999] /= 2
+    assert checked(stored, most_texts=100)[0].advice == "normalize"
+
+
+def test_a_sampled_overlap_alone_never_says_keep(checked):
+    stored = FRESH + 0.001 * NOISE
+    assert checked(stored, dtype="float32")[0].advice == "keep"
+    sampled, _ = checked(stored, dtype="float32", most_texts=2000)
+    assert (sampled.advice, sampled.verdict) == ("undecided", "inconclusive")
+
+
+def test_few_documents_for_many_queries_call_for_more_documents(checked):
+    check, _ = checked(FRESH + 0.01 * NOISE, DOCUMENTS[:300], dtype="float32", most_texts=400)
+    assert "set `most_texts` to 3000" in check.finding.summary and "more queries" not in check.finding.summary
+    assert check.table.loc["old", "queries"] == 300
+
+
+@pytest.mark.parametrize("queries", ["queries.txt", Path("queries.txt"), {"q0": "a query"}])
+def test_queries_are_a_list_of_texts(checked, queries):
+    with pytest.raises(nd.InputError, match="queries"):
+        checked(FRESH, queries)
 
 
 def test_the_overlap_is_that_of_a_plain_search(checked):

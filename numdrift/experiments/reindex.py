@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,8 +11,10 @@ import numpy as np
 from numdrift.engines.given import given_vectors
 from numdrift.experiments.control import Control, marked
 from numdrift.experiments.stored_index import IndexCheck, View, only_rows
+from numdrift.inputs.sides import check_sides
+from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
-from numdrift.measure.errors import is_broken
+from numdrift.measure.errors import is_broken, norms
 from numdrift.measure.similarity import nearest
 from numdrift.outputs.pairs.sides import as_other_side, which_side
 from numdrift.outputs.pairs.vectors import compare_engines
@@ -47,9 +48,14 @@ def check_index(
     spec, random = lab.engine(engine), np.random.default_rng(seed)
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
-    if len(documents) < 2 or not queries:
-        raise InputError("A search needs at least two documents and one query. Give more.")
-    old = _stored(lab, stored, documents, random.permutation(len(documents))[:most_texts])
+    documents, queries = as_texts(documents, "documents"), as_texts(queries, "queries")
+    check_sides(lab.model, documents, "documents")
+    check_sides(lab.model, queries, "queries")
+    if len(documents) < 2:
+        raise InputError("A search needs at least two documents. Give more.")
+    sample = np.sort(random.permutation(len(documents))[:most_texts])
+    old = _stored(lab, stored, documents, sample)
+    numbers = np.arange(len(documents)) if len(old.texts) == len(documents) else sample  # of its rows
     asked = [queries[row] for row in np.sort(random.permutation(len(queries))[:MOST_QUERIES])]
     if query_prompt and spec.function:
         asked, query_prompt = [query_prompt + query for query in asked], ""
@@ -57,11 +63,19 @@ def check_index(
     found = _embedded(lab, for_queries, asked, "query", "queries")
     rows, views = _choose(old.vectors, found.vectors, top_k, most_texts, random)
     fresh = _embedded(lab, spec, [old.texts[row] for row in rows], "document", "documents")
-    broken = int(is_broken(old.vectors).sum())
+    broken = np.flatnonzero(is_broken(old.vectors))
+    sizes = {"documents": len(documents), "given_queries": len(queries), "top_k": top_k}
     check = IndexCheck(
-        fresh, only_rows(old, rows), found, views, lab.reference, len(documents), broken, top_k, min_overlap
+        fresh,
+        only_rows(old, rows),
+        found,
+        views,
+        lab.reference,
+        numbers[broken].tolist(),
+        min_overlap=min_overlap,
+        **sizes,
     )
-    return replace(check, which_side=_which_side(check)) if check.advice == "re-index" else check
+    return replace(check, which_side=_which_side(check)) if check.advice_for_the_sound == "re-index" else check
 
 
 def _stored(lab: Lab, stored: Any, documents: list[str], sample: np.ndarray) -> Capture:
@@ -74,7 +88,7 @@ def _stored(lab: Lab, stored: Any, documents: list[str], sample: np.ndarray) -> 
     if spec.kind == "array":
         return replace(given_vectors(spec, stored, documents), spec=spec)
     with as_other_side():
-        return lab.bench.capture(spec, [documents[row] for row in np.sort(sample)] if spec.is_live else documents)
+        return lab.bench.capture(spec, [documents[row] for row in sample] if spec.is_live else documents)
 
 
 def _embedded(lab: Lab, spec: EngineSpec, texts: list[str], noun: str, plural: str) -> Capture:
@@ -95,17 +109,25 @@ def _choose(
     """The documents to embed anew, and how they are searched.
 
     Of a large index, half are the old index's best hits, which have the near ties that decide real searches. The
-    others are drawn at random, since the old index cannot show the documents that it has lost.
+    others are drawn at random, since the old index cannot show the documents that it has lost. The longest and the
+    shortest stored vectors are among them, as lengths are known for the whole index.
     """
     every = np.arange(len(queries))
     if len(stored) <= most or stored.shape[1] != queries.shape[1]:
         rows = np.arange(min(len(stored), most))
         return rows, [View(every, rows)]
-    sample = random.permutation(len(stored))[: most // 2]
-    searched = random.permutation(every)[: max(1, most // 2 // (CANDIDATES_PER_HIT * top_k))]
-    hits, _ = nearest(queries[searched], stored, CANDIDATES_PER_HIT * top_k, by_cosine=False)
-    rows = np.union1d(sample, hits)
-    return rows, [View(searched, np.arange(len(rows))), View(every, np.flatnonzero(np.isin(rows, sample)))]
+    lengths = np.where(is_broken(stored), np.nan, norms(stored))
+    extremes = [] if np.isnan(lengths).all() else [np.nanargmin(lengths), np.nanargmax(lengths)]
+    sample, order = random.permutation(len(stored))[: most // 2], random.permutation(every)
+    hits, _ = nearest(queries[order], stored, CANDIDATES_PER_HIT * top_k, by_cosine=False)
+    chosen, searched = {*sample, *extremes}, []
+    for query, best in zip(order, hits):  # queries share hits, so more fit than their number suggests
+        if searched and len(chosen.union(best)) > most:
+            break
+        chosen.update(best)
+        searched.append(query)
+    rows = np.array(sorted(chosen))
+    return rows, [View(np.array(searched), np.arange(len(rows))), View(every, np.flatnonzero(np.isin(rows, sample)))]
 
 
 def _which_side(check: IndexCheck) -> str:
@@ -115,10 +137,12 @@ def _which_side(check: IndexCheck) -> str:
         rows = np.sort(np.argsort(-np.nan_to_num(check.pair.errors), kind="stable")[:JUDGED_TEXTS])
         captures = [only_rows(side, rows) for side in (check.pair.capture, check.pair.against)]
         progress(f"reference: judging both sides on {count(len(rows), 'document')}")
-        with contextlib.suppress(InputError):  # the advice stands without it
+        try:
             verdicts = compare_engines(check.reference, captures[0], captures[1]).side_verdicts
-            first = " Run `triage` on the engine before you re-index." * (verdicts[0] == "defect")
-            return which_side("defect", captures, verdicts) + first
+        except InputError as error:  # the advice stands without it
+            return f"Which side is wrong is not known. {error}"
+        first = " Run `triage` on the engine before you re-index." if verdicts[0] == "defect" else ""
+        return which_side("defect", captures, verdicts) + first
     return ""
 
 
@@ -129,7 +153,9 @@ def reindex_control(check: IndexCheck, seed: int = 0) -> Control:
     stretched = vectors * random.uniform(0.5, 2, (len(vectors), 1))
     for name, planted, advice in (("rotated", vectors @ rotation, "re-index"), ("stretched", stretched, "normalize")):
         engine = replace(check.capture, spec=replace(check.spec, subject=f"planted control: {name} index"))
-        values.append(replace(check, capture=engine, stored=replace(check.stored, vectors=planted), which_side=""))
+        values.append(
+            replace(check, capture=engine, stored=replace(check.stored, vectors=planted), which_side="", broken=[])
+        )
         findings.append(marked(values[-1].finding, values[-1].advice == advice))
     caught = sum(finding.metrics["caught"] for finding in findings)
     return Control(f"{caught} of the {len(findings)} planted indexes got the right advice.", findings, list(values))

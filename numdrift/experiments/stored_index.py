@@ -18,13 +18,19 @@ from numdrift.outputs.measurement import Measurement
 from numdrift.outputs.pairs.vectors import VectorPair, compare_engines
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import HEALTHY, Finding, Verdict
-from numdrift.records.wording import cosine, count, excerpt, size
+from numdrift.records.wording import cosine, count, excerpt, listing, size
 
 # A vector this far off is wrong in any dtype, however few searches it has spoilt so far.
 GROSS = wide_limits("bfloat16").defect * usual_between(USUAL_IN_VECTORS, "bfloat16", "bfloat16")
 DOCUMENTS_PER_HIT = 5  # at least, or any index would return the same few documents
 UNIT_LENGTH = 0.02  # from 1, which half precision reaches
 EXAMPLES = 10
+VERDICTS: dict[str, Verdict] = {
+    "keep": "rounding",
+    "undecided": "inconclusive",
+    "normalize": "defect",
+    "re-index": "defect",
+}
 
 
 class View(NamedTuple):
@@ -41,15 +47,16 @@ class Search(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IndexCheck(Measurement):
-    """`advice` is "keep", "normalize" or "re-index". `table` has a row for each index that was searched."""
+    """`advice` is "keep", "normalize", "re-index" or "undecided". `table` has a row for each searched index."""
 
     capture: Capture  # the new engine's vectors for some or all of the documents
     stored: Capture  # for the same documents
     queries: Capture
     views: list[View]
     reference: Reference
+    broken: list[int]  # the rows of the whole index whose vectors are NaN, infinite or zero
     documents: int  # in the whole index
-    broken: int  # of its vectors
+    given_queries: int
     top_k: int
     min_overlap: float
     which_side: str = ""  # what the reference says
@@ -64,9 +71,16 @@ class IndexCheck(Measurement):
     def same_width(self) -> bool:
         return self.stored.vectors.shape == self.capture.vectors.shape
 
+    @property
+    def is_sampled(self) -> bool:
+        return len(self.capture.texts) < self.documents
+
     @cached_property
     def searches(self) -> dict[str, Search]:
-        """By index, in the view where it does worse. In the mixed index, every other document is embedded anew."""
+        """By index. The view with the most queries counts, unless another surely falls short.
+
+        In the mixed index, every other document is embedded anew.
+        """
         if not self.same_width:
             return {}
         stored, fresh = self.stored.vectors, self.capture.vectors
@@ -77,7 +91,9 @@ class IndexCheck(Measurement):
                 Search(view, overlap(self.queries.vectors[view.queries], index[view.rows], fresh[view.rows], self.k))
                 for view in self.views
             ]
-            found[name] = min(searches, key=lambda search: search.overlap.share)
+            short = [search for search in searches if search.overlap.interval[1] < self.min_overlap]
+            worst = min(short, key=lambda search: search.overlap.share, default=None)
+            found[name] = worst or max(searches, key=lambda search: len(search.view.queries))
         return found
 
     @cached_property
@@ -93,30 +109,54 @@ class IndexCheck(Measurement):
 
     @cached_property
     def fits(self) -> bool:
-        """Within rounding the search must not be surely worse. Beyond it, the search must surely be as good."""
+        """Within rounding the search must not be surely worse. Beyond it, the whole index must surely be as good."""
         if not self.same_width:
             return False
         lows, highs = zip(*(search.overlap.interval for search in self.searches.values()))
         if self.pair.verdict in HEALTHY:
             is_stated = self.pair.same_bits or self.pair.tolerance or self.stored.settings.get("dtype")
-            return bool(is_stated and not self.broken) or min(highs) >= self.min_overlap
-        return not self.pair.tolerance and largest(self.pair.errors) <= GROSS and min(lows) >= self.min_overlap
+            return bool(is_stated) or min(highs) >= self.min_overlap
+        return self.might_fit and not self.is_sampled and min(lows) >= self.min_overlap
+
+    @property
+    def might_fit(self) -> bool:
+        """Whether the difference is small, and no search was surely worse. A sample overstates the overlap."""
+        if not self.same_width or self.pair.tolerance or not largest(self.pair.errors) <= GROSS:
+            return False
+        return min(search.overlap.interval[1] for search in self.searches.values()) >= self.min_overlap
 
     @cached_property
     def normalized(self) -> IndexCheck:
         capture, stored = (replace(side, vectors=unit(side.vectors)) for side in (self.capture, self.stored))
         return replace(self, capture=capture, stored=stored)
 
+    @cached_property
+    def mended(self) -> IndexCheck:
+        """As it would be once the broken vectors are embedded anew."""
+        is_lost = is_broken(self.stored.vectors)[:, None]
+        if not (self.same_width and is_lost.any()) or is_lost.all():
+            return self
+        vectors = np.where(is_lost, self.capture.vectors, self.stored.vectors)
+        return replace(self, stored=replace(self.stored, vectors=vectors))
+
     @property
-    def advice(self) -> str:
-        if self.fits:
+    def advice_for_the_sound(self) -> str:
+        """For the stored vectors that are not broken."""
+        check = self.mended
+        if check.fits:
             return "keep"
         stretch = largest(np.abs(norms(self.pair.truth) / norms(self.pair.vectors) - 1))
-        return "normalize" if self.normalized.fits and stretch > median(self.normalized.pair.errors) else "re-index"
+        if check.normalized.fits and stretch > median(self.normalized.pair.errors):
+            return "normalize"
+        return "undecided" if check.might_fit and self.is_sampled else "re-index"
+
+    @property
+    def advice(self) -> str:
+        return "re-index" if self.broken else self.advice_for_the_sound
 
     @property
     def all_searches(self) -> dict[str, Search]:
-        others = {} if self.fits else self.normalized.searches
+        others = {} if self.mended.fits else self.normalized.searches
         return self.searches | {f"{name}, normalized": search for name, search in others.items()}
 
     @property
@@ -145,9 +185,12 @@ class IndexCheck(Measurement):
             return [f"They have {old_width} dimensions, and the engine's have {width}."]
         old, mixed = (self.searches[name].overlap for name in ("old", "mixed"))
         (low, high), changed = old.interval, int(old.best_changed.sum())
+        searched, queries = len(old.kept), "The engine's queries"
+        if searched < self.given_queries:
+            queries = f"{searched:,} of the {self.given_queries:,} queries"
         return [
-            f"The engine's queries find {old.share:.1%} of a fresh index's top {self.k} in the old one (95% interval"
-            f" {low:.1%} to {high:.1%}), and {changed:,} of {count(len(old.kept), 'best hit')} change.",
+            f"{queries} find {old.share:.1%} of a fresh index's top {self.k} in the old one (95% interval"
+            f" {low:.1%} to {high:.1%}), and {changed:,} of {count(searched, 'best hit')} change.",
             f"With half of the documents embedded anew they find {mixed.share:.1%}.",
         ]
 
@@ -155,60 +198,71 @@ class IndexCheck(Measurement):
         pair = self.pair
         if not self.same_width or pair.broken.all():
             return []
-        if self.advice == "normalize":
+        advice, which = self.advice_for_the_sound, "The other stored vectors" if self.broken else "The stored vectors"
+        if advice == "normalize":
             lengths = norms(pair.truth) / norms(pair.vectors)
             factor = " to ".join(dict.fromkeys(f"{value:.3g}" for value in (lengths.min(), lengths.max())))
-            sentences = [f"The stored vectors point the right way, and are {factor} times as long as the engine's."]
+            sentences = [f"{which} point the right way, and are {factor} times as long as the engine's."]
             if largest(np.abs(norms(pair.vectors) - 1)) <= UNIT_LENGTH:
                 return [*sentences, "Divide each by its length."]
             return [*sentences, "Divide the engine's vectors by their lengths too. Search then ranks by cosine."]
         if pair.same_bits:
-            return ["The stored vectors have the same bits as the engine's."]
+            return [f"{which} have the same bits as the engine's."]
         extent = f"by up to {size(largest(pair.errors))} (cosine {cosine(1 - largest(pair.gaps))})"
         if pair.verdict in HEALTHY:
             limit = "your tolerance" if pair.tolerance else f"what is usual for {pair.precision} rounding"
-            return [f"The stored vectors differ from the engine's {extent}, which is within {limit}."]
-        ending = ", but too little for this search to show it" if self.fits else ""
-        sentences = [f"The stored vectors differ from the engine's {extent}, which is more than rounding{ending}."]
-        if not self.fits and largest(pair.errors) <= GROSS and self.table["high"].iloc[:2].min() >= self.min_overlap:
+            return [f"{which} differ from the engine's {extent}, which is within {limit}."]
+        ending = ", but too little for this search to show it" if advice == "keep" else ""
+        sentences = [f"{which} differ from the engine's {extent}, which is more than rounding{ending}."]
+        if advice == "re-index" and self.mended.might_fit:
             sentences.append("With more queries, the overlap might prove high enough to keep them.")
+        return sentences
+
+    def _opening(self) -> str:
+        if self.broken:
+            lost = count(len(self.broken), "stored vector is", "stored vectors are")
+            what = "Embed those documents again" if self.advice_for_the_sound == "keep" else "Re-index"
+            return f"{lost} NaN, infinite or zero (rows, from 0: {listing(self.broken)}). {what}."
+        return {
+            "keep": "Keep the stored vectors.",
+            "normalize": "Normalize the stored vectors.",
+            "re-index": "Re-index, since the stored vectors do not fit this engine.",
+            "undecided": "A sample of the documents cannot show that the stored vectors may stay.",
+        }[self.advice]
+
+    def _about_sample(self) -> list[str]:
+        if not self.is_sampled:
+            return []
+        sentences = [f"This rests on {len(self.capture.texts):,} of the {self.documents:,} documents."]
+        if self.same_width and not self.pair.same_bits:
+            sentences.append("In the whole index the overlap may be lower.")
+        if self.advice == "undecided":
+            sentences.append(f"Re-index, or set `most_texts` to {self.documents} to search the whole index.")
         return sentences
 
     def _findings(self) -> list[Finding]:
         advice = self.advice
-        start = {
-            "keep": "Keep the stored vectors.",
-            "normalize": "Normalize the stored vectors.",
-            "re-index": "Re-index, since the stored vectors do not fit this engine.",
-        }
-        sentences = [start[advice], *self._about_search(), *self._about_vectors(), self.which_side]
-        if self.broken:
-            sentences.append(f"{count(self.broken, 'stored vector is', 'stored vectors are')} NaN, infinite or zero.")
-        if len(self.capture.texts) < self.documents:
-            sentences.append(f"This rests on {len(self.capture.texts):,} of the {self.documents:,} documents.")
-            sentences += ["In the whole index the overlap may be lower still."] * (advice == "re-index")
+        sentences = [self._opening(), *self._about_search(), *self._about_vectors(), self.which_side]
+        sentences += self._about_sample()
         metrics: dict[str, Any] = {"advice": advice, "top_k": self.k, "min_overlap": self.min_overlap}
         metrics |= {
             "documents": self.documents,
             "embedded": len(self.capture.texts),
             "queries": len(self.queries.texts),
+            "broken_vectors": len(self.broken),
         }
         for name, (_, found) in self.searches.items():
             prefix = "" if name == "old" else f"{name}_"
             metrics |= {f"{prefix}overlap": found.share, f"{prefix}overlap_interval": list(found.interval)}
             metrics[f"{prefix}best_hits_changed"] = int(found.best_changed.sum())
         metrics |= {"max_error": largest(self.pair.errors), "median_error": median(self.pair.errors)}
-        verdict: Verdict = "defect" if not self.fits else "identical" if self.pair.same_bits else "rounding"
+        verdict = "identical" if advice == "keep" and self.pair.same_bits else VERDICTS[advice]
         return [Finding(self.subject, verdict, " ".join(filter(None, sentences)), None, metrics)]
 
     @property
     def notes(self) -> list[str]:
         """A result that passes is not described at the end of a run, and here it is the answer."""
-        return [f"For {self.subject}: {self.finding.summary}"] * self.fits
-
-    @property
-    def warnings(self) -> list[str]:
-        return [f"Embed the documents again whose stored vectors are broken ({self.broken:,})."] * bool(self.broken)
+        return [f"For {self.subject}: {self.finding.summary}"] if self.advice == "keep" else []
 
 
 def only_rows(capture: Capture, rows: Any) -> Capture:

@@ -13,12 +13,20 @@ from numdrift.figures.footers import describe, public_model
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.records.wording import count
 
-ADVICE = {"keep": "Keep the index", "normalize": "Normalize the stored vectors", "re-index": "Re-index"}
+ADVICE = {
+    "keep": "Keep the index",
+    "normalize": "Normalize the stored vectors",
+    "re-index": "Re-index",
+    "undecided": "Undecided from a sample",
+}
 INDEXES = {"old": "the old index", "mixed": "half old, half new"}
 
 
 def _headline(check: IndexCheck) -> str:
     start = f"{ADVICE[check.advice]} ({style.named(check.subject)}): the new queries"
+    if check.broken:
+        lost = count(len(check.broken), "stored vector is", "stored vectors are")
+        return f"Defect ({style.named(check.subject)}): {lost} NaN, infinite or zero"
     if not check.same_width:
         return f"{start} have another width than the stored vectors"
     old, mixed = (check.searches[name].overlap.share for name in INDEXES)

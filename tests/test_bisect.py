@@ -15,10 +15,12 @@ from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.run import _plan
 from numdrift.engines import releases
 from numdrift.engines.bench import Bench
+from numdrift.experiments.bisect.changes import differences, own_and_usual, with_changes
 from numdrift.experiments.bisect.checks import Check
 from numdrift.experiments.bisect.subsets import smallest
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import EngineError
+from numdrift.records.spec import parse_spec
 from numdrift.report.public import PublicView
 
 VECTORS = np.random.default_rng(0).normal(size=(len(SHORT), 16)).astype(np.float32)
@@ -105,6 +107,63 @@ def test_only_the_differences_from_a_good_engine_are_tried(bisected):
     assert found.finding.metrics["cured_by"] == ["block_size=32"]
 
 
+def test_named_switches_are_tried_or_named(bisected):
+    named, first = ["prefix_caching", "moe_backend"], []
+    found = bisected(
+        lambda s, _: s["enable_prefix_caching"],
+        "vllm",
+        "vllm:enable_prefix_caching=false,seed=1",
+        switches=named,
+        on_fault=first.append,
+    )
+    assert found.finding.metrics["changes"] == ["enable_prefix_caching=false"]
+    assert "`moe_backend` was not tried" in found.finding.summary
+    assert [(each.subject, each.verdict) for each in first] == [(found.finding.subject, "defect")]
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "cure"),
+    [
+        ("moe_backend", "auto", "triton"),
+        ("linear_backend", "auto", "triton"),
+        ("disable_custom_all_reduce", False, "true"),
+    ],
+)
+def test_gpu_kernels_are_tried_where_the_engine_uses_them(bisected, monkeypatch, setting, value, cure):
+    assert setting not in [change.argument for change in bisected(lambda *_: True).changes]
+    monkeypatch.setitem(DEFAULTS, setting, value)
+    assert bisected(lambda s, _: s[setting] == value).finding.metrics["cured_by"] == [f"{setting}={cure}"]
+
+
+def test_a_generator_without_chunked_prefill_is_the_last_resort():
+    _, usual, _ = own_and_usual(parse_spec("vllm"), DEFAULTS, [], generates=True)
+    assert [change.label for change in usual if change.risk] == [usual[-1].label] == ["enable_chunked_prefill=false"]
+
+
+@pytest.mark.parametrize("theirs", [None, "GOOD_KEY"])
+def test_a_key_stays_with_its_server(theirs):
+    bad = parse_spec("openai:url=http://127.0.0.1:1/v1,api_key_env=BAD_KEY")
+    good = parse_spec("openai:url=http://127.0.0.1:2/v1" + (f",api_key_env={theirs}" if theirs else ""))
+    assert with_changes(bad, differences(bad, good)).options == good.options
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("own", "cure"), [("", []), (",pooling=cls", ["remove pooling"]), (",max_length=7", ["remove max_length"])]
+)
+def test_a_wrong_other_side_is_never_the_cure(models, own, cure):
+    lab, engine = nd.Lab(models.embedder("bert")), "hf:dtype=float32,batch_size=4"
+    found = experiments.bisect_engine(
+        lab, engine + own, SHORT, wrong := f"{engine},max_length=7,label=other", repeats=1
+    )
+    first, other = found.findings
+    assert first.metrics["cured_by"] == cure and "max_length" not in found.workaround.get("spec", "")
+    assert first.summary.startswith("The engine is correct") == (not own) and first.verdict == (
+        "defect" if own else "rounding"
+    )
+    assert (other.subject, other.verdict, found.verdict) == (parse_spec(wrong).subject, "defect", "defect")
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_fault_that_comes_and_goes(bisected, seed):
     random = np.random.default_rng(seed)
@@ -165,6 +224,8 @@ def test_an_interrupted_search_goes_on(bisected):
         ({"releases": "0.2.0..0.9.0", "engine": "hf"}, "those of vLLM"),
         ({"engine": "file:path=x.npy"}, "no switch"),
         ({"switches": ["prefix_cache"]}, "prefix_caching"),
+        ({"switches": ["dtype"], "releases": "0.2.0..0.9.0"}, "two searches"),
+        ({"expect": "same"}, "identical"),
     ],
 )
 def test_bad_requests(bisected, options, message):

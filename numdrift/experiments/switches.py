@@ -30,6 +30,11 @@ def _batch_limits(settings: dict[str, Any]) -> Positions:
     return [(size, size) for size in batch_limits_to_try(str(settings.get("device")))]
 
 
+def _if_in_use(setting: str, *values: Any) -> Callable[[dict[str, Any]], Positions]:
+    """An engine reports such a setting only if its model and device have a use for it."""
+    return lambda settings: [(value, value) for value in values] if setting in settings else []
+
+
 @dataclass(frozen=True)
 class Switch:
     name: str  # in the parameter `switches`
@@ -70,6 +75,9 @@ SWITCHES = (
     Switch(
         "attention_backend", "attn_implementation", _as_set("eager", "sdpa"), kinds=("hf", "st"), has_plainest=False
     ),
+    Switch("custom_all_reduce", "disable_custom_all_reduce", _if_in_use("disable_custom_all_reduce", True, False)),
+    Switch("moe_backend", "moe_backend", _if_in_use("moe_backend", "triton"), has_plainest=False),
+    Switch("linear_backend", "linear_backend", _if_in_use("linear_backend", "triton", "torch"), has_plainest=False),
     Switch("cuda_graphs", "compilation_config.cudagraph_mode", lambda _: [("NONE", False)], "cuda_graphs"),
     Switch("compile", "enforce_eager", lambda _: [(True, False), (False, True)], "compiled"),
     Switch("transformers_backend", "model_impl", lambda _: [("transformers", True)], "transformers_backend"),
@@ -81,6 +89,7 @@ SWITCHES = (
     Switch("max_num_seqs", "batch_size", _as_set(1, 64), kinds=("hf", "st", "openai")),
 )
 NAMES = tuple(dict.fromkeys(switch.name for switch in SWITCHES))
+MAY_FALL_BACK = ("linear_backend",)  # vLLM reports it as set, also for layers that have no such kernel
 ABOUT_SPEED = ("dtype", "head", "max_num_seqs", "compile", "batch_invariant")  # what `remedies` tries unasked
 
 
@@ -94,6 +103,7 @@ class Variant:
     expected: dict[str, Any]  # settings that the engine must report
     skipped: str = ""  # why it is not tried
     is_yardstick: bool = False  # not the user's engine
+    is_optional: bool = True  # false for a release that the user named
 
     @property
     def subject(self) -> str:
@@ -114,9 +124,18 @@ def variants(spec: EngineSpec, settings: dict[str, Any], wanted: list[str], rele
             yield Variant(changed, {switch.setting: reported}, skipped)
             if skipped:
                 break
+    for name in wanted:
+        if not any(switch.others(settings) for switch in switches_of(spec, [name])):
+            yield _not_tried(spec, name, "this engine has no other position for that switch.")
+    if releases and spec.kind != "vllm":
+        yield _not_tried(spec, "releases", "`releases` are those of vLLM, and this is another engine.")
     anywhere = replace(spec, options=edited(spec.options, "python", REMOVED))
     for version in releases if spec.kind == "vllm" else []:
-        yield Variant(anywhere.changed(version=version), {"version": version})
+        yield Variant(anywhere.changed(version=version), {"version": version}, is_optional=False)
+
+
+def _not_tried(spec: EngineSpec, name: str, why: str) -> Variant:
+    return Variant(replace(spec, subject=f"{spec.subject} / {name}"), {}, why)
 
 
 def read_back(capture: Capture, expected: dict[str, Any]) -> dict[str, Any]:

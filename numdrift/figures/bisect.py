@@ -47,7 +47,10 @@ def _headline(result: Any) -> str:
             return f"{name}: the fault {'ends' if result.is_fix else 'starts'} between vLLM {older} and {newer}"
         return f"{name}: {'every' if result.fault else 'no'} release that was judged fails"
     if not result.fault:
-        return f"{name} does not {'' if result.verdict in HEALTHY else 'clearly '}fail, so there is nothing to bisect"
+        if result.set_aside and result.findings[0].verdict in HEALTHY:
+            return f"{name} is correct, unlike {style.named(result.set_aside.against.spec.subject)}"
+        how = "" if result.findings[0].verdict in HEALTHY else "clearly "
+        return f"{name} does not {how}fail, so there is nothing to bisect"
     if not result.cure:
         return f"{name}: no change that was tried cures it"
     return f"Cured by {count(len(result.cure), 'change')}: {listing(result.cure)} ({name})"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numdrift.experiments.bisect.checks import check_for
@@ -16,6 +16,7 @@ from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.outputs.pairs.sides import refuse_other_models
 from numdrift.records.errors import ENGINE_FAILURES, InputError
+from numdrift.records.results import Finding
 from numdrift.records.spec import parse_spec
 
 NEEDS_LIVE_ENGINE = "Saved outputs have no switch to change. Name the failing engine itself."
@@ -33,11 +34,13 @@ def bisect_engine(
     expect: str = "",
     repeats: int = 0,
     generation: Mapping[str, Any] | None = None,
+    on_fault: Callable[[Finding], None] | None = None,
 ) -> SwitchBisection | ReleaseBisection:
     """The fewest changes that cure `engine`, or with `releases` such as "0.8.5..0.32.0", where its verdict changes.
 
     It is judged against the good engine `against`, or else against the reference. `switches` limits those that are
     tried. `repeats` is the number of requests that look for the fault; by default, as many as take half a minute.
+    `on_fault` gets a first finding as soon as the fault shows, before the search.
     """
     spec, good = lab.engine(engine), lab.engine(against) if against else None
     check_choices("switches", switches, NAMES)
@@ -45,10 +48,18 @@ def bisect_engine(
         raise InputError(NEEDS_LIVE_ENGINE)
     if releases and spec.kind != "vllm":
         raise InputError(f"`releases` are those of vLLM, and {spec.subject} is another engine. Name a `vllm` one.")
+    if releases and switches:
+        raise InputError("`switches` and `releases` are two searches. Keep one, and run the other afterwards.")
     ends = parse_range(releases) if releases else None
     if good:
         refuse_other_models(lab.model, spec, good)
-    tester = Tester(check_for(lab, as_texts(texts), good, expect, generation or {}), repeats)
+    check = check_for(lab, as_texts(texts), good, expect, generation or {})
+
+    def announce(failing: Any) -> None:
+        if on_fault:
+            on_fault(Finding(spec.subject, "defect", check.symptom(failing)))
+
+    tester = Tester(check, repeats, announce)
     return bisect_releases(tester, spec, *ends) if ends else bisect_switches(tester, spec, good, switches)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,10 @@ NOT_SETTINGS = ("label", "tolerance", "api_key_env", "timeout", "retries")
 RELEASE = ("version", "python")  # either one chooses it
 # Without its dtype an engine may round more coarsely, which would hide a fault and not cure it.
 NEEDED = (*NOT_SETTINGS, *RELEASE, "dtype", "trust_remote_code", "adapter", "url", "served_model")
+UNCHUNKED = (
+    "vLLM warns that a generator may crash or give wrong outputs without chunked prefill, so check that engine with"
+    " `logprob_parity` before you use it."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,8 @@ class Change:
     argument: str  # in a spec; `env.A` is a key inside another
     value: Any
     setting: str  # by which the engine shows the change
+    key_variable: Any = REMOVED  # for a change of `url`: the `api_key_env` that was named for that address
+    risk: str = ""  # why it is a workaround of last resort
 
     @property
     def label(self) -> str:
@@ -43,6 +49,8 @@ def with_changes(spec: EngineSpec, changes: Sequence[Change]) -> EngineSpec:
         for rival in RELEASE if change.argument in RELEASE else ():
             options = edited(options, rival, REMOVED)
         options = edited(options, change.argument, change.value)
+        if change.argument == "url":  # a key goes only to its own server
+            options = edited(options, "api_key_env", change.key_variable)
     changed = replace(spec, options=options)
     return replace(changed, subject=changed.written)
 
@@ -73,11 +81,12 @@ def differences(bad: EngineSpec, good: EngineSpec) -> list[Change]:
     if set(RELEASE) <= set(names):
         names = [name for name in names if name not in RELEASE or name in theirs]
     names.sort(key=lambda name: name in ("dtype", *RELEASE))  # the dearest workarounds
-    return [_change(name, theirs.get(name, REMOVED)) for name in names]
+    key_variable = theirs.get("api_key_env", REMOVED)
+    return [replace(_change(name, theirs.get(name, REMOVED)), key_variable=key_variable) for name in names]
 
 
 def own_and_usual(
-    spec: EngineSpec, settings: dict[str, Any], wanted: Sequence[str]
+    spec: EngineSpec, settings: dict[str, Any], wanted: Sequence[str], generates: bool
 ) -> tuple[list[Change], list[Change], dict[str, str]]:
     """Changes to the user's arguments, changes to the usual switches, and by switch why it is not tried."""
     own, usual, skipped = {change.argument: change for change in removals(spec)}, [], {}
@@ -94,6 +103,14 @@ def own_and_usual(
             own[switch.argument] = _change(switch.argument, positions[0][0])
         elif switch.argument not in own:
             usual.append(_change(switch.argument, positions[0][0]))
-    tried = {change.argument for change in (*own.values(), *usual)}
-    in_use = {switch.name for switch in SWITCHES if switch.argument in tried}
-    return list(own.values()), usual, {name: reason for name, reason in skipped.items() if name not in in_use}
+    return _safest_first(own.values(), generates), _safest_first(usual, generates), skipped
+
+
+def _safest_first(changes: Iterable[Change], generates: bool) -> list[Change]:
+    marked = [
+        replace(change, risk=UNCHUNKED)
+        if generates and (change.argument, change.value) == ("enable_chunked_prefill", False)
+        else change
+        for change in changes
+    ]
+    return sorted(marked, key=lambda change: bool(change.risk))

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numdrift.engines.reference import code_and_platform
+from numdrift.inputs.parameters import check_choices
+from numdrift.inputs.sides import check_sides
 from numdrift.lab import Lab
 from numdrift.outputs.embeddings.sentences import HUGGING_FACE
 from numdrift.outputs.logprobs.capturing import GREEDY, Asking, GenerationSettings, capture_generator
@@ -23,7 +26,7 @@ from numdrift.protocol.capture import Capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest
 from numdrift.records.logprob_captures import Generation, LogprobCapture
-from numdrift.records.results import Verdict
+from numdrift.records.results import HEALTHY, Verdict
 from numdrift.records.spec import DTYPES, EngineSpec
 
 
@@ -33,13 +36,19 @@ class Reading(NamedTuple):
     settings: dict[str, Any]
 
 
+def gap_of(result: Any) -> Any:
+    """Of a pair, only how its sides differ."""
+    return result.between if result.is_pair else result
+
+
 def reading_of(result: Any, settings: dict[str, Any]) -> Reading:
+    result = gap_of(result)
     is_broken = result.verdict == "defect" and not np.isfinite(result.ratio)
     return Reading(result.verdict, np.inf if is_broken else float(result.ratio), settings)
 
 
 def _worst(results: list[Any]) -> Any:
-    return min(results, key=lambda result: WORST_FIRST.index(result.verdict))
+    return min(results, key=lambda result: WORST_FIRST.index(gap_of(result).verdict))
 
 
 def _judged_like(capture: Any, failing: Any) -> Any:
@@ -50,23 +59,42 @@ def _judged_like(capture: Any, failing: Any) -> Any:
     return replace(capture, settings={**capture.settings, "dtype": dtype})
 
 
+def _misleads(pair: Any) -> bool:
+    """Whether coming closer to the other side may lead away from the reference, or leave the engine wrong."""
+    if not pair.judged:
+        return False
+    own, theirs = (side.verdict for side in pair.judged)
+    if pair.between.verdict != "defect":
+        return "defect" in (own, theirs)
+    return theirs == "defect" or (theirs not in HEALTHY and own in HEALTHY)
+
+
 class Check:
     """`failing` is what `whole` gave when the fault was first seen, and None until then."""
 
     def __init__(self, lab: Lab, texts: list[str], good: EngineSpec | None, exact: bool) -> None:
         self.lab, self.bench, self.texts, self.good, self.exact = lab, lab.bench, texts, good, exact
+        self.set_aside: Any = None  # the pair which showed that `good` is no guide; the reference then takes its place
 
     @cached_property
     def baseline(self) -> Any:
         with as_other_side():
             return self.good and self.lab.own(self._capture_baseline(self.good))
 
+    def _guided(self, pair: Any, failing: Any) -> Any:
+        """What decides a trial: the gap to the good engine, unless the reference has more to say."""
+        if failing is None and _misleads(pair):
+            self.set_aside, self.baseline, self.good, self.exact = pair, None, None, False
+            return pair.judged[0]
+        is_still_wrong = pair.judged and pair.judged[0].verdict == "defect" and pair.between.verdict != "defect"
+        return pair.judged[0] if is_still_wrong else pair
+
     @property
     def identity(self) -> str:
         """Changes with whatever a verdict depends on, besides the engine."""
         reference, good = self.lab.reference, self.good and self.good.options
         given = (self.texts, good, self.exact, self.bench.truncate, repr(getattr(self, "asked", None)))
-        return digest(reference.model.identity, vars(reference.recipe), reference.runs, *given)
+        return digest(code_and_platform(), reference.model.identity, vars(reference.recipe), reference.runs, *given)
 
     @property
     def other(self) -> str:
@@ -110,23 +138,23 @@ class VectorCheck(Check):
         )
 
     def whole(self, spec: EngineSpec, failing: Any) -> tuple[Any, Reading]:
-        baseline, results = self.baseline, []
+        results = []
+        _ = self.baseline  # its engine runs first
         self.bench.prepare(spec, self.texts)
         for answer in (answers := self._answers(spec, self.texts)):
             capture = _judged_like(replace(answer, origin=self.bench.origin(spec), spec=spec), failing)
-            is_pair = baseline is not None
-            results.append(
-                compare_engines(self.lab.reference, capture, baseline, self.exact)
-                if is_pair
-                else self.lab.compare(capture)
-            )
+            if self.baseline is None:
+                results.append(self.lab.compare(capture))
+            else:
+                pair = compare_engines(self.lab.reference, capture, self.baseline, self.exact)
+                results.append(self._guided(pair, failing))
         return _worst(results), reading_of(_worst(results), answers[0].settings)
 
     def part(self, spec: EngineSpec, failing: Any, rows: list[int]) -> Reading:
         """With the floors of the whole input, since those of a few texts are noisy."""
         answers = self._answers(spec, [self.texts[row] for row in rows])
         expected = {"truth": failing.truth[rows], "floor": failing.floor[rows]}
-        results = [replace(failing, vectors=answer.vectors, **expected) for answer in answers]
+        results = [replace(gap_of(failing), vectors=answer.vectors, **expected) for answer in answers]
         return reading_of(_worst(results), answers[0].settings)
 
     def likeliest_rows(self, failing: Any) -> list[int]:
@@ -135,7 +163,7 @@ class VectorCheck(Check):
         return [worst, *sorted(others, key=lambda row: (row > worst, -len(self.texts[row])))]
 
     def symptom(self, result: Any) -> str:
-        return result.in_words
+        return gap_of(result).in_words
 
 
 class GeneratorCheck(Check):
@@ -163,7 +191,7 @@ class GeneratorCheck(Check):
         reference, judged = self.lab.reference, _judged_like(capture, failing)
         result: Any = LogprobComparison(judged, reference)
         if baseline:
-            result = compare_generators(reference, judged, baseline, exact=self.exact)
+            result = self._guided(compare_generators(reference, judged, baseline, exact=self.exact), failing)
         return result, reading_of(result, capture.settings)
 
     def whole(self, spec: EngineSpec, failing: Any) -> tuple[Any, Reading]:
@@ -184,6 +212,7 @@ class GeneratorCheck(Check):
         return errors.sort_values(ascending=False, kind="stable").index.tolist()
 
     def symptom(self, result: Any) -> str:
+        result = gap_of(result)
         error, finding = result.tokens["error"], result.findings[0]
         if finding.verdict != result.verdict and result.verdict == "defect":
             return result.finding.summary
@@ -206,8 +235,10 @@ def _only(capture: LogprobCapture, rows: list[int]) -> LogprobCapture:
 
 
 def check_for(lab: Lab, texts: list[str], good: EngineSpec | None, expect: str, generation: Mapping[str, Any]) -> Check:
+    check_choices("expect", [expect] if expect else [], ["identical"])
     if not good and (expect or not lab.reference.runs):
         raise InputError("With `expect`, or without a reference, name the good engine to compare `against`.")
+    check_sides(lab.model, texts)
     if lab.output != "logprobs":
         return VectorCheck(lab, texts, good, bool(expect))
     check = GeneratorCheck(lab, texts, good, bool(expect))

@@ -12,7 +12,7 @@ from numdrift.experiments.bisect.changes import RELEASE, Change, differences, ow
 from numdrift.experiments.bisect.result import Bisection, could_have_hidden
 from numdrift.experiments.bisect.subsets import smallest
 from numdrift.experiments.bisect.trials import Tester, Trial
-from numdrift.experiments.switches import SWITCHES, to_paste
+from numdrift.experiments.switches import MAY_FALL_BACK, SWITCHES, to_paste
 from numdrift.records.errors import EngineError
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
@@ -69,7 +69,7 @@ class Search:
         return cure
 
     def find(self, groups: Sequence[list[Change]]) -> list[list[Change]]:
-        """Cures that share no change, the smallest and cheapest first."""
+        """Cures that share no change, the safest, smallest and cheapest first."""
         runnable, curing = list[Change](), list[Change]()
         for group in groups:
             curing = curing or self._curing_part(group, runnable)
@@ -81,7 +81,7 @@ class Search:
             curing = rest if rest and self.cures(rest) else []
         if not found:
             found = [[change] for change in runnable if self._may_hide_a_cure(change) and self.cures([change])]
-        return sorted(found, key=len)
+        return sorted(found, key=lambda cure: (any(change.risk for change in cure), len(cure)))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -91,7 +91,7 @@ class SwitchBisection(Bisection):
     trials: Trials
     changes: list[Change] = field(default_factory=list)
     cures: list[list[Change]] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # by switch, why it was not tried
+    untried: dict[str, str] = field(default_factory=dict)  # for each switch that the user named, why
 
     @property
     def cure(self) -> list[Change]:
@@ -102,6 +102,8 @@ class SwitchBisection(Bisection):
         before, after = (each.reported.get(change.setting) for each in (self.trials[frozenset()], trial))
         if change.argument in RELEASE:
             return True
+        if change.argument in MAY_FALL_BACK:
+            return None
         return None if before is None and after is None else before != after
 
     def status(self, change: Change) -> str:
@@ -164,6 +166,7 @@ class SwitchBisection(Bisection):
             sentences.append(
                 f"It is also cured by {', or by '.join(others)}, so the fault needs these settings together."
             )
+        sentences += [change.risk for change in self.cure if change.risk]
         if any(change.argument in RELEASE for change in self.cure):
             return [*sentences, "Next, set `releases` to the range between the two."]
         return [*sentences, f"A change that cures is a lead. For a confirmed cause, run {self._notebook}."]
@@ -178,11 +181,14 @@ class SwitchBisection(Bisection):
             sentences = [self.symptom, *self.about_the_sides(), *self.about_the_fault(), *self._about_cures()]
             if open_ones := self._with_status("had no effect", "not read back", "could not run", "unclear"):
                 sentences.append(f"The trials could not rule out {listing(open_ones)}.")
+            sentences += [f"The switch `{name}` was not tried: {why}." for name, why in self.untried.items()]
         elif first.verdict in HEALTHY:
-            sentences = ["The engine does not fail, so there is nothing to bisect.", self.symptom]
+            state = "is correct" if self.set_aside else "does not fail"
+            sentences = [f"The engine {state}, so there is nothing to bisect.", self.symptom]
             sentences += [*self.about_the_sides(), could_have_hidden(first.requests)]
         else:
             sentences = ["The engine does not clearly fail, so nothing was bisected.", self.symptom]
+            sentences += self.about_the_sides()
             sentences.append("Set `tolerance` on the engine to draw the line yourself.")
         labels = [[change.label for change in cure] for cure in self.cures]
         metrics: dict[str, Any] = {"cured_by": labels[0] if labels else [], "also_cured_by": labels[1:]}
@@ -198,7 +204,8 @@ class SwitchBisection(Bisection):
             if changes
         ]
         metrics |= {"workaround": self.workaround} if self.cure else {}
-        return [Finding(self.subject, first.verdict, " ".join(sentences), None, self.fault_metrics() | metrics)]
+        own = Finding(self.subject, first.verdict, " ".join(sentences), None, self.fault_metrics() | metrics)
+        return [own, *self.about_the_other_side]
 
     @property
     def notes(self) -> list[str]:
@@ -218,20 +225,31 @@ def bisect_switches(
         raise EngineError(first.reason)
     seen = tester.fault.whole if tester.fault else tester.last
     known: dict[str, Any] = {"engine": spec, "first": seen, "symptom": tester.check.symptom(seen)}
+    known["set_aside"] = tester.check.set_aside
     if not tester.fault:
         return SwitchBisection(**known, fault=None, starts=tester.starts, trials={frozenset(): first})
-    own, usual, skipped = (between, [], {}) if between else own_and_usual(spec, first.settings, wanted)
+    if between and not (wanted or tester.check.set_aside):
+        own, usual, skipped = between, list[Change](), dict[str, str]()
+    else:
+        own, usual, skipped = own_and_usual(spec, first.settings, wanted, tester.check.lab.output == "logprobs")
+    untried = {
+        name: skipped.get(name, "this engine has no such switch") for name in wanted if not _is_among(name, own + usual)
+    }
 
     def searched() -> SwitchBisection:
         search = Search(tester, spec, own + usual, {frozenset(): first})
         found: dict[str, Any] = {"cures": search.find([own, usual]), "trials": search.trials, "changes": search.changes}
-        return SwitchBisection(**known, **found, fault=tester.fault, starts=tester.starts, skipped=skipped)
+        return SwitchBisection(**known, **found, fault=tester.fault, starts=tester.starts, untried=untried)
 
     result = searched()
     if _may_be_luck(result) and tester.run(spec).verdict in HEALTHY:
         tester.measure_by_start(spec)
         return searched()
     return result
+
+
+def _is_among(name: str, changes: Sequence[Change]) -> bool:
+    return any(switch.name == name and switch.argument == change.argument for switch in SWITCHES for change in changes)
 
 
 def _may_be_luck(result: SwitchBisection) -> bool:

@@ -14,6 +14,7 @@ from packaging.version import Version
 
 from numdrift.engines import releases
 from numdrift.experiments.bisect.changes import Change, with_changes
+from numdrift.experiments.bisect.checks import gap_of
 from numdrift.experiments.bisect.result import Bisection
 from numdrift.experiments.bisect.trials import Tester, Trial
 from numdrift.records.errors import EngineError, InputError
@@ -124,9 +125,10 @@ class ReleaseBisection(Bisection):
             metrics["workaround"] = {"spec": _in_release(self.spec, good).written}
             sentences.append(f"The changes between the two are at {metrics['changes_link']}")
         verdict: Verdict = (
-            "defect" if self.fault else self.first.verdict if len(self.having("good")) > 1 else "inconclusive"
+            "defect" if self.fault else gap_of(self.first).verdict if len(self.having("good")) > 1 else "inconclusive"
         )
-        return [Finding(self.subject, verdict, " ".join(sentences), None, self.fault_metrics() | metrics)]
+        own = Finding(self.subject, verdict, " ".join(sentences), None, self.fault_metrics() | metrics)
+        return [own, *self.about_the_other_side]
 
     @property
     def notes(self) -> list[str]:
@@ -217,6 +219,7 @@ def bisect_releases(tester: Tester, spec: EngineSpec, older: str, newer: str) ->
         "trials": walk.trials,
         "resumed": walk.resumed,
         "fault": tester.fault,
+        "set_aside": tester.check.set_aside,
     }
     return ReleaseBisection(
         engine=spec, first=first, symptom=tester.check.symptom(first), starts=tester.starts, **found

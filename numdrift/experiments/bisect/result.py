@@ -10,6 +10,7 @@ from numdrift.experiments.bisect.trials import Fault
 from numdrift.measure.shares import CONFIDENCE, share_interval
 from numdrift.outputs.measurement import Measurement
 from numdrift.outputs.pairs import sides
+from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count
 
@@ -25,6 +26,7 @@ class Bisection(Measurement):
     symptom: str
     fault: Fault | None
     starts: int
+    set_aside: Any = None  # the comparison with the other engine, if that proved no guide
 
     @property
     def spec(self) -> EngineSpec:
@@ -39,11 +41,24 @@ class Bisection(Measurement):
         return self.first.reference
 
     def about_the_sides(self) -> list[str]:
-        if not self.first.is_pair:
+        pair = self.set_aside or self.first
+        if not pair.is_pair:
             return []
-        if verdicts := [side.verdict for side in self.first.judged]:
-            return [sides.which_side(self.first.verdict, (self.first.capture, self.first.against), verdicts)]
-        return ["No reference ran, so this is weaker evidence."]
+        if not pair.judged:
+            return ["No reference ran, so this is weaker evidence, and which side is right is not known."]
+        verdicts = [side.verdict for side in pair.judged]
+        which = sides.which_side(pair.between.verdict, (pair.capture, pair.against), verdicts)
+        if not self.set_aside:
+            return [which]
+        other = pair.against.spec.subject
+        agreement = [f"It agrees with {other}."] if pair.between.verdict in HEALTHY else []
+        return [*agreement, which, f"So the engine was judged against Hugging Face, and not against {other}."]
+
+    @property
+    def about_the_other_side(self) -> list[Finding]:
+        """The engine that was named as the good one, if it is not."""
+        other = self.set_aside and self.set_aside.judged[1]
+        return [other.finding] if other and other.verdict not in HEALTHY else []
 
     def about_the_fault(self) -> list[str]:
         if not (fault := self.fault):
@@ -60,7 +75,10 @@ class Bisection(Measurement):
         return sentences
 
     def fault_metrics(self) -> dict[str, Any]:
-        metrics = {**self.first.finding.metrics, "engine_starts": self.starts}
+        metrics = {**(self.first.findings[0] if self.first.is_pair else self.first.finding).metrics}
+        metrics["engine_starts"] = self.starts
+        if pair := self.set_aside:
+            metrics |= sides.metrics_of((pair.capture, pair.against), [side.verdict for side in pair.judged])
         metrics.pop("next_notebook", None)
         if fault := self.fault:
             metrics |= {"failure_rate": fault.failures / fault.attempts, "attempts": fault.attempts}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -67,8 +67,8 @@ class Trial:
 class Tester:
     """The first engine that fails has its input shrunk and its rate measured. Later ones are asked accordingly."""
 
-    def __init__(self, check: Check, looks: int) -> None:
-        self.check, self.looks = check, looks
+    def __init__(self, check: Check, looks: int, on_fault: Callable[[Any], None]) -> None:
+        self.check, self.looks, self.on_fault = check, looks, on_fault
         self.fault: Fault | None = None
         self.last: Any = None  # the latest comparison of the whole input
         self.starts = 0
@@ -115,6 +115,7 @@ class Tester:
             readings.append(self._ask(spec, None, None))
         if readings[-1].verdict != "defect":
             return readings
+        self.on_fault(self.last)
         self.fault = self._study(spec, self.last, readings)
         return [readings[-1]._replace(ratio=self.fault.ratio)] * len(readings)
 

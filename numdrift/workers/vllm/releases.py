@@ -8,10 +8,12 @@ import inspect
 import itertools
 import json
 import os
+import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm import LLM, EngineArgs, envs
 from vllm.config import PoolerConfig
 
@@ -79,24 +81,63 @@ def switch_settings(config: Any, llm: LLM | None = None) -> dict[str, Any]:
         "compiled": bool(level) and not config.model_config.enforce_eager,
         "batch_invariant": invariance.is_on_in_workers(llm) if elsewhere else invariance.is_on_here(),
         "can_leave_v2_runner": _can_leave_v2_runner(config),
+        "attention_backend": _backend_in_workers(llm) if elsewhere else _attention_backend(config),
     }
 
 
 def suspect_settings(config: Any) -> dict[str, Any]:
     """The rest of what maintainers ask about."""
     compilation, model = config.compilation_config, config.model_config
-    graphs, layers = getattr(compilation, "cudagraph_mode", None), getattr(compilation, "static_forward_context", {})
-    backends = {layer.attn_backend.get_name() for layer in layers.values() if hasattr(layer, "attn_backend")}
-    is_captured = getattr(graphs, "name", "") != "NONE" and config.device_config.device_type != "cpu"
+    graphs, on_cpu = getattr(compilation, "cudagraph_mode", None), config.device_config.device_type == "cpu"
+    is_captured = getattr(graphs, "name", "") != "NONE" and not on_cpu
     return {
         "cuda_graphs": is_captured and not model.enforce_eager,
         "custom_ops": next((name for name in ("none", "all") if name in compilation.custom_ops), None),
-        "attention_backend": "+".join(sorted(backends)) or None,
         "async_scheduling": bool(getattr(config.scheduler_config, "async_scheduling", False)),
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "transformers_backend": getattr(model, "using_transformers_backend", lambda: None)(),
         "pipeline_parallel_size": config.parallel_config.pipeline_parallel_size,
+        **(_cpu_arithmetic(config) if on_cpu else _gpu_kernels(config)),
     }
+
+
+def _gpu_kernels(config: Any) -> dict[str, Any]:
+    """Only the choices that this release has, and that this model and engine use."""
+    model, parallel, kernels = config.model_config, config.parallel_config, getattr(config, "kernel_config", None)
+    found = {}
+    if hasattr(kernels, "moe_backend") and getattr(model, "is_moe", False):
+        found["moe_backend"] = kernels.moe_backend
+    if hasattr(kernels, "linear_backend") and model.quantization:
+        found["linear_backend"] = kernels.linear_backend
+    if parallel.tensor_parallel_size > 1:
+        found["disable_custom_all_reduce"] = parallel.disable_custom_all_reduce
+    return found
+
+
+def _cpu_arithmetic(config: Any) -> dict[str, Any]:
+    """On x86 without AVX-512's bfloat16 instructions, vLLM's kernels drop the low bits and do not round."""
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    cuts = config.model_config.dtype == torch.bfloat16 and platform.machine() == "x86_64" and not has_instructions
+    return {"cuts_toward_zero": True} if cuts else {}
+
+
+def _attention_backend(config: Any) -> str | None:
+    layers = getattr(config.compilation_config, "static_forward_context", {}).values()
+    return (
+        "+".join(sorted({layer.attn_backend.get_name() for layer in layers if hasattr(layer, "attn_backend")})) or None
+    )
+
+
+def _backend_of_worker(worker: Any) -> str | None:
+    return _attention_backend(worker.vllm_config)
+
+
+def _backend_in_workers(llm: Any) -> str | None:
+    """Layers register in the config of the process that builds them. A separate core and Ray cannot be asked."""
+    on_ray = llm.llm_engine.vllm_config.parallel_config.distributed_executor_backend == invariance.RAY
+    if on_ray or _nested_attribute(llm.llm_engine, "engine_core.engine_core") is None:
+        return _attention_backend(llm.llm_engine.vllm_config)
+    return llm.collective_rpc(_backend_of_worker)[0]
 
 
 def resolved_argument(config: Any, argument: str) -> str | None:

@@ -77,8 +77,16 @@ def _date_limit(version: str) -> list[str]:
     try:
         run_uv("pip", "compile", "-", "--no-deps", "--exclude-newer", "2000-01-01", text=f"vllm=={version}")
     except EngineError as error:
-        if published := re.search(r"published at (\d{4}-\d\d-\d\d)", str(error)):
-            return ["--exclude-newer", str(date.fromisoformat(published[1]) + GRACE)]
+        if day := re.search(r"published at (\d{4}-\d\d-\d\d)", str(error)):
+            return ["--exclude-newer", str(date.fromisoformat(day[1]) + GRACE)]
+    known = [Version(each) for each in published()]
+    if Version(version) not in known:
+        raise EngineError("your package index has no such release")
+    if Version(version) != known[-1]:  # for the newest, today's packages are the right ones
+        raise EngineError(
+            "your package index tells no upload dates, so the packages of that release's time cannot be chosen, and"
+            " today's may break it or change its numbers; use an index that tells them"
+        )
     return []
 
 
@@ -89,11 +97,11 @@ def _build(version: str, folder: Path) -> None:
         f"vLLM {version}: about to download {what} with its own torch and transformers: several GB, once. `numdrift"
         f" releases remove {version}` frees them."
     )
+    limits = ["-c", str(bundled("requirements") / "constraints.txt")] if version == TESTED else _date_limit(version)
     shutil.rmtree(folder, ignore_errors=True)
     try:
         run_uv("venv", "--no-project", "--python", sys.executable if sys.version_info < (3, 13) else "3.12", folder)
         into = ["--python", str(folder / "bin" / "python")]
-        limits = ["-c", str(bundled("requirements") / "constraints.txt")] if version == TESTED else _date_limit(version)
         needs = [f"vllm=={version}"] if has_gpu else _install_cpu_wheel(version, folder, into)
         wanted = "\n".join([*needs, "setuptools"])
         resolved = run_uv("pip", "compile", "-", *into, *limits, "--no-header", "--no-annotate", text=wanted)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import os
 import shutil
 import subprocess
@@ -17,12 +19,36 @@ from numdrift.records.wording import excerpt, progress
 
 SAMPLER_FOLDER, V2_SAMPLER_FOLDER = Path("v1/sample/ops"), Path("v1/worker/gpu/sample")
 DEFAULTS = Path("envs.py")  # every release has it, so a folder without it was cached before the V2 sampler was kept
+PIP_SECTIONS = ("global", "install", ":env:")  # the later ones win
+UV_VARIABLES = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+}
+
+
+@functools.cache
+def pips_settings() -> dict[str, str]:
+    """Where pip finds packages, from its files and variables, under uv's names. uv itself reads none of that."""
+    listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
+    if listed.returncode:
+        raise EngineError(f"pip cannot read its settings, so mend them: {excerpt(listed.stderr + listed.stdout, 200)}")
+    values = dict(line.split("=", 1) for line in listed.stdout.splitlines())
+    found = {
+        variable: " ".join(ast.literal_eval(values[key]).split())
+        for section in PIP_SECTIONS
+        for name, variable in UV_VARIABLES.items()
+        if (key := f"{section}.{name}") in values
+    }
+    if found.get("UV_EXTRA_INDEX_URL"):
+        found["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # pip's own rule, by which the releases were listed
+    return {variable: value for variable, value in found.items() if value}
 
 
 def run_uv(*arguments: str | Path, text: str = "") -> str:
-    """Run uv and return its output. It ignores pip's settings, so the usual ones are passed on."""
-    borrowed = {"UV_DEFAULT_INDEX": os.environ.get("PIP_INDEX_URL"), "SSL_CERT_FILE": os.environ.get("PIP_CERT")}
-    env = {**{name: value for name, value in borrowed.items() if value}, **os.environ, "NO_COLOR": "1"}
+    """Run uv with pip's package index, and return its output."""
+    env = {**pips_settings(), **os.environ, "NO_COLOR": "1"}
     command = [uv.find_uv_bin(), *map(str, arguments)]
     done = subprocess.run(command, input=text, env=env, capture_output=True, text=True)
     if done.returncode:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support import slow
 from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.protocol.stage_modules import TOWARD_ZERO
 
 pytestmark = pytest.mark.engine
 FAMILIES = ["bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3", "gpt2"]
@@ -52,11 +54,13 @@ class Bench:
         blocks = "encoder.layer" if self.is_encoder else "h" if self.family == "gpt2" else "layers"
         return self.model.get_submodule(f"{blocks}.1.{path}".rstrip("."))
 
-    def stages(self):
+    def stages(self, arithmetic=""):
         folder = self.scratch.mktemp("trace")
         capture = Capture.from_message(self.worker.trace(self.family, TEXTS, [1], str(folder), None), TEXTS)
         ids = capture.token_ids[1].tolist()
-        found = self.reference.stage_errors(self.recipe, str(folder), 1, ids, self.dtype, "cpu", capture.vectors[1])
+        found = self.reference.stage_errors(
+            self.recipe, str(folder), 1, ids, self.dtype + arithmetic, "cpu", capture.vectors[1]
+        )
         return [StageErrors(name, np.ones(v.shape[1]), *v, self.dtype) for name, v in found.arrays.items()]
 
     def out_of_bounds(self):
@@ -137,6 +141,33 @@ def test_later_stages_inherit_the_error_without_owning_it(bench):
     with table.register_forward_hook(lambda _, __, vectors: vectors.roll(1, -1)):
         later = bench.stages()[5]
     assert later.accumulated_ratios.max() > 3 > later.own_ratio
+
+
+def test_an_engine_that_cuts_toward_zero_gets_that_in_its_floor(models, tmp_path_factory, monkeypatch):
+    """Emulates vLLM's rotary kernel for CPUs without bfloat16 instructions."""
+    import torch
+    from transformers.models.llama import modeling_llama
+
+    bench, rotate = (
+        Bench(models.bare("llama"), "llama", "bfloat16", tmp_path_factory),
+        modeling_llama.apply_rotary_pos_emb,
+    )
+    trace = bench.worker.trace
+
+    def cut(*tensors):
+        turned = rotate(*(tensor.float() for tensor in tensors))
+        return [values.contiguous().view(torch.bfloat16)[..., 1::2] for values in turned]
+
+    def cutting_trace(*arguments):
+        with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", cut):
+            return trace(*arguments)
+
+    assert first_out_of_bounds(bench.stages()) is None
+    monkeypatch.setattr(bench.worker, "trace", cutting_trace)
+    plain, cutting = ({stage.name: stage for stage in bench.stages(how)} for how in ("", TOWARD_ZERO))
+    core, other = "layers.1.attention.core", "layers.1.mlp.down"
+    assert cutting[core].own_ratio < min(1.05, plain[core].own_ratio)
+    assert cutting[other].own_ratio == plain[other].own_ratio
 
 
 def test_a_model_widened_a_layer_at_a_time_gives_the_same_trace(models, tmp_path_factory, monkeypatch):

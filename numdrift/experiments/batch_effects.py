@@ -11,6 +11,7 @@ import pandas as pd
 
 from numdrift.engines.bench import Bench
 from numdrift.experiments.layouts import FACTORS, IN_WORDS, Layout, Layouts
+from numdrift.inputs.sides import check_sides
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.measure.curves import Curve
@@ -146,17 +147,22 @@ def chosen_factors(words: Sequence[str]) -> list[str]:
 
 def short_texts(lab: Lab, texts: Sequence[str], number: int = 3) -> list[str]:
     """Those on which a fault of the batch weighs most."""
-    distinct = list(dict.fromkeys(as_texts(texts)))
+    texts = as_texts(texts)
+    check_sides(lab.model, texts)
+    distinct = list(dict.fromkeys(texts))
     order = np.argsort(np.abs(lab.reference.lengths(distinct) - FOLLOWED_LENGTH), kind="stable")
     return [distinct[row] for row in order[:number]]
 
 
 def sweep_batches(lab: Lab, engine: Any, followed: list[str], factors: Sequence[str] = ()) -> Iterator[Sweep]:
     """Send the `followed` texts in batches that differ in one factor at a time. Yields a sweep for each factor."""
-    followed = as_texts(followed)
+    followed = as_texts(followed, "followed")
+    check_sides(lab.model, followed)
     spec, bench, layouts = lab.engine(engine), lab.bench, Layouts(lab.bench, followed)
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
+    if spec.function and factors and "max_num_seqs" in chosen_factors(factors):
+        raise InputError("A function has no `max_num_seqs` to change. Leave that factor out.")
     # One request must be one batch, whatever the engine's default.
     whole = spec if spec.kind == "vllm" else replace(spec, options={**spec.options, "batch_size": ROOMY_BATCH})
     # Repetition first, since it qualifies the others; max_num_seqs last, since it restarts the engine.

@@ -16,6 +16,7 @@ from numdrift.experiments.control import Control, failed, marked
 from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
 from numdrift.experiments.trace import KIND, Trace
 from numdrift.experiments.trace_pair import TracePair
+from numdrift.inputs.parameters import check_choices
 from numdrift.lab import Lab
 from numdrift.measure.stages import differing_weights, sketch_gaps
 from numdrift.outputs.embeddings.comparison import Comparison, compare
@@ -24,6 +25,7 @@ from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.protocol.devices import repeats_its_bits
+from numdrift.protocol.stage_modules import TOWARD_ZERO
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import listing, progress
@@ -33,7 +35,7 @@ DECODED = 4
 
 
 def checked_rows(rows: Sequence[int | str], texts: Sequence[str]) -> list[int]:
-    if not all(str(row).isdecimal() and int(row) < len(texts) for row in rows):
+    if isinstance(rows, str) or not all(str(row).isdecimal() and int(row) < len(texts) for row in rows):
         raise InputError(f"`rows` takes row numbers from 0 to {len(texts) - 1}, such as 3,17.")
     return list(dict.fromkeys(map(int, rows)))
 
@@ -53,17 +55,31 @@ def trace_layers(
     `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier trace. So is `against`, whose
     stages then take the reference's place. A generator is also followed through `new_tokens` decode steps.
     """
+    check_choices("expect", [expect] if expect else [], ["identical"])
+    if expect and not against:
+        raise InputError("With `expect`, name the engine to compare `against`.")
     spec, texts = open_engine(lab, engine, texts, KIND)
     chosen, baseline = checked_rows(rows, texts), against and open_engine(lab, against, texts, KIND)[0]
     capture = lab.bench.capture(spec, texts) if spec.is_live else recorded(lab, spec, texts)
     if baseline:
         pair = vectors_against(lab.bench, capture, baseline, bool(expect))
+        _refuse_other_rows(chosen, pair.capture, pair.against)
         return _trace_pair(lab, pair, chosen or worst_rows(pair, follow), new_tokens)
     comparison = compare(lab.reference, capture)
     if not spec.is_live:
+        _refuse_other_rows(chosen, capture)
         return Trace(comparison)
     steps = _room_to_decode(comparison, new_tokens)
     return _trace(lab, comparison, chosen or worst_rows(comparison, follow), new_tokens=steps)
+
+
+def _refuse_other_rows(chosen: list[int], *captures: Capture) -> None:
+    for capture in captures:
+        if capture.inside and not set(chosen) <= set(followed := capture.inside.body["rows"]):
+            raise InputError(
+                f"{capture.spec.subject} is a saved trace of rows {listing(followed)}. Leave `rows` out, or trace the"
+                " engine again."
+            )
 
 
 def _room_to_decode(comparison: Comparison, wanted: int) -> int:
@@ -125,7 +141,8 @@ def _trace(
             ours = reference.cached("fingerprints", **place)
             checks, weights = checks | self_checks(traced, rows, report, ours.body["stages"]), ours.arrays
             if all(checks.values()):
-                stages, errors = _stage_errors(reference, traced, rows, folder, place)
+                cuts = TOWARD_ZERO if traced.settings.get("cuts_toward_zero") else ""
+                stages, errors = _stage_errors(reference, traced, rows, folder, place | {"precision": precision + cuts})
                 arrays |= errors
     body = {
         "kind": KIND,

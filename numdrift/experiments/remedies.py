@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numdrift.experiments import switches
+from numdrift.inputs.sides import check_sides
+from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest
@@ -66,6 +68,8 @@ def time_engine(lab: Lab, engine: Any, texts: list[str], repeats: int = 3, toler
     spec = variant.spec
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
+    texts = as_texts(texts)
+    check_sides(lab.model, texts)
     if tolerance:
         spec = replace(spec, options={**spec.options, "tolerance": tolerance})
     capture = lab.bench.capture(spec, texts)  # which also warms the engine up

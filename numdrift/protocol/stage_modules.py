@@ -26,4 +26,5 @@ FAMILIES = {
     **dict.fromkeys(("bert", "roberta", "xlm-roberta"), POST_NORM),
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gpt2"), PRE_NORM),
 }
+TOWARD_ZERO = "/zero"  # behind a trace's precision: the engine cuts to it, and does not round
 TOKEN_TABLES = ("word_embeddings", "embed_tokens", "wte", "tok_embeddings", "embed_in")

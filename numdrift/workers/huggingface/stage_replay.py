@@ -9,25 +9,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from numdrift.protocol.recipe import Recipe
 from numdrift.protocol.routing import TIE_WEIGHT
+from numdrift.protocol.stage_modules import TOWARD_ZERO
 from numdrift.workers.huggingface.arithmetic import EagerAttention
 from numdrift.workers.huggingface.releases import IS_TRANSFORMERS_4
 from numdrift.workers.huggingface.replay import Replay
+from numdrift.workers.huggingface.rotary import rotary_modules
 from numdrift.workers.huggingface.routing import Choices, with_ties_flipped
 from numdrift.workers.huggingface.wiring import Feed, wired
 from numdrift.workers.tracing.recording import Recording, fingerprint, output_width, table_fingerprints
 from numdrift.workers.tracing.stages import Tap, map_stages, tapped
 
+BFLOAT16_BITS = -(1 << 16)  # of a float32
 Observe = Callable[[str, int, torch.Tensor, torch.Tensor], None]  # stage, part, the reference's two rows, the engine's
 
 
@@ -45,6 +50,30 @@ def _eager_attention(model: Any) -> Iterator[None]:
         model.set_attn_implementation(default)
 
 
+def _cut(values: torch.Tensor) -> torch.Tensor:
+    return (values.float().view(torch.int32) & BFLOAT16_BITS).view(torch.float32).bfloat16()
+
+
+@contextlib.contextmanager
+def _cutting_rotary(model: Any) -> Iterator[None]:
+    """Queries and keys turn in float32 and are cut to bfloat16. Unlike rounding, that shrinks every score."""
+
+    def cutting(rotate: Callable, *args: Any, **kwargs: Any) -> Any:
+        turned = rotate(
+            *(arg.float() if isinstance(arg, torch.Tensor) and arg.is_floating_point() else arg for arg in args),
+            **kwargs,
+        )
+        return tuple(map(_cut, turned)) if isinstance(turned, tuple) else _cut(turned)
+
+    with contextlib.ExitStack() as stack:
+        for source in {sys.modules[type(module).__module__] for module in rotary_modules(model)}:
+            if rotate := getattr(source, "apply_rotary_pos_emb", None):
+                stack.enter_context(
+                    mock.patch.object(source, "apply_rotary_pos_emb", functools.partial(cutting, rotate))
+                )
+        yield
+
+
 def stage_errors(
     replay: Replay,
     recipe: Recipe,
@@ -56,12 +85,14 @@ def stage_errors(
     device: str,
 ) -> dict[str, torch.Tensor]:
     """By stage, (5, tokens): accumulated error, its floor, own error, its floor, and the largest magnitude."""
-    model = replay.network.model
+    model, cuts, precision = replay.network.model, precision.endswith(TOWARD_ZERO), precision.removesuffix(TOWARD_ZERO)
     taps = [tap for tap in map_stages(model, model.config.model_type).taps if recording.has(row, tap.stage)]
     # Healthy attention kernels differ in what they round to half precision on the way: scores, probabilities, neither.
     backends: dict[str, Callable] = {"default": contextlib.nullcontext}
     if precision.endswith("16") and model.config._attn_implementation != "eager":
         backends["eager"] = functools.partial(_eager_attention, model)
+    if cuts and rotary_modules(model):
+        backends["cutting"] = functools.partial(_cutting_rotary, model)
 
     def run(arithmetic: str, observe: Observe) -> None:
         def visit(tap: Tap, part: int, value: torch.Tensor) -> torch.Tensor:

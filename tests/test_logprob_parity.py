@@ -134,7 +134,9 @@ def test_real_vllm_with_logits_for_logprobs(out, llama):
 def test_a_real_server_with_defaults_from_generation_config(out, llama, tmp_path):
     model = edited(llama, tmp_path, "generation_config.json", top_k=10, do_sample=True)
     with served(parse_spec("vllm:dtype=float32"), read_model(model), Path(out) / "logs") as server:
-        findings = measured(out, model, f"openai:url={server['url']},dtype=float32")[1]
+        engine = f"openai:url={server['url']},dtype=float32,served_model={server['served_model']}"
+        own, findings = (measured(out, reference, engine, samples=160)[1] for reference in (model, llama))
+    assert not faults(own) and "the model's own defaults (top_k=10)" in own["unstated settings"].summary
     assert faults(findings) == {"unstated settings": {"defaults": "confirmed"}}
     assert "top_k=10" in findings["unstated settings"].causes[0].detail
     assert (

@@ -31,7 +31,7 @@ class Remedies(Study):
     def measure(self) -> pd.DataFrame:
         self._measure_each(self._time)
         for variant in experiments.variants_of(self.values, self.parameters.switches, self.parameters.releases):
-            with self.report.trying(variant, optional=True):
+            with self.report.trying(variant, optional=variant.is_optional):
                 self._keep(self._time(variant))
         self.advice()
         return tables.timings(self.result.findings)

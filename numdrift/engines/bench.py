@@ -160,7 +160,6 @@ class Bench:
         return capture
 
     def origin(self, spec: EngineSpec) -> dict[str, Any]:
-        self.model.refuse_if_changed()  # or a capture of the new files would name the old ones
         recipe = self.reference.recipe
         return origin_of(spec, checkpoint_of(spec, self.model)) | {"prompt": recipe.prompt, "output": recipe.output}
 
@@ -196,6 +195,8 @@ def truncation_notes(reference: Reference, texts: list[str], source: str = "text
 
 def origin_of(spec: EngineSpec, model: Model | None = None) -> dict[str, Any]:
     """Where a capture comes from."""
+    if model:
+        model.refuse_if_changed()  # or a capture of the new files would name the old ones
     return {
         "kind": spec.kind,
         "subject": spec.subject,

@@ -96,7 +96,9 @@ def generator_changes(folder, device):
     source = save_model("llama", folder, transformers.AutoModelForCausalLM)
     worker, ids = reference.Worker(), list(range(5, 45))
     worker.load(vars(source))
+    assert worker.describe(vars(Recipe(pooling=("lasttoken",), output="logits"))).body["rebuilds"]
     changes = [{}, {"config": ['["rope_parameters.rope_theta", 500.0]']}, {"rotary": "interleaved"}]
+    changes += [{"unloaded": "lm_head.weight"}, {"weights": "bfloat16"}, {"rotary": "angles/bfloat16"}]
     changes += [{"kv_cache": "float8_e4m3fn/zero", "prefix_is": "prompt"}, {"top_p": 0.9, "repetition_penalty": 1.1}]
     request = {
         "sequences": [{"ids": ids, "start": 10, "temperature": 0.7}],

@@ -59,7 +59,7 @@ def test_a_checkpoint_that_is_overwritten(steps, tmp_path):
 @pytest.mark.engine
 @pytest.mark.parametrize("kind", ["hf", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_a_warm_engine_reads_the_new_weights(steps, tmp_path, kind):
-    folder, engine, asked = tmp_path / "ckpt", f"{kind}:dtype=float32", {"new_tokens": 2, "samples": 0}
+    folder, engine, asked = tmp_path / "ckpt", f"{kind}:dtype=float32", {"new_tokens": 2, "samples": 16}
     earlier = None
     for step in steps[:2]:
         lab = nd.Lab(overwrite(folder, step))

@@ -213,6 +213,11 @@ def test_an_embedder_may_hold_the_head_that_trained_it(tmp_path, family):
         Checked(with_tensors(folder, {f"{family}.embeddings.gate.weight": torch.ones(64)}))
 
 
+def test_a_generator_that_sees_later_tokens_is_refused(tmp_path):
+    with pytest.raises(Refusal, match="depend on later tokens"):
+        Checked(saved(tmp_path, "bert", is_decoder=False))
+
+
 def test_a_generator_without_its_head_is_refused(tmp_path):
     with pytest.raises(Refusal, match=r"lacks 1 tensors, among them lm_head\.weight"):
         Checked(with_tensors(saved(tmp_path, "llama", tie_word_embeddings=False), {"lm_head.weight": None}))

@@ -76,9 +76,7 @@ class Worker(Teacher, Scoring):
         whole, model, stored = self.network.whole, self.network.model, self.network.stored
         trial = replace(Recipe.from_dict(recipe or {}), token_ids=(5, 6, 7))
         with old_releases.failures_explained():
-            checked = check_against_forward(
-                self.replay, trial.output == "logits" or bool(trial.score_tokens), self.device
-            )
+            checked = check_against_forward(self.replay, trial, self.device)
             with Choices() as choices:
                 require_finite(self.replay.vectors([(trial, "")], "float64", self.device, False)[0], "float64")
         stored_dtype = next(iter(stored.values())).dtype

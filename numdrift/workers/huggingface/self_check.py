@@ -14,19 +14,22 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.arithmetic import HalfCasts
 from numdrift.workers.huggingface.replay import Replay
 
-INPUTS = ((5, 6, 7, 8, 9, 10, 11, 12), (5, 12, 7, 10, 9, 8, 11, 6))
-# Both sides run the same operations in float32, though on tensors of other shapes.
+INPUTS = ((5, 6, 7, 8, 9, 10, 11, 12), (5, 12, 7, 10, 9, 8, 11, 6))  # they begin alike
+# Each way runs the same batch in float32, so that rounding cannot send a token to another expert.
 LARGEST_ERROR = 1e-4
 AS_WRITTEN = Recipe(keeps_half_casts=True, linear_inputs="none")
 REBUILT = replace(AS_WRITTEN, config=(removing("transformers_version"),))  # a change that changes nothing
 REMEDY = "Compare two engines with `against` and `-p reference none`, or choose another model."
 
 
-def check_against_forward(replay: Replay, through_head: bool, device: str) -> dict[str, Any]:
+def check_against_forward(replay: Replay, recipe: Recipe, device: str) -> dict[str, Any]:
     """Refuses the model, or returns the facts that the check has found."""
+    through_head = recipe.output == "logits" or bool(recipe.score_tokens)
     with HalfCasts() as casts:
         plain = _plain(replay, through_head, device)
     require_finite(plain, "float32")
+    if recipe.output == "logits" and _error(plain[0, 0], plain[1, 0]) > LARGEST_ERROR:
+        raise Refusal("its logits depend on later tokens, so they are no logprobs. Name a causal language model.")
     _require_same(_replayed(replay, AS_WRITTEN, through_head, device), plain, "run in parts, as the reference runs it")
     try:
         replay.network.under(REBUILT.config)
@@ -63,9 +66,12 @@ def _replayed(replay: Replay, recipe: Recipe, through_head: bool, device: str) -
     return replay.network.logits(recipe, states.to(device)).cpu() if through_head else states
 
 
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
 def _require_same(found: torch.Tensor | None, plain: torch.Tensor, how: str) -> None:
     if found is None or found.numel() != plain.numel():
         raise Refusal(f"it does not give the output of its plain `forward` when it is {how}. {REMEDY}")
-    error = float((found.reshape(plain.shape) - plain).norm() / plain.norm().clamp(min=1e-30))
-    if not error <= LARGEST_ERROR:
+    if not (error := _error(found.reshape(plain.shape), plain)) <= LARGEST_ERROR:
         raise Refusal(f"its output differs by {error:.2g} from that of its plain `forward` when it is {how}. {REMEDY}")

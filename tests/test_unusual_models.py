@@ -4,7 +4,7 @@ import generator_faults
 import pytest
 import tiny_checkpoints
 import transformers
-from support import ROOT, causes_of, slow
+from support import ROOT, SHORT, causes_of, slow
 
 import numdrift as nd
 
@@ -54,6 +54,15 @@ def test_against_a_stock_class_in_place_of_the_models_own_nothing_is_proved(tmp_
     same, different = (diagnosed(folder, engine).finding for engine in (stock, other))
     assert (same.verdict, different.verdict) == ("inconclusive", "inconclusive")
     assert "trust_remote_code" in same.summary and "confirmed" not in causes_of(different).values()
+
+
+def test_an_embedder_with_code_of_its_own_does_not_pass_against_the_stock_class(tmp_path):
+    stock = tiny_checkpoints.save("XLM-RoBERTa", tmp_path)[1]
+    lab = nd.Lab(tiny_checkpoints.with_config(stock, tmp_path / "own", auto_map={"AutoModel": "own.Model"}))
+    for factor in (1, 2):
+        result = lab.compare(lab.capture(factor * lab.reference.vectors(SHORT, "float32"), SHORT, dtype="float32"))
+        assert (result.verdict, result.finding.verdict) == ("inconclusive", "inconclusive")
+    assert lab.diagnose(result).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("output", ["logprobs", "embeddings"])

@@ -33,10 +33,17 @@ class Measurement:
     @cached_property
     def findings(self) -> list[Finding]:
         """One for each question that was asked of the engine."""
-        warning = self.reference.model.warning if self.reference and self.reference.runs else ""
-        if warning and not self.is_pair:  # two engines differ or not, whatever the reference computes
-            return [with_warning(_in_doubt(finding), warning) for finding in self._findings()]
-        return [with_warning(finding, warning) for finding in self._findings()]
+        findings = [_in_doubt(finding) for finding in self._findings()] if self.is_in_doubt else self._findings()
+        return [with_warning(finding, self._model_warning) for finding in findings]
+
+    @property
+    def _model_warning(self) -> str:
+        return self.reference.model.warning if self.reference and self.reference.runs else ""
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the reference may be another model than the engine's. Two engines differ or not without it."""
+        return bool(self._model_warning) and not self.is_pair
 
     @property
     def finding(self) -> Finding:

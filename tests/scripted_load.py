@@ -38,6 +38,8 @@ class Script:
             others = [item for item in self.busy if item is not mine]
             if fault in ("429", "503") and number % 4 == 0:
                 return web.Response(status=int(fault), text=f"busy {request.headers.get('Authorization', '')}")
+            if fault == "401":
+                return web.Response(status=401, text="Unauthorized")
             if fault == "nan":
                 return web.json_response({"error": "Out of range float values are not JSON compliant: nan"}, status=400)
             if fault == "garbage":
@@ -51,7 +53,7 @@ class Script:
 
     def embeddings(self, body, fault, crowded):
         vectors = np.array([vector_of(text) for text in body["input"]])
-        noise = {"rounding": 3e-3, "drift": 0.3}.get(fault, 0) * crowded
+        noise = {"rounding": 3e-3, "slight drift": 0.04, "drift": 0.3}.get(fault, 0) * crowded
         vectors = vectors + noise * vector_of(str(len(self.seen)))
         vectors = vectors[::-1] if fault == "swap" and crowded else vectors * (fault != "zeros")
         encode = (lambda v: base64.b64encode(v.tobytes()).decode()) if fault == "base64" else np.ndarray.tolist
@@ -68,10 +70,15 @@ class Script:
 
     async def generate(self, request, body, prompt, fault, crowded):
         chat, wanted, seed = "messages" in body, body["max_tokens"], zlib.crc32(prompt.encode())
+        if fault == "default penalty" and body.get("repetition_penalty") != 1:
+            fault = "fork"  # tied after the penalty, and far apart in the logprobs
         choices, wanted = [], 2 if fault == "stops" else wanted
         for step in range(wanted):
             best, second = f" a{(seed + step) % 9973}", f" b{step}"
-            top = {best: -0.7, second: -0.71 if fault == "near tie" else -6.0}
+            top = {
+                best: -1.1 if fault == "slight drift" and crowded else -0.7,
+                second: -0.71 if fault == "near tie" else -6.0,
+            }
             token = second if fault in ("near tie", "fork") and crowded and step == 2 else best
             listed = [{"token": name, "logprob": value} for name, value in top.items()]
             logprobs = {"content": [{"token": token, "logprob": top[token], "top_logprobs": listed}]}
@@ -87,6 +94,7 @@ class Script:
             usage["completion_tokens_details"] = {"reasoning_tokens": counts[fault]} if fault in counts else None
         if not body["stream"]:
             text = "".join(choice["delta"]["content"] if chat else choice["text"] for choice in choices)
+            text = "" if fault == "empty text" else text
             said = {"message": {"content": text}} if chat else {"text": text}
             return web.json_response({"choices": [{**said, "finish_reason": "length"}], "usage": usage})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from scripted_load import Script, serving
-from servers import free_port
+from servers import free_port, scripted
 
 from numdrift.cli import main
 from numdrift.load.replies import Reply, check_complete, take_events, take_lines
@@ -35,7 +35,7 @@ def profile(tmp_path):
         ("", EMBED, "identical"),
         ("reversed", EMBED, "identical"),
         ("base64", EMBED, "identical"),
-        ("rounding", EMBED, "rounding"),
+        ("rounding", [*EMBED, "--dtype", "float16"], "rounding"),
         ("", GENERATE, "identical"),
         ("", CHAT, "identical"),
         ("", [*GENERATE, "--no-stream"], "identical"),
@@ -90,9 +90,52 @@ def test_broken_replies_are_counted_by_kind(profile, fault, after, flags, kind):
 def test_refusals_are_not_retried_and_keys_not_saved(profile, fault, kind, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
     script = Script(fault)
-    status, result = profile(script, *EMBED)
+    status, result = profile(script, *EMBED, "--api-key-env", "OPENAI_API_KEY")
     assert (status, result["completed"], result["failures_by_kind"]) == (2, 30, {kind: 10})
     assert script.headers["Authorization"] == "Bearer sk-very-secret" and "secret" not in json.dumps(result)
+
+
+def test_only_a_key_that_was_named_is_sent_and_a_refusal_says_how(profile, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
+    script = Script("401")
+    status, result = profile(script, *EMBED)
+    assert "Authorization" not in script.headers
+    assert (status, result["verdict"]) == (2, "not-run") and "`--api-key-env`" in result["summary"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "verdicts"),
+    [
+        ("rounding", EMBED, {"": "inconclusive", "bfloat16": "rounding"}),
+        ("slight drift", EMBED, {"": "inconclusive", "float32": "defect", "bfloat16": "rounding"}),
+        ("slight drift", GENERATE, {"": "inconclusive", "float32": "defect", "bfloat16": "rounding"}),
+    ],
+)
+def test_without_a_dtype_only_what_any_dtype_allows_is_rounding(profile, fault, flags, verdicts):
+    for dtype, verdict in verdicts.items():
+        _, result = profile(Script(fault, first=0.004), *flags, *(["--dtype", dtype] if dtype else []))
+        assert result["verdict"] == verdict and ("`--dtype`" in result["summary"]) == (not dtype)
+
+
+def test_a_penalty_that_the_model_ships_is_no_defect(profile):
+    assert profile(Script("default penalty", first=0.004), *GENERATE)[1]["verdict"] == "identical"
+
+
+def test_replies_of_which_only_the_token_count_is_known_are_not_identical(profile):
+    _, result = profile(Script("empty text", after=7), *GENERATE, "--no-stream")
+    assert (result["verdict"], result["failed"]) == ("inconclusive", 0)
+
+
+def test_every_query_of_a_file_of_pairs_is_sent(tmp_path, capsys):
+    def answer(request):
+        return [{"index": n, "score": len(request["query"] + text)} for n, text in enumerate(request["texts"])]
+
+    pairs = [{"query": "why " * n, "document": "because " * n} for n in range(1, 6)]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    flags = ["--endpoint-type", "rankings", "--input-file", str(tmp_path / "pairs.jsonl"), "--request-count", "12"]
+    with scripted(answer) as (url, seen):
+        assert main(["profile", "-m", "m", "--url", url, "--check", *flags]) == 0
+    assert {request["query"] for request in seen} == {pair["query"] for pair in pairs}
 
 
 @pytest.mark.parametrize(("backend", "ttft"), [("vllm", 100), ("openai-chat", 130)])

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=("vllm", "openai", "openai-chat", "openai-embeddings", "vllm-rerank"))
     add("--service-kind", choices=("openai",))
     add("-H", "--header", nargs="+", action="extend", default=[], metavar="NAME:VALUE", help="never saved")
-    add("--api-key-env", metavar="NAME", help="the variable that holds the key (default: OPENAI_API_KEY, if set)")
+    add("--api-key-env", metavar="NAME", help="the variable that holds the key (default: no key is sent)")
     add = parser.add_argument_group("workload").add_argument
     add("--num-prompts", "--request-count", type=requests, help="default 1000, or 100 with --endpoint-type")
     add("--dataset-name", choices=("random", "custom"))
@@ -115,7 +115,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="end the run if the server sends nothing for this many seconds (default 120)",
     )
     add = parser.add_argument_group("results").add_argument
-    add("--dtype", choices=("float32", "float16", "bfloat16"), help="the server's dtype; tightens the check of values")
+    add(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="the server's dtype, which says how much is rounding",
+    )
     add("--tolerance", type=positive, help="largest accepted error: relative L2 for vectors, else absolute")
     add("--goodput", nargs="+", action="extend", default=[], metavar="KEY:MS", help="limits on ttft, tpot and e2el")
     add("--metric-percentiles", default="99", help="such as 50,90,99")
@@ -165,4 +169,4 @@ def main(arguments: argparse.Namespace) -> int:
     if found.ending == INTERRUPTED:
         raise KeyboardInterrupt
     could_not_run = bool(found.ending) or finding.verdict == "not-run"
-    return exit_status({finding.verdict}, arguments.check, could_not_run)
+    return exit_status([finding], arguments.check, could_not_run)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
 import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from numdrift.load.plan import BACKENDS, PATHS, QUEUE_TIMINGS, TIMINGS, Endpoint, Plan, query_and_texts
+from numdrift.load.plan import BACKENDS, PATHS, QUEUE_TIMINGS, TIMINGS, Endpoint, Plan, queries_and_texts
 from numdrift.load.workload import logprob_fields
 from numdrift.records.errors import InputError
 from numdrift.records.urls import SECRET_NAME, api_key, check_url, endpoint_path
@@ -98,14 +97,17 @@ def metadata_of(arguments: argparse.Namespace) -> dict[str, str]:
     return {**({"dtype": arguments.dtype} if arguments.dtype else {}), **metadata}
 
 
-def _texts(arguments: argparse.Namespace, endpoint: Endpoint) -> tuple[str, tuple[str, ...]]:
-    """For rankings also the query. GenAI-Perf keeps that and the passages in two files of one folder."""
+def _texts(arguments: argparse.Namespace, endpoint: Endpoint) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """For rankings also the queries. GenAI-Perf keeps those and the passages in two files of one folder."""
     from numdrift.inputs.texts import read_texts
 
     path, how = Path(arguments.input_file), {"encoding": arguments.encoding, "header": arguments.header_line}
     if endpoint == "rankings" and path.is_dir():
-        return read_texts(path / "queries.jsonl")[0], tuple(read_texts(path / "passages.jsonl"))
-    return query_and_texts(read_texts(arguments.input_file, arguments.column or "", **how), endpoint)
+        return tuple(read_texts(path / "queries.jsonl")), tuple(read_texts(path / "passages.jsonl"))
+    try:
+        return queries_and_texts(read_texts(arguments.input_file, arguments.column or "", **how), endpoint)
+    except InputError as error:  # here `--header` is one of HTTP, as in the other tools
+        raise InputError(str(error).replace("`--header ", "`--header-line ")) from None
 
 
 def plan_of(arguments: argparse.Namespace) -> Plan:
@@ -117,7 +119,7 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         raise InputError("Embeddings and rankings cannot be streamed. Leave --streaming out.")
     if arguments.dataset_name and (arguments.dataset_name == "custom") != bool(arguments.input_file):
         raise InputError("--dataset-name custom and --dataset-path go together.")
-    query, texts = _texts(arguments, endpoint) if arguments.input_file else ("", ())
+    queries, texts = _texts(arguments, endpoint) if arguments.input_file else ((), ())
     limits = {GOODPUT_NAMES.get(name, name): ms for name, ms in _pairs("--goodput", arguments.goodput).items()}
     stream = generates and (not like_genai_perf if arguments.stream is None else arguments.stream)
     if not limits.keys() <= ({"ttft", "tpot", "e2el"} if stream else {"e2el"}):
@@ -125,7 +127,7 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
     requests = arguments.num_prompts or (100 if like_genai_perf else 1000)
     if requests * arguments.batch_size > MOST_TEXTS:
         raise InputError(f"A run sends at most {MOST_TEXTS:,} texts. Lower the request count or the batch size.")
-    variable = arguments.api_key_env or ("OPENAI_API_KEY" if os.environ.get("OPENAI_API_KEY") else "")
+    variable = arguments.api_key_env
     headers = {name.title(): value for name, value in _pairs("--header", arguments.header).items()}
     one_at_a_time = like_genai_perf and math.isinf(arguments.request_rate)
     plan = Plan(
@@ -137,7 +139,7 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         headers={**({"Authorization": f"Bearer {api_key(variable)}"} if variable else {}), **headers},
         requests=requests,
         texts=texts,
-        query=query,
+        queries=queries,
         chat_template=endpoint == "completions" and not (like_genai_perf or arguments.skip_chat_template),
         batch_size=arguments.batch_size,
         input_tokens=arguments.random_input_len or (1024 if generates else 128),

@@ -15,12 +15,14 @@ import pandas as pd
 from pydantic import Field
 
 from numdrift.engines.bench import origin_of
+from numdrift.engines.connection import Connection
+from numdrift.engines.server_software import server_environment
 from numdrift.engines.vllm_server import served
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Checked, Counts, Text
 from numdrift.load import summary
 from numdrift.load.driver import INTERRUPTED, Measurements, run_load
-from numdrift.load.plan import PATHS, Endpoint, Plan, query_and_texts
+from numdrift.load.plan import PATHS, Endpoint, Plan, queries_and_texts
 from numdrift.outputs.measurement import Measurement
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder
@@ -84,7 +86,7 @@ class LoadRun(Measurement):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"dtype": self.plan.dtype, "set_by_numdrift": self.server["defaults"]}
+        return {"dtype": self.spec.get("dtype", ""), "set_by_numdrift": self.server["defaults"]}
 
     @cached_property
     def figures(self) -> dict[str, Any]:
@@ -134,6 +136,8 @@ def load_server(
         endpoint, assumptions = _endpoint(model, server["url"], asked)
         for plan in _plans(spec, model, server, endpoint, texts, asked):
             found = run_load(plan)
+            if spec.kind == "openai" and not found.ending:  # a server that hangs would hang on this question too
+                server = {**server, "environment": server_environment(Connection(spec, model))}
             run = LoadRun(spec, model, server, found, assumptions)
             if run.verdict == "not-run" and found.ending != INTERRUPTED:
                 raise EngineError(run.finding.summary)
@@ -162,11 +166,18 @@ def _endpoint(model: str, url: str, asked: LoadSettings) -> tuple[Endpoint, list
     return "rankings" if found.is_scorer else "completions" if found.is_generator else "embeddings", []
 
 
+def _dtype_of(spec: EngineSpec) -> str:
+    """Left to choose, vLLM always takes half precision, and the coarser of the two covers both."""
+    if spec.kind == "vllm" and spec.get("dtype", "auto") == "auto":
+        return "bfloat16"
+    return spec.get("dtype", "")
+
+
 def _plans(
     spec: EngineSpec, model: str, server: dict[str, Any], endpoint: Endpoint, texts: Sequence[str], asked: LoadSettings
 ) -> Iterator[Plan]:
     url, generates, variable = urlsplit(server["url"]), endpoint in ("completions", "chat"), spec.get("api_key_env")
-    query, documents = query_and_texts(texts, endpoint)
+    queries, documents = queries_and_texts(texts, endpoint)
     plan = Plan(
         f"{url.scheme}://{url.netloc}{endpoint_path(url, PATHS[endpoint])}",
         endpoint,
@@ -176,11 +187,11 @@ def _plans(
         headers={"Authorization": f"Bearer {api_key(variable)}"} if variable else {},
         extra={"ignore_eos": True} if generates else {},
         texts=documents,
-        query=query,
+        queries=queries,
         input_tokens=asked.input_tokens,
         output_tokens=asked.output_tokens,
         timeout=spec.get("timeout", Plan.timeout),
-        dtype=spec.get("dtype", ""),
+        dtype=_dtype_of(spec),
         tolerance=spec.get("tolerance"),
     )
     sizes = [1] if generates else sorted(set(asked.batch_sizes or BATCH_SIZES))

@@ -28,6 +28,8 @@ from numdrift.records.wording import excerpt
 TICK = 0.02  # seconds between measurements of the client's own lag
 IDLE_TRIES, DEAD_AFTER = 3, 8
 INTERRUPTED = "interrupted"
+# A model may ship a penalty as its default. Under one, two tokens can be tied although their logprobs are far apart.
+NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 CLIENT_TIMINGS = ("wait", "wait and e2el", "lag")  # these depend on the client too
 
 
@@ -96,8 +98,9 @@ class _Run:
         plan, values = self.plan, self.found.values
         tokens = min(KNOWN_TOKENS, int(self.workload.output_lengths.max()))
         greedy, logprobs = {"temperature": 0}, logprob_fields(plan)
-        # Not every server takes logprobs or a salt.
-        options = [{**greedy, **logprobs, "cache_salt": ""}, {**greedy, **logprobs}, greedy] if plan.generates else [{}]
+        # Not every server takes logprobs, or vLLM's own fields.
+        in_full = {**greedy, **logprobs, **NO_PENALTIES, "cache_salt": ""}
+        options = [in_full, {**greedy, **logprobs}, greedy] if plan.generates else [{}]
         for text in self.workload.known:
             for self.known_fields in options:
                 reply = await self._ask_idle(Request([text], tokens), self._fields_of_known())
@@ -127,7 +130,7 @@ class _Run:
         self.in_flight += 1
         try:
             reply, start, end = await self.client.ask(request, self._fields_of_known() if known else {})
-            wrong = found.values.is_wrong(request.texts, reply)
+            wrong = request.query == 0 and found.values.is_wrong(request.texts, reply)
         except Failure as failure:
             found.failures[failure.kind] += 1
             self._note_failure(failure)

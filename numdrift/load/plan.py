@@ -40,7 +40,7 @@ class Plan:
     # Workload
     requests: int = 100
     texts: tuple[str, ...] = ()  # none: synthetic
-    query: str = ""  # for which the texts are ranked; empty: synthetic
+    queries: tuple[str, ...] = ()  # for which the texts are ranked; none: synthetic
     chat_template: bool = False  # put the texts through it, for the completions endpoint
     batch_size: int = 1
     input_tokens: int = 128
@@ -71,11 +71,11 @@ class Plan:
         return self.endpoint == "rankings"
 
 
-def query_and_texts(inputs: Sequence[Any], endpoint: Endpoint) -> tuple[str, tuple[str, ...]]:
-    """Of pairs, every document is ranked for the first query, so that its score can be checked."""
+def queries_and_texts(inputs: Sequence[Any], endpoint: Endpoint) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Pairs are taken apart: a request ranks any of the documents for one of the queries."""
     pairs = [parts_of(item) if isinstance(item, str) else item for item in inputs]
     if not pairs or len(pairs[0]) == 1:
-        return "", tuple(inputs)
+        return (), tuple(inputs)
     if endpoint != "rankings":
         raise InputError("The texts are a query with a document, which is for rankings. Pick one with `--column NAME`.")
-    return pairs[0][0], tuple(pair[-1] for pair in pairs)
+    return tuple(dict.fromkeys(pair[0] for pair in pairs)), tuple(pair[-1] for pair in pairs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -13,7 +14,7 @@ from numdrift.load.driver import Measurements
 from numdrift.load.plan import BACKENDS, QUEUE_TIMINGS, TIMINGS
 from numdrift.load.replies import BROKEN
 from numdrift.load.values import SWAPPED, TEXT_MISMATCH, TOO_FAR, UNDECIDED, ZERO_VECTOR
-from numdrift.records.results import Finding, Verdict
+from numdrift.records.results import Finding, Verdict, unjudged
 from numdrift.records.wording import count, listing, size
 
 BUSY = 0.8  # of one core
@@ -98,7 +99,11 @@ def _may_have_lost_chunks(found: Measurements) -> bool:
 
 def finding_of(subject: str, found: Measurements, figures: dict[str, Any]) -> Finding:
     sentences = [_values_in_words(found, figures), *_incomplete_in_words(found)]
-    return Finding(subject, _verdict(found, figures), " ".join(filter(None, sentences)), metrics=figures)
+    verdict, summary = _verdict(found, figures), " ".join(filter(None, sentences))
+    if verdict == "not-run":
+        finding = unjudged(subject, summary)
+        return replace(finding, metrics=figures | finding.metrics)
+    return Finding(subject, verdict, summary, metrics=figures)
 
 
 def _is_identical(found: Measurements, figures: dict[str, Any]) -> bool:
@@ -141,12 +146,21 @@ def _values_in_words(found: Measurements, figures: dict[str, Any]) -> str:
         return f"{said} {difference}" if values.outcomes[TOO_FAR] else said
     if undecided := values.outcomes[UNDECIDED]:
         said = f"Under load, {undecided:,} of {checked} differed from the idle server's answer to the same input."
+        if difference and values.limit < values.widest_limit:
+            return (
+                f"{said} {difference} Half precision rounds by more, and the server's dtype is not known. State it with"
+                " `--dtype`, or with `dtype` in the engine's spec."
+            )
         if difference:
             return f"{said} {difference} The excess is too small to call a defect."
         return f"{said} The server returns no logprobs, so numdrift cannot tell a near tie from a fault."
     if not values.checked:
         reason = values.remark or "no request that was sent to the idle server was answered again under load"
         return f"No value was checked: {reason}." if found.completed else ""
+    if figures["max_value_error"] is None:
+        return (
+            f"Under load, the server wrote the same text as when idle ({checked}). It returns no logprobs to compare."
+        )
     if _is_identical(found, figures):
         return f"Under load, the server gave exactly the same values as when idle ({checked})."
     said = f"Under load, the server gave the same values as when idle, up to rounding ({checked}). {difference}"
@@ -167,6 +181,11 @@ def _incomplete_in_words(found: Measurements) -> list[str]:
         sentences.append(
             f"{count(found.sparse, 'reply', 'replies')} streamed far fewer tokens than `usage` reports. Either the"
             " server hides tokens, such as reasoning, without reporting how many, or chunks were lost."
+        )
+    if found.failures["HTTP 401"]:
+        sentences.append(
+            "The server wants a key, and only one that you name is sent. Export it, and name its variable with"
+            " `--api-key-env`, or with `api_key_env` in the engine's spec."
         )
     if failed := found.failures.total():
         kinds = "; ".join(

@@ -37,17 +37,26 @@ class Values:
     errors: array = field(default_factory=lambda: array("f"))  # the largest of each checked request
     remark: str = ""  # why nothing could be checked, if so
 
+    def _limit_in(self, assumed_dtype: str) -> float:
+        limits = VECTOR_LIMITS if self.plan.endpoint == "embeddings" else LOGPROB_LIMITS
+        return self.plan.tolerance or limits.get(self.plan.dtype, limits[assumed_dtype])
+
     @property
     def limit(self) -> float:
-        limits = VECTOR_LIMITS if self.plan.endpoint == "embeddings" else LOGPROB_LIMITS
-        return self.plan.tolerance or limits.get(self.plan.dtype, limits["bfloat16"])
+        """Up to this a change is rounding. Without the server's dtype, it must be rounding in any dtype."""
+        return self._limit_in("float32")
+
+    @property
+    def widest_limit(self) -> float:
+        """Above twice this a change is wrong. Without the server's dtype, it must be wrong in any dtype."""
+        return self._limit_in("bfloat16")
 
     @property
     def wrong(self) -> int:
         return self.outcomes.total() - self.outcomes[UNDECIDED]
 
     def _by_size(self, error: float) -> str:
-        verdict = judge(error / self.limit, Limits(1, 2), error=error, tolerance=self.plan.tolerance)
+        verdict = judge(error, Limits(self.limit, 2 * self.widest_limit), error=error, tolerance=self.plan.tolerance)
         return {"rounding": "", "defect": TOO_FAR}.get(verdict, UNDECIDED)
 
     def is_wrong(self, texts: list[str], reply: Reply) -> bool:
@@ -108,7 +117,7 @@ class Values:
 
         swapped = bool(text) and not agrees(idle) and any(agrees(other) for other in self.idle.values() if other.pieces)
         if not (idle.places and reply.places):  # without logprobs a near tie cannot be told from a fault
-            if agrees(idle):
+            if text and agrees(idle):  # of an empty reply, only the number of tokens is known
                 return ""
             return SWAPPED if swapped else UNDECIDED
         error, forked = 0.0, False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ STREAM = 2**16  # random words, of which a synthetic text is a slice
 class Request(NamedTuple):
     texts: list[str]
     output_tokens: int
+    query: int = 0  # which of the plan's queries; the idle server has answered for the first
 
 
 class Workload:
@@ -76,6 +78,7 @@ class Workload:
     def requests(self) -> Iterator[Request]:
         plan = self.plan
         every = 10 if plan.generates else 4
+        queries = itertools.cycle(reversed(range(len(plan.queries) or 1)))
         by_length: dict[int, list[str]] = {}
         for slot, text in self._pinned.items() if self.lengths is not None else ():
             by_length.setdefault(self.lengths[slot], []).append(text)  # type: ignore[index]
@@ -96,21 +99,26 @@ class Workload:
                         self._pinned.get(slot)
                         or (alike[(slot + number // every) % len(alike)] if alike else self._fresh(slot))
                     )
-            yield Request(texts, output_tokens)
+            yield Request(texts, output_tokens, next(queries) if number % every else 0)
 
     def warm_up(self) -> Request:
         """Of the real shape, and where possible of texts that the run will not send."""
         return Request([self._fresh(slot) for slot in range(self.plan.batch_size)], int(self.output_lengths[0]))
 
 
+def query_of(plan: Plan, number: int = 0) -> str:
+    return plan.queries[number] if plan.queries else QUERY
+
+
 def payload(plan: Plan, request: Request, further: dict[str, Any]) -> bytes:
     body: dict[str, Any] = {"model": plan.model}
+    query = query_of(plan, request.query)
     if plan.endpoint == "embeddings":
         body["input"] = request.texts
     elif plan.ranks and urlsplit(plan.url).path.endswith("/ranking"):  # NVIDIA's NIM, and GenAI-Perf's default
-        body |= {"query": {"text": plan.query or QUERY}, "passages": [{"text": text} for text in request.texts]}
+        body |= {"query": {"text": query}, "passages": [{"text": text} for text in request.texts]}
     elif plan.ranks:
-        body |= rerank_fields(plan.query or QUERY, request.texts)
+        body |= rerank_fields(query, request.texts)
     elif plan.endpoint == "chat":
         body |= {"messages": [{"role": "user", "content": request.texts[0]}], "max_tokens": request.output_tokens}
     else:

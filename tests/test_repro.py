@@ -223,10 +223,9 @@ def test_real_vllm_with_processed_logprobs(models, check):
 def test_a_real_server_that_adds_a_filter(tmp_path, models, fails):
     model = str(copy_with(models.generator(), tmp_path / "model", "generation_config.json", top_k=3, do_sample=True))
     with served(parse_spec("vllm:dtype=float32"), read_model(model), tmp_path) as server:
-        comparison = compared(
-            model, f"openai:url={server['url']},dtype=float32", SHORT[:4], generation={"new_tokens": 8}
-        )
-        scripts = scripts_of(comparison, comparison.answer("unstated settings")).with_paths(model)
+        engine = f"openai:url={server['url']},dtype=float32,served_model={server['served_model']}"
+        comparison = compared(models.generator(), engine, SHORT[:4], generation={"new_tokens": 8})
+        scripts = scripts_of(comparison, comparison.answer("unstated settings")).with_paths(models.generator(), model)
         assert fails(scripts.whole) and fails(scripts.inline)
         stated = scripts.edited("{'temperature': ", "{'top_k': -1, 'temperature': ")
         assert not fails(stated.whole) and not fails(stated.inline)

@@ -16,6 +16,7 @@ from numdrift.records.inputs import COMMIT, LEFT_OUT, Inputs
 from numdrift.records.own_words import WORD, in_own_words
 from numdrift.records.privacy import BARE_HOST, URL, hosts_in, scrubbed, strings_in
 from numdrift.records.public_names import (
+    API_PATH,
     FILE_KEYS,
     MODEL_KEYS,
     file_name,
@@ -30,10 +31,11 @@ from numdrift.records.results import Cause, Finding, Result
 from numdrift.records.spec import named_specs
 from numdrift.records.wording import excerpt
 from numdrift.report.script_facts import stand_in
-from numdrift.report.sentences import Sentences
+from numdrift.report.sentences import QUOTATION, Sentences
 
 # What numdrift's own probes report of software and hardware.
 MACHINE_KEYS = ("numdrift", "date", "versions", "cpu", "cpu_flags", "system", "build", "gpu", "cuda", "driver")
+MACHINE_KEYS += ("server_software",)
 # Names of a model's parts.
 STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts")
 # What a bisection has tried. It builds these names from public values.
@@ -43,6 +45,8 @@ SCRIPT_SETTINGS = {"engine_prompt": "prompt", "engine_revision": "revision", "en
 SCRIPT_SETTINGS |= {"file": "python", "path": "part"}  # a file, and the name of a sampler path
 MADE_IN_PYTHON = ("array", "python", "replay")  # kinds of engine that no spec can name
 LISTED_TEXTS = ("texts", "queries")  # a file, or the texts themselves
+TOKEN_KEY, TOKENS_KEY = re.compile(r"(^|_)(id|token)$"), re.compile(r"(^|_)(ids|tokens)$")  # one id; a list of them
+IN_THE_TOKENIZER = {"special-tokens", "text-normalization"}
 COLUMN = re.compile(r"\w{1,40}")  # anything longer may be a text that was taken for a header
 
 
@@ -60,6 +64,13 @@ def _bundled_texts() -> frozenset[str]:
     return frozenset(["", *texts, *(side for text in texts for side in parts_of(text))])
 
 
+def _holds_token_ids(key: str, value: Any) -> bool:
+    """Under a key such as `tokens`, a single number is a count."""
+    if isinstance(value, (list, tuple)):
+        return bool(TOKENS_KEY.search(key))
+    return value is not None and bool(TOKEN_KEY.search(key))
+
+
 class PublicView:
     """`result` is the public counterpart of `original`."""
 
@@ -73,7 +84,10 @@ class PublicView:
         self.result = self._result()
 
     def _sort_prompts(self) -> None:
-        """The model's own prompts are public, and so are the usual ones, unless the user typed them."""
+        """The model's own prompt is public, and so are the usual ones, unless the user typed them.
+
+        Any other is private, whether it was typed, used by an engine, or recovered from an engine's outputs.
+        """
         original = self.original
         given = given_prompts(original.parameters)
         engines = original.environment.get("engines", {}).values()
@@ -81,6 +95,10 @@ class PublicView:
         known = [prompt for prompt in (*USUAL_PROMPTS, self.inputs.prompt) if prompt and prompt not in given]
         self.shown_prompts = known + (given + used if self.include.texts else [])
         self.private_prompts = [p for p in given + used if p not in self.shown_prompts and not is_plain_prompt(p)]
+        causes = [cause for finding in original.findings for cause in finding.causes if cause.id == "prompt"]
+        quoted = [match[0][1:-1] for cause in causes for match in QUOTATION.finditer(cause.detail)]
+        self.recovered_prompts = [prompt for prompt in quoted if not (prompt in given or self._may_quote(prompt))]
+        self.private_prompts += self.recovered_prompts
 
     def _subjects(self) -> dict[str, str]:
         """Engines that differ only in what is left out are told apart by a number."""
@@ -152,16 +170,13 @@ class PublicView:
         return self.sentences.public(text, is_failure, self._may_quote)
 
     def _cause(self, cause: Cause) -> Cause:
-        # A prefix that triage found by itself is the finding.
-        is_found = cause.id == "prompt" and not self.private_prompts
-        detail = self.sentences.public(cause.detail, may_quote=lambda quoted: is_found or self._may_quote(quoted))
-        remedy = self.sentence(cause.remedy)
+        detail, remedy = self.sentence(cause.detail), self.sentence(cause.remedy)
         if remedy == LEFT_OUT and cause.id in CATALOGUE:  # an earlier release used other words
             remedy = CATALOGUE[cause.id].remedy
         return Cause(cause.id, cause.evidence, detail, remedy)
 
     def _measure(self, key: str, value: Any) -> Any:
-        """Numbers stay as they are."""
+        """Numbers stay as they are, but for token ids. Any text, a key too, must be in numdrift's own words."""
         if key in MACHINE_KEYS or key in STAGE_METRICS + TRIAL_METRICS:
             return value
         if key in ("settings", "read_back", *MODEL_KEYS):
@@ -174,12 +189,21 @@ class PublicView:
         if key in ("subject", "wrong_sides") and isinstance(value, str) and value in self.subjects:
             return self.subjects[value]
         if isinstance(value, dict):
-            return {name: self._measure(name, item) for name, item in value.items()}
+            return self._measures(value)
+        if _holds_token_ids(key, value) and not self.include.texts:
+            return LEFT_OUT
         if isinstance(value, (list, tuple)):
             return [self._measure(key, item) for item in value]
         if key in ("capture", "repro") and value:  # these files are named after the spec as it was typed
             return value if self.include.texts else LEFT_OUT
         return self.sentence(value, key == "ended_early") if isinstance(value, str) else value
+
+    def _measures(self, values: dict[Any, Any]) -> dict[Any, Any]:
+        return {name: self._measure(str(name), value) for name, value in values.items() if self._may_name(str(name))}
+
+    def _may_name(self, key: str) -> bool:
+        """A key may be a field of the user's file, or a token."""
+        return self.include.texts or self.sentences.names.get(key) == key or in_own_words(key.replace("_", " "))
 
     def _script_fact(self, key: str, value: Any) -> Any:
         """The script in issue.md is written from these, so each gets the treatment of the setting that it is."""
@@ -187,8 +211,10 @@ class PublicView:
             return [self._script_fact(key, t) if isinstance(t, list) else self._script_text(t) for t in value]
         if key in ("model", "engine_model", "served_model", "adapter", "engine_adapter"):
             return value and (self.sentences.names.get(value) or model_name(value))
-        if key == "key_variable":
-            return value and "API_KEY"
+        if key == "key_variable":  # whoever runs the script must name their own
+            return ""
+        if key == "route":
+            return value if API_PATH.fullmatch(value) else LEFT_OUT
         if key in ("points", "token_tables", "stage"):  # names of a model's parts
             return value
         return self._setting(SCRIPT_SETTINGS.get(key, key), value)
@@ -196,11 +222,25 @@ class PublicView:
     def _script_text(self, text: str | int) -> str | int:
         return text if isinstance(text, int) or self.include.texts or text in _bundled_texts() else stand_in(text)
 
+    def _smallest_input(self, finding: Finding) -> dict[str, Any]:
+        """Token ids give a text away too. The engine's may spell a prefix or a system prompt that nobody has found."""
+        smallest = finding.metrics.get("smallest_input") or {}
+        if self.include.texts:
+            return smallest
+        if self.private_prompts or not set(parts_of(str(smallest.get("text")))) <= _bundled_texts():
+            return {}
+        shown = {key: smallest.get(key) for key in ("text", "reference_ids", "engine_ids")}
+        is_explained = bool(finding.causes) and all(
+            cause.evidence == "confirmed" and cause.id in IN_THE_TOKENIZER for cause in finding.causes
+        )
+        if not (is_explained or set(shown["engine_ids"] or []) <= set(shown["reference_ids"] or [])):
+            shown["engine_ids"] = None
+        return shown
+
     def _finding(self, finding: Finding) -> Finding:
-        metrics = {key: self._measure(key, value) for key, value in finding.metrics.items() if key != "smallest_input"}
-        if smallest := finding.metrics.get("smallest_input"):  # token ids give a text or a prompt away too
-            is_bundled = set(parts_of(str(smallest.get("text")))) <= _bundled_texts() and not self.private_prompts
-            metrics |= {"smallest_input": smallest} if is_bundled or self.include.texts else {}
+        metrics = self._measures({key: value for key, value in finding.metrics.items() if key != "smallest_input"})
+        if smallest := self._smallest_input(finding):
+            metrics["smallest_input"] = smallest
         summary = self.sentence(finding.summary, finding.verdict == "not-run")
         if metrics.get("warning", "") not in summary:  # it followed outside text
             summary += f" {metrics['warning']}"
@@ -237,13 +277,14 @@ class PublicView:
         )
 
     def private_figures(self) -> list[str]:
-        """Pixels cannot be cleaned. The first release drew names almost as they were typed."""
+        """Pixels cannot be cleaned. The first release drew names almost as they were typed, and recovered prefixes."""
         original = self.original
         drawn = {self.inputs.model: self._model(), **self.subjects} if original.inputs is None else {}
         shows_more = any(
             set(WORD.findall(scrubbed(name))) - set(WORD.findall(shown)) or BARE_HOST.search(URL.sub("", name))
             for name, shown in drawn.items()
         )
+        shows_more = shows_more or (original.inputs is None and bool(self.recovered_prompts))
         return [] if self.include.texts else original.figures if shows_more else original.private_figures
 
     def _result(self) -> Result:
@@ -268,6 +309,7 @@ class PublicView:
             original.is_case,
             self._inputs(),
             named(original.unused_engines),
+            [self.sentence(warning) for warning in original.warnings],
         )
 
 

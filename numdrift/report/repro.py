@@ -11,6 +11,7 @@ from numdrift.experiments.bisect.result import Bisection
 from numdrift.experiments.endpoint_profile import LoadRun
 from numdrift.experiments.sampler_paths import SamplerRun
 from numdrift.experiments.trace import Trace
+from numdrift.measure.metrics import ScoreMetric
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.measurement import Measurement
@@ -56,7 +57,7 @@ def script_for(value: Measurement, finding: Finding) -> Script | None:
         ranks = value.measurements.plan.endpoint == "rankings"
         return None if ranks else _script(finding, script_facts.endpoint(value.spec, value.measurements))
     if isinstance(value, LogprobComparison):
-        return _for_generator(value, finding)
+        return _for_generator(value.evidence_for(finding), finding)
     if isinstance(value, Trace):
         return _for_trace(value, finding)
     if isinstance(value, Analysis):
@@ -131,18 +132,20 @@ def _for_scores(comparison: Comparison, rows: list[int] | None, finding: Finding
     if not (is_plain and comparison.same_width and comparison.failing.any()) or len(rows or []) > 1:
         return None
     (row,) = rows or [int(np.nan_to_num(comparison.ratios, nan=np.inf).argmax())]
-    text, expected = capture.texts[row], comparison.truth[row]
-    slope = {"sigmoid": expected * (1 - expected), "softmax": expected}.get(metric.activation, np.ones(1))  # type: ignore[attr-defined]
-    storing = metric.relative * np.abs(expected).max() + metric.absolute  # type: ignore[attr-defined]
+    text = capture.texts[row]
+    assert isinstance(metric, ScoreMetric)
     facts = _engine_and_recipe(comparison) | {
         "template": "scores",
         "are_pairs": are_pairs([text]),
         "texts": [list(parts_of(text)) if are_pairs([text]) else text],
         "vectors": capture.vectors[[row]].tolist(),
         "activations": list(reference.recipe.score_activations),
-        "tolerances": [rounded(slope.max() * (comparison.allowed[row] + 10 * FLOAT32_REFERENCE) + storing)],
+        "tolerances": [rounded(comparison.allowed[row] + 10 * FLOAT32_REFERENCE)],
+        "storing": [rounded(metric.relative), rounded(metric.absolute)],
         "truncates": bool(reference.uncut_lengths([text])[0] > (capture.settings.get("max_length") or np.inf)),
     }
+    if facts["kind"] == "openai":
+        facts |= script_facts.scoring_request(comparison.spec, capture.settings)
     ids = {"reference_ids": reference.token_ids(capture.texts)[row].tolist()}
     ids["engine_ids"] = capture.token_ids[row].tolist() if capture.token_ids else None
     return _script(finding, facts, smallest_input={"text": text, **ids})
@@ -177,6 +180,8 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
     facts = script_facts.engine(comparison.spec, comparison.reference.model, capture)
     if facts["kind"] == "file" or (metrics["question"] == "logprobs" and comparison.only_when_cached):
         return None  # the script sends each prompt once
+    if metrics.get("shown_by") == "single tokens":
+        return None  # the script asserts on the mean error, in which this fault does not show
     if metrics["question"] == "token ids":
         text = capture.texts[metrics["row"]]
         return _script(finding, facts | {"template": "token_ids", "texts": [text], "chat": metrics["chat"]})

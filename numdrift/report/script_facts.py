@@ -17,6 +17,7 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.protocol.sampling import Case
 from numdrift.protocol.stage_modules import POST_NORM, PRE_NORM, TOKEN_TABLES
 from numdrift.records.files import cache_folder
+from numdrift.records.public_names import API_PATH
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.urls import endpoint_path
@@ -41,6 +42,7 @@ FILTER_FUNCTIONS = {
     "flashinfer": "flashinfer_sample",
     "warpers": "TopPLogitsWarper",
 }
+NEEDED_TO_START = ("enforce_eager", "max_model_len")  # of the arguments that numdrift adds to vLLM's
 DRAWING_PATHS = ("gumbel", "sampled tokens", "flashinfer")
 FLOAT32_PARTS = 2e-7  # transformers computes norms and rotary angles in float32, whatever the model's dtype
 SHORT_TEXTS, SHORT_CHARACTERS, SHORT_LOGITS = 4, 1000, 256  # the most that the script in issue.md holds
@@ -55,6 +57,14 @@ def server(url: str, served_model: str, spec: EngineSpec) -> Facts:
     parts = urlsplit(url)
     base = f"{parts.scheme}://{parts.netloc}{endpoint_path(parts._replace(query=''), '')}"
     return {"url": base.rstrip("/"), "served_model": served_model, "key_variable": spec.get("api_key_env", "")}
+
+
+def scoring_request(spec: EngineSpec, settings: dict[str, Any]) -> Facts:
+    """Where a reranker or classifier answered, and what else it was sent."""
+    parts, route = urlsplit(spec.get("url")), settings["route"]
+    prefix = API_PATH.sub("", route)
+    url = f"{parts.scheme}://{parts.netloc}{prefix}"
+    return {"url": url, "route": route.removeprefix(prefix).rstrip("/"), "request": settings["request_fields"]}
 
 
 def engine(spec: EngineSpec, model: Model, capture: Any) -> Facts:
@@ -78,12 +88,15 @@ def engine(spec: EngineSpec, model: Model, capture: Any) -> Facts:
     if kind == "vllm":
         # A capture may come from anyone, so it names no argument itself.
         arguments = dict(spec.arguments) if spec.is_live else {}
-        if "enforce_eager" in settings.get("set_by_numdrift", {}):
-            arguments.setdefault("enforce_eager", True)
-        arguments |= {name: value for name, value in settings.get("set_by_numdrift", {}).items() if "lora" in name}
+        added = settings.get("set_by_numdrift", {})
+        arguments = {name: added[name] for name in NEEDED_TO_START if name in added} | arguments
+        arguments |= {name: value for name, value in added.items() if "lora" in name}
         environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # all texts then reach the scheduler together
+        if "env.VLLM_USE_FLASHINFER_SAMPLER" in added:
+            environment["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
         if settings.get("device") == "cpu":
-            environment["VLLM_CPU_KVCACHE_SPACE"] = str(model.size().cache_bytes // 2**30 + 1)
+            size = model.size().up_to(added["max_model_len"]) if "max_model_len" in added else model.size()
+            environment["VLLM_CPU_KVCACHE_SPACE"] = str(size.cache_bytes // 2**30 + 1)
         facts |= {"arguments": arguments | {"dtype": settings["dtype"]}, "has_runner": _has_runner(capture)}
         facts["environment"] = environment | spec.get("env", {})
     return facts
@@ -199,7 +212,7 @@ def endpoint(spec: EngineSpec, found: Measurements) -> Facts:
         "concurrency": plan.concurrency,
         "batch_size": plan.batch_size,
         "output_tokens": plan.output_tokens,
-        "tolerance": found.values.limit,
+        "tolerance": found.values.widest_limit,
     }
 
 

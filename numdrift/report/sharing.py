@@ -18,7 +18,7 @@ from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import inside, json_text, user_path, write_atomically
 from numdrift.records.inputs import LEFT_OUT
-from numdrift.records.results import Result
+from numdrift.records.results import Finding, Result
 from numdrift.records.wording import count, listing
 from numdrift.report.issue import issue_text
 from numdrift.report.public import Include, PublicView
@@ -31,6 +31,12 @@ ROOM = LIMIT - 500_000  # less the zip's own directory
 def _read(folder: Path, name: str) -> bytes | None:
     path = inside(folder, name)
     return path.read_bytes() if path.is_file() else None
+
+
+def _script(folder: Path, finding: Finding) -> bytes | None:
+    """Without the name of the key's variable: a reader who has one of that name would send it to the reporter."""
+    script, variable = _read(folder, finding.metrics["repro"]), finding.metrics.get("script", {}).get("key_variable")
+    return script.replace(repr(variable).encode(), b"''") if script and variable else script
 
 
 def _captures(result: Result) -> list[str]:
@@ -94,11 +100,9 @@ def _with_texts(folder: Path, views: list[PublicView], has_problems: bool) -> di
     files: dict[str, bytes | None] = (
         {"texts.jsonl": "".join(json.dumps(_record(text)) + "\n" for text in texts).encode()} if texts else {}
     )
-    scripts = [
-        finding.metrics["repro"] for result in results for finding in result.findings if finding.metrics.get("repro")
-    ]
-    files |= {"repro.py": _read(folder, scripts[0])} if scripts else {}
-    files |= {name: _read(folder, name) for name in scripts}
+    scripted = [finding for result in results for finding in result.findings if finding.metrics.get("repro")]
+    files |= {"repro.py": _script(folder, scripted[0])} if scripted else {}
+    files |= {finding.metrics["repro"]: _script(folder, finding) for finding in scripted}
     files |= {name: _capture(folder, name, view) for view in views for name in _captures(view.original)}
     return files | {f"{view.result.notebook}.ipynb": _notebook(folder, view, has_problems) for view in views}
 

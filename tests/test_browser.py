@@ -59,9 +59,11 @@ def test_a_page_fits_a_phone_and_reads_as_prose(phone, report, name):
     phone.on("request", lambda request: requests.append(request.url))
     phone.goto((report / f"{name}.html").as_uri())
     phone.evaluate("document.querySelectorAll('details').forEach(folded => folded.open = true)")
-    text = phone.inner_text("body")
     assert phone.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    phone.evaluate("document.querySelectorAll('pre.file').forEach(file => file.remove())")
+    text = phone.inner_text("body")
     assert "`" not in text and "**" not in text
+    assert "1 defect found." in phone.inner_text(".lead") and phone.locator(".lead").bounding_box()["y"] < 200
     assert text[text.index("floor") - 5 :].startswith('The "floor" is the error that rounding alone gives.')
     assert not re.search(r": (embedding \d|trying known|loading|starting)|it/s", text)
     assert phone.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
@@ -175,6 +177,22 @@ def test_a_run_in_jupyterlab_writes_a_report_and_shows_where(notebook):
     index = Path(re.search(r"The report is\s+(\S+index\.html)", html.unescape(notebook.shown()))[1])
     assert "1 defect found." in (notebook.folder / index).read_text()
     assert "```python" in (notebook.folder / index).with_name("issue.md").read_text()
+
+
+def test_the_report_can_be_read_inside_jupyterlab(notebook):
+    index = Path(re.search(r"The report is\s+(\S+index\.html)", html.unescape(notebook.shown()))[1])
+    page, path = notebook.page, str((notebook.folder / index).relative_to(notebook.folder))
+    page.evaluate("path => jupyterapp.commands.execute('docmanager:open', {path}).then(() => {})", path)
+    viewer = page.frame_locator(".jp-HTMLViewer iframe")
+    try:
+        for name, words in (("Show the script", "def from_engine"), ("Show issue.md", "**Actual:**")):
+            viewer.get_by_text(name, exact=True).click()
+            assert words in viewer.locator("body").inner_text()
+        for link in viewer.locator("a:visible").all():
+            link.click(force=True)
+        assert viewer.locator(".lead").inner_text() == "1 defect found."
+    finally:
+        page.evaluate("jupyterapp.shell.currentWidget.close()")
 
 
 @pytest.mark.parametrize(

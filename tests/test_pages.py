@@ -3,6 +3,7 @@
 import html
 import re
 import shlex
+import sys
 from dataclasses import replace
 
 import nbformat
@@ -13,8 +14,10 @@ from numdrift import load_result
 from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.terminal import closing_text
 from numdrift.causes.catalogue import CATALOGUE
-from numdrift.cli import _parse
+from numdrift.cli import _parse, main
 from numdrift.cli.lab import copy_notebooks
+from numdrift.experiments.control import NO_CONTROL
+from numdrift.records.files import RUN_VARIABLE
 from numdrift.records.results import Cause, Finding, Result
 from numdrift.records.spec import parse_spec
 from numdrift.report.issue import issue_text
@@ -149,7 +152,7 @@ def test_the_page_links_only_files_that_exist_and_shows_code_as_code(tmp_path):
     page, _, _ = pages_of(tmp_path, [found], ["Choose another `out`."])
     links = {link for link in re.findall(r'href="([^"]*)"', page) if not link.startswith("#")}
     assert links == {"issue.md", "embedding_parity.json", *found.figures}
-    assert "`" not in page and "Set <code>&lt;b&gt;</code>." in page
+    assert "`" not in page.partition("Show issue.md")[0] and "Set <code>&lt;b&gt;</code>." in page
     assert shown_in(tmp_path).problems == ["Choose another `out`."]
 
 
@@ -172,6 +175,84 @@ def test_a_notebook_page_holds_no_progress_lines(tmp_path):
     write_notebook_page(tmp_path, "triage")
     page = (tmp_path / "triage.html").read_text()
     assert "the verdict" in page and "loading" not in page and "secret_code" not in page
+
+
+def notebook_page(folder, *cells):
+    """A cell is Markdown, or a code cell's outputs."""
+    new = nbformat.v4
+    made = [new.new_markdown_cell(c) if isinstance(c, str) else new.new_code_cell("x", outputs=c) for c in cells]
+    nbformat.write(new.new_notebook(cells=made), folder / "triage.ipynb")
+    write_notebook_page(folder, "triage")
+    return (folder / "triage.html").read_text()
+
+
+def shows(text, kind="text/plain"):
+    return [nbformat.v4.new_output("display_data", {kind: text})]
+
+
+def test_a_notebook_page_starts_with_the_verdict_and_has_no_empty_section(tmp_path, monkeypatch):
+    monkeypatch.setenv(RUN_VARIABLE, "this")
+    found = result("triage", [], defect("hf"))
+    found.environment["run"] = "this"
+    found.save(tmp_path)
+    cells = ["# Question", "## Figure", shows("<b>a figure"), "How to read it.\n\n## Scores", []]
+    cells += ["On scores.\n\n## Table", shows("Empty DataFrame"), "## Verdict", shows("**defect**", "text/markdown")]
+    cells += ["## Control", shows(repr(NO_CONTROL)), "## Where to go next"]
+    page = notebook_page(tmp_path, *cells)
+    assert re.findall("<h[12]>(.*)</h", page) == ["Verdict", "Question", "Figure", "Where to go next"]
+    assert page.index("1 defect found.") < page.index("<strong>defect") < page.index("&lt;b&gt;a figure")
+    assert "How to read it." in page and "On scores." not in page
+    monkeypatch.setenv(RUN_VARIABLE, "next")
+    error = nbformat.v4.new_output("error", ename="E", evalue="", traceback=["\x1b[31mNo such model."])
+    page = notebook_page(tmp_path, "# Question", "## Inputs", [error], "## Verdict", [])
+    assert "1 defect found." not in page and page.index(">No such model.") < page.index("Question")
+
+
+def test_a_notebook_page_needs_no_data_files_of_jupyter(tmp_path, monkeypatch):
+    monkeypatch.setattr("jupyter_core.paths.ENV_JUPYTER_PATH", [])
+    monkeypatch.setitem(sys.modules, "nbconvert", None)
+    assert "the verdict" in notebook_page(tmp_path, "# Question", shows("the verdict"))
+
+
+def test_a_planted_figure_is_shown_only_with_its_explanation(tmp_path):
+    figures = ["figures/triage-texts.png", "figures/triage-control.png"]
+    (tmp_path / "figures").mkdir()
+    for path in figures:
+        (tmp_path / path).write_bytes(b"png")
+    found = result("triage", [], passed("hf"), figures=figures, controls=[defect("planted", caught=True)])
+    page, issue, _ = pages_of(tmp_path, [found, result("remedies", [])])
+    outside, folded = page.split("<summary>Controls")
+    assert figures[0] in outside and figures[1] not in outside and figures[1] in folded.partition("</details>")[0]
+    assert figures[0] in issue and figures[1] not in issue
+    assert '<section hidden>\n<h2 id="remedies"' in page
+
+
+def test_the_page_holds_the_issue_and_the_script_themselves(tmp_path):
+    (tmp_path / "s.py").write_text("assert 1 < 0")
+    page, issue, _ = pages_of(tmp_path, [result("triage", [], defect("hf", repro="s.py"))])
+    assert list(map(html.unescape, re.findall('(?s)<pre class="file">(.*?)</pre>', page))) == ["assert 1 < 0", issue]
+
+
+@pytest.mark.parametrize(
+    ("setup", "name"), [({"server_software": "llama.cpp b6123"}, "llama.cpp b6123"), ({}, "OpenAI-compatible")]
+)
+def test_a_servers_title_names_the_engine_and_not_its_address(setup, name):
+    server = "openai:url=http://127.0.0.1:8000/v1"
+    for finding, title in ((defect(server), f"# {name} server: outputs"), (pair("st", server), f"# st and {name}")):
+        found = result("triage", [server], finding)
+        found.environment["engines"] |= {server: setup, "st": {}}
+        assert issue_text([found], []).startswith(title)
+
+
+def test_jupyterlab_starts_on_a_page_that_links_every_notebook(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    started = []
+    monkeypatch.setattr("os.execve", lambda _, command, __: started.extend(command))
+    main(["lab", "--no-browser"])
+    (start,) = [option.partition("/lab/tree/")[2] for option in started if "default_url" in option]
+    folder = tmp_path / "numdrift-notebooks"
+    links = re.findall(r"\]\((.*?)\)", nbformat.read(folder / start, as_version=4).cells[0].source)
+    assert {folder / name for name in [start, *links]} == set(folder.rglob("*.ipynb"))
 
 
 def test_the_issue_gives_a_labelled_engines_spec_and_a_command_that_is_accepted():

@@ -16,13 +16,12 @@ from numdrift.batch.replay import replay_parameters
 from numdrift.cli import main
 from numdrift.engines.connection import Connection
 from numdrift.figures import style
-from numdrift.inputs.texts import read_with_origin
 from numdrift.records import privacy
 from numdrift.records.errors import EngineError
 from numdrift.records.inputs import Inputs
 from numdrift.records.logprob_captures import load_logprob_capture, save_logprob_capture
 from numdrift.records.public_names import public_subject
-from numdrift.records.results import Cause, Finding, Result
+from numdrift.records.results import Cause, Finding, Result, unjudged
 from numdrift.records.spec import parse_spec
 from numdrift.report import pages, sharing
 from numdrift.report.archives import unpack
@@ -75,7 +74,7 @@ def test_a_shared_zip_and_issue_md_hold_nothing_private(report, capsys):
     assert [word for word in [*PRIVATE, "4242"] if word in shared] == []
     assert len({finding["subject"] for finding in findings}) == 3
     assert "figures/b.png" in capsys.readouterr().out
-    assert (report / "issue.md").read_text().startswith("# openai:")
+    assert (report / "issue.md").read_text().startswith("# OpenAI-compatible server: ")
 
 
 def shared(folder, *flags):
@@ -153,9 +152,87 @@ def test_outside_text_is_left_out_wherever_it_is_recorded(sentence, kept):
     assert shown == {f"{kept} <left out>"}
 
 
+@pytest.mark.parametrize("release", ["first", "this"])
+@pytest.mark.parametrize("prefix", ["Initech memos: ", "find the first text: ", 'query: "first text" '])
+def test_a_recovered_prefix_is_as_private_as_a_typed_one(tmp_path, prefix, release):
+    result = load_result(FIXTURES / "embedding_parity.json")
+    result.inputs = result.known_inputs() if release == "this" else None
+    causes = [Cause("prompt", "confirmed", f'The engine adds the prefix "{prefix}" to the text.', "")]
+    metrics = {"smallest_input": {"text": BUNDLED[0], "reference_ids": [101], "engine_ids": [101, 4242]}}
+    result.findings = [Finding("s", "defect", "It differs.", metrics=metrics, causes=causes)]
+    (tmp_path / "figures").mkdir()
+    (tmp_path / result.figures[0]).write_text(prefix if release == "first" else "adds a prefix")
+    files = shared(reported(tmp_path, result))
+    everything = html.unescape("".join(files.values()) + (tmp_path / "issue.md").read_text())
+    assert "The engine adds the prefix <left out> to the text." in everything
+    assert [part for part in ("Initech", "first text", "4242") if part in everything] == []
+    assert (result.figures[0] in files) == (release == "this")
+    assert prefix in shared(tmp_path, "--include-texts")["issue.md"]
+
+
+@pytest.mark.parametrize(
+    ("cause", "engine_ids", "shown"),
+    [
+        ("prompt", [101, 4242, 7], None),
+        ("pooling", [101, 4242, 7], None),
+        ("special-tokens", [101, 7, 102], [101, 7, 102]),
+        ("pooling", [101, 7], [101, 7]),
+    ],
+)
+def test_an_engines_token_ids_stay_private_if_they_may_spell_a_prompt(cause, engine_ids, shown):
+    metrics = {"smallest_input": {"text": BUNDLED[0], "reference_ids": [101, 7], "engine_ids": engine_ids}}
+    finding = Finding("s", "defect", "", metrics=metrics, causes=[Cause(cause, "confirmed", "", "")])
+    (public,) = PublicView(Result("n", findings=[finding])).result.findings
+    assert public.metrics["smallest_input"]["engine_ids"] == shown
+
+
+@pytest.mark.parametrize(
+    ("error", "public"),
+    [
+        (
+            "record 1, has the token id 91777, and the model has ids from 0 to 511.",
+            "record 1, has the token id <left out>, and the model has ids from 0 to 511.",
+        ),
+        ("line 3 has the logprob -12.5.", "line 3 has the logprob <left out>."),
+        ("row 12 holds 4,242 in `score`.", "row 12 holds <left out> in `score`."),
+        ("row 12 holds [17, 4242].", "row 12 holds [<left out>]."),
+        ('row 12 holds "password", which is no number.', "row 12 holds <left out>, which is no number."),
+        ("record 2, has 8,000 tokens, and the model has 512 positions in float32.", None),
+        ("31 of 32 rollouts have no logprobs.", None),
+    ],
+)
+def test_a_value_that_an_error_quotes_from_a_file_is_private(tmp_path, error, public):
+    findings = [Finding("hf", "not-run", f"Could not run: {error}"), unjudged("st", error)]
+    files = shared(reported(tmp_path, Result("rollouts", findings=findings), problems=[error]))
+    stored = json.loads(files["rollouts.json"])["findings"]
+    assert [finding["summary"].removeprefix("Could not run: ") for finding in stored] == [public or error] * 2
+    for issue in (files["issue.md"], (tmp_path / "issue.md").read_text()):
+        assert html.unescape(issue).count(public or error) == 3
+
+
+def test_new_metrics_and_sentences_are_private_by_default():
+    secret = {"worst_token": 4242, "prompt_ids": [4242], "worst_tokens": [4242], "by_field": {"initech_score": 1.0}}
+    plain = {"tokens": 3008, "by_field": {"logprobs": 2.0}, "p99_ttft_ms": 0.5}
+    sentence = "It shows at the token ids 4242 and 17."
+    findings = [Finding("a", "defect", sentence, metrics=secret), Finding("b", "defect", "", metrics=plain)]
+    hidden, shown = PublicView(Result("n", findings=findings)).result.findings
+    assert "4242" not in str(vars(hidden)) and "initech" not in str(vars(hidden)) and shown.metrics == plain
+
+
+def test_what_was_not_judged_still_needs_attention_in_public(tmp_path):
+    findings = [Finding("hf", "rounding", ""), unjudged("hf / trainer", "The file holds no logprobs of the trainer.")]
+    result = Result("rollouts", findings=findings, notes=["Look again."], warnings=["Look again."])
+    files = shared(reported(tmp_path, result))
+    (tmp_path / "again.json").write_text(files["rollouts.json"])
+    assert load_result(tmp_path / "again.json").findings[1].is_unjudged
+    assert files["issue.md"].startswith("# Not judged: hf / trainer")
+    assert "**Not judged:** hf / trainer. The file" in files["issue.md"] and "**Warning:** Look" in files["issue.md"]
+    assert 'inconclusive">Not judged</span>' in (tmp_path / "index.html").read_text()
+
+
 def test_numdrifts_own_sentences_are_shared_whole():
     result = load_result(FIXTURES / "embedding_parity.json")
-    details = {"prompt": 'The engine puts "Find a zebra: " in front.', "special-tokens": "The engine omits [SEP]."}
+    details = {"prompt": 'The engine puts "search_query: " in front.', "special-tokens": "The engine omits [SEP]."}
     details["quantization"] = "The engine quantizes activations to uint8."
     result.findings[0].summary += " A server cannot send NaN as JSON. (From a capture.) Cost: 3 rows change."
     result.findings[0].causes = [Cause(name, "confirmed", detail, "") for name, detail in details.items()]
@@ -264,9 +341,8 @@ def test_issue_md_names_the_inputs_without_folders_or_prompt(tmp_path):
 @pytest.mark.parametrize(
     ("cell", "column"), [("Initech", "<left out>"), ("one more text", "<left out>"), ("question",) * 2]
 )
-def test_a_header_that_may_be_a_text_is_not_shown(tmp_path, cell, column):
-    (tmp_path / "q.csv").write_text("review\nWhy is the sky blue?\nWhere does the river end?\n")
-    notes = read_with_origin(tmp_path / "q.csv")[1].notes
+def test_a_header_that_may_be_a_text_is_not_shown(cell, column):
+    notes = ["Line 1 was taken as the header."]  # in stored results
     assert PublicView(Result("n", notes=notes, inputs=Inputs(column=cell))).result.inputs.column == column
 
 

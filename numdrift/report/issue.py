@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+from dataclasses import replace
 from typing import Any
 
 import jinja2
@@ -14,6 +15,7 @@ from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.results import Result
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import listing
+from numdrift.report.planted import own_figures
 from numdrift.report.public import Include, PublicView, public_problems
 from numdrift.report.rendering import render
 from numdrift.report.ruled_out import ruled_out
@@ -31,12 +33,27 @@ def issue_text(results: list[Result], problems: list[str], include: Include = DE
     summary = summarize(results, public_problems(problems, views, include), [view.result for view in views])
     values = {"summary": summary, "version": numdrift.__version__, "floor": FLOOR, "left_out": LEFT_OUT}
     values |= {"include": include, "by_reason": by_reason, "topic": _topic, "script": _script}
+    at_fault = list(dict.fromkeys(name for group in summary.defects for name in _software(group.first)))
+    values |= {"software": _software, "at_fault": at_fault, "own_figures": own_figures}
     values |= {"command": _command, "setup_lines": _setup_lines, "ruled_out": ruled_out, "passing": _passing}
     for most in (None, 20, 8, 3, 1):
         issue = render("issue.md", **values, most=most) + "\n"
         if len(issue.encode(errors="replace")) <= COMMENT_LIMIT:
             return issue
     return issue.encode(errors="replace")[: COMMENT_LIMIT - 1].decode(errors="ignore").rpartition("\n")[0] + "\n"
+
+
+def _software(check: Check) -> list[str]:
+    """The engine, or both of a pair, for a title. A server's address means nothing to a maintainer."""
+    names = []
+    for engine in [replace(check, engine=side) for side in check.sides] or [check]:
+        if program := engine.setup.get("server_software"):
+            names.append(f"{program} server")
+        elif engine.engine.startswith("openai:"):
+            names.append("OpenAI-compatible server")
+        else:
+            names.append(engine.engine if check.sides else engine.software)
+    return names
 
 
 def _topic(check: Check) -> str:
@@ -95,6 +112,7 @@ def _script(check: Check) -> str:
 def _setup_lines(setup: dict[str, Any]) -> dict[str, str]:
     settings = {key: value for key, value in setup.get("settings", {}).items() if key != "production"}
     lines = {
+        "Server": [setup["server_software"]] if setup.get("server_software") else [],
         "Versions": [f"{name} {version}" for name, version in setup.get("versions", {}).items()],
         "Hardware": [str(setup[key]) for key in ("gpu", "cpu", "system") if setup.get(key)],
         "Build": [str(setup[key]) for key in ("build", "cuda", "driver") if setup.get(key)],

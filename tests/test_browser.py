@@ -204,13 +204,13 @@ def test_after_a_bad_parameter_no_cell_shows_the_old_verdict(notebook, bad, advi
     assert advice in shown and "defect" not in shown
     for index in notebook.code_cells()[2:]:  # and none does when the user runs on, cell by cell
         assert "defect" not in notebook.run("notebook:run-cell", index)
-    assert "set-up cell failed" in notebook.shown(notebook.code_cells()[-1])
+    assert "the set-up cell has failed" in notebook.shown(notebook.code_cells()[-1])
 
 
 def test_a_changed_parameter_is_refused_until_all_cells_have_run(notebook):
     notebook.set(engines=["hf:dtype=float32"])
     notebook.run("notebook:run-cell", notebook.parameters)
     shown = notebook.run("notebook:run-all-below", notebook.code_cells()[2])
-    assert "You changed `engines`" in shown and "defect" not in shown
+    assert "you changed `engines`" in shown and "defect" not in shown
     shown = notebook.run_all()
     assert "rounding" in shown and "defect" not in shown.lower().replace("no defect", "") and WRONG_POOLING not in shown

@@ -98,13 +98,13 @@ def test_the_smallest_case_of_a_fault_in_all_inputs_is_one_of_the_users(tmp_path
 
 
 @pytest.mark.slow
-def test_a_real_reranker_server_is_named_and_gets_a_script(tmp_path):
-    """Stock vLLM applies a sigmoid that this model does not declare."""
-    lab = Lab(score_faults.RERANKER)
-    with served(parse_spec("vllm:dtype=float32"), lab.model, tmp_path) as server:
+def test_a_real_reranker_server_is_named_and_gets_a_script(tmp_path, lab_with):
+    """The server is told to leave out the model's sigmoid, and a request can put it back."""
+    lab = lab_with(1)
+    with served(parse_spec("vllm:dtype=float32,pooler_config.use_activation=false"), lab.model, tmp_path) as server:
         comparison = lab.compare(lab.capture(f"openai:url={server['url']},dtype=float32", PAIRS))
-        scripts = scripts_of(comparison)
-        fixed = scripts.edited("texts=[document]", "texts=[document], use_activation=False")
+        scripts = scripts_of(comparison).with_paths(lab.model.source.name)
+        fixed = scripts.edited("texts=[document]", "texts=[document], use_activation=True")
         assert fails(tmp_path, scripts.whole) and fails(tmp_path, scripts.inline)
         assert not fails(tmp_path, fixed.whole) and not fails(tmp_path, fixed.inline)
     Report(tmp_path).add(comparison)

@@ -64,7 +64,7 @@ def test_a_reranker_may_decline_empty_probes_but_not_fail_on_them(reranker, stat
     for result in (comparison, diagnosis):
         found = by_part(result)
         assert {part: finding.verdict for part, finding in found.items()} == {"": "rounding", "empty probes": "not-run"}
-        assert found["empty probes"].is_unjudged != passes and (result.verdict == "rounding") == passes
+        assert found["empty probes"].is_unjudged != passes and (result.finding.verdict == "rounding") == passes
         assert "non-empty string" in found["empty probes"].summary and "long one" not in found["empty probes"].summary
         assert len(result.texts) == len(result.vectors) == len(result.errors) > len(result.table) == len(PAIRS)
 

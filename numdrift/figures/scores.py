@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from numdrift.figures import style
 from numdrift.figures.footers import footer_of
+from numdrift.figures.parity import what_differs
 from numdrift.measure.scores import by_query, changed_labels
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.records.results import HEALTHY
@@ -22,6 +23,8 @@ def _headline(comparison: Any) -> str:
     name, cost = style.named(comparison.spec.subject), comparison.cost.rstrip(".")
     if comparison.verdict in HEALTHY:
         return f"{name} matches {style.named(comparison.other)} within rounding error. {cost}".rstrip(". ")
+    if comparison.is_pair and comparison.between.verdict in HEALTHY:
+        return f"{comparison.verdict.capitalize()}: {name} {what_differs(comparison)}"
     return f"{comparison.verdict.capitalize()}: the scores of {name} {comparison.symptom}. {cost}".rstrip(". ")
 
 

@@ -99,7 +99,7 @@ class LogprobComparison(LogprobErrors, Measurement):
                 answer,
                 subject=f"{self.subject} / {question}",
                 metrics={**answer.metrics, "question": question},
-                causes=with_advice(answer.causes, self.setup.software),
+                causes=with_advice(answer.causes, self.setup.software, {**self.spec.options, **self.settings}),
             )
             for question, answer in answers.items()
         ]

@@ -67,7 +67,7 @@ def logprobs_finding(errors: LogprobErrors, search: Diagnosis | None) -> Finding
         sentences += search.sentences()
         metrics |= search.metrics
     if verdict not in HEALTHY and not any(found.evidence == "confirmed" for found in causes):
-        metrics["next_notebook"], advice = next_step(errors)
+        metrics["next_notebook"], advice = next_step(errors, search)
         sentences.append(advice)
     summary = " ".join(sentences) + when_recorded(errors.capture)
     if reason := errors.capture.unavailable.get("prefill"):

@@ -99,6 +99,22 @@ def test_copies_of_the_rollout_that_chose_a_change_prove_nothing(diagnosed):
     assert "Suspected cause: logprob-mode." in finding.summary and "No cause" not in finding.summary
 
 
+@engine
+def test_a_checkpoint_is_not_confirmed_for_its_neighbour(diagnosed, llama, tmp_path):
+    torch.manual_seed(0)
+    model = generator_faults.load(llama, "float32")
+    for name, step in {"near": 0.01, "held": 0.0003}.items():
+        for parameter in model.parameters():
+            parameter.data += step * torch.randn_like(parameter)
+        model.save_pretrained(tmp_path / name)
+    options = {"checkpoints": [tmp_path / "near", tmp_path / "held"]}
+    result = diagnosed(
+        lambda values: values, model=generator_faults.load(tmp_path / "held", "bfloat16"), options=options
+    )
+    said = {(cause.evidence, cause.detail.partition(",")[0][-4:]) for cause in result.findings[0].causes}
+    assert ("confirmed", "near") not in said and "held" in {name for _, name in said}
+
+
 def test_a_shared_start_counts_once():
     rows = {0: [1, 2, 3, 4], 1: [1, 2, 3], 2: [1, 2, 5, 6], 3: [1, 2, 5, 6]}
     tokens = pd.DataFrame([(row, at) for row, own in rows.items() for at in range(1, len(own))])
@@ -147,6 +163,19 @@ def test_each_row_shifted_by_its_own_left_padding(tmp_path):
     finding = from_values(folder, [own[width - len(row) :].tolist() for own, row in zip(picked, rows)], texts)
     assert causes_of(finding) == {"position-ids": "confirmed"}
     assert "counts left padding in its position ids (prompts in one batch)" in finding.causes[0].detail
+
+
+@engine
+def test_a_bias_of_the_head_that_is_not_loaded(tmp_path):
+    folder = tiny_checkpoints.save("Llama", tmp_path / "llama")[0]
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.PhiForCausalLM(transformers.PhiConfig(vocab_size=512, tie_word_embeddings=True, **sizes))
+    model.lm_head.bias.data.normal_(std=0.1)
+    model.save_pretrained(folder)
+    model.lm_head.bias.data.zero_()
+    finding = from_model(folder, model.eval())
+    assert causes_of(finding) == {"weights": "confirmed"} and "`lm_head.bias`" in finding.causes[0].detail
 
 
 @engine

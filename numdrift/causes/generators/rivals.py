@@ -40,7 +40,7 @@ class Contest:
     def __post_init__(self) -> None:
         item, rest, whole = self.item, self.rest, (*self.rest, self.item)
         limit = max(WORTH_CHECKING * self.chooser.misfit(whole), self.chooser.noise)
-        close = [trial for trial in self.trials if trial.misfit <= limit and not are_related(trial.edit, item)]
+        close = [trial for trial in self.trials if trial.misfit <= limit and not _is_same_claim(item, trial.edit)]
         if not close:
             return
         probe = self.case.probe_of(self.case.fit().tokens.loc[self.held_out])
@@ -49,7 +49,7 @@ class Contest:
             nearest = (trial.number and fitted(self.chooser, trial.number, rest, self.chooser.replay(whole))) or rival
             is_nested = _is_nested(item, rival)
             if probe.have_one_effect(item, nearest, rest):
-                if not (is_nested or _is_nested(item, nearest)):
+                if not (is_nested or _is_nested(item, nearest) or are_related(item, nearest)):
                     self.alike.setdefault(nearest.slot, nearest)
             elif probe.misfit((*rest, rival)) > AS_WELL * probe.misfit(whole):
                 continue
@@ -107,8 +107,14 @@ class Contest:
         return [said(self.item, "confirmed", proof)]
 
 
+def _is_same_claim(item: Edit, rival: Edit) -> bool:
+    """Another value for the same field or number. Another checkpoint, say, is a claim of its own."""
+    is_value = item.is_fitted or rival.is_fitted or item.cause == "config"
+    return item == rival or (is_value and are_related(item, rival))
+
+
 def _is_nested(item: Edit, rival: Edit) -> bool:
-    """The rival only adds something to the change, or leaves out a part of it that the user stated."""
+    """The rival only adds something to the change, or leaves out a part of it that is no guess."""
     own, other = set(item.changes), set(rival.changes)
     return item.by_row == rival.by_row and (own <= other or (other <= own and not item.is_fitted))
 

@@ -14,10 +14,9 @@ from numdrift.engines.given import Names, given_vectors
 from numdrift.engines.reference import Reference
 from numdrift.engines.saved import read_recorded, texts_of
 from numdrift.inputs.adapter import with_adapter
-from numdrift.inputs.batches import RequestedTexts
 from numdrift.inputs.model import model_or_name, read_model
 from numdrift.inputs.parameters import check_choices
-from numdrift.inputs.texts import as_texts, checked_texts
+from numdrift.inputs.texts import as_texts
 from numdrift.outputs.embeddings import comparison as vectors
 from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
 from numdrift.outputs.embeddings.live import capture_with_probes, diagnose_live
@@ -135,15 +134,17 @@ class Lab:
         array), `tolerance` and `label`. `probes` has a live embedder also embed texts that provoke known bugs.
         `generation` sets a generator's `chat`, `new_tokens`, `samples`, `temperature`, `top_k`, `top_p` and `seed`.
 
-        For a generator, a `file` may hold saved rollouts. `generation` then states their `temperature`, `top_k` and
-        `top_p`.
+        For a generator, a `file` may hold saved rollouts. `generation` then states their `temperature`, `top_k`,
+        `top_p` and `min_p`.
         """
         spec = self.engine(engine, **settings)
         if self.output == "logprobs" and spec.kind == "file":
             if not (capture_kind(user_path(spec.get("path"))) or spec.get("path").endswith(".safetensors")):
+                if texts is not None:
+                    raise InputError("Rollouts bring their own tokens, so `texts` would not be judged. Leave them out.")
                 return open_rollouts(spec, self.reference, dict(generation or {}))
             return replace(read_recorded(spec, load_logprob_capture), spec=spec)
-        given = texts_of(spec) if texts is None else _as_texts(texts)
+        given = texts_of(spec) if texts is None else as_texts(texts)
         if self.output == "logprobs":
             return self._capture_logprobs(spec, engine, given, GenerationSettings.checked(generation or {}))
         if generation:
@@ -159,6 +160,7 @@ class Lab:
 
     def _capture_logprobs(self, spec: EngineSpec, engine: Any, texts: list[str], asked: GenerationSettings) -> Any:
         self.bench.refuse_stray_pairs(texts)
+        self.bench.refuse_media(texts)
         texts = [(self.bench.prompt or "") + text for text in texts]
         if spec.kind in ("array", "python"):
             values = spec.function(list(texts)) if spec.function else engine
@@ -210,6 +212,10 @@ class Lab:
         For rollouts, `checkpoints` are older checkpoints or adapters that a side may still have held. Of two engines,
         each that differs from the reference is diagnosed. The search stops after `search_minutes`, and says so.
         """
+        if checkpoints and not isinstance(comparison, RolloutComparison):
+            raise InputError("`checkpoints` can be tried only for rollouts. Give an engine one with `model=` instead.")
+        if prompts and self.output == "logprobs":
+            raise InputError("`prompts` can be tried only for embeddings and scores. Leave them out.")
         with time_limit(search_minutes):
             return self._diagnose(comparison, prompts, checkpoints)
 
@@ -261,17 +267,10 @@ class Lab:
         pool.close()
 
 
-def _as_texts(texts: Iterable[str]) -> list[str]:
-    if isinstance(texts, (str, os.PathLike)):
-        raise InputError("`texts` must be a list of strings. To read a file, use `numdrift.read_texts(path)`.")
-    # A list may know the ids of its requests, which a copy would lose. Any other is copied, as its owner may change it.
-    return checked_texts(texts if isinstance(texts, RequestedTexts) else as_texts(texts), "`texts`")
-
-
 def assert_rounding(result: Measurement | Finding) -> None:
     """Raise an AssertionError, whose message is the finding, unless the verdict is "identical" or "rounding".
 
-    Takes a comparison, a diagnosis or a finding. "inconclusive" fails too.
+    Takes a comparison, a diagnosis or a finding. "inconclusive" fails too, as does anything given and not judged.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     if not isinstance(result, (Measurement, Finding)):

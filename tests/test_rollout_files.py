@@ -88,6 +88,79 @@ def test_parquet_lists_and_batches(tmp_path, record):
         assert read(tmp_path, whole, name="r.json") == [BOTH] * 2
 
 
+SKYRL = {"prompt_token_ids": [PROMPT], "response_ids": [[*NEW, 5]], "loss_masks": [[1, 1, 1, 0]]}
+SKYRL |= {"rollout_logprobs": [[*SAMPLER, 0.0]], "trainer_logprobs": [[*TRAINER, 0.0]]}
+SKYRL_BATCH = {"sequences": [[0, 0, *PROMPT, *NEW]], "attention_mask": [[0, 0, 1, 1, 1, 1, 1]]}
+SKYRL_BATCH |= {
+    "response_mask": [[0, 1, 1, 1]],
+    "loss_mask": [[0, 1, 1, 1]],
+    "base_action_log_probs": [[0, -1, -1, -1]],
+}
+SKYRL_BATCH |= {"rollout_logprobs": [[0, *SAMPLER]], "action_log_probs": [[-3.0, *TRAINER]]}
+IDS = {"prompt_ids": PROMPT, "completion_ids": NEW}
+BY_ID = [{str(token): {"logprob": value, "rank": 2}, "1": {"logprob": -0.1}} for token, value in zip(NEW, SAMPLER)]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        SKYRL,
+        SKYRL_BATCH,
+        IDS | {"vllm_logprobs": SAMPLER, "fsdp_logps": TRAINER},
+        IDS | {"logprobs": TRAINER, "rollout_log_probs": SAMPLER},
+        OURS | {"choices": ["A", "B"], "meta_info": {"step": 3}, "cumulative_logprob": -4.5, "logprobs_mode": "raw"},
+        OURS | {"logprobs": BY_ID},
+        {
+            "input_ids": PROMPT + NEW,
+            "labels": [-100, -100, *NEW],
+            "logprobs": [0, *SAMPLER],
+            "log_probs": [0, *TRAINER],
+        },
+    ],
+)
+def test_other_names_and_neighbours(tmp_path, record):
+    assert read(tmp_path, record, record) == [BOTH] * 2
+    assert not next(iter(RolloutFile(str(tmp_path / "r.jsonl")))).fields.left_over
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_outputs_of_vllm(tmp_path, copies):
+    output = {"prompt_token_ids": PROMPT, "prompt_logprobs": None, "outputs": [{"token_ids": NEW, "logprobs": BY_ID}]}
+    assert read(tmp_path, *[output] * copies) == [(*BOTH[:3], {"sampler": SAMPLER})] * copies
+
+
+@pytest.mark.parametrize("orient", ["columns", "records", "split", "index", "table"])
+def test_json_of_pandas(tmp_path, orient):
+    pd.DataFrame([OURS] * 2).to_json(tmp_path / "r.json", orient=orient)
+    assert plain(tmp_path / "r.json") == [BOTH] * 2
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"temperature": 0.7, "top_p": 0.9, "rollouts": [OURS]},
+        {"sampling_params": {"temperature": 1.3, "top_p": 0.9}, "rollouts": [OURS | {"temperature": 0.7}]},
+        OURS | {"sampling_params": {"temperature": 0.7, "top_p": 0.9}},
+        OURS | {"temperatures": [0.7] * 3, "top_p": 0.9},
+        {"request": {"temperature": 0.7, "top_p": 0.9}, "response": COMPLETION},
+    ],
+)
+def test_stated_settings_are_found(tmp_path, whole):
+    read(tmp_path, whole, name="r.json")
+    assert [own.settings for own in RolloutFile(str(tmp_path / "r.json"))] == [{"temperature": 0.7, "top_p": 0.9}]
+
+
+def test_rows_count_empty_rollouts_too(tmp_path):
+    read(tmp_path, OURS | {"mask": [0, 0, 0]}, OURS)
+    assert [own.row for own in RolloutFile(str(tmp_path / "r.jsonl"))] == [1]
+
+
+def test_one_rollout_too_many_is_refused_before_any_is_read(tmp_path):
+    (tmp_path / "r.jsonl").write_text("{}\n" * 1_000_001)
+    with pytest.raises(InputError, match="the limit is 1,000,000"):
+        RolloutFile(str(tmp_path / "r.jsonl"))
+
+
 def test_packed_sequences_are_taken_apart(tmp_path):
     assert read(tmp_path, {name: values * 2 for name, values in PRIME.items()}) == [BOTH] * 2
 
@@ -115,6 +188,9 @@ def test_a_tools_tokens_stay_as_context_and_are_not_judged(tmp_path, mask):
         ({"meta_info": SGLANG["meta_info"] | {"prompt_tokens": 9}}, "logprob_start_len=0"),
         ({"error": {"message": "expired"}, "response": None}, "request that failed"),
         ([1, 2], "not a record"),
+        (OURS | {"env_mask": [1, 0, 1]}, "`env_mask`, which may tell which tokens count"),
+        (OURS | {"images": ["cat.png"]}, "images, audio or video in `images`"),
+        (OURS | {"temperatures": [0.7, 0.7, 1]}, "several values in `temperatures`"),
     ],
 )
 def test_a_bad_record_is_refused_with_its_line(tmp_path, record, message):

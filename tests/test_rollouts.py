@@ -78,8 +78,11 @@ def outcome(result):
 def test_healthy_sides(judged, logits, dtype):
     result = judged(dtype, stated={"top_p": 0.9})
     assert outcome(result) == {} and len(result.findings) == 2 and len(result.table) == 16
-    assert result.outcome == "The gap between sampler and trainer is rounding"
-    assert Picture(figures.gap_by_position([result])).png and Picture(figures.gap_by_probability([result])).png
+    assert result.outcome.startswith("Sampler and trainer have the same bits") and len(result.warnings) == 1
+    for figure in (figures.gap_by_position([result]), figures.gap_by_probability([result])):
+        assert Picture(figure).png and "sampler against float64: rounding" in figure.axes[0].get_title("left").replace(
+            "\n", " "
+        )
 
 
 def test_values_saved_in_half_precision_or_with_few_decimals_are_rounding(judged, logits):

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from numdrift.inputs.sides import FileTexts as RequestedTexts  # noqa: F401
 from numdrift.records.errors import ContentError
 from numdrift.records.wording import count, excerpt, listing
 

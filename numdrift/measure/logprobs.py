@@ -43,7 +43,7 @@ def floor_of_few(truth: np.ndarray, typical: float, independent_tokens: float) -
 
     So they get what is `typical` of an unlikely token, scaled to their probability, with room for that chance.
     """
-    return typical * sensitivity(truth) * (1 + 2 / np.sqrt(independent_tokens))
+    return typical * sensitivity(truth) * (1 + 1 / np.sqrt(independent_tokens))
 
 
 def importance_figures(trainer: np.ndarray, sampler: np.ndarray) -> dict[str, float]:

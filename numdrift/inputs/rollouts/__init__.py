@@ -4,43 +4,58 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from numdrift.inputs.decoding import TextFile, existing_file
 from numdrift.inputs.json_stream import JsonFile
-from numdrift.inputs.limits import VECTOR_GB, check_bytes
+from numdrift.inputs.limits import MOST_TEXTS, VECTOR_GB, check_bytes, check_count, check_rows
 from numdrift.inputs.rollouts import layouts, replies
-from numdrift.inputs.rollouts.rollout import Malformed, Rollout
+from numdrift.inputs.rollouts.rollout import SETTINGS, Malformed, Rollout
 from numdrift.inputs.tables import PARQUET_SUFFIXES
 from numdrift.records.errors import InputError
 
 PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".bin")
-ARRAYS = (".npy", ".npz", ".safetensors", ".csv", ".tsv", ".xlsx", ".gz", ".zip")
+ARRAYS = (".npy", ".npz", ".safetensors", ".csv", ".tsv", ".xlsx")
 SAVE_AS = "Save JSON Lines with `prompt_ids`, `completion_ids` and `logprobs`; docs/rollouts.md shows how."
 PARQUET_ROWS = 16
 
 
 class RolloutFile:
-    def __init__(self, path: str) -> None:
-        self.path = existing_file(path, "rollouts")
+    def __init__(self, path: str, key: str = "") -> None:
+        """`key` names a field of logprobs to judge."""
+        self.path, self.key = existing_file(path, "rollouts"), key
         suffix = self.path.suffix.lower()
         if suffix in PICKLES:
             raise InputError(f"{self.path} is a pickle, and opening one can run code. {SAVE_AS}")
         if suffix in ARRAYS:
             raise InputError(f"{self.path} is neither JSON nor Parquet. {SAVE_AS}")
         check_bytes(self.path, VECTOR_GB)
-        self._records, self.place = _parquet(self.path) if suffix in PARQUET_SUFFIXES else _json(self.path)
+        self._version = _version(self.path)
+        self._records, self.place = _parquet(self.path, key) if suffix in PARQUET_SUFFIXES else _json(self.path)
 
     def __iter__(self) -> Iterator[Rollout]:
         """Those with at least one token to judge."""
+        self._refuse_if_changed()
+        for row, rollout in enumerate(self._rollouts()):
+            check_rows(self.path, row + 1, is_all=False)
+            if len(rollout.positions):
+                yield replace(rollout, row=row)
+        self._refuse_if_changed()
+
+    def _refuse_if_changed(self) -> None:
+        if _version(self.path) != self._version:
+            raise InputError(f"{self.path} has changed since it was opened. Capture it again once it is complete.")
+
+    def _rollouts(self) -> Iterator[Rollout]:
         for number, record in enumerate(self._records(), 1):
             try:
                 if not isinstance(record, dict):
                     raise Malformed(f"is not a record with named fields. {SAVE_AS}")
                 records = replies.as_plain_records(record) if replies.is_reply(record) else [record]
                 for own in records:
-                    yield from (rollout for rollout in layouts.rollouts_in(own, number) if len(rollout.positions))
+                    yield from layouts.rollouts_in(own, number, self.key)
             except Malformed as problem:
                 raise self.refusal(number, str(problem)) from None
 
@@ -52,11 +67,17 @@ class RolloutFile:
         return isinstance(first, dict) and (replies.is_generation(first) or layouts.has_token_ids(first))
 
 
+def _version(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+
 Records = tuple[Callable[[], Iterator[Any]], Callable[[int], str]]  # and where the record of a number is
 
 
 def _json(path: Path) -> Records:
     file = JsonFile(TextFile(path))
+    if file.is_lines and file.file.most_lines > MOST_TEXTS:
+        check_count(path, (line for line in file.file.lines() if line.strip()))
     if not file.fields:
         return file.values, file.place
     lists = [
@@ -64,17 +85,40 @@ def _json(path: Path) -> Records:
         for name, field in file.fields.items()
         if field.opener == "[" and isinstance((field.preview or [0])[0], dict)
     ]
-    if len(lists) == 1 and lists != ["choices"] and not layouts.has_token_ids(file.fields):
-        return lambda: file.values(lists[0]), file.place
-    return lambda: iter([file.whole()]), file.place
+    is_one_record = layouts.has_token_ids(file.fields) or lists == ["choices"] or "prompt_token_ids" in file.fields
+    if is_one_record or len(lists) != 1:
+        return lambda: _rows_of(file.whole()), file.place
+    around = {name: _value_of(file, name) for name in file.fields if name in (*SETTINGS, *layouts.HOLD_SETTINGS)}
+
+    def records() -> Iterator[Any]:
+        for record in file.values(lists[0]):
+            yield record | layouts.settings_in(record, around) if isinstance(record, dict) else record
+
+    return records, file.place
 
 
-def _parquet(path: Path) -> Records:
+def _value_of(file: JsonFile, name: str) -> Any:
+    field = file.fields[name]
+    return dict(file.items(name)) if field.opener == "{" else None if field.is_container else field.preview[0]
+
+
+def _rows_of(whole: dict[str, Any]) -> Iterator[Any]:
+    """One record, or a table as pandas writes it: by column, by row, or split."""
+    if not all(isinstance(value, dict) for value in whole.values()):
+        is_split = isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list)
+        return (dict(zip(whole["columns"], row)) for row in whole["data"]) if is_split else iter([whole])
+    if layouts.has_token_ids(whole):
+        rows = dict.fromkeys(row for column in whole.values() for row in column)
+        return ({name: column.get(row) for name, column in whole.items()} for row in rows)
+    return iter(whole.values() if all(map(layouts.has_token_ids, whole.values())) else [whole])
+
+
+def _parquet(path: Path, key: str) -> Records:
     from numdrift.inputs.tables.parquet import ParquetTable  # pyarrow is slow to import
 
     table = ParquetTable(path, VECTOR_GB)
     names = table.schema.names
-    columns = [index for index, name in enumerate(names) if name in layouts.FIELDS] or [0]
+    columns = [index for index, name in enumerate(names) if layouts.may_matter(name) or name == key] or [0]
 
     def records() -> Iterator[dict[str, Any]]:
         batches = (zip(*(array.to_pylist() for array in arrays)) for arrays in table.batches(columns, PARQUET_ROWS))

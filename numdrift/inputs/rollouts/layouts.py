@@ -4,58 +4,60 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from numdrift.inputs.limits import some_of
-from numdrift.inputs.rollouts.rollout import Malformed, Rollout
+from numdrift.inputs.media import holds_media
+from numdrift.inputs.rollouts.rollout import SETTINGS, Malformed, Rollout
+from numdrift.inputs.rollouts.sides import Fields, fields_among, holds_logprobs
 
 PROMPTS = ("prompt_ids", "prompt_token_ids", "prompts")
-COMPLETIONS = ("completion_ids", "response_ids", "responses")
+COMPLETIONS = ("completion_ids", "completion_token_ids", "response_ids", "responses")
 SEQUENCES = ("token_ids", "sequences", "tokens", "input_ids")  # prompt and completion together
-LOGPROBS = {
-    "sampler": (
-        *("logprobs", "sampling_per_token_logps", "rollout_log_probs", "generation_logprobs", "inference_logprobs"),
-        "completion_logprobs",
-    ),
-    "trainer": (
-        "trainer_logprobs",
-        "old_per_token_logps",
-        "old_log_probs",
-        "prev_logprobs",
-        "action_log_probs",
-        "log_probs",
-    ),
-}
-MASKS = ("mask", "completion_mask", "tool_mask", "response_mask", "token_loss_mask", "loss_mask", "action_mask")
-PADDING = ("attention_mask", "prompt_mask")
-PER_TOKEN = (
-    *PROMPTS,
-    *COMPLETIONS,
-    *SEQUENCES,
-    *LOGPROBS["sampler"],
-    *LOGPROBS["trainer"],
-    *MASKS,
-    *PADDING,
-    "position_ids",
+MASKS = (
+    *("mask", "completion_mask", "tool_mask", "response_mask", "token_loss_mask", "loss_mask", "loss_masks"),
+    "action_mask",
 )
-PER_ROLLOUT = ("temperature", "input_lengths", "response_length")
-FIELDS = (*PER_TOKEN, *PER_ROLLOUT)
+PADDING = ("attention_mask", "prompt_mask")
+LIKE_A_MASK = re.compile("masks?$|^masks?_", re.IGNORECASE)
+TEMPERATURES = ("temperatures", "completion_temperatures")  # one for each token
+HOLD_SETTINGS = ("sampling_params", "sampling", "generation_config", "generation_kwargs", "meta_info", "request")
+FIELDS = (
+    *(*PROMPTS, *COMPLETIONS, *SEQUENCES, *MASKS, *PADDING, *SETTINGS, *TEMPERATURES),
+    *("labels", "position_ids", "input_lengths", "response_length"),
+)
 FROM_PADDED_TENSORS = ("prompts", "completion_mask")  # marks of verl and TRL
-HOTTEST = 100
+NO_LABEL = -100
+ONLY_TEXT = "Only text can be judged, so save rollouts without them."
 
 
 def has_token_ids(names: Collection[str]) -> bool:
     """Saved vectors may have `tokens` too, but no logprobs."""
-    has_logprobs = any(name in names for side in LOGPROBS.values() for name in side)
+    has_logprobs = any(map(holds_logprobs, names))
     return "completion_ids" in names or (has_logprobs and any(name in names for name in (*COMPLETIONS, *SEQUENCES)))
 
 
-def rollouts_in(record: dict[str, Any], number: int) -> Iterator[Rollout]:
+def may_matter(name: str) -> bool:
+    return name in (*FIELDS, *HOLD_SETTINGS) or holds_logprobs(name) or bool(LIKE_A_MASK.search(name))
+
+
+def settings_in(*levels: dict[str, Any]) -> dict[str, Any]:
+    """What they state about sampling, themselves or in a field for that. The first level counts most."""
+    holders = [own for level in levels for own in (level, *map(level.get, HOLD_SETTINGS)) if isinstance(own, dict)]
+    return {name: own[name] for own in reversed(holders) for name in SETTINGS if own.get(name) is not None}
+
+
+def rollouts_in(record: dict[str, Any], number: int, key: str = "") -> Iterator[Rollout]:
     """A record holds one rollout, or a batch of them in lists of lists, or several end to end."""
-    known = {name: record[name] for name in FIELDS if record.get(name) is not None}
+    if media := [name for name, value in record.items() if holds_media(name, value)]:
+        raise Malformed(f"has images, audio or video in `{some_of(media[:1])}`. {ONLY_TEXT}")
+    known = {name: value for name, value in record.items() if value is not None and (may_matter(name) or name == key)}
+    known = {name: value for name, value in known.items() if name not in HOLD_SETTINGS} | settings_in(record)
     ids = _first(known, (*COMPLETIONS, *SEQUENCES))
     if ids is None:
         raise Malformed(
@@ -63,9 +65,18 @@ def rollouts_in(record: dict[str, Any], number: int) -> Iterator[Rollout]:
             f" the same tokens again. Its fields are: {some_of(record)}."
         )
     is_batch = isinstance(known[ids], list) and bool(known[ids]) and isinstance(known[ids][0], list)
+    # A field that is null here still takes its side, so that no other field takes it in this record alone.
+    names = [name for name in record if holds_logprobs(name) and not _is_summary(record[name], is_batch)]
+    fields = fields_among(names, key)
     for own in _members(known, len(known[ids])) if is_batch else [known]:
         for part in _unpacked(own):
-            yield _rollout(part, number)
+            yield _rollout(part, number, fields)
+
+
+def _is_summary(value: Any, is_batch: bool) -> bool:
+    """One number for a whole rollout, such as `cumulative_logprob`, or a setting such as `logprobs_mode`."""
+    value = value[0] if is_batch and isinstance(value, list) and value else value
+    return isinstance(value, (int, float)) or (isinstance(value, str) and not value.startswith("["))
 
 
 def _first(record: dict[str, Any], names: Collection[str]) -> str | None:
@@ -142,21 +153,59 @@ def _tokens(record: dict[str, Any]) -> tuple[np.ndarray, int | None]:
     return ids, None if length is None else len(ids) - int(length)
 
 
-def _rollout(record: dict[str, Any], number: int) -> Rollout:
+def _settings(record: dict[str, Any], counts: np.ndarray) -> dict[str, float]:
+    """A temperature for each token will do if those that count share it."""
+    if name := next((name for name in ("temperature", *TEMPERATURES) if isinstance(record.get(name), list)), None):
+        values = _numbers(record, name)[-len(counts) :]
+        used = np.unique(values[counts[len(counts) - len(values) :]])
+        if len(used) > 1:
+            raise Malformed(f"has several values in `{name}`. Save a record for each temperature, with a `mask`.")
+        record = record | {"temperature": float(used[0]) if len(used) else None}
+    if record.get("top_k") == -1:  # vLLM's way to say none
+        record = record | {"top_k": 0}
+    return {name: own for name, highest in SETTINGS.items() if (own := _single(record, name, highest)) is not None}
+
+
+def _refuse_unknown_masks(record: dict[str, Any]) -> None:
+    for name, value in record.items():
+        if LIKE_A_MASK.search(name) and name not in (*MASKS, *PADDING) and isinstance(value, list) and 0 in value:
+            raise Malformed(
+                f"has `{some_of([name])}`, which may tell which tokens count. Rename it to `mask` if its 1 marks a"
+                " token that the model sampled, and otherwise leave it out."
+            )
+
+
+def _of_chosen_tokens(record: dict[str, Any], name: str, ids: np.ndarray) -> np.ndarray:
+    """vLLM's `LLM` gives a mapping at each position, from token ids to their `logprob`."""
+    entries = record[name]
+    if isinstance(entries, list) and len(entries) <= len(ids) and any(isinstance(entry, dict) for entry in entries):
+        tokens = ids[len(ids) - len(entries) :]
+        found = (own.get(str(token), "") if isinstance(own, dict) else own for own, token in zip(entries, tokens))
+        record = {name: [own.get("logprob", "") if isinstance(own, dict) else own for own in found]}
+    return _numbers(record, name)
+
+
+def _rollout(record: dict[str, Any], number: int, fields: Fields) -> Rollout:
     ids, start = _tokens(record)
+    lengths = {len(ids), len(ids) - 1} if start is None else {len(ids) - start, len(ids)}
+    if start is None and "response_mask" in record:  # SkyRL's lists cover the end of a sequence
+        lengths.add(min(len(_flags(record, "response_mask")), len(ids)))
 
     def spread(name: str, values: np.ndarray, filler: Any) -> np.ndarray:
         """Over all tokens. A list may leave out the prompt, or only the first token, which has no logprob."""
-        if len(values) not in ((len(ids), len(ids) - 1) if start is None else (len(ids) - start, len(ids))):
+        if len(values) not in lengths:
             expected = f"{len(ids):,} tokens" if start is None else f"{len(ids) - start:,} completion tokens"
             raise Malformed(f"has {len(values):,} values in `{name}` for {expected}. Save one for each.")
         return np.concatenate([np.full(len(ids) - len(values), filler), values])
 
-    named = {side: name for side, names in LOGPROBS.items() if (name := _first(record, names))}
+    named = {side: name for side, name in fields.by_side.items() if name in record}
     if not named:
         raise Malformed("has no logprobs. Add the sampler's as `logprobs`, or the trainer's as `trainer_logprobs`.")
-    logprobs = {side: spread(name, _numbers(record, name), math.nan) for side, name in named.items()}
+    logprobs = {side: spread(name, _of_chosen_tokens(record, name, ids), math.nan) for side, name in named.items()}
+    _refuse_unknown_masks(record)
     masks = [spread(name, _flags(record, name), False) for name in MASKS if name in record]
+    if isinstance(record.get("labels"), list) and NO_LABEL in record["labels"]:
+        masks.append(spread("labels", _numbers(record, "labels") != NO_LABEL, False))
     if start is None and not masks:
         raise Malformed(
             "does not tell prompt from completion. Add a `mask`, or save `prompt_ids` and `completion_ids`."
@@ -168,7 +217,8 @@ def _rollout(record: dict[str, Any], number: int) -> Rollout:
     # verifiers has a `prompt_mask` too, which is for the loss and all zeros.
     if start and "prompt_mask" in record and (of_prompt := _of_length(record, "prompt_mask", start)).any():
         real[:start] &= of_prompt
-    counts = np.all([real, index >= (start or 0), *masks], axis=0)[real]
+    sampled = np.all([real, index >= (start or 0), *masks], axis=0)
+    counts = sampled[real]
     counts[:1] = False
     positions = np.flatnonzero(counts)
     end = positions[-1] + 1 if len(positions) else 0
@@ -177,10 +227,15 @@ def _rollout(record: dict[str, Any], number: int) -> Rollout:
         positions=positions,
         logprobs={side: values[real][positions] for side, values in logprobs.items()},
         start=int(real[:start].sum()) if start else int(counts.argmax()) if len(counts) else 0,
-        temperature=_single(record, "temperature", HOTTEST),
+        settings=_settings(record, sampled),
         record=number,
+        fields=replace(fields, left_over=_with_own_values(record, fields.left_over, named.values())),
         may_be_padded=bool(_first(record, FROM_PADDED_TENSORS)) and not _first(record, PADDING),
     )
+
+
+def _with_own_values(record: dict[str, Any], names: tuple[str, ...], judged: Collection[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if record.get(name) and all(record[name] != record[own] for own in judged))
 
 
 def _of_length(record: dict[str, Any], name: str, length: int) -> np.ndarray:

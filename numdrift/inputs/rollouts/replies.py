@@ -1,11 +1,13 @@
-"""A server's saved replies as rollouts: OpenAI's completions and chat, its batch output, and SGLang's `/generate`."""
+"""A server's saved replies as rollouts: OpenAI's completions and chat, its batch output, SGLang's `/generate`, and
+the outputs of vLLM's `LLM`."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from numdrift.inputs.rollouts.layouts import has_token_ids
+from numdrift.inputs.rollouts.layouts import has_token_ids, settings_in
 from numdrift.inputs.rollouts.rollout import Malformed
+from numdrift.inputs.rollouts.sides import holds_logprobs
 from numdrift.protocol.generation import SERVER_FLOOR
 
 WRAPPERS = ("response", "body")
@@ -24,10 +26,14 @@ def _levels(record: dict[str, Any]) -> list[dict[str, Any]]:
 
 def is_generation(record: dict[str, Any]) -> bool:
     reply = _levels(record)[-1]
-    return "choices" in reply or ("meta_info" in reply and "embedding" not in reply)
+    is_of_vllm = isinstance(reply.get("outputs"), list) and "prompt_token_ids" in reply
+    return "choices" in reply or is_of_vllm or ("meta_info" in reply and "embedding" not in reply)
 
 
 def is_reply(record: dict[str, Any]) -> bool:
+    """A record with ids and logprobs of its own may have `choices` or `meta_info` for other reasons."""
+    if has_token_ids(record) and any(isinstance(record[name], list) for name in record if holds_logprobs(name)):
+        return False
     return is_generation(record) or (bool(_levels(record)[-1].get("error")) and not has_token_ids(record))
 
 
@@ -36,12 +42,17 @@ def as_plain_records(record: dict[str, Any]) -> list[dict[str, Any]]:
     levels = _levels(record)
     reply = levels[-1]
     around = [*levels, *(level["request"] for level in levels if isinstance(level.get("request"), dict))]
-    stated = {"temperature": next((level["temperature"] for level in around if "temperature" in level), None)}
+    stated = settings_in(*around)
     if reply.get("error"):
         raise Malformed("holds a request that failed. Remove it.")
     try:
         if "meta_info" in reply:
             return [_of_sglang(reply["meta_info"], around) | stated]
+        if "choices" not in reply:
+            prompt = {"prompt_ids": reply["prompt_token_ids"]} | stated
+            return [
+                prompt | {"completion_ids": own["token_ids"], "logprobs": own["logprobs"]} for own in reply["outputs"]
+            ]
         return [_of_choice(choice, around) | stated for choice in reply["choices"]]
     except (AttributeError, LookupError, TypeError, ValueError):
         raise Malformed("is a reply without logprobs. Ask with `logprobs`, or in SGLang `return_logprob`.") from None

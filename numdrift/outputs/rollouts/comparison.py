@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
+from numdrift.causes.deadline import OutOfTime
 from numdrift.causes.generators.case import Case, Suspects
 from numdrift.causes.generators.faint import faint_convention
 from numdrift.causes.generators.proof import Diagnosis, diagnose
 from numdrift.engines.reference import Reference
 from numdrift.engines.scoring import Scorer
-from numdrift.inputs.adapter import find_adapter, with_adapter
-from numdrift.inputs.model import read_model
 from numdrift.measure.gap import METRICS
+from numdrift.measure.patterns import Bias
 from numdrift.measure.verdict import judge
 from numdrift.outputs.logprobs import boundaries
 from numdrift.outputs.logprobs.findings import differences
+from numdrift.outputs.logprobs.patterns import pattern_in_words
 from numdrift.outputs.measurement import Measurement
+from numdrift.outputs.rollouts import coverage
+from numdrift.outputs.rollouts.checkpoints import Likeness, likenesses, suspects_named
+from numdrift.outputs.rollouts.expectation import stated_dtype
 from numdrift.outputs.rollouts.judging import Judged
 from numdrift.outputs.rollouts.saved import Rollouts
 from numdrift.outputs.rollouts.side import Side
-from numdrift.outputs.setup import about_quantization
-from numdrift.records.results import HEALTHY, Finding, Verdict
+from numdrift.outputs.setup import about_quantization, about_unknown_dtype
+from numdrift.records.results import HEALTHY, Finding, Verdict, unjudged
 from numdrift.records.spec import QUANTIZED, EngineSpec
-from numdrift.records.wording import count, listing, progress, size
+from numdrift.records.wording import count, progress, size
 
 NEXT_STEPS = {
     "sampler": "Next, if the sampler may hold older weights, name those in `try_checkpoints`. Otherwise run"
@@ -35,6 +40,7 @@ NEXT_STEPS = {
     " without packing or padding.",
     "both": "Next, check that `model`, `adapter` and `temperature` are those of this very step.",
 }
+CONVENTIONS = {"processed": "after the temperature and the filters", "raw": "before the temperature"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +54,7 @@ class RolloutComparison(Measurement):
     rollouts: Rollouts
     judged: Judged
     by_side: dict[str, Diagnosis] = field(default_factory=dict)  # `Lab.diagnose` adds these
+    likenesses: dict[str, list[Likeness] | None] = field(default_factory=dict)  # and these; None if time ran out
     capture = None  # the file itself is the record
 
     @property
@@ -77,7 +84,7 @@ class RolloutComparison(Measurement):
     @property
     def table(self) -> pd.DataFrame:
         parts = [
-            side.rows.drop(columns="max_floor").assign(side=name, noise_ratio=side.ratios)
+            side.rows.drop(columns="max_floor").assign(floor=side.floors, side=name, noise_ratio=side.ratios)
             for name, side in self.judged.sides.items()
         ]
         return pd.concat(parts).sort_index(kind="stable")
@@ -95,13 +102,14 @@ class RolloutComparison(Measurement):
         return table.join(pd.DataFrame(METRICS, index=["is", "logged as"]).T).rename_axis("metric")
 
     def _is_quantized(self, side: Side) -> bool:
-        stated = self.spec.get("trainer_dtype" if side.name == "trainer" else "dtype") in QUANTIZED
+        stated = stated_dtype(self.rollouts, side.name) in QUANTIZED
         return (stated or bool(self.reference.facts["quantization"])) and not self.reference.follows_quantization
 
     def verdict_of(self, side: Side) -> Verdict:
         """A confirmed fault is a defect however small its error is."""
         if (search := self.by_side.get(side.name)) and search.confirmed and not self._is_quantized(side):
             return "defect"
+        is_suspect = bool(search and search.causes)
         worst, tolerance = side.rows["max_error"].max(), self.spec.get("tolerance")
         return judge(
             side.ratio,
@@ -109,7 +117,8 @@ class RolloutComparison(Measurement):
             error=worst,
             tolerance=tolerance,
             quantized=self._is_quantized(side),
-            broken=side.broken > 0,
+            broken=side.first_broken is not None,
+            complete=not (is_suspect or any(own.is_closer for own in self.likenesses.get(side.name) or [])),
         )
 
     @property
@@ -118,46 +127,51 @@ class RolloutComparison(Measurement):
 
     def diagnosed(self, checkpoints: Sequence[str] = ()) -> RolloutComparison:
         """`checkpoints` are older checkpoints or adapters that a side may still have held."""
-        suspects, searches = self._suspects(checkpoints), {}
+        suspects, searches = suspects_named(checkpoints, self.reference), {}
+        alike: dict[str, list[Likeness] | None] = {}
         for name, side in self.judged.sides.items():
-            verdict, search = self.verdict_of(side), None
-            if not side.ratio > 0 or (verdict in HEALTHY and self.spec.get("tolerance")):
+            if not side.ratio > 0:
                 continue
-            case = self._case(side, suspects)
-            if side.ratio > side.limits.rounding:
-                progress(f"{self.subject} / {name}: trying changes to the model and to its logprobs")
-                search = diagnose(case)
-            is_stated = self.rollouts.has_temperature or case.filters != (0, 1)
-            if is_stated and not (search and search.confirmed):
-                search = faint_convention(case) or search
+            case, search, alike[name] = self._case(side, suspects), None, None
+            with contextlib.suppress(OutOfTime):
+                alike[name] = likenesses(case)
+            if not (self.verdict_of(side) in HEALTHY and self.spec.get("tolerance")):
+                search = self._search(side, case)
             if search:
                 searches[name] = search
-        return replace(self, by_side=searches)
+        return replace(self, by_side=searches, likenesses=alike)
+
+    def _search(self, side: Side, case: Case) -> Diagnosis | None:
+        """What was stated, or named, is looked for under the floor too."""
+        is_off, search = side.ratio > side.limits.rounding, None
+        if is_off:
+            progress(f"{self.subject} / {side.name}: trying changes to the model and to its logprobs")
+            search = diagnose(case)
+        is_stated = self.rollouts.contents.has_temperature or case.filters != (0, 1, 0) or case.suspects != Suspects()
+        is_biased = isinstance(side.pattern, Bias)
+        if (is_stated or is_biased) and not (search and search.confirmed):
+            return faint_convention(case, with_guesses=is_biased) or search
+        return search
 
     def _case(self, side: Side, suspects: Suspects) -> Case:
-        (sequences, tokens), sampling = side.worst_rollouts, self.rollouts.sampling
+        (sequences, tokens), expected = side.worst_rollouts, side.expected
         return Case(
             Scorer(self.reference, sequences, self.reference.device_for(None)),
             tokens[["row", "position", "token", "logprob", "saving"]],
-            self.judged.recipe,
-            side.precisions,
+            expected.recipe,
+            (expected.precision,) if expected.weights else expected.precisions,
             suspects,
-            filters=(max(sampling.top_k, 0), sampling.top_p),
+            filters=self.rollouts.sampling.filters,
             who=f"The {side.name}",
             noun="rollout",
         )
 
-    def _suspects(self, names: Sequence[str]) -> Suspects:
-        model = self.reference.model
-        adapters = [name for name in names if find_adapter(name)]
-        others = [read_model(name, "", model.source.trust_remote_code).source for name in names if name not in adapters]
-        return Suspects(
-            checkpoints=tuple((source.name, "") for source in others),
-            adapters=tuple(with_adapter(model, name).source.adapter for name in adapters),
-        )
-
     def _findings(self) -> list[Finding]:
-        return [self._finding(side) for side in self.judged.sides.values()]
+        findings = [*map(self._finding, self.judged.sides.values()), *coverage.not_judged(self.rollouts)]
+        if None in self.likenesses.values():
+            why = "Time ran out before the named checkpoints were tried. Raise `search_minutes`."
+            findings.append(unjudged(f"{self.subject} / other checkpoints", why))
+        return findings
 
     def _finding(self, side: Side) -> Finding:
         verdict, search, rows = self.verdict_of(side), self.by_side.get(side.name), side.rows
@@ -170,31 +184,37 @@ class RolloutComparison(Measurement):
             "floor": floor,
             "floor_dtype": side.precision,
             "smallest_visible_error": side.limits.rounding * floor,
-            "logprobs": int(rows["logprobs"].sum()) + side.broken,
+            "logprob_mode": side.expected.convention,
+            "logprobs": int(rows["logprobs"].sum()) + side.not_finite,
             "rollouts": len(rows),
             "rollouts_above_floor": int(wrong.sum()),
-            "worst_row": int(side.ratios.idxmax()) if len(rows) else None,
-            "not_reached": boundaries.beyond(self.rollouts.longest - 1, self.reference, {}),
+            "worst_row": side.worst_row,
+            "not_reached": boundaries.beyond(self.rollouts.contents.longest - 1, self.reference, {}),
             "gap": self.judged.gap.figures,
             "gap_of_rounding": self._gap_of_rounding,
             **(search.metrics if search else {}),
         }
         sentences = [self._size(side, verdict, metrics), *self._remarks(side, verdict, metrics)]
         sentences += search.sentences() if search else []
-        if verdict not in HEALTHY and not (search and search.confirmed):
+        if not (search and search.confirmed):
+            sentences += [own.sentence for own in self.likenesses.get(side.name) or []]
+        if verdict not in HEALTHY and not (search and (search.confirmed or search.stopped)):
             sentences.append(NEXT_STEPS["both" if len(self.wrong_sides) > 1 else side.name])
         causes = search.causes if search else []
         return Finding(f"{self.subject} / {side.name}", verdict, " ".join(sentences), None, metrics, causes)
 
     def _size(self, side: Side, verdict: Verdict, metrics: dict[str, Any]) -> str:
-        if side.broken:
-            return (
-                f"{side.broken:,} of the {side.name}'s {count(metrics['logprobs'], 'logprob')} are missing, NaN or"
-                " infinite."
-            )
+        of_all = f"of the {side.name}'s {count(metrics['logprobs'], 'logprob')}"
+        if side.not_finite:
+            return f"{side.not_finite:,} {of_all} are missing, NaN or infinite."
+        if side.impossible:
+            return f"{side.impossible:,} {of_all} are above 0, which no probability gives."
         figures = (metrics[name] for name in ("mean_error", "max_error", "floor"))
         measured = differences(verdict, "Hugging Face", *figures, side.precision)  # type: ignore[call-arg]
-        return f"The {side.name}'s l{measured[1:]}"
+        sentences = [f"The {side.name}'s l{measured[1:]}"]
+        if side.pattern and verdict not in HEALTHY:
+            sentences += pattern_in_words(side.pattern, "rollout")
+        return " ".join(sentences)
 
     def _remarks(self, side: Side, verdict: Verdict, metrics: dict[str, Any]) -> list[str]:
         remarks, rollouts = about_quantization(self.reference), count(metrics["rollouts"], "rollout")
@@ -204,19 +224,39 @@ class RolloutComparison(Measurement):
             )
         elif verdict in HEALTHY:
             visible = size(metrics["smallest_visible_error"])
-            remarks.append(f"That covers {rollouts}. A mean error smaller than {visible} would not show.")
+            in_one = size(2 * side.limits.rounding * min(side.rows["max_floor"].max(), side.patterns.odds_floor))
+            remarks.append(
+                f"That covers {rollouts}. A mean error smaller than {visible} would not show unless it had one sign,"
+                f" nor would a single token that is off by less than {in_one}."
+            )
         elif self._is_quantized(side):
             remarks.append("It is quantized, so some loss is expected. Set `tolerance` to have it judged.")
-        elif verdict == "inconclusive":
+        elif verdict == "inconclusive" and side.ratio > side.limits.rounding:
             remarks.append("That is more than healthy engines show, but too little to call a defect.")
         if verdict not in HEALTHY and metrics["rollouts_above_floor"]:
             remarks.append(f"It shows in {metrics['rollouts_above_floor']:,} of {rollouts}.")
         if verdict not in HEALTHY and len(self.judged.sides) > len(self.wrong_sides):
             remarks.append(f"The {'trainer' if side.name == 'sampler' else 'sampler'} is right.")
-        if len(side.precisions) > 1:
-            remarks.append(f"No dtype was stated, so it was judged as {side.precision}.")
+        remarks += self._assumptions(side, verdict)
         if verdict in HEALTHY and metrics["not_reached"]:
             remarks.append(boundaries.in_words(metrics["not_reached"], "rollout"))
+        return remarks
+
+    def _assumptions(self, side: Side, verdict: Verdict) -> list[str]:
+        expected, remarks = side.expected, []
+        if expected.convention in CONVENTIONS:
+            remarks.append(f"They were judged as logprobs {CONVENTIONS[expected.convention]}.")
+        if expected.weights:
+            whose = "linear layers' weights" if "/" in expected.weights else "weights"
+            remarks.append(f"The reference had its {whose} rounded to {side.precision}, so that loss is not counted.")
+        if len(expected.precisions) > 1:
+            remarks.append(about_unknown_dtype(stated_dtype(self.rollouts, side.name), side.precision))
+        elif verdict not in HEALTHY and expected.fits_in not in ("", side.precision):
+            key = "trainer_dtype" if side.name == "trainer" else "dtype"
+            remarks.append(
+                f"Rounding in {expected.fits_in} would explain most of the errors. If the {side.name} computes in"
+                f" that, state `{key}={expected.fits_in}`."
+            )
         return remarks
 
     @property
@@ -227,13 +267,9 @@ class RolloutComparison(Measurement):
     @property
     def outcome(self) -> str:
         """Which side is off, in a few words."""
-        sides, wrong = list(self.judged.sides), self.wrong_sides
+        wrong = self.wrong_sides
         if not wrong:
-            return (
-                "The gap between sampler and trainer is rounding"
-                if sides[1:]
-                else f"The {sides[0]} is within rounding error"
-            )
+            return self._without_a_fault
         if len(wrong) == 1:
             doubt = self.verdict_of(self.judged.sides[wrong[0]]) == "inconclusive"
             return f"The {wrong[0]} {'may be' if doubt else 'is'} off"
@@ -241,7 +277,21 @@ class RolloutComparison(Measurement):
         return f"Sampler and trainer agree{agree} with the model in float64"
 
     @property
+    def _without_a_fault(self) -> str:
+        sides, contents = list(self.judged.sides), self.rollouts.contents
+        if len(sides) == 1:
+            return f"The {sides[0]} is within rounding error"
+        if contents.with_both < contents.count:
+            both = f"{contents.with_both:,} of {count(contents.count, 'rollout')}"
+            return f"Each side is within rounding error, but only {both} have both"
+        if contents.has_equal_sides:
+            return "Sampler and trainer have the same bits, and are within rounding error"
+        return "The gap between sampler and trainer is rounding"
+
+    @property
     def gap_in_words(self) -> str:
+        if not self.judged.gap.tokens:
+            return self.outcome
         pair = "They differ" if len(self.judged.sides) > 1 else "It differs from the model in float64"
         gap, rounding = (size(figures["mean_abs_diff"]) for figures in (self.judged.gap.figures, self._gap_of_rounding))
         pair = "Sampler and trainer differ" if pair == "They differ" and len(self.wrong_sides) == 1 else pair
@@ -249,9 +299,13 @@ class RolloutComparison(Measurement):
 
     @property
     def notes(self) -> list[str]:
-        notes = [f"{self.subject}: {self.gap_in_words}."]
-        if missing := [name for name in ("sampler", "trainer") if name not in self.judged.sides]:
-            notes.append(f"The file holds no logprobs of the {listing(missing)}, so that side was not judged.")
-        if self.rollouts.unpadded:
-            notes.append(f"Padding tokens were taken off the start of {count(self.rollouts.unpadded, 'prompt')}.")
-        return notes
+        return [f"{self.subject}: {self.gap_in_words}.", *coverage.notes_on(self.rollouts)]
+
+    @property
+    def warnings(self) -> list[str]:
+        if not (self.rollouts.contents.has_equal_sides and len(self.judged.sides) > 1):
+            return []
+        return [
+            f"{self.subject}: the two sides have the same bits. Unless they run the same kernels, one is a copy of the"
+            " other."
+        ]

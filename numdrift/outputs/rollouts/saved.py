@@ -2,28 +2,100 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
 from numdrift.engines.reference import Reference
+from numdrift.inputs.limits import some_of
 from numdrift.inputs.parameters import Checked
 from numdrift.inputs.rollouts import RolloutFile
+from numdrift.inputs.rollouts.layouts import ONLY_TEXT
 from numdrift.inputs.rollouts.rollout import SIDES, Rollout
+from numdrift.inputs.rollouts.sides import OWN
+from numdrift.measure.patterns import sensitivity
 from numdrift.records.errors import InputError
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing
 
+FILTERS = ("top_k", "top_p", "min_p")
+ENOUGH_TO_COUNT = 20_000  # distinct tokens
+
 
 class Sampling(Checked):
-    """What the rollouts were sampled with. A rollout's own `temperature` comes first."""
+    """What the rollouts were sampled with. What a record itself states comes first."""
 
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: int = Field(0, ge=-1)
     top_p: float = Field(1.0, gt=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+
+    @property
+    def filters(self) -> tuple[int, float, float]:
+        return max(self.top_k, 0), self.top_p, self.min_p
+
+
+@dataclass
+class Contents:
+    """What one reading of the file shows. The counters count rollouts."""
+
+    count: int = 0
+    tokens: int = 0  # that are judged
+    longest: int = 0
+    unpadded: int = 0  # how many lost padding that no mask marked
+    has_temperature: bool = False  # other than 1
+    fields: dict[str, str] = field(default_factory=dict)  # by side, also where the field is null
+    left_over: set[str] = field(default_factory=set)
+    set_aside: set[str] = field(default_factory=set)
+    with_side: Counter[str] = field(default_factory=Counter)
+    with_values: Counter[str] = field(default_factory=Counter)  # other than 0, which is a placeholder
+    with_both: int = 0
+    with_equal_sides: int = 0
+    _weights: Counter[int] = field(default_factory=Counter)
+
+    def add(self, rollout: Rollout) -> None:
+        self.count += 1
+        self.tokens += len(rollout.positions)
+        self.longest = max(self.longest, len(rollout.ids))
+        self.has_temperature |= rollout.temperature != 1
+        self.fields = rollout.fields.by_side | self.fields
+        self.left_over.update(rollout.fields.left_over)
+        self.set_aside.update(rollout.fields.set_aside)
+        self.with_side.update(list(rollout.logprobs))
+        self.with_values.update(side for side, values in rollout.logprobs.items() if np.any(values != 0))
+        if len(rollout.logprobs) == len(SIDES):
+            self.with_both += 1
+            self.with_equal_sides += np.array_equal(*rollout.logprobs.values(), equal_nan=True)
+        if len(self._weights) < ENOUGH_TO_COUNT:
+            context, logprobs = hash(rollout.ids[: rollout.positions[0]].tobytes()), [*rollout.logprobs.values()]
+            weights = sensitivity(np.nan_to_num(np.min(logprobs, axis=0), nan=-np.inf))
+            for token, weight in zip(rollout.ids[rollout.positions].tolist(), weights.tolist()):
+                context = hash((context, token))
+                self._weights[context] += weight  # type: ignore[assignment]
+
+    @property
+    def independent_tokens(self) -> float:
+        """How many tokens decide a mean error. Copies share theirs, and nearly certain tokens have little."""
+        weights = np.array(list(self._weights.values()))
+        return float(weights.sum() ** 2 / (weights**2).sum())
+
+    @property
+    def has_equal_sides(self) -> bool:
+        return 0 < self.with_both == self.with_equal_sides and len(self.with_values) == len(SIDES)
+
+    @property
+    def trainer_is_a_copy(self) -> bool:
+        """A trainer's field for the old policy may just repeat the sampler's, as under verl's `bypass_mode`."""
+        return self.has_equal_sides and self.fields["trainer"] != OWN["trainer"]
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """Those that can be judged."""
+        return SIDES[:1] if self.trainer_is_a_copy else tuple(side for side in SIDES if self.with_values[side])
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,21 +106,29 @@ class Rollouts:
     file: RolloutFile
     reference: Reference
     sampling: Sampling
-    count: int = 0
-    tokens: int = 0  # that are judged
-    longest: int = 0
-    unpadded: int = 0  # how many lost padding that no mask marked
-    sides: tuple[str, ...] = ()
-    has_temperature: bool = False  # other than 1
+    contents: Contents = field(default_factory=Contents)
+
+    @property
+    def count(self) -> int:
+        return self.contents.count
+
+    @property
+    def tokens(self) -> int:
+        return self.contents.tokens
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        return self.contents.sides
 
     def __iter__(self) -> Iterator[Rollout]:
-        for rollout in self.file:
-            stated = self.sampling.temperature if rollout.temperature is None else rollout.temperature
-            # Engines report greedy tokens' logprobs as they are.
-            yield replace(rollout.without_first(self._padding(rollout)), temperature=stated or 1.0)
+        return (self._prepared(rollout) for rollout in self.file)
 
     def __repr__(self) -> str:
         return f"<{count(self.count, 'rollout')} of {self.spec.subject}, with logprobs of the {listing(self.sides)}>"
+
+    def _prepared(self, saved: Rollout) -> Rollout:
+        settings = self.sampling.model_dump() | saved.settings
+        return replace(saved.without_first(self._padding(saved)), settings=settings)
 
     def _padding(self, rollout: Rollout) -> int:
         facts = self.reference.facts
@@ -66,35 +146,43 @@ class Rollouts:
 
 def open_rollouts(spec: EngineSpec, reference: Reference, sampling: dict[str, Any]) -> Rollouts:
     """Reads the whole file once, so that a bad line is refused before the slow part."""
-    rollouts = Rollouts(spec, RolloutFile(spec.get("path")), reference, Sampling.checked(sampling))
-    name, number, tokens, longest, unpadded, sides = reference.model.source.name, 0, 0, 0, 0, set[str]()
-    has_temperature = rollouts.sampling.temperature not in (0, 1)
-    for saved in rollouts.file:
-        padding = rollouts._padding(saved)
-        ids, vocabulary, limit = saved.ids[padding:], reference.facts["vocabulary"], reference.facts["position_limit"]
-        if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
-            problem = f"has the token id {outside[0]}, and {name} has ids from 0 to {vocabulary - 1}."
-            raise rollouts.file.refusal(
-                saved.record, f"{problem} Name the model that made the rollouts with `--model`."
-            )
-        if len(ids) > limit:
-            problem = f"has {len(ids):,} tokens, and {name} has {limit:,} positions."
-            raise rollouts.file.refusal(
-                saved.record, f"{problem} Cut it, or name the checkpoint with the longer context."
-            )
-        number, tokens, longest = number + 1, tokens + len(saved.positions), max(longest, len(ids))
-        unpadded += padding > 0
-        has_temperature |= saved.temperature not in (None, 0, 1)
-        sides |= {side for side, values in saved.logprobs.items() if np.any(values != 0)}  # zeros are placeholders
-    if not sides:
-        raise InputError(f"{rollouts.file.path} holds no logprob to judge. Check the file, and its masks.")
-    held = tuple(side for side in SIDES if side in sides)
-    return replace(
-        rollouts,
-        count=number,
-        tokens=tokens,
-        longest=longest,
-        unpadded=unpadded,
-        sides=held,
-        has_temperature=has_temperature,
-    )
+    file, key = RolloutFile(spec.get("path"), spec.get("key", "")), spec.get("key")
+    if not reference.runs:
+        raise InputError("Rollouts are judged against the reference, and `reference` is `none`. Leave that out.")
+    rollouts, filters = Rollouts(spec, file, reference, Sampling.checked(sampling)), None
+    for saved in file:
+        rollout = rollouts._prepared(saved)
+        own = {name: rollout.settings[name] for name in FILTERS}
+        own["top_k"] = max(int(own["top_k"]), 0)
+        if filters not in (None, own):
+            raise file.refusal(saved.record, "states other filters than the first. Save a file for each setting.")
+        if problem := _misfit(rollout, reference):
+            raise file.refusal(saved.record, problem)
+        filters = own
+        rollouts.contents.add(rollout)
+        rollouts.contents.unpadded += len(rollout.ids) < len(saved.ids)
+    contents = rollouts.contents
+    if key and contents.count and not any(contents.with_side[s] for s, name in contents.fields.items() if name == key):
+        others = some_of(sorted({*contents.fields.values(), *contents.set_aside} - {key}))
+        raise InputError(f"{file.path} has no logprobs in `{key}`. Set `key` to one of: {others}.")
+    if not contents.sides:
+        raise InputError(f"{file.path} holds no logprob to judge. Check the file, and its masks.")
+    return replace(rollouts, sampling=Sampling.checked({**sampling, **(filters or {})}))
+
+
+def _misfit(rollout: Rollout, reference: Reference) -> str:
+    """Why the model cannot score this rollout."""
+    ids, name, facts = rollout.ids, reference.model.source.name, reference.facts
+    if len(outside := ids[(ids < 0) | (ids >= facts["vocabulary"])]):
+        return (
+            f"has the token id {outside[0]}, and {name} has ids from 0 to {facts['vocabulary'] - 1}. Name the model"
+            " that made the rollouts with `--model`."
+        )
+    if np.isin(np.delete(ids, rollout.positions), facts["media_token_ids"]).any():
+        return f"has tokens that stand for images, audio or video. {ONLY_TEXT}"
+    if len(ids) > facts["position_limit"]:
+        return (
+            f"has {len(ids):,} tokens, and {name} has {facts['position_limit']:,} positions. Cut it, or name the"
+            " checkpoint with the longer context."
+        )
+    return ""

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from numdrift.engines.scoring import TokenSequence, noise_ratio
-from numdrift.measure.logprobs import FEWEST_FOR_MEDIAN, PLAUSIBLE_FLOOR, mean_and_worst
+from numdrift.engines.scoring import TokenSequence
+from numdrift.measure.logprobs import FEWEST_FOR_MEDIAN, PLAUSIBLE_FLOOR, logprob_ratio, mean_and_worst
+from numdrift.measure.patterns import Outlier, Pattern, Patterns, is_impossible
 from numdrift.measure.verdict import Limits
+from numdrift.outputs.rollouts.expectation import Expectation
 
 KEPT = 12  # rollouts, for the search for causes
 FEWEST_TO_STAND_ALONE = 16  # tokens; the mean error of fewer says little about a rollout
@@ -36,23 +41,43 @@ class Bins:
         return sums.div(sums["tokens"], axis=0).assign(tokens=sums["tokens"]).set_index(axis).sort_index()
 
 
+class Kept(NamedTuple):
+    rank: tuple[float, int]
+    row: int
+    sequence: TokenSequence
+    tokens: pd.DataFrame
+
+
 @dataclass
 class Side:
     name: str
-    precisions: tuple[str, ...]  # the stated one, or all that it may be
-    precision: str
-    limits: Limits
+    expected: Expectation
     bins: Bins = field(default_factory=Bins)
-    broken: int = 0
+    patterns: Patterns = field(default_factory=Patterns)
+    not_finite: int = 0
+    impossible: int = 0
+    first_broken: int | None = None  # the row of the first of either
     typical: list[tuple[float, int]] = field(default_factory=list)  # with experts: each batch's ratio and size
     _rows: list[np.ndarray] = field(default_factory=list)
-    _kept: list[tuple[float, int, int, TokenSequence, pd.DataFrame]] = field(default_factory=list)
+    _kept: dict[int, Kept] = field(default_factory=dict)  # by a hash of the ids, since a copy would prove nothing
 
-    def add(self, tokens: pd.DataFrame, sequences: dict[int, TokenSequence]) -> None:
+    @property
+    def precision(self) -> str:
+        return self.expected.precision
+
+    @property
+    def limits(self) -> Limits:
+        return self.expected.limits
+
+    def add(self, tokens: pd.DataFrame, sequences: Mapping[int, TokenSequence]) -> None:
         """`tokens` are judged."""
         self.bins.add(tokens)
-        is_finite = np.isfinite(tokens["error"])
-        self.broken += int((~is_finite).sum())
+        self.patterns.add(tokens)
+        is_finite, is_above_one = np.isfinite(tokens["error"]), is_impossible(tokens["logprob"])
+        self.not_finite += int((~is_finite).sum())
+        self.impossible += int((is_finite & is_above_one).sum())
+        if self.first_broken is None and len(broken := tokens["row"][~is_finite | is_above_one]):
+            self.first_broken = int(broken.iloc[0])
         tokens = tokens[is_finite]
         rows = tokens.groupby("row").agg(
             logprobs=("error", "size"),
@@ -63,16 +88,18 @@ class Side:
         )
         self._rows.append(rows.reset_index().to_numpy(float))
         for row, own in tokens.groupby("row"):
-            # Beyond clearly wrong, a shorter rollout is the better one to search with.
-            badness = min(np.nan_to_num(noise_ratio(tokens, own["error"])), 2 * self.limits.defect)
-            entry = (badness, -len(sequences[row].ids), row, sequences[row], own)
-            (heapq.heappush if len(self._kept) < KEPT else heapq.heappushpop)(self._kept, entry)
+            ids = sequences[row].ids
+            ratio = np.nan_to_num(logprob_ratio(own["error"].to_numpy(), tokens["floor"].to_numpy()))
+            # With the error capped, the shortest of the failing rollouts are kept.
+            entry = Kept((min(ratio, 2 * self.limits.defect), -len(ids)), row, sequences[row], own)
+            self._kept[hash(tuple(ids))] = max(entry, self._kept.get(hash(tuple(ids)), entry), key=lambda k: k.rank)
+        self._kept = dict(heapq.nlargest(KEPT, self._kept.items(), key=lambda item: item[1].rank))
         if len(tokens) and (tokens["floor"] > tokens["plain_floor"]).any():
             self.typical.append((float(tokens["error"].median() / tokens["plain_floor"].median()), len(tokens)))
 
-    @property
+    @cached_property
     def rows(self) -> pd.DataFrame:
-        """A row for each rollout."""
+        """A row for each rollout, once all are added."""
         columns = ["row", "logprobs", "error", "max_error", "floor", "max_floor"]
         table = pd.DataFrame(np.concatenate(self._rows), columns=columns).astype({"row": int, "logprobs": int})
         return table.set_index("row")
@@ -82,12 +109,34 @@ class Side:
         return float(np.average(rows[column], weights=rows["logprobs"])) if len(rows) else np.nan
 
     @property
-    def ratios(self) -> pd.Series:
+    def floors(self) -> pd.Series:
         """By rollout. One with unlikely tokens has larger rounding errors than the others."""
-        return self.rows["error"] / self.rows["floor"].clip(lower=self.mean("floor"))
+        return self.rows["floor"].clip(lower=self.mean("floor"))
 
     @property
+    def ratios(self) -> pd.Series:
+        return self.rows["error"] / self.floors
+
+    @property
+    def worst_row(self) -> int | None:
+        if self.first_broken is not None:
+            return self.first_broken
+        if isinstance(self.pattern, Outlier):
+            return self.pattern.row
+        return int(self.ratios.fillna(0).idxmax()) if len(self.rows) else None
+
+    @cached_property
+    def pattern(self) -> Pattern | None:
+        """What the size of the errors hides, if anything."""
+        is_hidden = self.patterns.worst.ratio > self.ratio_by_size
+        return self.patterns.telling(self.limits.rounding) if is_hidden else None
+
+    @cached_property
     def ratio(self) -> float:
+        return float(np.maximum(self.ratio_by_size, self.patterns.worst.ratio))
+
+    @cached_property
+    def ratio_by_size(self) -> float:
         """As for any logprobs. The worst rollout counts half, like the worst token."""
         rows = self.rows
         if not 0 < self.mean("floor") < PLAUSIBLE_FLOOR:
@@ -100,5 +149,5 @@ class Side:
     @property
     def worst_rollouts(self) -> tuple[dict[int, TokenSequence], pd.DataFrame]:
         """Their sequences, and their tokens."""
-        kept = sorted(self._kept, key=lambda entry: entry[2])
-        return {row: own for _, _, row, own, _ in kept}, pd.concat([entry[4] for entry in kept], ignore_index=True)
+        kept = sorted(self._kept.values(), key=lambda own: own.row)
+        return {own.row: own.sequence for own in kept}, pd.concat([own.tokens for own in kept], ignore_index=True)

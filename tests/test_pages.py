@@ -305,6 +305,14 @@ def test_a_difference_between_engines_joins_the_defect_of_either():
     assert group.first.finding.subject == "hf"
 
 
+def test_a_defect_of_the_baseline_is_not_checked_against_itself():
+    agreeing = replace(passed("st against hf"), metrics={**pair("st", "hf").metrics, "wrong_sides": ["st", "hf"]})
+    found = result("triage", ["st"], agreeing, defect("hf"))
+    found.parameters["against"] = "hf"
+    issue = issue_text([found], [])
+    assert "numdrift run triage --engine hf\n" in issue and "These pass" not in issue
+
+
 def test_a_report_from_python_names_an_array_and_has_no_command():
     found = Result(
         "report", {"model": "a/b"}, {"engines": {"mine": {"spec": "array:label=mine"}}}, [], [defect("mine")]

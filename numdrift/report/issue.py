@@ -13,7 +13,7 @@ import numdrift
 from numdrift.records.errors import InputError
 from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.results import Result
-from numdrift.records.spec import parse_spec
+from numdrift.records.spec import named_specs, parse_spec
 from numdrift.records.wording import listing
 from numdrift.report.planted import own_figures
 from numdrift.report.public import Include, PublicView, public_problems
@@ -94,8 +94,12 @@ def _command(check: Check) -> str:
     if "engines" not in result.parameters:
         return ""
     words = ["numdrift", "run", result.notebook, "--engine", check.spec]
+    left_out = ["engines", "dtypes", "out"]
+    baselines = named_specs({"against": result.parameters.get("against")})
+    if not check.sides and any(spec.subject == check.engine for spec in baselines):
+        left_out += ["against", "expect"]  # or it would be compared with itself
     for name, value in result.parameters.items():
-        if value and name not in ("engines", "dtypes", "out"):
+        if value and name not in left_out:
             words += [f"--{name}"] if name in OWN_FLAGS else ["-p", name]
             words.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
     return shlex.join(words)
@@ -123,4 +127,5 @@ def _setup_lines(setup: dict[str, Any]) -> dict[str, str]:
 
 def _passing(group: Group, summary: Summary) -> str:
     """What passed on the same inputs: another path or dtype of the engine, or another engine."""
-    return listing([check.finding.subject for check in summary.healthy if check.result is group.first.result], 8)
+    findings = [check.finding for check in summary.healthy if check.result is group.first.result]
+    return listing([finding.subject for finding in findings if not finding.metrics.get("wrong_sides")], 8)

@@ -151,6 +151,13 @@ def test_the_verdict_is_saved_before_the_search_and_a_repeated_cell_outdates_its
     assert found["wrong / remaining checks"].is_unjudged and not triage.has("diagnoses", "result")
 
 
+def test_diagnoses_can_be_poked_at_and_no_cell_of_a_table_is_cut_off(triage, folder):
+    label = "the vectors that last night's export wrote, before anyone changed the server"
+    triage.measure(engines=[{"kind": "file", "path": str(folder / "right.npy"), "dtype": "float32", "label": label}])
+    assert triage.value("(len(diagnoses[0].vectors), len(comparison.texts))") == (len(SHORT), len(SHORT))
+    assert triage.value("tables.worst_texts(diagnoses, 3)._repr_html_()").count(label) == 3
+
+
 def test_a_users_own_variables_stop_nothing_and_survive(triage):
     triage.start()
     own = "seed = 42\nmine = lab.capture(engines[0], texts)"

@@ -143,8 +143,7 @@ def results_in(folder: Path) -> list[Result]:
     return [load_result(path) for path in paths if path.is_file() and is_result(path)]
 
 
-def exit_status(findings: Collection[Any], check: bool, could_not_run: bool) -> int:
-    findings = [Finding("", finding, "") if isinstance(finding, str) else finding for finding in findings]
+def exit_status(findings: Collection[Finding], check: bool, could_not_run: bool) -> int:
     verdicts = {finding.verdict for finding in findings}
     if check and "defect" in verdicts:
         return 1

@@ -92,7 +92,7 @@ def test_a_guess_is_tested_by_hand(lab, prefixed):
     [
         (lambda lab, v: lab.capture(v[:3], SHORT), r"shape \(3, 384\) for 12 texts"),
         (lambda lab, v: lab.capture(v, "texts.csv"), "use `numdrift.read_texts"),
-        (lambda lab, v: lab.capture(v, [*SHORT[1:], None]), "Text 11 is NoneType"),
+        (lambda lab, v: lab.capture(v, [*SHORT[1:], None]), "Text 11 of `texts` is NoneType"),
         (lambda lab, v: lab.capture(v, SHORT, dtyp="float32"), "Did you mean `dtype`"),
         (lambda lab, v: lab.capture(None, SHORT), "An engine cannot be None"),
         (lambda lab, v: lab.capture("vlm", SHORT), "Did you mean `vllm`"),

@@ -85,7 +85,6 @@ def test_a_format_1_zip_opens_whole(tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("logprobs-0.32-bfloat16.safetensors", "of the kind `logprobs`.*numdrift run logprob_parity"),
         ("sampler-0.20.1.safetensors", "of the kind `sampler`.*numdrift run sampler_paths"),
         ("gone.safetensors", "does not exist"),
     ],

@@ -22,8 +22,9 @@ from numdrift.outputs.scores.floor import metric_of, score_floor
 from numdrift.outputs.scores.wording import Scores
 from numdrift.outputs.setup import Setup, about_unknown_dtype, setup_of, when_recorded
 from numdrift.protocol.capture import Capture
-from numdrift.records.results import Finding, unjudged
+from numdrift.records.results import Finding, Verdict, unjudged
 from numdrift.records.spec import DTYPES
+from numdrift.records.wording import size
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -111,7 +112,13 @@ class Comparison(VectorErrors, Measurement):
         return impact_of(self, self.other)
 
     @property
+    def verdict(self) -> Verdict:
+        return "inconclusive" if self.is_in_doubt else super().verdict
+
+    @property
     def summary(self) -> str:
+        if self.is_in_doubt:
+            return f"The error is up to {size(largest(self.errors))}, and rounding gives {size(median(self.floor))}."
         summary = self.in_words
         if self.verdict == "rounding" and not (self.setup.dtype or self.tolerance):
             summary += f" {about_unknown_dtype(self.setup.stated, self.precision)}"

@@ -63,6 +63,8 @@ class LogprobComparison(LogprobErrors, Measurement):
 
         Near ties between experts raise the floor of half precision far, so such an engine also runs in float32.
         """
+        if self.is_in_doubt:  # a cause would be a difference from what may be another model
+            return self
         logprobs, found = self.findings[0], self
         if self.reference.facts["has_experts"] and logprobs.verdict != "defect" and not self.wide:
             wide = in_float32(bench, self, lambda spec: self._asked_again(bench, spec))

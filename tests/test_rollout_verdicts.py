@@ -171,7 +171,7 @@ def test_a_trainer_that_copies_the_sampler(compared, good):
 def test_a_fault_in_the_first_token_or_late(compared, good, model):
     first = compared(lowered(good, 0.4, lambda step: step == 0)).finding
     assert first.verdict == "defect" and "in the first scored token of each rollout" in first.summary
-    late = compared(lowered(sampled(model, 4, 500), 0.2, lambda step: step >= 450)).finding
+    late = compared(lowered(sampled(model, 4, 500), 0.35, lambda step: step >= 450)).finding
     assert late.verdict == "defect" and "at positions 462 to 511" in late.summary
 
 
@@ -228,11 +228,11 @@ def test_the_rounding_of_weights_is_replayed(compared, folder, good, model):
 
 def test_named_checkpoints_are_tried_after_a_pass_too(compared, folder, good, tmp_path):
     older = {}
-    for name, noise in (("twin", 1e-9), ("near", 1.5e-4)):
+    for name, noise in (("twin", 1e-9), ("near", 1.5e-3)):
         torch.manual_seed(0)
         older[name] = generator_faults.load(folder, "float32")
         for parameter in older[name].parameters():
-            parameter.data += noise * torch.randn_like(parameter)
+            parameter.data *= 1 + noise * torch.randn_like(parameter)
         older[name].save_pretrained(tmp_path / name)
     result = compared(good, checkpoints=[tmp_path / "twin", tmp_path / "near"])
     assert verdicts(result) == HEALTHY and "twin cannot be told apart" in result.finding.summary

@@ -275,6 +275,6 @@ def assert_rounding(result: Measurement | Finding) -> None:
     __tracebackhide__ = True  # pytest then shows the caller's line
     if not isinstance(result, (Measurement, Finding)):
         raise InputError("`assert_rounding` takes a comparison. Use `assert_rounding(lab.compare(capture))`.")
-    if result.verdict not in HEALTHY:
-        findings = result.findings if isinstance(result, Measurement) else [result]
+    findings = result.findings if isinstance(result, Measurement) else [result]
+    if result.verdict not in HEALTHY or any(finding.is_unjudged for finding in findings):
         raise AssertionError("\n".join(str(finding) for finding in findings if finding.verdict not in HEALTHY))

@@ -34,8 +34,8 @@ from numdrift.report.script_facts import stand_in
 from numdrift.report.sentences import QUOTATION, Sentences
 
 # What numdrift's own probes report of software and hardware.
-MACHINE_KEYS = ("numdrift", "date", "versions", "cpu", "cpu_flags", "system", "build", "gpu", "cuda", "driver")
-MACHINE_KEYS += ("server_software",)
+HARDWARE_KEYS = ("cpu", "cpu_flags", "gpu", "cuda", "driver")
+MACHINE_KEYS = ("numdrift", "date", "versions", "system", "build", "server_software", *HARDWARE_KEYS)
 # Names of a model's parts.
 STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts")
 # What a bisection has tried. It builds these names from public values.

@@ -257,3 +257,11 @@ def test_six_arguments_of_real_vllm(models, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     metrics = nd.load_result(tmp_path / "bisect.json").findings[0].metrics
     assert metrics["cured_by"] == ["remove hf_overrides.rms_norm_eps"] and metrics["engine_starts"] <= 8
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_the_attention_backend_is_read_under_tensor_parallelism(models):
+    engine = "vllm:dtype=float32,tensor_parallel_size=2,env.VLLM_CPU_OMP_THREADS_BIND=nobind"
+    lab = nd.Lab(models.bare("bert"), reference=False)
+    assert lab.capture(engine, SHORT[:2]).settings["attention_backend"]

@@ -211,7 +211,11 @@ class SwitchBisection(Bisection):
     def notes(self) -> list[str]:
         names = {"spec": "The cured engine", "offline": "Offline", "serving": "Serving"}
         notes = [f"{names[name]}: `{text}`" for name, text in self.workaround.items()]
-        return notes + ["Sampling is not tested here."] * (not self.fault and self.reference.recipe.output == "logits")
+        if self.set_aside and self.findings[0].verdict in HEALTHY:  # a pass is not described at the end of a run
+            notes.append(f"{self.subject} is correct, so there is nothing to cure.")
+        if not self.fault and self.reference.recipe.output == "logits":
+            notes.append("Sampling is not tested here.")
+        return notes
 
 
 def bisect_switches(

@@ -63,17 +63,18 @@ def check_index(
     found = _embedded(lab, for_queries, asked, "query", "queries")
     rows, views = _choose(old.vectors, found.vectors, top_k, most_texts, random)
     fresh = _embedded(lab, spec, [old.texts[row] for row in rows], "document", "documents")
-    broken = np.flatnonzero(is_broken(old.vectors))
-    sizes = {"documents": len(documents), "given_queries": len(queries), "top_k": top_k}
+    broken = numbers[is_broken(old.vectors)].tolist()
     check = IndexCheck(
         fresh,
         only_rows(old, rows),
         found,
         views,
         lab.reference,
-        numbers[broken].tolist(),
-        min_overlap=min_overlap,
-        **sizes,
+        broken,
+        len(documents),
+        len(queries),
+        top_k,
+        min_overlap,
     )
     return replace(check, which_side=_which_side(check)) if check.advice_for_the_sound == "re-index" else check
 
@@ -120,7 +121,7 @@ def _choose(
     extremes = [] if np.isnan(lengths).all() else [np.nanargmin(lengths), np.nanargmax(lengths)]
     sample, order = random.permutation(len(stored))[: most // 2], random.permutation(every)
     hits, _ = nearest(queries[order], stored, CANDIDATES_PER_HIT * top_k, by_cosine=False)
-    chosen, searched = {*sample, *extremes}, []
+    chosen, searched = {*sample, *extremes}, list[int]()
     for query, best in zip(order, hits):  # queries share hits, so more fit than their number suggests
         if searched and len(chosen.union(best)) > most:
             break

@@ -198,13 +198,12 @@ def compare_engines(reference: Reference, capture: Capture, against: Capture, ex
         return first_fitting(candidates, best_texts_fit) or _by_scale(DTYPES[-1], shared)
     one, other = judged = sides.judged_alone((capture, against), lambda side: compare(reference, side))
     part = _unshared_part(reference, judged)
-    saving = [
-        storage_error(side.vectors, side.setup.stored_as) if part < 1 and not reference.model.is_scorer else 0
-        for side in judged
-    ]
+    floor = part * np.hypot(one.floor, other.floor)
+    if part < 1 and not reference.model.is_scorer:  # what saving loses is not shared
+        floor = np.maximum(floor, _saving_error(capture, against))
     return (ScorePair if reference.model.is_scorer else VectorPair)(
         **shared,
-        floor=np.maximum(part * np.hypot(one.floor, other.floor), np.hypot(*saving)),
+        floor=floor,
         mean_floor=part * float(np.hypot(one.mean_floor, other.mean_floor)),
         precision=coarser(one.precision, other.precision),
         quantized=one.quantized or other.quantized,
@@ -241,8 +240,11 @@ def _by_scale(unstated: str, shared: dict[str, Any]) -> VectorPair:
         return ScorePair(**shared, floor=floor, mean_floor=scale.floor / TAIL, scale=scale)
     usual = usual_between(USUAL_IN_VECTORS, *precisions) * (IN_LOGITS if shared["are_logits"] else 1)
     scale = Scale(usual, movement, wide_limits(precision))
-    saving = np.hypot(*(storage_error(side.vectors, side.settings.get("stored_as", "")) for side in captures))
-    return VectorPair(**shared, floor=np.hypot(scale.floor, saving), scale=scale)
+    return VectorPair(**shared, floor=np.hypot(scale.floor, _saving_error(*captures)), scale=scale)
+
+
+def _saving_error(*captures: Capture) -> np.ndarray:
+    return np.hypot(*(storage_error(side.vectors, side.settings.get("stored_as", "")) for side in captures))
 
 
 def without_probes(capture: Capture) -> Capture:

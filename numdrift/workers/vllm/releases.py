@@ -103,12 +103,10 @@ def suspect_settings(config: Any) -> dict[str, Any]:
 
 def _gpu_kernels(config: Any) -> dict[str, Any]:
     """Only the choices that this release has, and that this model and engine use."""
-    model, parallel, kernels = config.model_config, config.parallel_config, getattr(config, "kernel_config", None)
-    found = {}
-    if hasattr(kernels, "moe_backend") and getattr(model, "is_moe", False):
-        found["moe_backend"] = kernels.moe_backend
-    if hasattr(kernels, "linear_backend") and model.quantization:
-        found["linear_backend"] = kernels.linear_backend
+    model, parallel, found = config.model_config, config.parallel_config, {}
+    for name, is_used in (("moe_backend", getattr(model, "is_moe", False)), ("linear_backend", model.quantization)):
+        if is_used and (backend := _nested_attribute(config, f"kernel_config.{name}")):
+            found[name] = backend
     if parallel.tensor_parallel_size > 1:
         found["disable_custom_all_reduce"] = parallel.disable_custom_all_reduce
     return found

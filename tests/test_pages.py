@@ -17,6 +17,8 @@ from numdrift.causes.catalogue import CATALOGUE
 from numdrift.cli import _parse, main
 from numdrift.cli.lab import copy_notebooks
 from numdrift.experiments.control import NO_CONTROL
+from numdrift.figures.style import Picture
+from numdrift.figures.triage import hypotheses
 from numdrift.records.files import RUN_VARIABLE
 from numdrift.records.results import Cause, Finding, Result
 from numdrift.records.spec import parse_spec
@@ -197,7 +199,13 @@ def test_a_notebook_page_starts_with_the_verdict_and_has_no_empty_section(tmp_pa
     found.save(tmp_path)
     cells = ["# Question", "## Figure", shows("<b>a figure"), "How to read it.\n\n## Scores", []]
     cells += ["On scores.\n\n## Table", shows("Empty DataFrame"), "## Verdict", shows("**defect**", "text/markdown")]
-    cells += ["## Control", shows(repr(NO_CONTROL)), "## Where to go next"]
+    cells += [
+        "## Control",
+        shows(repr(NO_CONTROL)),
+        "## Texts",
+        shows(repr(Picture(hypotheses([])))),
+        "## Where to go next",
+    ]
     page = notebook_page(tmp_path, *cells)
     assert re.findall("<h[12]>(.*)</h", page) == ["Verdict", "Question", "Figure", "Where to go next"]
     assert page.index("1 defect found.") < page.index("<strong>defect") < page.index("&lt;b&gt;a figure")
@@ -215,12 +223,14 @@ def test_a_notebook_page_needs_no_data_files_of_jupyter(tmp_path, monkeypatch):
 
 
 def test_a_planted_figure_is_shown_only_with_its_explanation(tmp_path):
-    figures = ["figures/triage-texts.png", "figures/triage-control.png"]
+    figures = ["figures/triage-texts.png", "figures/triage-control.png", "figures/triage-empty.png"]
     (tmp_path / "figures").mkdir()
     for path in figures:
         (tmp_path / path).write_bytes(b"png")
     found = result("triage", [], passed("hf"), figures=figures, controls=[defect("planted", caught=True)])
+    found.captions[figures[2]] = hypotheses([]).get_label()
     page, issue, _ = pages_of(tmp_path, [found, result("remedies", [])])
+    assert figures[2] not in page + issue
     outside, folded = page.split("<summary>Controls")
     assert figures[0] in outside and figures[1] not in outside and figures[1] in folded.partition("</details>")[0]
     assert figures[0] in issue and figures[1] not in issue

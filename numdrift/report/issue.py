@@ -15,7 +15,7 @@ from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.results import Result
 from numdrift.records.spec import named_specs, parse_spec
 from numdrift.records.wording import listing
-from numdrift.report.planted import own_figures
+from numdrift.report.figure_roles import own_figures
 from numdrift.report.public import Include, PublicView, public_problems
 from numdrift.report.rendering import render
 from numdrift.report.ruled_out import ruled_out

@@ -12,6 +12,7 @@ import mistune
 from markupsafe import Markup
 
 from numdrift.experiments.control import NO_CONTROL
+from numdrift.report.figure_roles import PLACEHOLDER
 
 HEADING = re.compile(r"^(?=#{1,2} )", re.MULTILINE)
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -34,7 +35,7 @@ def _output(output: dict[str, Any]) -> Markup:
         return Markup('<pre class="problem">{}</pre>').format(COLOUR.sub("", "\n".join(output["traceback"])))
     data = {kind: "".join(value) for kind, value in output.get("data", {}).items()}
     plain = data.get("text/plain", "")
-    if plain.startswith(SAY_NOTHING):
+    if plain.startswith(SAY_NOTHING) or plain.endswith(PLACEHOLDER):
         return Markup()
     if "image/png" in data:
         return Markup('<img src="data:image/png;base64,{}" alt="{}">').format(data["image/png"].strip(), plain)

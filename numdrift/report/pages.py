@@ -10,9 +10,9 @@ from typing import Any
 from numdrift.records.files import REPRO_HEADER, RUN_VARIABLE, inside, write_atomically
 from numdrift.records.own_words import vocabulary
 from numdrift.records.results import Result, load_result
+from numdrift.report.figure_roles import control_figures, own_figures
 from numdrift.report.issue import issue_text
 from numdrift.report.notebook_page import page_parts
-from numdrift.report.planted import control_figures, own_figures
 from numdrift.report.rendering import render
 from numdrift.report.ruled_out import ruled_out
 from numdrift.report.summary import FLOOR, Group, by_reason, summarize

@@ -69,6 +69,21 @@ def test_a_reranker_may_decline_empty_probes_but_not_fail_on_them(reranker, stat
         assert len(result.texts) == len(result.vectors) == len(result.errors) > len(result.table) == len(PAIRS)
 
 
+def test_no_engine_has_to_take_probes_beyond_the_models_limit(reranker):
+    lab, logits = nd.Lab(reranker[0].model.source.name, truncate=True), reranker[1]
+
+    def as_llama_cpp(request):
+        try:
+            return ranked(logits(request["query"], request["documents"]))
+        except RuntimeError:
+            return 500, "input is too large to process", {}
+
+    with scripted(as_llama_cpp) as (url, _):
+        comparison = lab.compare(lab.capture(f"openai:url={url},dtype=float32,retries=0", PAIRS, probes=True))
+    assert list(by_part(comparison)) == ["", "over-long probes"] and comparison.finding.verdict == "rounding"
+    assert comparison.lengths.max() > 256  # the long probes that fit were judged
+
+
 def test_a_refusal_of_the_users_own_inputs_is_the_error(reranker):
     advised = pytest.raises(EngineError, match=r"422: `inputs` cannot be empty\. If that is about a text")
     with scripted(lambda _: (422, "`inputs` cannot be empty", {})) as (url, _), advised:

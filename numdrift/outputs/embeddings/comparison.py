@@ -26,6 +26,8 @@ from numdrift.records.results import Finding, Verdict, unjudged
 from numdrift.records.spec import DTYPES
 from numdrift.records.wording import size
 
+OVER_LONG = "over-long"  # probes beyond the model's limit, which no engine has to take
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Comparison(VectorErrors, Measurement):
@@ -134,8 +136,9 @@ class Comparison(VectorErrors, Measurement):
         findings = []
         for kind, error in self.capture.refused.items():
             subject = f"{self.subject} / {kind} probes"
-            if isinstance(error, Declined):
-                why = f"The engine does not take numdrift's {kind} probe inputs, so they were left out: {error.said}"
+            if isinstance(error, Declined) or kind == OVER_LONG:
+                said = getattr(error, "said", error)
+                why = f"The engine does not take numdrift's {kind} probe inputs, so they were left out: {said}"
                 findings.append(Finding(subject, "not-run", why))
             else:
                 why = f"The engine answered your inputs, but failed on numdrift's {kind} probe inputs: {error}"

@@ -12,7 +12,7 @@ from numdrift.causes.dependence import ON_HISTORY, ON_NEIGHBOURS
 from numdrift.engines.bench import Bench
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings import probing
-from numdrift.outputs.embeddings.comparison import Comparison, compare
+from numdrift.outputs.embeddings.comparison import OVER_LONG, Comparison, compare
 from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
 from numdrift.outputs.float32 import in_float32
 from numdrift.outputs.measurement import WORST_FIRST
@@ -48,8 +48,10 @@ def _probes_by_kind(bench: Bench, spec: EngineSpec, texts: list[str]) -> dict[st
     """Engines tend to take all probes of a kind, or none."""
     short = [probe for probe in short_probes(are_pairs(texts)) if probe not in texts]
     empty = [probe for probe in short if not all(parts_of(probe))]
-    long = lopsided_probes(bench, spec, are_pairs(texts)) if bench.reference.runs else []
-    kinds = {"empty": empty, "unusual": [probe for probe in short if probe not in empty], "long": long}
+    kinds = {"empty": empty, "unusual": [probe for probe in short if probe not in empty], "long": [], OVER_LONG: []}
+    if bench.reference.runs and (long := lopsided_probes(bench, spec, are_pairs(texts))):
+        for probe, length in zip(long, bench.reference.uncut_lengths(long)):
+            kinds[OVER_LONG if length > bench.reference.max_length else "long"].append(probe)
     return {kind: probes for kind, probes in kinds.items() if probes}
 
 

@@ -117,9 +117,9 @@ class Patterns:
         signed = np.clip(logprob - truth, -cap, cap)
         own = np.clip(tokens["rounded"].to_numpy() - truth, -cap, cap) if "rounded" in tokens else 0 * one
         self._by_token = _added(self._by_token, tokens["token"].to_numpy(int).clip(0), [one, signed, own])
-        sums = {"tokens": one, "distinct": is_new, "floor": floor, "squares": floor**2, "signed": logprob - truth}
-        sums |= {"above": logprob > truth, "below": logprob < truth}
-        self._sums = self._sums.add(pd.Series({name: own.sum() for name, own in sums.items()}), fill_value=0)
+        terms = {"tokens": one, "distinct": is_new, "floor": floor, "squares": floor**2, "signed": logprob - truth}
+        terms |= {"above": logprob > truth, "below": logprob < truth}
+        self._sums = self._sums.add(pd.Series({name: term.sum() for name, term in terms.items()}), fill_value=0)
 
         self.odds_floor = max(self.odds_floor, largest_odds_floor(tokens))
         odds = np.abs(_log_odds(logprob) - _log_odds(truth))

@@ -55,9 +55,10 @@ class Contents:
     with_values: Counter[str] = field(default_factory=Counter)  # other than 0, which is a placeholder
     with_both: int = 0
     with_equal_sides: int = 0
-    _weights: Counter[int] = field(default_factory=Counter)
+    _weights: dict[int, float] = field(default_factory=dict)  # by a hash of a token and all in front of it
 
     def add(self, rollout: Rollout) -> None:
+        logprobs = rollout.logprobs
         self.count += 1
         self.tokens += len(rollout.positions)
         self.longest = max(self.longest, len(rollout.ids))
@@ -65,17 +66,17 @@ class Contents:
         self.fields = rollout.fields.by_side | self.fields
         self.left_over.update(rollout.fields.left_over)
         self.set_aside.update(rollout.fields.set_aside)
-        self.with_side.update(list(rollout.logprobs))
-        self.with_values.update(side for side, values in rollout.logprobs.items() if np.any(values != 0))
-        if len(rollout.logprobs) == len(SIDES):
+        self.with_side.update(list(logprobs))
+        self.with_values.update(side for side, values in logprobs.items() if np.any(values != 0))
+        if len(logprobs) == len(SIDES):
             self.with_both += 1
-            self.with_equal_sides += np.array_equal(*rollout.logprobs.values(), equal_nan=True)
+            self.with_equal_sides += np.array_equal(logprobs["sampler"], logprobs["trainer"], equal_nan=True)
         if len(self._weights) < ENOUGH_TO_COUNT:
-            context, logprobs = hash(rollout.ids[: rollout.positions[0]].tobytes()), [*rollout.logprobs.values()]
-            weights = sensitivity(np.nan_to_num(np.min(logprobs, axis=0), nan=-np.inf))
+            context = hash(rollout.ids[: rollout.positions[0]].tobytes())
+            weights = sensitivity(np.nan_to_num(np.min([*logprobs.values()], axis=0), nan=-np.inf))
             for token, weight in zip(rollout.ids[rollout.positions].tolist(), weights.tolist()):
                 context = hash((context, token))
-                self._weights[context] += weight  # type: ignore[assignment]
+                self._weights[context] = self._weights.get(context, 0) + weight
 
     @property
     def independent_tokens(self) -> float:

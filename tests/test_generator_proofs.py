@@ -12,7 +12,7 @@ import pytest
 import tiny_checkpoints
 import torch
 import transformers
-from support import ROOT, causes_of
+from support import ROOT, causes_of, slow
 
 import numdrift as nd
 from numdrift import figures
@@ -78,7 +78,7 @@ def from_model(folder, model):
 
 
 @engine
-@pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 0.01), ("float32", 0.02)])
+@pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 0.01), slow("float32", 0.02)])
 def test_min_p_is_not_taken_for_top_p(diagnosed, dtype, share):
     first = diagnosed(min_p(share), dtype).findings[0].causes[0]
     assert first.evidence == "confirmed" and f"as if it reported logprobs after min-p {share}." in first.detail

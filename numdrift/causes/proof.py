@@ -12,6 +12,7 @@ from numdrift.causes.dependence import rows_named
 from numdrift.causes.edits import Edit, with_edit, without
 from numdrift.causes.screen import Screen
 from numdrift.causes.search import ranked_moves
+from numdrift.causes.trials import percent
 from numdrift.measure.errors import norms, unit
 from numdrift.measure.verdict import largest, median
 from numdrift.records.results import Cause
@@ -125,7 +126,7 @@ def causes_of_edit(case: Case, fit: Fit, item: Edit, sound_floor: bool) -> list[
     if effect.is_partial:
         return suspected(
             f"{_with_it(fit)}, the typical error on {count(len(effect.affected), 'held-out text')} falls by"
-            f" {effect.removed:.0%}, but outputs still differ ({_errors(effect)})."
+            f" {percent(effect.removed)}, but outputs still differ ({_errors(effect)})."
         )
     on_all = effect_of(case, fit, item, case.judged)
     is_needed = on_all.affected and (is_whole or (on_all.explained and not on_all.spoiled))

@@ -103,5 +103,9 @@ def what_is_known(causes: Sequence[Cause], removed: float) -> str:
     start = f"Suspected {'cause' if len(suspected) == 1 else 'causes'}: {listing(suspected)}."
     if not removed >= WORTH_SAYING:
         return start
-    share = "over 99.9%" if removed > 0.999 else f"{removed:.1%}" if removed > 0.99 else f"{removed:.0%}"
-    return f"{start} The closest fit removes {share} of the error, which alone is no proof."
+    return f"{start} The closest fit removes {percent(removed)} of the error, which alone is no proof."
+
+
+def percent(share: float) -> str:
+    """Of an error of which something is left, so never 100%."""
+    return "over 99.9%" if share > 0.999 else f"{share:.1%}" if share > 0.99 else f"{share:.0%}"

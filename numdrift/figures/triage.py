@@ -58,7 +58,7 @@ def _lines(diagnosis: Diagnosis) -> list[Line]:
     search, causes = diagnosis.search, diagnosis.findings[0].causes
     evidence, limit = {cause.id: cause.evidence for cause in causes}, search.matching
     if np.isnan(search.unedited):
-        return [Line("No bug was put into the reference, or the time ran out.")]
+        return [Line("The search ran out of time." if search.stopped else "No bug was put into the reference.")]
     plain = "The reference as it is" + (", with the rows reordered" if "order" in evidence else "")
     lines = [Line(plain, search.unedited, "plain", "matches" if search.unedited <= limit else "does not match")]
     # Rounded weights only stand in for a lower dtype or quantized activations; they are not what was proven.

@@ -77,7 +77,7 @@ def _diagnosis(case: Case, chooser: Probe, choosing: pd.Index, rest: pd.Index, w
         return None
     tokens = fit.tokens.loc[rest]
     proof = (
-        f"The errors follow its effect on {count(tokens['row'].nunique(), f'held-out {case.noun}')} (mean error"
+        f"It accounts for the errors on {count(tokens['row'].nunique(), f'held-out {case.noun}')} (mean error"
         f" {size(held_out.misfit((item,)))}, down from {size(held_out.misfit())})."
     )
     if tokens["error"].mean() <= fit.limits.rounding * tokens["floor"].mean():

@@ -62,7 +62,8 @@ def attention(screen: Screen) -> Iterator[Edit]:
 
     def windowed(reach: int) -> Edit:
         side = "back" if own == "causal" else "to each side"
-        action = f"computes as if every layer had a window of {reach} tokens {side}"
+        extent = f"{reach} tokens" if windows else f"only {reach} tokens"  # the model's own window may be narrower
+        action = f"computes as if every layer attended to {extent} {side}"
         size = config.get("sliding_window") if config.get("use_sliding_window", True) else None
         declared = "config.json" if isinstance(size, int) and reach in (size, size - 1, size // 2) else ""
         return edit(

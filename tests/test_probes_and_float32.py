@@ -61,6 +61,8 @@ def test_a_reranker_may_decline_empty_probes_but_not_fail_on_them(reranker, stat
     with scripted(as_sglang) as (url, seen):
         comparison = lab.compare(lab.capture(f"openai:url={url},dtype=float32,retries=0", PAIRS, probes=True))
         diagnosis = lab.diagnose(comparison)
+        first = lab.capture("hf:dtype=float32", PAIRS, probes=True)
+        assert lab.compare(first, against=f"openai:url={url},dtype=float32,retries=0").between.verdict == "rounding"
     for result in (comparison, diagnosis):
         found = by_part(result)
         assert {part: finding.verdict for part, finding in found.items()} == {"": "rounding", "empty probes": "not-run"}

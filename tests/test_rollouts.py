@@ -107,10 +107,12 @@ def test_temperature_on_one_side_and_a_shift_on_the_other(judged, logits, tmp_pa
     assert "the trainer's logprobs differ" in (tmp_path / "out" / "issue.md").read_text()
 
 
-@pytest.mark.parametrize(("dtype", "top_p"), [("float32", 0.9), ("bfloat16", 0.9)])
-def test_a_filter_on_one_side_is_named_even_under_the_floor(judged, logits, dtype, top_p):
+@pytest.mark.parametrize(("dtype", "evidence"), [("float32", "confirmed"), ("bfloat16", "suspected")])
+def test_a_filter_on_one_side_is_named_even_under_the_floor(judged, logits, dtype, evidence):
+    """On this flat model, top-p adds nearly the same to every token. In bfloat16, a constant fits as well."""
+    top_p = 0.9
     result = judged(dtype, stated={"top_p": top_p}, sampler=after_top_p(logits(dtype=dtype), top_p))
-    assert outcome(result) == {"sampler": {"logprob-mode": "confirmed"}} and result.outcome == "The sampler is off"
+    assert outcome(result) == {"sampler": {"logprob-mode": evidence}} and result.outcome == "The sampler is off"
     assert f"after top-p {top_p}" in result.finding.causes[0].detail
 
 

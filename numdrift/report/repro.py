@@ -14,6 +14,7 @@ from numdrift.experiments.trace import Trace
 from numdrift.measure.metrics import ScoreMetric
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.logprobs.comparison import LogprobComparison
+from numdrift.outputs.logprobs.defaults import shipped_defaults
 from numdrift.outputs.measurement import Measurement
 from numdrift.protocol.scoring import are_pairs, parts_of
 from numdrift.records.files import REPRO_HEADER, slug
@@ -182,6 +183,8 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
         return None  # the script sends each prompt once
     if metrics.get("shown_by") == "single tokens":
         return None  # the script asserts on the mean error, in which this fault does not show
+    if metrics["question"] == "unstated settings" and shipped_defaults(comparison.reference.model):
+        return None  # the script allows no defaults, so it would fail on a right engine too
     if metrics["question"] == "token ids":
         text = capture.texts[metrics["row"]]
         return _script(finding, facts | {"template": "token_ids", "texts": [text], "chat": metrics["chat"]})

@@ -12,6 +12,7 @@ from numdrift.outputs.pairs.logprobs import LogprobPair, compare_generators
 from numdrift.outputs.pairs.sides import as_other_side, refuse_other_models, refuse_other_texts
 from numdrift.outputs.pairs.vectors import VectorPair, compare_engines, with_movement, without_probes
 from numdrift.protocol.capture import Capture
+from numdrift.records.errors import EngineError
 from numdrift.records.logprob_captures import LogprobCapture, load_logprob_capture
 from numdrift.records.spec import EngineSpec
 
@@ -27,7 +28,7 @@ def vectors_against(bench: Bench, capture: Capture, other: Capture | EngineSpec,
         if isinstance(other, EngineSpec):
             spec, asked = _apart(other, capture.spec), capture if other.is_live else without_probes(capture)
             bench.check([spec], without_probes(capture).texts)
-            other = replace(bench.capture(spec, asked.texts, bool(asked.probes)), probes=asked.probes)
+            other = _embedded_like(bench, spec, asked)
             bench.check_origin(other)
         if not bench.reference.runs:
             other = with_movement(bench, other)
@@ -35,6 +36,16 @@ def vectors_against(bench: Bench, capture: Capture, other: Capture | EngineSpec,
     # A bug can change how much rounding error there is.
     reference = edited_reference(bench, replays[0].get("changes")) if replays else bench.reference
     return compare_engines(reference, capture, other, exact)
+
+
+def _embedded_like(bench: Bench, spec: EngineSpec, like: Capture) -> Capture:
+    """The user's texts alone, if the engine does not take the probes that the first side took."""
+    try:
+        return replace(bench.capture(spec, like.texts, bool(like.probes)), probes=like.probes)
+    except EngineError as error:
+        if not like.probes:
+            raise
+        return replace(bench.capture(spec, without_probes(like).texts, True), refused={"unusual": error})
 
 
 def generator_against(

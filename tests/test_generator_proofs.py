@@ -51,7 +51,7 @@ def diagnosed(llama, ids, tmp_path):
             for row, own in zip(ids[rows].tolist(), values.tolist()):
                 record = {"prompt_ids": row[:PROMPT], "completion_ids": row[PROMPT:], "logprobs": own}
                 print(json.dumps(record), file=file)
-        lab = nd.Lab(llama)
+        lab = nd.Lab(llama, logprob_mode="tempered")
         comparison = lab.compare(lab.capture(f"file:path={file.name},dtype={dtype}", generation=stated))
         return lab.diagnose(comparison, **(options or {}))
 

@@ -171,14 +171,13 @@ def with_value_in_its_place(item: Edit, reference: Reference, probe: Probe, rest
     resolved = flattened(reference.call("resolved_config", changes=[removing(path)]).body)
     value = resolved.get(path, next((v for other, v in resolved.items() if leaf(other) == leaf(path)), None))
     own = flattened(model["written"])[path]
-    computes = "computes with"
     if value is None and type(own) in (int, float) and own > 0:
         same = fitted(probe, Number(own, partial(_fitted, path, own)), rest, probe.replay((*rest, item)))
         if same and probe.have_one_effect(item, same, rest):
-            value, computes = float(f"{value_set_by(same):.3g}"), "computes as if it were"
+            value = float(f"{value_set_by(same):.3g}")
     if value is None:
         return item
-    action = f"{item.action}, and it {computes} {shown(value)}"
+    action = f"{item.action}, and it computes with {shown(value)}"
     return replace(item, action=action, names=(*item.names, *_words(path, value)))
 
 

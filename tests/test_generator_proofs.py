@@ -17,11 +17,14 @@ from support import ROOT, causes_of, slow
 import numdrift as nd
 from numdrift import figures
 from numdrift.causes import deadline
+from numdrift.causes.edits import edited
 from numdrift.causes.generators import case as cases
 from numdrift.causes.generators.evidence import follows, has_pattern
+from numdrift.causes.generators.network import rounded_weights
 from numdrift.engines.scoring import Scorer, TokenSequence
 from numdrift.figures.style import Picture
 from numdrift.measure.logprobs import logprob_limits
+from numdrift.protocol.recipe import Recipe
 
 PROMPT, NEW = 8, 48
 PROMPTS = nd.read_texts(ROOT / "data" / "prompts.jsonl")
@@ -113,6 +116,11 @@ def test_a_checkpoint_is_not_confirmed_for_its_neighbour(diagnosed, llama, tmp_p
     )
     said = {(cause.evidence, cause.detail.partition(",")[0][-4:]) for cause in result.findings[0].causes}
     assert ("confirmed", "near") not in said and "held" in {name for _, name in said}
+
+
+def test_a_quantization_keeps_the_rounding_of_the_weights_that_it_leaves():
+    case = SimpleNamespace(precisions=("bfloat16",), recipe=Recipe(weights="bfloat16"))
+    assert edited(case.recipe, (next(rounded_weights(case)),)).weights == "int8/channel/bfloat16+bfloat16"
 
 
 def test_a_shared_start_counts_once():

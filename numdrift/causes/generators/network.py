@@ -120,8 +120,9 @@ def rounded_weights(case: Case) -> Iterator[Edit]:
         yield edit("precision", f"rounds its weights to {dtype}", slot="quantization", weights=dtype)
     for scheme in (*USUAL_SCHEMES, *MORE_SCHEMES):
         item = quantized_weights(scheme)
-        if dtype := case.recipe.weights:  # the engine rounds all weights as it loads them, and then quantizes some
-            item = replace(item, changes=quantized_weights(f"{scheme}/{dtype}", tables=dtype).changes)
+        if loaded := case.recipe.weights:  # the engine rounds its weights as it loads them, and then quantizes some
+            combined = quantized_weights(f"{scheme}/{loaded.partition('/')[0]}", tables=loaded)
+            item = replace(item, changes=combined.changes)
         yield item
 
 

@@ -110,6 +110,9 @@ BY_ID = [{str(token): {"logprob": value, "rank": 2}, "1": {"logprob": -0.1}} for
         IDS | {"logprobs": TRAINER, "rollout_log_probs": SAMPLER},
         OURS | {"choices": ["A", "B"], "meta_info": {"step": 3}, "cumulative_logprob": -4.5, "logprobs_mode": "raw"},
         OURS | {"logprobs": BY_ID},
+        OURS | {"sampling_logp_difference": [0.25] * 3, "tool_calls": [{"arguments": {"path": "plot.png"}}]},
+        IDS | {"sampler": {"logprobs": SAMPLER}, "trainer_log_probabilities": TRAINER},
+        COMPLETION | {"trainer_logprobs": TRAINER},
         {
             "input_ids": PROMPT + NEW,
             "labels": [-100, -100, *NEW],
@@ -142,12 +145,26 @@ def test_json_of_pandas(tmp_path, orient):
         {"sampling_params": {"temperature": 1.3, "top_p": 0.9}, "rollouts": [OURS | {"temperature": 0.7}]},
         OURS | {"sampling_params": {"temperature": 0.7, "top_p": 0.9}},
         OURS | {"temperatures": [0.7] * 3, "top_p": 0.9},
+        {"config": {"temperature": 0.7, "top_p": 0.9}, "rollouts": [OURS | {"weather": {"temperature": 25}}]},
+        {name: [value] for name, value in (OURS | {"sampling_params": {"temperature": 0.7, "top_p": 0.9}}).items()},
         {"request": {"temperature": 0.7, "top_p": 0.9}, "response": COMPLETION},
     ],
 )
 def test_stated_settings_are_found(tmp_path, whole):
     read(tmp_path, whole, name="r.json")
     assert [own.settings for own in RolloutFile(str(tmp_path / "r.json"))] == [{"temperature": 0.7, "top_p": 0.9}]
+
+
+@pytest.mark.parametrize(
+    ("whole", "message"),
+    [
+        ({"rollouts": [OURS], "old_log_probs": [TRAINER]}, "`old_log_probs` beside its list of records"),
+        ({"columns": [["a"]], "data": [[1]]}, "has no token ids"),
+    ],
+)
+def test_a_bad_document_is_refused(tmp_path, whole, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, whole, name="r.json")
 
 
 def test_rows_count_empty_rollouts_too(tmp_path):
@@ -188,6 +205,8 @@ def test_a_tools_tokens_stay_as_context_and_are_not_judged(tmp_path, mask):
         ({"meta_info": SGLANG["meta_info"] | {"prompt_tokens": 9}}, "logprob_start_len=0"),
         ({"error": {"message": "expired"}, "response": None}, "request that failed"),
         ([1, 2], "not a record"),
+        (OURS | {"trainer_logprobs": "tensor([-1, -2, -3])"}, "list of numbers in `trainer_logprobs`"),
+        ({"choices": COMPLETION["choices"] * 2, "trainer_logprobs": TRAINER}, "beside several choices"),
         (OURS | {"env_mask": [1, 0, 1]}, "`env_mask`, which may tell which tokens count"),
         (OURS | {"images": ["cat.png"]}, "images, audio or video in `images`"),
         (OURS | {"temperatures": [0.7, 0.7, 1]}, "several values in `temperatures`"),

@@ -6,6 +6,7 @@ import generator_faults
 import pytest
 import tiny_checkpoints
 import torch
+import transformers
 from support import causes_of
 
 import numdrift as nd
@@ -125,6 +126,7 @@ def test_healthy_sides_and_their_table(compared, good):
 def test_placeholders_are_not_a_pass(compared, good):
     result = compared([r | {"logprobs": [0.0] * 32} for r in good])
     assert verdicts(result) == {"trainer": "rounding", "sampler": "unjudged"}
+    assert compared([r | {"logprobs": [0.0] * 32} for r in good], "key=trainer_logprobs").verdict == "rounding"
     with pytest.raises(AssertionError, match="are 0, as placeholders"):
         nd.assert_rounding(result)
 
@@ -191,7 +193,14 @@ def test_a_few_healthy_tokens_pass_and_wrong_ones_do_not(compared, folder, dtype
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize(("draw", "stated"), [(top_p(0.8), {"top_p": 0.8}), (min_p(0.1), {"min_p": 0.1})])
+@pytest.mark.parametrize(
+    ("draw", "stated"),
+    [
+        (top_p(0.8), {"top_p": 0.8}),
+        (lambda logits: top_p(0.8)(min_p(0.1)(logits)), {"top_p": 0.8, "min_p": 0.1}),
+        (lambda logits: min_p(0.1)(top_p(0.8)(logits)), {"top_p": 0.8, "min_p": 0.1}),
+    ],
+)
 def test_sides_that_both_renormalize_are_right(compared, folder, dtype, draw, stated):
     records = sampled(generator_faults.load(folder, dtype), 16, 32, draw, 0.7)
     result = compared(records, f"dtype={dtype}", [], temperature=0.7, **stated)
@@ -207,12 +216,25 @@ def test_raw_logprobs_are_right_only_if_all_sides_have_them(compared, model):
     assert compared(renamed(records, logprobs="raw"), temperature=0.7, mode="tempered").verdict == "defect"
     mixed = compared(renamed(records, logprobs="logprobs", trainer_logprobs="raw"), temperature=0.7)
     assert verdicts(mixed) == {"sampler": "rounding", "trainer": "defect"}
+    shifted = [r | {"logprobs": r["raw"], "trainer_logprobs": [*r["raw"][1:], -1.0]} for r in records]
+    assert verdicts(compared(shifted, temperature=0.7)) == {"sampler": "rounding", "trainer": "defect"}
+    late = renamed(sampled(model, 100, 32), logprobs="raw")
+    late += [r | {"temperature": 0.7} for r in renamed(records, logprobs="raw")]
+    assert compared(late).verdict == "rounding"
 
 
 def test_an_unstated_filter_on_the_sampler_shows_by_its_sign(compared, model):
     result = compared(renamed(sampled(model, 16, 32, top_p(0.95)), logprobs="logprobs", trainer_logprobs="whole"))
     assert verdicts(result) == {"sampler": "defect", "trainer": "rounding"}
     assert result.judged.sides["sampler"].ratio_by_size < 4 and "too high" in result.finding.summary
+
+
+def test_a_filter_that_is_on_no_list_is_not_confirmed_as_another(compared, model):
+    typical = transformers.TypicalLogitsWarper(0.9)
+    result = compared(
+        renamed(sampled(model, 16, 32, lambda own: typical(None, own)), logprobs="logprobs"), checkpoints=[]
+    )
+    assert result.verdict == "defect" and "confirmed" not in causes_of(result.finding).values()
 
 
 def test_the_rounding_of_weights_is_replayed(compared, folder, good, model):

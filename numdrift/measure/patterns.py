@@ -154,7 +154,10 @@ class Patterns:
 
     def telling(self, limit: float) -> Pattern | None:
         """Of those above `limit`, the one that says most. A wrong stretch is often a bias too, and has outliers."""
-        return next((own for own in (self.stretch, self.bias, self.outlier) if own.ratio > limit), None)
+        stretch = self.stretch
+        if isinstance(stretch, Stretch) and 2 * stretch.tokens > self._sums["tokens"]:
+            stretch = Pattern(0.0)  # an error in most tokens has no place
+        return next((own for own in (stretch, self.bias, self.outlier) if own.ratio > limit), None)
 
     @property
     def outlier(self) -> Pattern:

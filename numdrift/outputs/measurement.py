@@ -43,7 +43,12 @@ class Measurement:
     @property
     def is_in_doubt(self) -> bool:
         """Whether the reference may be another model than the engine's. Two engines differ or not without it."""
-        return bool(self._model_warning) and not self.is_pair
+        return bool(self._model_warning) and not self.is_pair and not self.has_broken_values
+
+    @property
+    def has_broken_values(self) -> bool:
+        """Such as NaN, which are wrong for any model."""
+        return False
 
     @property
     def finding(self) -> Finding:

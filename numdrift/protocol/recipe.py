@@ -110,6 +110,7 @@ class Recipe:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    min_p_last: bool = False  # behind top-p, as in transformers; vLLM applies it first
     value_offset: float = 0.0  # added to every logprob
     as_logits: bool = False
     value_shift: int = 0  # a token gets the logprob of the token this far behind it

@@ -46,6 +46,11 @@ def conventions(case: Case, with_guesses: bool = True) -> Iterator[Edit]:
         yield edit("logprob-mode", "reports logits in place of logprobs", as_logits=True, temperature_power=power)
     for values in itertools.product(*zip(case.filters, NEUTRAL.values())):
         yield _filtered(case, dict(zip(NEUTRAL, values)))
+    if (stated := dict(zip(NEUTRAL, case.filters)))["min_p"] and stated["top_p"] < 1:
+        order = "first" if case.recipe.min_p_last else "last"
+        action = f"reports logprobs after the stated filters, with min-p applied {order}"
+        changes: dict[str, Any] = {**stated, "min_p_last": not case.recipe.min_p_last}
+        yield edit("logprob-mode", action, label=f"min-p {order}", slot="filters", remedy=SAME_FILTERS, **changes)
     if with_guesses:
         yield from usual_filters(case)
 

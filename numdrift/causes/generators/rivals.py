@@ -11,6 +11,7 @@ from numdrift.causes.config import are_related
 from numdrift.causes.edits import Edit, Hypothesis
 from numdrift.causes.generators.case import Case
 from numdrift.causes.generators.evidence import follows, has_pattern, rounding_of
+from numdrift.causes.generators.reporting import NEUTRAL
 from numdrift.causes.generators.search import AS_WELL, Trial, is_close_for_rounding
 from numdrift.causes.numbers import fitted
 from numdrift.causes.probe import Probe
@@ -96,15 +97,21 @@ class Contest:
             closest_first = sorted([self.item, *rivals[: MOST_NAMED - 1]], key=self.misfits.__getitem__)
             return [said(each, "suspected", reasons.get(each, FITS_TOO)) for each in closest_first]
         whole = (*self.rest, self.item)
-        if "value_offset" in dict(self.item.changes) and self.case.fit(whole).precision != "float32":
-            reason = (
-                f"{proof} But in half precision, any fault that moves all tokens about alike looks like a constant."
-            )
-            return [said(self.item, "suspected", reason)]
+        if self.case.fit(whole).precision != "float32" and (doubt := _doubt_in_half_precision(self.item)):
+            return [said(self.item, "suspected", f"{proof} But in half precision, {doubt}.")]
         if has_pattern(self.case.fit(whole), self.held_out) and not is_close_for_rounding(self.case, whole):
             reason = f"{proof} But what is left has a pattern that rounding has not, so the fault may only resemble it."
             return [said(self.item, "suspected", reason)]
         return [said(self.item, "confirmed", proof)]
+
+
+def _doubt_in_half_precision(item: Edit) -> str:
+    changed = dict(item.changes)
+    if "value_offset" in changed:
+        return "any fault that moves all tokens about alike looks like a constant"
+    if item.is_fitted and not changed.keys().isdisjoint(NEUTRAL):
+        return "any filter that drops about the same tokens looks alike"
+    return ""
 
 
 def _is_same_claim(item: Edit, rival: Edit) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from numdrift.inputs.decoding import TextFile, existing_file
 from numdrift.inputs.json_stream import JsonFile
-from numdrift.inputs.limits import MOST_TEXTS, VECTOR_GB, check_bytes, check_count, check_rows
+from numdrift.inputs.limits import MOST_TEXTS, VECTOR_GB, check_bytes, check_count, check_rows, some_of
 from numdrift.inputs.rollouts import layouts, replies
 from numdrift.inputs.rollouts.rollout import SETTINGS, Malformed, Rollout
 from numdrift.inputs.tables import PARQUET_SUFFIXES
@@ -88,7 +88,11 @@ def _json(path: Path) -> Records:
     is_one_record = layouts.has_token_ids(file.fields) or lists == ["choices"] or "prompt_token_ids" in file.fields
     if is_one_record or len(lists) != 1:
         return lambda: _rows_of(file.whole()), file.place
-    around = {name: _value_of(file, name) for name in file.fields if name in (*SETTINGS, *layouts.HOLD_SETTINGS)}
+    if beside := [name for name, field in file.fields.items() if layouts.is_about_tokens(name) and field.is_container]:
+        raise InputError(f"{path} has `{some_of(beside[:1])}` beside its list of records. Put it inside each record.")
+    around = {
+        name: _value_of(file, name) for name in file.fields if name in SETTINGS or layouts.HOLDS_SETTINGS.search(name)
+    }
 
     def records() -> Iterator[Any]:
         for record in file.values(lists[0]):
@@ -105,7 +109,7 @@ def _value_of(file: JsonFile, name: str) -> Any:
 def _rows_of(whole: dict[str, Any]) -> Iterator[Any]:
     """One record, or a table as pandas writes it: by column, by row, or split."""
     if not all(isinstance(value, dict) for value in whole.values()):
-        is_split = isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list)
+        is_split = _is_list_of(whole.get("columns"), str) and _is_list_of(whole.get("data"), list)
         return (dict(zip(whole["columns"], row)) for row in whole["data"]) if is_split else iter([whole])
     if layouts.has_token_ids(whole):
         rows = dict.fromkeys(row for column in whole.values() for row in column)
@@ -113,12 +117,20 @@ def _rows_of(whole: dict[str, Any]) -> Iterator[Any]:
     return iter(whole.values() if all(map(layouts.has_token_ids, whole.values())) else [whole])
 
 
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+
+
 def _parquet(path: Path, key: str) -> Records:
     from numdrift.inputs.tables.parquet import ParquetTable  # pyarrow is slow to import
 
     table = ParquetTable(path, VECTOR_GB)
     names = table.schema.names
-    columns = [index for index, name in enumerate(names) if layouts.may_matter(name) or name == key] or [0]
+    # A struct may hold settings, or more logprobs.
+    is_read = [
+        layouts.may_matter(own.name) or own.name == key or str(own.type).startswith("struct") for own in table.schema
+    ]
+    columns = [index for index in range(len(names)) if is_read[index]] or [0]
 
     def records() -> Iterator[dict[str, Any]]:
         batches = (zip(*(array.to_pylist() for array in arrays)) for arrays in table.batches(columns, PARQUET_ROWS))

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from numdrift.inputs.limits import some_of
-from numdrift.inputs.media import holds_media
+from numdrift.inputs.media import holds_media, is_media_name
 from numdrift.inputs.rollouts.rollout import SETTINGS, Malformed, Rollout
-from numdrift.inputs.rollouts.sides import Fields, fields_among, holds_logprobs
+from numdrift.inputs.rollouts.sides import OF_TRAINERS, OWN, Fields, fields_among, holds_logprobs
 
 PROMPTS = ("prompt_ids", "prompt_token_ids", "prompts")
 COMPLETIONS = ("completion_ids", "completion_token_ids", "response_ids", "responses")
@@ -26,7 +26,7 @@ MASKS = (
 PADDING = ("attention_mask", "prompt_mask")
 LIKE_A_MASK = re.compile("masks?$|^masks?_", re.IGNORECASE)
 TEMPERATURES = ("temperatures", "completion_temperatures")  # one for each token
-HOLD_SETTINGS = ("sampling_params", "sampling", "generation_config", "generation_kwargs", "meta_info", "request")
+HOLDS_SETTINGS = re.compile("sampl|generat|config|param|args|setting|meta|request", re.IGNORECASE)
 FIELDS = (
     *(*PROMPTS, *COMPLETIONS, *SEQUENCES, *MASKS, *PADDING, *SETTINGS, *TEMPERATURES),
     *("labels", "position_ids", "input_lengths", "response_length"),
@@ -43,21 +43,41 @@ def has_token_ids(names: Collection[str]) -> bool:
 
 
 def may_matter(name: str) -> bool:
-    return name in (*FIELDS, *HOLD_SETTINGS) or holds_logprobs(name) or bool(LIKE_A_MASK.search(name))
+    return name in FIELDS or is_about_tokens(name)
+
+
+def is_about_tokens(name: str) -> bool:
+    return holds_logprobs(name) or bool(LIKE_A_MASK.search(name))
 
 
 def settings_in(*levels: dict[str, Any]) -> dict[str, Any]:
     """What they state about sampling, themselves or in a field for that. The first level counts most."""
-    holders = [own for level in levels for own in (level, *map(level.get, HOLD_SETTINGS)) if isinstance(own, dict)]
-    return {name: own[name] for own in reversed(holders) for name in SETTINGS if own.get(name) is not None}
+    found: dict[str, Any] = {}
+    for level in reversed(levels):
+        for name, inner in level.items():
+            if HOLDS_SETTINGS.search(name) and isinstance(inner, dict):
+                found |= settings_in(inner)
+        found |= {name: level[name] for name in SETTINGS if level.get(name) is not None}
+    return found
+
+
+def _with_inner_logprobs(record: dict[str, Any], depth: int = 3) -> dict[str, Any]:
+    """Lists of logprobs inside other fields, under dotted names."""
+    found = dict(record)
+    for outer, inner in record.items():
+        if isinstance(inner, dict) and depth:
+            own = _with_inner_logprobs(inner, depth - 1).items()
+            found |= {f"{outer}.{name}": v for name, v in own if holds_logprobs(name) and isinstance(v, list)}
+    return found
 
 
 def rollouts_in(record: dict[str, Any], number: int, key: str = "") -> Iterator[Rollout]:
     """A record holds one rollout, or a batch of them in lists of lists, or several end to end."""
-    if media := [name for name, value in record.items() if holds_media(name, value)]:
+    if media := [name for name, value in record.items() if is_media_name(name) and holds_media(name, value)]:
         raise Malformed(f"has images, audio or video in `{some_of(media[:1])}`. {ONLY_TEXT}")
+    record = _with_inner_logprobs(record)
     known = {name: value for name, value in record.items() if value is not None and (may_matter(name) or name == key)}
-    known = {name: value for name, value in known.items() if name not in HOLD_SETTINGS} | settings_in(record)
+    known |= settings_in(record)
     ids = _first(known, (*COMPLETIONS, *SEQUENCES))
     if ids is None:
         raise Malformed(
@@ -66,17 +86,24 @@ def rollouts_in(record: dict[str, Any], number: int, key: str = "") -> Iterator[
         )
     is_batch = isinstance(known[ids], list) and bool(known[ids]) and isinstance(known[ids][0], list)
     # A field that is null here still takes its side, so that no other field takes it in this record alone.
-    names = [name for name in record if holds_logprobs(name) and not _is_summary(record[name], is_batch)]
+    names = [name for name in record if holds_logprobs(name) and not _is_summary(name, record[name], is_batch)]
     fields = fields_among(names, key)
+    if is_batch:  # each member may have its own
+        known |= {name: own for name, own in record.items() if HOLDS_SETTINGS.search(name) and _are_records(own)}
     for own in _members(known, len(known[ids])) if is_batch else [known]:
-        for part in _unpacked(own):
+        for part in _unpacked(own | settings_in(own)):
             yield _rollout(part, number, fields)
 
 
-def _is_summary(value: Any, is_batch: bool) -> bool:
-    """One number for a whole rollout, such as `cumulative_logprob`, or a setting such as `logprobs_mode`."""
+def _are_records(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(own, dict) and settings_in(own) for own in value)
+
+
+def _is_summary(name: str, value: Any, is_batch: bool) -> bool:
+    """One number for a whole rollout, such as `cumulative_logprob`, or a setting such as `top_logprobs`."""
     value = value[0] if is_batch and isinstance(value, list) and value else value
-    return isinstance(value, (int, float)) or (isinstance(value, str) and not value.startswith("["))
+    is_of_a_side = name in (OWN["trainer"], *OF_TRAINERS["sampler"], *OF_TRAINERS["trainer"])
+    return isinstance(value, (int, float)) and not is_of_a_side
 
 
 def _first(record: dict[str, Any], names: Collection[str]) -> str | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from numdrift.inputs.rollouts.layouts import has_token_ids, settings_in
+from numdrift.inputs.limits import some_of
+from numdrift.inputs.rollouts.layouts import has_token_ids, is_about_tokens, settings_in
 from numdrift.inputs.rollouts.rollout import Malformed
 from numdrift.inputs.rollouts.sides import holds_logprobs
 from numdrift.protocol.generation import SERVER_FLOOR
@@ -47,15 +48,28 @@ def as_plain_records(record: dict[str, Any]) -> list[dict[str, Any]]:
         raise Malformed("holds a request that failed. Remove it.")
     try:
         if "meta_info" in reply:
-            return [_of_sglang(reply["meta_info"], around) | stated]
-        if "choices" not in reply:
-            prompt = {"prompt_ids": reply["prompt_token_ids"]} | stated
-            return [
-                prompt | {"completion_ids": own["token_ids"], "logprobs": own["logprobs"]} for own in reply["outputs"]
-            ]
-        return [_of_choice(choice, around) | stated for choice in reply["choices"]]
+            records = [_of_sglang(reply["meta_info"], around)]
+        elif "choices" in reply:
+            records = [_beside(choice) | _of_choice(choice, around) for choice in reply["choices"]]
+        else:
+            records = [_beside(own) | _of_output(own, reply["prompt_token_ids"]) for own in reply["outputs"]]
     except (AttributeError, LookupError, TypeError, ValueError):
         raise Malformed("is a reply without logprobs. Ask with `logprobs`, or in SGLang `return_logprob`.") from None
+    added = {name: value for level in levels for name, value in _beside(level).items()}
+    if "logprobs" in added:
+        added["outer_logprobs"] = added.pop("logprobs")
+    if added and len(records) > 1:
+        raise Malformed(f"has `{some_of([*added][:1])}` beside several choices. Put it inside each choice.")
+    return [added | own | stated for own in records]
+
+
+def _beside(level: dict[str, Any]) -> dict[str, Any]:
+    """The masks and the other logprobs that were saved with a reply."""
+    return {name: own for name, own in level.items() if is_about_tokens(name) and isinstance(own, (list, str))}
+
+
+def _of_output(output: dict[str, Any], prompt: list[int]) -> dict[str, Any]:
+    return {"prompt_ids": prompt, "completion_ids": output["token_ids"], "logprobs": output["logprobs"]}
 
 
 def _prompt_in(levels: list[dict[str, Any]]) -> list[int] | None:

@@ -19,8 +19,10 @@ TELLS = {
     "sampler": re.compile("sampl|rollout|inference|generation|vllm|sglang", re.IGNORECASE),
     "trainer": re.compile("train|actor|learner|fsdp|megatron", re.IGNORECASE),
 }
-LOGPROBS = re.compile("log_?p(rob)?s?(_|$)", re.IGNORECASE)
-OF_ANOTHER_MODEL = re.compile("(^|_)(ref|reference|base|teacher)(_|$)", re.IGNORECASE)
+LOGPROBS = re.compile("log_?p(rob(abilit(y|ies))?)?s?(?![a-z])", re.IGNORECASE)
+DERIVED = re.compile("diff|ratio(?!n)|delta|mask|mode$", re.IGNORECASE)
+OF_OTHER_TOKENS = re.compile("(^|_)(top|topk|prompt|input)_", re.IGNORECASE)
+OF_ANOTHER_MODEL = re.compile("(^|[_.])(ref|reference|base|teacher)([_.]|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class Fields:
 
 
 def holds_logprobs(name: str) -> bool:
-    return bool(LOGPROBS.search(name))
+    return bool(LOGPROBS.search(name)) and not DERIVED.search(name)
 
 
 def side_of(name: str) -> str | None:
     """None if the name does not tell."""
+    if OF_OTHER_TOKENS.search(name):
+        return None
     sides = [side for side in TELLS if name in OF_TRAINERS[side]] or [s for s in TELLS if TELLS[s].search(name)]
     return sides[0] if len(sides) == 1 else None
 
@@ -45,11 +49,13 @@ def fields_among(names: Collection[str], key: str = "") -> Fields:
     foreign = [name for name in names if OF_ANOTHER_MODEL.search(name) and name != key]
     known = [OWN["trainer"], *OF_TRAINERS["sampler"], *OF_TRAINERS["trainer"]]
     free = [name for name in dict.fromkeys([*known, *names]) if name in names and name not in (*foreign, key)]
-    by_side = {}
+    by_side: dict[str, str] = {}
     if key:
         side = side_of(key) or ("trainer" if key == UNSPECIFIC["trainer"] else "sampler")
         by_side[side] = key
         free = [name for name in free if name != UNSPECIFIC[side]]
+    if all(name in free for name in OWN.values()):
+        by_side = OWN | by_side
     for name in free:
         if told := side_of(name):
             by_side.setdefault(told, name)

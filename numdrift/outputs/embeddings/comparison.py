@@ -114,6 +114,10 @@ class Comparison(VectorErrors, Measurement):
         return impact_of(self, self.other)
 
     @property
+    def has_broken_values(self) -> bool:
+        return bool(self.broken.any() or np.isinf(self.errors).any())
+
+    @property
     def verdict(self) -> Verdict:
         return "inconclusive" if self.is_in_doubt else super().verdict
 

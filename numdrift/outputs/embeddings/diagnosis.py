@@ -62,6 +62,10 @@ class Diagnosis(Analysis):
         return self.asked.subject
 
     @property
+    def has_broken_values(self) -> bool:
+        return self.comparison.has_broken_values
+
+    @property
     def table(self) -> pd.DataFrame:
         return self.asked.table
 

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from numdrift.engines import pool
 from numdrift.engines.bench import Bench, origin_of
+from numdrift.engines.connection import Declined
 from numdrift.engines.generators import LocalGenerator, ServerGenerator
 from numdrift.engines.given import as_array
 from numdrift.engines.local import LocalEngine
@@ -79,7 +80,8 @@ class Asking:
         except EngineError as error:
             if self.spec.is_local:
                 raise
-            self.capture.unavailable[name] = str(error)
+            is_crash = name == "long" and not isinstance(error, Declined)
+            self.capture.unavailable["failed on long" if is_crash else name] = str(error)
 
     def generate(self, name: str, batches: list[list[list[int]]], tokens: int, settings: dict[str, float]) -> None:
         rows = [row for batch in batches for row in self.engine.generate(batch, tokens, settings, name == "again")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import with_advice
@@ -51,6 +52,10 @@ class LogprobComparison(LogprobErrors, Measurement):
     def table(self) -> pd.DataFrame:
         """A row for each of the user's texts, with the mean error of its logprobs."""
         return by_text(self.tokens, self.capture.texts)
+
+    @property
+    def has_broken_values(self) -> bool:
+        return bool(self.impossible.any() or not np.isfinite(self.tokens["error"]).all())
 
     @property
     def searches(self) -> dict[str, Diagnosis]:

@@ -137,7 +137,8 @@ def _onset(errors: LogprobErrors, verdict: Verdict) -> list[str]:
 
 def token_ids_finding(errors: LogprobErrors) -> Finding:
     capture, reference = errors.capture, errors.reference
-    compared, counted = [], []
+    compared: list[str] = []
+    counted: list[str] = []
     for name, rows in capture.token_ids.items():
         reply = reference.cached("prompt_ids", texts=capture.texts[: len(rows)], chat=name == "chat")
         for row, (own, theirs) in enumerate(zip(unpack_rows(reply.arrays), rows)):
@@ -169,6 +170,8 @@ def unanswered(capture: LogprobCapture) -> dict[str, Finding]:
         found["new tokens"] = unjudged("", reason)
     if reason := capture.unavailable.get("long"):
         found["long prompts"] = Finding("", "not-run", f"The engine did not take numdrift's long prompts: {reason}")
+    if reason := capture.unavailable.get("failed on long"):
+        found["long prompts"] = unjudged("", f"The engine failed on numdrift's long prompts: {reason}")
     return found
 
 

@@ -78,6 +78,10 @@ class RolloutComparison(Measurement):
         return self.rollouts.sampling.model_dump(exclude={"seed"})
 
     @property
+    def has_broken_values(self) -> bool:
+        return any(side.first_broken is not None for side in self.judged.sides.values())
+
+    @property
     def searches(self) -> dict[str, Diagnosis]:
         return {f"{self.subject} / {name}": search for name, search in self.by_side.items()}
 
@@ -184,7 +188,7 @@ class RolloutComparison(Measurement):
             "floor": floor,
             "floor_dtype": side.precision,
             "smallest_visible_error": side.limits.rounding * floor,
-            "logprob_mode": side.expected.convention,
+            "logprob_mode": side.expected.logprob_mode,
             "logprobs": int(rows["logprobs"].sum()) + side.not_finite,
             "rollouts": len(rows),
             "rollouts_above_floor": int(wrong.sum()),
@@ -225,9 +229,10 @@ class RolloutComparison(Measurement):
         elif verdict in HEALTHY:
             visible = size(metrics["smallest_visible_error"])
             in_one = size(2 * side.limits.rounding * min(side.rows["max_floor"].max(), side.patterns.odds_floor))
+            unless = " unless it had one sign" if isinstance(side.patterns.bias, Bias) else ""
             remarks.append(
-                f"That covers {rollouts}. A mean error smaller than {visible} would not show unless it had one sign,"
-                f" nor would a single token that is off by less than {in_one}."
+                f"That covers {rollouts}. A mean error smaller than {visible} would not show{unless}, nor would one rare"
+                f" token that is off by less than {in_one}."
             )
         elif self._is_quantized(side):
             remarks.append("It is quantized, so some loss is expected. Set `tolerance` to have it judged.")
@@ -244,8 +249,8 @@ class RolloutComparison(Measurement):
 
     def _assumptions(self, side: Side, verdict: Verdict) -> list[str]:
         expected, remarks = side.expected, []
-        if expected.convention in CONVENTIONS:
-            remarks.append(f"They were judged as logprobs {CONVENTIONS[expected.convention]}.")
+        if expected.logprob_mode in CONVENTIONS:
+            remarks.append(f"They were judged as logprobs {CONVENTIONS[expected.logprob_mode]}.")
         if expected.weights:
             whose = "linear layers' weights" if "/" in expected.weights else "weights"
             remarks.append(f"The reference had its {whose} rounded to {side.precision}, so that loss is not counted.")

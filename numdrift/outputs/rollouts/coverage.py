@@ -21,7 +21,7 @@ def not_judged(rollouts: Rollouts) -> list[Finding]:
                 f"The {side}'s logprobs are missing in {lacking:,} of {count(contents.count, 'rollout')}. Save them for"
                 " all, or leave those rollouts out."
             )
-            findings.append(unjudged(f"{subject} / rest of the {side}", why))
+            findings.append(_about(rollouts, side, f"rest of the {side}", why))
     if contents.left_over:
         why = (
             f"The file has more logprobs, which were not judged: {some_of(sorted(contents.left_over))}. Save the"
@@ -31,24 +31,32 @@ def not_judged(rollouts: Rollouts) -> list[Finding]:
     return findings
 
 
+def _about(rollouts: Rollouts, side: str, part: str, why: str) -> Finding:
+    """With `key`, the user has asked for that field alone."""
+    subject, key = f"{rollouts.spec.subject} / {part}", rollouts.spec.get("key")
+    if key and key != rollouts.contents.fields.get(side):
+        return Finding(subject, "not-run", why)
+    return unjudged(subject, why)
+
+
 def _missing(rollouts: Rollouts, side: str) -> Finding:
     contents, spec = rollouts.contents, rollouts.spec
-    subject = f"{spec.subject} / {side}"
     if contents.trainer_is_a_copy:
         why = (
             "The trainer's logprobs have the same bits as the sampler's, so they may be a copy, as under verl's"
             f" `bypass_mode`. Save those that the trainer computes itself as `{OWN[side]}`."
         )
-        return unjudged(subject, why)
+        return _about(rollouts, side, side, why)
     if contents.with_side[side]:
-        return unjudged(subject, f"All of the {side}'s logprobs are 0, as placeholders are. Save its real values.")
+        why = f"All of the {side}'s logprobs are 0, as placeholders are. Save its real values."
+        return _about(rollouts, side, side, why)
     why = f"The file holds no logprobs of the {side}, so that side was not judged."
     # A server's replies have no other side. What a trainer saved should have both.
     is_of_trainer = any(name in OF_TRAINERS[own] for own, name in contents.fields.items())
     is_expected = side in contents.fields or (side == "trainer" and spec.get("trainer_dtype"))
-    if is_expected or (is_of_trainer and not spec.get("key")):
-        return unjudged(subject, f"{why} Add them as `{OWN[side]}`. {ONE_SIDE}")
-    return Finding(subject, "not-run", why)
+    if (is_expected or is_of_trainer) and not spec.get("key"):
+        return unjudged(f"{spec.subject} / {side}", f"{why} Add them as `{OWN[side]}`. {ONE_SIDE}")
+    return Finding(f"{spec.subject} / {side}", "not-run", why)
 
 
 def notes_on(rollouts: Rollouts) -> list[str]:

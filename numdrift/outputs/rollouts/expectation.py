@@ -16,17 +16,22 @@ from numdrift.records.spec import DTYPES, QUANTIZED
 
 Batch = tuple[Scorer, pd.DataFrame]
 EDGE_WEIGHT = 0.25  # the share of a jump at a filter's edge that counts as a token's floor
+MIN_P_LAST = "processed, min-p last"
 CLEARLY = 3.0  # standard errors
 
 
 @dataclass(frozen=True)
 class Expectation:
     rollouts: Rollouts
-    convention: str  # "tempered", "processed" or "raw"
+    convention: str  # "tempered", "processed", MIN_P_LAST or "raw"
     precisions: tuple[str, ...]  # the stated one, or all that it may be
     precision: str
     weights: str = ""  # how the checkpoint's weights are rounded before any arithmetic, as in a recipe
     fits_in: str = ""  # the finest dtype whose rounding explains most errors; it may be coarser than the stated one
+
+    @property
+    def logprob_mode(self) -> str:
+        return _mode_of(self.convention)
 
     @property
     def recipe(self) -> Recipe:
@@ -62,14 +67,34 @@ class Expectation:
 
 def expectations(rollouts: Rollouts, first: dict[str, Batch], logprob_mode: str) -> dict[str, Expectation]:
     """By side. Without a `logprob_mode`, any convention will do that all sides share."""
-    conventions = [logprob_mode] if logprob_mode else _distinct_conventions(rollouts)
+    conventions = _distinct_conventions(rollouts)
+    if logprob_mode:
+        conventions = [name for name in conventions if _mode_of(name) == logprob_mode] or [logprob_mode]
     own = {name: _own_expectation(rollouts, name, batch, conventions) for name, batch in first.items()}
-    followed = {name: found.convention for name, found in own.items() if found.fits_in}
-    # Of two, the earlier is the usual one. A trainer seldom means to leave out the temperature.
-    if len(followed) < len(own) and not logprob_mode:
-        conventions = [name for name in conventions if name != "raw"]
-    usual = [name for name in conventions if name in followed.values()]
-    return {name: replace(found, convention=(usual or conventions)[0]) for name, found in own.items()}
+    followed = {found.convention for found in own.values() if found.fits_in}
+    # A trainer seldom means to leave out the temperature, so it takes all sides to make raw values right.
+    is_raw = "raw" in conventions and all(_seems_raw(found, first[name]) for name, found in own.items())
+    usual = [name for name in conventions if name in followed and name != "raw"]
+    shared = "raw" if is_raw else (usual or conventions)[0]
+    return {name: replace(found, convention=shared) for name, found in own.items()}
+
+
+def _seems_raw(found: Expectation, batch: Batch) -> bool:
+    """A side with another fault, such as a shift, fits no convention. The spread of its values still tells."""
+    if found.fits_in:
+        return found.convention == "raw"
+    scorer, tokens = batch
+    is_finite = np.isfinite(tokens["logprob"].to_numpy())
+
+    def distance(convention: str) -> float:
+        expected = scorer.values(replace(found, convention=convention).recipe, tokens, "float64")
+        return float(np.abs(np.sort(expected[is_finite]) - np.sort(tokens["logprob"][is_finite])).sum())
+
+    return distance("raw") < distance("tempered")
+
+
+def _mode_of(convention: str) -> str:
+    return "processed" if convention == MIN_P_LAST else convention
 
 
 def stated_dtype(rollouts: Rollouts, side: str) -> str | None:
@@ -82,8 +107,8 @@ def stated_dtype(rollouts: Rollouts, side: str) -> str | None:
 
 def _recipe_of(rollouts: Rollouts, convention: str) -> Recipe:
     recipe, (top_k, top_p, min_p) = rollouts.reference.recipe, rollouts.sampling.filters
-    if convention == "processed":
-        return replace(recipe, top_k=top_k, top_p=top_p, min_p=min_p)
+    if _mode_of(convention) == "processed":
+        return replace(recipe, top_k=top_k, top_p=top_p, min_p=min_p, min_p_last=convention == MIN_P_LAST)
     return replace(recipe, temperature_power=0) if convention == "raw" else recipe
 
 
@@ -91,6 +116,8 @@ def _distinct_conventions(rollouts: Rollouts) -> list[str]:
     conventions = ["tempered"]
     if rollouts.sampling.filters != (0, 1, 0):
         conventions.append("processed")
+    if rollouts.sampling.min_p and rollouts.sampling.top_p < 1:
+        conventions.append(MIN_P_LAST)
     if rollouts.contents.has_temperature:
         conventions.append("raw")
     return conventions

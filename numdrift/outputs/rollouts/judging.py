@@ -33,10 +33,10 @@ def judge_rollouts(rollouts: Rollouts, logprob_mode: str) -> Judged:
     progress(f"reference: scoring {count(rollouts.tokens, 'token')} of {count(rollouts.count, 'rollout')}")
     first = {}
     for name in rollouts.sides:
-        batch = next(_batches(own for own in rollouts if name in own.logprobs))
+        batch = _telling_batch(rollouts, name)
         first[name] = _scorer(rollouts, batch, keeps_states=True), _tokens(batch, name)
     judged = Judged({name: Side(name, own) for name, own in expectations(rollouts, first, logprob_mode).items()})
-    has_filters = any(side.expected.convention == "processed" for side in judged.sides.values())
+    has_filters = any(side.expected.logprob_mode == "processed" for side in judged.sides.values())
     pace, done = Pace(), 0
     for batch in _batches(rollouts):
         scorer, tables = _scorer(rollouts, batch, keeps_states=has_filters or not done), {}
@@ -48,6 +48,13 @@ def judge_rollouts(rollouts: Rollouts, logprob_mode: str) -> Judged:
         done += len(batch)
         pace.advance(done, rollouts.count, "rollouts")
     return judged
+
+
+def _telling_batch(rollouts: Rollouts, side: str) -> list[Rollout]:
+    """At a temperature of 1, raw and tempered logprobs are the same."""
+    tempered = (own for own in rollouts if side in own.logprobs and own.temperature != 1)
+    batch = next(_batches(tempered), None) if rollouts.contents.has_temperature else None
+    return batch or next(_batches(own for own in rollouts if side in own.logprobs))
 
 
 def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:

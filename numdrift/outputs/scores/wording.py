@@ -32,8 +32,7 @@ class Scores:
     @property
     def verdict(self: Any) -> Verdict:
         """A probability outside 0 to 1 is a defect, whatever the floor and however the engine is quantized."""
-        is_wrong = self.impossible.any() and not self.is_in_doubt
-        return "defect" if is_wrong else super().verdict  # type: ignore[misc]
+        return "defect" if self.impossible.any() else super().verdict  # type: ignore[misc]
 
     @property
     def impossible(self: Any) -> np.ndarray:

@@ -89,15 +89,21 @@ def _logprobs(logits: torch.Tensor, recipe: Recipe, places: list[tuple[dict[str,
     if recipe.as_logits:
         return logits
     kept = logits
-    if recipe.min_p:
-        kept = kept.masked_fill(kept < kept.amax(1, keepdim=True) + math.log(recipe.min_p), -torch.inf)
+    if recipe.min_p and not recipe.min_p_last:
+        kept = _after_min_p(kept, recipe.min_p)
     if recipe.top_k:
         kept = kept.masked_fill(kept < kept.topk(min(recipe.top_k, kept.shape[1])).values[:, -1:], -torch.inf)
     if recipe.top_p < 1:
         kept = kept.sort(descending=True).values
         mass = kept.softmax(1)
         kept = kept.masked_fill(mass.cumsum(1) - mass >= recipe.top_p, -torch.inf)
+    if recipe.min_p and recipe.min_p_last:
+        kept = _after_min_p(kept, recipe.min_p)
     return logits - kept.logsumexp(1, keepdim=True) + recipe.value_offset
+
+
+def _after_min_p(logits: torch.Tensor, min_p: float) -> torch.Tensor:
+    return logits.masked_fill(logits < logits.amax(1, keepdim=True) + math.log(min_p), -torch.inf)
 
 
 def _penalize(logits: torch.Tensor, recipe: Recipe, earlier: list[int], start: int) -> None:

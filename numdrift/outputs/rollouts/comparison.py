@@ -231,8 +231,8 @@ class RolloutComparison(Measurement):
             in_one = size(2 * side.limits.rounding * min(side.rows["max_floor"].max(), side.patterns.odds_floor))
             unless = " unless it had one sign" if isinstance(side.patterns.bias, Bias) else ""
             remarks.append(
-                f"That covers {rollouts}. A mean error smaller than {visible} would not show{unless}, nor would one rare"
-                f" token that is off by less than {in_one}."
+                f"That covers {rollouts}. A mean error smaller than {visible} would not show{unless}, nor would one"
+                f" rare token that is off by less than {in_one}."
             )
         elif self._is_quantized(side):
             remarks.append("It is quantized, so some loss is expected. Set `tolerance` to have it judged.")

@@ -105,6 +105,8 @@ def test_edits_of_weights_reach_the_head(tmp_path):
     assert checked.worker.editable().body["head_tensors"] == {"lm_head.weight": 2, "lm_head.bias": 1}
     model = load(folder)
     assert is_same(checked.logprobs(weights="bfloat16"), plain(rounded_weights(load(folder))))
+    beside_int8 = checked.worker.network.edits.tensor("lm_head.weight", "int8/channel/bfloat16+bfloat16", ())
+    assert torch.equal(beside_int8, model.lm_head.weight.bfloat16())
     model.lm_head.bias.data.zero_()
     assert is_same(checked.logprobs(unloaded="lm_head.bias"), plain(model))
     model.lm_head = load(other).lm_head

@@ -14,6 +14,7 @@ from numdrift.workers.huggingface.head import body_of, head_tensors
 from numdrift.workers.huggingface.quantized import exact_model
 
 FP8_MAX = 448.0
+HALF_NAMES = ("float16", "bfloat16")
 
 
 class WeightEdits:
@@ -32,10 +33,12 @@ class WeightEdits:
             return tensor
         is_linear = tensor.ndim >= 2 and (name.startswith(self.blocks) or name in self.head)
         scheme, _, of_tables = scheme.partition("+")
-        kind, *options = (f"{of_tables}/all" if of_tables and not is_linear else scheme).split("/")
-        if kind in ("float16", "bfloat16"):
+        can_quantize = tensor.ndim == 2 and name not in self.head
+        is_other = not is_linear or (of_tables in HALF_NAMES and not can_quantize)
+        kind, *options = (f"{of_tables}/all" if of_tables and is_other else scheme).split("/")
+        if kind in HALF_NAMES:
             return tensor.to(getattr(torch, kind)) if is_linear or "linear" not in options else tensor
-        if name in self.head or tensor.ndim != 2 or not (is_linear or "all" in options):
+        if not (can_quantize and (is_linear or "all" in options)):
             return tensor
         transposed = type(self.model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"  # GPT-2
         matrix = tensor.to(getattr(torch, options[-1]) if "float" in options[-1] else torch.float32).float()

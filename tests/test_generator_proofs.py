@@ -84,7 +84,8 @@ def from_model(folder, model):
 @pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 0.01), slow("float32", 0.02)])
 def test_min_p_is_not_taken_for_top_p(diagnosed, dtype, share):
     first = diagnosed(min_p(share), dtype).findings[0].causes[0]
-    assert first.evidence == "confirmed" and f"as if it reported logprobs after min-p {share}." in first.detail
+    assert first.evidence == ("confirmed" if dtype == "float32" else "suspected")
+    assert f"as if it reported logprobs after min-p {share}." in first.detail
     assert "Sample without" not in first.remedy
 
 

@@ -50,8 +50,8 @@ def as_captured(parameters: P, kind: str, checks_baseline: bool = True) -> tuple
     taken = {key: value for key, value in own.items() if value and value != getattr(parameters, key)}
     notes = [f"The capture's own {listing(list(taken))} {'is' if len(taken) == 1 else 'are'} used."] if taken else []
     notes += [
-        f"{path} was captured from other model files than it is judged against. If their weights differ, so do the"
-        " numbers."
+        f"{path} may have been captured from other model files than it is judged against. If their weights differ,"
+        " so do the numbers."
         for path, origin in origins.items()
         if origin.get("identity") not in (None, model.identity)
     ]

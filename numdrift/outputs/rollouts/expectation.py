@@ -80,7 +80,7 @@ def expectations(rollouts: Rollouts, first: dict[str, Batch], logprob_mode: str)
 
 
 def _seems_raw(found: Expectation, batch: Batch) -> bool:
-    """A side with another fault, such as a shift, fits no convention. The spread of its values still tells."""
+    """A side with another fault, such as a shift, fits no convention. The spread of its values may still tell."""
     if found.fits_in:
         return found.convention == "raw"
     scorer, tokens = batch
@@ -90,7 +90,7 @@ def _seems_raw(found: Expectation, batch: Batch) -> bool:
         expected = scorer.values(replace(found, convention=convention).recipe, tokens, "float64")
         return float(np.abs(np.sort(expected[is_finite]) - np.sort(tokens["logprob"][is_finite])).sum())
 
-    return distance("raw") < distance("tempered")
+    return 2 * distance("raw") < distance("tempered")
 
 
 def _mode_of(convention: str) -> str:

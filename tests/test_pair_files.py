@@ -12,12 +12,13 @@ import pandas as pd
 import pytest
 
 from numdrift import InputError, read_texts
+from numdrift.inputs.media import holds_media
 from numdrift.inputs.model import read_model
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.rollouts import RolloutFile
 from numdrift.inputs.scores import read_scores
 from numdrift.inputs.sides import check_sides
-from numdrift.inputs.texts import as_texts
+from numdrift.inputs.texts import as_texts, read_queries, read_with_origin
 from numdrift.inputs.vectors import read_vectors
 
 QUERIES = ["why is it dark"] * 2 + ["boil an egg"] * 2
@@ -63,6 +64,36 @@ def test_an_instruction_displaces_neither_a_pair_nor_is_it_dropped(tmp_path):
     assert read_texts(as_lines(tmp_path, [{"question": "a", "answer": "b", "prompt": "Q: a"}])) == ["Q: a"]
     with pytest.raises(InputError, match=r"1 \(instruction\), 2 \(input\)"):
         read_texts(as_lines(tmp_path, [{"instruction": "Add them.", "input": ""}]))
+
+
+@pytest.mark.parametrize(("read", "unread"), [("prompt", "system"), ("text", "content"), ("query", "remark")])
+def test_a_column_of_prose_that_is_not_read_needs_attention(tmp_path, read, unread):
+    path = as_lines(tmp_path, [{unread: "You are a pirate.", read: "Say hello.", "doc_id": "d7"}])
+    texts, origin = read_with_origin(path)
+    assert (texts, origin.warnings) == (
+        ["Say hello."],
+        [f"The texts are judged without the words in column 1 ({unread})."],
+    )
+    assert read_with_origin(path, read)[1].warnings == []
+
+
+@pytest.mark.parametrize(
+    "names", ["query positive negative", "query pos neg", "query doc1 doc2", "query hard_negatives"]
+)
+@pytest.mark.parametrize("cell", ["rain", ["It rains.", "It pours."]])
+def test_queries_are_not_judged_without_their_documents(tmp_path, names, cell):
+    path = as_lines(tmp_path, [dict.fromkeys(names.split(), cell) | {"query": "why"}])
+    with pytest.raises(InputError, match=r"queries beside documents.*--column.*`query` and `document`"):
+        read_texts(path)
+    assert read_texts(path, "query") == read_queries(str(path)) == ["why"]
+
+
+@pytest.mark.parametrize("names", ["query answer", "question text", "sentence1 sentence2", "text note"])
+def test_a_search_takes_the_side_of_the_queries(tmp_path, names):
+    frame = FRAME.set_axis(names.split(), axis=1)
+    frame.iloc[:, ::-1].to_csv(tmp_path / "t.csv")
+    for path in (tmp_path / "t.csv", as_lines(tmp_path, frame.to_dict("records"))):
+        assert read_queries(str(path)) == QUERIES
 
 
 @pytest.mark.parametrize("printed", [list, np.array, json.dumps])
@@ -128,7 +159,10 @@ def test_a_model_with_one_score_is_not_given_one_of_two_columns(tmp_path):
 @pytest.mark.parametrize(
     "beside",
     [
-        {"image": "cat"},
+        {"image": "my cat.png"},
+        {"image": "https://example.com/7"},
+        {"audio": "UklGRiQA" * 10},
+        {"pixel_values": "[[0.5, 0.25]]"},
         {"images": [{"bytes": None, "path": "1"}]},
         {"audio_path": "clips/1"},
         {"file": "https://example.com/a.JPG?size=2"},
@@ -153,9 +187,35 @@ def test_images_are_found_in_parquet_and_in_late_rows(tmp_path):
             read_texts(path)
 
 
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"hate_speech": "yes/no"},
+        {"part_of_speech": ["VERB", "ADV"]},
+        {"has_image": "no"},
+        {"length_mm": "3 mm"},
+        {"meta": {"type": "image"}},
+        {"images": [None]},
+    ],
+)
+def test_a_name_alone_is_no_media(tmp_path, beside):
+    assert read_texts(as_lines(tmp_path, [{"text": "run fast", **beside}])) == ["run fast"]
+
+
+def test_speeches_are_texts(tmp_path):
+    (path := tmp_path / "t.csv").write_text("id,speech\n1,Four score and seven\n2,[Applause] Thank you [laughs]\n")
+    assert read_texts(path) == ["Four score and seven", "[Applause] Thank you [laughs]"]
+
+
+@pytest.mark.parametrize("name", ["images", "pixel_values", "image_grid_thw", "multi_modal_inputs"])
+def test_a_trainers_arrays_are_media_unless_they_are_empty(name):
+    assert holds_media(name, [[1, 2, 2]]) and holds_media(name, {"features": [0.5]})
+    assert not any(holds_media(name, empty) for empty in ([], [[]], {}, {"features": None}, None))
+
+
 def test_what_only_speaks_of_images_is_read(tmp_path):
     record = {"text": "a.png", "image_id": "7a", "num_images": 0, "images": [], "video": None, "note": "see b.jpg"}
-    assert read_texts(as_lines(tmp_path, [record])) == ["a.png"]
+    assert read_with_origin(as_lines(tmp_path, [record]))[0] == ["a.png"]
 
 
 @pytest.mark.parametrize(

@@ -122,5 +122,6 @@ def test_the_origin_of_texts_needs_no_second_reading(tmp_path):
     parameters = EmbeddingParameters.checked({"texts": path})
     parameters.read_texts()
     path.unlink()
-    assert parameters.texts_origin() == {"file": str(path), "column": "Text", "encoding": "", "count": 2, "notes": []}
-    assert EmbeddingParameters().texts_origin() == {"file": "", "column": "", "encoding": "", "count": 100, "notes": []}
+    plain = {"encoding": "", "notes": [], "warnings": []}
+    assert parameters.texts_origin() == {"file": str(path), "column": "Text", "count": 2, **plain}
+    assert EmbeddingParameters().texts_origin() == {"file": "", "column": "", "count": 100, **plain}

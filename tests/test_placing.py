@@ -52,6 +52,39 @@ def test_rows_that_hold_their_inputs_are_placed_by_them(tmp_path, name):
     assert read(path, as_texts(SORTED)) == SORTED["score"].tolist()  # the same file gave the texts
 
 
+@pytest.mark.parametrize("name", ["s.csv", "s.jsonl", "lists.json"])
+def test_documents_alone_place_rows_if_they_tell_the_pairs_apart(tmp_path, name):
+    frame = SORTED.reset_index(drop=True)
+    assert read(saved(tmp_path, name, frame[["document", "score"]])) == SCORES
+    assert read(saved(tmp_path, name, frame.assign(query="Find: " + frame["query"]))) == SCORES
+    shared = FRAME.assign(document=list("ababc"))
+    assert read(saved(tmp_path, name, shared[["document", "score"]]), as_texts(shared)) == SCORES
+    path = saved(tmp_path, name, shared.sort_values("score", ignore_index=True)[["document", "score"]])
+    with pytest.raises(InputError, match="row 1 stands for input 1 but has the `document` of input 0"):
+        read(path, as_texts(shared))
+
+
+@pytest.mark.parametrize("name", ["s.csv", "s.jsonl", "lists.json"])
+def test_rows_whose_texts_contradict_the_inputs_are_refused(tmp_path, name):
+    changed = FRAME.assign(document=list("abcdX"))
+    assert read(saved(tmp_path, name, changed)) == SCORES
+    assert read(saved(tmp_path, name, changed.sort_values("score").reset_index())) == SCORES
+    with pytest.raises(InputError, match="row 0 stands for input 0 but has the `query` of input 2"):
+        read(saved(tmp_path, name, changed.sort_values("score", ignore_index=True)))
+
+
+@pytest.mark.parametrize("name", ["s.csv", "s.jsonl", "lists.json"])
+def test_ids_place_nothing_and_an_index_may_count_from_1(tmp_path, name):
+    for marks in ({"corpus_id": [17, 4, 99, 4, 2]}, {"query-id": [0, 0, 1, 1, 1], "corpus-id": [2, 0, 4, 1, 3]}):
+        assert read(saved(tmp_path, name, pd.DataFrame({**marks, "score": SCORES}))) == SCORES
+    frame = pd.DataFrame({"index": SORTED.index + 1, "score": SORTED["score"].tolist()})
+    assert read(saved(tmp_path, name, frame)) == SCORES
+
+
+def test_a_field_about_the_score_is_no_score(tmp_path):
+    assert read(saved(tmp_path, "s.jsonl", FRAME.assign(score_time_ms=4))) == SCORES
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_numbers_that_start_again_for_each_query(tmp_path, name):
     frame = pd.DataFrame({"corpus_id": [1, 0, 2, 1, 0], "score": [8.25, 0.5, 7.5, 1.75, -3.5]})

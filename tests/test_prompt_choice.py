@@ -3,7 +3,7 @@
 import pytest
 
 from numdrift.notebook import start
-from numdrift.notebook.preparing import spread_over_lengths
+from numdrift.notebook.preparing import drawn_prompts, spread_over_lengths
 
 BY_LENGTH = ["a " * number for number in range(1, 101)]
 
@@ -11,6 +11,19 @@ BY_LENGTH = ["a " * number for number in range(1, 101)]
 def test_the_shortest_and_the_longest_are_among_them_and_no_copy_takes_a_place():
     chosen = spread_over_lengths([BY_LENGTH[0]] * 500 + BY_LENGTH, 4)
     assert chosen == [BY_LENGTH[row] for row in (0, 33, 66, 99)]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "room", "longest", "said"),
+    [
+        ([*range(1, 41), 2000, 2001, 9000], 8000, 2000, "1 text has more than 2,000 tokens"),
+        ([*range(1, 41), 2000, 2001, 9000], 39, 39, "4 texts are empty or too long"),
+        (list(range(1990, 2040)), 8000, 2021, "18 texts have more than 2,021 tokens"),
+    ],
+)
+def test_long_texts_are_drawn_only_if_too_few_are_short(lengths, room, longest, said):
+    chosen, warning = drawn_prompts(list(map(str, lengths)), lengths, "tokens", room)
+    assert (len(chosen), max(map(int, chosen))) == (32, longest) and said in warning
 
 
 @pytest.mark.engine

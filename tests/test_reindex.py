@@ -54,6 +54,8 @@ def checked(tmp_path):
 )
 def test_the_advice(checked, stored, advice, verdict, most_texts):
     check, embedded = checked(stored, most_texts=most_texts)
+    if verdict == "identical" and most_texts < len(DOCUMENTS):
+        verdict = "rounding"
     assert (check.finding.metrics["advice"], check.verdict) == (advice, verdict)
     assert len(embedded) <= most_texts + len(QUERIES)
 
@@ -67,6 +69,21 @@ def test_one_broken_vector_is_a_defect_wherever_it_lies(checked, value, most_tex
     assert (check.verdict, check.finding.metrics["broken_vectors"]) == ("defect", 1)
     assert "2999). Embed those documents again." in check.finding.summary
     assert figures.index_overlap([check]).get_label().startswith("Defect")
+
+
+def test_a_sample_says_what_it_may_have_missed(checked):
+    stored = FRESH.copy()
+    stored[[500, 900]] = FRESH[[900, 500]]
+    check, embedded = checked(stored, most_texts=200)
+    assert not {"d500", "d900"} & set(embedded) and (check.advice, check.verdict) == ("keep", "rounding")
+    summary = check.finding.summary
+    assert f"The {len(embedded) - len(QUERIES)} sampled vectors that were compared have the same bits" in summary
+    assert "Up to 2.96% of the rows could be wrong" in summary and "`most_texts`" in summary  # 0.9704 ** 100 < 0.05
+    assert checked(stored, most_texts=3000)[0].advice == "re-index"
+
+
+def test_of_pairs_the_queries_are_searched_for(checked):
+    assert checked(FRESH, [(query, "its answer") for query in QUERIES])[0].queries.texts == QUERIES
 
 
 def test_a_wrong_length_is_found_outside_the_random_sample(checked):

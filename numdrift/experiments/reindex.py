@@ -19,6 +19,7 @@ from numdrift.measure.similarity import nearest
 from numdrift.outputs.pairs.sides import as_other_side, which_side
 from numdrift.outputs.pairs.vectors import compare_engines
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.scoring import are_pairs, parts_of
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, progress
@@ -49,6 +50,8 @@ def check_index(
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
     documents, queries = as_texts(documents, "documents"), as_texts(queries, "queries")
+    if are_pairs(queries):
+        queries = [parts_of(pair)[0] for pair in queries]
     check_sides(lab.model, documents, "documents")
     check_sides(lab.model, queries, "queries")
     if len(documents) < 2:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -74,6 +75,11 @@ class IndexCheck(Measurement):
     @property
     def is_sampled(self) -> bool:
         return len(self.capture.texts) < self.documents
+
+    @property
+    def hidden_share(self) -> float:
+        """Of wrong rows, the share that the random part of the sample, which is the last view, misses 1 time in 20."""
+        return 1 - 0.05 ** (1 / max(1, len(self.views[-1].rows)))
 
     @cached_property
     def searches(self) -> dict[str, Search]:
@@ -199,6 +205,8 @@ class IndexCheck(Measurement):
         if not self.same_width or pair.broken.all():
             return []
         advice, which = self.advice_for_the_sound, "The other stored vectors" if self.broken else "The stored vectors"
+        if self.is_sampled:
+            which = f"The {len(pair.errors):,} sampled vectors that were compared"
         if advice == "normalize":
             lengths = norms(pair.truth) / norms(pair.vectors)
             factor = " to ".join(dict.fromkeys(f"{value:.3g}" for value in (lengths.min(), lengths.max())))
@@ -236,6 +244,12 @@ class IndexCheck(Measurement):
         sentences = [f"This rests on {len(self.capture.texts):,} of the {self.documents:,} documents."]
         if self.same_width and not self.pair.same_bits:
             sentences.append("In the whole index the overlap may be lower.")
+        if self.advice_for_the_sound in ("keep", "normalize"):
+            share = math.ceil(10_000 * self.hidden_share) / 100
+            sentences.append(
+                f"Up to {share:g}% of the rows could be wrong unseen (95% confidence). Raise `most_texts` to compare"
+                f" more, or set it to {self.documents} for all."
+            )
         if self.advice == "undecided":
             sentences.append(f"Re-index, or set `most_texts` to {self.documents} to search the whole index.")
         return sentences
@@ -256,7 +270,8 @@ class IndexCheck(Measurement):
             metrics |= {f"{prefix}overlap": found.share, f"{prefix}overlap_interval": list(found.interval)}
             metrics[f"{prefix}best_hits_changed"] = int(found.best_changed.sum())
         metrics |= {"max_error": largest(self.pair.errors), "median_error": median(self.pair.errors)}
-        verdict = "identical" if advice == "keep" and self.pair.same_bits else VERDICTS[advice]
+        is_identical = advice == "keep" and self.pair.same_bits and not self.is_sampled
+        verdict = "identical" if is_identical else VERDICTS[advice]
         return [Finding(self.subject, verdict, " ".join(filter(None, sentences)), None, metrics)]
 
     @property

@@ -22,9 +22,15 @@ DOCUMENT_NAMES = (
 TWINS = (*zip(FIRST_NAMES, SECOND_NAMES), ("text", "text_pair"), ("premise", "hypothesis"))
 
 MEDIA_NAME = re.compile(
-    r"(\w+_)?(image|img|picture|photo|screenshot|audio|speech|video|pixel_value|multi_?modal|mm)s?"
-    r"(_?(url|uri|path|file|filename|name|byte|data|base64|b64|input|embed|\d+)s?)?"
+    r"((\w+_)?(image|img|picture|photo|screenshot|audio|(?<!of_)speech|video|pixel_value|multi_?modal)|mm)s?"
+    r"(_?(url|uri|path|file|filename|name|byte|data|base64|b64|input|embed|grid_thw|\d+)s?)?"
 )
+
+
+def is_document_name(name: str) -> bool:
+    """By its last word, as in `hard_negatives` and `passage_2`, and not in `doc_id`."""
+    last = name.rstrip("_0123456789").rpartition("_")[2]
+    return name not in QUERY_NAMES and any(last in group for group in DOCUMENT_NAMES)
 
 
 def pair_among(names: Mapping[int, str]) -> list[int]:

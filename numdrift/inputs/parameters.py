@@ -150,7 +150,7 @@ class Parameters(ModelParameters):
         return texts
 
     def texts_origin(self) -> dict[str, Any]:
-        """The `file`, `column`, `encoding`, `count` and `notes` of the texts that were last read."""
+        """The `file`, `column`, `encoding`, `count`, `notes` and `warnings` of the texts that were last read."""
         if self._origin is None:
             self.read_texts()
         return asdict(self._origin or Origin())

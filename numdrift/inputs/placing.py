@@ -6,23 +6,32 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numdrift.inputs.limits import MOST_COLUMNS
 from numdrift.inputs.names import DOCUMENT_NAMES, OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, TWINS, pair_among
 from numdrift.inputs.tables.cells import as_number, key_of
 from numdrift.inputs.tables.table import Table
-from numdrift.protocol.scoring import are_pairs, joined, parts_of
+from numdrift.protocol.scoring import are_pairs, parts_of
 from numdrift.records.errors import ContentError
 
 PLACE_NAMES = ("index", "corpus_id")  # of servers, and of sentence-transformers' `CrossEncoder.rank`
+QUERY_ID_NAMES = ("query_id", "qid")  # beside these, `corpus_id` is a document's id, as in BEIR
 ROW_LABEL = ""  # pandas' own numbers, which a table keeps when it is sorted or shuffled
 LABEL_NAMES = (ROW_LABEL, "unnamed:_0", "_index_level_0_")
 INPUT_NAMES = frozenset(itertools.chain(TEXT_NAMES, OTHER_NAMES, QUERY_NAMES, *DOCUMENT_NAMES, *TWINS))
-MARK_NAMES = INPUT_NAMES.union(PLACE_NAMES, LABEL_NAMES)
+MARK_NAMES = INPUT_NAMES.union(PLACE_NAMES, QUERY_ID_NAMES, LABEL_NAMES)
 
 Marks = Mapping[str, Sequence[Any]]  # the columns with one of those names
 _key_of_name = functools.lru_cache(MOST_COLUMNS)(key_of)  # every record repeats the same few
+
+
+class Side(NamedTuple):
+    """The texts, the queries or the documents: as a saved column has them, and as the inputs do."""
+
+    name: str
+    held: list[str]
+    given: list[str]
 
 
 def marks_of_record(record: Any) -> dict[str, Any]:
@@ -47,10 +56,80 @@ def query_sizes(texts: Sequence[str]) -> list[int]:
 
 def row_order(marks: Marks, texts: list[str] | None = None) -> list[int] | None:
     """The row of each input, or None if the rows are to be taken as they come. `texts` are the inputs."""
-    if texts and (order := _by_texts(marks, texts)):
-        return None if order == sorted(order) else order
+    sides = _sides(marks, texts) if texts else []
+    order = (texts and _by_texts(sides, texts)) or _by_numbers(marks, texts)
+    for side in sides:
+        _refuse_contradiction(side, order)
+    return None if not order or order == sorted(order) else order
+
+
+def _sides(marks: Marks, texts: list[str]) -> list[Side]:
+    names = [name for name, cells in marks.items() if name in INPUT_NAMES and len(cells) == len(texts)]
+    if not names:
+        return []
+    choices = [(names, texts)]
+    if are_pairs(texts):
+        queries, documents = map(list, zip(*map(parts_of, texts)))
+        pair = [names[index] for index in pair_among(dict(enumerate(names)))]
+        choices = [
+            (pair[:1] or [name for name in names if name in QUERY_NAMES], queries),
+            (pair[1:] or [name for name in names if name not in QUERY_NAMES], documents),
+        ]
+    return [side for own, given in choices if (side := _closest(marks, own, given))]
+
+
+def _closest(marks: Marks, names: list[str], given: list[str]) -> Side | None:
+    """The column with the most of the inputs, if any has one."""
+    known = set(given)
+
+    def matches(side: Side) -> tuple[int, int]:
+        return len(known.intersection(side.held)), sum(held == own for held, own in zip(side.held, given))
+
+    sides = (Side(name, list(map(_text_of, marks[name])), given) for name in sorted(names))
+    return max((side for side in sides if not known.isdisjoint(side.held)), key=matches, default=None)
+
+
+def _text_of(cell: Any) -> str:
+    return str(cell.get("text") if isinstance(cell, dict) else cell)  # vLLM's reply wraps a document
+
+
+def _by_texts(sides: list[Side], texts: list[str]) -> list[int] | None:
+    """Rows that hold the inputs themselves need no numbers. One side of a pair is enough if it tells them apart."""
+    for used in [sides, sides[:1], sides[1:]] if len(sides) > 1 else [sides]:
+        given = list(zip(*(side.given for side in used)))
+        if len(set(given)) < len(set(texts)):
+            continue
+        rows: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for row in reversed(range(len(texts))):
+            rows[tuple(side.held[row] for side in used)].append(row)
+        order = [rows[key].pop() for key in given if rows.get(key)]
+        if len(order) == len(texts):
+            return order
+    return None
+
+
+def _refuse_contradiction(side: Side, order: list[int] | None) -> None:
+    """A text that is no input may have been trimmed or given a prompt. One that is another input's is misplaced."""
+    known = set(side.given)
+    for place, row in enumerate(order or range(len(side.held))):
+        if side.held[row] != side.given[place] and side.held[row] in known:
+            raise ContentError(
+                f"its row {row} stands for input {place} but has the `{side.name}` of input"
+                f" {side.given.index(side.held[row])} (all from 0), and the texts do not place every row. Save the rows"
+                " in the inputs' order, or with each input's exact text, or its number as `index`"
+            )
+
+
+def _are_places(name: str, marks: Marks) -> bool:
+    if name not in marks or name == "index":
+        return name in marks
+    numbers = [number for number in map(as_number, marks[name]) if number is not None]
+    return bool(numbers) and max(numbers) < len(marks[name]) and marks.keys().isdisjoint(QUERY_ID_NAMES)
+
+
+def _by_numbers(marks: Marks, texts: list[str] | None) -> list[int] | None:
     for name in PLACE_NAMES:
-        if any(as_number(cell) is not None for cell in marks.get(name, ())) or (name == "index" and name in marks):
+        if _are_places(name, marks):
             return _by_places(name, [as_number(cell) for cell in marks[name]], texts)
     for labels in ([as_number(cell) for cell in marks[name]] for name in LABEL_NAMES if name in marks):
         if labels != list(range(len(labels))) and _sorting(labels):
@@ -58,23 +137,6 @@ def row_order(marks: Marks, texts: list[str] | None = None) -> list[int] | None:
                 "its rows are numbered out of order, so they were sorted or shuffled. If the numbers are the inputs'"
                 " rows, save them as a column `index`; if the rows are in the inputs' order, leave them out"
             )
-    return None
-
-
-def _by_texts(marks: Marks, texts: list[str]) -> list[int] | None:
-    """Rows that hold the inputs themselves need no numbers, whose meaning may be another."""
-    worded = [name for name, cells in marks.items() if name in INPUT_NAMES and len(cells) == len(texts)]
-    candidates = [marks[name] for name in worded]
-    if are_pairs(texts):
-        sides = [marks[worded[index]] for index in pair_among(dict(enumerate(worded)))]
-        candidates = [[joined(str(query), str(document)) for query, document in zip(*sides)]] if sides else []
-    for held in candidates:
-        rows: dict[str, list[int]] = defaultdict(list)
-        for row in reversed(range(len(held))):
-            rows[str(held[row])].append(row)
-        order = [rows[text].pop() for text in texts if rows.get(text)]
-        if len(order) == len(texts):
-            return order
     return None
 
 
@@ -86,13 +148,15 @@ def _sorting(places: Sequence[float | None]) -> list[int] | None:
 
 
 def _by_places(name: str, places: list[float | None], texts: list[str] | None) -> list[int] | None:
+    if name == "index" and 0 not in places:  # counted from 1
+        places = [None if place is None else place - 1 for place in places]
     if order := _sorting(places):
         return order
     if texts:
         if len(places) != len(texts):
             return None  # the caller refuses the count
         if all(a is not None and b is not None and a < b for a, b in itertools.pairwise(places)):
-            return None  # counted from 1, or what a filter left
+            return None  # what a filter left
         if are_pairs(texts) and (order := _within_queries(places, query_sizes(texts))):
             return order
     raise ContentError(

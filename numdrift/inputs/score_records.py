@@ -39,7 +39,7 @@ class ScoreFinder:
             return [label if label in record else names[key_of(label)] for label in self.labels]
         if self.is_reply:
             return [names[name] for name in SCORE_NAMES if name in names][:1]
-        scorelike = (name for name in record if not set(SCORE_WORDS).isdisjoint(key_of(name).split("_")))
+        scorelike = (name for name in record if key_of(name).rpartition("_")[2] in SCORE_WORDS)
         found = [name for name in scorelike if key_of(name) in SCORE_NAMES or _is_numeric(record[name])]
         if len(found) > 1:
             raise ContentError(f"several fields may hold the scores ({some_of(found)}); name one with `key=NAME`")

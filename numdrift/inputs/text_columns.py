@@ -7,7 +7,7 @@ from typing import Any
 
 from numdrift.inputs.limits import check_rows
 from numdrift.inputs.media import holds_media, is_media_name
-from numdrift.inputs.names import OTHER_NAMES, TEXT_NAMES, pair_among
+from numdrift.inputs.names import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, is_document_name, pair_among
 from numdrift.inputs.sides import FileTexts
 from numdrift.inputs.tables.cells import is_blank, is_missing, key_of, printed_list
 from numdrift.inputs.tables.table import Row, Table, column_of
@@ -27,17 +27,33 @@ def texts_in(table: Table, column: str) -> tuple[list[str], str]:
     if not pair and key_of(column) not in map(key_of, filter(None, table.header or [])):
         table.refuse_doubt()
     columns = pair or _choose_columns(table, column)
+    if not (column or pair):
+        _refuse_one_side(table, columns)
     unread = [] if column else _prose_beside(table, columns)
+    header = table.header if table.header and not table.may_quote_a_text else None
+    if unread:
+        named = table.described(unread) if header else listing([index + 1 for index in unread])
+        table.warnings.append(f"The {'pairs' if pair else 'texts'} are judged without the words in column {named}.")
     if pair:
         texts = _pairs(table, pair)
-        if unread:
-            table.notes.append(f"The pairs are judged without the words in column {listing([i + 1 for i in unread])}.")
     else:
         texts, custom_ids = _single_texts(table, columns)
         if unread or custom_ids:
             texts = FileTexts(texts, table.described(unread) if unread else "", custom_ids)
-    header = table.header if table.header and not table.may_quote_a_text else None
     return texts, ", ".join((header and excerpt(header[index])) or str(index + 1) for index in columns[:5])
+
+
+def queries_in(table: Table) -> list[str]:
+    """For a search, which has no use for the answers or documents beside them."""
+    worded = table.worded_columns()
+    named = ([i for i in table.named(names) if i in worded] for names in (QUERY_NAMES, TEXT_NAMES, OTHER_NAMES))
+    columns = next(named) or _pair_columns(table)[:1] or next(filter(None, named), worded)
+    if len(columns) != 1:
+        raise InputError(f"It is not clear which column of {table.path} holds the queries. Name just one `query`.")
+    if columns != table.named(QUERY_NAMES):
+        table.refuse_doubt()
+    _refuse_media(table, columns)
+    return _single_texts(table, columns)[0]
 
 
 def pair_of(query: str, document: str) -> str:
@@ -85,12 +101,25 @@ def _pair_columns(table: Table) -> list[int]:
     else:
         numeric = {i for i in range(table.width) if column_of(table.sample, i)} - set(table.worded_columns())
         columns = pair_among({i: key_of(name) for i, name in enumerate(table.header) if i not in numeric})
-    is_filled = (
+    lacks_documents = columns and not column_of(table.sample, columns[1])
+    return columns if lacks_documents or _share_a_row(table, columns) else []
+
+
+def _share_a_row(table: Table, columns: list[int]) -> bool:
+    return any(
         all(index < len(cells) and not is_missing(cells[index]) and cells[index] != "" for index in columns)
         for _, cells in table.sample
     )
-    lacks_documents = columns and not column_of(table.sample, columns[1])
-    return columns if lacks_documents or any(is_filled) else []
+
+
+def _refuse_one_side(table: Table, read: list[int]) -> None:
+    """Queries beside several columns of documents give no pairs, and none of the columns is the text."""
+    names = {index: key_of(table.header[index]) for index in table.worded_columns()} if table.header else {}
+    queries = [index for index, name in names.items() if name in QUERY_NAMES]
+    documents = [index for index, name in names.items() if is_document_name(name)]
+    sides = sorted(queries + documents)
+    if set(read) & set(sides) and any(_share_a_row(table, [query, other]) for query in queries for other in documents):
+        raise InputError(f"{table.path} has queries beside documents. {_choices(table, sides)} {FOR_PAIRS}")
 
 
 def _pairs(table: Table, columns: list[int]) -> list[str]:
@@ -108,7 +137,7 @@ def _pairs(table: Table, columns: list[int]) -> list[str]:
 
 
 def _side(table: Table, number: int, cell: Any, noun: str) -> str:
-    if isinstance(cell, dict) and holds_media("", {name: value for name, value in cell.items() if name != "text"}):
+    if isinstance(cell, dict) and holds_media("", [{name: value for name, value in cell.items() if name != "text"}]):
         raise table.refusal(number, f"has an image, sound or video in a {noun}. {ONLY_TEXT} Remove it")
     is_wrapped = isinstance(cell, dict) and "text" in cell and not cell.get("title")  # a title may count as text
     return table.text_in(number, cell["text"] if is_wrapped else cell, noun)

@@ -12,14 +12,14 @@ from typing import Any
 
 from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, TEXT_GB, VECTOR_GB, check_bytes, check_count, check_rows
 from numdrift.inputs.media import holds_media
-from numdrift.inputs.names import OTHER_NAMES, TEXT_NAMES, pair_among
+from numdrift.inputs.names import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, pair_among
 from numdrift.inputs.pipes import as_file
 from numdrift.inputs.sides import FileTexts
 from numdrift.inputs.source import Source, header_setting
 from numdrift.inputs.tables import TABLE_SUFFIXES, read_table
 from numdrift.inputs.tables.cells import key_of
 from numdrift.inputs.tables.table import Names
-from numdrift.inputs.text_columns import ONLY_TEXT, pair_of, texts_in
+from numdrift.inputs.text_columns import ONLY_TEXT, pair_of, queries_in, texts_in
 from numdrift.protocol.scoring import are_pairs, as_given
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
 from numdrift.records.errors import InputError
@@ -37,6 +37,7 @@ class Origin:
     encoding: str = ""  # empty for UTF-8
     count: int = 0
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # the notes that need attention
 
 
 def read_texts(
@@ -49,7 +50,7 @@ def read_texts(
     A file whose rows have both a `query` and a `document` gives those pairs, for a reranker.
     """
     texts, origin = read_with_origin(path, column, encoding, header)
-    for note in origin.notes:
+    for note in origin.warnings + origin.notes:
         warnings.warn(f"{origin.file}: {note}", stacklevel=2)
     return as_given(texts) if are_pairs(texts) else texts
 
@@ -59,22 +60,35 @@ def read_with_origin(
 ) -> tuple[list[str], Origin]:
     with as_file(path, "texts", column_names(column)) as file:
         source, used = Source(file, encoding, header_setting(header), has_parameters=True), ""
-        if source.suffix in UNREADABLE:
-            raise InputError(
-                f"Texts cannot be read from a {source.suffix} file. Save {file.name} as .xlsx, CSV or JSON Lines."
-            )
-        if source.suffix == ".safetensors":
-            texts = texts_of_capture(file)
-        elif source.suffix in TABLE_SUFFIXES:
+        unjudged: list[str] = []
+        if source.suffix in TABLE_SUFFIXES:
             table = read_table(source, column_names(column))
             texts, used = texts_in(table, column)
             source.notes += table.notes
+            unjudged = table.warnings
         else:
-            texts = _from_lines(source)
+            texts = _without_columns(source)
         if column not in ("", "1") and not used:
             raise InputError(f"{file} is not read as a table, so it has no column `{excerpt(column)}`. Leave that out.")
         checked_texts(texts, str(file))
-    return texts, Origin(os.fspath(path), used, source.encoding_used, len(texts), source.notes)
+    return texts, Origin(os.fspath(path), used, source.encoding_used, len(texts), source.notes, unjudged)
+
+
+def read_queries(path: str) -> list[str]:
+    """Those of a search. The parameters `column`, `encoding` and `header` are about another file."""
+    names = [QUERY_NAMES, TEXT_NAMES, OTHER_NAMES]
+    with as_file(path, "queries", names) as file:
+        source = Source(file)
+        queries = queries_in(read_table(source, names)) if source.suffix in TABLE_SUFFIXES else _without_columns(source)
+        return checked_texts(queries, str(file))
+
+
+def _without_columns(source: Source) -> list[str]:
+    if source.suffix in UNREADABLE:
+        raise InputError(
+            f"Texts cannot be read from a {source.suffix} file. Save {source.path.name} as .xlsx, CSV or JSON Lines."
+        )
+    return texts_of_capture(source.path) if source.suffix == ".safetensors" else _from_lines(source)
 
 
 def column_names(column: str) -> Names:

@@ -51,11 +51,15 @@ def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]
     parameters = with_captured_texts(parameters, engines, against)
     texts = parameters.read_texts() if isinstance(parameters, Parameters) else []
     folder = folder_for(name, parameters)
+    warnings = []
     if texts and parameters.texts:
-        notes += parameters.texts_origin()["notes"]
+        origin = parameters.texts_origin()
+        notes, warnings = notes + origin["notes"], origin["warnings"]
     pool.close_outdated()
     inputs = definition.prepare(
-        NotebookInputs(parameters, engines, texts, folder, against=against, unsuited=unsuited, notes=notes)
+        NotebookInputs(
+            parameters, engines, texts, folder, against=against, unsuited=unsuited, notes=notes, warnings=warnings
+        )
     )
     return inputs.lab, _report(definition, inputs), inputs
 

@@ -122,7 +122,7 @@ class Report:
 
     def _count_texts(self, value: Measurement) -> None:
         inputs, texts = self.result.known_inputs(), getattr(value.capture, "texts", None)
-        probes = value.finding.metrics.get("probe_texts", 0)
+        probes = max(finding.metrics.get("probe_texts", 0) for finding in value.findings)
         if texts and not inputs.source:  # a notebook has said where its texts come from
             inputs = replace(inputs, source="list", texts=len(texts) - getattr(value.capture, "probes", 0))
         self.result.inputs = replace(inputs, probes=max(inputs.probes, probes))

@@ -54,6 +54,7 @@ class Table:
         self.doubt = ""  # why it is not clear where the rows start, and what to do
         self.may_quote_a_text = False  # the header has no usual name, and may be as private as the texts
         self.notes: list[str] = []
+        self.warnings: list[str] = []  # the notes that need attention
 
     def refuse_doubt(self) -> None:
         """For texts. A row too many or too few among scores or vectors shows in their count."""

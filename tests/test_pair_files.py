@@ -146,6 +146,7 @@ def test_a_reranker_takes_only_pairs(tmp_path):
         check_sides(replace(declared, recipe=replace(declared.recipe, output="embeddings")), as_texts(PAIRS))
 
 
+@pytest.mark.filterwarnings("ignore:.*without the words in column 1")
 def test_a_model_with_one_score_is_not_given_one_of_two_columns(tmp_path):
     model, classifier = scorer(tmp_path / "a"), scorer(tmp_path / "b", labels=3)
     path = as_lines(tmp_path, [{"frage": query, "text": text} for query, text in PAIRS])

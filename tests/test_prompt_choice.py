@@ -1,5 +1,7 @@
 """Of many prompts, those that are used cover all lengths."""
 
+import json
+
 import pytest
 
 from numdrift.notebook import start
@@ -34,3 +36,14 @@ def test_a_notebook_says_how_many_it_uses(models, tmp_path):
     (warning,) = report.result.warnings
     assert "32 of the 101 texts" in warning and "1 text is empty or too long" in warning
     assert "32 of 101 texts" in report.result.inputs.phrase()
+
+
+@pytest.mark.engine
+def test_prompts_are_counted_in_their_template_and_unread_prose_is_a_warning(models, tmp_path):
+    values = {"model": models.generator(), "engines": "openai:url=http://127.0.0.1:1", "out": tmp_path}
+    limit = start("logprob_parity", values)[0].reference.facts["position_limit"]
+    records = [{"system": "Be brief.", "prompt": text} for text in BY_LENGTH[:40]]
+    (path := tmp_path / "t.json").write_text(json.dumps(records))
+    _, report, inputs = start("logprob_parity", {**values, "texts": str(path), "chat": True, "new_tokens": limit - 51})
+    assert max(inputs.tokens) == 50 and "too long for the model" in report.result.warnings[1]
+    assert "without the words in column 1 (system)" in report.result.warnings[0]

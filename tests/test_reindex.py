@@ -1,13 +1,17 @@
 """Made-up vectors in clusters, so that a search has near ties. test_notebooks.py runs it on real engines."""
 
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import numdrift as nd
 from numdrift import experiments, figures
+from numdrift.experiments.stored_index import IndexCheck
 from numdrift.measure.errors import unit
+from numdrift.records.results import Finding, unjudged
 from numdrift.report.public import PublicView
 
 RANDOM = np.random.default_rng(0)
@@ -71,6 +75,14 @@ def test_one_broken_vector_is_a_defect_wherever_it_lies(checked, value, most_tex
     assert figures.index_overlap([check]).get_label().startswith("Defect")
 
 
+@pytest.mark.parametrize(("stored", "verdict"), [(FRESH, "identical"), (np.where(IS_LOST, np.nan, FRESH), "defect")])
+def test_a_model_whose_own_code_was_not_run_leaves_the_verdict(checked, stored, verdict):
+    check, _ = checked(stored)
+    model = replace(check.reference.model, config={"auto_map": {"AutoModel": "own.Model"}})
+    reference = SimpleNamespace(model=model, runs=True, recipe=check.reference.recipe)
+    assert model.warning and replace(check, reference=reference).verdict == verdict
+
+
 def test_a_sample_says_what_it_may_have_missed(checked):
     stored = FRESH.copy()
     stored[[500, 900]] = FRESH[[900, 500]]
@@ -122,6 +134,14 @@ def test_the_overlap_is_that_of_a_plain_search(checked):
     query, fresh_hit, old_hit = check.examples.iloc[0, 1:]
     assert [fresh_hit, old_hit] == [DOCUMENTS[hits[QUERIES.index(query), 0]] for hits in (new, old)]
     assert checked(stored, most_texts=2000)[0].finding.metrics["overlap"] == pytest.approx(expected, abs=0.03)
+
+
+def test_probes_are_counted_beside_an_unjudged_finding(checked, tmp_path, monkeypatch):
+    findings = [Finding("e", "rounding", "Fine.", None, {"probe_texts": 7}), unjudged("e, float32", "It crashed.")]
+    monkeypatch.setattr(IndexCheck, "_findings", lambda self: findings)
+    report = nd.Report(tmp_path / "report")
+    report.add(checked(FRESH)[0])
+    assert report.result.inputs.probes == 7
 
 
 def test_the_control_and_the_report(checked, tmp_path):

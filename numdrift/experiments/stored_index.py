@@ -63,6 +63,7 @@ class IndexCheck(Measurement):
     which_side: str = ""  # what the reference says
 
     keeps_capture = False
+    is_in_doubt = False  # its verdict does not rest on the reference
 
     @property
     def k(self) -> int:

@@ -81,6 +81,12 @@ def test_ids_place_nothing_and_an_index_may_count_from_1(tmp_path, name):
     assert read(saved(tmp_path, name, frame)) == SCORES
 
 
+def test_a_corpus_id_that_may_be_a_place_or_an_id_is_refused(tmp_path):
+    frame = pd.DataFrame({"query_id": [0, 0, 1, 1, 1], "corpus_id": [1, 0, 2, 0, 1], "score": SCORES})
+    with pytest.raises(InputError, match="may be each document's place"):
+        read(saved(tmp_path, "s.csv", frame))
+
+
 def test_a_field_about_the_score_is_no_score(tmp_path):
     assert read(saved(tmp_path, "s.jsonl", FRAME.assign(score_time_ms=4))) == SCORES
 

@@ -16,7 +16,7 @@ from numdrift.protocol.scoring import are_pairs, parts_of
 from numdrift.records.errors import ContentError
 
 PLACE_NAMES = ("index", "corpus_id")  # of servers, and of sentence-transformers' `CrossEncoder.rank`
-QUERY_ID_NAMES = ("query_id", "qid")  # beside these, `corpus_id` is a document's id, as in BEIR
+QUERY_ID_NAMES = ("query_id", "qid")  # beside these, `corpus_id` may be a document's id, as in BEIR
 ROW_LABEL = ""  # pandas' own numbers, which a table keeps when it is sorted or shuffled
 LABEL_NAMES = (ROW_LABEL, "unnamed:_0", "_index_level_0_")
 INPUT_NAMES = frozenset(itertools.chain(TEXT_NAMES, OTHER_NAMES, QUERY_NAMES, *DOCUMENT_NAMES, *TWINS))
@@ -131,6 +131,13 @@ def _by_numbers(marks: Marks, texts: list[str] | None) -> list[int] | None:
     for name in PLACE_NAMES:
         if _are_places(name, marks):
             return _by_places(name, [as_number(cell) for cell in marks[name]], texts)
+    if "corpus_id" in marks and texts and are_pairs(texts) and len(marks["corpus_id"]) == len(texts):
+        order = _within_queries([as_number(cell) for cell in marks["corpus_id"]], query_sizes(texts))
+        if order and order != sorted(order):
+            raise ContentError(
+                "its `corpus_id` may be each document's place among those of its query, or an id. If it is the place,"
+                " name it `index`; if the rows are in the inputs' order, leave it out"
+            )
     for labels in ([as_number(cell) for cell in marks[name]] for name in LABEL_NAMES if name in marks):
         if labels != list(range(len(labels))) and _sorting(labels):
             raise ContentError(

@@ -13,6 +13,7 @@ import numdrift as nd
 from numdrift.engines import pool, reference
 from numdrift.inputs.adapter import with_adapter
 from numdrift.inputs.model import read_model
+from numdrift.outputs.rollouts.checkpoints import suspects_named
 
 PROMPTS = nd.read_texts(ROOT / "data" / "prompts.jsonl")
 CHANGED = "have changed since they were read"
@@ -113,10 +114,42 @@ def test_each_file_of_a_model_or_adapter_counts_and_other_files_beside_them_do_n
     model = read_model(write(tmp_path / "model", GENERATOR)).through_head()
     model = with_adapter(model, write(tmp_path / "lora", ADAPTER))
     write(tmp_path / "model", {"rollouts.jsonl": 1, "trainer_state.json": 1, "checkpoint-2/model.safetensors": 1})
+    write(tmp_path / "model", {"vectors.safetensors": 1, "judge.py": 1, "run_config.json": 1, "tokenizer_notes.md": 1})
     model.refuse_if_changed()
     write(tmp_path, {name: {"new": True}})
     with pytest.raises(nd.InputError, match=CHANGED):
         model.refuse_if_changed()
+
+
+@pytest.mark.parametrize("name", ["part-1.safetensors", "modeling_own.py"])
+def test_the_shards_of_an_index_and_a_models_own_code_count(tmp_path, name):
+    index = {"model.safetensors.index.json": {"weight_map": {"weight": "part-1.safetensors"}}}
+    config = {"config.json": {"auto_map": {"AutoModel": "modeling_own.Own"}}}
+    model = read_model(write(tmp_path, index | config | {name: 1}))
+    write(tmp_path, {name: 22})
+    with pytest.raises(nd.InputError, match=CHANGED):
+        model.refuse_if_changed()
+
+
+def test_the_worker_gets_the_commits_that_were_read_from_the_hub(tmp_path, monkeypatch):
+    commits, sent = {"org/model": "a" * 40, "org/older": "b" * 40}, []
+
+    def locate(source, _):
+        return tmp_path / write(tmp_path / commits[source.name], GENERATOR), source
+
+    def call(launch, identity, load, op, **arguments):
+        sent.append((load["source"]["revision"], arguments["checkpoint"]))
+        return reference.Message({"names": []})
+
+    for module in ("model", "adapter"):
+        monkeypatch.setattr(f"numdrift.inputs.{module}.locate", locate)
+    monkeypatch.setattr(pool, "call", call)
+    lab = nd.Lab("org/model")
+    for commit in ("b" * 40, "c" * 40):
+        commits["org/older"] = commit
+        assert suspects_named(["org/older"], lab.reference).checkpoints == (("org/older", commit),)
+        assert sent[-1] == ("a" * 40, ("org/older", commit))
+    assert lab.model.source.revision is None
 
 
 def test_a_link_that_moves_to_the_next_step_is_a_change(tmp_path):

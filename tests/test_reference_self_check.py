@@ -3,8 +3,10 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import tiny_checkpoints
@@ -13,10 +15,11 @@ import transformers
 
 from numdrift.inputs.adapter import with_adapter
 from numdrift.inputs.model import read_model
+from numdrift.outputs.rollouts.checkpoints import suspects_named
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.config_changes import setting
 from numdrift.records.errors import InputError
-from numdrift.workers.huggingface import head, network, reference
+from numdrift.workers.huggingface import buffers, head, network, reference
 
 pytestmark = pytest.mark.engine
 IDS = list(range(20, 60))
@@ -258,10 +261,103 @@ def test_an_adapter_with_tensors_that_its_config_leaves_out_is_refused(tmp_path)
     assert not is_same(Checked(folder, adapter).logprobs(), plain(folder))
     config = Path(adapter, "adapter_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": ["q_proj"]}))
-    with pytest.raises(Refusal, match="holds 8 tensors, and its config accounts for 4"):
+    with pytest.raises(Refusal, match="holds 8 tensors of its own, and its config accounts for 4"):
         Checked(folder, adapter)
 
 
 def test_placeholders_and_the_dtypes_that_hold_the_weights(tmp_path):
     half, wide = (Checked(folder).facts for folder in tiny_checkpoints.save("Gemma 3 with vision", tmp_path))
     assert (half["weights_fit"], wide["weights_fit"], half["media_token_ids"]) == (["bfloat16"], [], [511])
+
+
+def test_a_constant_that_is_always_in_bfloat16_keeps_its_value(tmp_path):
+    folder = saved(
+        tmp_path, "recurrent_gemma", hidden_size=48, lru_width=48, num_hidden_layers=3, num_key_value_heads=1
+    )
+    checked = Checked(folder)
+    assert is_same(checked.logprobs(), plain(folder))
+
+
+def test_a_float64_run_that_is_another_model_is_refused(tmp_path, monkeypatch):
+    own = buffers.Buffers._recompute
+
+    def recompute(self):
+        own(self)
+        self.exact = {name: 1.01 * value for name, value in self.exact.items()}
+
+    monkeypatch.setattr(buffers.Buffers, "_recompute", recompute)
+    with pytest.raises(Refusal, match="in float64 its output differs"):
+        Checked(saved(tmp_path, "llama"))
+
+
+def test_a_tie_that_float64_decides_the_other_way_is_no_reason_to_refuse(tmp_path, monkeypatch):
+    own = transformers.LlamaModel.forward
+
+    def forward(self, input_ids, **options):
+        output = own(self, input_ids=input_ids, **options)
+        if output[0].dtype == torch.float64:
+            output[0][input_ids[:, 0] == 5] *= 1.1  # planted, after the token that two of the inputs share
+        return output
+
+    folder = saved(tmp_path, "llama")
+    monkeypatch.setattr(transformers.LlamaModel, "forward", forward)
+    assert Checked(folder).facts["rebuilds"]
+
+
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "W8A8", "W4A16", "fp8"])
+def test_a_quantized_embedder_is_the_body_of_the_generator_that_was_saved(tmp_path, scheme):
+    base = saved(tmp_path / "base", "qwen3", hidden_size=128, intermediate_size=128, head_dim=64, num_key_value_heads=2)
+    folder = tiny_checkpoints.save_quantized(base, tmp_path / "quantized", scheme)
+    generator = Checked(folder).worker.network.stored
+    for each in (base, folder):
+        tiny_checkpoints._declare_pooling(Path(each))
+    embedder = Checked(folder)
+    assert embedder.model.source.pools and embedder.worker.network.stored.keys() == generator.keys()
+    assert all(torch.equal(tensor, generator[name]) for name, tensor in embedder.worker.network.stored.items())
+    assert embedder.worker.differing_tensors([base, ""]).body["names"] == [
+        name for name in generator if "_proj" in name
+    ]
+
+
+def test_a_named_checkpoint_is_checked_as_the_model_is(tmp_path):
+    folder = saved(tmp_path / "model", "llama", tie_word_embeddings=False)
+    checked, tensors = Checked(folder), safetensors.torch.load_file(Path(folder, "model.safetensors"))
+    compiled = dict.fromkeys(tensors) | {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}
+    faults = {
+        "lacks 20 tensors": compiled,
+        "lacks 1 tensors, among them lm_head.weight": {"lm_head.weight": None},
+        "no place for 1": {"model.norm.bias": torch.ones(64)},
+    }
+    reference = mock.Mock(model=checked.model, call=lambda _, checkpoint: checked.worker.differing_tensors(checkpoint))
+    for number, (reason, changes) in enumerate(faults.items()):
+        other = with_tensors(tiny_checkpoints.with_config(folder, tmp_path / str(number)), changes)
+        with pytest.raises(InputError, match=f"cannot be tried: .*{reason}"):
+            suspects_named([other], reference)
+
+
+def test_an_older_embedding_table_is_also_the_head_that_is_tied_to_it(tmp_path):
+    folder, other = (saved(tmp_path / str(seed), "phi", seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    model, older = map(transformers.AutoModelForCausalLM.from_pretrained, (folder, other))
+    model.model.embed_tokens.weight.data = older.model.embed_tokens.weight.data
+    assert is_same(
+        Checked(folder).logprobs(checkpoint=(other, ""), checkpoint_part="embed_tokens.weight"), plain(model)
+    )
+
+
+def test_an_adapter_may_hold_embeddings_that_it_leaves_unchanged(tmp_path):
+    folder = tiny_checkpoints.save("Llama", tmp_path)[0]
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder).float(), config)
+    model.save_pretrained(tmp_path / "same", save_embedding_layers=True)
+    checked = Checked(folder, str(tmp_path / "same"))
+    assert np.abs(checked.logprobs() - plain(model)).max() < 1e-3 and checked.facts["half_casts"] == {}
+    model.get_input_embeddings().weight.data[7] += 1
+    model.save_pretrained(tmp_path / "trained", save_embedding_layers=True)
+    with pytest.raises(Refusal, match="its config accounts for 4"):
+        Checked(folder, str(tmp_path / "trained"))
+
+
+def test_a_config_that_asks_for_tuples(tmp_path):
+    folder = saved(tmp_path / "base", "llama")
+    checked = Checked(tiny_checkpoints.with_config(folder, tmp_path / "tuples", return_dict=False))
+    assert checked.facts["rebuilds"] and is_same(checked.logprobs(), plain(folder))

@@ -167,9 +167,16 @@ def _proven(case: Case, fit: Fit, item: Edit, effect: Effect, claim: str) -> lis
     if not rivals:
         return [cause(item.cause, "confirmed" if item.provable else "suspected", f"{claim} {proof}", item.remedy)]
     return [
-        cause(item.cause, "suspected", f"{claim} {proof} But the cause `{rivals[0].cause}` fits equally well."),
+        cause(
+            item.cause,
+            "suspected",
+            f"{claim} {proof} But the cause `{rivals[0].cause}` fits equally well.",
+            item.remedy,
+        ),
         *(
-            cause(r.cause, "suspected", f"The engine {r.action}. This fits as well as the cause `{item.cause}`.")
+            cause(
+                r.cause, "suspected", f"The engine {r.action}. This fits as well as the cause `{item.cause}`.", r.remedy
+            )
             for r in rivals
         ),
     ]

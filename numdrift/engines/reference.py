@@ -60,7 +60,7 @@ class Reference:
         _others_as_read.update(others)
         self.model.refuse_if_changed()
         try:
-            load = {"source": asdict(self.model.source)}
+            load = {"source": asdict(self.model.source) | {"revision": self.model.commit or None}}
             return pool.call(self.launch, self.model.identity, load, op, **arguments)
         except EngineError as error:
             raise InputError(f"The reference cannot run {self.model.source.name}: {error}") from None

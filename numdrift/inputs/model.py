@@ -20,8 +20,10 @@ OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is u
 SMALL_FILES = ["modules.json", "*config.json", "config_sentence_transformers.json", "chat_template.jinja"]
 # What loaders read. Rollouts, logs and reports may lie in the same folder, and change nothing.
 MODEL_FILE = re.compile(
-    r".*\.(safetensors|index\.json|model|tiktoken|jinja|py)|(pytorch_model|adapter_model|tokenizer|vocab|merges).*"
-    r"|(.*config.*|modules|params|tekken|chat_template|added_tokens|special_tokens_map)\.json"
+    r"(model|pytorch_model|adapter_model|consolidated)([-.].*)?\.(safetensors|bin|index\.json)"
+    r"|(adapter|generation|tokenizer|(video_)?(pre)?processor|sentence_.*|(hf_)?quant(ize)?)_config\.json"
+    r"|(config|config_sentence_transformers|modules|params|tekken|added_tokens|special_tokens_map)\.json"
+    r"|(tokenizer|vocab|merges|chat_template)\..*|.*\.(model|tiktoken)"
 )
 CLASSIFIERS = ("ForSequenceClassification",)
 # Heads that serve only to train the network, or to generate. Any other one computes what the model is there for.
@@ -41,6 +43,16 @@ class Model:
     prompts: dict[str, str]
     declares_pooling: bool
     folder: Path | None = None  # as the user named it, if it is a local one
+
+    @property
+    def commit(self) -> str:
+        """Of a model on the Hub, when it was read; its branch may have moved since. Empty for a local folder."""
+        return "" if self.folder else self.identity
+
+    @property
+    def checkpoint(self) -> tuple[str, str]:
+        """These weights, as a recipe names them."""
+        return self.source.name, self.commit
 
     @property
     def architecture(self) -> str:
@@ -199,9 +211,18 @@ def _hub_answers(name: str) -> bool:
     return not OFFLINE
 
 
+def _files_that_loaders_read(folder: Path) -> set[Path]:
+    paths = {path for path in folder.glob("*") if MODEL_FILE.fullmatch(path.name)}
+    for index in [path for path in paths if path.name.endswith(".index.json")]:
+        paths |= {folder / shard for shard in set((read_json(index) or {}).get("weight_map", {}).values())}
+    if any("auto_map" in (read_json(folder / name) or {}) for name in ("config.json", "tokenizer_config.json")):
+        paths |= set(folder.glob("*.py"))
+    return paths
+
+
 def files_identity(folder: Path) -> str:
     """Changes whenever a file of the model or adapter in this folder does."""
     parts = {"", *(str(module.get("path", "")) for module in read_json(folder / "modules.json") or [])}
-    paths = sorted(path for part in parts for path in (folder / part).glob("*") if MODEL_FILE.fullmatch(path.name))
+    paths = sorted(path for part in parts for path in _files_that_loaders_read(folder / part))
     stats = {str(path.relative_to(folder)): path.stat() for path in paths if path.is_file()}
     return digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})

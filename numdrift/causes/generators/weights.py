@@ -20,22 +20,28 @@ RESET = "Clear the prefix cache whenever the weights change. In vLLM, call `rese
 FUSED = (("q_proj", "k_proj", "v_proj"), ("k_proj", "v_proj"), ("gate_proj", "up_proj"))  # engines load these as one
 
 
-def other_checkpoints(case: Case) -> Iterator[Edit]:
+def _checkpoints(case: Case) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """Those that can be tried, each with the tensors in which it differs from the model."""
     for checkpoint in case.suspects.checkpoints:
         tensors = case.reference.call("differing_tensors", checkpoint=checkpoint).body["names"]
         if tensors is not None:
-            name = model_name(checkpoint[0])
-            part = f"{count(len(tensors), 'tensor')} ({listing(tensors, 3)})" if tensors else "the output head"
-            action, names = f"has the weights of {name}, which differ from the model's in {part}", (name, *tensors[:3])
-            yield edit(
-                "weights",
-                action,
-                label="another checkpoint",
-                slot="checkpoint",
-                names=names,
-                remedy=SYNC,
-                checkpoint=checkpoint,
-            )
+            yield checkpoint, tensors
+
+
+def other_checkpoints(case: Case) -> Iterator[Edit]:
+    for checkpoint, tensors in _checkpoints(case):
+        name = model_name(checkpoint[0])
+        part = f"{count(len(tensors), 'tensor')} ({listing(tensors, 3)})" if tensors else "the output head"
+        action, names = f"has the weights of {name}, which differ from the model's in {part}", (name, *tensors[:3])
+        yield edit(
+            "weights",
+            action,
+            label="another checkpoint",
+            slot="checkpoint",
+            names=names,
+            remedy=SYNC,
+            checkpoint=checkpoint,
+        )
     for folder in case.suspects.adapters:
         name = model_name(folder)
         yield edit(
@@ -51,7 +57,7 @@ def stale_prefixes(case: Case) -> Iterator[Edit]:
     ends: list[dict[str, Any]] = [{"prefix_is": "blocks"}, {"prefix_is": "prompt"}]
     ends += [{"prefix": size} for size in {shared, shared // 16 * 16, shared // 128 * 128} if size]
     others: list[tuple[str, dict[str, Any]]] = [
-        (name, {"checkpoint": (name, at)}) for name, at in case.suspects.checkpoints
+        (checkpoint[0], {"checkpoint": checkpoint}) for checkpoint, _ in _checkpoints(case)
     ]
     others += [(folder, {"adapter": folder}) for folder in case.suspects.adapters]
     for other, weights in others:
@@ -79,7 +85,7 @@ def stale_parts(case: Case) -> Iterator[Edit]:
     layers = {match[0] for name in tensors if (match := re.match(r".*?\.\d+(?=\.)", name))}
     kinds |= {f"{layer}.*": named(layer) for layer in sorted(layers)} | {"head": "the output head"}
     kinds |= {"*norm*": "the norms"}
-    for checkpoint in case.suspects.checkpoints:
+    for checkpoint, _ in _checkpoints(case):
         name = model_name(checkpoint[0])
         for pattern, part in kinds.items():
             brief = short(pattern.removesuffix(".*"))

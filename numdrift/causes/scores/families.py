@@ -108,7 +108,7 @@ def head_action(scale: float, shift: tuple[float, ...]) -> str:
 def head(screen: Screen) -> Iterator[Edit]:
     """A scale and a shift of the logits, the plainest first. Those that are fitted can be proven only as a whole."""
     case, rows, recipe = screen.case, screen.rows, screen.recipe
-    yield edit("weights", "negates the logits of its head", slot="head", head_scale=-1.0)
+    yield edit("weights", "negates the logits of its head", slot="head", is_fitted=True, head_scale=-1.0)
     if len(recipe.score_activations) > 1 or recipe.label_order or recipe.head_scale != 1 or recipe.head_shift:
         return
     got, plain = (case.directions(side[rows]) for side in (case.vectors, screen.fit.vectors))

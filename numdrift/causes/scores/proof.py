@@ -67,7 +67,7 @@ def causes_of_edit(case: ScoreCase, fit: ScoreFit, item: Edit, others: Iterable[
     with_it = f"With {changes} made to the Hugging Face model"
     changed = effect.distinct(effect.changes & case.held_out)
     explained = effect.distinct(effect.is_clear & effect.matches & case.held_out)
-    is_fitted = item.slot == "head" or item.cause == "config"
+    is_fitted = item.is_fitted or item.cause == "config"
     proven: list[int] = []
     if fit.is_solved and effect.is_exact(changed, BY_CHANCE):
         proven = changed

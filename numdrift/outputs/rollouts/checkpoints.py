@@ -41,14 +41,12 @@ def suspects_named(names: Sequence[str], reference: Reference) -> Suspects:
     """Refuses a checkpoint that the model could not have held."""
     model = reference.model
     adapters = [name for name in names if find_adapter(name)]
-    others = [read_model(name, "", model.source.trust_remote_code).source for name in names if name not in adapters]
-    checkpoints = tuple((source.name, "") for source in others)
+    others = [read_model(name, "", model.source.trust_remote_code) for name in names if name not in adapters]
+    checkpoints = tuple(other.checkpoint for other in others)
     for checkpoint in checkpoints:
-        if reference.call("differing_tensors", checkpoint=checkpoint).body["names"] is None:
-            raise InputError(
-                f"{checkpoint[0]} has other tensors than {model.source.name}, so it cannot be tried. Name "
-                "checkpoints of the same model."
-            )
+        found = reference.call("differing_tensors", checkpoint=checkpoint).body
+        if found["names"] is None:
+            raise InputError(f"{checkpoint[0]} cannot be tried: {found['reason']}")
     return Suspects(checkpoints=checkpoints, adapters=tuple(with_adapter(model, n).source.adapter for n in adapters))
 
 

@@ -50,7 +50,10 @@ def load_updates(source: ModelSource, folder: str) -> dict[str, Update]:
     from peft import load_peft_weights
     from peft.tuners.lora import LoraLayer
 
-    model = inject(exact_model(source), folder)
+    model = exact_model(source)
+    base = model.state_dict()
+    saved = sum(not _is_copy(name, tensor, base) for name, tensor in load_peft_weights(folder, "cpu").items())
+    inject(model, folder)
     layers = {name: module for name, module in body_of(model).named_modules() if isinstance(module, LoraLayer)}
     changes_head = isinstance(model.get_output_embeddings(), LoraLayer)
     if changes_head or not layers or any("default" not in layer.lora_A for layer in layers.values()):
@@ -61,12 +64,18 @@ def load_updates(source: ModelSource, folder: str) -> dict[str, Update]:
         updates[name] = Update(down, up, layer.scaling["default"])
         if not _is_whole_effect(layer, updates[name]):
             raise Refusal(f"the adapter does more to {name} than add a product of two matrices. {MERGE}")
-    if (saved := len(load_peft_weights(folder, "cpu"))) > 2 * len(updates):  # peft drops the others, or loads them
+    if saved > 2 * len(updates):  # peft drops the others, or loads them
         raise Refusal(
-            f"the adapter holds {saved} tensors, and its config accounts for {2 * len(updates)}. Correct its "
-            f"`target_modules`, or if it changes other weights too: {MERGE}"
+            f"the adapter holds {saved} tensors of its own, and its config accounts for {2 * len(updates)}. Correct "
+            f"its `target_modules`, or if it changes other weights too: {MERGE}"
         )
     return updates
+
+
+def _is_copy(name: str, tensor: torch.Tensor, base: dict[str, torch.Tensor]) -> bool:
+    """peft may save the embeddings with an adapter although they were not trained."""
+    own = base.get(name.removeprefix("base_model.model.").replace(".base_layer.", "."))
+    return own is not None and torch.equal(own.float(), tensor.float())
 
 
 def _is_whole_effect(layer: Any, update: Update) -> bool:

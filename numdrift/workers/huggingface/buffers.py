@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from numdrift.workers.huggingface.arithmetic import default_float64, torch_dtype, widened
+from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, default_float64, torch_dtype, widened
 from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
 
 MAX_ROUNDING = 2**-6  # a recomputed value that differs by more than this is not the same constant
@@ -34,7 +34,6 @@ def without_storage(module: Any, name: str, parameter: torch.nn.Parameter) -> to
 
 
 def _in_float64() -> contextlib.AbstractContextManager:
-    """A constant that is in half precision in every dtype is like a weight: the model was trained with that value."""
     return widened(torch.float64, keeps_half_casts=True)
 
 
@@ -67,12 +66,16 @@ class Buffers:
         with default_float64(), torch.device("meta"):
             skeleton = type(self.model)(config)
         self.in_models_dtype = {name for name, value in skeleton.named_buffers() if value.dtype == torch.float64}
+        # A constant that is in half precision in every dtype is like a weight: the model was trained with that value.
+        always_half = {name for name, value in skeleton.named_buffers() if value.dtype in HALF_DTYPES}
         if IS_TRANSFORMERS_4:  # it computes buffers only in the constructors
             with register_module_parameter_registration_hook(without_storage), _in_float64():
                 skeleton = type(self.model)(config)
         else:
             _initialize_buffers(skeleton)
         for module, name, path in _computed_buffers(skeleton):
+            if path in always_half:
+                continue
             with contextlib.suppress(KeyError, RuntimeError):
                 if torch.allclose(getattr(module, name), self.loaded[path].double(), MAX_ROUNDING, 1e-7):
                     self.exact[path] = getattr(module, name)

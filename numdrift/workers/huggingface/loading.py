@@ -77,7 +77,8 @@ def _pretrained(loader: Any, source: ModelSource, config: Any, dtype: Any, optio
 
 def has_language_head(source: ModelSource, config: Any) -> bool:
     is_generator = str((config.architectures or [""])[0]).endswith(GENERATORS) and not config.is_encoder_decoder
-    return is_generator and not source.pools
+    # A quantization scheme names modules as the saved class has them, so an embedder is then that class's body.
+    return is_generator and (not source.pools or bool(getattr(config, "quantization_config", None)))
 
 
 def load_model(source: ModelSource, dtype: Any, config: Any = None, **options: Any) -> Any:
@@ -103,12 +104,14 @@ def for_single_passes(model: Any, source: ModelSource) -> Any:
     if source.classifies and text.pad_token_id is None:
         text.pad_token_id = -1  # a decoder refuses a batch without one
     model.config.use_cache = text.use_cache = False
+    model.config.return_dict = text.return_dict = True
     return model.eval().requires_grad_(False)
 
 
 def load_language_model(source: ModelSource, dtype: Any, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
     config = load_config(source)
+    config.return_dict = config.get_text_config().return_dict = True
     return _pretrained(_language_model_class(config), source, config, dtype, options).eval()
 
 

@@ -25,10 +25,13 @@ from numdrift.workers.huggingface.head import Head, Tensors, body_of
 from numdrift.workers.huggingface.quantized import exact_model
 from numdrift.workers.huggingface.reconfigured import changed_config, config_file
 from numdrift.workers.huggingface.twins import with_config
-from numdrift.workers.huggingface.unused import refuse_unused
+from numdrift.workers.huggingface.unused import check_tensors, refuse_missing
 from numdrift.workers.huggingface.weights import WeightEdits
 
 UNEDITED = Recipe()
+IF_MISSING = (
+    "it cannot serve as the reference. Use the original checkpoint as the model, and this one as an engine's `model=`."
+)
 
 
 def _ties(model: Any) -> bool:
@@ -44,12 +47,7 @@ class Network:
         self.quantization: dict[str, bool] = self.whole.quantization
         self.input_quantizers = self.whole.input_quantizers
         old_releases.check_config(self.model.config, loading.saved_by(source))
-        missing = [name for name in self.whole.missing_tensors if not name.startswith("pooler.")]
-        self.missing_in_head = [name for name in missing if name in self.own_head.tensors]  # an embedder needs none
-        missing = [name for name in missing if name not in self.missing_in_head]
-        old_releases.check_weights(missing, self.whole.unused_tensors)
-        self._refuse_missing(missing)
-        refuse_unused(self.whole, source)
+        self.missing_in_head = check_tensors(self.whole, source, IF_MISSING)
         # Text never reaches the other towers of a vision-language model.
         text_side = "language_model." if hasattr(self.model, "language_model") else ""
         self.parameters = {name: p for name, p in self.model.named_parameters() if name.startswith(text_side)}
@@ -69,14 +67,6 @@ class Network:
         self.variants: LRUCache = LRUCache(4)
         self.heads: LRUCache = LRUCache(1)
         self.adapter_updates = functools.lru_cache(2)(functools.partial(load_updates, source))
-
-    def _refuse_missing(self, names: list[str]) -> None:
-        if names:
-            raise Refusal(
-                f"the checkpoint of {self.source.name} lacks {len(names)} tensors, among them {names[0]}, so it cannot "
-                "serve as the reference. Use the original checkpoint as the model, and this one as an engine's "
-                "`model=`."
-            )
 
     def under(self, changes: tuple[str, ...]) -> Network:
         """The same weights with these changes to config.json. Raises ValueError if the weights do not fit them."""
@@ -99,13 +89,15 @@ class Network:
         """With the config and the weights that `recipe` asks for."""
         if not self.own_head.tensors:
             raise Refusal(f"the class of {self.source.name} has no language head. Name a causal language model.")
-        self._refuse_missing(self.missing_in_head)
-        is_replaced = recipe.checkpoint_part in ("", "head") and not (recipe.prefix or recipe.prefix_is)
-        checkpoint = recipe.checkpoint if is_replaced else ()
-        key = (recipe.config, recipe.weights, checkpoint, recipe.unloaded)
+        refuse_missing(self.missing_in_head, self.source, IF_MISSING)
+        checkpoints = dict.fromkeys(self._replaced_in_head(recipe), recipe.checkpoint)
+        key = (recipe.config, recipe.weights, tuple(checkpoints.items()), recipe.unloaded)
         if key not in self.heads:
             with torch._C.DisableTorchFunction():
-                tensors = {name: self.edits.tensor(name, recipe.weights, checkpoint) for name in self.own_head.tensors}
+                tensors = {
+                    name: self.edits.tensor(name, recipe.weights, checkpoints.get(name, ()))
+                    for name in self.own_head.tensors
+                }
             whole = self.under(recipe.config).whole
             if _ties(whole) and not _ties(self.whole):
                 tensors |= self._tied_head()
@@ -114,6 +106,15 @@ class Network:
             }
             self.heads[key] = self.own_head.edited(whole, tensors | unloaded)
         return self.heads[key]
+
+    def _replaced_in_head(self, recipe: Recipe) -> list[str]:
+        """The head's tensors that come from the recipe's checkpoint. One that is tied goes with the body's."""
+        if not recipe.checkpoint or recipe.prefix or recipe.prefix_is:
+            return []
+        if recipe.checkpoint_part in ("", "head"):
+            return list(self.own_head.tensors)
+        in_body = {self.parameters[name] for name in fnmatch.filter(self.parameters, recipe.checkpoint_part)}
+        return [name for name in self.own_head.tensors if self.whole.get_parameter(name) in in_body]
 
     def _tied_head(self) -> Tensors:
         table, output = self.whole.get_input_embeddings().weight, self.whole.get_output_embeddings().weight

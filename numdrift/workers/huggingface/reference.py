@@ -176,10 +176,11 @@ class Worker(Teacher, Scoring):
         return Message({"peaks": found})
 
     def differing_tensors(self, checkpoint: list[str]) -> Message:
+        """No names, and a reason, for a checkpoint that cannot be tried."""
         try:
             return Message({"names": self.network.edits.differing(tuple(checkpoint))})
-        except (Refusal, OSError, ValueError, ImportError):
-            return Message({"names": None})
+        except (Refusal, OSError, ValueError, ImportError) as error:
+            return Message({"names": None, "reason": str(error)})
 
     def running_sum(
         self, recipes: list[dict], jobs: list[tuple[int, str]], dtype: str, stepwise: bool, starts: list[int] | None

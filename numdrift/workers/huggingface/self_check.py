@@ -14,9 +14,11 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.arithmetic import HalfCasts
 from numdrift.workers.huggingface.replay import Replay
 
-INPUTS = ((5, 6, 7, 8, 9, 10, 11, 12), (5, 12, 7, 10, 9, 8, 11, 6))  # they begin alike
-# Each way runs the same batch in float32, so that rounding cannot send a token to another expert.
+# Only the first two begin alike.
+INPUTS = ((5, 6, 7, 8, 9, 10, 11, 12), (5, 12, 7, 10, 9, 8, 11, 6), (13, 11, 9, 7, 5, 6, 8, 10))
+# In float32 each way runs the same batch, so that rounding cannot send a token to another expert.
 LARGEST_ERROR = 1e-4
+SHARE_OF_BFLOAT16 = 0.01  # of its error; that of float32 is 2**-16 of it
 AS_WRITTEN = Recipe(keeps_half_casts=True, linear_inputs="none")
 REBUILT = replace(AS_WRITTEN, config=(removing("transformers_version"),))  # a change that changes nothing
 REMEDY = "Compare two engines with `against` and `-p reference none`, or choose another model."
@@ -25,12 +27,13 @@ REMEDY = "Compare two engines with `against` and `-p reference none`, or choose 
 def check_against_forward(replay: Replay, recipe: Recipe, device: str) -> dict[str, Any]:
     """Refuses the model, or returns the facts that the check has found."""
     through_head = recipe.output == "logits" or bool(recipe.score_tokens)
-    with HalfCasts() as casts:
-        plain = _plain(replay, through_head, device)
+    casts = HalfCasts()
+    plain = _plain(replay, through_head, device, casts)
     require_finite(plain, "float32")
     if recipe.output == "logits" and _error(plain[0, 0], plain[1, 0]) > LARGEST_ERROR:
         raise Refusal("its logits depend on later tokens, so they are no logprobs. Name a causal language model.")
     _require_same(_replayed(replay, AS_WRITTEN, through_head, device), plain, "run in parts, as the reference runs it")
+    _require_same_in_float64(replay, through_head, device, plain, bool(casts.seen))
     try:
         replay.network.under(REBUILT.config)
     except ValueError:  # its own numbers are right, and only a search cannot change its config
@@ -48,18 +51,21 @@ def require_finite(output: torch.Tensor | None, precision: str) -> None:
         )
 
 
-def _plain(replay: Replay, through_head: bool, device: str) -> torch.Tensor:
+def _plain(replay: Replay, through_head: bool, device: str, casts: HalfCasts) -> torch.Tensor:
     network, ids = replay.network, torch.tensor(INPUTS, device=device)
     with network.running("float32", device, AS_WRITTEN) as model:
         if not through_head:
-            return model(input_ids=ids)[0].cpu()
-        with network.head(AS_WRITTEN).cast_to(torch.float32, ids.device):
+            with casts:
+                return model(input_ids=ids)[0].cpu()
+        with network.head(AS_WRITTEN).cast_to(torch.float32, ids.device), casts:
             return network.whole(input_ids=ids, return_dict=True).logits.cpu()
 
 
-def _replayed(replay: Replay, recipe: Recipe, through_head: bool, device: str) -> torch.Tensor | None:
+def _replayed(
+    replay: Replay, recipe: Recipe, through_head: bool, device: str, precision: str = "float32"
+) -> torch.Tensor | None:
     jobs = [(replace(recipe, token_ids=ids), "") for ids in INPUTS]
-    found = {number: states for number, _, states in replay.states(jobs, "float32", device, keep=False)}
+    found = {number: states for number, _, states in replay.states(jobs, precision, device, keep=False)}
     if len(found) < len(jobs):
         return None
     states = torch.stack([found[number] for number in range(len(jobs))])
@@ -68,6 +74,25 @@ def _replayed(replay: Replay, recipe: Recipe, through_head: bool, device: str) -
 
 def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def _require_same_in_float64(
+    replay: Replay, through_head: bool, device: str, plain: torch.Tensor, casts_to_half: bool
+) -> None:
+    def gap(precision: str) -> float:
+        """On the closest input: a wrong constant moves them all, and a near tie between experts only one."""
+        found = _replayed(replay, AS_WRITTEN, through_head, device, precision)
+        if found is None:
+            raise Refusal(f"transformers cannot run it in {precision}. {REMEDY}")
+        return min(map(_error, found.reshape(plain.shape), plain))
+
+    # A model that amplifies rounding does so in bfloat16 too. One that casts to half rounds as coarsely in any dtype.
+    share = 1.0 if casts_to_half else SHARE_OF_BFLOAT16
+    if (error := gap("float64")) > LARGEST_ERROR and error > share * gap("bfloat16"):
+        raise Refusal(
+            f"in float64 its output differs by {error:.2g} from that of its plain `forward`, which is more than "
+            f"rounding explains. {REMEDY}"
+        )
 
 
 def _require_same(found: torch.Tensor | None, plain: torch.Tensor, how: str) -> None:

@@ -1,6 +1,6 @@
-"""Every tensor of a checkpoint is used, or is known to be of no use, or the model is refused.
+"""A checkpoint has every tensor that its model needs, and no other but those of no use, or it is refused.
 
-transformers drops a tensor that its class has no place for, and then computes another model than was saved.
+transformers makes up a missing tensor, drops one that it has no place for, and computes another model than was saved.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import transformers
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource
-from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface import loading, old_releases
+from numdrift.workers.huggingface.head import head_tensors
 
 SCORING_HEADS = ("classifier.", "score.", "qa_outputs.", "v_head.")
 OF_NO_USE = {
@@ -36,7 +37,24 @@ OTHER_HEADS = (
 NEUTRAL_AS_ZEROS = ("bias", "zero_point")
 
 
-def refuse_unused(model: Any, source: ModelSource) -> None:
+def check_tensors(model: Any, source: ModelSource, if_missing: str) -> list[str]:
+    """Returns those that the language head lacks, since an embedder needs none."""
+    head = head_tensors(model)
+    missing = [name for name in model.missing_tensors if not name.startswith("pooler.") and name not in head]
+    old_releases.check_weights(missing, model.unused_tensors)
+    refuse_missing(missing, source, if_missing)
+    _refuse_unused(model, source)
+    return [name for name in model.missing_tensors if name in head]
+
+
+def refuse_missing(names: list[str], source: ModelSource, consequence: str) -> None:
+    if names:
+        raise Refusal(
+            f"the checkpoint of {source.name} lacks {len(names)} tensors, among them {names[0]}, so {consequence}"
+        )
+
+
+def _refuse_unused(model: Any, source: ModelSource) -> None:
     unused = [name for name in model.unused_tensors if not _is_of_no_use(name, model, source)]
     if not unused:
         return

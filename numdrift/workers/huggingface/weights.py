@@ -12,9 +12,11 @@ from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface.head import body_of, head_tensors
 from numdrift.workers.huggingface.quantized import exact_model
+from numdrift.workers.huggingface.unused import check_tensors, refuse_missing
 
 FP8_MAX = 448.0
 HALF_NAMES = ("float16", "bfloat16")
+IF_MISSING = "transformers would make them up. Save it with `save_pretrained`, from a model that is not wrapped."
 
 
 class WeightEdits:
@@ -68,10 +70,18 @@ class WeightEdits:
         if self.other[0] != checkpoint:
             ours = self.source
             source = ModelSource(checkpoint[0], checkpoint[1] or None, ours.trust_remote_code)
-            model = exact_model(replace(source, classifies=ours.classifies, pools=ours.pools))
+            source = replace(source, classifies=ours.classifies, pools=ours.pools)
+            model = exact_model(source)
+            unneeded = set(self.head) if ours.pools else set(self.head) & set(self.whole.missing_tensors)
+            missing_in_head = check_tensors(model, source, IF_MISSING)
+            if self.head.keys() - unneeded:
+                refuse_missing(missing_in_head, source, IF_MISSING)
             tensors = dict(body_of(model).named_parameters()) | head_tensors(model)
-            if any(name not in tensors or tensors[name].shape != own.shape for name, own in self.stored.items()):
-                raise Refusal("the other checkpoint has other tensors")
+            for name, own in self.stored.items():
+                if name not in unneeded and (name not in tensors or tensors[name].shape != own.shape):
+                    raise Refusal(
+                        f"it has other tensors than {ours.name}, among them {name}. Name checkpoints of the same model."
+                    )
             self.other = (checkpoint, {name: tensor.data for name, tensor in tensors.items()})
         return self.other[1]
 

@@ -20,6 +20,7 @@ from numdrift.protocol.channel import Refusal
 from numdrift.protocol.config_changes import setting
 from numdrift.records.errors import InputError
 from numdrift.workers.huggingface import buffers, head, network, reference
+from numdrift.workers.huggingface.plain import Engine
 
 pytestmark = pytest.mark.engine
 IDS = list(range(20, 60))
@@ -317,6 +318,20 @@ def test_a_quantized_embedder_is_the_body_of_the_generator_that_was_saved(tmp_pa
     assert embedder.worker.differing_tensors([base, ""]).body["names"] == [
         name for name in generator if "_proj" in name
     ]
+
+
+def test_a_quantized_embedder_runs_in_the_hf_engine_and_may_hold_only_the_body(tmp_path):
+    base = saved(tmp_path / "base", "llama", hidden_size=128, intermediate_size=128)
+    folder = tiny_checkpoints.save_quantized(base, tmp_path / "quantized", "W4A16")
+    tiny_checkpoints._declare_pooling(Path(folder))
+    tensors = safetensors.torch.load_file(Path(folder, "model.safetensors"))
+    bare = tiny_checkpoints.with_config(folder, tmp_path / "bare")
+    with_tensors(bare, dict.fromkeys(tensors) | {name.removeprefix("model."): own for name, own in tensors.items()})
+    model = read_model(folder)
+    found = Engine(model.source, model.recipe, {"dtype": "float32", "device": "cpu"}).embed(["a text"]).vectors[0]
+    for each in (folder, bare):
+        [truth] = Checked(each).worker.replay.vectors([(model.recipe, "a text")], "float64", "cpu", False)
+        assert is_same(found, truth.numpy())
 
 
 def test_a_named_checkpoint_is_checked_as_the_model_is(tmp_path):

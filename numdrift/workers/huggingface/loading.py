@@ -76,9 +76,14 @@ def _pretrained(loader: Any, source: ModelSource, config: Any, dtype: Any, optio
 
 
 def has_language_head(source: ModelSource, config: Any) -> bool:
-    is_generator = str((config.architectures or [""])[0]).endswith(GENERATORS) and not config.is_encoder_decoder
-    # A quantization scheme names modules as the saved class has them, so an embedder is then that class's body.
-    return is_generator and (not source.pools or bool(getattr(config, "quantization_config", None)))
+    """An embedder is loaded without, unless it is quantized: transformers undoes that only in the saved class."""
+    name = str((config.architectures or [""])[0])
+    if not name.endswith(GENERATORS) or config.is_encoder_decoder:
+        return False
+    if source.pools and getattr(config, "quantization_config", None):
+        body = getattr(getattr(transformers, name, None), "base_model_prefix", "model")
+        return any(tensor.startswith(f"{body}.") for tensor in stored_names(source))  # some hold only the body
+    return not source.pools
 
 
 def load_model(source: ModelSource, dtype: Any, config: Any = None, **options: Any) -> Any:

@@ -25,7 +25,7 @@ from numdrift.workers.huggingface.head import Head, Tensors, body_of
 from numdrift.workers.huggingface.quantized import exact_model
 from numdrift.workers.huggingface.reconfigured import changed_config, config_file
 from numdrift.workers.huggingface.twins import with_config
-from numdrift.workers.huggingface.unused import check_tensors, refuse_missing
+from numdrift.workers.huggingface.unused import check_tensors, missing_in_body, refuse_missing
 from numdrift.workers.huggingface.weights import WeightEdits
 
 UNEDITED = Recipe()
@@ -47,6 +47,7 @@ class Network:
         self.quantization: dict[str, bool] = self.whole.quantization
         self.input_quantizers = self.whole.input_quantizers
         old_releases.check_config(self.model.config, loading.saved_by(source))
+        old_releases.check_weights(missing_in_body(self.whole), self.whole.unused_tensors)
         self.missing_in_head = check_tensors(self.whole, source, IF_MISSING)
         # Text never reaches the other towers of a vision-language model.
         text_side = "language_model." if hasattr(self.model, "language_model") else ""

@@ -32,6 +32,8 @@ class Engine:
         if source.adapter:
             inject(whole, source.adapter)
         self.model, head = body_of(whole.to(self.device)), Head(whole)
+        if self.model is not whole and quantization_of(whole):  # only a pass through the whole model unpacks weights
+            whole(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device))
         tokenizer = loading.load_tokenizer(source)
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.model, tokenizer))
         self.finishing, self.classifies = Finishing(source, lambda _, states: head(states)), source.classifies

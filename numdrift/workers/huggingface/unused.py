@@ -12,7 +12,7 @@ import transformers
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource
-from numdrift.workers.huggingface import loading, old_releases
+from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.head import head_tensors
 
 SCORING_HEADS = ("classifier.", "score.", "qa_outputs.", "v_head.")
@@ -37,14 +37,16 @@ OTHER_HEADS = (
 NEUTRAL_AS_ZEROS = ("bias", "zero_point")
 
 
+def missing_in_body(model: Any) -> list[str]:
+    head = head_tensors(model)
+    return [name for name in model.missing_tensors if not name.startswith("pooler.") and name not in head]
+
+
 def check_tensors(model: Any, source: ModelSource, if_missing: str) -> list[str]:
     """Returns those that the language head lacks, since an embedder needs none."""
-    head = head_tensors(model)
-    missing = [name for name in model.missing_tensors if not name.startswith("pooler.") and name not in head]
-    old_releases.check_weights(missing, model.unused_tensors)
-    refuse_missing(missing, source, if_missing)
+    refuse_missing(missing_in_body(model), source, if_missing)
     _refuse_unused(model, source)
-    return [name for name in model.missing_tensors if name in head]
+    return [name for name in head_tensors(model) if name in model.missing_tensors]
 
 
 def refuse_missing(names: list[str], source: ModelSource, consequence: str) -> None:

@@ -14,7 +14,7 @@ from support import BUNDLED, MINILM, SHORT, causes_of
 
 import numdrift as nd
 from numdrift import figures
-from numdrift.causes import deadline
+from numdrift.causes import deadline, proof
 from numdrift.causes.catalogue import cause, with_advice
 from numdrift.causes.edits import edit
 from numdrift.causes.trials import cleared, what_is_known
@@ -154,3 +154,12 @@ def test_the_next_step_fits_the_engine_and_what_was_done(kind, stage, notebook, 
     errors.capture, errors.setup = SimpleNamespace(spec=SimpleNamespace(kind=kind)), SimpleNamespace(software=kind)
     found, advice = next_step(errors, SimpleNamespace(stage=stage))
     assert found == notebook and words in advice and ("layer_trace" in advice) == bool(notebook)
+
+
+def test_causes_that_fit_equally_well_keep_their_remedies(monkeypatch):
+    item = edit("weights", "loads other weights", remedy="Load the current ones.")
+    rival = edit("pooling", "takes the maximum", remedy="Take the mean.")
+    monkeypatch.setattr(proof, "rivals_of", lambda *_: [rival])
+    effect = SimpleNamespace(affected=[0, 1], before=0.1, after=1e-7)
+    found = proof._proven(None, SimpleNamespace(hypothesis=(item,)), item, effect, "The engine loads other weights.")
+    assert [each.remedy for each in found] == [item.remedy, rival.remedy]

@@ -29,10 +29,14 @@ class Likeness:
         return self.slope - 0.5 > STANDARD_ERRORS * self.standard_error
 
     @property
+    def is_farther(self) -> bool:
+        return 0.5 - self.slope > STANDARD_ERRORS * self.standard_error
+
+    @property
     def sentence(self) -> str:
         if self.is_closer:
             return f"Its logprobs are closer to those of {self.name} than to the model's."
-        if 0.5 - self.slope > STANDARD_ERRORS * self.standard_error:
+        if self.is_farther:
             return f"Its logprobs are closer to the model's than to those of {self.name}."
         return f"The model and {self.name} cannot be told apart on these tokens."
 

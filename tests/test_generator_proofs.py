@@ -19,6 +19,7 @@ from numdrift import figures
 from numdrift.causes import deadline
 from numdrift.causes.edits import edited
 from numdrift.causes.generators import case as cases
+from numdrift.causes.generators import reporting
 from numdrift.causes.generators.evidence import follows, has_pattern
 from numdrift.causes.generators.network import rounded_weights
 from numdrift.engines.scoring import Scorer, TokenSequence
@@ -229,3 +230,8 @@ def test_one_long_rollout_gets_only_the_likeliest_changes(diagnosed, monkeypatch
     finding = diagnosed(lambda logprobs: logprobs - (torch.arange(NEW) >= 24)[:, None] * 1.0, rows=[0]).findings[0]
     assert finding.verdict == "defect" and "at least three different rollouts" in finding.summary
     assert not any(recipe.config or recipe.unloaded for recipe in replays)
+
+
+def test_a_temperature_that_was_not_stated_is_asked_for_first():
+    assert "state it: `-p temperature 0.7`. Have" in reporting._other_temperature(1.0, 1 / 0.7).remedy
+    assert reporting._other_temperature(0.8, 1 / 0.7).remedy == reporting.SAME_TEMPERATURE

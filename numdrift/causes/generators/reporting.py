@@ -121,7 +121,10 @@ def _logits_scaled(factor: float) -> Edit:
 def _other_temperature(stated: float, factor: float) -> Edit:
     label = f"a temperature of {stated / factor:.3g}"
     action = f"computes as if it had {label} in place of {stated:g}, or scaled its logits by about {factor:.4g}"
-    return edit("logprob-mode", action, label=label, slot="temperature", remedy=SAME_TEMPERATURE, logit_scale=factor)
+    remedy = SAME_TEMPERATURE
+    if stated == 1:  # the default, so it may only have been left out
+        remedy = f"If you sampled at that temperature, state it: `-p temperature {stated / factor:.3g}`. {remedy}"
+    return edit("logprob-mode", action, label=label, slot="temperature", remedy=remedy, logit_scale=factor)
 
 
 def _penalized(kind: str, factor: float) -> Edit:

@@ -258,6 +258,10 @@ def test_named_checkpoints_are_tried_after_a_pass_too(compared, folder, good, tm
         older[name].save_pretrained(tmp_path / name)
     result = compared(good, checkpoints=[tmp_path / "twin", tmp_path / "near"])
     assert verdicts(result) == HEALTHY and "twin cannot be told apart" in result.finding.summary
+    assert "may still hold the weights" in result.warnings[0]
+    report = nd.Report(tmp_path / "out")
+    report.add(result)
+    assert "twin cannot be told apart" in (tmp_path / "out" / "issue.md").read_text()
     assert "closer to the model's than to those of" in result.finding.summary
     stale = renamed(sampled(generator_faults.load(tmp_path / "near", "bfloat16"), 12, 64), logprobs="logprobs")
     assert compared(stale).verdict == "rounding"

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from numdrift.figures import style
 from numdrift.figures.footers import ROUNDING, footer_of
+from numdrift.outputs.logprobs.patterns import pattern_in_words
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.rollouts.comparison import RolloutComparison
 from numdrift.records.wording import count, listing
@@ -28,6 +29,14 @@ def gap_by_probability(comparisons: Sequence[RolloutComparison]) -> Figure:
     return _gap(comparisons, "probability")
 
 
+def _title(comparison: RolloutComparison) -> str:
+    """Where a pattern decides the verdict, the mean gap would not show why."""
+    patterns = [comparison.judged.sides[name].pattern for name in comparison.wrong_sides]
+    if len(patterns) == 1 and patterns[0]:
+        return f"{comparison.outcome}. {pattern_in_words(patterns[0], 'rollout')[0].removesuffix('.')}"
+    return comparison.gap_in_words
+
+
 @style.styled
 def _gap(comparisons: Sequence[RolloutComparison], axis: str) -> Figure:
     comparisons = [comparison for comparison in comparisons if comparison.judged.gap.tokens]
@@ -35,7 +44,7 @@ def _gap(comparisons: Sequence[RolloutComparison], axis: str) -> Figure:
         return style.notice("No rollouts were judged, so there is nothing to show")
     worst = min(comparisons, key=lambda comparison: WORST_FIRST.index(comparison.verdict))
     is_named = len(comparisons) > 1 or "label" in worst.spec.options
-    title = f"{style.named(worst.subject)}. " * is_named + worst.gap_in_words
+    title = f"{style.named(worst.subject)}. {_title(worst)}" if is_named else _title(worst)
     grey = "Grey: within rounding error. Single points of few tokens may lie above it."
     figure = style.Chart(title, footer_of(comparisons, ROUNDING, grey), 3.6 * len(comparisons) + 0.2)
     grid = figure.subplots(len(comparisons), 3, sharey="row", squeeze=False)
@@ -65,6 +74,9 @@ def _gap(comparisons: Sequence[RolloutComparison], axis: str) -> Figure:
             if axis == "position":
                 axes.set_xscale("log", base=2)
                 axes.xaxis.set_major_formatter(style.power_label)
+                if not table.index.max() > 4 * table.index.min():  # too few powers of two for ticks
+                    axes.set_xscale("linear")
+                    axes.locator_params("x", nbins=4, integer=True)
             axes.legend(
                 loc="upper center", ncols=2, fontsize=8.5, columnspacing=0.8, handlelength=1.2, **style.below(axes)
             )

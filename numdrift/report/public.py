@@ -47,7 +47,7 @@ MADE_IN_PYTHON = ("array", "python", "replay")  # kinds of engine that no spec c
 LISTED_TEXTS = ("texts", "queries")  # a file, or the texts themselves
 TOKEN_KEY, TOKENS_KEY = re.compile(r"(^|_)(id|token)$"), re.compile(r"(^|_)(ids|tokens)$")  # one id; a list of them
 IN_THE_TOKENIZER = {"special-tokens", "text-normalization"}
-COLUMN = re.compile(r"\w{1,40}")  # anything longer may be a text that was taken for a header
+COLUMN = re.compile(r"\w{1,40}(, \w{1,40})?")  # anything longer may be a text that was taken for a header
 
 
 @dataclass(frozen=True)

@@ -33,13 +33,6 @@ from numdrift.records.results import HEALTHY, Finding, Verdict, unjudged
 from numdrift.records.spec import QUANTIZED, EngineSpec
 from numdrift.records.wording import count, progress, size
 
-NEXT_STEPS = {
-    "sampler": "Next, if the sampler may hold older weights, name those in `try_checkpoints`. Otherwise run"
-    " `logprob_parity` with its engine, which can find the layer.",
-    "trainer": "Next, check that `model` is the checkpoint of this very step, and score a few rollouts one at a time,"
-    " without packing or padding.",
-    "both": "Next, check that `model`, `adapter` and `temperature` are those of this very step.",
-}
 CONVENTIONS = {"processed": "after the temperature and the filters", "raw": "before the temperature"}
 
 
@@ -133,7 +126,8 @@ class RolloutComparison(Measurement):
         """`checkpoints` are older checkpoints or adapters that a side may still have held."""
         suspects, searches = suspects_named(checkpoints, self.reference), {}
         alike: dict[str, list[Likeness] | None] = {}
-        for name, side in self.judged.sides.items():
+        # A healthy side takes little of the time, so it comes first.
+        for name, side in sorted(self.judged.sides.items(), key=lambda item: item[1].ratio):
             if not side.ratio > 0:
                 continue
             case, search, alike[name] = self._case(side, suspects), None, None
@@ -147,15 +141,20 @@ class RolloutComparison(Measurement):
 
     def _search(self, side: Side, case: Case) -> Diagnosis | None:
         """What was stated, or named, is looked for under the floor too."""
-        is_off, search = side.ratio > side.limits.rounding, None
+        is_off, is_biased = side.ratio > side.limits.rounding, isinstance(side.pattern, Bias)
+        is_stated = self.rollouts.contents.has_temperature or case.filters != (0, 1, 0) or case.suspects != Suspects()
         if is_off:
             progress(f"{self.subject} / {side.name}: trying changes to the model and to its logprobs")
-            search = diagnose(case)
-        is_stated = self.rollouts.contents.has_temperature or case.filters != (0, 1, 0) or case.suspects != Suspects()
-        is_biased = isinstance(side.pattern, Bias)
-        if (is_stated or is_biased) and not (search and search.confirmed):
-            return faint_convention(case, with_guesses=is_biased) or search
-        return search
+        # A filter is the usual cause of a bias, and quick to try.
+        faint = faint_convention(case, with_guesses=True) if is_biased else None
+        if faint and any(item.slot.startswith("filters") for item in faint.hypothesis):
+            return faint
+        search = diagnose(case) if is_off else None
+        if search and search.confirmed:
+            return search
+        if is_stated and not is_biased:
+            faint = faint_convention(case)
+        return faint if faint and (faint.causes or not search) else search
 
     def _case(self, side: Side, suspects: Suspects) -> Case:
         (sequences, tokens), expected = side.worst_rollouts, side.expected
@@ -198,21 +197,42 @@ class RolloutComparison(Measurement):
             "gap_of_rounding": self._gap_of_rounding,
             **(search.metrics if search else {}),
         }
+        named = self.likenesses.get(side.name) or []
+        if named:
+            metrics["model_parts"] = [*metrics.get("model_parts", []), *(own.name for own in named)]
         sentences = [self._size(side, verdict, metrics), *self._remarks(side, verdict, metrics)]
         sentences += search.sentences() if search else []
-        if not (search and search.confirmed):
-            sentences += [own.sentence for own in self.likenesses.get(side.name) or []]
-        if verdict not in HEALTHY and not (search and (search.confirmed or search.stopped)):
-            sentences.append(NEXT_STEPS["both" if len(self.wrong_sides) > 1 else side.name])
+        if not (search and search.causes):
+            sentences += [own.sentence for own in named]
+        if verdict not in HEALTHY and not (search and (search.causes or search.stopped)):
+            sentences.append(self._next_step(side, bool(named)))
         causes = search.causes if search else []
         return Finding(f"{self.subject} / {side.name}", verdict, " ".join(sentences), None, metrics, causes)
 
+    def _next_step(self, side: Side, has_checkpoints: bool) -> str:
+        if side.not_finite:
+            return "Next, check that rollout for a mask that is missing, and for an overflow."
+        if len(self.wrong_sides) > 1:
+            return "Next, check that `model`, `adapter` and `temperature` are those of this very step."
+        if side.name == "trainer":
+            return (
+                "Next, check that `model` is the checkpoint of this very step, and score a few rollouts one at a time,"
+                " without packing or padding."
+            )
+        if has_checkpoints:
+            return "Next, run `logprob_parity` with the sampler's engine, which can find the layer."
+        return (
+            "Next, if the sampler may hold older weights, name those in `try_checkpoints`. Otherwise run"
+            " `logprob_parity` with its engine, which can find the layer."
+        )
+
     def _size(self, side: Side, verdict: Verdict, metrics: dict[str, Any]) -> str:
         of_all = f"of the {side.name}'s {count(metrics['logprobs'], 'logprob')}"
+        first = f"The first broken value is in rollout {side.first_broken}, counted from 0."
         if side.not_finite:
-            return f"{side.not_finite:,} {of_all} are missing, NaN or infinite."
+            return f"{side.not_finite:,} {of_all} are missing, NaN or infinite. {first}"
         if side.impossible:
-            return f"{side.impossible:,} {of_all} are above 0, which no probability gives."
+            return f"{side.impossible:,} {of_all} are above 0, which no probability gives. {first}"
         figures = (metrics[name] for name in ("mean_error", "max_error", "floor"))
         measured = differences(verdict, "Hugging Face", *figures, side.precision)  # type: ignore[call-arg]
         sentences = [f"The {side.name}'s l{measured[1:]}"]
@@ -238,7 +258,7 @@ class RolloutComparison(Measurement):
             remarks.append("It is quantized, so some loss is expected. Set `tolerance` to have it judged.")
         elif verdict == "inconclusive" and side.ratio > side.limits.rounding:
             remarks.append("That is more than healthy engines show, but too little to call a defect.")
-        if verdict not in HEALTHY and metrics["rollouts_above_floor"]:
+        if verdict not in HEALTHY and metrics["rollouts_above_floor"] and not side.pattern:
             remarks.append(f"It shows in {metrics['rollouts_above_floor']:,} of {rollouts}.")
         if verdict not in HEALTHY and len(self.judged.sides) > len(self.wrong_sides):
             remarks.append(f"The {'trainer' if side.name == 'sampler' else 'sampler'} is right.")
@@ -308,9 +328,16 @@ class RolloutComparison(Measurement):
 
     @property
     def warnings(self) -> list[str]:
-        if not (self.rollouts.contents.has_equal_sides and len(self.judged.sides) > 1):
-            return []
-        return [
-            f"{self.subject}: the two sides have the same bits. Unless they run the same kernels, one is a copy of the"
-            " other."
-        ]
+        warnings = []
+        if self.rollouts.contents.has_equal_sides and len(self.judged.sides) > 1:
+            warnings.append(
+                f"{self.subject}: the two sides have the same bits. Unless they run the same kernels, one is a copy of"
+                " the other."
+            )
+        for name, own in self.likenesses.items():
+            if name not in self.wrong_sides and not all(each.is_farther for each in own or []):
+                warnings.append(
+                    f"{self.subject}: the {name} may still hold the weights of a checkpoint that you named. These tokens"
+                    " cannot tell it from the model; longer rollouts may."
+                )
+        return warnings

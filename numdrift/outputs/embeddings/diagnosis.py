@@ -197,8 +197,8 @@ NEXT_STEPS = {
 def explain(comparison: Comparison, prompts: Sequence[str] = ()) -> Diagnosis:
     """Everything that the vectors alone can tell. `prompts` are further prefixes to try."""
     reference, capture = comparison.reference, comparison.capture
-    source = checkpoint_of(comparison.spec, reference.model).source
-    other = () if source == reference.model.source else (source.name, source.revision or "")
+    held = checkpoint_of(comparison.spec, reference.model)
+    other = () if held.source == reference.model.source else held.checkpoint
     stated = comparison.precision if comparison.precision in EMULATED else comparison.setup.dtype
     is_scorer = reference.model.is_scorer
     case = (ScoreCase if is_scorer else Case)(

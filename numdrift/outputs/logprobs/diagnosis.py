@@ -35,11 +35,12 @@ def _case(errors: LogprobErrors) -> Case:
     sequences = [TokenSequence(ids, len(prompt)) for g in generations for prompt, ids in zip(g.prompts, g.sequences)]
     wrong = [name for name in PASSES["greedy"] if name not in errors.right_parts]
     tokens = errors.tokens[errors.tokens["pass"].isin(wrong)][["row", "position", "token", "logprob"]]
-    theirs, ours = checkpoint_of(capture.spec, reference.model).source, reference.model.source
+    held = checkpoint_of(capture.spec, reference.model)
+    theirs, ours = held.source, reference.model.source
     is_other = (theirs.name, theirs.revision) != (ours.name, ours.revision)
     suspects = Suspects(
         config=capture.config or config_given(capture.spec, reference.model),
-        checkpoints=((theirs.name, theirs.revision or ""),) if is_other else (),
+        checkpoints=(held.checkpoint,) if is_other else (),
         adapters=() if theirs.adapter in ("", ours.adapter) else (theirs.adapter,),
     )
     scorer = Scorer(reference, dict(enumerate(sequences)), errors.device)

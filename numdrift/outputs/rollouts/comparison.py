@@ -337,7 +337,7 @@ class RolloutComparison(Measurement):
         for name, own in self.likenesses.items():
             if name not in self.wrong_sides and not all(each.is_farther for each in own or []):
                 warnings.append(
-                    f"{self.subject}: the {name} may still hold the weights of a checkpoint that you named. These tokens"
-                    " cannot tell it from the model; longer rollouts may."
+                    f"{self.subject}: the {name} may still hold the weights of a checkpoint that you named. These"
+                    " tokens cannot tell it from the model; longer rollouts may."
                 )
         return warnings

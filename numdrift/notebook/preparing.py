@@ -22,9 +22,8 @@ from numdrift.inputs.texts import checked_texts, read_queries, read_texts
 from numdrift.lab import Lab
 from numdrift.notebook.inputs import NotebookInputs
 from numdrift.outputs.embeddings.sentences import HIDDEN_STATES_ONLY
-from numdrift.outputs.logprobs.capturing import prompt_ids
+from numdrift.outputs.logprobs.capturing import ids_of, longest_prompt, prompt_ids
 from numdrift.outputs.scores.floor import bundled_inputs
-from numdrift.protocol.channel import unpack_rows
 from numdrift.protocol.devices import times_few_texts
 from numdrift.protocol.scoring import are_pairs
 from numdrift.records.errors import InputError
@@ -243,11 +242,10 @@ def _chosen_prompts(lab: Lab, texts: list[str], chat: bool, new_tokens: int) -> 
     if len(texts) <= MOST_PROMPTS:
         return texts, []
     if lab.reference.runs:
-        reply = lab.reference.cached("prompt_ids", texts=texts, chat=chat)
-        if not reply.arrays:  # there is no chat template, which `prompt_ids` refuses
+        if (prompts := ids_of(lab.reference, texts, chat)) is None:  # `prompt_ids` refuses that
             return texts, []
-        room = lab.reference.facts["position_limit"] - new_tokens - 1
-        chosen, warning = drawn_prompts(texts, list(map(len, unpack_rows(reply.arrays))), "tokens", room)
+        room = longest_prompt(lab.reference, new_tokens)
+        chosen, warning = drawn_prompts(texts, list(map(len, prompts)), "tokens", room)
     else:
         chosen, warning = drawn_prompts(texts, list(map(len, texts)), "characters", MOST_CHARACTERS)
     return chosen, [warning]

@@ -41,17 +41,21 @@ class GenerationSettings(Checked):
     top_p: float = Field(0.8, gt=0, le=1)
 
 
-def _ids(reference: Reference, texts: list[str], chat: bool) -> list[list[int]] | None:
+def ids_of(reference: Reference, texts: list[str], chat: bool) -> list[list[int]] | None:
     """None if the model has no chat template."""
     reply = reference.cached("prompt_ids", texts=texts, chat=chat)
     return [row.tolist() for row in unpack_rows(reply.arrays)] if reply.arrays else None
 
 
+def longest_prompt(reference: Reference, new_tokens: int) -> int:
+    return int(reference.facts["position_limit"]) - new_tokens - 1
+
+
 def prompt_ids(reference: Reference, texts: list[str], chat: bool, new_tokens: int) -> list[list[int]]:
-    prompts = _ids(reference, texts, chat)
+    prompts = ids_of(reference, texts, chat)
     if prompts is None:
         raise InputError(f"{reference.model.source.name} has no chat template. Set `chat` to false.")
-    room = reference.facts["position_limit"] - new_tokens - 1
+    room = longest_prompt(reference, new_tokens)
     for row, ids in enumerate(prompts):
         if not 0 < len(ids) <= room:
             raise InputError(
@@ -120,7 +124,7 @@ class Asking:
     def ids(self, texts: list[str], chat: bool = False) -> list[list[int]]:
         """The reference's, or without one the engine's own."""
         if self.reference.runs:
-            return _ids(self.reference, texts, chat) or []
+            return ids_of(self.reference, texts, chat) or []
         rows = [row for row in self.engine.tokenize(texts, chat) if isinstance(row, list)]
         if len(rows) < len(texts):
             raise EngineError("without the reference, a server must return token ids, as vLLM's does.")
@@ -135,7 +139,7 @@ class Asking:
         texts, token_ids = self.capture.texts, self.capture.token_ids
         if rows := self.optional("plain", lambda: self.engine.tokenize(texts, chat=False)):
             token_ids["plain"] = rows
-        has_template = self.reference.runs and _ids(self.reference, texts, True) is not None
+        has_template = self.reference.runs and ids_of(self.reference, texts, True) is not None
         if has_template and (rows := self.optional("chat", lambda: self.engine.tokenize(texts[:1], chat=True))):
             token_ids["chat"] = rows
 

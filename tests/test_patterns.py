@@ -50,6 +50,12 @@ def test_a_fault_in_the_last_token_of_rollouts_of_any_length():
     assert "in the last scored token of each rollout" in pattern_in_words(stretch, "rollout")[0]
 
 
+def test_an_error_in_all_tokens_is_given_no_place():
+    signs = np.random.default_rng(1).choice([-0.1, 0.1], 64 * 64)
+    stretch = Patterns().add(table(64, 64, lambda own: signs)).stretch
+    assert stretch.ratio > LIMITS.rounding and pattern_in_words(stretch, "text") == []
+
+
 def test_batches_add_up_to_the_whole():
     tokens, summed = table(16, 300, lambda own: -0.2 * (own["position"] > 250)), Patterns()
     for _, batch in tokens.groupby(tokens["row"] // 4):

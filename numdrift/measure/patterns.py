@@ -146,18 +146,22 @@ class Patterns:
 
     @property
     def stretch(self) -> Pattern:
-        """Where all rows are alike, several axes show the same tokens. Then the simplest words are chosen."""
+        """Where all rows are alike, several axes show the same tokens. Then the simplest words are chosen.
+
+        An error in most tokens has no place, and gives only its ratio.
+        """
         found = [own for own in map(self._worst_stretch, self._by_axis) if isinstance(own, Stretch)]
         worst = max((own.ratio for own in found), default=0.0)
         alike = [replace(own, ratio=worst) for own in found if own.ratio > 0.98 * worst]
-        return min(alike, key=lambda own: own.last > 0) if alike else Pattern(0.0)
+        if not alike:
+            return Pattern(0.0)
+        simplest = min(alike, key=lambda own: own.last > 0)
+        return Pattern(worst) if 2 * simplest.tokens > self._sums["tokens"] else simplest
 
     def telling(self, limit: float) -> Pattern | None:
         """Of those above `limit`, the one that says most. A wrong stretch is often a bias too, and has outliers."""
-        stretch = self.stretch
-        if isinstance(stretch, Stretch) and 2 * stretch.tokens > self._sums["tokens"]:
-            stretch = Pattern(0.0)  # an error in most tokens has no place
-        return next((own for own in (stretch, self.bias, self.outlier) if own.ratio > limit), None)
+        found = (own for own in (self.stretch, self.bias, self.outlier) if type(own) is not Pattern)
+        return next((own for own in found if own.ratio > limit), None)
 
     @property
     def outlier(self) -> Pattern:

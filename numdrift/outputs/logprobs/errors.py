@@ -178,8 +178,8 @@ class LogprobErrors:
         tokens, limit = self.tokens, self.limits.rounding
         if self.tolerance or tokens["error"].mean() > self.limits.defect * tokens["floor"].mean():
             return None
-        worst = max((patterns_of(tokens, errors).worst for errors in self.parts.values()), key=lambda each: each.ratio)
-        return worst if worst.ratio > limit else None
+        by_part = (patterns_of(tokens, errors) for errors in self.parts.values())
+        return max(by_part, key=lambda patterns: patterns.worst.ratio).telling(limit)
 
     @property
     def impossible(self) -> pd.Series:

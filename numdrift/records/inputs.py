@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from numdrift.records.sentences import LEFT_OUT
 from numdrift.records.wording import count, excerpt
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
-LEFT_OUT = "<left out>"  # stands for whatever is kept from the public
 
 
 @dataclass

@@ -7,38 +7,50 @@ import re
 from collections.abc import Sequence
 
 from numdrift.protocol.scoring import SEPARATOR
+from numdrift.records.sentences import Public, Sentence, say
 
 
-def size(error: float) -> str:
+def size(error: float) -> Sentence:
     """A relative error: 3.1e-4, 0.042."""
     if not math.isfinite(error):
-        return "not finite"
+        return say("not finite")
     if error == 0 or error >= 0.01:
-        return f"{error:.2g}" if error < 10 else f"{error:,.0f}"
-    return re.sub(r"e-0", "e-", f"{error:.1e}")
+        return say("{:.2g}", error) if error < 10 else say("{:,.0f}", error)
+    return Public(f"{error:.1e}".replace("e-0", "e-"))
 
 
-def times(ratio: float) -> str:
+def times(ratio: float) -> Sentence:
     if not math.isfinite(ratio):
-        return "∞×"
-    return f"{ratio:.1f}×" if ratio < 10 else f"{float(f'{ratio:.3g}'):,.0f}×"
+        return say("∞×")
+    return say("{:.1f}×", ratio) if ratio < 10 else say("{:,.0f}×", float(f"{ratio:.3g}"))
 
 
-def cosine(value: float) -> str:
+def cosine(value: float) -> Sentence:
     """With enough places to show how far it is from 1, up to nine."""
     gap = 1 - value
     if not gap >= 1e-9:
-        return "1" if math.isfinite(gap) else "not finite"
-    return f"{value:.{min(9, max(2, 1 - math.floor(math.log10(gap))))}f}"
+        return say("1") if math.isfinite(gap) else say("not finite")
+    return Public(f"{value:.{min(9, max(2, 1 - math.floor(math.log10(gap))))}f}")
 
 
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+def count(number: int, noun: str, plural: str = "") -> Sentence:
+    """The noun is numdrift's own word."""
+    return Public(f"{number:,} {noun if number == 1 else plural or noun + 's'}")
 
 
-def listing(items: Sequence[object], most: int = 5) -> str:
-    shown = [str(item) for item in items[:most]] + ([f"{len(items) - most} more"] if len(items) > most else [])
-    return ", ".join(shown[:-1]) + " and " + shown[-1] if len(shown) > 1 else "".join(shown)
+def code(name: object) -> Sentence:
+    """In backticks, a name that is nobody's secret: a setting, or a field or module of the model."""
+    return Public(f"`{name}`")
+
+
+def listing(items: Sequence[object], most: int = 5) -> Sentence:
+    """Numbers are public, and text is as it was marked."""
+    shown = [say("{}", item) for item in items[:most]]  # type: ignore[arg-type]
+    if len(items) > most:
+        shown.append(say("{} more", len(items) - most))
+    if len(shown) < 2:
+        return say("").join(shown)
+    return say("{} and {}", say(", ").join(shown[:-1]), shown[-1])
 
 
 def excerpt(text: str, length: int = 60) -> str:

@@ -1,0 +1,127 @@
+"""Sentences that know which of their parts are private, so that the public form is rendered and never cut out.
+
+    say("{} adds the prefix {} to {}.", Public("vLLM"), UserText(prefix), count(3, "text"))
+
+A template is numdrift's own wording, and so always a literal. Numbers are public. Text that is not marked is private.
+"""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+import string
+from collections.abc import Collection, Iterable
+from typing import Literal, NamedTuple
+
+LEFT_OUT = "<left out>"  # stands for whatever is kept from the public
+# Who may see a part: anyone; nobody; or those with whom the user shares their texts, or their engines' errors.
+Audience = Literal["public", "private", "texts", "errors"]
+
+
+class Part(NamedTuple):
+    text: str
+    audience: Audience
+    stand_in: str = LEFT_OUT
+
+
+class Sentence(str):
+    """The full text. Any method of `str` but those below gives plain text again, which counts as private."""
+
+    parts: tuple[Part, ...]
+
+    def __new__(cls, text: str = "", parts: Iterable[Part] = ()) -> Sentence:
+        sentence = str.__new__(cls, text)
+        sentence.parts = tuple(parts) or (Part(str(text), "private"),)
+        return sentence
+
+    def __reduce__(self) -> tuple[type[Sentence], tuple[str, tuple[Part, ...]]]:
+        return Sentence, (str(self), self.parts)
+
+    def __add__(self, other: Sentence) -> Sentence:  # type: ignore[override]
+        return _of_parts([*self.parts, *_parts_of(other)]) if isinstance(other, str) else NotImplemented
+
+    def join(self, sentences: Iterable[Sentence]) -> Sentence:  # type: ignore[override]
+        parts: list[Part] = []
+        for number, sentence in enumerate(sentences):
+            if number:
+                parts += self.parts
+            parts += _parts_of(sentence)
+        return _of_parts(parts)
+
+    def capitalize(self) -> Sentence:
+        """Only the first letter changes."""
+        first, *rest = self.parts
+        return _of_parts([first._replace(text=first.text[:1].upper() + first.text[1:]), *rest])
+
+    def public(self, also: Collection[Audience] = ()) -> Sentence:
+        """Without the private parts, but for those that the user shares `also`."""
+        shown = {"public", *also}
+        return Public("".join(p.text if p.audience in shown or not p.text else p.stand_in for p in self.parts))
+
+
+class Public(Sentence):
+    """A name that is nobody's secret: a dtype, a version, a stage, or a field or module of the model."""
+
+    def __new__(cls, text: object) -> Public:
+        return super().__new__(cls, str(text), [Part(str(text), "public")])  # type: ignore[return-value]
+
+
+class Private(Sentence):
+    """Never shared: a folder, a host, a key's name. The public sees `stand_in`."""
+
+    def __new__(cls, text: object, stand_in: str = LEFT_OUT) -> Private:
+        return super().__new__(cls, str(text), [Part(str(text), "private", stand_in)])  # type: ignore[return-value]
+
+
+class UserText(Sentence):
+    """A text, prompt, token or token id of the user's. Shared only with their texts."""
+
+    def __new__(cls, text: object, stand_in: str = LEFT_OUT) -> UserText:
+        return super().__new__(cls, str(text), [Part(str(text), "texts", stand_in)])  # type: ignore[return-value]
+
+
+class OutsideText(Sentence):
+    """A server's reply, an exception or a line of a log. Shared only with the engines' errors."""
+
+    def __new__(cls, text: object) -> OutsideText:
+        return super().__new__(cls, str(text), [Part(str(text), "errors")])  # type: ignore[return-value]
+
+
+def say(template: str, /, *values: Sentence | float, **named: Sentence | float) -> Sentence:
+    """Like `template.format(...)`."""
+    parts, in_turn = [], iter(values)
+    for literal, name, form, _ in string.Formatter().parse(template):
+        parts.append(Part(literal, "public"))
+        if name is None:
+            continue
+        value = named[name] if name else next(in_turn)
+        if isinstance(value, numbers.Real):
+            parts.append(Part(format(value, form or ""), "public"))
+        else:
+            parts += _parts_of(value)
+    return _of_parts(parts)
+
+
+def paragraph(*sentences: Sentence | None) -> Sentence:
+    """Those that are not empty, one after another."""
+    return say(" ").join(sentence for sentence in sentences if sentence)
+
+
+def said_by(error: BaseException) -> Sentence:
+    """An error's message. Unless numdrift built it with `say`, it may quote anything."""
+    is_ours = len(error.args) == 1 and isinstance(error.args[0], Sentence)
+    return error.args[0] if is_ours else OutsideText(error)
+
+
+def _parts_of(value: object) -> tuple[Part, ...]:
+    return value.parts if isinstance(value, Sentence) else Private(value).parts
+
+
+def _of_parts(parts: Iterable[Part]) -> Sentence:
+    merged: list[Part] = []
+    for is_public, run in itertools.groupby((part for part in parts if part.text), lambda p: p.audience == "public"):
+        if is_public:
+            merged.append(Part("".join(part.text for part in run), "public"))
+        else:
+            merged += run
+    return Sentence("".join(part.text for part in merged), merged)

@@ -1,4 +1,4 @@
-"""Which architectures get a truth, and what is the verdict on healthy engines? Prints the table of docs/models.md.
+"""Which architectures get a truth, and what is the verdict on healthy engines? Prints the table of docs/benchmarks.md.
 
 python benchmarks/architectures.py [--engine vllm] [NAME ...]
 """
@@ -15,12 +15,10 @@ from pathlib import Path
 import tiny_checkpoints
 from tabulate import tabulate
 
-from numdrift import read_texts
+from numdrift import Lab, Report, read_texts
 from numdrift.records.files import bundled, slug
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.wording import times
-from numdrift.studies.logprob_parity import LogprobParameters, LogprobParity
-from numdrift.studies.parity import Parity, ParityParameters
 
 DTYPES = ("float32", "bfloat16")
 TEXTS = [text for text in read_texts(bundled("data") / "texts.jsonl") if len(text.encode()) < 70][:12]
@@ -30,14 +28,16 @@ WORST_FIRST = ("defect", "inconclusive", "not-run", *HEALTHY)
 
 def findings_of(name: str, model: str, engine: str, out: Path) -> list[Finding]:
     """Generators are judged by their logprobs and text, and encoders by their vectors."""
-    values = {"model": model, "texts": TEXTS, "engines": [engine], "out": out}
-    study: Parity | LogprobParity
-    if name in tiny_checkpoints.ENCODERS:
-        study = Parity(ParityParameters.checked(values))
-    else:
-        study = LogprobParity(LogprobParameters.checked({**values, "new_tokens": 8, "samples": 64}))
-    study.measure()
-    return study.result.findings
+    report = Report(out)
+    with report.trying(engine):
+        if name in tiny_checkpoints.ENCODERS:
+            lab = Lab(model, "embeddings", folder=out)
+            report.add(lab.compare(lab.capture(engine, TEXTS)))
+        else:
+            lab = Lab(model, "logprobs", folder=out)
+            capture = lab.capture(engine, TEXTS, generation={"new_tokens": 8, "samples": 64})
+            report.add(lab.diagnose(lab.compare(capture)))
+    return report.result.findings
 
 
 def cell(findings: list[Finding]) -> str:

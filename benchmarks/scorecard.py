@@ -25,8 +25,7 @@ import planted
 import real_cases
 import scorecard_models
 
-from numdrift import read_texts
-from numdrift.studies.triage import Triage, TriageParameters
+from numdrift import Lab, read_texts
 
 DTYPES = ("float32", "float16", "bfloat16")
 TEXTS_PER_CASE = 28
@@ -69,12 +68,11 @@ def draw_cases(rng: random.Random, models: list[str], arguments: argparse.Namesp
         yield "healthy", [], models[turn % len(models)], DTYPES[turn // len(models) % 3], [rng.choice(HEALTHY)]
 
 
-def triage(model: str, texts: list[str], engine: Any, folder: Path) -> dict[str, Any]:
+def triage(model: str, texts: list[str], engine: Any) -> dict[str, Any]:
     started = time.monotonic()
     with contextlib.redirect_stdout(io.StringIO()):
-        study = Triage(TriageParameters.checked({"model": model, "texts": texts, "engines": [engine], "out": folder}))
-        study.investigate()
-    (finding,) = study.result.findings
+        lab = Lab(model, "embeddings")
+        finding = lab.diagnose(lab.compare(lab.capture(engine, texts))).finding
     return {
         "verdict": finding.verdict,
         "noise_ratio": finding.metrics.get("noise_ratio"),
@@ -101,7 +99,7 @@ def run_case(case: Case, texts: list[str], folder: Path) -> dict[str, Any]:
             ):
                 visible.append(name)
     np.save(folder / "vectors.npy", vectors)
-    outcome = triage(model, texts, {"kind": "file", "path": folder / "vectors.npy", "dtype": dtype}, folder)
+    outcome = triage(model, texts, {"kind": "file", "path": folder / "vectors.npy", "dtype": dtype})
     shown = [{key: value if not callable(value) else "..." for key, value in part.items()} for part in parts]
     return {
         "group": group,
@@ -123,7 +121,7 @@ def score_real(case: real_cases.RealCase, folder: Path) -> dict[str, Any]:
         "visible": case.causes,
     }
     row |= {"model": Path(case.model).name, "dtype": case.dtype, "faults": case.engine}
-    return row | triage(case.model, case.texts, engine, folder)
+    return row | triage(case.model, case.texts, engine)
 
 
 def _errors(vectors: np.ndarray, truth: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def out(tmp_path_factory):
-    """One report folder for in-process studies, which lets them share warm workers."""
+    """One report folder for runs in this process, which lets them share warm workers."""
     return str(tmp_path_factory.mktemp("report"))
 
 

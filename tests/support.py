@@ -6,8 +6,7 @@ from unittest import mock
 
 import pytest
 
-from numdrift import read_texts
-from numdrift.studies.triage import Triage, TriageParameters
+from numdrift import experiments, notebook, read_texts
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures" / "format1"
@@ -25,23 +24,85 @@ def by_subject(findings):
     return {finding.subject: finding for finding in findings}
 
 
+class NotebookRun:
+    """Starts as the notebook `name` does, but in this process, which spares a kernel and shares warm workers."""
+
+    def __init__(self, name, **parameters):
+        self.lab, self.report, self.inputs = notebook.start(name, parameters)
+        self.parameters, self.result = self.inputs.parameters, self.report.result
+        self.measured = []
+
+    def add(self, *measured):
+        self.report.add(*measured)
+        self.measured.extend(measured)
+
+    def for_each_engine(self, measure):
+        for engine in self.inputs.engines:
+            with self.report.trying(engine):
+                self.add(measure(engine))
+        return self
+
+
+def parity(out, model, texts, *engines, **parameters):
+    """The steps of the notebook embedding_parity."""
+    run = NotebookRun("embedding_parity", out=out, model=model, texts=texts, engines=engines, **parameters)
+
+    def measure(engine):
+        comparison = run.lab.compare(run.lab.capture(engine, run.inputs.texts))
+        return experiments.search_cost(run.lab, comparison, run.inputs.pairs, run.parameters.seed)
+
+    return run.for_each_engine(measure)
+
+
 def triaged(out, model, texts, *engines):
-    study = Triage(TriageParameters.checked({"model": model, "texts": texts, "engines": engines, "out": out}))
-    if engines:
-        study.investigate()
-    return study
+    """The steps of the notebook triage."""
+    run = NotebookRun("triage", out=out, model=model, texts=texts, engines=engines)
+    lab = run.lab
+    run.for_each_engine(lambda engine: lab.diagnose(lab.compare(lab.capture(engine, run.inputs.texts, probes=True))))
+    run.report.warn(experiments.wrong_side(run.measured), topic="wrong side")
+    return run
 
 
-def script_of(study):
-    finding = next(finding for finding in study.result.findings if finding.verdict == "defect")
-    return Path(study.out, finding.metrics["repro"])
+def traced(out, model, texts, *engines):
+    """The steps of the notebook layer_trace."""
+    run = NotebookRun("layer_trace", out=out, model=model, texts=texts, engines=engines)
+    return run.for_each_engine(lambda engine: experiments.trace_layers(run.lab, engine, run.inputs.texts))
 
 
-def script_fails(study, *arguments):
+def surveyed(out, model, texts, *engines, most_rows=64):
+    """The steps of the notebook gemm_kernels."""
+    run = NotebookRun("gemm_kernels", out=out, model=model, texts=texts, engines=engines)
+    return run.for_each_engine(lambda engine: experiments.survey_kernels(run.lab, engine, run.inputs.texts, most_rows))
+
+
+def logprob_parity(out, model, *engines, **parameters):
+    """The steps of the notebook logprob_parity."""
+    run = NotebookRun("logprob_parity", out=out, model=model, engines=engines, **parameters)
+
+    def measure(engine):
+        capture = run.lab.capture(engine, run.inputs.texts, generation=run.parameters.generation)
+        return run.lab.diagnose(run.lab.compare(capture))
+
+    return run.for_each_engine(measure)
+
+
+def sampled(out, logits, *engines, paths=()):
+    """The steps of the notebook sampler_paths, on crafted logits."""
+    run = NotebookRun("sampler_paths", out=out, engines=engines, logits=logits)
+    cases = experiments.sampler_cases(None, **run.parameters.grid)
+    return run.for_each_engine(lambda engine: experiments.run_sampler(engine, cases, paths, 0, run.report.out))
+
+
+def script_of(report):
+    finding = next(finding for finding in report.result.findings if finding.verdict == "defect")
+    return Path(report.out, finding.metrics["repro"])
+
+
+def script_fails(report, *arguments):
     """In this process, which spares a start of torch. test_repro.py runs the scripts as users do."""
     with mock.patch("sys.argv", ["repro.py", *arguments]):
         try:
-            runpy.run_path(str(script_of(study)), run_name="__main__")
+            runpy.run_path(str(script_of(report)), run_name="__main__")
         except AssertionError:
             return True
     return False

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny_checkpoints
 import torch
-from support import BUNDLED
+from support import BUNDLED, parity
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from numdrift.inputs.model import read_model
@@ -13,7 +13,6 @@ from numdrift.measure.floor import floor_by_length
 from numdrift.measure.logprobs import logprob_limits, logprob_ratio
 from numdrift.measure.vectors import VectorErrors
 from numdrift.measure.verdict import judge
-from numdrift.studies.parity import Parity, ParityParameters
 from numdrift.workers.huggingface import generating, plain, reference
 
 pytestmark = pytest.mark.engine
@@ -91,8 +90,7 @@ def test_another_expert_at_a_near_tie_is_rounding_and_a_wrong_router_is_not(tmp_
     config.save_pretrained(other)
     engines = ["hf:dtype=bfloat16,attn_implementation=eager", f"hf:dtype=bfloat16,model={other}"]
     texts = [text for text in BUNDLED if len(text.encode()) < 200]
-    study = Parity(ParityParameters.checked({"model": model, "texts": texts, "engines": engines, "out": out}))
-    study.measure()
-    assert [finding.verdict for finding in study.result.findings] == ["rounding", "defect"]
-    errors = study.measured[0].comparison.errors
+    run = parity(out, model, texts, *engines)
+    assert [finding.verdict for finding in run.result.findings] == ["rounding", "defect"]
+    errors = run.measured[0].comparison.errors
     assert errors.max() > 5 * np.median(errors)

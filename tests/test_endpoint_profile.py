@@ -5,14 +5,14 @@ import sys
 import psutil
 import pytest
 from measuring import VLLM_BENCH
+from support import NotebookRun
 
-from numdrift import InputError
+from numdrift import InputError, tables
 from numdrift.cli import main
 from numdrift.engines import pool
 from numdrift.engines.vllm_server import served
 from numdrift.inputs.model import read_model
 from numdrift.records.spec import parse_spec
-from numdrift.studies.endpoint_profile import EndpointParameters, EndpointProfile
 
 
 def saved(folder, name, tokens, **further):
@@ -25,20 +25,19 @@ def saved(folder, name, tokens, **further):
 def test_saved_results_are_tabulated_and_unlike_workloads_named(tmp_path, tokens, warned):
     saved(tmp_path, "h100-fp8.json", 200)
     saved(tmp_path, "b.json", tokens, hardware="H200", precision="bf16", backend="openai", wrong_values=0)
-    study = EndpointProfile(EndpointParameters.checked({"results": str(tmp_path), "out": tmp_path / "out"}))
-    assert study.sweep().empty
-    table = study.saved_results()
+    run = NotebookRun("endpoint_profile", results=str(tmp_path), out=tmp_path / "out")
+    assert not run.inputs.servers
+    run.report.warn(tables.workload_warning(run.inputs.saved))
+    table = tables.saved_benchmarks(run.inputs.saved)
     assert list(table.index) == [("H200", "m", "bf16"), ("h100 (from the name)", "m", "fp8 (from the name)")]
     assert table["wrong_values"].tolist() == [0, "not checked"]
-    assert (
-        any("input tokens (512 and 200)" in note for note in study.result.notes) == warned == bool(study.result.notes)
-    )
+    assert any("input tokens (512 and 200)" in note for note in run.result.notes) == warned == bool(run.result.notes)
 
 
 def test_a_file_that_is_no_result(tmp_path):
     (tmp_path / "x.json").write_text("[1]")
     with pytest.raises(InputError, match="--save-result"):
-        EndpointProfile(EndpointParameters.checked({"results": str(tmp_path / "x.json")}))
+        NotebookRun("endpoint_profile", results=str(tmp_path / "x.json"), out=tmp_path / "out")
 
 
 @pytest.mark.engine

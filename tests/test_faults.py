@@ -16,22 +16,16 @@ import pandas as pd
 import psutil
 import pytest
 from servers import free_port
-from support import MINILM, SHORT, numdrift_run, slow, triaged
+from support import MINILM, SHORT, NotebookRun, numdrift_run, parity, slow
 
-from numdrift import InputError, load_result, read_texts
+from numdrift import InputError, Lab, figures, load_result, read_texts
 from numdrift.cli import main
 from numdrift.engines import pool, reference
 from numdrift.engines.process import WorkerProcess
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.vectors import read_vectors
-from numdrift.plots import parity as plots
 from numdrift.records.files import cache_folder, output_folder, write_atomically
 from numdrift.report.journal import Journal, claim_files
-from numdrift.studies.parity import Parity, ParityParameters
-
-
-def parity(out, *engines, texts=SHORT):
-    return Parity(ParityParameters.checked({"model": MINILM, "texts": texts, "engines": engines, "out": out}))
 
 
 def survivors(processes):
@@ -70,10 +64,10 @@ def test_a_signal_ends_every_process_and_a_rerun_measures_again(tmp_path, number
     ("fault", "message"), [("killed", "lack of memory"), ("hung", "no answer"), ("out of memory", "memory")]
 )
 def test_a_lost_worker_costs_only_its_own_finding(out, monkeypatch, fault, message):
-    study = parity(out, "hf:dtype=float32,batch_size=999", texts=[SHORT[0] * 40] * 300)
-    study.lab.engine(study.specs[0]).embed(SHORT[:1])
+    engine, texts = "hf:dtype=float32,batch_size=999", [SHORT[0] * 40] * 300
+    run = NotebookRun("embedding_parity", out=out, model=MINILM, texts=texts, engines=engine)
+    run.lab.capture(engine, SHORT[:1])
     worker = psutil.Process(pool._warm[0].process.child.pid)
-    monkeypatch.setattr(study.lab.reference, "truth", lambda _: None)
     monkeypatch.setattr(pool, "close_outdated", lambda: None)  # the fault is to strike in a request
     if fault == "out of memory":
         worker.rlimit(resource.RLIMIT_AS, (worker.memory_info().vms + 2**26,) * 2)
@@ -82,45 +76,44 @@ def test_a_lost_worker_costs_only_its_own_finding(out, monkeypatch, fault, messa
         monkeypatch.setenv("NUMDRIFT_TIMEOUT", "2" if fault == "hung" else "60")
         if fault == "killed":
             threading.Timer(0.5, worker.kill).start()
-    study.measure()
-    (finding,) = study.result.findings
+    run.for_each_engine(lambda engine: run.lab.compare(run.lab.capture(engine, texts)))
+    (finding,) = run.result.findings
     assert finding.verdict == "not-run" and message in finding.summary and not survivors([worker])
 
 
 @pytest.mark.engine
-def test_damaged_cache_entries_are_computed_again(out):
-    before = parity(out, "hf").lab.reference.truth(SHORT)
+def test_damaged_cache_entries_are_computed_again():
+    before = Lab(MINILM).reference.truth(SHORT)
     for number, path in enumerate((cache_folder() / "reference").iterdir()):
         content = path.read_bytes()
         path.write_bytes([content[: len(content) // 2], b"", content[:-16] + b"\x55" * 16][number % 3])
-    assert np.array_equal(parity(out, "hf").lab.reference.truth(SHORT), before)
+    assert np.array_equal(Lab(MINILM).reference.truth(SHORT), before)
 
 
 @pytest.mark.engine
 def test_many_texts_get_a_stated_sample_and_a_fault_outside_it_is_seen(out, tmp_path, monkeypatch):
-    exact = parity(out, "hf").lab.reference.truth(SHORT)
+    exact = Lab(MINILM).reference.truth(SHORT)
     for module in ("reference", "bench"):
         monkeypatch.setattr(f"numdrift.engines.{module}.SAMPLE", 5)
-    sampled = parity(out, "hf").lab.reference
+    sampled = Lab(MINILM).reference
     outside = np.setdiff1d(range(len(SHORT)), sampled.sample(SHORT))
     assert 0 < np.abs(sampled.truth(SHORT) - exact)[outside].max() < 1e-6 and reference.SAMPLE == 5
     for scale, verdict in ((1, "rounding"), (1.001, "defect")):
         vectors = sampled.truth(SHORT).astype(np.float32)
         vectors[outside[0]] *= scale
         np.save(tmp_path / "v.npy", vectors)
-        study = parity(out, f"file:path={tmp_path / 'v.npy'},dtype=float32")
-        study.measure()
-        assert study.result.findings[0].verdict == verdict and "5 of the 12 texts" in study.result.notes[0]
+        run = parity(out, MINILM, SHORT, f"file:path={tmp_path / 'v.npy'},dtype=float32")
+        assert run.result.findings[0].verdict == verdict and "5 of the 12 texts" in run.result.notes[0]
     monkeypatch.setattr("numdrift.figures.footers.SAMPLE", 5)
-    figure = plots.error_by_dtype(study)
+    figure = figures.error_by_dtype([run.measured[0].comparison])
     assert "in float64 for 5 texts, and in float32 for the others" in " ".join(figure.texts[1].get_text().split())
-    assert study.result.findings[0].metrics["median_error"] > 0  # most rows have the float32 reference's bits
+    assert run.result.findings[0].metrics["median_error"] > 0  # most rows have the float32 reference's bits
 
 
 @pytest.mark.engine
 @pytest.mark.slow
-def test_no_network_with_the_model_cached(out, tmp_path):
-    triaged(out, MINILM, SHORT).lab.reference.call("describe")
+def test_no_network_with_the_model_cached(tmp_path):
+    Lab(MINILM).reference.truth(SHORT[:1])
     (tmp_path / "texts.json").write_text(json.dumps(SHORT[:3]))
     env = {**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "NUMDRIFT_CACHE": str(tmp_path / "cache")}
     options = ["--model", MINILM, "--texts", tmp_path / "texts.json", "--engine", "vllm:dtype=float32", "--check"]

@@ -1,25 +1,14 @@
 import pytest
-from support import BUNDLED, SHORT, slow
+from support import BUNDLED, SHORT, slow, traced
 from tiny_models import SMOLLM
 
+from numdrift import Lab, experiments, figures
 from numdrift.engines.hooks import spec_for_hooks
 from numdrift.experiments.layer_trace import self_checks
-from numdrift.plots import layer_trace as plots
-from numdrift.plots.style import Picture
 from numdrift.protocol.capture import Capture
 from numdrift.records.spec import parse_spec
-from numdrift.studies.layer_trace import LayerTrace, LayerTraceParameters
 
 engine = pytest.mark.engine
-
-
-def traced(out, model, *engines, texts=SHORT, **values):
-    study = LayerTrace(
-        LayerTraceParameters.checked({"model": model, "texts": texts, "engines": engines, "out": out, **values})
-    )
-    if engines:
-        study.trace()
-    return study
 
 
 @engine
@@ -28,63 +17,62 @@ def traced(out, model, *engines, texts=SHORT, **values):
 )
 def test_real_vllm_is_lined_up_in_every_family(out, models, family):
     model = models.embedder(family) if "bert" in family else models.bare(family)
-    study = traced(out, model, "vllm:dtype=float32,enable_prefix_caching=false")
-    (finding,) = study.result.findings
+    run = traced(out, model, SHORT, "vllm:dtype=float32,enable_prefix_caching=false")
+    (finding,) = run.result.findings
     assert (finding.verdict, finding.where, finding.metrics["differing_weights"]) == ("rounding", None, []), finding
     assert finding.metrics["stages"] == (20 if "bert" in family else 21) and finding.metrics["weights_compared"] >= 13
-    assert len(study.traces[0].checks) == 4
+    assert len(run.measured[0].checks) == 4
 
 
 @engine
 @pytest.mark.slow
 def test_smollm2_in_chunks_on_real_vllm(out):
-    study = traced(out, SMOLLM, "vllm:dtype=float32,max_num_batched_tokens=16,max_num_seqs=4", texts=SHORT[:3])
-    (finding,), (trace,) = study.result.findings, study.traces
+    run = traced(out, SMOLLM, SHORT[:3], "vllm:dtype=float32,max_num_batched_tokens=16,max_num_seqs=4")
+    (finding,), (trace,) = run.result.findings, run.measured
     assert finding.verdict == "rounding" and trace.stages[-1].name == "head", finding
     assert len(trace.capture.schedule) > 3, "some text should have been cut into chunks"
 
 
 @engine
 def test_wrong_pooling_on_real_vllm_is_located_at_the_pooler(out, models):
-    study = traced(out, models.embedder("bert"), "vllm:dtype=float32,pooler_config.pooling_type=CLS")
-    (finding,) = study.result.findings
+    run = traced(out, models.embedder("bert"), SHORT, "vllm:dtype=float32,pooler_config.pooling_type=CLS")
+    (finding,) = run.result.findings
     assert (finding.verdict, finding.where, finding.metrics["stages_out_of_bounds"]) == ("defect", "pooler", ["pooler"])
-    for draw in (plots.along_depth, plots.by_operation, plots.by_token):
-        figure = draw(study, study.traces)
-        assert "pooler adds a relative error" in figure.get_label() and Picture(figure).png
+    for draw in (figures.along_depth, figures.by_operation, figures.by_token):
+        figure = draw(run.measured)
+        assert "pooler adds a relative error" in figure.get_label() and run.report.show("trace", figure).png
 
 
 @engine
 def test_what_cannot_be_traced_is_not_run(out, models):
-    study = traced(out, models.embedder("bert"), "vllm:pipeline_parallel_size=2", "st")
-    assert [finding.verdict for finding in study.result.findings] == ["not-run"] * 2
-    assert "pipeline_parallel_size" in study.result.findings[0].summary and study.result.failed_engines == []
+    run = traced(out, models.embedder("bert"), SHORT, "vllm:pipeline_parallel_size=2", "st")
+    assert [finding.verdict for finding in run.result.findings] == ["not-run"] * 2
+    assert "pipeline_parallel_size" in run.result.findings[0].summary and run.result.failed_engines == []
 
 
 @engine
 def test_another_family_is_traced_at_block_boundaries(out, models):
-    study = traced(out, models.bare("distilbert"), "hf:attn_implementation=eager,dtype=bfloat16")
-    assert [stage.name for stage in study.traces[0].stages] == [
+    run = traced(out, models.bare("distilbert"), SHORT, "hf:attn_implementation=eager,dtype=bfloat16")
+    assert [stage.name for stage in run.measured[0].stages] == [
         "embeddings",
         "layers.0.output",
         "layers.1.output",
         "pooler",
     ]
-    (finding,) = study.result.findings
+    (finding,) = run.result.findings
     assert finding.verdict == "rounding" and "only block boundaries" in finding.summary
 
 
 @engine
-def test_the_control_is_located(out, models):
-    study = traced(out, models.embedder("bert"))
-    study.run_control()
-    assert study.result.controls[0].metrics["caught"]
+def test_the_control_is_located(models):
+    control = experiments.trace_control(Lab(models.embedder("bert")), SHORT, 0)
+    assert control.findings[0].metrics["caught"]
 
 
 @engine
 def test_the_live_running_sum_is_located_at_the_pooler(out, old_vllm):
-    study = traced(out, "intfloat/e5-small-v2", f"vllm:dtype=bfloat16,python={old_vllm}", texts=BUNDLED[:40])
-    assert study.result.findings[0].metrics["stages_out_of_bounds"] == ["pooler"] == [study.result.findings[0].where]
+    run = traced(out, "intfloat/e5-small-v2", BUNDLED[:40], f"vllm:dtype=bfloat16,python={old_vllm}")
+    assert run.result.findings[0].metrics["stages_out_of_bounds"] == ["pooler"] == [run.result.findings[0].where]
 
 
 @pytest.mark.parametrize(

@@ -5,27 +5,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MINILM, causes_of, slow
+from support import MINILM, NotebookRun, causes_of, logprob_parity, slow
 from transformers import AutoModelForCausalLM
 
+from numdrift import experiments, tables
 from numdrift.engines.vllm_server import served
 from numdrift.inputs.model import read_model
 from numdrift.records.logprob_captures import save_logprob_capture
 from numdrift.records.spec import parse_spec
-from numdrift.studies.logprob_parity import LogprobParameters, LogprobParity
 
 pytestmark = pytest.mark.engine
 HEALTHY = {"rounding", "identical"}
+TEMPERATURE = 1.5
 WRONG_MODE = {"logprob mode": {"logprob-mode": "confirmed"}}
 
 
 def measured(out, model, *engines, **parameters):
-    study = LogprobParity(
-        LogprobParameters.checked({"model": model, "engines": engines, "out": out, "new_tokens": 8, **parameters})
-    )
-    if engines:
-        study.measure()
-    return study, {finding.subject.rpartition(" / ")[2]: finding for finding in study.result.findings}
+    run = logprob_parity(out, model, *engines, new_tokens=8, temperature=TEMPERATURE, **parameters)
+    return run, {finding.subject.rpartition(" / ")[2]: finding for finding in run.result.findings}
 
 
 def faults(findings):
@@ -47,18 +44,15 @@ def edited(llama, folder, name, **changes):
     "engine", ["hf:dtype=float32", "vllm:dtype=bfloat16", slow("hf:dtype=bfloat16"), slow("vllm:dtype=float32")]
 )
 def test_healthy_engines(out, llama, engine):
-    study, findings = measured(out, llama, engine)
+    run, findings = measured(out, llama, engine)
     assert len(findings) == 6 and not faults(findings)
     assert "chat prompt" in findings["token ids"].summary
-    assert findings["logprobs"].metrics["ratio_by_pass"].keys() == {
-        "prefill",
-        "decode",
-        "prefill, alone",
-        "decode, alone",
-        *["decode, again"] * engine.startswith("vllm"),  # from its prefix cache
-    }
+    passes = {"prefill", "decode", "prefill, alone", "decode, alone"}
+    if engine.startswith("vllm"):
+        passes.add("decode, again")  # from its prefix cache
+    assert findings["logprobs"].metrics["ratio_by_pass"].keys() == passes
     assert 0.9 < findings["logprobs"].metrics["importance"]["engine"]["mean_ratio"] < 1.1
-    kept = Path(out, study.result.environment["engines"][engine]["capture"])
+    kept = Path(out, run.result.environment["engines"][engine]["capture"])
     _, again = measured(out, llama, {"kind": "file", "path": kept})
     assert again["logprobs"].metrics["noise_ratio"] == findings["logprobs"].metrics["noise_ratio"]
 
@@ -68,15 +62,15 @@ def test_real_vllm_with_processed_logprobs(out, llama):
     engine = "vllm:dtype=float32,logprobs_mode=processed_logprobs"
     assert faults(measured(out, llama, engine, logprob_mode="raw")[1]) == WRONG_MODE
     assert not faults(measured(out, llama, engine, logprob_mode="processed")[1])
-    study, findings = measured(out, llama, engine, logprob_mode="")
-    assert not faults(findings) and "after temperature, top-k and top-p" in study.result.notes[0]
+    run, findings = measured(out, llama, engine, logprob_mode="")
+    assert not faults(findings) and "after temperature, top-k and top-p" in run.result.notes[0]
 
 
 @pytest.fixture(scope="module")
 def recorded(out, llama):
     """A function that saves a healthy capture with other values for its sampled tokens, as an engine to judge."""
-    study, _ = measured(out, llama, "hf:dtype=float32", samples=64)
-    capture = study.aligned[0].capture
+    run, _ = measured(out, llama, "hf:dtype=float32", samples=64)
+    capture = run.measured[0].capture
     generation = capture.generations["sampled"]
     ids, start = torch.tensor(generation.sequences), len(generation.prompts[0])
     with torch.no_grad():
@@ -94,7 +88,7 @@ def recorded(out, llama):
 
 def tempered(logits):
     """As SGLang reports them."""
-    return (logits / LogprobParameters().temperature).log_softmax(-1)
+    return (logits / TEMPERATURE).log_softmax(-1)
 
 
 @pytest.mark.parametrize(
@@ -114,9 +108,9 @@ def test_a_convention_is_a_defect_only_where_another_was_promised(
     out, llama, recorded, tmp_path, convert, declared, stated, expected, noted
 ):
     engine = recorded(tmp_path / "capture.safetensors", convert, logprobs_mode=declared)
-    study, findings = measured(out, llama, engine, logprob_mode=stated)
+    run, findings = measured(out, llama, engine, logprob_mode=stated)
     assert faults(findings) == expected
-    assert any("after temperature but before top-k and top-p" in note for note in study.result.notes) == noted
+    assert any("after temperature but before top-k and top-p" in note for note in run.result.notes) == noted
 
 
 def test_transformers_is_not_blamed_for_lacking_tempered_logprobs(out, llama):
@@ -145,7 +139,7 @@ def test_a_real_server_with_defaults_from_generation_config(out, llama, tmp_path
 
 
 def test_another_network_is_a_real_disagreement(out, llama, tmp_path):
-    study, findings = measured(
+    run, findings = measured(
         out, llama, f"hf:dtype=float32,model={edited(llama, tmp_path, 'config.json', hidden_act='relu')}"
     )
     assert [findings[name].verdict for name in ("logprobs", "greedy text", "sampling")] == [
@@ -153,7 +147,7 @@ def test_another_network_is_a_real_disagreement(out, llama, tmp_path):
         "defect",
         "not-run",
     ]
-    assert "disagreement" in set(study.forks()["kind"])
+    assert "disagreement" in set(tables.forks(run.measured)["kind"])
 
 
 def test_another_chat_template(out, llama, tmp_path):
@@ -165,11 +159,11 @@ def test_another_chat_template(out, llama, tmp_path):
 
 
 def test_the_control_names_its_three_faults(out, llama):
-    study, _ = measured(out, llama)
-    study.run_control()
-    assert [finding.metrics["caught"] for finding in study.result.controls] == [True] * 3
+    run = NotebookRun("logprob_parity", out=out, model=llama, new_tokens=8)
+    control = experiments.logprob_control(run.lab, run.inputs.texts, run.parameters.generation)
+    assert [finding.metrics["caught"] for finding in control.findings] == [True] * 3
 
 
 def test_an_embedder_has_no_logprobs(out):
-    study, findings = measured(out, MINILM, "hf")
-    assert findings["hf"].verdict == "not-run" and not study.result.failed_engines
+    run, findings = measured(out, MINILM, "hf")
+    assert findings["hf"].verdict == "not-run" and not run.result.failed_engines

@@ -5,14 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import BUNDLED, SHORT
+from support import BUNDLED, SHORT, NotebookRun
 from tiny_models import SMOLLM
 
 from numdrift import InputError
 from numdrift.engines import pool, reference
 from numdrift.inputs.model import read_model
 from numdrift.records.files import PACKAGE
-from numdrift.studies.parity import Parity, ParityParameters
 
 
 def bare(folder, architecture, **config):
@@ -30,7 +29,7 @@ def bare(folder, architecture, **config):
 def test_a_model_without_vectors_is_refused_before_any_worker_starts(tmp_path, monkeypatch, architecture, reason):
     monkeypatch.setattr(pool, "WorkerProcess", None)
     with pytest.raises(InputError, match=reason):
-        Parity(ParityParameters.checked({"model": bare(tmp_path, architecture), "out": tmp_path / "out"}))
+        NotebookRun("embedding_parity", model=bare(tmp_path, architecture), out=tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -121,4 +120,4 @@ def test_a_scoring_head_is_found_in_the_weights_whatever_the_config_says(models,
     config = Path(model, "config.json")
     config.write_text(config.read_text().replace("BertForSequenceClassification", "BertModel"))
     with pytest.raises(InputError, match="head that gives scores"):
-        Parity(ParityParameters.checked({"model": model, "texts": SHORT, "engines": "hf", "out": out}))
+        NotebookRun("embedding_parity", model=model, texts=SHORT, engines="hf", out=out)

@@ -2,19 +2,14 @@
 
 import numpy as np
 import pytest
-from support import SHORT
+from support import SHORT, NotebookRun, parity
 
-from numdrift import InputError
+from numdrift import InputError, Lab
 from numdrift.engines import pool
 from numdrift.measure.errors import relative_error
 from numdrift.protocol.recipe import POOLING_MODES, ModelSource
-from numdrift.studies.parity import Parity, ParityParameters
 
 pytestmark = pytest.mark.engine
-
-
-def study(out, model, **values):
-    return Parity(ParityParameters.checked({"model": model, "texts": SHORT, "engines": "hf", "out": out, **values}))
 
 
 @pytest.mark.parametrize(
@@ -31,9 +26,8 @@ def study(out, model, **values):
 )
 def test_hf_and_st_are_rounding_in_every_layout(models, out, family, layout):
     model = models.bare(family) if layout is None else models.embedder(family, **layout)
-    parity = study(out, model, engines=["hf:dtype=float32", "st:dtype=float32"])
-    parity.measure()
-    assert [finding.verdict for finding in parity.result.findings] == ["rounding"] * 2, parity.verdicts()
+    run = parity(out, model, SHORT, "hf:dtype=float32", "st:dtype=float32")
+    assert [finding.verdict for finding in run.result.findings] == ["rounding"] * 2, run.report
 
 
 def test_the_truth_holds_no_float32_step(models):
@@ -58,19 +52,19 @@ def test_the_truth_holds_no_float32_step(models):
     assert frequencies == pytest.approx(10000.0 ** -(np.arange(16) / 16), rel=1e-14)
 
 
-def test_widening_one_layer_at_a_time_gives_the_same_truth(models, out, monkeypatch, tmp_path):
-    whole = study(out, models.bare("llama")).lab.reference.truth(SHORT)
+def test_widening_one_layer_at_a_time_gives_the_same_truth(models, monkeypatch, tmp_path):
+    whole = Lab(models.bare("llama"), "embeddings").reference.truth(SHORT)
     pool.close()
     monkeypatch.setenv("NUMDRIFT_REFERENCE_GB", "0")
     monkeypatch.setenv("NUMDRIFT_CACHE", str(tmp_path))
-    streamed = study(out, models.bare("llama")).lab.reference.truth(SHORT)
+    streamed = Lab(models.bare("llama"), "embeddings").reference.truth(SHORT)
     pool.close()
     assert relative_error(streamed, whole).max() < 1e-14
 
 
 @pytest.mark.slow
-def test_the_emulated_tf32_floors_lie_between_float32_and_bfloat16(models, out):
-    reference = study(out, models.embedder("bert")).lab.reference
+def test_the_emulated_tf32_floors_lie_between_float32_and_bfloat16(models):
+    reference = Lab(models.embedder("bert")).reference
     precisions = ("float32", "tf32-attention", "tf32", "bfloat16")
     exact, attention, tf32, coarse = (np.median(reference.floor(SHORT, name)) for name in precisions)
     assert 10 * exact < attention < tf32 and 100 * exact < tf32 < coarse / 2
@@ -87,5 +81,5 @@ def test_models_that_cannot_be_loaded(tmp_path, out, config, message):
     (tmp_path / "config.json").write_text(config)
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(InputError, match=message):
-        study(out, str(tmp_path))
+        NotebookRun("embedding_parity", out=out, model=str(tmp_path), texts=SHORT, engines="hf")
     assert not (tmp_path / "ran").exists()

@@ -1,49 +1,54 @@
 import shlex
 
 import pytest
-from support import MINILM, SHORT, by_subject
+from support import MINILM, SHORT, NotebookRun, by_subject
 
-from numdrift import InputError
+from numdrift import InputError, Lab, experiments
 from numdrift.cli import main
 from numdrift.engines import releases
 from numdrift.engines.local import interpreter_of
 from numdrift.experiments import switches
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
-from numdrift.studies.remedies import Remedies, RemediesParameters
 
 
-def remedies(out, engine, **values):
-    study = Remedies(
-        RemediesParameters.checked(
-            {"model": MINILM, "texts": SHORT[:4], "engines": engine, "out": out, "repeats": 2, **values}
-        )
-    )
-    study.measure()
-    return study, by_subject(study.result.findings)
+def remedies(out, engine, tolerance):
+    """The steps of the notebook remedies."""
+    run = NotebookRun("remedies", out=out, model=MINILM, texts=SHORT[:4], engines=engine)
+
+    def timed(engine):
+        return experiments.time_engine(run.lab, engine, run.inputs.texts, repeats=2, tolerance=tolerance)
+
+    run.for_each_engine(timed)
+    for variant in experiments.variants_of(run.measured, [], []):
+        with run.report.trying(variant, optional=variant.is_optional):
+            run.add(timed(variant))
+    advice = experiments.advise(run.measured)
+    run.report.add(*advice.timings)
+    return advice, by_subject(run.result.findings)
 
 
 @pytest.mark.engine
 @pytest.mark.slow
 def test_real_vllm_switches_are_read_back_and_the_tolerance_decides(out):
-    study, findings = remedies(out, "vllm:dtype=bfloat16", tolerance=1e-4)
+    advice, findings = remedies(out, "vllm:dtype=bfloat16", tolerance=1e-4)
     assert findings['vllm:dtype=bfloat16,hf_overrides={"head_dtype": "model"}'].metrics["read_back"] == {
         "head_dtype": "bfloat16"
     }
     assert findings["vllm:dtype=bfloat16,max_num_seqs=1"].metrics["read_back"] == {"max_num_seqs": 1}
-    assert study.best().spec.subject == "vllm:dtype=float32" and findings["st:dtype=float32"].verdict == "rounding"
-    pasted = study.best().finding.metrics
+    assert advice.best.spec.subject == "vllm:dtype=float32" and findings["st:dtype=float32"].verdict == "rounding"
+    pasted = advice.best.finding.metrics
     assert shlex.split(pasted["serving"])[:3] == ["vllm", "serve", MINILM] and "--dtype float32" in pasted["serving"]
     assert "dtype='float32'" in pasted["offline"]
     assert 0 < findings["vllm:dtype=bfloat16"].metrics["share_in_model"] < 1
-    assert sum(note.startswith(("How do I avoid", "Why is vLLM")) for note in study.result.notes) == 2
+    assert sum(note.startswith(("How do I avoid", "Why is vLLM")) for note in advice.notes) == 2
 
 
 @pytest.mark.engine
-def test_a_switch_without_effect_is_not_a_result(out):
-    study, _ = remedies(out, "hf:dtype=float32", switches="max_num_seqs")
+def test_a_switch_without_effect_is_not_a_result():
+    timed = experiments.time_engine(Lab(MINILM), "hf:dtype=float32", SHORT[:4], repeats=2)
     with pytest.raises(EngineError, match="had no effect"):
-        switches.read_back(study.timed[0].capture, {"dtype": "float16"})
+        switches.read_back(timed.capture, {"dtype": "float16"})
 
 
 @pytest.mark.parametrize(

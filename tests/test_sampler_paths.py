@@ -1,22 +1,14 @@
 from pathlib import Path
 
 import pytest
-from support import ROOT, by_subject, causes_of
+from support import ROOT, by_subject, causes_of, sampled
 
-from numdrift.plots import sampler_paths as plots
-from numdrift.plots.style import Picture
+from numdrift import experiments, figures, tables
 from numdrift.report.kept_captures import capture_path
-from numdrift.studies.sampler_paths import SamplerParameters, SamplerPaths
 
 pytestmark = pytest.mark.engine
 CRAFTED = ["bell", "ties", "flat", "one peak", "masked", "reported"]
 FILTERS = ROOT / "tests" / "user_filters.py"
-
-
-def sampled(out, *engines, **parameters):
-    study = SamplerPaths(SamplerParameters.checked({"engines": engines, "out": out, "logits": CRAFTED, **parameters}))
-    study.run()
-    return study
 
 
 def function(name):
@@ -43,7 +35,7 @@ def function(name):
     ],
 )
 def test_a_users_filter(out, name, verdict, causes):
-    (finding,) = sampled(out, function(name)).result.findings
+    (finding,) = sampled(out, CRAFTED, function(name)).result.findings
     assert (finding.verdict, causes_of(finding)) == (verdict, dict.fromkeys(causes, "confirmed"))
     if verdict == "defect":
         assert min(rows * width for rows, width in (case["shape"] for case in finding.metrics["smallest_cases"])) < 300
@@ -53,14 +45,16 @@ def test_a_users_filter(out, name, verdict, causes):
 
 @pytest.mark.slow
 def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
-    study = sampled(out, "vllm-kernel:version=0.20.1", logits=["reported"])
-    (finding,) = study.result.findings
+    run = sampled(out, ["reported"], "vllm-kernel:version=0.20.1")
+    (finding,) = run.result.findings
     assert finding.metrics["reported_input_kept"][:4] == [154, 1024, 1024, 1024]
     assert causes_of(finding) == {"layout": "confirmed"} and "interpreted" in finding.summary
-    assert "`pytorch` for batches of up to 7 rows and `triton` from 8 rows on" in study.result.notes[0]
-    assert study.chain().loc["wrong rows", "on a contiguous copy"] == 0
-    assert "7 of 8 rows read memory that is not theirs" in repr(Picture(plots.memory(study)))
-    again = sampled(out, {"kind": "file", "path": capture_path(Path(out), "sampler_paths", study.specs[0].subject)})
+    assert "`pytorch` for batches of up to 7 rows and `triton` from 8 rows on" in run.result.notes[0]
+    assert tables.layout_chain(run.measured).loc["wrong rows", "on a contiguous copy"] == 0
+    assert "7 of 8 rows read memory that is not theirs" in figures.memory_used(run.measured).get_label()
+    again = sampled(
+        out, CRAFTED, {"kind": "file", "path": capture_path(Path(out), "sampler_paths", run.inputs.engines[0].subject)}
+    )
     assert again.result.findings[0].metrics | {"repro": ""} == finding.metrics | {"repro": ""}
     assert "recorded" in again.result.findings[0].summary
 
@@ -68,7 +62,7 @@ def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
 @pytest.mark.slow
 def test_installed_vllm_and_transformers(out):
     findings = by_subject(
-        sampled(out, "vllm", "hf", paths=["pytorch", "cpu", "sampled tokens", "warpers"]).result.findings
+        sampled(out, CRAFTED, "vllm", "hf", paths=["pytorch", "cpu", "sampled tokens", "warpers"]).result.findings
     )
     assert len(findings) == 4 and {finding.verdict for finding in findings.values()} == {"rounding"}
     assert findings["vllm / sampled tokens"].metrics["draws"] > 10_000
@@ -76,7 +70,7 @@ def test_installed_vllm_and_transformers(out):
 
 @pytest.mark.slow
 def test_installed_triton_has_no_layout_fault(out):
-    findings = by_subject(sampled(out, "vllm", logits=["reported"]).result.findings)
+    findings = by_subject(sampled(out, ["reported"], "vllm").result.findings)
     assert findings["vllm / triton"].metrics["reported_input_kept"] == [154] * 16
     assert findings["vllm / triton small-batch"].verdict == "identical"
     assert findings["vllm / gumbel"].verdict == "rounding" and findings["vllm / gumbel"].metrics["draws"] >= 16
@@ -84,10 +78,9 @@ def test_installed_triton_has_no_layout_fault(out):
 
 
 def test_every_planted_control_is_caught(out):
-    study = SamplerPaths(SamplerParameters.checked({"out": out, "logits": ["bell"]}))
-    study.run_controls()
-    assert [finding.metrics["caught"] for finding in study.result.controls] == [True] * 5
-    assert study.chain().loc["wrong rows", "as given"] > 0
+    control = experiments.sampler_control(0, Path(out))
+    assert [finding.metrics["caught"] for finding in control.findings] == [True] * 5
+    assert tables.layout_chain(control.values).loc["wrong rows", "as given"] > 0
 
 
 def test_a_patched_module_is_never_measured_in_its_old_form(out, tmp_path):
@@ -96,5 +89,5 @@ def test_a_patched_module_is_never_measured_in_its_old_form(out, tmp_path):
     for name in ("skips_p", "right"):
         (tmp_path / "helper.py").write_text(f"{FILTERS.read_text()}\nrun = {name}\n")
         engine = {"kind": "function", "path": tmp_path / "mine.py", "name": "run"}
-        verdicts.append(sampled(out, engine, logits=["reported"]).result.findings[0].verdict)
+        verdicts.append(sampled(out, ["reported"], engine).result.findings[0].verdict)
     assert verdicts == ["defect", "identical"]

@@ -5,11 +5,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT, by_subject, script_of
+from support import ROOT, by_subject, sampled, script_of
 
 from numdrift.records.spec import parse_spec
 from numdrift.samplers.findings import production_note
-from numdrift.studies.sampler_paths import SamplerParameters, SamplerPaths
 
 FILTERS = (ROOT / "tests" / "user_filters.py").read_text()
 OPS, KERNEL, GUMBEL = (
@@ -52,9 +51,8 @@ def write_release(site, changes):
 def measured(site, changes):
     write_release(site, changes)
     engine = {"kind": "vllm", "label": "new", "python": sys.executable, "env": {"PYTHONPATH": str(site)}}
-    study = SamplerPaths(SamplerParameters.checked({"engines": [engine], "logits": "reported", "out": site / "out"}))
-    study.run()
-    return study, {name.removeprefix("new / "): found for name, found in by_subject(study.result.findings).items()}
+    run = sampled(site / "out", ["reported"], engine)
+    return run, {name.removeprefix("new / "): found for name, found in by_subject(run.result.findings).items()}
 
 
 def verdicts(findings):
@@ -63,7 +61,7 @@ def verdicts(findings):
 
 @pytest.mark.engine
 def test_a_release_without_the_v1_sampler(tmp_path):
-    study, findings = measured(tmp_path, {})
+    run, findings = measured(tmp_path, {})
     assert verdicts(findings) == {
         "pytorch": "identical",
         "triton": "identical",
@@ -72,14 +70,14 @@ def test_a_release_without_the_v1_sampler(tmp_path):
         "flashinfer": "not-run",
     }
     assert all(words in findings["sampled tokens"].summary for words in ("chained by numdrift", "only large faults"))
-    on_a_gpu, here = study.result.notes
+    on_a_gpu, here = run.result.notes
     assert "by default. Otherwise it uses the path `triton`." in on_a_gpu and "uses the path `pytorch`." in here
 
 
 @pytest.mark.engine
 def test_each_path_fails_alone(tmp_path):
     broken = {KERNEL: "from vllm.future import helper", GUMBEL: DRAW.replace("(logits - ", "(logits.flip(1) - ")}
-    study, findings = measured(tmp_path, broken)
+    run, findings = measured(tmp_path, broken)
     assert verdicts(findings) == {
         "pytorch": "identical",
         "triton": "not-run",
@@ -90,7 +88,7 @@ def test_each_path_fails_alone(tmp_path):
     assert "helper from vllm.future" in findings["triton"].summary
 
     def script():
-        command = [sys.executable, script_of(study), tmp_path / "vllm"]
+        command = [sys.executable, script_of(run.report), tmp_path / "vllm"]
         return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
     assert "AssertionError: it draws a token that the settings rule out" in script().stderr

@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 from support import BUNDLED, FIXTURES, MINILM, causes_of, script_fails, slow, triaged
 
-from numdrift import load_capture
+from numdrift import figures, load_capture
 from numdrift.engines.reference import Reference
 from numdrift.figures.triage import _lines as figure_lines
-from numdrift.plots import triage as plots
-from numdrift.plots.style import Picture
 
 pytestmark = pytest.mark.engine
 TEXTS = [text for text in BUNDLED if len(text) < 330][:24]
@@ -21,12 +19,12 @@ E5 = "intfloat/e5-small-v2"
 
 @pytest.fixture
 def saved(out, tmp_path):
-    def run(vectors, dtype="float32", model=MINILM, texts=TEXTS):
+    def triage(vectors, dtype="float32", model=MINILM, texts=TEXTS):
         np.save(tmp_path / "v.npy", vectors)
         engine = {"kind": "file", "path": tmp_path / "v.npy", **({"dtype": dtype} if dtype else {})}
         return triaged(out, model, texts, engine)
 
-    return run
+    return triage
 
 
 def embed(fault, dtype="float32", model=MINILM, texts=TEXTS):
@@ -58,21 +56,21 @@ def embed(fault, dtype="float32", model=MINILM, texts=TEXTS):
     ids=lambda value: "+".join(sorted(value)) if isinstance(value, set) else "",
 )
 def test_causes_and_their_parameters_are_found(saved, fault, expected, said):
-    study = saved(embed(fault))
-    (finding,) = study.result.findings
-    assert (finding.verdict, causes_of(finding)) == ("defect", dict.fromkeys(expected, "confirmed")), study.verdicts()
+    run = saved(embed(fault))
+    (finding,) = run.result.findings
+    assert (finding.verdict, causes_of(finding)) == ("defect", dict.fromkeys(expected, "confirmed")), run.report
     assert said in " ".join(cause.detail for cause in finding.causes)
 
 
 def test_the_figure_shows_what_was_ruled_out(saved):
-    study = saved(embed({"pooling": "max"}))
-    figure = plots.hypotheses(study, study.investigations)
+    run = saved(embed({"pooling": "max"}))
+    figure = figures.hypotheses(run.measured)
     remarks = [text.get_text() for text in figure.axes[0].texts if text.get_text()]
     assert "cause: pooling" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("not it") >= 5
-    assert study.result.findings[0].where == "pooler"
-    labels = {trial.cause: trial.label for trial in study.investigations[0].search.trials}
+    assert run.result.findings[0].where == "pooler"
+    labels = {trial.cause: trial.label for trial in run.measured[0].search.trials}
     assert labels["pooling"] == "uses max pooling" and '"' not in labels["prompt"]
-    assert Picture(plots.errors_by_text(study, study.investigations)).png
+    assert run.report.show("texts", figures.errors_by_text(run.measured)).png
 
 
 @pytest.mark.parametrize(("unedited", "remark"), [(1, "too small on the few texts"), (500, "comes close too")])
@@ -86,8 +84,8 @@ def test_a_matching_bug_that_is_no_cause_is_small_only_if_the_reference_matches_
 def test_quantized_weights(saved):
     import faults
 
-    study = saved(embed(faults.quantization(random.Random(0), MINILM, "float32")))
-    assert causes_of(study.result.findings[0]) == {"quantization": "confirmed"}
+    run = saved(embed(faults.quantization(random.Random(0), MINILM, "float32")))
+    assert causes_of(run.result.findings[0]) == {"quantization": "confirmed"}
 
 
 @pytest.mark.slow
@@ -122,8 +120,8 @@ def test_a_cause_is_confirmed_on_the_texts_that_it_explains_and_the_others_are_l
 
 def test_a_skipped_dense_module_on_a_decoder(saved, models):
     model = models.embedder("llama", pooling="lasttoken", dense=24)
-    study = saved(embed({"skip_dense": True}, model=model), model=model)
-    assert causes_of(study.result.findings[0]) == {"missing-module": "confirmed"}
+    run = saved(embed({"skip_dense": True}, model=model), model=model)
+    assert causes_of(run.result.findings[0]) == {"missing-module": "confirmed"}
 
 
 @pytest.mark.parametrize(("dtype", "stated"), [("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", None)])
@@ -133,10 +131,10 @@ def test_healthy_vectors_have_no_fault(saved, dtype, stated):
 
 
 def test_an_unstated_dtype_does_not_hide_a_small_fault(saved):
-    study = saved(embed({"config": {"hidden_act": "gelu_new"}}), None)
-    (finding,) = study.result.findings
+    run = saved(embed({"config": {"hidden_act": "gelu_new"}}), None)
+    (finding,) = run.result.findings
     assert (finding.verdict, causes_of(finding)) == ("defect", {"activation": "confirmed"})
-    assert "The error is small" in finding.summary and script_fails(study)
+    assert "The error is small" in finding.summary and script_fails(run.report)
 
 
 def test_beyond_the_sample_no_slow_precision_runs_and_a_shuffle_is_still_found(saved, monkeypatch):

@@ -4,16 +4,13 @@ import shutil
 import numpy as np
 import pytest
 from servers import reply_of, scripted
-from support import BUNDLED, MINILM, SHORT, by_subject, causes_of, script_fails, triaged
+from support import BUNDLED, MINILM, SHORT, NotebookRun, by_subject, causes_of, parity, script_fails, triaged
 
+from numdrift import experiments, figures, tables
 from numdrift.engines.vllm_server import served
 from numdrift.inputs.model import locate, read_model
-from numdrift.plots import batch_effects as plots
-from numdrift.plots.style import Picture
 from numdrift.protocol.recipe import ModelSource
 from numdrift.records.spec import parse_spec
-from numdrift.studies.batch_effects import BatchEffects, BatchEffectsParameters
-from numdrift.studies.parity import Parity, ParityParameters
 
 pytestmark = pytest.mark.engine
 BLAND = ["a plain sentence", "another plain sentence here", "one more"]
@@ -31,21 +28,22 @@ def planted_server(model, fault, dtype="float32"):
     return scripted(answer)
 
 
-def swept(out, model, engine, **values):
-    study = BatchEffects(
-        BatchEffectsParameters.checked({"model": model, "texts": SHORT, "engines": [engine], "out": out, **values})
-    )
-    study.sweep()
-    return study, {f.subject.rpartition(" / ")[2]: f.metrics.get("curve") for f in study.result.findings}
+def swept(out, model, engine, factors):
+    """The steps of the notebook batch_effects."""
+    run = NotebookRun("batch_effects", out=out, model=model, texts=SHORT, engines=engine, factors=factors)
+    followed = experiments.short_texts(run.lab, run.inputs.texts, run.parameters.follow)
+    run.add(*experiments.sweep_batches(run.lab, engine, followed, run.parameters.factors))
+    run.report.note(*experiments.batch_size_answers(run.measured))
+    return run, {f.subject.rpartition(" / ")[2]: f.metrics.get("curve") for f in run.result.findings}
 
 
 @pytest.mark.slow
 def test_real_vllm_with_the_wrong_pooling(out):
-    study = triaged(out, MINILM, BLAND, "vllm:dtype=float32,pooler_config.pooling_type=CLS")
-    (finding,) = study.result.findings
+    run = triaged(out, MINILM, BLAND, "vllm:dtype=float32,pooler_config.pooling_type=CLS")
+    (finding,) = run.result.findings
     assert causes_of(finding) == {"pooling": "confirmed"} and len(finding.metrics["smallest_batch"]) == 1
     assert "`pooler_config`" in finding.causes[0].remedy and "llama.cpp" not in finding.causes[0].remedy
-    assert study.settings().loc["pooling"].tolist() == ["mean", "cls"]
+    assert tables.declared_settings(run.measured).loc["pooling"].tolist() == ["mean", "cls"]
 
 
 @pytest.mark.slow
@@ -60,9 +58,9 @@ def test_real_vllm_server_with_the_wrong_pooling(out, tmp_path):
 
 @pytest.mark.slow
 def test_probes_and_token_ids_expose_what_bland_texts_hide(out):
-    study = triaged(out, MINILM, BLAND, "st:dtype=float32,max_length=100")
-    assert causes_of(study.result.findings[0]) == {"truncation": "confirmed"}
-    assert study.token_differences()["from token"].tolist() == [99, 99]
+    run = triaged(out, MINILM, BLAND, "st:dtype=float32,max_length=100")
+    assert causes_of(run.result.findings[0]) == {"truncation": "confirmed"}
+    assert tables.token_differences(run.measured)["from token"].tolist() == [99, 99]
 
 
 def test_float32_shows_what_bfloat16_hides(out, tmp_path):
@@ -90,18 +88,18 @@ def test_another_checkpoint_names_its_tensors(out, models, tmp_path):
 def test_the_hugging_face_side_can_be_the_wrong_one(out, models):
     model = models.embedder("bert")
     with planted_server(model, {}) as (url, _):
-        study = triaged(out, model, BLAND, f"openai:url={url},label=server", "hf:pooling=cls")
-    assert by_subject(study.result.findings)["server"].verdict == "rounding"
-    assert any("the Hugging Face side (hf:pooling=cls) does not" in note for note in study.result.notes)
+        run = triaged(out, model, BLAND, f"openai:url={url},label=server", "hf:pooling=cls")
+    assert by_subject(run.result.findings)["server"].verdict == "rounding"
+    assert any("the Hugging Face side (hf:pooling=cls) does not" in note for note in run.result.notes)
 
 
 def test_padding_shrinks_to_two_texts_and_grows_with_padding(out, models):
     model = models.embedder("bert")
     with planted_server(model, {"pool_pads": True}) as (url, _):
         (finding,) = triaged(out, model, SHORT, f"openai:url={url},dtype=float32").result.findings
-        study, curves = swept(out, model, f"openai:url={url},dtype=float32", factors="padding,repetition")
+        run, curves = swept(out, model, f"openai:url={url},dtype=float32", factors="padding,repetition")
         with planted_server(model, {}) as (fixed, _):
-            assert script_fails(study) and not script_fails(study, f"{fixed}/v1")
+            assert script_fails(run.report) and not script_fails(run.report, f"{fixed}/v1")
     assert causes_of(finding) == {"padding": "confirmed"} and len(finding.metrics["smallest_batch"]) == 2
     assert curves == {"repetition": "bit-identical", "padding": "growing"}
 
@@ -143,10 +141,9 @@ def test_truncate_reaches_a_server_that_refuses_long_texts(out, models, cuts_on_
         return reply_of(planted.embed(model, request["input"], "float32", {"max_length": limit or 512}).tolist())
 
     with scripted(answer) as (url, seen):
-        values = {"texts": [*BLAND, " ".join(BUNDLED[:40])], "engines": f"openai:url={url},dtype=float32"}
-        study = Parity(ParityParameters.checked({"model": model, "truncate": True, "out": out, **values}))
-        study.measure()
-    assert study.result.findings[0].verdict == "rounding" and len(seen) == 2 - cuts_on_request
+        texts = [*BLAND, " ".join(BUNDLED[:40])]
+        run = parity(out, model, texts, f"openai:url={url},dtype=float32", truncate=True)
+    assert run.result.findings[0].verdict == "rounding" and len(seen) == 2 - cuts_on_request
 
 
 def test_an_unrepeatable_server_has_state(out, models):
@@ -157,17 +154,17 @@ def test_an_unrepeatable_server_has_state(out, models):
 
 
 def test_with_no_engine_named_the_control_is_caught(out):
-    study = triaged(out, MINILM, BLAND)
-    study.run_control()
-    (control,) = study.result.controls
+    run = NotebookRun("triage", out=out, model=MINILM, texts=BLAND)
+    assert run.inputs.runs_control
+    (control,) = experiments.triage_control(run.lab, 0).findings
     assert control.metrics["caught"] and control.subject.startswith("planted control")
 
 
-def assert_follows_tokens_not_slot(study, curves):
+def assert_follows_tokens_not_slot(run, curves):
     assert curves["tokens in front"] == "growing" and curves["slot"] in ("flat", "bit-identical"), curves
-    assert "Not by itself" in study.result.notes[-1]
-    figure = plots.curves(study)
-    assert "grows with the number of tokens before it" in figure.get_label() and Picture(figure).png
+    assert "Not by itself" in run.result.notes[-1]
+    figure = figures.batch_curves(run.measured)
+    assert "grows with the number of tokens before it" in figure.get_label() and run.report.show("curves", figure).png
 
 
 @pytest.mark.slow

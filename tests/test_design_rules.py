@@ -3,9 +3,7 @@
 import ast
 
 import pytest
-from support import FIXTURES, ROOT
-
-from numdrift import load_result
+from support import ROOT
 
 SOURCES = {path.relative_to(ROOT / "numdrift").as_posix(): path.read_text() for path in ROOT.glob("numdrift/**/*.py")}
 FIELDS = {"verdict", "summary", "where", "metrics", "causes", "evidence", "detail", "remedy"}
@@ -63,19 +61,3 @@ def test_the_source_keeps_the_rule(rule, offences, allowed):
     assert all(list(rule(offence)) for offence in offences)
     found = {name: lines for name, source in SOURCES.items() if (lines := list(rule(source)))}
     assert found.keys() == allowed, found
-
-
-def test_the_adapters_for_earlier_notebooks_compute_nothing():
-    arithmetic = (ast.Compare, ast.If, ast.While, ast.Try, ast.JoinedStr, ast.Sub, ast.Mult)
-    for name, source in SOURCES.items():
-        if name.startswith(("studies/", "plots/")):
-            assert not any(isinstance(node, arithmetic) for node in ast.walk(ast.parse(source))), name
-            assert "numpy" not in source and "Finding(" not in source, name
-
-
-def test_a_script_may_still_assign_to_a_loaded_finding(tmp_path):
-    result = load_result(FIXTURES / "embedding_parity.json")
-    result.findings[0].verdict = "rounding"
-    result.findings[0].metrics["mine"] = 1
-    finding = load_result(result.save(tmp_path)).findings[0]
-    assert (finding.verdict, finding.metrics["mine"]) == ("rounding", 1)

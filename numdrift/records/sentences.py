@@ -13,6 +13,8 @@ import string
 from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple
 
+from pydantic_core import CoreSchema, core_schema
+
 LEFT_OUT = "<left out>"  # stands for whatever is kept from the public
 # Who may see a part: anyone; nobody; or those with whom the user shares their texts, or their engines' errors.
 Audience = Literal["public", "private", "texts", "errors"]
@@ -52,6 +54,18 @@ class Sentence(str):
         """Only the first letter changes."""
         first, *rest = self.parts
         return _of_parts([first._replace(text=first.text[:1].upper() + first.text[1:]), *rest])
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> CoreSchema:
+        """Validation keeps the marks of a stored sentence."""
+        return core_schema.no_info_wrap_validator_function(
+            lambda text, check: text if isinstance(text, Sentence) else Sentence(check(text)), core_schema.str_schema()
+        )
+
+    @property
+    def is_marked(self) -> bool:
+        """False for plain text, of which nothing is known."""
+        return self.parts != Sentence(self).parts
 
     def public(self, also: Collection[Audience] = ()) -> Sentence:
         """Without the private parts, but for those that the user shares `also`."""

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from numdrift import experiments, notebook, read_texts
@@ -106,6 +107,18 @@ def script_fails(report, *arguments):
         except AssertionError:
             return True
     return False
+
+
+def plotted(axes, label):
+    """The heights of the line or the points that have this label in the legend."""
+    lines = [line.get_ydata() for line in axes.lines if line.get_label() == label]
+    points = [points.get_offsets()[:, 1] for points in axes.collections if points.get_label() == label]
+    (heights,) = lines + points
+    return np.asarray(heights)
+
+
+def tick_labels(axis):
+    return [label.get_text() for label in axis.get_ticklabels()]
 
 
 def causes_of(finding):

@@ -1,7 +1,7 @@
 """Other processors choose other kernels, so nothing here assumes particular classes."""
 
 import pytest
-from support import BUNDLED, MINILM, SHORT, surveyed
+from support import BUNDLED, MINILM, SHORT, plotted, surveyed, tick_labels
 
 from numdrift import figures, tables
 
@@ -33,11 +33,14 @@ def test_the_map_agrees_with_torch_called_directly(out):
     factors = tables.stacked(run.measured, "factors").set_index("factor")
     assert {"row position", "fused against separate"} <= set(factors.index)
     assert (factors.query("emulated")["ulps_after"] > factors.query("emulated")["ulps_before"]).all()
-    assert run.report.show("map", figures.kernel_map(run.measured)).png
-    assert any(
-        "EMULATED" in text.get_text()
-        for text in figures.kernel_divergence(run.measured).axes[0].get_legend().get_texts()
-    )
+    (survey,) = run.measured
+    (axes,) = figures.kernel_map([survey]).axes
+    line = next(line for line, label in enumerate(tick_labels(axes.yaxis)) if label.endswith("mlp.down"))
+    bars = [bar for bar in axes.patches if bar.get_center()[1] == pytest.approx(line)]
+    assert [bar.get_x() for bar in bars] == [1, *changes] and sum(bar.get_width() for bar in bars) == 64
+    (axes,) = figures.kernel_divergence([survey]).axes
+    label = next(text.get_text() for text in axes.get_legend().get_texts() if "EMULATED" in text.get_text())
+    assert plotted(axes, label)[-1] == survey.curve("emulated")[-1]
 
 
 def test_a_fault_elsewhere_is_not_put_down_to_the_kernel(out, models):

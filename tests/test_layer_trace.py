@@ -1,5 +1,5 @@
 import pytest
-from support import BUNDLED, SHORT, slow, traced
+from support import BUNDLED, SHORT, plotted, slow, tick_labels, traced
 from tiny_models import SMOLLM
 
 from numdrift import Lab, experiments, figures
@@ -38,9 +38,16 @@ def test_wrong_pooling_on_real_vllm_is_located_at_the_pooler(out, models):
     run = traced(out, models.embedder("bert"), SHORT, "vllm:dtype=float32,pooler_config.pooling_type=CLS")
     (finding,) = run.result.findings
     assert (finding.verdict, finding.where, finding.metrics["stages_out_of_bounds"]) == ("defect", "pooler", ["pooler"])
-    for draw in (figures.along_depth, figures.by_operation, figures.by_token):
-        figure = draw(run.measured)
-        assert "pooler adds a relative error" in figure.get_label() and run.report.show("trace", figure).png
+    depth, operations, tokens = (
+        draw(run.measured) for draw in (figures.along_depth, figures.by_operation, figures.by_token)
+    )
+    assert all("pooler adds a relative error" in figure.get_label() for figure in (depth, operations, tokens))
+    limit = run.measured[0].limits.defect
+    *earlier, pooler = plotted(depth.axes[0], "error that the stage adds")
+    assert len(earlier) == 19 and max(earlier) < limit < pooler
+    for figure in (operations, tokens):
+        *earlier, pooler = figure.axes[0].images[0].get_array().max(axis=1)
+        assert tick_labels(figure.axes[0].yaxis)[-1] == "pooler" and max(earlier) < limit < pooler
 
 
 @engine

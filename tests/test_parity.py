@@ -9,6 +9,7 @@ from support import BUNDLED, FIXTURES, MINILM, SHORT, by_subject, parity
 from numdrift import InputError, figures, load_capture, tables
 
 pytestmark = pytest.mark.engine
+DRAWINGS = (figures.cosine_by_position, figures.error_by_dtype, figures.agreement)
 
 
 def comparisons(run):
@@ -104,13 +105,19 @@ def test_saved_vectors_healthy_and_faulty(out, tmp_path):
     assert findings["half"].metrics["floor_dtype"] == "bfloat16"
     assert findings["scaled"].metrics["min_cosine"] == pytest.approx(1)
     assert tables.worst_texts(comparisons(run), 2)["row"].tolist() == [3, 4]
-    for draw in (figures.cosine_by_position, figures.error_by_dtype, figures.agreement):
-        assert run.report.show("figure", draw(comparisons(run))).png.startswith(b"\x89PNG")
+    cosines, errors, agreement = (draw(comparisons(run)) for draw in DRAWINGS)
+    legend = {text.get_text() for text in cosines.axes[-1].get_legend().get_texts()}
+    assert {"NaN or zero vector", "right direction, wrong length", "few $digits"} <= legend
+    assert cosines.axes[0].collections[0].get_offsets()[:, 1].tolist() == pytest.approx([3] * len(SHORT))
+    assert sorted(text.get_text() for axes in errors.axes for text in axes.texts) == sorted(verdicts(run))
+    assert "Cosines cannot show the wrong lengths in scaled" in agreement.get_label()
+    for figure in (cosines, errors, agreement):  # a `$` in a label must not be read as mathematics
+        assert run.report.show("figure", figure).png.startswith(b"\x89PNG")
 
 
 def test_figures_say_so_when_nothing_ran(out):
     run = parity(out, MINILM, SHORT, "hf:python=/nowhere")
-    for draw in (figures.cosine_by_position, figures.error_by_dtype, figures.agreement):
+    for draw in DRAWINGS:
         assert draw(comparisons(run)).get_label().startswith("No engine could run")
     assert tables.worst_texts(comparisons(run)).empty
 

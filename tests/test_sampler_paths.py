@@ -4,7 +4,6 @@ import pytest
 from support import ROOT, by_subject, causes_of, sampled
 
 from numdrift import experiments, figures, tables
-from numdrift.report.kept_captures import capture_path
 
 pytestmark = pytest.mark.engine
 CRAFTED = ["bell", "ties", "flat", "one peak", "masked", "reported"]
@@ -52,9 +51,8 @@ def test_the_real_kernel_of_0_20_1_on_the_reported_input(out):
     assert "`pytorch` for batches of up to 7 rows and `triton` from 8 rows on" in run.result.notes[0]
     assert tables.layout_chain(run.measured).loc["wrong rows", "on a contiguous copy"] == 0
     assert "7 of 8 rows read memory that is not theirs" in figures.memory_used(run.measured).get_label()
-    again = sampled(
-        out, CRAFTED, {"kind": "file", "path": capture_path(Path(out), "sampler_paths", run.inputs.engines[0].subject)}
-    )
+    kept = Path(out, run.result.environment["engines"][run.inputs.engines[0].subject]["capture"])
+    again = sampled(out, CRAFTED, {"kind": "file", "path": kept})
     assert again.result.findings[0].metrics | {"repro": ""} == finding.metrics | {"repro": ""}
     assert "recorded" in again.result.findings[0].summary
 

@@ -2,13 +2,9 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from support import ROOT, by_subject, sampled, script_of
-
-from numdrift.records.spec import parse_spec
-from numdrift.samplers.findings import production_note
 
 FILTERS = (ROOT / "tests" / "user_filters.py").read_text()
 OPS, KERNEL, GUMBEL = (
@@ -71,13 +67,16 @@ def test_a_release_without_the_v1_sampler(tmp_path):
     }
     assert all(words in findings["sampled tokens"].summary for words in ("chained by numdrift", "only large faults"))
     on_a_gpu, here = run.result.notes
-    assert "by default. Otherwise it uses the path `triton`." in on_a_gpu and "uses the path `pytorch`." in here
+    assert (
+        "uses FlashInfer by default. Otherwise it uses the path `triton`." in on_a_gpu
+        and "uses the path `pytorch`." in here
+    )
 
 
 @pytest.mark.engine
 def test_each_path_fails_alone(tmp_path):
     broken = {KERNEL: "from vllm.future import helper", GUMBEL: DRAW.replace("(logits - ", "(logits.flip(1) - ")}
-    run, findings = measured(tmp_path, broken)
+    run, findings = measured(tmp_path, {**broken, "envs.py": ""})
     assert verdicts(findings) == {
         "pytorch": "identical",
         "triton": "not-run",
@@ -86,6 +85,7 @@ def test_each_path_fails_alone(tmp_path):
         "flashinfer": "not-run",
     }
     assert "helper from vllm.future" in findings["triton"].summary
+    assert any("unless it samples with FlashInfer" in note for note in run.result.notes)
 
     def script():
         command = [sys.executable, script_of(run.report), tmp_path / "vllm"]
@@ -94,9 +94,3 @@ def test_each_path_fails_alone(tmp_path):
     assert "AssertionError: it draws a token that the settings rule out" in script().stderr
     write_release(tmp_path, {})
     assert script().returncode == 0
-
-
-@pytest.mark.parametrize(("default", "words"), [(True, "uses FlashInfer by default"), (None, "unless it samples with")])
-def test_the_note_on_a_gpu_names_flashinfer(default, words):
-    capture = SimpleNamespace(production={"on a GPU": [(1, "triton")]}, environment={"flashinfer_by_default": default})
-    assert words in production_note(parse_spec("vllm"), capture, "on a GPU")

@@ -2,15 +2,13 @@
 
 import random
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import BUNDLED, FIXTURES, MINILM, causes_of, script_fails, slow, triaged
+from support import BUNDLED, FIXTURES, MINILM, causes_of, plotted, script_fails, slow, triaged
 
 from numdrift import figures, load_capture
 from numdrift.engines.reference import Reference
-from numdrift.figures.triage import _lines as figure_lines
 
 pytestmark = pytest.mark.engine
 TEXTS = [text for text in BUNDLED if len(text) < 330][:24]
@@ -70,15 +68,10 @@ def test_the_figure_shows_what_was_ruled_out(saved):
     assert run.result.findings[0].where == "pooler"
     labels = {trial.cause: trial.label for trial in run.measured[0].search.trials}
     assert labels["pooling"] == "uses max pooling" and '"' not in labels["prompt"]
-    assert run.report.show("texts", figures.errors_by_text(run.measured)).png
-
-
-@pytest.mark.parametrize(("unedited", "remark"), [(1, "too small on the few texts"), (500, "comes close too")])
-def test_a_matching_bug_that_is_no_cause_is_small_only_if_the_reference_matches_too(unedited, remark):
-    trial = SimpleNamespace(cause="activation", label="uses tanh GELU", ratio=1)
-    search = SimpleNamespace(unedited=unedited, matching=3, trials=[trial], by_size=None)
-    lines = figure_lines(SimpleNamespace(search=search, findings=[SimpleNamespace(causes=[])]))
-    assert lines[-1].remark == remark
+    by_position = figures.errors_by_text(run.measured).axes[0]
+    comparison = run.measured[0].comparison
+    assert np.array_equal(plotted(by_position, "against the reference"), comparison.ratios)
+    assert plotted(by_position, "against the reference with the bug").max() < comparison.limits.defect
 
 
 def test_quantized_weights(saved):

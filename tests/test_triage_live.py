@@ -46,12 +46,13 @@ def test_real_vllm_with_the_wrong_pooling(out):
     assert tables.declared_settings(run.measured).loc["pooling"].tolist() == ["mean", "cls"]
 
 
-@pytest.mark.slow
 def test_real_vllm_server_with_the_wrong_pooling(out, tmp_path):
     with served(
         parse_spec("vllm:dtype=float32,pooler_config.pooling_type=LAST"), read_model(MINILM), tmp_path
     ) as server:
-        (finding,) = triaged(out, MINILM, BLAND, f"openai:url={server['url']},encoding_format=base64").result.findings
+        run = triaged(out, MINILM, BLAND, f"openai:url={server['url']},encoding_format=base64")
+        assert script_fails(run.report)
+    (finding,) = run.result.findings
     assert causes_of(finding) == {"pooling": "confirmed"} and "last-token pooling" in finding.causes[0].detail
     assert finding.metrics["texts_with_other_token_ids"] == 0 and "In vLLM" in finding.causes[0].remedy
 
@@ -164,7 +165,10 @@ def assert_follows_tokens_not_slot(run, curves):
     assert curves["tokens in front"] == "growing" and curves["slot"] in ("flat", "bit-identical"), curves
     assert "Not by itself" in run.result.notes[-1]
     figure = figures.batch_curves(run.measured)
-    assert "grows with the number of tokens before it" in figure.get_label() and run.report.show("curves", figure).png
+    assert "grows with the number of tokens before it" in figure.get_label()
+    (panel,) = (axes for axes in figure.axes if axes.get_xlabel().startswith("tokens before it"))
+    errors = panel.lines[0].get_ydata()
+    assert panel.get_title("left") == "growing" and errors[-1] > errors[0]
 
 
 @pytest.mark.slow

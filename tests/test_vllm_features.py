@@ -4,11 +4,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from support import ROOT
 
 from numdrift.engines.hooks import spec_for_hooks
 from numdrift.experiments import switches
+from numdrift.protocol.capture import Capture
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
 from numdrift.workers.vllm import invariance
@@ -77,7 +79,7 @@ def test_batch_invariance_is_read_in_the_workers(monkeypatch):
 
 def test_a_switch_that_cannot_be_read_back_is_not_said_to_have_no_effect():
     with pytest.raises(EngineError, match="could not be asked"):
-        switches.read_back(SimpleNamespace(settings={"batch_invariant": None}), {"batch_invariant": True})
+        switches.read_back(Capture(np.ones((1, 2)), settings={"batch_invariant": None}), {"batch_invariant": True})
 
 
 @pytest.mark.parametrize("before", [(False, False), (False, True), (True, True)])

@@ -31,6 +31,7 @@ from numdrift.outputs.rollouts.comparison import RolloutComparison
 from numdrift.outputs.rollouts.judging import judge_rollouts
 from numdrift.outputs.rollouts.saved import Rollouts, open_rollouts
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import Input, as_given
 from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import output_folder, user_path
@@ -158,12 +159,12 @@ class Lab:
             return capture_with_probes(self.bench, spec, given)
         return self.bench.capture(spec, given)
 
-    def _capture_logprobs(self, spec: EngineSpec, engine: Any, texts: list[str], asked: GenerationSettings) -> Any:
+    def _capture_logprobs(self, spec: EngineSpec, engine: Any, texts: list[Input], asked: GenerationSettings) -> Any:
         self.bench.refuse_stray_pairs(texts)
         self.bench.refuse_media(texts)
-        texts = [(self.bench.prompt or "") + text for text in texts]
+        texts = [text.with_prefix(self.bench.prompt or "") for text in texts]
         if spec.kind in ("array", "python"):
-            values = spec.function(list(texts)) if spec.function else engine
+            values = spec.function(as_given(texts)) if spec.function else engine
             return given_logprobs(self.bench, spec, values, texts, asked.chat)
         return capture_generator(self.bench, spec, texts, asked, self.logprob_mode)
 
@@ -249,7 +250,7 @@ class Lab:
         if self.output == "logprobs":
             raise InputError("Only embeddings and scores can be replayed with changes.")
         capture = self.own(capture)
-        return replace(replay(self.bench, capture.texts, changes), probes=capture.probes)
+        return replace(replay(self.bench, capture.inputs, changes), probes=capture.probes)
 
     def own(self, capture: Any) -> Any:
         """The capture with a spec. Refuses one that says it comes from another model or prompt."""

@@ -4,6 +4,7 @@ import pytest
 
 from numdrift import InputError, read_texts
 from numdrift.engines.saved import read_saved
+from numdrift.inputs.texts import as_texts
 from numdrift.records.spec import parse_spec
 
 TEXTS = {"zeta": ["a", "b"], "alpha": "c", "mid": ["d"]}
@@ -21,7 +22,7 @@ def lines(path, records):
 
 def first_values(tmp_path, answers, texts):
     spec = parse_spec({"kind": "file", "path": lines(tmp_path / "out.jsonl", answers)})
-    return read_saved(spec, texts).vectors[:, 0].tolist()
+    return read_saved(spec, as_texts(texts)).vectors[:, 0].tolist()
 
 
 @pytest.fixture

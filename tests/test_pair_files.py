@@ -141,7 +141,7 @@ def test_a_reranker_takes_only_pairs(tmp_path):
     for model in (declared, scorer(tmp_path / "bge-reranker")):
         check_sides(model, as_texts(PAIRS))
         with pytest.raises(InputError, match=r"is a reranker.*`query` and `document`"):
-            check_sides(model, DOCUMENTS)
+            check_sides(model, as_texts(DOCUMENTS))
     with pytest.raises(InputError, match="only a reranker takes"):
         check_sides(replace(declared, recipe=replace(declared.recipe, output="embeddings")), as_texts(PAIRS))
 
@@ -152,9 +152,9 @@ def test_a_model_with_one_score_is_not_given_one_of_two_columns(tmp_path):
     path = as_lines(tmp_path, [{"frage": query, "text": text} for query, text in PAIRS])
     with pytest.raises(InputError, match=r"1 \(frage\).*`query` and `document`.*--column"):
         check_sides(model, as_texts(read_texts(path)))
-    check_sides(model, read_texts(path, "text"))
-    check_sides(classifier, read_texts(path))
-    check_sides(model, read_texts(as_lines(tmp_path, [{"id": "a-1", "text": "So it is.", "label": "good"}])))
+    check_sides(model, as_texts(read_texts(path, "text")))
+    check_sides(classifier, as_texts(read_texts(path)))
+    check_sides(model, as_texts(read_texts(as_lines(tmp_path, [{"id": "a-1", "text": "So it is.", "label": "good"}]))))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from numdrift import InputError, read_texts
 from numdrift.engines.saved import read_saved
 from numdrift.inputs import limits, score_records, scores
 from numdrift.inputs.texts import as_texts
+from numdrift.protocol.inputs import as_inputs
 from numdrift.records.spec import parse_spec
 
 SCORES = [0.5, 8.25, -3.5, 1.75, 7.5]
@@ -31,7 +32,7 @@ WRITERS = {
 
 def read(path, texts=PAIRS, labels=("LABEL_0",), **options):
     spec = parse_spec({"kind": "file", "path": str(path), **options})
-    return read_saved(spec, texts, list(labels)).vectors.squeeze().tolist()
+    return read_saved(spec, as_inputs(texts), list(labels)).vectors.squeeze().tolist()
 
 
 def saved(tmp_path, name, frame):

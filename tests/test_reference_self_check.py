@@ -18,6 +18,7 @@ from numdrift.inputs.model import read_model
 from numdrift.outputs.rollouts.checkpoints import suspects_named
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.config_changes import setting
+from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import InputError
 from numdrift.workers.huggingface import buffers, head, network, reference
 from numdrift.workers.huggingface.plain import Engine
@@ -328,7 +329,11 @@ def test_a_quantized_embedder_runs_in_the_hf_engine_and_may_hold_only_the_body(t
     bare = tiny_checkpoints.with_config(folder, tmp_path / "bare")
     with_tensors(bare, dict.fromkeys(tensors) | {name.removeprefix("model."): own for name, own in tensors.items()})
     model = read_model(folder)
-    found = Engine(model.source, model.recipe, {"dtype": "float32", "device": "cpu"}).embed(["a text"]).vectors[0]
+    found = (
+        Engine(model.source, model.recipe, {"dtype": "float32", "device": "cpu"})
+        .embed(as_inputs(["a text"]))
+        .vectors[0]
+    )
     for each in (folder, bare):
         [truth] = Checked(each).worker.replay.vectors([(model.recipe, "a text")], "float64", "cpu", False)
         assert is_same(found, truth.numpy())

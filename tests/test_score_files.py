@@ -13,13 +13,13 @@ from numdrift.engines.scoring_server import ScoringServer
 from numdrift.inputs.scores import read_scores
 from numdrift.measure.metrics import score_metric
 from numdrift.measure.scores import score_changes
+from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.protocol.scoring import joined
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
 
 LABELS = ["bad", "good"]
-PAIRS = [joined("q", "a"), joined("q", "bbb"), joined("r", "cc")]
+PAIRS = [Input.of_pair("q", "a"), Input.of_pair("q", "bbb"), Input.of_pair("r", "cc")]
 
 
 def test_pairs_are_read_by_their_columns(tmp_path):
@@ -81,7 +81,7 @@ def test_a_sigmoid_does_not_hide_an_error_and_a_stored_one_is_no_error():
 
 
 def test_the_cost_is_counted_within_each_query():
-    texts = [joined(query, document) for query in "qr" for document in "abc"]
+    texts = [Input.of_pair(query, document) for query in "qr" for document in "abc"]
     expected, got = np.array([[3, 2, 1, 1, 2, 3], [2, 3, 1, 11, 12, 13]], float)[..., None]
     assert score_changes(got, expected, texts, "") == {"rank_correlation": 0.75, "queries": 2, "best_hits_changed": 1}
 
@@ -89,7 +89,11 @@ def test_the_cost_is_counted_within_each_query():
 def asked(url, texts, labels=("LABEL_0",)):
     recipe = Recipe(score_activations=("sigmoid",))
     model = SimpleNamespace(source=ModelSource("org/model"), labels=list(labels), recipe=recipe)
-    return ScoringServer(parse_spec({"kind": "openai", "url": url}), model, None, False).embed(texts).vectors.tolist()
+    return (
+        ScoringServer(parse_spec({"kind": "openai", "url": url}), model, None, False)
+        .embed(as_inputs(texts))
+        .vectors.tolist()
+    )
 
 
 def as_tei(request):

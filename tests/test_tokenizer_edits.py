@@ -1,6 +1,7 @@
 import pytest
 from support import MINILM
 
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.text_edits import TOKENIZER_EDITS
 
@@ -41,7 +42,7 @@ def tokenizing():
 )
 def test_an_edit_does_what_it_says_and_leaves_no_trace(tokenizing, edit, text, expected):
     def tokens(*edits):
-        ids = tokenizing.ids(Recipe(text_edits=edits), text)[1:-1]
+        ids = tokenizing.ids(Recipe(text_edits=edits), Input.of(text))[1:-1]
         return " ".join(tokenizing.tokenizer.convert_ids_to_tokens(list(ids)))
 
     assert tokens(edit) == expected != tokens()
@@ -49,5 +50,7 @@ def test_an_edit_does_what_it_says_and_leaves_no_trace(tokenizing, edit, text, e
 
 
 def test_every_edit_spares_plain_words(tokenizing):
-    plain = tokenizing.ids(Recipe(), "plain words only")
-    assert {tokenizing.ids(Recipe(text_edits=(edit,)), "plain words only") for edit in TOKENIZER_EDITS} == {plain}
+    plain = tokenizing.ids(Recipe(), Input.of("plain words only"))
+    assert {tokenizing.ids(Recipe(text_edits=(edit,)), Input.of("plain words only")) for edit in TOKENIZER_EDITS} == {
+        plain
+    }

@@ -72,7 +72,7 @@ def _batch_plans(screen: Screen, packed: bool) -> Iterator[Plan]:
         order = np.argsort(batches, kind="stable")
         recorded = ("in its recorded batches", order, np.unique(batches[order], return_index=True)[1])
         yield from batch_plans(lengths, [recorded], packed)
-    yield from batch_plans(lengths, batchings(lengths, np.array([len(text) for text in case.texts])), packed)
+    yield from batch_plans(lengths, batchings(lengths, np.array([text.characters for text in case.texts])), packed)
 
 
 def _widths(screen: Screen) -> Iterator[Plan]:

@@ -18,6 +18,7 @@ from numdrift.measure.floor import BEST_TEXTS, first_fitting, recipe_floor
 from numdrift.measure.verdict import Limits, limits_of
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import unpack_rows
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.spec import DTYPES
 
@@ -64,14 +65,14 @@ class Case:
     used: list[int] = field(default_factory=list)  # rows used to choose an edit; the others are held out
 
     def __post_init__(self) -> None:
-        self.texts, self.vectors = self.capture.texts, self.capture.vectors.astype(np.float64)
+        self.texts, self.vectors = self.capture.inputs, self.capture.vectors.astype(np.float64)
         self.judged = ~is_broken(self.vectors)
         self.facts: dict[str, Any] = self.reference.facts
         self.device = self.reference.device_for(self.capture.settings.get("device"))
         self.lengths = self.reference.lengths(self.texts)
         self.rows = list(range(len(self.texts)))
         self._floor_rows = self.reference.sample(self.texts).tolist()
-        self._replays: dict[tuple[Recipe, str, str], np.ndarray] = {}
+        self._replays: dict[tuple[Recipe, Input, str], np.ndarray] = {}
         self.ran: dict[Edit, bool] = {}  # each edit that was put in, and whether the model could run with it
         self.matching: Hypothesis = ()  # the last one that reproduced every text
 
@@ -106,7 +107,7 @@ class Case:
     def recipe(self, hypothesis: Hypothesis, row: int | None = None) -> Recipe:
         return edited(self.reference.recipe, hypothesis, row)
 
-    def jobs(self, hypothesis: Hypothesis, rows: Sequence[int]) -> list[tuple[Recipe, str]]:
+    def jobs(self, hypothesis: Hypothesis, rows: Sequence[int]) -> list[tuple[Recipe, Input]]:
         if any(item.by_row or item.only is not None for item in hypothesis):
             return [(self.recipe(hypothesis, row), self.texts[row]) for row in rows]
         shared = self.recipe(hypothesis)

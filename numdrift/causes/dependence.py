@@ -14,7 +14,6 @@ from numdrift.causes.case import Case, Fit
 from numdrift.causes.noise import common_share
 from numdrift.measure.cost import spearman
 from numdrift.measure.errors import unit
-from numdrift.protocol.scoring import SEPARATOR
 from numdrift.protocol.text_edits import HAN, HANGUL, KANA
 from numdrift.records.wording import listing
 
@@ -91,8 +90,7 @@ def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependenc
     if period := next((p for p in periods if (np.isin(rows % p, rows[failing] % p) == failing).all()), None):
         groups.append((Dependence("position", f"The pattern of wrong rows repeats every {period} rows."), failing))
     features = {
-        name: np.array([has(case.texts[row].replace(SEPARATOR, " ")) for row in rows])
-        for name, has in TEXT_FEATURES.items()
+        name: np.array([has(" ".join(case.texts[row].strings)) for row in rows]) for name, has in TEXT_FEATURES.items()
     }
     if (unknown := case.facts["special_tokens"]["roles"]["unk"]) is not None:
         token_ids = case.reference.token_ids(case.texts)

@@ -10,6 +10,7 @@ from numdrift.causes.case import Case, Fit
 from numdrift.causes.catalogue import cause
 from numdrift.measure.errors import unit
 from numdrift.measure.similarity import nearest
+from numdrift.protocol.inputs import Input
 from numdrift.records.results import Cause
 
 MOST_FAILING = 100_000  # the search's time grows with the square of this
@@ -42,7 +43,7 @@ def better_order(case: Case, fit: Fit) -> np.ndarray | None:
     return order
 
 
-def assignment(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.ndarray | None:
+def assignment(texts: list[Input], got: np.ndarray, expected: np.ndarray) -> np.ndarray | None:
     """For each text, the row of `got` that suits it. None if too many rows are ambiguous."""
     from scipy.optimize import linear_sum_assignment
 
@@ -55,11 +56,11 @@ def assignment(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.nd
     return holders
 
 
-def _undisputed(texts: list[str], got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def _undisputed(texts: list[Input], got: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Each row goes to its nearest text, provided that the text gets as many rows as it has copies."""
     holders = np.full(len(texts), OPEN)
-    wanting: dict[str, list[int]] = defaultdict(list)
-    claims: dict[str, list[int]] = defaultdict(list)
+    wanting: dict[Input, list[int]] = defaultdict(list)
+    claims: dict[Input, list[int]] = defaultdict(list)
     for row, claimed in enumerate(nearest(got, expected, 1)[0][:, 0]):
         if texts[claimed] == texts[row]:
             holders[row] = row
@@ -87,7 +88,10 @@ def _pattern(case: Case, rows: np.ndarray) -> str:
     """How the engine seems to have sorted the texts; `rows` lists them in its order."""
     if len(rows) <= 3:
         return ""
-    keys = {"token count": case.lengths[rows], "character count": np.array([len(case.texts[row]) for row in rows])}
+    keys = {
+        "token count": case.lengths[rows],
+        "character count": np.array([case.texts[row].characters for row in rows]),
+    }
     for name, values in keys.items():
         if (np.diff(values) >= 0).all() or (np.diff(values) <= 0).all():
             return f"sorted by {name}"

@@ -225,7 +225,7 @@ def character_limit(screen: Screen) -> Iterator[Edit]:
         return edit("truncation", f"truncates texts to {limit} characters", max_characters=limit)
 
     texts = screen.case.texts
-    row = max(screen.rows, key=lambda row: len(texts[row]))
-    if (best := screen.scan(limited, 8, len(texts[row]) - 1, row)) is not None:
+    row = max(screen.rows, key=lambda row: texts[row].characters)
+    if (best := screen.scan(limited, 8, texts[row].characters - 1, row)) is not None:
         nearby = sorted(range(max(1, best - 8), best + 9), key=lambda limit: (limit % 10 > 0, limit % 8 > 0))
         yield from screen.best(map(limited, nearby), keep=4, rows=screen.rows)

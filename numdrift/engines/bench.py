@@ -23,6 +23,7 @@ from numdrift.inputs.provenance import check_origin
 from numdrift.inputs.sides import check_sides
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.devices import tf32_precision
+from numdrift.protocol.inputs import Input
 from numdrift.records.captures import load_capture, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, cache_folder, digest, slug
@@ -42,10 +43,10 @@ class Bench:
         recipe = model.recipe if prompt is None else replace(model.recipe, prompt=prompt)
         self.reference = Reference(model, recipe, self.logs) if has_reference else NoReference(model, recipe)
 
-    def refuse_stray_pairs(self, texts: list[str], source: str = "texts") -> None:
+    def refuse_stray_pairs(self, texts: list[Input], source: str = "texts") -> None:
         check_sides(self.model, texts, source)
 
-    def refuse_media(self, texts: list[str], source: str = "texts") -> None:
+    def refuse_media(self, texts: list[Input], source: str = "texts") -> None:
         """The reference would read a placeholder as a word, where an engine puts an image, a video or a sound."""
         if not (placeholders := self.reference.facts["media_token_ids"]):
             return
@@ -55,7 +56,7 @@ class Bench:
                 f" {listing(rows)}), and numdrift judges only text. Remove those rows."
             )
 
-    def check(self, specs: list[EngineSpec], texts: list[str], source: str = "texts") -> None:
+    def check(self, specs: list[EngineSpec], texts: list[Input], source: str = "texts") -> None:
         """Refuse texts that an engine would refuse, before any starts."""
         self.model.refuse_if_changed()
         self.refuse_stray_pairs(texts, source)
@@ -106,7 +107,7 @@ class Bench:
     def local_engine(self, spec: EngineSpec) -> LocalEngine:
         return LocalEngine(spec, self.model, self.prompt, self.truncate, self.logs)
 
-    def _path_of(self, spec: EngineSpec, texts: list[str]) -> Path | None:
+    def _path_of(self, spec: EngineSpec, texts: list[Input]) -> Path | None:
         if not self.folder or spec.function:
             return None
         model = checkpoint_of(spec, self.model)
@@ -114,7 +115,7 @@ class Bench:
         name = f"{slug(spec.subject)}-{digest(spec.kind, spec.options, *what)[:10]}.safetensors"
         return self.folder / "captures" / name
 
-    def earlier_capture(self, spec: EngineSpec, texts: list[str]) -> Capture | None:
+    def earlier_capture(self, spec: EngineSpec, texts: list[Input]) -> Capture | None:
         """One that another notebook of this run has made. Never an older one: engines get patched between runs."""
         run, path = os.environ.get(RUN_VARIABLE), self._path_of(spec, texts)
         with contextlib.suppress(InputError):
@@ -122,7 +123,7 @@ class Bench:
                 return replace(earlier, spec=spec, path=path)
         return None
 
-    def prepare(self, spec: EngineSpec, texts: list[str]) -> None:
+    def prepare(self, spec: EngineSpec, texts: list[Input]) -> None:
         """Where engine and reference may not fit side by side, run the reference before the engine starts."""
         engine = self.local_engine(spec) if spec.is_local and self.reference.runs else None
         if engine is None or engine.is_loaded or not engine.launch.needs.is_rival_of(self.reference.launch.needs):
@@ -134,7 +135,7 @@ class Bench:
         for precision in precisions:
             self.reference.floor(texts, precision, device)
 
-    def capture(self, spec: EngineSpec, texts: list[str], with_token_ids: bool = False) -> Capture:
+    def capture(self, spec: EngineSpec, texts: list[Input], with_token_ids: bool = False) -> Capture:
         """Embed `texts`. A server tells token ids only when asked."""
         if not spec.is_live:
             saved = read_saved(spec, texts, self.model.labels if self.model.is_scorer else None)
@@ -172,7 +173,7 @@ def _too_long(lengths: np.ndarray, limit: int, source: str) -> str:
     )
 
 
-def sampling_notes(texts: list[str], source: str = "texts") -> list[str]:
+def sampling_notes(texts: list[Input], source: str = "texts") -> list[str]:
     if len(texts) <= SAMPLE:
         return []
     return [
@@ -181,7 +182,7 @@ def sampling_notes(texts: list[str], source: str = "texts") -> list[str]:
     ]
 
 
-def truncation_notes(reference: Reference, texts: list[str], source: str = "texts") -> list[str]:
+def truncation_notes(reference: Reference, texts: list[Input], source: str = "texts") -> list[str]:
     if not reference.runs:
         return []
     lengths = reference.uncut_lengths(texts)

@@ -14,6 +14,7 @@ from numdrift.engines.reference import Reference
 from numdrift.engines.replies import MALFORMED, parse_generated, parse_prompt_logprobs
 from numdrift.engines.server_software import server_environment
 from numdrift.protocol.generation import SERVER_FLOOR, TOP, Continuation
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import EngineSpec
 
@@ -29,7 +30,7 @@ class LocalGenerator:
     def describe(self) -> dict[str, Any]:
         return self.engine.call("describe_generator").body
 
-    def tokenize(self, texts: list[str], chat: bool) -> list[list[int] | int]:
+    def tokenize(self, texts: list[Input], chat: bool) -> list[list[int] | int]:
         return self.engine.call("tokenize", texts=texts, chat=chat).body["rows"]
 
     def generate(
@@ -81,14 +82,16 @@ class ServerGenerator:
         with ThreadPoolExecutor(self.connection.options["batch_size"]) as threads:
             return list(threads.map(ask, items))
 
-    def tokenize(self, texts: list[str], chat: bool) -> list[list[int] | int]:
+    def tokenize(self, texts: list[Input], chat: bool) -> list[list[int] | int]:
         """For each text its token ids, or only their number if the server does not return ids."""
 
         def read(reply: Any) -> list[int] | int:
             ids = reply.get("prompt_token_ids") or reply["choices"][0].get("prompt_token_ids")
             return [int(token) for token in ids] if ids else int(reply["usage"]["prompt_tokens"])
 
-        prompts = [{"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text} for text in texts]
+        prompts = [
+            {"messages": [{"role": "user", "content": text.text}]} if chat else {"prompt": text.text} for text in texts
+        ]
         requests = [{**prompt, "max_tokens": 1, "return_token_ids": True} for prompt in prompts]
         endpoint = "chat/completions" if chat else "completions"
         return self._at_once(lambda request: self._ask(endpoint, request, read), requests)

@@ -12,7 +12,7 @@ import numpy as np
 
 from numdrift.inputs.scores import as_rows
 from numdrift.protocol.capture import Capture
-from numdrift.protocol.scoring import as_given
+from numdrift.protocol.inputs import Input, as_given
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, excerpt
@@ -81,7 +81,7 @@ def as_array(values: Any) -> tuple[np.ndarray, str]:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array, array.dtype.name
 
 
-def given_vectors(spec: EngineSpec, values: Any, texts: list[str], are_scores: bool = False) -> Capture:
+def given_vectors(spec: EngineSpec, values: Any, texts: list[Input], are_scores: bool = False) -> Capture:
     remedy = "It must give one row of floats for each text, in their order."
     try:
         vectors, held_as = as_array(values)
@@ -95,7 +95,7 @@ def given_vectors(spec: EngineSpec, values: Any, texts: list[str], are_scores: b
     if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size:
         raise InputError(f"{spec.subject} gave the shape {vectors.shape} for {count(len(texts), 'text')}. {remedy}")
     vectors = vectors.astype(np.float64 if vectors.dtype.itemsize > 4 else np.float32, copy=False)
-    return Capture(vectors, settings={"dtype": spec.get("dtype"), "stored_as": held_as}, texts=texts)
+    return Capture(vectors, settings={"dtype": spec.get("dtype"), "stored_as": held_as}, inputs=texts)
 
 
 class FunctionEngine:
@@ -104,5 +104,5 @@ class FunctionEngine:
     def __init__(self, spec: EngineSpec, function: Callable[[list[Any]], Any], gives_scores: bool) -> None:
         self.spec, self.function, self.gives_scores = spec, function, gives_scores
 
-    def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
+    def embed(self, texts: list[Input], keep_caches: bool = False) -> Capture:
         return given_vectors(self.spec, self.function(as_given(texts)), texts, self.gives_scores)

@@ -17,6 +17,7 @@ from numdrift.inputs.model import Model, read_model
 from numdrift.protocol import devices
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import digest, user_path
 from numdrift.records.spec import EngineSpec
@@ -129,5 +130,5 @@ class LocalEngine:
     def call(self, op: str, **arguments: Any) -> Message:
         return pool.call(self.launch, self.model.identity, self.load, op, **arguments)
 
-    def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
+    def embed(self, texts: list[Input], keep_caches: bool = False) -> Capture:
         return Capture.from_message(self.call("embed", texts=texts, keep_caches=keep_caches), texts)

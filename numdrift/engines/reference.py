@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from numdrift.measure.errors import is_broken, relative_error
 from numdrift.measure.floor import recipe_floor
 from numdrift.protocol import devices
 from numdrift.protocol.channel import Message, unpack_rows
+from numdrift.protocol.inputs import Given, Input, as_inputs
 from numdrift.protocol.machine import memory_limit, processor, versions
 from numdrift.protocol.recipe import Recipe
 from numdrift.protocol.routing import TIE_WEIGHT, TIES
@@ -107,19 +109,19 @@ class Reference:
     def max_length(self) -> int:
         return int(self.recipe.max_length or self.facts["max_length"])
 
-    def _tokenized(self, texts: list[str]) -> dict[str, np.ndarray]:
-        return self.cached("tokenize", **as_request([(self.recipe, text) for text in texts])).arrays
+    def _tokenized(self, texts: Sequence[Input | Given]) -> dict[str, np.ndarray]:
+        return self.cached("tokenize", **as_request([(self.recipe, Input.of(text)) for text in texts])).arrays
 
-    def token_ids(self, texts: list[str]) -> list[np.ndarray]:
+    def token_ids(self, texts: Sequence[Input | Given]) -> list[np.ndarray]:
         return unpack_rows(self._tokenized(texts))
 
-    def lengths(self, texts: list[str]) -> np.ndarray:
+    def lengths(self, texts: Sequence[Input | Given]) -> np.ndarray:
         return self._tokenized(texts)["token_counts"]
 
-    def uncut_lengths(self, texts: list[str]) -> np.ndarray:
+    def uncut_lengths(self, texts: list[Input]) -> np.ndarray:
         return self._tokenized(texts)["full_lengths"]
 
-    def cut(self, texts: list[str]) -> list[str]:
+    def cut(self, texts: list[Input]) -> list[Input]:
         """The part of each text that the reference reads."""
         return self.call("cut", **as_request([(self.recipe, text) for text in texts])).body["texts"]
 
@@ -127,21 +129,21 @@ class Reference:
         """The candidate's kind of device where this machine has it."""
         return "cpu" if device == "cpu" else str(self.facts["device"])
 
-    def sample(self, texts: list[str]) -> np.ndarray:
+    def sample(self, texts: list[Input]) -> np.ndarray:
         """The rows that get the slow precisions: all, or an even spread over the lengths."""
         if len(texts) <= SAMPLE:
             return np.arange(len(texts))
         by_length = np.argsort(self.lengths(texts), kind="stable")
         return np.sort(by_length[np.linspace(0, len(texts) - 1, SAMPLE).astype(int)])
 
-    def vectors(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
-        return self._embedded(texts, precision, precision, device)
+    def vectors(self, texts: Sequence[Input | Given], precision: str, device: str | None = None) -> np.ndarray:
+        return self._embedded(as_inputs(texts), precision, precision, device)
 
-    def truth(self, texts: list[str]) -> np.ndarray:
+    def truth(self, texts: Sequence[Input | Given]) -> np.ndarray:
         """The expected vectors: in float64, each text unaffected by any other."""
-        return self._embedded(texts, "float64", "float32" if len(texts) > SAMPLE else "float64", None)
+        return self._embedded(as_inputs(texts), "float64", "float32" if len(texts) > SAMPLE else "float64", None)
 
-    def _embedded(self, texts: list[str], of_sample: str, of_rest: str, device: str | None) -> np.ndarray:
+    def _embedded(self, texts: list[Input], of_sample: str, of_rest: str, device: str | None) -> np.ndarray:
         """The sample in one precision and the rest in another, a part at a time."""
         device = self.device_for(device)
         if (key := digest(texts, of_sample, of_rest, device)) not in self._vectors:
@@ -155,14 +157,14 @@ class Reference:
             self._vectors[key] = whole
         return self._vectors[key]
 
-    def _part(self, texts: list[str], rows: np.ndarray, **how: Any) -> np.ndarray:
+    def _part(self, texts: list[Input], rows: np.ndarray, **how: Any) -> np.ndarray:
         reply = self.from_disk("embed", **as_request([(self.recipe, texts[row]) for row in rows]), **how).arrays
         if not reply["widths"].all():
             row = rows[reply["widths"].argmin()]
             raise InputError(f"Text {row} has no tokens, or more than the model has positions for. Remove or cut it.")
         return reply["values"].reshape(len(rows), -1)
 
-    def floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
+    def floor(self, texts: list[Input], precision: str, device: str | None = None) -> np.ndarray:
         """For each text, the relative error that rounding in `precision` gives."""
         rows = self.sample(texts)
         vectors = self.vectors([texts[row] for row in rows], precision, device)
@@ -172,7 +174,7 @@ class Reference:
         factor = np.sqrt(2) if precision == "float32" else 1.0
         return recipe_floor(rows, errors, self.lengths(texts), precision, ties, factor)
 
-    def tie_floor(self, texts: list[str], precision: str, device: str | None = None) -> np.ndarray:
+    def tie_floor(self, texts: list[Input], precision: str, device: str | None = None) -> np.ndarray:
         """What near ties between experts may cost each text; 0 without experts."""
         if not self.facts["has_experts"]:
             return np.zeros(len(texts))
@@ -206,7 +208,7 @@ def _other_folders(arguments: dict[str, Any]) -> dict[str, str]:
     return {name: files_identity(Path(name)) for name in sorted(names) if Path(name).is_dir()}
 
 
-def as_request(jobs: list[tuple[Recipe, str]]) -> dict[str, Any]:
+def as_request(jobs: list[tuple[Recipe, Input]]) -> dict[str, Any]:
     """Jobs of (recipe, text) as the worker takes them, each recipe spelt out once."""
     numbers: dict[Recipe, int] = {}
     numbered = [(numbers.setdefault(recipe, len(numbers)), text) for recipe, text in jobs]

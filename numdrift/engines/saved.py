@@ -12,6 +12,7 @@ from numdrift.inputs.scores import read_scores
 from numdrift.inputs.texts import texts_of_capture
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import Input
 from numdrift.records.captures import capture_kind, load_capture
 from numdrift.records.errors import InputError
 from numdrift.records.logprob_captures import LogprobCapture
@@ -31,7 +32,7 @@ def read_recorded(spec: EngineSpec, load: Callable[[Path], AnyCapture]) -> AnyCa
     return capture
 
 
-def read_saved(spec: EngineSpec, texts: list[str], labels: list[str] | None = None) -> Capture:
+def read_saved(spec: EngineSpec, texts: list[Input], labels: list[str] | None = None) -> Capture:
     """With the model's `labels`, the file holds scores."""
     path, key = existing_file(spec.get("path"), "vectors"), spec.get("key", "")
     if capture_kind(path):
@@ -40,25 +41,25 @@ def read_saved(spec: EngineSpec, texts: list[str], labels: list[str] | None = No
         capture = read_recorded(spec, load_capture)
     elif labels:
         scores, stored_as = read_scores(path, key, labels, len(texts), texts)
-        capture = Capture(scores, settings={"stored_as": stored_as}, texts=texts)
+        capture = Capture(scores, settings={"stored_as": stored_as}, inputs=texts)
     else:
         vectors, stored_as = read_vectors(path, key, texts)
-        capture = Capture(vectors, settings={"stored_as": stored_as}, texts=texts)
+        capture = Capture(vectors, settings={"stored_as": stored_as}, inputs=texts)
     if len(capture.vectors) != len(texts):
         hint = " It looks transposed." if capture.vectors.shape[1] == len(texts) else ""
         raise InputError(
             f"{path} holds {count(len(capture.vectors), 'vector')} for {count(len(texts), 'text')}.{hint} "
             "Give the texts that were embedded with `--texts`: one per row, in the same order."
         )
-    if capture.texts != texts:
-        row = next(row for row, (saved, given) in enumerate(zip(capture.texts, texts)) if saved != given)
+    if capture.inputs != texts:
+        row = next(row for row, (saved, given) in enumerate(zip(capture.inputs, texts)) if saved != given)
         raise InputError(f"{path} was captured on other texts, from row {row} on. Give the same texts with `--texts`.")
     if spec.get("dtype"):
         capture.settings["dtype"] = spec.get("dtype")
     return capture
 
 
-def texts_of(spec: EngineSpec) -> list[str]:
+def texts_of(spec: EngineSpec) -> list[Input]:
     """Those of the capture that a `file` engine names."""
     if spec.kind != "file" or not capture_kind(path := existing_file(spec.get("path"), "vectors")):
         raise InputError(f"{spec.subject} needs texts. Give them as the second argument of `capture`.")

@@ -14,7 +14,7 @@ from numdrift.engines.server_software import server_environment
 from numdrift.inputs.model import Model
 from numdrift.inputs.scores import rerank_fields, scores_in
 from numdrift.protocol.capture import Capture
-from numdrift.protocol.scoring import are_pairs, parts_of
+from numdrift.protocol.inputs import Input, are_pairs
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count
@@ -37,8 +37,8 @@ class ScoringServer:
     def environment(self) -> dict[str, str]:
         return server_environment(self.connection)
 
-    def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
-        inputs = [parts_of(self.options["prompt"] + text) for text in texts]
+    def embed(self, texts: list[Input], keep_caches: bool = False) -> Capture:
+        inputs = [text.with_prefix(self.options["prompt"]).strings for text in texts]
         usable = FOR_PAIRS if are_pairs(texts) else FOR_TEXTS
         if self.endpoint not in ("", "predict", *usable):
             raise EngineError(f"`/{self.endpoint}` does not take these inputs. End `url` in /{usable[0]}.")
@@ -46,7 +46,7 @@ class ScoringServer:
         settings = {name: self.options.get(name) for name in ("dtype", "served_model", "prompt", "batch_size")}
         settings |= {"endpoint": self.endpoint, "request_fields": self.fields, "stored_as": "text"}
         settings["route"] = urlsplit(self.connection.path_of(self._where(self.endpoint))).path
-        return Capture(scores, settings=settings, environment=self.environment, texts=texts)
+        return Capture(scores, settings=settings, environment=self.environment, inputs=texts)
 
     def _from_first_served(self, endpoints: list[str], inputs: list[tuple[str, ...]]) -> np.ndarray:
         for endpoint in endpoints[:-1]:

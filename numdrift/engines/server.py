@@ -13,6 +13,7 @@ from numdrift.engines.replies import MALFORMED, parse_usage, parse_vectors
 from numdrift.engines.server_software import server_environment
 from numdrift.inputs.vectors import stack_rows
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import EngineSpec
 
@@ -29,7 +30,7 @@ class ServerEngine:
     def environment(self) -> dict[str, str]:
         return server_environment(self.connection)
 
-    def embed(self, texts: list[str], keep_caches: bool = False) -> Capture:
+    def embed(self, texts: list[Input], keep_caches: bool = False) -> Capture:
         size, rows, tokens = self.options["batch_size"], [], []
         is_long = np.full(len(texts), self.truncate)
         if self.truncate and self.reference.runs:
@@ -46,13 +47,13 @@ class ServerEngine:
             raise EngineError(f"the server's replies cannot be used: {error}. See the server's log.") from None
         settings = {name: self.options.get(name) for name in ("dtype", "served_model", "prompt", "batch_size")}
         settings["prompt_tokens"] = sum(filter(None, tokens)) if all(tokens) else None
-        return Capture(vectors, settings={**settings, "stored_as": "text"}, environment=self.environment, texts=texts)
+        return Capture(vectors, settings={**settings, "stored_as": "text"}, environment=self.environment, inputs=texts)
 
-    def _post(self, texts: list[str], **extra: Any) -> Any:
-        request = {"input": [self.options["prompt"] + text for text in texts], **extra}
+    def _post(self, texts: list[Input], **extra: Any) -> Any:
+        request = {"input": [self.options["prompt"] + text.text for text in texts], **extra}
         return self.connection.post("embeddings", {**request, "encoding_format": self.options["encoding_format"]})
 
-    def _post_truncated(self, texts: list[str]) -> Any:
+    def _post_truncated(self, texts: list[Input]) -> Any:
         """vLLM truncates on request. A server that refuses is sent texts that are already truncated."""
         is_known = self.reference.runs
         try:
@@ -62,10 +63,10 @@ class ServerEngine:
 
     def add_token_ids(self, capture: Capture) -> None:
         """Ask `/tokenize`, if the server has it, and truncate as the reference does."""
-        if len(capture.texts) > MOST_TOKENIZED or not self.reference.runs:
+        if len(capture.inputs) > MOST_TOKENIZED or not self.reference.runs:
             return
         try:
-            servers, rows = zip(*(self._tokenized(self.options["prompt"] + text) for text in capture.texts))
+            servers, rows = zip(*(self._tokenized(self.options["prompt"] + text.text) for text in capture.inputs))
         except (EngineError, *MALFORMED):
             return
         limit, special = self.reference.max_length, self.reference.facts["special_tokens"]

@@ -20,7 +20,7 @@ from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
 from numdrift.outputs.embeddings.probing import text_of_length
 from numdrift.outputs.setup import rounding_in
 from numdrift.protocol.capture import Capture
-from numdrift.protocol.scoring import are_pairs
+from numdrift.protocol.inputs import Given, are_pairs, as_given
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
@@ -145,20 +145,20 @@ def chosen_factors(words: Sequence[str]) -> list[str]:
     return [factor for word, factor in known.items() if word in wanted or not wanted]
 
 
-def short_texts(lab: Lab, texts: Sequence[str], number: int = 3) -> list[str]:
+def short_texts(lab: Lab, texts: Sequence[Given], number: int = 3) -> list[Given]:
     """Those on which a fault of the batch weighs most."""
-    texts = as_texts(texts)
-    check_sides(lab.model, texts)
-    distinct = list(dict.fromkeys(texts))
+    inputs = as_texts(texts)
+    check_sides(lab.model, inputs)
+    distinct = list(dict.fromkeys(inputs))
     order = np.argsort(np.abs(lab.reference.lengths(distinct) - FOLLOWED_LENGTH), kind="stable")
-    return [distinct[row] for row in order[:number]]
+    return as_given(distinct[row] for row in order[:number])
 
 
-def sweep_batches(lab: Lab, engine: Any, followed: list[str], factors: Sequence[str] = ()) -> Iterator[Sweep]:
+def sweep_batches(lab: Lab, engine: Any, followed: Sequence[Given], factors: Sequence[str] = ()) -> Iterator[Sweep]:
     """Send the `followed` texts in batches that differ in one factor at a time. Yields a sweep for each factor."""
-    followed = as_texts(followed, "followed")
-    check_sides(lab.model, followed)
-    spec, bench, layouts = lab.engine(engine), lab.bench, Layouts(lab.bench, followed)
+    inputs = as_texts(followed, "followed")
+    check_sides(lab.model, inputs)
+    spec, bench, layouts = lab.engine(engine), lab.bench, Layouts(lab.bench, inputs)
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
     if spec.function and factors and "max_num_seqs" in chosen_factors(factors):
@@ -169,11 +169,11 @@ def sweep_batches(lab: Lab, engine: Any, followed: list[str], factors: Sequence[
     order = sorted(chosen_factors(factors), key=lambda factor: (factor != "repetition", factor == "max_num_seqs"))
     planned = {factor: layouts.of(factor) for factor in order if not (spec.function and factor == "max_num_seqs")}
     # The floor is a quantile, so it needs more texts than are followed.
-    sample = followed + [
-        text_of_length(bench, FOLLOWED_LENGTH, 30 * number, are_pairs(followed)) for number in range(FLOOR_TEXTS)
+    sample = inputs + [
+        text_of_length(bench, FOLLOWED_LENGTH, 30 * number, are_pairs(inputs)) for number in range(FLOOR_TEXTS)
     ]
     plain = compare(lab.reference, replace(bench.capture(whole, sample), spec=spec))
-    truth, floor, repeats = plain.truth[: len(followed)], plain.floor[: len(followed)], None
+    truth, floor, repeats = plain.truth[: len(inputs)], plain.floor[: len(inputs)], None
     for factor, levels in planned.items():
         answers = [_send(bench, whole, layout, keep_caches=factor == "repetition") for layout in levels]
         vectors = np.array([[answer.capture.vectors[answer.row] for answer in level] for level in answers])

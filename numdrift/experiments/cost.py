@@ -16,6 +16,7 @@ from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.embeddings.sentences import names_neighbours
 from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.results import Finding, unjudged
 from numdrift.records.wording import cosine, count, size
@@ -55,10 +56,11 @@ def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, se
     figures = neighbour_changes(comparison.vectors, comparison.truth, seed)
     if not pairs:
         return Cost(comparison, figures)
+    sentences = as_inputs(pairs.texts)
     try:
-        vectors = _vectors_of(lab, comparison.capture, pairs.texts)
+        vectors = _vectors_of(lab, comparison.capture, sentences)
         against = comparison.against
-        truth = _vectors_of(lab, against, pairs.texts) if against else lab.reference.truth(pairs.texts)
+        truth = _vectors_of(lab, against, sentences) if against else lab.reference.truth(sentences)
     except ENGINE_FAILURES as error:
         return Cost(comparison, figures, str(error))
     rows = {text: row for row, text in enumerate(pairs.texts)}
@@ -67,12 +69,12 @@ def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, se
     return Cost(comparison, figures | {"spearman": score, "spearman_truth": exact, "spearman_change": score - exact})
 
 
-def _vectors_of(lab: Lab, capture: Capture, texts: list[str]) -> np.ndarray:
-    if capture.texts == texts:
+def _vectors_of(lab: Lab, capture: Capture, texts: list[Input]) -> np.ndarray:
+    if capture.inputs == texts:
         return capture.vectors
     if capture.spec.is_live:
         return lab.bench.capture(capture.spec, texts).vectors
-    rows = {text: row for row, text in enumerate(capture.texts)}
+    rows = {text: row for row, text in enumerate(capture.inputs)}
     if not rows.keys() >= set(texts):
         raise InputError("it holds no vectors for the pairs.")
     return capture.vectors[[rows[text] for text in texts]]

@@ -23,6 +23,7 @@ from numdrift.lab import Lab
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.diagnosis import explain
 from numdrift.protocol import devices
+from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.protocol.machine import memory_limit, processor
 from numdrift.records.errors import ENGINE_FAILURES, EngineError, InputError
 from numdrift.records.results import HEALTHY
@@ -105,7 +106,7 @@ def tools_check(python: str) -> Check:
 
 def _engine_checks(model: str, specs: list[EngineSpec], folder: Path) -> Iterator[Check]:
     random = np.random.default_rng(0)
-    texts = [" ".join(random.choice(WORDS, 4 + 2 * number)) for number in range(TEXTS)]
+    texts = as_inputs(" ".join(random.choice(WORDS, 4 + 2 * number)) for number in range(TEXTS))
     start_early(specs, folder / "logs")
     try:
         lab = Lab(model, truncate=True, folder=folder)
@@ -127,17 +128,19 @@ def _versions(environment: dict) -> str:
     return ", ".join(f"{name} {version}" for name, version in found.items())
 
 
-def _cases(lab: Lab, spec: EngineSpec, texts: list[str]) -> Iterator[Check]:
+def _cases(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Iterator[Check]:
     """The fault is planted in the request, which spares a second start of the engine."""
     progress(f"{spec.subject}: a healthy and a planted case")
     lab.bench.prepare(spec, texts)
-    healthy, planted = (lab.bench.engine(spec).embed([prefix + text for text in texts]) for prefix in ("", PREFIX))
+    healthy, planted = (
+        lab.bench.engine(spec).embed([text.with_prefix(prefix) for text in texts]) for prefix in ("", PREFIX)
+    )
     settings, origin = healthy.settings, {"kind": spec.kind}
     yield Check("ok", spec.subject, f"{_versions(healthy.environment)}. On {settings['device']}.")
     comparison = lab.compare(replace(healthy, origin=origin, spec=spec))
     measured = f"{comparison.verdict}, relative error {size(largest(comparison.errors))} in {comparison.precision}"
     yield Check("ok" if comparison.verdict in HEALTHY else "FAILED", f"{spec.subject}, healthy", measured)
-    finding = explain(lab.compare(replace(planted, texts=texts, origin=origin, spec=spec))).finding
+    finding = explain(lab.compare(replace(planted, inputs=texts, origin=origin, spec=spec))).finding
     causes = [f"{cause.id} {cause.evidence}" for cause in finding.causes]
     is_caught = (finding.verdict, causes) == ("defect", ["prompt confirmed"])
     outcome = f"{finding.verdict}, {listing(causes) or 'no cause'}"

@@ -24,6 +24,7 @@ from numdrift.load import summary
 from numdrift.load.driver import INTERRUPTED, Measurements, run_load
 from numdrift.load.plan import PATHS, Endpoint, Plan, queries_and_texts
 from numdrift.outputs.measurement import Measurement
+from numdrift.protocol.inputs import Given
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder
 from numdrift.records.results import Finding
@@ -117,7 +118,7 @@ class LoadRun(Measurement):
 def load_server(
     engine: str | dict[str, Any] | EngineSpec,
     model: str,
-    texts: Sequence[str] = (),
+    texts: Sequence[Given] = (),
     settings: dict[str, Any] | None = None,
     folder: Path | None = None,
 ) -> Iterator[LoadRun]:
@@ -174,7 +175,12 @@ def _dtype_of(spec: EngineSpec) -> str:
 
 
 def _plans(
-    spec: EngineSpec, model: str, server: dict[str, Any], endpoint: Endpoint, texts: Sequence[str], asked: LoadSettings
+    spec: EngineSpec,
+    model: str,
+    server: dict[str, Any],
+    endpoint: Endpoint,
+    texts: Sequence[Given],
+    asked: LoadSettings,
 ) -> Iterator[Plan]:
     url, generates, variable = urlsplit(server["url"]), endpoint in ("completions", "chat"), spec.get("api_key_env")
     queries, documents = queries_and_texts(texts, endpoint)

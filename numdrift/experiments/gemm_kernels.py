@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,7 @@ from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
 from numdrift.outputs.embeddings.sentences import impact_of, precision_causes
 from numdrift.outputs.setup import rounding_in, when_recorded
 from numdrift.protocol.channel import Message
+from numdrift.protocol.inputs import Given
 from numdrift.records.results import Cause, Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, progress, size
@@ -37,25 +39,25 @@ def _engines_own(classes: pd.DataFrame) -> pd.DataFrame:
     return classes[classes["path"] == classes["path"][0]]
 
 
-def survey_kernels(lab: Lab, engine: Any, texts: list[str] | None = None, most_rows: int = 512) -> Survey:
+def survey_kernels(lab: Lab, engine: Any, texts: Sequence[Given] | None = None, most_rows: int = 512) -> Survey:
     """Map which row counts give the same bits, then change only the kernel and follow that to the final vector.
 
     `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier survey.
     """
-    spec, texts = open_engine(lab, engine, texts, KIND)
+    spec, inputs = open_engine(lab, engine, texts, KIND)
     if not spec.is_live:
-        return Survey(compare(lab.reference, recorded(lab, spec, texts)))
-    capture = replace(lab.bench.earlier_capture(spec, texts) or lab.bench.capture(verbose(spec), texts), spec=spec)
+        return Survey(compare(lab.reference, recorded(lab, spec, inputs)))
+    capture = replace(lab.bench.earlier_capture(spec, inputs) or lab.bench.capture(verbose(spec), inputs), spec=spec)
     comparison, family = compare(lab.reference, capture), family_of(lab)
     rows = worst_rows(comparison, FOLLOWED)
     hooked = lab.bench.local_engine(spec_for_hooks(verbose(spec), capture.settings)[0])
     progress(f"{spec.subject}: sweeping row counts")
-    found = hooked.call("kernel_map", family=family, texts=texts[:INPUT_TEXTS], most_rows=most_rows).body
+    found = hooked.call("kernel_map", family=family, texts=inputs[:INPUT_TEXTS], most_rows=most_rows).body
     firsts = sorted({1, *_engines_own(pd.DataFrame(found["classes"]))["first_rows"].tolist()})
     others, usual = firsts[:-1] or [1], max(firsts[-1], min(BATCH_LIKE_ROWS, most_rows))
     counts = [others[index] for index in np.unique(np.linspace(0, len(others) - 1, MOST_CLASSES).astype(int))]
     progress(f"{spec.subject}: changing only the kernel")
-    followed = [texts[row] for row in rows]
+    followed = [inputs[row] for row in rows]
     effect = hooked.call("kernel_effect", family=family, texts=followed, row_counts=[*counts, usual]).body
     body = {"kind": KIND, "rows": rows, "most_rows": most_rows, "effect": effect, **found}
     return Survey(replace(comparison, capture=replace(capture, inside=Message(body), path=None)))

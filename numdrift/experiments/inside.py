@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.outputs.embeddings.comparison import Comparison
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import Given, Input
 from numdrift.records.captures import inside_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
@@ -38,18 +40,20 @@ def why_closed(spec: EngineSpec, kind: str) -> str:
     return ""
 
 
-def open_engine(lab: Lab, engine: Any, texts: list[str] | None, kind: str) -> tuple[EngineSpec, list[str]]:
+def open_engine(
+    lab: Lab, engine: Any, texts: Sequence[Input | Given] | None, kind: str
+) -> tuple[EngineSpec, list[Input]]:
     """The engine's spec and its texts, once both are known to suit the experiment `kind`."""
     spec = lab.engine(engine)
     if reason := why_closed(spec, kind):
         require_file(spec)
         raise InputError(reason)
-    texts = texts_of(spec) if texts is None else as_texts(texts)
-    lab.bench.check([spec], texts)
-    return spec, texts
+    inputs = texts_of(spec) if texts is None else as_texts(texts)
+    lab.bench.check([spec], inputs)
+    return spec, inputs
 
 
-def recorded(lab: Lab, spec: EngineSpec, texts: list[str]) -> Capture:
+def recorded(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Capture:
     capture = lab.bench.capture(spec, texts)
     lab.bench.check_origin(capture)
     return capture

@@ -17,6 +17,7 @@ from numdrift.experiments.inside import family_of, open_engine, recorded, worst_
 from numdrift.experiments.trace import KIND, Trace
 from numdrift.experiments.trace_pair import TracePair
 from numdrift.inputs.parameters import check_choices
+from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.measure.stages import differing_weights, sketch_gaps
 from numdrift.outputs.embeddings.comparison import Comparison, compare
@@ -25,6 +26,7 @@ from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.protocol.devices import repeats_its_bits
+from numdrift.protocol.inputs import Given, Input
 from numdrift.protocol.stage_modules import TOWARD_ZERO
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.spec import parse_spec
@@ -34,7 +36,7 @@ CONTROL_FACTOR, CONTROL_TEXTS = 1.01, 4
 DECODED = 4
 
 
-def checked_rows(rows: Sequence[int | str], texts: Sequence[str]) -> list[int]:
+def checked_rows(rows: Sequence[int | str], texts: Sequence[Input]) -> list[int]:
     if isinstance(rows, str) or not all(str(row).isdecimal() and int(row) < len(texts) for row in rows):
         raise InputError(f"`rows` takes row numbers from 0 to {len(texts) - 1}, such as 3,17.")
     return list(dict.fromkeys(map(int, rows)))
@@ -43,7 +45,7 @@ def checked_rows(rows: Sequence[int | str], texts: Sequence[str]) -> list[int]:
 def trace_layers(
     lab: Lab,
     engine: Any,
-    texts: list[str] | None = None,
+    texts: Sequence[Given] | None = None,
     rows: Sequence[int | str] = (),
     follow: int = 3,
     new_tokens: int = DECODED,
@@ -58,9 +60,9 @@ def trace_layers(
     check_choices("expect", [expect] if expect else [], ["identical"])
     if expect and not against:
         raise InputError("With `expect`, name the engine to compare `against`.")
-    spec, texts = open_engine(lab, engine, texts, KIND)
-    chosen, baseline = checked_rows(rows, texts), against and open_engine(lab, against, texts, KIND)[0]
-    capture = lab.bench.capture(spec, texts) if spec.is_live else recorded(lab, spec, texts)
+    spec, inputs = open_engine(lab, engine, texts, KIND)
+    chosen, baseline = checked_rows(rows, inputs), against and open_engine(lab, against, inputs, KIND)[0]
+    capture = lab.bench.capture(spec, inputs) if spec.is_live else recorded(lab, spec, inputs)
     if baseline:
         pair = vectors_against(lab.bench, capture, baseline, bool(expect))
         _refuse_other_rows(chosen, pair.capture, pair.against)
@@ -117,15 +119,15 @@ def _trace(
     users, setup, family, reference = comparison.capture, comparison.setup, family_of(lab), lab.reference
     hooked, changes = spec_for_hooks(users.spec, users.settings)
     engine = lab.bench.local_engine(hooked)
-    untraced = prefilled = engine.embed(users.texts) if changes else users
+    untraced = prefilled = engine.embed(users.inputs) if changes else users
     if new_tokens:
-        untraced = Capture.from_message(engine.call("decode", texts=users.texts, new_tokens=new_tokens), users.texts)
-    progress(f"{users.spec.subject}: tracing rows {listing(rows)} inside the batch of {len(users.texts)}")
+        untraced = Capture.from_message(engine.call("decode", texts=users.inputs, new_tokens=new_tokens), users.inputs)
+    progress(f"{users.spec.subject}: tracing rows {listing(rows)} inside the batch of {len(users.inputs)}")
     precision = setup.tf32 or setup.dtype or "float32"
     with tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-") as folder:
-        request = {"texts": users.texts, "keep": rows, "folder": folder, "plant": plant, "new_tokens": new_tokens}
+        request = {"texts": users.inputs, "keep": rows, "folder": folder, "plant": plant, "new_tokens": new_tokens}
         reply = engine.call("trace", family=family, **request)
-        traced, report = Capture.from_message(reply, users.texts), reply.body["trace"]
+        traced, report = Capture.from_message(reply, users.inputs), reply.body["trace"]
         # A layer that is split over ranks, or holds an adapter, cannot be called by itself.
         theirs = (
             {} if report["left_out"] or hooked.get("adapter") else engine.call("fingerprints", family=family).arrays
@@ -172,7 +174,7 @@ def _movement(lab: Lab, engine: LocalEngine, traced: Capture, new_tokens: int) -
     """By stage, the mean gap of the prompts' tokens."""
     assert traced.inside and traced.token_ids
     body, before = traced.inside.body, traced.inside.arrays
-    texts, keep = [traced.texts[row] for row in reversed(body["rows"])], list(range(len(body["rows"])))
+    texts, keep = [traced.inputs[row] for row in reversed(body["rows"])], list(range(len(body["rows"])))
     with tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-") as folder:
         request = {"texts": texts, "keep": keep, "folder": folder, "plant": None, "new_tokens": new_tokens}
         engine.call("trace", family=family_of(lab), **request)
@@ -195,7 +197,7 @@ def _stage_errors(
             vector=traced.vectors[row],
             row=row,
             ids=ids[row].tolist(),
-            text=traced.texts[row],
+            text=traced.inputs[row],
             **request,
         )
         for row in rows
@@ -232,14 +234,15 @@ def _is_unchanged(traced: Capture, untraced: Capture, comparison: Comparison) ->
     return not (comparison.metric.distance(traced.vectors, untraced.vectors) > np.sqrt(2) * comparison.allowed).any()
 
 
-def trace_control(lab: Lab, texts: list[str], seed: int = 0) -> Control:
+def trace_control(lab: Lab, texts: Sequence[Given], seed: int = 0) -> Control:
     """Scale one stage of transformers a little, and see whether the trace finds it."""
     reference = lab.reference
     stages = reference.cached("fingerprints", precision="float32", device=reference.device_for(None)).body["stages"]
     stage = str(np.random.default_rng(seed).choice(stages[len(stages) // 4 : -len(stages) // 4]))
     spec = parse_spec({"kind": "hf", "dtype": "float32", "label": f"planted control: {stage} times {CONTROL_FACTOR}"})
+    shortest = sorted(as_texts(texts[:20]), key=lambda text: text.characters)[:CONTROL_TEXTS]
     try:
-        comparison = compare(reference, lab.bench.capture(spec, sorted(texts[:20], key=len)[:CONTROL_TEXTS]))
+        comparison = compare(reference, lab.bench.capture(spec, shortest))
         trace = _trace(lab, comparison, worst_rows(comparison, 3), (stage, CONTROL_FACTOR))
     except ENGINE_FAILURES as error:
         return failed(spec.subject, error)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from numdrift.engines.bench import Bench
 from numdrift.outputs.embeddings.probing import text_of_length
-from numdrift.protocol.scoring import are_pairs, joined
+from numdrift.protocol.inputs import Input, are_pairs
 
 FACTORS = ("slot", "tokens in front", "batch size", "max_num_seqs", "padding", "neighbours", "repetition")
 LEVEL_NAMES = {
@@ -34,29 +34,29 @@ FRONT_TEXTS = 8
 @dataclass
 class Layout:
     level: int
-    requests: list[tuple[list[str], list[int]]]  # texts, and the rows among them that are followed
+    requests: list[tuple[list[Input], list[int]]]  # texts, and the rows among them that are followed
     most_sequences: int | None = None
 
 
 class Layouts:
-    def __init__(self, bench: Bench, followed: list[str]) -> None:
+    def __init__(self, bench: Bench, followed: list[Input]) -> None:
         self.followed = followed
         self.lengths = bench.reference.lengths(followed).tolist()
         self.limit = bench.reference.max_length
-        self.filler: Callable[[int, int], str] = functools.cache(
+        self.filler: Callable[[int, int], Input] = functools.cache(
             lambda tokens, number: text_of_length(bench, min(tokens, self.limit), 67 * number, are_pairs(followed))
         )
         # The shortest text that a prompt and the special tokens leave room for
-        self.unit = max(8, int(bench.reference.lengths([joined("a", "a") if are_pairs(followed) else "a"])[0]) + 2)
+        self.unit = max(8, int(bench.reference.lengths([("a", "a") if are_pairs(followed) else "a"])[0]) + 2)
 
     def of(self, factor: str) -> list[Layout]:
         return list(getattr(self, "_" + factor.replace(" ", "_"))())
 
-    def _around(self, level: int, front: list[str], behind: list[str], most: int | None = None) -> Layout:
+    def _around(self, level: int, front: list[Input], behind: list[Input], most: int | None = None) -> Layout:
         rows = list(range(len(front), len(front) + len(self.followed)))
         return Layout(level, [(front + self.followed + behind, rows)], most)
 
-    def _fillers(self, count: int, tokens: int) -> list[str]:
+    def _fillers(self, count: int, tokens: int) -> list[Input]:
         return [self.filler(tokens, number) for number in range(count)]
 
     def _slot(self) -> Iterator[Layout]:

@@ -19,7 +19,7 @@ from numdrift.measure.similarity import nearest
 from numdrift.outputs.pairs.sides import as_other_side, which_side
 from numdrift.outputs.pairs.vectors import compare_engines
 from numdrift.protocol.capture import Capture
-from numdrift.protocol.scoring import are_pairs, parts_of
+from numdrift.protocol.inputs import Given, Input, are_pairs, as_inputs
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, progress
@@ -32,9 +32,9 @@ CANDIDATES_PER_HIT = 2
 def check_index(
     lab: Lab,
     engine: Any,
-    documents: list[str],
+    documents: Sequence[Given],
     stored: Any,
-    queries: Sequence[str],
+    queries: Sequence[Given],
     *,
     top_k: int = 10,
     min_overlap: float = 0.95,
@@ -49,23 +49,23 @@ def check_index(
     spec, random = lab.engine(engine), np.random.default_rng(seed)
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
-    documents, queries = as_texts(documents, "documents"), as_texts(queries, "queries")
-    if are_pairs(queries):
-        queries = [parts_of(pair)[0] for pair in queries]
-    check_sides(lab.model, documents, "documents")
-    check_sides(lab.model, queries, "queries")
-    if len(documents) < 2:
+    corpus, questions = as_texts(documents, "documents"), as_texts(queries, "queries")
+    if are_pairs(questions):
+        questions = as_inputs(pair.strings[0] for pair in questions)
+    check_sides(lab.model, corpus, "documents")
+    check_sides(lab.model, questions, "queries")
+    if len(corpus) < 2:
         raise InputError("A search needs at least two documents. Give more.")
-    sample = np.sort(random.permutation(len(documents))[:most_texts])
-    old = _stored(lab, stored, documents, sample)
-    numbers = np.arange(len(documents)) if len(old.texts) == len(documents) else sample  # of its rows
-    asked = [queries[row] for row in np.sort(random.permutation(len(queries))[:MOST_QUERIES])]
+    sample = np.sort(random.permutation(len(corpus))[:most_texts])
+    old = _stored(lab, stored, corpus, sample)
+    numbers = np.arange(len(corpus)) if len(old.inputs) == len(corpus) else sample  # of its rows
+    asked = [questions[row] for row in np.sort(random.permutation(len(questions))[:MOST_QUERIES])]
     if query_prompt and spec.function:
         asked, query_prompt = [query_prompt + query for query in asked], ""
     for_queries = replace(spec, options={**spec.options, "prompt": query_prompt}) if query_prompt else spec
     found = _embedded(lab, for_queries, asked, "query", "queries")
     rows, views = _choose(old.vectors, found.vectors, top_k, most_texts, random)
-    fresh = _embedded(lab, spec, [old.texts[row] for row in rows], "document", "documents")
+    fresh = _embedded(lab, spec, [old.inputs[row] for row in rows], "document", "documents")
     broken = numbers[is_broken(old.vectors)].tolist()
     check = IndexCheck(
         fresh,
@@ -82,10 +82,10 @@ def check_index(
     return replace(check, which_side=_which_side(check)) if check.advice_for_the_sound == "re-index" else check
 
 
-def _stored(lab: Lab, stored: Any, documents: list[str], sample: np.ndarray) -> Capture:
+def _stored(lab: Lab, stored: Any, documents: list[Input], sample: np.ndarray) -> Capture:
     """It may come from another model: that is one reason to ask. An old engine embeds only the `sample`."""
     if isinstance(stored, Capture):
-        if stored.texts != documents:
+        if stored.inputs != documents:
             raise InputError("The stored vectors were captured on other texts. Give the same documents.")
         return stored if stored.spec else replace(stored, spec=EngineSpec("file", {}, "the stored vectors"))
     spec = lab.engine(stored)
@@ -95,7 +95,7 @@ def _stored(lab: Lab, stored: Any, documents: list[str], sample: np.ndarray) -> 
         return lab.bench.capture(spec, [documents[row] for row in sample] if spec.is_live else documents)
 
 
-def _embedded(lab: Lab, spec: EngineSpec, texts: list[str], noun: str, plural: str) -> Capture:
+def _embedded(lab: Lab, spec: EngineSpec, texts: list[Input], noun: str, plural: str) -> Capture:
     if spec.kind == "vllm":
         lab.bench.check([spec], texts, plural)
     progress(f"{spec.subject}: embedding {count(len(texts), noun, plural)}")

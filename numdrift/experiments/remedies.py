@@ -15,6 +15,7 @@ from numdrift.lab import Lab
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
+from numdrift.protocol.inputs import Given
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec, parse_spec
@@ -60,7 +61,7 @@ class Timed(Analysis):
         return [replace(found, summary=summary, metrics=found.metrics | metrics | self.recommendation)]
 
 
-def time_engine(lab: Lab, engine: Any, texts: list[str], repeats: int = 3, tolerance: float = 0) -> Timed:
+def time_engine(lab: Lab, engine: Any, texts: Sequence[Given], repeats: int = 3, tolerance: float = 0) -> Timed:
     """`engine` may be one of `variants_of`. With a `tolerance`, any smaller relative error counts as accurate."""
     variant = engine if isinstance(engine, switches.Variant) else switches.Variant(lab.engine(engine), {})
     if variant.skipped:
@@ -68,20 +69,20 @@ def time_engine(lab: Lab, engine: Any, texts: list[str], repeats: int = 3, toler
     spec = variant.spec
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
-    texts = as_texts(texts)
-    check_sides(lab.model, texts)
+    inputs = as_texts(texts)
+    check_sides(lab.model, inputs)
     if tolerance:
         spec = replace(spec, options={**spec.options, "tolerance": tolerance})
-    capture = lab.bench.capture(spec, texts)  # which also warms the engine up
+    capture = lab.bench.capture(spec, inputs)  # which also warms the engine up
     read_back = switches.read_back(capture, variant.expected)
     running, speeds, in_model = lab.bench.engine(spec), [], None
     progress(f"{spec.subject}: timing {count(repeats, 'repeat')}")
     for _ in range(repeats):
         start = time.perf_counter()
-        running.embed(texts)
-        speeds.append(len(texts) / (time.perf_counter() - start))
+        running.embed(inputs)
+        speeds.append(len(inputs) / (time.perf_counter() - start))
     if spec.is_local and capture.schedule is not None and (not variant.expected or spec.kind == "st"):
-        in_model = lab.bench.local_engine(spec).call("forward_share", texts=texts).body["share"]
+        in_model = lab.bench.local_engine(spec).call("forward_share", texts=inputs).body["share"]
     return Timed(lab.compare(capture), speeds, in_model, read_back, not variant.is_yardstick, variant.spec)
 
 

@@ -18,6 +18,7 @@ from numdrift.engines.saved import read_recorded
 from numdrift.experiments.control import Control, marked
 from numdrift.lab import Lab
 from numdrift.outputs.measurement import Measurement
+from numdrift.protocol.inputs import Given
 from numdrift.protocol.sampling import Case
 from numdrift.records.errors import EngineError
 from numdrift.records.files import cache_folder
@@ -73,7 +74,7 @@ class SamplerRun(Measurement):
         )
 
 
-def real_logits(lab: Lab, texts: list[str]) -> np.ndarray:
+def real_logits(lab: Lab, texts: Sequence[Given]) -> np.ndarray:
     """A generator's next-token logits after each text."""
     progress("reference: computing real logits")
     logits = lab.reference.vectors(texts, "float32").astype(np.float32)

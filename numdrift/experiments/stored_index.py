@@ -75,7 +75,7 @@ class IndexCheck(Measurement):
 
     @property
     def is_sampled(self) -> bool:
-        return len(self.capture.texts) < self.documents
+        return len(self.capture.inputs) < self.documents
 
     @property
     def hidden_share(self) -> float:
@@ -182,8 +182,10 @@ class IndexCheck(Measurement):
         for name, (view, found) in self.searches.items():
             changed = sorted(np.flatnonzero(found.best_changed), key=lambda query: found.kept[query].sum())
             for query in changed[:EXAMPLES]:
-                hits = [self.capture.texts[view.rows[side[query, 0]]] for side in (found.expected, found.found)]
-                rows.append([name, *(excerpt(text, 120) for text in (self.queries.texts[view.queries[query]], *hits))])
+                hits = [self.capture.inputs[view.rows[side[query, 0]]] for side in (found.expected, found.found)]
+                rows.append(
+                    [name, *(excerpt(text.text, 120) for text in (self.queries.inputs[view.queries[query]], *hits))]
+                )
         return pd.DataFrame(rows, columns=["index", "query", "best hit when fresh", "best hit in this index"])
 
     def _about_search(self) -> list[str]:
@@ -242,7 +244,7 @@ class IndexCheck(Measurement):
     def _about_sample(self) -> list[str]:
         if not self.is_sampled:
             return []
-        sentences = [f"This rests on {len(self.capture.texts):,} of the {self.documents:,} documents."]
+        sentences = [f"This rests on {len(self.capture.inputs):,} of the {self.documents:,} documents."]
         if self.same_width and not self.pair.same_bits:
             sentences.append("In the whole index the overlap may be lower.")
         if self.advice_for_the_sound in ("keep", "normalize"):
@@ -262,8 +264,8 @@ class IndexCheck(Measurement):
         metrics: dict[str, Any] = {"advice": advice, "top_k": self.k, "min_overlap": self.min_overlap}
         metrics |= {
             "documents": self.documents,
-            "embedded": len(self.capture.texts),
-            "queries": len(self.queries.texts),
+            "embedded": len(self.capture.inputs),
+            "queries": len(self.queries.inputs),
             "broken_vectors": len(self.broken),
         }
         for name, (_, found) in self.searches.items():
@@ -282,5 +284,5 @@ class IndexCheck(Measurement):
 
 
 def only_rows(capture: Capture, rows: Any) -> Capture:
-    texts = [capture.texts[row] for row in rows]
-    return replace(capture, vectors=capture.vectors[rows], texts=texts, token_ids=None, schedule=None, path=None)
+    texts = [capture.inputs[row] for row in rows]
+    return replace(capture, vectors=capture.vectors[rows], inputs=texts, token_ids=None, schedule=None, path=None)

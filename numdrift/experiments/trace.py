@@ -115,7 +115,7 @@ class Trace(Analysis):
 
     @cached_property
     def _retokenized(self) -> int:
-        pairs = zip(self.capture.token_ids or [], self.reference.token_ids(self.capture.texts))
+        pairs = zip(self.capture.token_ids or [], self.reference.token_ids(self.capture.inputs))
         return sum(not np.array_equal(theirs, ours) for theirs, ours in pairs)
 
     @property

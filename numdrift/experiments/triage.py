@@ -43,7 +43,7 @@ def triage_control(lab: Lab, seed: int = 0) -> Control:
     label = f'planted control: prefix "{prefix}" and a limit of {limit} tokens'
     spec = parse_spec({"kind": "st", "dtype": "float32", "prompt": prefix, "max_length": limit, "label": label})
     try:
-        bare = Capture(lab.bench.capture(spec, texts).vectors, settings={"dtype": "float32"}, texts=texts, spec=spec)
+        bare = Capture(lab.bench.capture(spec, texts).vectors, settings={"dtype": "float32"}, inputs=texts, spec=spec)
         origin = {"planted": "faults planted in sentence-transformers"}
         diagnosis = explain(compare(lab.reference, replace(bare, origin=origin)))
     except ENGINE_FAILURES as error:

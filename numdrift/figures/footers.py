@@ -25,7 +25,7 @@ def footer_of(values: Sequence[Measurement], *remarks: str) -> str:
     elif reference:
         release = reference.facts["environment"]["versions"]["transformers"]
         exact = f"reference: transformers {release} in float64"
-        if any(isinstance(value.capture, Capture) and len(value.capture.texts) > SAMPLE for value in values):
+        if any(isinstance(value.capture, Capture) and len(value.capture.inputs) > SAMPLE for value in values):
             exact += f" for {SAMPLE:,} texts, and in float32 for the others"
         parts = [public_model(reference.model.source.name), *parts, exact]
     return "\n".join([" · ".join(parts), " ".join(filter(None, remarks))])

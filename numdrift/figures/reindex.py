@@ -44,7 +44,7 @@ def index_overlap(checks: Sequence[IndexCheck]) -> Figure:
         *map(describe, checks),
         f"old index: {describe(worst.stored)}",
     ]
-    sample = f"{len(worst.capture.texts):,} of {count(worst.documents, 'document')} were embedded anew."
+    sample = f"{len(worst.capture.inputs):,} of {count(worst.documents, 'document')} were embedded anew."
     footer = f"{' · '.join(dict.fromkeys(parts))}\nSearch is exact, by inner product. {sample}"
     if not shown:
         return style.notice(_headline(worst), footer)

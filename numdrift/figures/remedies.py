@@ -24,7 +24,7 @@ def error_against_speed(timings: Sequence[Timed]) -> Figure:
         return style.notice("No engine could run, so there is nothing to show")
     best, first = best_of(timings), timings[0].comparison
     workload = (
-        f"{count(len(first.texts), 'text')} in one request, {int(first.lengths.sum()):,} tokens in all. Bars span"
+        f"{count(len(first.inputs), 'text')} in one request, {int(first.lengths.sum()):,} tokens in all. Bars span"
         f" {len(timings[0].speeds)} repeats. Ring: recommended. Hollow: more error than"
         f" {'the tolerance' if first.tolerance else 'rounding in that dtype'}."
     )

@@ -58,7 +58,7 @@ def read_pairs(path: str | os.PathLike[str]) -> Pairs:
                 f"{file} needs at least {FEWEST_PAIRS} pairs with differing scores for a rank correlation."
             )
         for texts in (pairs.first, pairs.second):
-            checked_texts(texts, str(file))
+            checked_texts(list(texts), str(file))
     pairs.notes.extend(f"Scored pairs: {note}" for note in source.notes + table.notes)
     return pairs
 

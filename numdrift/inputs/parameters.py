@@ -17,6 +17,7 @@ from numdrift.inputs.guard import Guard, guard_of
 from numdrift.inputs.limits import TEXT_GB, check_bytes
 from numdrift.inputs.pipes import as_file
 from numdrift.inputs.texts import Origin, as_texts, checked_texts, read_with_origin
+from numdrift.protocol.inputs import Given, as_given
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import RUN_VARIABLE, bundled
 from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, with_unique_subjects
@@ -50,14 +51,14 @@ def _text(value: Any) -> Any:
 def _file_or_list(value: Any) -> Any:
     value = listed(value) if isinstance(value, str) and re.fullmatch(r"\[.*\]", value, re.DOTALL) else _text(value)
     has_pairs = isinstance(value, list) and any(isinstance(item, (list, tuple, dict)) for item in value)
-    return as_texts(value) if has_pairs else value
+    return as_given(as_texts(value)) if has_pairs else value
 
 
 Text = Annotated[str, BeforeValidator(_text)]
 Words = Annotated[list[str], BeforeValidator(_words)]
 Numbers = Annotated[list[float], BeforeValidator(_words)]
 Counts = Annotated[list[PositiveInt], BeforeValidator(_words)]
-FileOrList = Annotated[str | list[str], BeforeValidator(_file_or_list)]
+FileOrList = Annotated[str | list[Given], BeforeValidator(_file_or_list)]
 Texts = Annotated[list[str], BeforeValidator(listed)]
 
 
@@ -138,7 +139,7 @@ class Parameters(ModelParameters):
 
     _origin: Origin | None = PrivateAttr(None)
 
-    def read_texts(self) -> list[str]:
+    def read_texts(self) -> list[Given]:
         if isinstance(self.texts, list):
             texts, origin = checked_texts(self.texts, "the parameter `texts`"), Origin(count=len(self.texts))
         elif self.texts:

@@ -12,7 +12,7 @@ from numdrift.inputs.limits import MOST_COLUMNS
 from numdrift.inputs.names import DOCUMENT_NAMES, OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, TWINS, pair_among
 from numdrift.inputs.tables.cells import as_number, key_of
 from numdrift.inputs.tables.table import Table
-from numdrift.protocol.scoring import are_pairs, parts_of
+from numdrift.protocol.inputs import Input, are_pairs
 from numdrift.records.errors import ContentError
 
 PLACE_NAMES = ("index", "corpus_id")  # of servers, and of sentence-transformers' `CrossEncoder.rank`
@@ -49,12 +49,12 @@ def marks_of_table(table: Table) -> Marks:
     return {key_of((table.header or [])[index]): cells for index, cells in zip(columns, zip(*rows))}
 
 
-def query_sizes(texts: Sequence[str]) -> list[int]:
+def query_sizes(texts: Sequence[Input]) -> list[int]:
     """How many pairs in a row share their query."""
-    return [len(list(run)) for _, run in itertools.groupby(texts, lambda text: parts_of(text)[0])]
+    return [len(list(run)) for _, run in itertools.groupby(texts, lambda text: text.strings[0])]
 
 
-def row_order(marks: Marks, texts: list[str] | None = None) -> list[int] | None:
+def row_order(marks: Marks, texts: list[Input] | None = None) -> list[int] | None:
     """The row of each input, or None if the rows are to be taken as they come. `texts` are the inputs."""
     sides = _sides(marks, texts) if texts else []
     order = (texts and _by_texts(sides, texts)) or _by_numbers(marks, texts)
@@ -63,18 +63,19 @@ def row_order(marks: Marks, texts: list[str] | None = None) -> list[int] | None:
     return None if not order or order == sorted(order) else order
 
 
-def _sides(marks: Marks, texts: list[str]) -> list[Side]:
+def _sides(marks: Marks, texts: list[Input]) -> list[Side]:
     names = [name for name, cells in marks.items() if name in INPUT_NAMES and len(cells) == len(texts)]
     if not names:
         return []
-    choices = [(names, texts)]
     if are_pairs(texts):
-        queries, documents = map(list, zip(*map(parts_of, texts)))
+        queries, documents = [text.query for text in texts], [text.document for text in texts]
         pair = [names[index] for index in pair_among(dict(enumerate(names)))]
         choices = [
             (pair[:1] or [name for name in names if name in QUERY_NAMES], queries),
             (pair[1:] or [name for name in names if name not in QUERY_NAMES], documents),
         ]
+    else:
+        choices = [(names, [text.text for text in texts])]
     return [side for own, given in choices if (side := _closest(marks, own, given))]
 
 
@@ -93,7 +94,7 @@ def _text_of(cell: Any) -> str:
     return str(cell.get("text") if isinstance(cell, dict) else cell)  # vLLM's reply wraps a document
 
 
-def _by_texts(sides: list[Side], texts: list[str]) -> list[int] | None:
+def _by_texts(sides: list[Side], texts: list[Input]) -> list[int] | None:
     """Rows that hold the inputs themselves need no numbers. One side of a pair is enough if it tells them apart."""
     for used in [sides, sides[:1], sides[1:]] if len(sides) > 1 else [sides]:
         given = list(zip(*(side.given for side in used)))
@@ -127,7 +128,7 @@ def _are_places(name: str, marks: Marks) -> bool:
     return bool(numbers) and max(numbers) < len(marks[name]) and marks.keys().isdisjoint(QUERY_ID_NAMES)
 
 
-def _by_numbers(marks: Marks, texts: list[str] | None) -> list[int] | None:
+def _by_numbers(marks: Marks, texts: list[Input] | None) -> list[int] | None:
     for name in PLACE_NAMES:
         if _are_places(name, marks):
             return _by_places(name, [as_number(cell) for cell in marks[name]], texts)
@@ -154,7 +155,7 @@ def _sorting(places: Sequence[float | None]) -> list[int] | None:
     return order if len(order) == len(places) else None
 
 
-def _by_places(name: str, places: list[float | None], texts: list[str] | None) -> list[int] | None:
+def _by_places(name: str, places: list[float | None], texts: list[Input] | None) -> list[int] | None:
     if name == "index" and 0 not in places:  # counted from 1
         places = [None if place is None else place - 1 for place in places]
     if order := _sorting(places):

@@ -10,6 +10,7 @@ from numdrift.inputs.limits import MOST_TEXTS, some_of
 from numdrift.inputs.placing import PLACE_NAMES, ROW_LABEL, marks_of_record, marks_of_records, row_order
 from numdrift.inputs.tables.cells import as_number, is_blank, is_placeholder, key_of
 from numdrift.inputs.vectors.values import TEXT_FORM, are_numbered, no_field
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import ContentError
 from numdrift.records.wording import excerpt
 
@@ -46,7 +47,7 @@ class ScoreFinder:
         numbered = [name for name in record if str(name).isdecimal()]
         return found or (numbered if numbered == ["0"] or are_numbered(numbered) else [])
 
-    def rows_in(self, content: Any, texts: list[str] | None = None) -> Rows:
+    def rows_in(self, content: Any, texts: list[Input] | None = None) -> Rows:
         """A row for each input, in the order of the inputs, which are `texts`."""
         if isinstance(content, dict):
             return self._in_object(content, texts)
@@ -54,7 +55,7 @@ class ScoreFinder:
             raise ContentError("it holds no list of scores")
         return self.rows_in_items(content, texts)
 
-    def rows_in_items(self, items: Iterable[Any], texts: list[str] | None = None) -> Rows:
+    def rows_in_items(self, items: Iterable[Any], texts: list[Input] | None = None) -> Rows:
         """Each is one input's, or a whole request's."""
         groups: list[Rows] = []
         marked: list[dict[str, Any]] = []
@@ -100,7 +101,7 @@ class ScoreFinder:
             return any(isinstance(item.get(name), list) for name in (*LISTS, *PLACE_NAMES))
         return isinstance(item, list) and bool(item) and isinstance(item[0], dict) and not _is_labelled(item)
 
-    def _in_object(self, content: dict[str, Any], texts: list[str] | None) -> Rows:
+    def _in_object(self, content: dict[str, Any], texts: list[Input] | None) -> Rows:
         if content and all(map(str.isdecimal, content)):  # a Series, or a table by its rows
             return self.rows_in([_labelled(label, row) for label, row in content.items()], texts)
         if "data" in content and content.keys() & {"columns", "index"}:  # orient="split"
@@ -117,7 +118,7 @@ class ScoreFinder:
             return self.rows_in([content], texts)
         return self._in_columns(columns, fields, texts)
 
-    def _in_columns(self, columns: dict[str, Any], fields: list[Any], texts: list[str] | None) -> Rows:
+    def _in_columns(self, columns: dict[str, Any], fields: list[Any], texts: list[Input] | None) -> Rows:
         """Lists, or pandas' default, in which each column maps the row labels to its values."""
         first, finder = columns[fields[0]], replace(self, key="")
         if isinstance(first, dict) and not all(map(str.isdecimal, first)) and finder.fields(first):

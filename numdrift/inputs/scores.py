@@ -16,6 +16,7 @@ from numdrift.inputs.tables import JSON_SUFFIXES, TABLE_SUFFIXES, read_table
 from numdrift.inputs.tables.cells import as_number, key_of
 from numdrift.inputs.tables.table import Table, column_of
 from numdrift.inputs.vectors import read_vectors
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import ContentError, InputError
 from numdrift.records.wording import count, excerpt
 
@@ -55,7 +56,7 @@ def _columns(table: Table, finder: ScoreFinder) -> list[int]:
     return columns
 
 
-def _from_table(source: Source, finder: ScoreFinder, texts: list[str] | None) -> Rows:
+def _from_table(source: Source, finder: ScoreFinder, texts: list[Input] | None) -> Rows:
     table = read_table(source, [[key_of(finder.key)] if finder.key else (*SCORE_NAMES, *map(key_of, finder.labels))])
     columns = _columns(table, finder)
     rows = [finder.row(cells[0] if len(cells) == 1 else list(cells)) for _, cells in table.rows(columns)]
@@ -63,7 +64,7 @@ def _from_table(source: Source, finder: ScoreFinder, texts: list[str] | None) ->
     return [rows[index] for index in order] if order else rows
 
 
-def _from_text(path: Path, finder: ScoreFinder, inputs: int, texts: list[str] | None) -> Rows:
+def _from_text(path: Path, finder: ScoreFinder, inputs: int, texts: list[Input] | None) -> Rows:
     source = Source(path, holds_numbers=True)
     if source.suffix in TABLE_SUFFIXES and source.suffix not in JSON_SUFFIXES:
         return _from_table(source, finder, texts)
@@ -81,7 +82,7 @@ def _from_text(path: Path, finder: ScoreFinder, inputs: int, texts: list[str] | 
     return finder.rows_in_items(content.values(), texts)
 
 
-def _a_row_each(rows: Rows, inputs: int, texts: list[str] | None) -> Rows:
+def _a_row_each(rows: Rows, inputs: int, texts: list[Input] | None) -> Rows:
     """A reranker's scores may come as a list for each query."""
     sizes = list(map(len, rows))
     if sum(sizes) == inputs and (len(rows) == 1 or not texts or sizes == query_sizes(texts)):
@@ -96,7 +97,7 @@ def as_rows(scores: np.ndarray, inputs: int) -> np.ndarray:
 
 
 def read_scores(
-    path: Path, key: str, labels: list[str], inputs: int, texts: list[str] | None = None
+    path: Path, key: str, labels: list[str], inputs: int, texts: list[Input] | None = None
 ) -> tuple[np.ndarray, str]:
     """The scores, and the type they were stored in. The `texts` of the inputs help to place them."""
     try:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from numdrift.protocol.scoring import SEPARATOR
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,13 +16,21 @@ CROSS_ENCODER_FIELDS = ("sentence_transformers", "sbert_ce_default_activation_fu
 GIVE_PAIRS = "name the file's columns `query` and `document`, or in Python give (query, document) tuples"
 
 
-class FileTexts(list[str]):
+Item = TypeVar("Item")
+
+
+class FileTexts(list[Item]):
     """Texts that know what else their table held."""
 
-    def __init__(self, texts: list[str], unread: str, custom_ids: list[str]) -> None:
+    def __init__(self, texts: list[Item], unread: str, custom_ids: list[str]) -> None:
         super().__init__(texts)
         self.unread = unread  # the other columns of prose, unless the user chose this one
         self.custom_ids = custom_ids  # by text, the request of a batch that sent it
+
+
+def like(original: object, converted: list[Item]) -> list[Item]:
+    """The same texts in another form, which still know what `original` knew of its table."""
+    return FileTexts(converted, original.unread, original.custom_ids) if isinstance(original, FileTexts) else converted
 
 
 def is_reranker(model: Model) -> bool:
@@ -34,8 +42,8 @@ def is_reranker(model: Model) -> bool:
     return is_cross_encoder or not model.source.classifies or bool(is_called_so)
 
 
-def check_sides(model: Model, texts: list[str], source: str = "texts") -> None:
-    if pairs := sum(SEPARATOR in text for text in texts):
+def check_sides(model: Model, texts: list[Input], source: str = "texts") -> None:
+    if pairs := sum(text.is_pair for text in texts):
         if pairs < len(texts) or not model.is_scorer:
             raise InputError(
                 f"Some of the {source} are a query with a document, which only a reranker takes, and then for all. To"

@@ -11,7 +11,7 @@ from numdrift.inputs.names import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, is_docum
 from numdrift.inputs.sides import FileTexts
 from numdrift.inputs.tables.cells import is_blank, is_missing, key_of, printed_list
 from numdrift.inputs.tables.table import Row, Table, column_of
-from numdrift.protocol.scoring import SEPARATOR, joined
+from numdrift.protocol.inputs import Given
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt, listing
 
@@ -19,7 +19,7 @@ ONLY_TEXT = "numdrift judges only text."
 FOR_PAIRS = "For a reranker's pairs, name two columns `query` and `document`."
 
 
-def texts_in(table: Table, column: str) -> tuple[list[str], str]:
+def texts_in(table: Table, column: str) -> tuple[list[Given], str]:
     """The texts, and what to call their column. `column` is the user's choice."""
     pair = [] if column else _pair_columns(table)
     if not column:
@@ -37,7 +37,8 @@ def texts_in(table: Table, column: str) -> tuple[list[str], str]:
     if pair:
         texts = _pairs(table, pair)
     else:
-        texts, custom_ids = _single_texts(table, columns)
+        singles, custom_ids = _single_texts(table, columns)
+        texts = list(singles)
         if unread or custom_ids:
             texts = FileTexts(texts, table.described(unread) if unread else "", custom_ids)
     return texts, ", ".join((header and excerpt(header[index])) or str(index + 1) for index in columns[:5])
@@ -54,12 +55,6 @@ def queries_in(table: Table) -> list[str]:
         table.refuse_doubt()
     _refuse_media(table, columns)
     return _single_texts(table, columns)[0]
-
-
-def pair_of(query: str, document: str) -> str:
-    if SEPARATOR in query:
-        raise InputError("A query holds the character U+FDD0, which is no text. Remove it.")
-    return joined(query, document)
 
 
 def _rows(table: Table, columns: list[int]) -> Iterator[Row]:
@@ -122,16 +117,16 @@ def _refuse_one_side(table: Table, read: list[int]) -> None:
         raise InputError(f"{table.path} has queries beside documents. {_choices(table, sides)} {FOR_PAIRS}")
 
 
-def _pairs(table: Table, columns: list[int]) -> list[str]:
+def _pairs(table: Table, columns: list[int]) -> list[Given]:
     """A row may list several documents, as a request to rerank does, or as many queries as documents."""
-    pairs = []
+    pairs: list[Given] = []
     for number, (first, second) in _rows(table, columns):
         queries = [_side(table, number, query, "query") for query in (first if isinstance(first, list) else [first])]
         documents = second if isinstance(second, list) else [second]
         if len(queries) not in (1, len(documents)):
             raise table.refusal(number, "lists queries and documents that do not pair up. Give a row for each query")
         for index, document in enumerate(documents):
-            pairs.append(pair_of(queries[index % len(queries)], _side(table, number, document, "document")))
+            pairs.append((queries[index % len(queries)], _side(table, number, document, "document")))
         check_rows(table.path, len(pairs), is_all=False)
     return pairs
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -14,13 +13,13 @@ from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, TEXT_GB, VECTOR_
 from numdrift.inputs.media import holds_media
 from numdrift.inputs.names import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, pair_among
 from numdrift.inputs.pipes import as_file
-from numdrift.inputs.sides import FileTexts
+from numdrift.inputs.sides import like
 from numdrift.inputs.source import Source, header_setting
 from numdrift.inputs.tables import TABLE_SUFFIXES, read_table
 from numdrift.inputs.tables.cells import key_of
 from numdrift.inputs.tables.table import Names
-from numdrift.inputs.text_columns import ONLY_TEXT, pair_of, queries_in, texts_in
-from numdrift.protocol.scoring import are_pairs, as_given
+from numdrift.inputs.text_columns import ONLY_TEXT, queries_in, texts_in
+from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
@@ -52,12 +51,12 @@ def read_texts(
     texts, origin = read_with_origin(path, column, encoding, header)
     for note in origin.warnings + origin.notes:
         warnings.warn(f"{origin.file}: {note}", stacklevel=2)
-    return as_given(texts) if are_pairs(texts) else texts
+    return texts
 
 
 def read_with_origin(
     path: str | os.PathLike[str], column: str = "", encoding: str = "", header: int | str = ""
-) -> tuple[list[str], Origin]:
+) -> tuple[list[Given], Origin]:
     with as_file(path, "texts", column_names(column)) as file:
         source, used = Source(file, encoding, header_setting(header), has_parameters=True), ""
         unjudged: list[str] = []
@@ -74,28 +73,28 @@ def read_with_origin(
     return texts, Origin(os.fspath(path), used, source.encoding_used, len(texts), source.notes, unjudged)
 
 
-def read_queries(path: str) -> list[str]:
+def read_queries(path: str) -> list[Given]:
     """Those of a search. The parameters `column`, `encoding` and `header` are about another file."""
     names = [QUERY_NAMES, TEXT_NAMES, OTHER_NAMES]
     with as_file(path, "queries", names) as file:
         source = Source(file)
         queries = queries_in(read_table(source, names)) if source.suffix in TABLE_SUFFIXES else _without_columns(source)
-        return checked_texts(queries, str(file))
+        return checked_texts(list(queries), str(file))
 
 
-def _without_columns(source: Source) -> list[str]:
+def _without_columns(source: Source) -> list[Given]:
     if source.suffix in UNREADABLE:
         raise InputError(
             f"Texts cannot be read from a {source.suffix} file. Save {source.path.name} as .xlsx, CSV or JSON Lines."
         )
-    return texts_of_capture(source.path) if source.suffix == ".safetensors" else _from_lines(source)
+    return as_given(texts_of_capture(source.path)) if source.suffix == ".safetensors" else _from_lines(source)
 
 
 def column_names(column: str) -> Names:
     return [[key_of(column)]] if column and not column.isdecimal() else [TEXT_NAMES, OTHER_NAMES]
 
 
-def texts_of_capture(file: Path) -> list[str]:
+def texts_of_capture(file: Path) -> list[Input]:
     check_bytes(file, VECTOR_GB)
     kind = capture_kind(file)
     if kind in ("", EMBEDDINGS):
@@ -104,14 +103,15 @@ def texts_of_capture(file: Path) -> list[str]:
 
     if kind != KIND:
         raise InputError(f"{file} is a capture of the kind `{excerpt(kind)}`, which has no texts. Leave `--texts` out.")
-    return load_logprob_capture(file).texts
+    return load_logprob_capture(file).inputs
 
 
-def checked_texts(texts: list[str], source: str) -> list[str]:
+def checked_texts(texts: list[Given], source: str) -> list[Given]:
     if not texts:
         raise InputError(f"{source} holds no texts. Add some, or check that it is the right file.")
     check_rows(source, len(texts))
-    for row, text in enumerate(texts):
+    for row, given in enumerate(texts):
+        text = given if isinstance(given, str) else "".join(given)
         if len(text) > MOST_CHARACTERS:
             raise InputError(f"Text {row} of {source} has more than {MOST_CHARACTERS:,} characters. Split it.")
         try:
@@ -123,7 +123,7 @@ def checked_texts(texts: list[str], source: str) -> list[str]:
     return texts
 
 
-def _from_lines(source: Source) -> list[str]:
+def _from_lines(source: Source) -> list[Given]:
     check_bytes(source.path, TEXT_GB)
     file = source.text_file()
     skipped = int(source.header) if source.header.isdecimal() else 0
@@ -132,7 +132,7 @@ def _from_lines(source: Source) -> list[str]:
     return [line.rstrip("\r\n") for number, line in enumerate(file.lines()) if number >= skipped and line.strip()]
 
 
-def as_texts(given: Iterable[Any], name: str = "texts") -> list[str]:
+def as_texts(given: Iterable[Any], name: str = "texts") -> list[Input]:
     """A checked copy of the argument `name`: strings, or a reranker's pairs as tuples, dicts or a table of those."""
     if isinstance(given, (str, bytes, os.PathLike)):
         raise InputError(f"`{name}` must be a list of strings. To read a file, use `numdrift.read_texts(path)`.")
@@ -140,14 +140,15 @@ def as_texts(given: Iterable[Any], name: str = "texts") -> list[str]:
         advice = "Give its values as a list" if isinstance(given, Mapping) else "Give one"
         raise InputError(f"`{name}` must be a list of strings, and is {type(given).__name__}. {advice}.")
     rows = given.to_dict("records") if hasattr(given, "columns") else given  # type: ignore[attr-defined]
-    texts = copy.copy(given) if isinstance(given, FileTexts) else []
-    texts[:] = [_as_text(item, f"Text {row} of `{name}`") for row, item in enumerate(rows)]
-    return checked_texts(texts, f"`{name}`")
+    texts = [_as_text(item, f"Text {row} of `{name}`") for row, item in enumerate(rows)]
+    return like(given, as_inputs(checked_texts(texts, f"`{name}`")))
 
 
-def _as_text(item: Any, called: str) -> str:
+def _as_text(item: Any, called: str) -> Given:
     if isinstance(item, str):
         return item
+    if isinstance(item, Input):
+        return item.as_given()
     sides = item
     if isinstance(item, Mapping):
         names = list(item)
@@ -156,7 +157,7 @@ def _as_text(item: Any, called: str) -> str:
             raise InputError(f"{called} has an image, sound or video in `{excerpt(media[0])}`. {ONLY_TEXT} Remove it.")
         sides = [item[name] for name in pair]
     if isinstance(sides, (tuple, list)) and [isinstance(side, str) for side in sides] == [True, True]:
-        return pair_of(*sides)
+        return (sides[0], sides[1])
     raise InputError(
         f"{called} is {type(item).__name__}, not a string or a pair (`query`, `document`). Remove or convert it."
     )

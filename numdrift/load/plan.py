@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from numdrift.protocol.scoring import parts_of
+from numdrift.protocol.inputs import Given, as_inputs
 from numdrift.records.errors import InputError
 
 Endpoint = Literal["embeddings", "completions", "chat", "rankings"]
@@ -71,11 +71,11 @@ class Plan:
         return self.endpoint == "rankings"
 
 
-def queries_and_texts(inputs: Sequence[Any], endpoint: Endpoint) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def queries_and_texts(given: Sequence[Given], endpoint: Endpoint) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Pairs are taken apart: a request ranks any of the documents for one of the queries."""
-    pairs = [parts_of(item) if isinstance(item, str) else item for item in inputs]
-    if not pairs or len(pairs[0]) == 1:
-        return (), tuple(inputs)
+    inputs = as_inputs(given)
+    if not any(item.is_pair for item in inputs):
+        return (), tuple(item.text for item in inputs)
     if endpoint != "rankings":
         raise InputError("The texts are a query with a document, which is for rankings. Pick one with `--column NAME`.")
-    return tuple(dict.fromkeys(pair[0] for pair in pairs)), tuple(pair[-1] for pair in pairs)
+    return tuple(dict.fromkeys(item.strings[0] for item in inputs)), tuple(item.strings[-1] for item in inputs)

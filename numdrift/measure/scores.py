@@ -8,7 +8,7 @@ import numpy as np
 
 from numdrift.measure.cost import spearman
 from numdrift.measure.verdict import Limits, largest
-from numdrift.protocol.scoring import parts_of
+from numdrift.protocol.inputs import Input
 
 FEWEST_FOR_A_MEAN = 16
 TIE = 1e-12
@@ -26,12 +26,12 @@ def score_ratio(errors: np.ndarray, floor: np.ndarray, mean_floor: float) -> flo
     return largest(np.append(errors / floor, of_means))
 
 
-def by_query(texts: list[str]) -> list[list[int]]:
+def by_query(texts: list[Input]) -> list[list[int]]:
     """The rows of each query that has several documents."""
     rows: dict[str, list[int]] = defaultdict(list)
-    for row, parts in enumerate(map(parts_of, texts)):
-        if len(parts) == 2:
-            rows[parts[0]].append(row)
+    for row, text in enumerate(texts):
+        if text.is_pair:
+            rows[text.query].append(row)
     return [group for group in rows.values() if len(group) > 1]
 
 
@@ -42,7 +42,7 @@ def changed_labels(scores: np.ndarray, expected: np.ndarray, activation: str) ->
     return scores.argmax(1) != expected.argmax(1)
 
 
-def score_changes(scores: np.ndarray, expected: np.ndarray, texts: list[str], activation: str) -> dict[str, float]:
+def score_changes(scores: np.ndarray, expected: np.ndarray, texts: list[Input], activation: str) -> dict[str, float]:
     if scores.shape != expected.shape or not np.isfinite(scores).all():
         return {}
     if scores.shape[1] > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import pandas as pd
 
 from numdrift.inputs.pairs import Pairs
+from numdrift.inputs.sides import like
 from numdrift.lab import Lab
-from numdrift.protocol.scoring import as_given
+from numdrift.protocol.inputs import Given, Input, as_given
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing
 
@@ -24,18 +26,23 @@ class NotebookInputs:
 
     parameters: Any
     engines: list[EngineSpec]
-    texts: list[str]
+    used: list[Input]
     folder: Path
     lab: Lab | None = None  # None where no model is needed
     tokens: list[int] | None = None  # of each text
     against: EngineSpec | None = None  # the engine that the others are compared with
     pairs: Pairs | None = None
-    queries: list[str] = field(default_factory=list)
+    queries: list[Given] = field(default_factory=list)
     models: list[str] = field(default_factory=list)  # that servers are asked for
     saved: list[dict[str, Any]] = field(default_factory=list)  # results of earlier load runs
     unsuited: dict[str, str] = field(default_factory=dict)  # by engine, why the notebook cannot use it
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def texts(self) -> list[Given]:
+        """The inputs that are `used`, as strings or (query, document) tuples."""
+        return like(self.used, as_given(self.used))
 
     @property
     def expect(self) -> str:
@@ -67,8 +74,8 @@ class NotebookInputs:
 
     @property
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame({"tokens": self.tokens, "text": as_given(self.texts)}).rename_axis("row")
+        return pd.DataFrame({"tokens": self.tokens, "text": self.texts}).rename_axis("row")
 
     def __repr__(self) -> str:
         engines = listing([engine.subject for engine in self.engines]) or "no engine"
-        return f"<Inputs: {count(len(self.texts), 'text')} for {engines}>"
+        return f"<Inputs: {count(len(self.used), 'text')} for {engines}>"

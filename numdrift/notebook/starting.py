@@ -11,10 +11,12 @@ from numdrift.engines import pool
 from numdrift.engines.saved import require_file
 from numdrift.inputs.parameters import Parameters
 from numdrift.inputs.provenance import as_captured
+from numdrift.inputs.sides import like
 from numdrift.notebook.definitions import CASES, DEFINITIONS, Definition
 from numdrift.notebook.folders import folder_for
 from numdrift.notebook.inputs import NotebookInputs
 from numdrift.notebook.used_inputs import described, with_captured_texts
+from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.results import Finding
 from numdrift.records.spec import DTYPES, EngineSpec, parse_spec, with_unique_subjects
@@ -58,7 +60,14 @@ def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]
     pool.close_outdated()
     inputs = definition.prepare(
         NotebookInputs(
-            parameters, engines, texts, folder, against=against, unsuited=unsuited, notes=notes, warnings=warnings
+            parameters,
+            engines,
+            like(texts, as_inputs(texts)),
+            folder,
+            against=against,
+            unsuited=unsuited,
+            notes=notes,
+            warnings=warnings,
         )
     )
     return inputs.lab, _report(definition, inputs), inputs

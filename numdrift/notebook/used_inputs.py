@@ -9,6 +9,7 @@ from typing import Any
 from numdrift.inputs.parameters import EmbeddingParameters, Parameters
 from numdrift.inputs.texts import texts_of_capture
 from numdrift.notebook.inputs import NotebookInputs
+from numdrift.protocol.inputs import Input, as_given
 from numdrift.records import logprob_captures
 from numdrift.records.captures import EMBEDDINGS, capture_kind
 from numdrift.records.errors import InputError
@@ -26,7 +27,7 @@ def with_captured_texts(parameters: Any, engines: list[EngineSpec], against: Eng
     kinds = (EMBEDDINGS, logprob_captures.KIND) if against else (EMBEDDINGS,)
     paths = [path for path in files if capture_kind(user_path(path)) in kinds]
     with contextlib.suppress(InputError):  # a damaged capture is refused when it is read
-        if paths and texts_of_capture(user_path(paths[0])) != parameters.read_texts():
+        if paths and as_given(texts_of_capture(user_path(paths[0]))) != parameters.read_texts():
             return parameters.model_copy(update={"texts": paths[0]})
     return parameters
 
@@ -59,8 +60,8 @@ def described(model: Inputs, inputs: NotebookInputs, kind: str) -> Inputs:
 
 def _prompts_held(captures: list[EngineSpec]) -> int:
     """Logprob captures are judged on their own prompts, whatever `texts` is."""
-    prompts: set[str] = set()
+    prompts: set[Input] = set()
     for spec in captures:
         with contextlib.suppress(InputError):  # its finding says what is wrong
-            prompts.update(logprob_captures.load_logprob_capture(user_path(spec.get("path"))).texts)
+            prompts.update(logprob_captures.load_logprob_capture(user_path(spec.get("path"))).inputs)
     return len(prompts)

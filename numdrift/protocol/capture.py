@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.protocol.channel import Message, pack_rows, unpack_rows
+from numdrift.protocol.inputs import Given, Input, as_given
 
 # A row of a schedule is one text's share of one step. A text cut into chunks has several rows.
 SCHEDULE_COLUMNS = ("step", "row", "slot", "offset", "tokens", "padding")
@@ -25,7 +26,7 @@ class Capture:
     schedule: np.ndarray | None = None  # (parts, SCHEDULE_COLUMNS); None where the steps cannot be seen
     settings: dict[str, Any] = field(default_factory=dict)  # as the engine resolved them
     environment: dict[str, Any] = field(default_factory=dict)  # versions and hardware
-    texts: list[str] = field(default_factory=list)
+    inputs: list[Input] = field(default_factory=list)
     origin: dict[str, Any] = field(default_factory=dict)  # engine spec, model, date and run
     inside: Message | None = None  # a layer trace or a kernel survey, as `body["kind"]` says
     # The rest is not saved.
@@ -40,6 +41,11 @@ class Capture:
 
     def _repr_html_(self) -> str:
         return as_html(self)
+
+    @property
+    def texts(self) -> list[Given]:
+        """The inputs as the user gave them."""
+        return as_given(self.inputs)
 
     def per_text(self, column: str) -> np.ndarray | None:
         """One schedule column by text, taken from the step that finished the text."""
@@ -69,7 +75,7 @@ class Capture:
         return Message(body, arrays)
 
     @classmethod
-    def from_message(cls, message: Message, texts: list[str]) -> Capture:
+    def from_message(cls, message: Message, inputs: list[Input]) -> Capture:
         inner = {name.removeprefix(INSIDE): array for name, array in message.arrays.items() if name.startswith(INSIDE)}
         return cls(
             vectors=message.arrays["vectors"],
@@ -77,7 +83,7 @@ class Capture:
             schedule=message.arrays.get("schedule"),
             settings=message.body["settings"],
             environment=message.body["environment"],
-            texts=texts,
+            inputs=inputs,
             origin=message.body["origin"],
             inside=Message(message.body["inside"], inner) if "inside" in message.body else None,
         )

@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from numdrift.protocol.inputs import Input
+
 PROGRESS = "progress"  # the key of a message that a worker sends before its reply
+INPUT = "__input__"  # the only key of an object that stands for an `Input`
 
 
 @dataclass
@@ -25,13 +28,21 @@ class Refusal(Exception):
 
 
 def send(connection: Connection, message: Message) -> None:
-    connection.send_bytes(json.dumps(message.body, default=str).encode())
+    connection.send_bytes(json.dumps(message.body, default=_encoded).encode())
     connection.send_bytes(safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in message.arrays.items()}))
 
 
 def receive(connection: Connection) -> Message:
-    body = json.loads(connection.recv_bytes())
+    body = json.loads(connection.recv_bytes(), object_hook=_decoded)
     return Message(body, safetensors.numpy.load(connection.recv_bytes()))
+
+
+def _encoded(value: object) -> object:
+    return {INPUT: value.to_json()} if isinstance(value, Input) else str(value)
+
+
+def _decoded(fields: dict[str, Any]) -> object:
+    return Input.from_json(fields[INPUT]) if INPUT in fields else fields
 
 
 def pack_rows(rows: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:

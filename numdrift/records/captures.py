@@ -18,12 +18,14 @@ import safetensors.numpy
 
 from numdrift.protocol.capture import SCHEDULE_COLUMNS, Capture
 from numdrift.protocol.channel import Message
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import InputError
 from numdrift.records.files import plain, user_path, write_atomically
 from numdrift.records.tensors import stored_tensors
 from numdrift.records.wording import excerpt
 
-FORMAT = 1
+FORMAT = 2
+FORMAT_1_SEPARATOR = "\ufdd0"  # between a query and its document, which that format held as one string
 METADATA_KEY = "numdrift"
 EMBEDDINGS = "embeddings"
 NOTEBOOKS = {EMBEDDINGS: "embedding_parity", "logprobs": "logprob_parity", "sampler": "sampler_paths"}  # by kind
@@ -122,36 +124,47 @@ def opened(path: Path, kind: str) -> Iterator[Message]:
 def save_capture(path: Path, capture: Capture) -> None:
     message = capture.to_message()
     # A tensor rather than metadata, which safetensors limits in size.
-    message.arrays["texts"] = np.frombuffer(json.dumps(capture.texts).encode(), np.uint8)
+    message.arrays["texts"] = np.frombuffer(json.dumps([item.to_json() for item in capture.inputs]).encode(), np.uint8)
     save_message(path, Message({"kind": EMBEDDINGS, **message.body}, message.arrays))
 
 
 def load_capture(path: str | os.PathLike[str]) -> Capture:
     """Open a file of embeddings from a report's `captures/` folder."""
     with opened(user_path(path), EMBEDDINGS) as message:
-        capture = Capture.from_message(message, json.loads(message.arrays["texts"].tobytes()))
+        capture = Capture.from_message(message, _inputs_in(message.arrays["texts"].tobytes(), message.body["format"]))
         _check(capture)
     return capture
 
 
-def load_captured_texts(path: Path) -> list[str]:
+def load_captured_texts(path: Path) -> list[Input]:
     """The texts of a file of embeddings. Its vectors are checked, but never held in memory."""
     with _blaming(path):
-        stated, tensors = _body(path, EMBEDDINGS).get("crc32"), stored_tensors(path)
-        if stated not in (None, _checksum(block for name in sorted(tensors) for block in tensors[name].blocks())):
+        body, tensors = _body(path, EMBEDDINGS), stored_tensors(path)
+        if body.get("crc32") not in (
+            None,
+            _checksum(block for name in sorted(tensors) for block in tensors[name].blocks()),
+        ):
             raise ValueError("its checksum does not match")
-        texts = json.loads(tensors["texts"].read())
-        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-            raise ValueError("its texts are not text")
-    return texts
+        return _inputs_in(tensors["texts"].read(), body["format"])
+
+
+def _inputs_in(encoded: bytes, version: int) -> list[Input]:
+    stored = json.loads(encoded)
+    if not isinstance(stored, list):
+        raise ValueError("its texts are not text")
+    return [Input.from_json(from_format_1(item) if version == 1 else item) for item in stored]
+
+
+def from_format_1(stored: object) -> object:
+    """An input of that format, as `Input.to_json` writes it."""
+    is_pair = isinstance(stored, str) and FORMAT_1_SEPARATOR in stored
+    return str(stored).split(FORMAT_1_SEPARATOR, 1) if is_pair else stored
 
 
 def _check(capture: Capture) -> None:
-    count, schedule = len(capture.texts), capture.schedule
+    count, schedule = len(capture.inputs), capture.schedule
     if not all(isinstance(part, dict) for part in (capture.settings, capture.environment, capture.origin)):
         raise ValueError("its metadata is damaged")
-    if not all(isinstance(text, str) for text in capture.texts):
-        raise ValueError("its texts are not text")
     if capture.vectors.ndim != 2 or len(capture.vectors) != count:
         raise ValueError("vectors and texts differ in number")
     if capture.token_ids is not None and len(capture.token_ids) != count:

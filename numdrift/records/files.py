@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import InputError
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -89,6 +90,8 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [plain(item) for item in value]
+    if isinstance(value, Input):
+        return value.to_json()
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, (bool, int, str)) else str(value)

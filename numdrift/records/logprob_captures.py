@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from numdrift.protocol.capture import as_html
 from numdrift.protocol.channel import Message
 from numdrift.protocol.generation import Continuation
+from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.captures import opened, save_message
 from numdrift.records.files import plain
 from numdrift.records.wording import count
@@ -38,7 +39,7 @@ class Generation:
 class LogprobCapture:
     """What a generator wrote after `texts`, with its logprobs. Of the `generations`, only `greedy` is required."""
 
-    texts: list[str]
+    inputs: list[Input]
     settings: dict[str, Any]
     environment: dict[str, Any]
     origin: dict[str, Any]
@@ -53,7 +54,12 @@ class LogprobCapture:
 
     def __repr__(self) -> str:
         subject = self.spec.subject if self.spec else self.origin.get("subject", "saved logprobs")
-        return f"<Capture of {subject}: {count(len(self.texts), 'prompt')}; {', '.join(self.generations)}>"
+        return f"<Capture of {subject}: {count(len(self.inputs), 'prompt')}; {', '.join(self.generations)}>"
+
+    @property
+    def texts(self) -> list[Given]:
+        """The inputs as the user gave them."""
+        return as_given(self.inputs)
 
     @property
     def main_sequences(self) -> list[list[int]]:
@@ -65,15 +71,15 @@ class LogprobCapture:
     def first_row(self, name: str) -> int:
         """The row of that generation's first prompt."""
         is_probe = name == "long" or (name == "again" and "long" in self.generations)
-        return len(self.texts) if is_probe else 0
+        return len(self.inputs) if is_probe else 0
 
     def _repr_html_(self) -> str:
         return as_html(self)
 
 
 def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
-    content = asdict(replace(capture, spec=None, asked=None))
-    del content["spec"], content["asked"]
+    content = {"texts": capture.inputs, **asdict(replace(capture, inputs=[], spec=None, asked=None))}
+    del content["inputs"], content["spec"], content["asked"]
     header = {name: content.pop(name) for name in ("settings", "environment", "origin")}
     encoded = np.frombuffer(json.dumps(plain(content)).encode(), np.uint8)
     save_message(path, Message({"kind": KIND, **header}, {"content": encoded}))
@@ -82,6 +88,7 @@ def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
 def load_logprob_capture(path: Path) -> LogprobCapture:
     with opened(path, KIND) as message:
         content = json.loads(message.arrays["content"].tobytes())
+        content["inputs"] = as_inputs(TypeAdapter(list[str]).validate_python(content.pop("texts")))
         capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content, "spec": None, "asked": None})
         if "greedy" not in capture.generations:
             raise ValueError("it has no greedy pass")

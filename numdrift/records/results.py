@@ -10,12 +10,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from numdrift.records.captures import from_format_1
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_json
 from numdrift.records.inputs import COMMIT, Inputs
 from numdrift.records.wording import markdown
 
-FORMAT = 1
+FORMAT = 2
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
 HEALTHY: tuple[Verdict, ...] = ("rounding", "identical")
 Evidence = Literal["confirmed", "suspected"]
@@ -123,11 +124,25 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     try:
         content = json.loads(Path(path).read_bytes())
         if content["format"] <= FORMAT:
-            return TypeAdapter(Result).validate_python(content)
+            result = TypeAdapter(Result).validate_python(content)
+            if content["format"] == 1:
+                _split_pairs(result)
+            return result
     except (OSError, KeyError, RecursionError, TypeError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"{path} is not a whole numdrift result ({reason}). Run the notebook again.") from None
     raise InputError(f"{path} has format {content['format']}, newer than this numdrift reads. Upgrade numdrift.")
+
+
+def _split_pairs(result: Result) -> None:
+    """Format 1 held a query and its document as one string."""
+    for name in ("texts", "queries"):
+        if isinstance(listed := result.parameters.get(name), list):
+            result.parameters[name] = [from_format_1(item) for item in listed]
+    for finding in result.findings + result.controls:
+        smallest = finding.metrics.get("smallest_input")
+        if isinstance(smallest, dict) and "text" in smallest:
+            smallest["text"] = from_format_1(smallest["text"])
 
 
 def is_result(path: Path) -> bool:

@@ -71,7 +71,7 @@ class EngineSpec:
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
     subject: str = ""  # its name in findings and figures: the label, or the spec as written
-    function: Callable[[list[str]], Any] | None = None  # of the kind `python`, which only `Lab.capture` makes
+    function: Callable[[list[Any]], Any] | None = None  # of the kind `python`, which only `Lab.capture` makes
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.options.get(key, default)

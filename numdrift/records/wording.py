@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Sequence
 
-from numdrift.protocol.scoring import SEPARATOR
 from numdrift.records.sentences import Public, Sentence, say
 
 
@@ -55,7 +54,6 @@ def listing(items: Sequence[object], most: int = 5) -> Sentence:
 
 def excerpt(text: str, length: int = 60) -> str:
     """The start of a text on one line, with what cannot be seen spelt out."""
-    text = text.replace(SEPARATOR, " | ")
     visible = "".join(
         c if c.isprintable() or c == "\N{NO-BREAK SPACE}" else c.encode("unicode_escape").decode()
         for c in text[: length + 1]

@@ -10,7 +10,7 @@ from typing import Any
 from numdrift.causes.catalogue import CATALOGUE
 from numdrift.causes.tokens import USUAL_PROMPTS
 from numdrift.inputs.texts import read_with_origin
-from numdrift.protocol.scoring import parts_of
+from numdrift.protocol.inputs import as_inputs
 from numdrift.records.files import bundled
 from numdrift.records.inputs import COMMIT, LEFT_OUT, Inputs
 from numdrift.records.own_words import WORD, in_own_words
@@ -58,10 +58,15 @@ class Include:
     errors: bool = False
 
 
+def _strings_in(stored: object) -> list[str]:
+    """Of an input as a result holds it."""
+    return [str(side) for side in stored] if isinstance(stored, (list, tuple)) else [str(stored)]
+
+
 @functools.cache
 def _bundled_texts() -> frozenset[str]:
     texts = [text for path in bundled("data").glob("*.jsonl") for text in read_with_origin(path)[0]]
-    return frozenset(["", *texts, *(side for text in texts for side in parts_of(text))])
+    return frozenset(["", *(side for text in as_inputs(texts) for side in text.strings)])
 
 
 def _holds_token_ids(key: str, value: Any) -> bool:
@@ -227,7 +232,7 @@ class PublicView:
         smallest = finding.metrics.get("smallest_input") or {}
         if self.include.texts:
             return smallest
-        if self.private_prompts or not set(parts_of(str(smallest.get("text")))) <= _bundled_texts():
+        if self.private_prompts or not set(_strings_in(smallest.get("text"))) <= _bundled_texts():
             return {}
         shown = {key: smallest.get(key) for key in ("text", "reference_ids", "engine_ids")}
         is_explained = bool(finding.causes) and all(

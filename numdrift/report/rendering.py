@@ -11,6 +11,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup, escape
 
+from numdrift.protocol.inputs import Input
 from numdrift.records.wording import count, excerpt, listing, markdown, size, times
 
 
@@ -28,7 +29,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters.update(
         md=lambda value: markdown(str(value)),
-        brief=lambda value: excerpt(str(value), 600),
+        brief=_brief,
         link=quote,
         with_code=_with_code,
         code=_code,
@@ -40,6 +41,11 @@ def _templates() -> jinja2.Environment:
         zipped=zip,
     )
     return templates
+
+
+def _brief(value: object) -> str:
+    is_pair = isinstance(value, list) and len(value) == 2 and all(isinstance(side, str) for side in value)
+    return excerpt(Input.from_json(value).in_one_string() if is_pair else str(value), 600)
 
 
 def _with_code(text: str) -> Markup:

@@ -121,7 +121,7 @@ class Report:
         self.result.environment["engines"][subject] = engine
 
     def _count_texts(self, value: Measurement) -> None:
-        inputs, texts = self.result.known_inputs(), getattr(value.capture, "texts", None)
+        inputs, texts = self.result.known_inputs(), getattr(value.capture, "inputs", None)
         probes = max(finding.metrics.get("probe_texts", 0) for finding in value.findings)
         if texts and not inputs.source:  # a notebook has said where its texts come from
             inputs = replace(inputs, source="list", texts=len(texts) - getattr(value.capture, "probes", 0))

@@ -16,7 +16,7 @@ from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.logprobs.defaults import shipped_defaults
 from numdrift.outputs.measurement import Measurement
-from numdrift.protocol.scoring import are_pairs, parts_of
+from numdrift.protocol.inputs import are_pairs, as_given
 from numdrift.records.files import REPRO_HEADER, slug
 from numdrift.records.results import Finding
 from numdrift.report import script_facts
@@ -105,11 +105,11 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
     elif not rows:
         first = max(0, int(badness.argmax()) - MOST_TEXTS // 2)
         rows = list(range(len(badness)))[first : first + MOST_TEXTS]
-    worst, texts = rows[int(badness[rows].argmax())], [capture.texts[row] for row in rows]
+    worst, texts = rows[int(badness[rows].argmax())], [capture.inputs[row] for row in rows]
     limit = capture.settings.get("max_length")
     facts |= {
         "template": "embeddings",
-        "texts": texts,
+        "texts": as_given(texts),
         "row": rows.index(worst),
         "tolerances": [
             rounded(error + FLOAT32_REFERENCE) for error in np.nan_to_num(comparison.allowed[rows], nan=0.1)
@@ -119,8 +119,8 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
         "all_fail": bool(comparison.failing[rows].all()),
     }
     smallest = {
-        "text": capture.texts[worst],
-        "reference_ids": reference.token_ids(capture.texts)[worst].tolist(),
+        "text": capture.inputs[worst].to_json(),
+        "reference_ids": reference.token_ids(capture.inputs)[worst].tolist(),
         "engine_ids": capture.token_ids[worst].tolist() if capture.token_ids else None,
     }
     return _script(finding, facts, smallest_input=smallest)
@@ -129,16 +129,16 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
 def _for_scores(comparison: Comparison, rows: list[int] | None, finding: Finding) -> Script | None:
     """For a classification head on plain pairs or texts. One input must be enough to show the defect."""
     capture, reference, metric = comparison.capture, comparison.reference, comparison.metric
-    is_plain = reference.model.source.classifies and not (reference.recipe.chat and are_pairs(capture.texts))
+    is_plain = reference.model.source.classifies and not (reference.recipe.chat and are_pairs(capture.inputs))
     if not (is_plain and comparison.same_width and comparison.failing.any()) or len(rows or []) > 1:
         return None
     (row,) = rows or [int(np.nan_to_num(comparison.ratios, nan=np.inf).argmax())]
-    text = capture.texts[row]
+    text = capture.inputs[row]
     assert isinstance(metric, ScoreMetric)
     facts = _engine_and_recipe(comparison) | {
         "template": "scores",
-        "are_pairs": are_pairs([text]),
-        "texts": [list(parts_of(text)) if are_pairs([text]) else text],
+        "are_pairs": text.is_pair,
+        "texts": [text.to_json()],
         "vectors": capture.vectors[[row]].tolist(),
         "activations": list(reference.recipe.score_activations),
         "tolerances": [rounded(comparison.allowed[row] + 10 * FLOAT32_REFERENCE)],
@@ -147,9 +147,9 @@ def _for_scores(comparison: Comparison, rows: list[int] | None, finding: Finding
     }
     if facts["kind"] == "openai":
         facts |= script_facts.scoring_request(comparison.spec, capture.settings)
-    ids = {"reference_ids": reference.token_ids(capture.texts)[row].tolist()}
+    ids = {"reference_ids": reference.token_ids(capture.inputs)[row].tolist()}
     ids["engine_ids"] = capture.token_ids[row].tolist() if capture.token_ids else None
-    return _script(finding, facts, smallest_input={"text": text, **ids})
+    return _script(finding, facts, smallest_input={"text": text.to_json(), **ids})
 
 
 def _for_trace(trace: Trace, finding: Finding) -> Script | None:
@@ -186,13 +186,13 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
     if metrics["question"] == "unstated settings" and shipped_defaults(comparison.reference.model):
         return None  # the script allows no defaults, so it would fail on a right engine too
     if metrics["question"] == "token ids":
-        text = capture.texts[metrics["row"]]
-        return _script(finding, facts | {"template": "token_ids", "texts": [text], "chat": metrics["chat"]})
+        text = capture.inputs[metrics["row"]]
+        return _script(finding, facts | {"template": "token_ids", "texts": [text.text], "chat": metrics["chat"]})
     name, check = LOGPROB_CHECKS[metrics["question"]]
     if metrics.get("shown_by") == "greedy":
         name, check = "greedy unstated", "greedy"
     worst_row = comparison.tokens["row"][comparison.tokens["error"].fillna(np.inf).idxmax()]
-    if name == "greedy" and check == "values" and worst_row >= len(capture.texts):
+    if name == "greedy" and check == "values" and worst_row >= len(capture.inputs):
         name = "long"
     generation = capture.generations[name]
     request = {
@@ -201,7 +201,7 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
     if request.get("top_k") == 0 and facts["kind"] != "hf":
         request["top_k"] = -1  # older releases of vLLM refuse 0
     tolerance = comparison.tolerance or comparison.limits.rounding * float(comparison.tokens["floor"].mean())
-    texts = capture.texts[: script_facts.SHORT_TEXTS]
+    texts = capture.inputs[: script_facts.SHORT_TEXTS]
     facts |= {
         "template": "logprobs",
         "check": check,

@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 
 from numdrift.inputs.texts import read_texts
-from numdrift.protocol.scoring import parts_of
+from numdrift.protocol.inputs import Given, Input
 from numdrift.records import logprob_captures
 from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
@@ -43,7 +43,7 @@ def _captures(result: Result) -> list[str]:
     return [engine["capture"] for engine in result.environment.get("engines", {}).values() if engine.get("capture")]
 
 
-def _users_texts(folder: Path, result: Result) -> list[str]:
+def _users_texts(folder: Path, result: Result) -> list[Given]:
     """From the captures, or else from their file if that has not changed since they were judged."""
     given = result.parameters.get("texts")
     if not isinstance(given, str) or not given:
@@ -59,8 +59,8 @@ def _users_texts(folder: Path, result: Result) -> list[str]:
     return []
 
 
-def _record(text: str | tuple[str, str]) -> dict[str, str]:
-    parts = parts_of(text) if isinstance(text, str) else text
+def _record(text: Given) -> dict[str, str]:
+    parts = Input.of(text).strings
     return dict(zip(("query", "document") if len(parts) == 2 else ("text",), parts))
 
 

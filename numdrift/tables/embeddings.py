@@ -37,7 +37,7 @@ def agreement(comparisons: Sequence[Comparison]) -> pd.DataFrame:
     """1 − cosine of the worst text, for each pair of engines. NaN where they cannot be compared."""
     vectors = {first.other if first.is_pair else REFERENCE: first.truth for first in comparisons[:1]}
     vectors |= {comparison.spec.subject: comparison.vectors for comparison in comparisons}
-    other_texts = {c.spec.subject for c in comparisons if c.capture.texts != comparisons[0].capture.texts}
+    other_texts = {c.spec.subject for c in comparisons if c.capture.inputs != comparisons[0].capture.inputs}
     table = pd.DataFrame(np.nan, index=list(vectors), columns=list(vectors))
     for (one, first), (other, second) in itertools.combinations_with_replacement(vectors.items(), 2):
         is_comparable = first.shape == second.shape and not {one, other} & other_texts
@@ -83,7 +83,13 @@ def token_differences(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame | Verdicts
 
 def smallest_batches(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame | Verdicts:
     rows = [
-        [diagnosis.subject, row, row == batch.target, batch.minimal, excerpt(diagnosis.capture.texts[row])]
+        [
+            diagnosis.subject,
+            row,
+            row == batch.target,
+            batch.minimal,
+            excerpt(diagnosis.capture.inputs[row].in_one_string()),
+        ]
         for diagnosis in diagnoses
         if (batch := diagnosis.smallest)
         for row in batch.rows

@@ -7,6 +7,7 @@ from typing import Any
 
 from numdrift.protocol.channel import Message
 from numdrift.protocol.generation import NEUTRAL
+from numdrift.protocol.inputs import Input
 from numdrift.workers.tracing.recording import recording
 
 
@@ -22,7 +23,7 @@ class Generation:
             }
         )
 
-    def tokenize(self, texts: list[str], chat: bool) -> Message:
+    def tokenize(self, texts: list[Input], chat: bool) -> Message:
         return Message({"rows": self.generator.tokenize(texts, chat)})
 
     def generate(self, **request: Any) -> Message:

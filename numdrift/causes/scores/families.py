@@ -11,7 +11,7 @@ from numdrift.causes import batching, derived, network, quantization, tokens
 from numdrift.causes.edits import Edit, edit
 from numdrift.causes.pooler import MODE_NAMES
 from numdrift.causes.screen import Screen
-from numdrift.protocol.scoring import are_pairs
+from numdrift.protocol.inputs import are_pairs
 from numdrift.records.wording import listing
 
 MOST_PERMUTED, MOST_LIMITS, SHORTEST_LIMIT = 5, 96, 5

@@ -14,7 +14,7 @@ FEWEST_MOVED = 4
 
 def _orders(case: ScoreCase, expected: np.ndarray) -> dict[str, np.ndarray]:
     """For each row of the engine's, the input whose scores it would hold."""
-    rows, characters = np.arange(len(expected)), np.array([len(text) for text in case.texts])
+    rows, characters = np.arange(len(expected)), np.array([text.characters for text in case.texts])
     within = rows.copy()
     for group in by_query(case.texts):
         within[group] = np.array(group)[np.argsort(-expected[group, 0], kind="stable")]

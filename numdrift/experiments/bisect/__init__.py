@@ -15,6 +15,7 @@ from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
 from numdrift.outputs.pairs.sides import refuse_other_models
+from numdrift.protocol.inputs import Given
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.results import Finding
 from numdrift.records.spec import parse_spec
@@ -26,7 +27,7 @@ CONTROL_TEXTS, CONTROL_LIMIT = 6, 7
 def bisect_engine(
     lab: Lab,
     engine: Any,
-    texts: Sequence[str],
+    texts: Sequence[Given],
     against: Any = None,
     *,
     releases: str = "",
@@ -63,7 +64,7 @@ def bisect_engine(
     return bisect_releases(tester, spec, *ends) if ends else bisect_switches(tester, spec, good, switches)
 
 
-def bisect_control(lab: Lab, texts: Sequence[str]) -> Control:
+def bisect_control(lab: Lab, texts: Sequence[Given]) -> Control:
     """Give transformers two harmful arguments among harmless ones. Both must go before it is right."""
     lab = lab if lab.output != "logprobs" else Lab(lab.model.source.name, "embeddings", folder=lab.bench.folder)
     recipe = lab.reference.recipe

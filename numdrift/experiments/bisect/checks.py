@@ -23,6 +23,7 @@ from numdrift.outputs.pairs.sides import as_other_side
 from numdrift.outputs.pairs.vectors import compare_engines, with_movement
 from numdrift.outputs.setup import coarser
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import NO_TEXT, Input
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest
 from numdrift.records.logprob_captures import Generation, LogprobCapture
@@ -72,7 +73,7 @@ def _misleads(pair: Any) -> bool:
 class Check:
     """`failing` is what `whole` gave when the fault was first seen, and None until then."""
 
-    def __init__(self, lab: Lab, texts: list[str], good: EngineSpec | None, exact: bool) -> None:
+    def __init__(self, lab: Lab, texts: list[Input], good: EngineSpec | None, exact: bool) -> None:
         self.lab, self.bench, self.texts, self.good, self.exact = lab, lab.bench, texts, good, exact
         self.set_aside: Any = None  # the pair which showed that `good` is no guide; the reference then takes its place
 
@@ -129,7 +130,7 @@ class VectorCheck(Check):
         capture = self.lab.capture(spec, self.texts)
         return capture if self.lab.reference.runs else with_movement(self.bench, capture)
 
-    def _answers(self, spec: EngineSpec, texts: list[str]) -> list[Capture]:
+    def _answers(self, spec: EngineSpec, texts: list[Input]) -> list[Capture]:
         """A prefix cache is used only when the same request comes again."""
         engine = self.bench.engine(spec)
         first = engine.embed(texts)
@@ -160,7 +161,7 @@ class VectorCheck(Check):
     def likeliest_rows(self, failing: Any) -> list[int]:
         worst = int(np.where(failing.broken, np.inf, np.nan_to_num(failing.ratios)).argmax())
         others = [row for row in range(len(self.texts)) if row != worst]
-        return [worst, *sorted(others, key=lambda row: (row > worst, -len(self.texts[row])))]
+        return [worst, *sorted(others, key=lambda row: (row > worst, -self.texts[row].characters))]
 
     def symptom(self, result: Any) -> str:
         return gap_of(result).in_words
@@ -173,7 +174,7 @@ class GeneratorCheck(Check):
 
     def _capture_baseline(self, spec: EngineSpec) -> LogprobCapture:
         baseline = self._capture(spec, None) if spec.is_live else self.lab.capture(spec)
-        if not isinstance(baseline, LogprobCapture) or baseline.texts != self._prompts:
+        if not isinstance(baseline, LogprobCapture) or baseline.inputs != self._prompts:
             raise InputError(f"{spec.subject} is no capture of these prompts. Leave `--texts` out, or capture it anew.")
         return baseline
 
@@ -181,8 +182,8 @@ class GeneratorCheck(Check):
         return Asking(self.bench, spec).engine.engine  # type: ignore[union-attr]
 
     @property
-    def _prompts(self) -> list[str]:
-        return [(self.bench.prompt or "") + text for text in self.texts]
+    def _prompts(self) -> list[Input]:
+        return [text.with_prefix(self.bench.prompt or "") for text in self.texts]
 
     def _capture(self, spec: EngineSpec, like: LogprobCapture | None) -> LogprobCapture:
         return capture_generator(self.bench, spec, self._prompts, self.asked, like=like, samples=False)
@@ -201,7 +202,7 @@ class GeneratorCheck(Check):
     def part(self, spec: EngineSpec, failing: Any, rows: list[int]) -> Reading:
         asking, tokens = Asking(self.bench, spec), self.asked.new_tokens
         prompts = _only(failing.capture, rows).generations["greedy"].prompts
-        asking.capture.texts = [""] * len(rows)
+        asking.capture.inputs = [NO_TEXT] * len(rows)
         asking.generate("greedy", [prompts], tokens, GREEDY)
         asking.repeat("greedy", tokens)
         asking.score("greedy")
@@ -231,10 +232,12 @@ def _only(capture: LogprobCapture, rows: list[int]) -> LogprobCapture:
     scores = [values for name in names for values in capture.scores.get(name, [])]
     batch = Generation([prompts[row] for row in rows], GREEDY, [written[row] for row in rows])
     kept = {"greedy": [scores[row] for row in rows]} if len(scores) == len(prompts) else {}
-    return replace(capture, texts=[""] * len(rows), token_ids={}, generations={"greedy": batch}, scores=kept)  # type: ignore[arg-type]
+    return replace(capture, inputs=[NO_TEXT] * len(rows), token_ids={}, generations={"greedy": batch}, scores=kept)  # type: ignore[arg-type]
 
 
-def check_for(lab: Lab, texts: list[str], good: EngineSpec | None, expect: str, generation: Mapping[str, Any]) -> Check:
+def check_for(
+    lab: Lab, texts: list[Input], good: EngineSpec | None, expect: str, generation: Mapping[str, Any]
+) -> Check:
     check_choices("expect", [expect] if expect else [], ["identical"])
     if not good and (expect or not lab.reference.runs):
         raise InputError("With `expect`, or without a reference, name the good engine to compare `against`.")

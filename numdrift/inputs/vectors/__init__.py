@@ -16,6 +16,7 @@ from numdrift.inputs.vectors.arrays import from_numpy, from_safetensors
 from numdrift.inputs.vectors.columns import from_table
 from numdrift.inputs.vectors.documents import from_json
 from numdrift.inputs.vectors.values import rows_in, stack_rows
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import ContentError, InputError
 from numdrift.records.wording import excerpt
 
@@ -25,7 +26,7 @@ DAMAGE = (ValueError, TypeError, ArithmeticError, RecursionError, EOFError, OSEr
 DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
 
 
-def read_vectors(path: Path, key: str = "", texts: list[str] | None = None) -> tuple[np.ndarray, str]:
+def read_vectors(path: Path, key: str = "", texts: list[Input] | None = None) -> tuple[np.ndarray, str]:
     """The vectors, and the type they were stored in: a dtype, or `text`. The `texts` help to place them."""
     check_bytes(path, VECTOR_GB)
     try:
@@ -46,7 +47,7 @@ def read_vectors(path: Path, key: str = "", texts: list[str] | None = None) -> t
         ) from None
 
 
-def _by_format(path: Path, key: str, texts: list[str] | None) -> tuple[np.ndarray, str]:
+def _by_format(path: Path, key: str, texts: list[Input] | None) -> tuple[np.ndarray, str]:
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz"):
         return from_numpy(path, key), ""

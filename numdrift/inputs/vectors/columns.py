@@ -28,13 +28,14 @@ from numdrift.inputs.vectors.values import (
     parsed_vector,
     stack_rows,
 )
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import ContentError
 
 PSQL_DECORATION = re.compile(r"\s*([-+]+|\(\d+ rows?\))\s*")
 NULL = "\\N"  # in PostgreSQL's COPY
 
 
-def from_table(path: Path, key: str, texts: list[str] | None) -> tuple[np.ndarray, str]:
+def from_table(path: Path, key: str, texts: list[Input] | None) -> tuple[np.ndarray, str]:
     source = Source(path, holds_numbers=True)
     table = None if source.suffix in PARQUET_SUFFIXES else _one_a_line(source.text_file())
     table = table or read_table(source, [[key_of(key)] if key else VECTOR_NAMES], VECTOR_GB)

@@ -26,10 +26,11 @@ from numdrift.inputs.vectors.values import (
     stack_rows,
     vector_field,
 )
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import ContentError
 
 
-def from_json(path: Path, key: str, texts: list[str] | None) -> np.ndarray:
+def from_json(path: Path, key: str, texts: list[Input] | None) -> np.ndarray:
     file = JsonFile(TextFile(path, numbers=True))
     fields = file.fields
 
@@ -61,7 +62,7 @@ def _labelled(label: str | None, row: Any) -> dict[str, Any]:
     return {ROW_LABEL: label, **(row if isinstance(row, dict) else {"vector": row})}
 
 
-def _placed(vectors: np.ndarray, file: JsonFile, column: str, texts: list[str] | None) -> np.ndarray:
+def _placed(vectors: np.ndarray, file: JsonFile, column: str, texts: list[Input] | None) -> np.ndarray:
     """By the fields beside that `column`, and by its row labels."""
     names = [name for name, field in file.fields.items() if field.is_container and field.length == len(vectors)]
     marks = {key_of(name): list(file.values(name)) for name in names if key_of(name) in MARK_NAMES}
@@ -71,7 +72,7 @@ def _placed(vectors: np.ndarray, file: JsonFile, column: str, texts: list[str] |
     return vectors[order] if order else vectors
 
 
-def _from_object(file: JsonFile, key: str, texts: list[str] | None) -> np.ndarray:
+def _from_object(file: JsonFile, key: str, texts: list[Input] | None) -> np.ndarray:
     chosen = field_named(key, file.fields) if key else None
     name = chosen or vector_field([name for name, field in file.fields.items() if field.is_container])
     if name is None or file.fields[name].opener != "[" or is_flat(file.fields[name].preview):

@@ -14,6 +14,7 @@ from numdrift.inputs.batches import failure_of, in_request_order
 from numdrift.inputs.limits import some_of
 from numdrift.inputs.placing import marks_of_record, marks_of_records, row_order
 from numdrift.inputs.sides import FileTexts
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import ContentError
 from numdrift.records.wording import excerpt
 
@@ -112,7 +113,7 @@ def rows_in_items(
     items: Iterable[Any],
     key: str = "",
     passed: Collection[str] = (),
-    texts: list[str] | None = None,
+    texts: list[Input] | None = None,
     place: Callable[[int], str] | None = None,
 ) -> list[Vector]:
     """The vectors of a list's items, in the order of the `texts` where the items say whose they are."""

@@ -22,6 +22,7 @@ from numdrift.outputs.scores.floor import metric_of, score_floor
 from numdrift.outputs.scores.wording import Scores
 from numdrift.outputs.setup import Setup, about_unknown_dtype, setup_of, when_recorded
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import Given, Input
 from numdrift.records.results import Finding, Verdict, unjudged
 from numdrift.records.spec import DTYPES
 from numdrift.records.wording import size
@@ -51,19 +52,23 @@ class Comparison(VectorErrors, Measurement):
         return HUGGING_FACE
 
     @property
-    def texts(self) -> list[str]:
-        """One for each row of `vectors`. Probe texts come last."""
+    def texts(self) -> list[Given]:
         return self.capture.texts
 
     @property
-    def given_texts(self) -> list[str]:
+    def inputs(self) -> list[Input]:
+        """One for each row of `vectors`. Probe texts come last."""
+        return self.capture.inputs
+
+    @property
+    def given_texts(self) -> list[Input]:
         """The user's, without probe texts."""
-        return self.capture.texts[: len(self.capture.texts) - self.capture.probes]
+        return self.capture.inputs[: len(self.capture.inputs) - self.capture.probes]
 
     @property
     def lengths(self) -> np.ndarray:
         """In tokens."""
-        return self.reference.lengths(self.capture.texts)
+        return self.reference.lengths(self.capture.inputs)
 
     @cached_property
     def table_with_probes(self) -> pd.DataFrame:
@@ -185,7 +190,11 @@ class Analysis(Measurement):
         return self.comparison.against
 
     @property
-    def texts(self) -> list[str]:
+    def inputs(self) -> list[Input]:
+        return self.comparison.inputs
+
+    @property
+    def texts(self) -> list[Given]:
         return self.comparison.texts
 
     @property
@@ -223,7 +232,7 @@ class Analysis(Measurement):
 
 
 def compare_in(precision: str, reference: Reference, capture: Capture) -> Comparison:
-    setup, texts = setup_of(capture, reference), capture.texts
+    setup, texts = setup_of(capture, reference), capture.inputs
     shared: dict[str, Any] = {
         "vectors": capture.vectors,
         "truth": reference.truth(texts),

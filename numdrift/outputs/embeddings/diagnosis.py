@@ -90,7 +90,7 @@ class Diagnosis(Analysis):
     @cached_property
     def other_token_ids(self) -> list[tuple[int, np.ndarray, np.ndarray]]:
         """Row, reference's ids and engine's ids, for each text that the engine tokenizes differently."""
-        pairs = zip(self.reference.token_ids(self.capture.texts), self.capture.token_ids or [])
+        pairs = zip(self.reference.token_ids(self.capture.inputs), self.capture.token_ids or [])
         return [(row, ours, theirs) for row, (ours, theirs) in enumerate(pairs) if not np.array_equal(ours, theirs)]
 
     @property
@@ -112,7 +112,7 @@ class Diagnosis(Analysis):
         metrics = {
             **found.metrics,
             "noise_ratio_explained": self.search.left,
-            "probe_texts": len(set(self.capture.texts) - set(self.asked.given_texts)),
+            "probe_texts": len(set(self.capture.inputs) - set(self.asked.given_texts)),
             **cleared(self.search.ran, self.ruled_out),
             "search_stopped": bool(self.search.stopped),
             "model_parts": self.search.model_parts,
@@ -152,7 +152,7 @@ class Diagnosis(Analysis):
         if self.search.stopped:
             return [self.search.stopped]
         rows, sentences = self.unexplained, []
-        are_few = 0 < 2 * len(rows) <= len(self.capture.texts)
+        are_few = 0 < 2 * len(rows) <= len(self.capture.inputs)
         if rows and (are_few or self._confirmed):
             sentences.append(f"Still unexplained: {rows_named(rows)}.")
         if self.follows:

@@ -18,7 +18,7 @@ from numdrift.outputs.float32 import in_float32
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.scores.probes import lopsided_probes, short_probes
 from numdrift.protocol.capture import Capture
-from numdrift.protocol.scoring import are_pairs, parts_of
+from numdrift.protocol.inputs import Input, are_pairs
 from numdrift.records.errors import EngineError
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
@@ -40,14 +40,14 @@ class Run:
         return replace(explain(self.comparison, prompts), smallest=self.smallest)
 
 
-def _equally_long(bench: Bench, texts: list[str]) -> list[str]:
+def _equally_long(bench: Bench, texts: list[Input]) -> list[Input]:
     return [probing.text_of_length(bench, 24, 40 * index, are_pairs(texts)) for index in range(probing.SMALL_BATCH)]
 
 
-def _probes_by_kind(bench: Bench, spec: EngineSpec, texts: list[str]) -> dict[str, list[str]]:
+def _probes_by_kind(bench: Bench, spec: EngineSpec, texts: list[Input]) -> dict[str, list[Input]]:
     """Engines tend to take all probes of a kind, or none."""
     short = [probe for probe in short_probes(are_pairs(texts)) if probe not in texts]
-    empty = [probe for probe in short if not all(parts_of(probe))]
+    empty = [probe for probe in short if not all(probe.strings)]
     kinds = {"empty": empty, "unusual": [probe for probe in short if probe not in empty], "long": [], OVER_LONG: []}
     if bench.reference.runs and (long := lopsided_probes(bench, spec, are_pairs(texts))):
         for probe, length in zip(long, bench.reference.uncut_lengths(long)):
@@ -55,7 +55,7 @@ def _probes_by_kind(bench: Bench, spec: EngineSpec, texts: list[str]) -> dict[st
     return {kind: probes for kind, probes in kinds.items() if probes}
 
 
-def capture_with_probes(bench: Bench, spec: EngineSpec, texts: list[str]) -> Capture:
+def capture_with_probes(bench: Bench, spec: EngineSpec, texts: list[Input]) -> Capture:
     """The user's texts, followed by those of the texts that provoke known bugs which the engine takes."""
     kinds = _probes_by_kind(bench, spec, texts)
     probes = [probe for group in kinds.values() for probe in group]
@@ -83,7 +83,7 @@ def diagnose_live(bench: Bench, asked: Comparison, prompts: Sequence[str]) -> Di
     spec, comparison = asked.spec, asked
     try:
         if not (asked.capture.probes or asked.capture.refused):
-            comparison = compare(bench.reference, capture_with_probes(bench, spec, asked.texts))
+            comparison = compare(bench.reference, capture_with_probes(bench, spec, asked.inputs))
     except Exception as error:
         if not spec.function:
             raise
@@ -97,8 +97,8 @@ def diagnose_live(bench: Bench, asked: Comparison, prompts: Sequence[str]) -> Di
     repeats = probing.repeat(bench, comparison)
     mixed, unpadded, wide = Run.of(bench, comparison), None, None
     if comparison.verdict in HEALTHY:
-        unpadded = Run.of(bench, compare(bench.reference, bench.capture(spec, _equally_long(bench, asked.texts))))
-    capture = in_float32(bench, comparison, lambda wider: bench.capture(wider, comparison.texts))
+        unpadded = Run.of(bench, compare(bench.reference, bench.capture(spec, _equally_long(bench, asked.inputs))))
+    capture = in_float32(bench, comparison, lambda wider: bench.capture(wider, comparison.inputs))
     if isinstance(capture, Finding):
         untested.append(replace(capture, subject=f"{spec.subject} / float32"))
     elif capture:

@@ -13,7 +13,7 @@ from numdrift.measure.errors import cosine_gap
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.comparison import Comparison
 from numdrift.protocol.capture import Capture
-from numdrift.protocol.scoring import joined
+from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.records.files import bundled
 from numdrift.records.spec import EngineSpec
 
@@ -23,8 +23,8 @@ SMALL_BATCH = 6
 MOST_SHRINKING_CALLS = 24
 
 
-def probe_texts() -> list[str]:
-    return read_texts(bundled("data") / "probes.jsonl")
+def probe_texts() -> list[Input]:
+    return as_inputs(read_texts(bundled("data") / "probes.jsonl"))
 
 
 def prose() -> list[str]:
@@ -33,18 +33,21 @@ def prose() -> list[str]:
     return [word for text in texts if len(text) > 600 for word in text.split() if word.isascii() and word.isalpha()]
 
 
-def text_of_length(bench: Bench, tokens: int, start: int = 0, pair: bool = False) -> str:
+def text_of_length(bench: Bench, tokens: int, start: int = 0, pair: bool = False) -> Input:
     """A text or pair of exactly `tokens` tokens, prompt and special ones included, or the shortest possible."""
     words = prose()
     words = (2 * words)[start % len(words) :][:tokens]
     cuts = [" ".join(words[:count]) for count in range(1, len(words) + 1)]
-    cuts = [joined(words[-1], cut) for cut in cuts] if pair else cuts
-    lengths = bench.reference.uncut_lengths(cuts)
+
+    def as_input(text: str) -> Input:
+        return Input.of_pair(words[-1], text) if pair else Input.of_text(text)
+
+    lengths = bench.reference.uncut_lengths([as_input(cut) for cut in cuts])
     index = max(0, int(np.searchsorted(lengths, tokens, "right")) - 1)
-    return cuts[index] + " a" * max(0, tokens - int(lengths[index]))
+    return as_input(cuts[index] + " a" * max(0, tokens - int(lengths[index])))
 
 
-def long_probes(bench: Bench, spec: EngineSpec) -> list[str]:
+def long_probes(bench: Bench, spec: EngineSpec) -> list[Input]:
     own = spec.get("max_model_len")
     limit = min(bench.reference.max_length, LONGEST_PROBE, own if isinstance(own, int) and own > 0 else LONGEST_PROBE)
     return [text_of_length(bench, int(share * limit), 200 * index) for index, share in enumerate(LONG_SHARES)]
@@ -67,11 +70,11 @@ class Repeats:
 
 def repeat(bench: Bench, comparison: Comparison) -> Repeats:
     spec, capture, metric = comparison.spec, comparison.capture, comparison.metric
-    engine, lengths = bench.engine(spec), bench.reference.lengths(capture.texts)
+    engine, lengths = bench.engine(spec), bench.reference.lengths(capture.inputs)
     badness = np.where(comparison.broken, np.inf, np.nan_to_num(comparison.ratios))
     worst = np.argsort(-badness / np.sqrt(lengths), kind="stable")[: SMALL_BATCH // 2].tolist()
     rows = list(dict.fromkeys(worst + np.argsort(np.abs(lengths - 16), kind="stable").tolist()))[:SMALL_BATCH]
-    texts, floor = [capture.texts[row] for row in rows], comparison.floor[rows]
+    texts, floor = [capture.inputs[row] for row in rows], comparison.floor[rows]
 
     def singly(keep_caches: bool) -> np.ndarray:
         return np.concatenate([engine.embed([text], keep_caches).vectors for text in texts])
@@ -82,7 +85,7 @@ def repeat(bench: Bench, comparison: Comparison) -> Repeats:
         return largest(metric.distance(one, other) / floor / np.sqrt(2))
 
     first = singly(keep_caches=False)
-    again = engine.embed(capture.texts, keep_caches=True).vectors
+    again = engine.embed(capture.inputs, keep_caches=True).vectors
     later = singly(keep_caches=True)
     pairs = [(again, capture.vectors), (later, first)]
     gaps = [np.nan_to_num(cosine_gap(a, b), nan=1).max() if a.shape == b.shape else 1 for a, b in pairs]
@@ -109,7 +112,7 @@ class SmallestBatch:
 def shrink(bench: Bench, comparison: Comparison) -> SmallestBatch | None:
     """The fewest texts, in their order, among which one is still clearly wrong."""
     spec, capture = comparison.spec, comparison.capture
-    engine, lengths = bench.engine(spec), bench.reference.lengths(capture.texts)
+    engine, lengths = bench.engine(spec), bench.reference.lengths(capture.inputs)
     limit = comparison.allowed if comparison.tolerance else comparison.floor * comparison.limits.defect
     badness = np.where(
         comparison.broken | (not comparison.same_width), 1e30, np.nan_to_num(comparison.errors / limit, posinf=1e30)
@@ -125,7 +128,7 @@ def shrink(bench: Bench, comparison: Comparison) -> SmallestBatch | None:
         nonlocal calls
         calls += 1
         rows = sorted([target, *others])
-        vector = engine.embed([capture.texts[row] for row in rows]).vectors[[rows.index(target)]]
+        vector = engine.embed([capture.inputs[row] for row in rows]).vectors[[rows.index(target)]]
         truth = comparison.truth[[target]]
         return vector.shape != truth.shape or not comparison.metric.distance(vector, truth)[0] <= limit[target]
 

@@ -8,6 +8,7 @@ from typing import Any
 from numdrift.engines.bench import Bench
 from numdrift.engines.reference import Reference
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import POOLING_MODES, Recipe
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.spec import EngineSpec
@@ -36,7 +37,7 @@ def edited_reference(bench: Bench, changes: dict[str, Any]) -> Reference:
     return Reference(bench.model, replace(bench.reference.recipe, **changes), bench.logs)
 
 
-def replay(bench: Bench, texts: list[str], changes: dict[str, Any]) -> Capture:
+def replay(bench: Bench, texts: list[Input], changes: dict[str, Any]) -> Capture:
     """Its spec holds the changes. Its name holds only theirs, since a value may be a private prompt."""
     changes = {name: _checked(name, value) for name, value in changes.items()}
     name = f"the reference with other {' and '.join(changes)}" if changes else "the reference"

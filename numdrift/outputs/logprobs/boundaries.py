@@ -8,6 +8,7 @@ from typing import Any
 from numdrift.engines.reference import Reference
 from numdrift.outputs.embeddings.probing import prose
 from numdrift.protocol.config_changes import flattened, leaf
+from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.wording import listing
 
@@ -31,7 +32,7 @@ def boundaries(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, in
 
 
 def probe_prompts(
-    tokenize: Callable[[list[str]], list[list[int]]], sizes: dict[str, int], limit: int, longest: int
+    tokenize: Callable[[list[Input]], list[list[int]]], sizes: dict[str, int], limit: int, longest: int
 ) -> list[list[int]]:
     """At most `limit` tokens long. None where the user's `longest` prompt crosses all that is cheap to cross."""
     crossed = [size for size in sizes.values() if size <= LONGEST_CROSSED and size < limit]
@@ -40,7 +41,7 @@ def probe_prompts(
         return []
     words = prose()
     texts = [" ".join((words * 9)[number * len(words) // PROBES :][:length]) for number in range(PROBES)]
-    return [row[:length] for row in tokenize(texts)]
+    return [row[:length] for row in tokenize(as_inputs(texts))]
 
 
 def not_reached(capture: LogprobCapture, reference: Reference) -> dict[str, int]:

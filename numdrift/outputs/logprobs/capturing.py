@@ -20,6 +20,7 @@ from numdrift.inputs.parameters import Checked
 from numdrift.outputs.logprobs.boundaries import boundaries, probe_prompts
 from numdrift.protocol.channel import unpack_rows
 from numdrift.protocol.generation import NEUTRAL, Continuation
+from numdrift.protocol.inputs import Input
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.spec import EngineSpec
@@ -41,7 +42,7 @@ class GenerationSettings(Checked):
     top_p: float = Field(0.8, gt=0, le=1)
 
 
-def ids_of(reference: Reference, texts: list[str], chat: bool) -> list[list[int]] | None:
+def ids_of(reference: Reference, texts: list[Input], chat: bool) -> list[list[int]] | None:
     """None if the model has no chat template."""
     reply = reference.cached("prompt_ids", texts=texts, chat=chat)
     return [row.tolist() for row in unpack_rows(reply.arrays)] if reply.arrays else None
@@ -51,7 +52,7 @@ def longest_prompt(reference: Reference, new_tokens: int) -> int:
     return int(reference.facts["position_limit"]) - new_tokens - 1
 
 
-def prompt_ids(reference: Reference, texts: list[str], chat: bool, new_tokens: int) -> list[list[int]]:
+def prompt_ids(reference: Reference, texts: list[Input], chat: bool, new_tokens: int) -> list[list[int]]:
     prompts = ids_of(reference, texts, chat)
     if prompts is None:
         raise InputError(f"{reference.model.source.name} has no chat template. Set `chat` to false.")
@@ -121,7 +122,7 @@ class Asking:
         if scores := self.optional(topic, lambda: [row for batch in batches for row in self.engine.score(batch)]):
             capture.scores[name] = scores
 
-    def ids(self, texts: list[str], chat: bool = False) -> list[list[int]]:
+    def ids(self, texts: list[Input], chat: bool = False) -> list[list[int]]:
         """The reference's, or without one the engine's own."""
         if self.reference.runs:
             return ids_of(self.reference, texts, chat) or []
@@ -136,7 +137,7 @@ class Asking:
         return probe_prompts(self.ids, sizes, min(limit, settings.get("max_length") or limit) - new_tokens - 1, longest)
 
     def tokenize(self) -> None:
-        texts, token_ids = self.capture.texts, self.capture.token_ids
+        texts, token_ids = self.capture.inputs, self.capture.token_ids
         if rows := self.optional("plain", lambda: self.engine.tokenize(texts, chat=False)):
             token_ids["plain"] = rows
         has_template = self.reference.runs and ids_of(self.reference, texts, True) is not None
@@ -145,7 +146,7 @@ class Asking:
 
     def sample(self, asked: GenerationSettings) -> None:
         # Short openings leave many tokens likely, which is what gives the test its power.
-        plain = [ids for ids in self.ids(self.capture.texts) if ids]
+        plain = [ids for ids in self.ids(self.capture.inputs) if ids]
         length = min(SAMPLED_PROMPT, *map(len, plain))
         openings = [[plain[row % len(plain)][:length] for row in range(SAMPLED_ROWS)]]
         tokens = asked.samples // SAMPLED_ROWS
@@ -161,7 +162,7 @@ class Asking:
 def capture_generator(
     bench: Bench,
     spec: EngineSpec,
-    texts: list[str],
+    texts: list[Input],
     asked: GenerationSettings,
     mode: str = "",
     plant: bool = False,
@@ -177,7 +178,7 @@ def capture_generator(
         pool.close_outdated()
     progress(f"{spec.subject}: generating from {count(len(texts), 'prompt')}")
     asking = Asking(bench, spec, asked.seed, mode, plant)
-    asking.capture.texts, prompts = texts, prompts or asking.ids(texts, asked.chat)
+    asking.capture.inputs, prompts = texts, prompts or asking.ids(texts, asked.chat)
     long = asking.long_prompts(max(map(len, prompts)), tokens)
     if like and "long" in like.generations:
         theirs = like.generations["long"].prompts
@@ -215,7 +216,7 @@ def _unwritten(prompts: list[list[int]]) -> Generation:
     return Generation(prompts, {}, [Continuation([], [], []) for _ in prompts])
 
 
-def given_logprobs(bench: Bench, spec: EngineSpec, values: Any, texts: list[str], chat: bool) -> LogprobCapture:
+def given_logprobs(bench: Bench, spec: EngineSpec, values: Any, texts: list[Input], chat: bool) -> LogprobCapture:
     """`values` has a row for each text: the logprob of each of its tokens after the first."""
     prompts = prompt_ids(bench.reference, texts, chat, 0)
     remedy = "For each text it must give the logprob of every token but the first."

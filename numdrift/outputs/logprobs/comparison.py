@@ -19,13 +19,14 @@ from numdrift.outputs.logprobs.errors import LogprobErrors
 from numdrift.outputs.logprobs.findings import greedy_finding, logprobs_finding, token_ids_finding, unanswered
 from numdrift.outputs.logprobs.sampling import sampling_finding, unstated_finding
 from numdrift.outputs.measurement import Measurement
+from numdrift.protocol.inputs import Input, as_given
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
 
 ABOUT_SAMPLES = ("logprob mode", "sampling", "unstated settings")
 
 
-def by_text(tokens: pd.DataFrame, texts: list[str]) -> pd.DataFrame:
+def by_text(tokens: pd.DataFrame, texts: list[Input]) -> pd.DataFrame:
     columns = {
         "logprobs": ("error", "size"),
         "error": ("error", "mean"),
@@ -33,7 +34,7 @@ def by_text(tokens: pd.DataFrame, texts: list[str]) -> pd.DataFrame:
         "floor": ("floor", "mean"),
     }
     table = tokens.groupby("row").agg(**columns).reindex(range(len(texts))).rename_axis("row")
-    return table.assign(noise_ratio=table["error"] / table["floor"], text=texts)
+    return table.assign(noise_ratio=table["error"] / table["floor"], text=as_given(texts))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +52,7 @@ class LogprobComparison(LogprobErrors, Measurement):
     @property
     def table(self) -> pd.DataFrame:
         """A row for each of the user's texts, with the mean error of its logprobs."""
-        return by_text(self.tokens, self.capture.texts)
+        return by_text(self.tokens, self.capture.inputs)
 
     @property
     def has_broken_values(self) -> bool:
@@ -80,7 +81,7 @@ class LogprobComparison(LogprobErrors, Measurement):
 
     def _asked_again(self, bench: Bench, spec: EngineSpec) -> LogprobComparison:
         own = self.capture
-        capture = capture_generator(bench, spec, own.texts, own.asked, like=own, samples=False)
+        capture = capture_generator(bench, spec, own.inputs, own.asked, like=own, samples=False)
         return LogprobComparison(capture, self.reference)
 
     def evidence_for(self, finding: Finding) -> LogprobComparison:

@@ -17,6 +17,7 @@ from numdrift.outputs.logprobs.errors import SELF_COMPARISONS, Fork, LogprobErro
 from numdrift.outputs.logprobs.patterns import pattern_in_words
 from numdrift.outputs.setup import about_quantization, about_unknown_dtype, rounding_in, when_recorded
 from numdrift.protocol.channel import unpack_rows
+from numdrift.protocol.inputs import Input
 from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict, unjudged
 from numdrift.records.wording import count, excerpt, listing, size
@@ -140,7 +141,7 @@ def token_ids_finding(errors: LogprobErrors) -> Finding:
     compared: list[str] = []
     counted: list[str] = []
     for name, rows in capture.token_ids.items():
-        reply = reference.cached("prompt_ids", texts=capture.texts[: len(rows)], chat=name == "chat")
+        reply = reference.cached("prompt_ids", texts=capture.inputs[: len(rows)], chat=name == "chat")
         for row, (own, theirs) in enumerate(zip(unpack_rows(reply.arrays), rows)):
             if theirs != (len(own) if isinstance(theirs, int) else own.tolist()):
                 return _other_ids(errors, name, row, own.tolist(), theirs)
@@ -181,7 +182,7 @@ def _other_ids(errors: LogprobErrors, kind: str, row: int, own: list[int], their
     if isinstance(theirs, list):
         summary += f" They differ from token {shared_length(own, theirs)} on."
     shown = {
-        "text": errors.capture.texts[row],
+        "text": errors.capture.inputs[row].text,
         "reference_ids": own,
         "engine_ids": theirs if isinstance(theirs, list) else None,
     }
@@ -191,7 +192,7 @@ def _other_ids(errors: LogprobErrors, kind: str, row: int, own: list[int], their
 
 def _tokenizer_cause(errors: LogprobErrors, kind: str, own: list[int], theirs: list[int] | int) -> Cause:
     if isinstance(theirs, list):
-        special = set(errors.reference.cached("prompt_ids", texts=["a"], chat=False).body["special"])
+        special = set(errors.reference.cached("prompt_ids", texts=[Input.of_text("a")], chat=False).body["special"])
         if [token for token in own if token not in special] == [token for token in theirs if token not in special]:
             names = errors.reference.cached("decode", rows=[sorted(special)]).body["tokens"][0]
             change = special_token_change(own, theirs, dict(zip(sorted(special), names)))

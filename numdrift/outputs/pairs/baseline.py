@@ -27,7 +27,7 @@ def vectors_against(bench: Bench, capture: Capture, other: Capture | EngineSpec,
     with as_other_side():
         if isinstance(other, EngineSpec):
             spec, asked = _apart(other, capture.spec), capture if other.is_live else without_probes(capture)
-            bench.check([spec], without_probes(capture).texts)
+            bench.check([spec], without_probes(capture).inputs)
             other = _embedded_like(bench, spec, asked)
             bench.check_origin(other)
         if not bench.reference.runs:
@@ -41,11 +41,11 @@ def vectors_against(bench: Bench, capture: Capture, other: Capture | EngineSpec,
 def _embedded_like(bench: Bench, spec: EngineSpec, like: Capture) -> Capture:
     """The user's texts alone, if the engine does not take the probes that the first side took."""
     try:
-        return replace(bench.capture(spec, like.texts, bool(like.probes)), probes=like.probes)
+        return replace(bench.capture(spec, like.inputs, bool(like.probes)), probes=like.probes)
     except EngineError as error:
         if not like.probes:
             raise
-        return replace(bench.capture(spec, without_probes(like).texts, True), refused={"unusual": error})
+        return replace(bench.capture(spec, without_probes(like).inputs, True), refused={"unusual": error})
 
 
 def generator_against(
@@ -74,4 +74,4 @@ def _generated_like(bench: Bench, spec: EngineSpec, like: LogprobCapture, mode: 
         return saved
     written = max(1, *(len(row.tokens) for row in like.generations["greedy"].rows))
     asked = like.asked or GenerationSettings.checked({"new_tokens": written})
-    return capture_generator(bench, spec, like.texts, asked, mode, like=like, samples="sampled" in like.generations)
+    return capture_generator(bench, spec, like.inputs, asked, mode, like=like, samples="sampled" in like.generations)

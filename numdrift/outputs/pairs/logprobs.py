@@ -65,7 +65,7 @@ class LogprobPair(Measurement):
 
     @property
     def table(self) -> pd.DataFrame:
-        return by_text(self.tokens, self.capture.texts)
+        return by_text(self.tokens, self.capture.inputs)
 
     @property
     def tolerance(self) -> float | None:

@@ -42,7 +42,7 @@ def refuse_other_models(model: Model, one: EngineSpec, other: EngineSpec) -> Non
 
 
 def refuse_other_texts(one: Any, other: Any) -> None:
-    if one.texts != other.texts:
+    if one.inputs != other.inputs:
         names = f"{one.spec.subject} and {other.spec.subject}"
         raise InputError(f"{names} were captured on different texts. Capture both on the same, in the same order.")
 

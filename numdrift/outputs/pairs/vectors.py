@@ -167,18 +167,18 @@ def with_movement(bench: Bench, capture: Capture) -> Capture:
     if MOVEMENT in capture.origin or not capture.spec.is_live:
         return capture
     progress(f"{capture.spec.subject}: measuring how far its vectors move with the batch")
-    total, engine, moved = len(capture.texts), bench.engine(capture.spec), []
+    total, engine, moved = len(capture.inputs), bench.engine(capture.spec), []
     metric = metric_of(bench.reference, capture, capture) if bench.model.is_scorer else RELATIVE
     rows = np.unique(np.linspace(0, total - 1, REORDERED).astype(int))[::-1]
     for request in (rows, *rows[:: -(-len(rows) // ALONE), None]):
-        vectors = engine.embed([capture.texts[row] for row in request]).vectors
+        vectors = engine.embed([capture.inputs[row] for row in request]).vectors
         moved.append(largest(metric.distance(vectors, capture.vectors[request])))
     return replace(capture, origin={**capture.origin, MOVEMENT: float(np.nan_to_num(max(moved), nan=1))})
 
 
 def compare_engines(reference: Reference, capture: Capture, against: Capture, exact: bool = False) -> VectorPair:
     """Two engines round independently, so their floors add in quadrature. With `exact`, any changed bit is a defect."""
-    if capture.texts != against.texts:
+    if capture.inputs != against.inputs:
         capture, against = without_probes(capture), without_probes(against)
     sides.refuse_other_texts(capture, against)
     shared: dict[str, Any] = {
@@ -215,7 +215,7 @@ def _unshared_part(reference: Reference, judged: Sequence[Comparison]) -> float:
     """Of the sides' floors. A few texts tell it, since it is one factor for all."""
     if not (all(side.same_width for side in judged) and sides.share_rounded_weights(reference, judged)):
         return 1.0
-    texts, precision = judged[0].capture.texts, judged[0].precision
+    texts, precision = judged[0].capture.inputs, judged[0].precision
     sample = reference.sample(texts)
     wanted = FEWEST_VALUES if reference.model.is_scorer else VECTORS_FOR_WEIGHTS
     picked = np.unique(np.linspace(0, len(sample) - 1, wanted).astype(int))
@@ -248,11 +248,11 @@ def _saving_error(*captures: Capture) -> np.ndarray:
 
 
 def without_probes(capture: Capture) -> Capture:
-    end = len(capture.texts) - capture.probes
+    end = len(capture.inputs) - capture.probes
     return replace(
         capture,
         vectors=capture.vectors[:end],
-        texts=capture.texts[:end],
+        inputs=capture.inputs[:end],
         token_ids=capture.token_ids and capture.token_ids[:end],
         schedule=None if capture.schedule is None else capture.schedule[capture.schedule[:, 1] < end],
         probes=0,

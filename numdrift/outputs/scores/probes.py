@@ -5,7 +5,7 @@ from __future__ import annotations
 from numdrift.engines.bench import Bench
 from numdrift.outputs.embeddings.probing import LONGEST_PROBE, long_probes, probe_texts, prose
 from numdrift.outputs.scores.floor import bundled_inputs
-from numdrift.protocol.scoring import joined, parts_of
+from numdrift.protocol.inputs import Input
 from numdrift.records.spec import EngineSpec
 
 EMPTY = 4  # of each side: two to find a cause, and two to confirm it
@@ -14,15 +14,19 @@ FITTING = ((0.02, 0.5), (0.5, 0.02))
 TOO_LONG = ((0.02, 1.1), (0.03, 1.2), (1.1, 0.02), (1.2, 0.03), (0.6, 0.8), (0.8, 0.6))
 
 
-def short_probes(pairs: bool) -> list[str]:
+def short_probes(pairs: bool) -> list[Input]:
     if not pairs:
         return probe_texts()
-    queries, documents = (list(dict.fromkeys(side)) for side in zip(*map(parts_of, bundled_inputs(True))))
-    empty = [joined(query, "") for query in queries[:EMPTY]] + [joined("", document) for document in documents[:EMPTY]]
-    return empty + [joined(queries[number % len(queries)], text) for number, text in enumerate(probe_texts())]
+    queries, documents = (list(dict.fromkeys(side)) for side in zip(*(pair.strings for pair in bundled_inputs(True))))
+    empty = [Input.of_pair(query, "") for query in queries[:EMPTY]] + [
+        Input.of_pair("", document) for document in documents[:EMPTY]
+    ]
+    return empty + [
+        Input.of_pair(queries[number % len(queries)], text.text) for number, text in enumerate(probe_texts())
+    ]
 
 
-def lopsided_probes(bench: Bench, spec: EngineSpec, pairs: bool) -> list[str]:
+def lopsided_probes(bench: Bench, spec: EngineSpec, pairs: bool) -> list[Input]:
     """Beyond the model's limit only where the engine is expected to truncate."""
     if not pairs:
         return long_probes(bench, spec)
@@ -35,5 +39,7 @@ def lopsided_probes(bench: Bench, spec: EngineSpec, pairs: bool) -> list[str]:
         return " ".join(words[start : start + max(1, int(share * room))])
 
     shares = FITTING + TOO_LONG * cuts
-    probes = [joined(text(first, 97 * n), text(second, 97 * n + 300)) for n, (first, second) in enumerate(shares)]
+    probes = [
+        Input.of_pair(text(first, 97 * n), text(second, 97 * n + 300)) for n, (first, second) in enumerate(shares)
+    ]
     return [probe for probe, length in zip(probes, bench.reference.uncut_lengths(probes)) if cuts or length <= room]

@@ -11,7 +11,7 @@ import pandas as pd
 from numdrift.measure.scores import score_changes, score_limits, score_ratio
 from numdrift.measure.verdict import Limits, largest
 from numdrift.outputs.setup import rounding_in
-from numdrift.protocol.scoring import are_pairs, parts_of
+from numdrift.protocol.inputs import are_pairs
 from numdrift.records.results import Verdict
 from numdrift.records.wording import count, listing, size
 
@@ -64,8 +64,8 @@ class Scores:
         best = self.truth.argmax(1)[:, None]  # of several labels, the expected one is shown
         table["score"] = np.take_along_axis(self.vectors, best, 1)[:, 0] if self.same_width else np.nan
         table["expected"] = np.take_along_axis(self.truth, best, 1)[:, 0]
-        if are_pairs(self.texts):
-            table[["query", "document"]] = [parts_of(text) for text in table.pop("text")]
+        if are_pairs(self.inputs):
+            table[["query", "document"]] = table.pop("text").tolist()
         return table
 
     @property

@@ -11,8 +11,8 @@ from sentence_transformers import CrossEncoder
 
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import Refusal
+from numdrift.protocol.inputs import Input, are_pairs, as_given
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.protocol.scoring import are_pairs, as_given
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.loading import correct_attention, load_config
 from numdrift.workers.huggingface.plain import as_numpy, quantization_of
@@ -72,18 +72,20 @@ class Engine:
         return features
 
     @torch.no_grad()
-    def _classified(self, texts: list[str]) -> torch.Tensor:
+    def _classified(self, texts: list[Input]) -> torch.Tensor:
         """`predict` takes only pairs."""
         size, scores = self.settings["batch_size"], []
         for start in range(0, len(texts), size):
-            features = self.model.preprocess(texts[start : start + size], prompt=self.settings["prompt"] or None)
+            features = self.model.preprocess(
+                as_given(texts[start : start + size]), prompt=self.settings["prompt"] or None
+            )
             features = {
                 name: value.to(self.device) if torch.is_tensor(value) else value for name, value in features.items()
             }
             scores.append(self.model.activation_fn(self.model(features)["scores"].float()))
         return torch.cat(scores)
 
-    def embed(self, texts: list[str]) -> Capture:
+    def embed(self, texts: list[Input]) -> Capture:
         self.batches.clear()
         given, request = as_given(texts), {"prompt": self.settings["prompt"] or None, "convert_to_tensor": True}
         if are_pairs(texts):

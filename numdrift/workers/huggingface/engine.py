@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from numdrift.protocol.channel import Message
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.generation import Generation
 from numdrift.workers.huggingface.generating import Generator
@@ -35,5 +36,5 @@ class Worker(Inspection, Generation):
         self.engine = module.Engine(ModelSource(**source), Recipe.from_dict(recipe), options)
         return Message({"device": self.engine.settings["device"], "reusable": True})
 
-    def embed(self, texts: list[str], keep_caches: bool) -> Message:
+    def embed(self, texts: list[Input], keep_caches: bool) -> Message:
         return self.engine.embed(texts).to_message()

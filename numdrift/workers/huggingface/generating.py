@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from numdrift.protocol.generation import NEUTRAL, TOP, UNKNOWN_TO_TRANSFORMERS, Continuation, active
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.adapters import inject
@@ -48,7 +49,7 @@ class Generator:
     def network(self) -> Any:
         return self.model.base_model
 
-    def tokenize(self, texts: list[str], chat: bool) -> list[list[int]]:
+    def tokenize(self, texts: list[Input], chat: bool) -> list[list[int]]:
         return [prompt_ids(self.tokenizer, text, chat) for text in texts]
 
     def _batch(self, rows: list[list[int]], side: str) -> dict[str, torch.Tensor]:

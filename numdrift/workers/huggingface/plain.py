@@ -10,6 +10,7 @@ import torch
 
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import Refusal
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers import progress
 from numdrift.workers.huggingface import loading
@@ -70,7 +71,7 @@ class Engine:
         return self.rows
 
     @torch.no_grad()
-    def embed(self, texts: list[str]) -> Capture:
+    def embed(self, texts: list[Input]) -> Capture:
         token_ids = [self.tokenizing.ids(self.recipe, text) for text in texts]
         skipped = self.tokenizing.unpooled_prompt(self.recipe)
         size, batches, vectors = self.settings["batch_size"], [], []
@@ -103,13 +104,13 @@ class Engine:
             environment=describe_environment(self.device),
         )
 
-    def _types(self, texts: list[str], batch: list[tuple[int, ...]]) -> dict[str, torch.Tensor]:
+    def _types(self, texts: list[Input], batch: list[tuple[int, ...]]) -> dict[str, torch.Tensor]:
         types = [self.tokenizing.types(self.recipe, text) for text in texts]
         rows = [torch.tensor(own or (0,) * len(ids)) for own, ids in zip(types, batch)]
         return {"token_type_ids": self._padded(rows, 0)} if any(types) else {}
 
     @torch.no_grad()
-    def decode(self, texts: list[str], new_tokens: int) -> Capture:
+    def decode(self, texts: list[Input], new_tokens: int) -> Capture:
         """As `generate` does: padded on the left, with positions that skip the padding."""
         token_ids = [list(self.tokenizing.ids(self.recipe, text)) for text in texts]
         size, vectors = self.settings["batch_size"], []

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.pooling import pool
 from numdrift.workers.huggingface.replay import Replay
@@ -20,7 +21,7 @@ GAIN = 0.9  # a change is kept if it brings the loss below this share
 
 
 class PrefixSearch:
-    def __init__(self, replay: Replay, model: Any, recipe: Recipe, texts: list[str], targets: torch.Tensor) -> None:
+    def __init__(self, replay: Replay, model: Any, recipe: Recipe, texts: list[Input], targets: torch.Tensor) -> None:
         self.replay, self.model, self.recipe = replay, model, recipe
         self.table = model.get_input_embeddings().weight
         self.targets = functional.normalize(targets.to(self.table), dim=-1)

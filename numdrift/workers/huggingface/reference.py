@@ -15,8 +15,8 @@ import torch
 
 from numdrift.protocol.channel import Message, Refusal, pack_rows
 from numdrift.protocol.config_changes import flattened, leaf
+from numdrift.protocol.inputs import NO_TEXT, Input
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.protocol.scoring import joined
 from numdrift.workers.huggingface import loading, old_releases
 from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, require_full_float32, torch_dtype
 from numdrift.workers.huggingface.module_edits import editable_modules, recurrent_modules
@@ -47,7 +47,7 @@ def _recording(folder: str) -> Recording:
     return Recording(Path(folder))
 
 
-def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> list[Job]:
+def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> list[Job]:
     parsed = [Recipe.from_dict(recipe) for recipe in recipes]
     return [(parsed[index], text) for index, text in jobs]
 
@@ -78,12 +78,12 @@ class Worker(Teacher, Scoring):
         with old_releases.failures_explained():
             checked = check_against_forward(self.replay, trial, self.device)
             with Choices() as choices:
-                require_finite(self.replay.vectors([(trial, "")], "float64", self.device, False)[0], "float64")
+                require_finite(self.replay.vectors([(trial, NO_TEXT)], "float64", self.device, False)[0], "float64")
         stored_dtype = next(iter(stored.values())).dtype
         probe = torch.linspace(-3, 3, 13)
         own = [module(probe) for module in activation_modules(model)[:1]]
         layer = len(self.network.blocks) if self.network.source.classifies else -1
-        jobs = [(Recipe(token_ids=ids, layer=layer), "") for ids in ((5, 6, 7), (5, 6, 8))]
+        jobs = [(Recipe(token_ids=ids, layer=layer), NO_TEXT) for ids in ((5, 6, 7), (5, 6, 8))]
         first, second = (states[0] for _, _, states in self.replay.states(jobs, "float32", self.device))
         is_causal = torch.allclose(first, second, rtol=1e-5, atol=1e-6)
         old_releases.check_attention(model.config, is_causal)
@@ -106,7 +106,7 @@ class Worker(Teacher, Scoring):
                 "bos_id": self.tokenizing.tokenizer.bos_token_id,
                 "unused_head": next((name for name in whole.unused_tensors if name.startswith(SCORING_HEADS)), ""),
                 "has_chat_template": bool(self.tokenizing.tokenizer.chat_template),
-                "has_token_types": bool(self.tokenizing.types(Recipe(), joined("a", "a"))),
+                "has_token_types": bool(self.tokenizing.types(Recipe(), Input.of_pair("a", "a"))),
                 "has_pooler": "pooler.dense.bias" in stored.keys() - whole.missing_tensors,
                 "tensors": {name: tensor.ndim for name, tensor in stored.items() if not name.startswith("pooler.")},
                 "parameters": sum(
@@ -138,12 +138,12 @@ class Worker(Teacher, Scoring):
     def resolved_config(self, changes: list[str]) -> Message:
         return Message(json.loads(self.network.under(tuple(changes)).whole.config.to_json_string(False)))
 
-    def tokenize(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> Message:
+    def tokenize(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> Message:
         parsed = _parsed(recipes, jobs)
         lengths = np.array([self.tokenizing.full_length(*job) for job in parsed])
         return Message({}, {"full_lengths": lengths, **pack_rows([self.tokenizing.ids(*job) for job in parsed])})
 
-    def cut(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, str]]) -> Message:
+    def cut(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> Message:
         return Message({"texts": [self.tokenizing.cut_text(*job) for job in _parsed(recipes, jobs)]})
 
     def decode(self, rows: list[list[int]]) -> Message:
@@ -153,14 +153,14 @@ class Worker(Teacher, Scoring):
         return Message({"texts": [tokenizer.decode(row) for row in known], "tokens": tokens})
 
     def embed(
-        self, recipes: list[dict], jobs: list[tuple[int, str]], precision: str, device: str, keep_states: bool = True
+        self, recipes: list[dict], jobs: list[tuple[int, Input]], precision: str, device: str, keep_states: bool = True
     ) -> Message:
         """The vectors concatenated, since edits can change their width. A job that cannot run has width 0."""
         vectors = self.replay.vectors(_parsed(recipes, jobs), precision, device, keep_states)
         rows = [np.empty(0) if vector is None else vector.double().numpy() for vector in vectors]
         return Message({}, {"values": np.concatenate(rows), "widths": np.array([len(row) for row in rows])})
 
-    def peaks(self, recipes: list[dict], jobs: list[tuple[int, str]]) -> Message:
+    def peaks(self, recipes: list[dict], jobs: list[tuple[int, Input]]) -> Message:
         """Each text's largest activation in float32, and the module that first reaches it."""
         found = []
         for recipe, text in _parsed(recipes, jobs):
@@ -183,7 +183,7 @@ class Worker(Teacher, Scoring):
             return Message({"names": None, "reason": str(error)})
 
     def running_sum(
-        self, recipes: list[dict], jobs: list[tuple[int, str]], dtype: str, stepwise: bool, starts: list[int] | None
+        self, recipes: list[dict], jobs: list[tuple[int, Input]], dtype: str, stepwise: bool, starts: list[int] | None
     ) -> Message:
         """The error of mean pooling by one cumulative sum over a batch.
 
@@ -226,7 +226,7 @@ class Worker(Teacher, Scoring):
         precision: str,
         device: str,
         vector: np.ndarray,
-        text: str = "",
+        text: Input = NO_TEXT,
     ) -> Message:
         own = Recipe.from_dict(recipe)
         feed = Feed.of(Recipe(), tuple(ids), 0, self.tokenizing.types(replace(own, token_ids=tuple(ids)), text))
@@ -251,7 +251,9 @@ class Worker(Teacher, Scoring):
         found = reference_fingerprints(self.replay, precision, device)
         return Message({"stages": stages}, {name: value.numpy() for name, value in found.items()})
 
-    def find_prefix(self, recipe: dict[str, Any], texts: list[str], good_enough: float, targets: np.ndarray) -> Message:
+    def find_prefix(
+        self, recipe: dict[str, Any], texts: list[Input], good_enough: float, targets: np.ndarray
+    ) -> Message:
         bare, tokenizer = replace(Recipe.from_dict(recipe), prompt=""), self.tokenizing.tokenizer
         endings = [tuple(tokenizer(end, add_special_tokens=False)["input_ids"]) for end in PREFIX_ENDINGS]
         with self.network.running("float32", self.device) as model:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from cachetools import LRUCache
 
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.routing import TIES
 from numdrift.workers import progress
@@ -27,7 +28,7 @@ CACHED_STATE_BYTES = 2**28
 # What a model raises when it cannot run with an edit.
 UNFIT = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, ArithmeticError, AssertionError)
 
-Job = tuple[Recipe, str]
+Job = tuple[Recipe, Input]
 
 
 @contextlib.contextmanager
@@ -54,7 +55,7 @@ class Replay:
         self.network.release()
         self.cached_states.clear()
 
-    def feed(self, recipe: Recipe, text: str) -> Feed:
+    def feed(self, recipe: Recipe, text: Input) -> Feed:
         return Feed.of(
             recipe, self.tokenizing.ids(recipe, text), self.tokenizing.pad_id, self.tokenizing.types(recipe, text)
         )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from numdrift.protocol.channel import Message
+from numdrift.protocol.inputs import NO_TEXT
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.replay import Replay, unless_unfit
 
@@ -36,7 +37,7 @@ class Scoring:
                 replace(
                     changed, token_ids=tuple(own["ids"][: positions[rows == row].max()]), prefix=_prefix(changed, own)
                 ),
-                "",
+                NO_TEXT,
             )
             for row, own in enumerate(sequences)
         ]

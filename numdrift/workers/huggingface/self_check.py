@@ -10,6 +10,7 @@ import torch
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.config_changes import removing
+from numdrift.protocol.inputs import NO_TEXT
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.arithmetic import HalfCasts
 from numdrift.workers.huggingface.replay import Replay
@@ -64,7 +65,7 @@ def _plain(replay: Replay, through_head: bool, device: str, casts: HalfCasts) ->
 def _replayed(
     replay: Replay, recipe: Recipe, through_head: bool, device: str, precision: str = "float32"
 ) -> torch.Tensor | None:
-    jobs = [(replace(recipe, token_ids=ids), "") for ids in INPUTS]
+    jobs = [(replace(recipe, token_ids=ids), NO_TEXT) for ids in INPUTS]
     found = {number: states for number, _, states in replay.states(jobs, precision, device, keep=False)}
     if len(found) < len(jobs):
         return None

@@ -10,6 +10,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 from numdrift.protocol.capture import Capture, schedule_of
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.loading import correct_attention, load_config
@@ -77,8 +78,9 @@ class Engine:
 
         setattr(self.model, name, observed)
 
-    def embed(self, texts: list[str]) -> Capture:
+    def embed(self, inputs: list[Input]) -> Capture:
         self.batches.clear()
+        texts = [item.text for item in inputs]
         tagged = [_Row(text, row) for row, text in enumerate(texts)]
         vectors = self.model.encode(
             tagged,

@@ -9,6 +9,7 @@ import torch
 
 from numdrift.protocol.channel import Message, Refusal, pack_rows
 from numdrift.protocol.generation import TOP
+from numdrift.protocol.inputs import NO_TEXT, Input
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.replay import Replay
 from numdrift.workers.huggingface.tokenizing import prompt_ids
@@ -22,14 +23,14 @@ class Teacher:
 
     def _logits(self, sequences: list[list[int]], precision: str, device: str) -> Iterator[torch.Tensor]:
         """In float64 on the CPU, for every token but the last of each sequence, in blocks."""
-        jobs = [(Recipe(token_ids=tuple(ids[:-1])), "") for ids in sequences]
+        jobs = [(Recipe(token_ids=tuple(ids[:-1])), NO_TEXT) for ids in sequences]
         states = {number: found for number, _, found in self.replay.states(jobs, precision, device)}
         if len(states) < len(jobs):
             raise Refusal("a sequence has more tokens than the model has positions, or ids outside its vocabulary.")
         for block in torch.cat([states[number] for number in range(len(jobs))]).split(POSITIONS_AT_ONCE):
             yield self.replay.finishing(HEAD, block.to(device)).to("cpu", torch.float64)
 
-    def prompt_ids(self, texts: list[str], chat: bool) -> Message:
+    def prompt_ids(self, texts: list[Input], chat: bool) -> Message:
         tokenizer = self.replay.tokenizing.tokenizer
         if chat and not tokenizer.chat_template:
             return Message()

@@ -9,8 +9,8 @@ from typing import Any
 
 import tokenizers
 
+from numdrift.protocol.inputs import NO_TEXT, Input
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.protocol.scoring import SEPARATOR, parts_of
 from numdrift.protocol.text_edits import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
 from numdrift.workers.huggingface.chat import Chat
 from numdrift.workers.huggingface.edited_tokenizer import EditedTokenizer
@@ -31,9 +31,9 @@ class Tokenizing:
         self.chat = Chat(tokenizer)
         self.edited: dict[bool, EditedTokenizer] = {}
 
-    def _as_read(self, recipe: Recipe, text: str) -> tuple[Recipe, list[str]]:
+    def _as_read(self, recipe: Recipe, text: Input) -> tuple[Recipe, list[str]]:
         """The recipe that applies, and the one or two texts. A scorer's template is only for pairs that it shows."""
-        parts = [part[: recipe.max_characters or None] for part in parts_of(text)][:: -1 if recipe.swapped else 1]
+        parts = [part[: recipe.max_characters or None] for part in text.strings][:: -1 if recipe.swapped else 1]
         for name in recipe.text_edits:
             parts = [TEXT_EDITS[name](part) if name in TEXT_EDITS else part for part in parts]
         if recipe.chat and recipe.output == "scores" and not (len(parts) == 2 and self.chat.shows_pairs(recipe)):
@@ -48,9 +48,11 @@ class Tokenizing:
         query, document = (part.lower() if recipe.lower_case else part for part in (recipe.prompt + parts[0], parts[1]))
         return pair_tokens(self.tokenizer, recipe, query, document, limit)
 
-    def types(self, recipe: Recipe, text: str) -> tuple[int, ...]:
+    def types(self, recipe: Recipe, text: Input) -> tuple[int, ...]:
         """Empty where all are 0."""
-        recipe, parts = self._as_read(recipe, text) if SEPARATOR in text else (recipe, [text])
+        if not text.is_pair:
+            return ()
+        recipe, parts = self._as_read(recipe, text)
         if len(parts) == 1 or recipe.chat:
             return ()
         types = self._pair(recipe, parts, recipe.max_length or self.default_max_length)[1]
@@ -78,13 +80,13 @@ class Tokenizing:
         """The special tokens that the tokenizer adds at the start and the end. A chat template writes its own."""
         return ((), ()) if recipe.chat else (self.lead, self.trail)
 
-    def full_length(self, recipe: Recipe, text: str) -> int:
+    def full_length(self, recipe: Recipe, text: Input) -> int:
         recipe, parts = self._as_read(recipe, text)
         if len(parts) == 2 and not recipe.chat:
             return len(self._pair(recipe, parts, 2**31)[0])
         return len(self._body(recipe, parts)) + sum(map(len, self.added_tokens(recipe)))
 
-    def ids(self, recipe: Recipe, text: str) -> tuple[int, ...]:
+    def ids(self, recipe: Recipe, text: Input) -> tuple[int, ...]:
         if recipe.token_ids is not None:
             return recipe.token_ids
         (recipe, parts), limit = self._as_read(recipe, text), recipe.max_length or self.default_max_length
@@ -106,21 +108,21 @@ class Tokenizing:
         body = cut(body, room)
         return lead + (body[: max(0, len(body) - len(ending))] + ending)[-len(body) :] + trail
 
-    def cut_text(self, recipe: Recipe, text: str) -> str:
+    def cut_text(self, recipe: Recipe, text: Input) -> Input:
         """The prefix (or suffix) of the text that gives exactly its truncated ids; the whole text if none does."""
         ids, from_left = self.ids(recipe, text), self.tokenizer.truncation_side == "left"
 
-        def part(size: int) -> str:
-            return text[len(text) - size :] if from_left else text[:size]
+        def part(size: int) -> Input:
+            return Input.of_text(text.text[text.characters - size :] if from_left else text.text[:size])
 
         def length(size: int) -> int:
             return self.full_length(recipe, part(size))
 
-        if length(len(text)) <= len(ids):
+        if length(text.characters) <= len(ids):
             return text
         # Half a word may have more tokens than the whole word, so sizes around the bisection's are tried.
-        near = bisect.bisect_left(range(len(text)), len(ids), key=length)
-        sizes = range(max(0, near - LONGEST_TOKEN), min(len(text), near + LONGEST_TOKEN))
+        near = bisect.bisect_left(range(text.characters), len(ids), key=length)
+        sizes = range(max(0, near - LONGEST_TOKEN), min(text.characters, near + LONGEST_TOKEN))
         fitting = (part(size) for size in sizes if length(size) == len(ids) and self.ids(recipe, part(size)) == ids)
         return next(fitting, text)
 
@@ -128,7 +130,7 @@ class Tokenizing:
         """How many leading tokens the pooler leaves out: the prompt's, with the special ones in front of it."""
         if recipe.include_prompt or not recipe.prompt or recipe.chat:
             return 0
-        ids = self.ids(recipe, "")
+        ids = self.ids(recipe, NO_TEXT)
         return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
 
     def special_tokens(self) -> dict[str, Any]:
@@ -139,9 +141,10 @@ class Tokenizing:
         return {"lead": self.lead, "trail": self.trail, "roles": roles, "all": self.tokenizer.all_special_ids}
 
 
-def prompt_ids(tokenizer: Any, text: str, chat: bool) -> list[int]:
+def prompt_ids(tokenizer: Any, text: Input, chat: bool) -> list[int]:
     """A generator's prompt: the text as it is, or as a user's turn in the chat template."""
+    prompt = text.text
     if chat:
-        turn = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    return tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
+        turn = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    return tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from numdrift.protocol.inputs import Input
 from numdrift.workers.kernels.linears import as_function, in_groups, split_k
 from numdrift.workers.tracing.recording import Inspectable
 from numdrift.workers.tracing.stages import StageMap, Tap, first_of, tapped, with_first
@@ -18,7 +19,7 @@ SPLITS = 4
 Product = Callable[[Any, torch.Tensor], torch.Tensor]  # module, rows
 
 
-def _run(engine: Inspectable, stages: StageMap, texts: list[str], product: Product) -> list[list[torch.Tensor]]:
+def _run(engine: Inspectable, stages: StageMap, texts: list[Input], product: Product) -> list[list[torch.Tensor]]:
     """For each text, alone: its states after every block, then its vector."""
 
     def replace(module: Any, inputs: tuple, output: Any) -> Any:
@@ -50,7 +51,7 @@ def _divergence(one: list[list[torch.Tensor]], other: list[list[torch.Tensor]]) 
     ]
 
 
-def experiments(engine: Inspectable, stages: StageMap, texts: list[str], row_counts: list[int]) -> dict[str, Any]:
+def experiments(engine: Inspectable, stages: StageMap, texts: list[Input], row_counts: list[int]) -> dict[str, Any]:
     """`row_counts` holds one count for each kernel class; the last is the one that a large batch gets."""
 
     def shaped(group: int, shape: int) -> list[list[torch.Tensor]]:

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from numdrift.protocol.channel import Refusal
+from numdrift.protocol.inputs import Input
 from numdrift.workers.kernels.linears import Linear, as_function, split_k, ulps, weights_of
 from numdrift.workers.kernels.naming import kernel_name
 from numdrift.workers.kernels.switches import under_switches
@@ -71,7 +72,7 @@ def _classes(linear: Linear, rows: torch.Tensor, exact: torch.Tensor, most: int)
     return found
 
 
-def _real_inputs(engine: Inspectable, taps: list[Tap], texts: list[str], count: int) -> dict[str, torch.Tensor]:
+def _real_inputs(engine: Inspectable, taps: list[Tap], texts: list[Input], count: int) -> dict[str, torch.Tensor]:
     seen: dict[str, list[torch.Tensor]] = {tap.stage: [] for tap in taps}
 
     def visit(tap: Tap, _: int, value: torch.Tensor) -> None:
@@ -88,7 +89,7 @@ def _real_inputs(engine: Inspectable, taps: list[Tap], texts: list[str], count: 
     return {stage: rows[torch.arange(count) % len(rows)] for stage, rows in joined.items()}
 
 
-def survey(engine: Inspectable, stages: StageMap, texts: list[str], most: int) -> dict[str, list[dict[str, Any]]]:
+def survey(engine: Inspectable, stages: StageMap, texts: list[Input], most: int) -> dict[str, list[dict[str, Any]]]:
     taps = [tap for tap in stages.taps if tap.is_linear and tap.stage.startswith("layers.0.")]
     if not taps:
         raise Refusal("the linear layers of this family are not mapped. docs/tracing.md lists the families that are.")

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from numdrift.protocol.channel import Message
+from numdrift.protocol.inputs import Input
 from numdrift.workers.kernels import causal, gemm
 from numdrift.workers.tracing.recording import Inspectable, Recording, fingerprint, record, table_fingerprints
 from numdrift.workers.tracing.sketching import sketch
@@ -31,11 +32,17 @@ class Inspection:
         device = next(self.engine.network().parameters()).device
         return torch.empty(0, dtype=getattr(torch, self.engine.settings["dtype"]), device=device)
 
-    def decode(self, texts: list[str], new_tokens: int) -> Message:
+    def decode(self, texts: list[Input], new_tokens: int) -> Message:
         return self.engine.decode(texts, new_tokens).to_message()
 
     def trace(
-        self, family: str, texts: list[str], keep: list[int], folder: str, plant: list[Any] | None, new_tokens: int = 0
+        self,
+        family: str,
+        texts: list[Input],
+        keep: list[int],
+        folder: str,
+        plant: list[Any] | None,
+        new_tokens: int = 0,
     ) -> Message:
         """`plant` is (stage, factor): the fault that the control plants, which scales that stage's output."""
         with contextlib.ExitStack() as stack:
@@ -58,7 +65,7 @@ class Inspection:
             }
             return Message({}, {name: value.numpy() for name, value in {**found, **table_fingerprints(stages)}.items()})
 
-    def forward_share(self, texts: list[str]) -> Message:
+    def forward_share(self, texts: list[Input]) -> Message:
         """The share of one request's time that the model's forward pass takes."""
         network, spans = self.engine.network(), []
         forward = network.forward
@@ -75,8 +82,8 @@ class Inspection:
             self.engine.embed(texts)
             return Message({"share": sum(spans) / (_clock() - start) or None})
 
-    def kernel_map(self, family: str, texts: list[str], most_rows: int) -> Message:
+    def kernel_map(self, family: str, texts: list[Input], most_rows: int) -> Message:
         return Message(gemm.survey(self.engine, map_stages(self.engine.network(), family), texts, most_rows))
 
-    def kernel_effect(self, family: str, texts: list[str], row_counts: list[int]) -> Message:
+    def kernel_effect(self, family: str, texts: list[Input], row_counts: list[int]) -> Message:
         return Message(causal.experiments(self.engine, map_stages(self.engine.network(), family), texts, row_counts))

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import Input
 from numdrift.workers.tracing.stages import StageMap, Tap, first_of, map_stages, tapped
 
 PROBE_ROWS = 4
@@ -25,9 +26,9 @@ class Inspectable(Protocol):
 
     def network(self) -> Any: ...
 
-    def embed(self, texts: list[str]) -> Capture: ...
+    def embed(self, texts: list[Input]) -> Capture: ...
 
-    def decode(self, texts: list[str], new_tokens: int) -> Capture:
+    def decode(self, texts: list[Input], new_tokens: int) -> Capture:
         """The logits after that many greedy tokens, which the capture's token ids include."""
 
     def current_rows(self) -> dict[int, slice]:
@@ -35,7 +36,7 @@ class Inspectable(Protocol):
 
 
 def record(
-    engine: Inspectable, family: str, texts: list[str], keep: list[int], folder: Path, new_tokens: int = 0
+    engine: Inspectable, family: str, texts: list[Input], keep: list[int], folder: Path, new_tokens: int = 0
 ) -> tuple[Capture, dict]:
     """With `new_tokens`, a generator also decodes that many, and its vectors are the logits after the last."""
     if ranks := getattr(engine, "ranks", None):

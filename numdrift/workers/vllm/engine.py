@@ -13,6 +13,7 @@ import numpy as np
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import Message, Refusal
 from numdrift.protocol.devices import ModelSize, as_recorded, gives_memory_back, vllm_arithmetic, vllm_defaults
+from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.workers import progress
 from numdrift.workers.generation import Generation
 from numdrift.workers.serving import describe_environment, dtype_name
@@ -42,7 +43,7 @@ class Worker(Inspection, Generation):
         device = self.engine.settings["device"]
         return Message({"device": device, "reusable": gives_memory_back("vllm", device)})
 
-    def embed(self, texts: list[str], keep_caches: bool) -> Message:
+    def embed(self, texts: list[Input], keep_caches: bool) -> Message:
         return self.engine.embed(texts, keep_caches).to_message()
 
     def resolved(self, names: list[str]) -> Message:
@@ -136,13 +137,13 @@ class Engine:
         """A batch has a row of logits for each request. A chunked text's last chunk overwrites the earlier ones."""
         self.logits.update(zip(self.current_rows(), logits.float().cpu().numpy().copy()))
 
-    def decode(self, texts: list[str], new_tokens: int) -> Capture:
+    def decode(self, texts: list[Input], new_tokens: int) -> Capture:
         return self.embed(texts, new_tokens=new_tokens)
 
-    def embed(self, texts: list[str], keep_caches: bool = False, new_tokens: int = 0) -> Capture:
+    def embed(self, texts: list[Input], keep_caches: bool = False, new_tokens: int = 0) -> Capture:
         if self.settings["enable_prefix_caching"] and not keep_caches:
             self.llm.reset_prefix_cache()
-        prompts: list[Any] = [self.job["prompt"] + text for text in texts]
+        prompts: list[Any] = [text.with_prefix(self.job["prompt"]).as_given() for text in texts]
         truncation = self.releases.truncation_arguments() if self.job["truncate"] else {}
         truncation = (truncation or {}) if self.scores else truncation
         if truncation is None or (truncation and self.generates):
@@ -174,7 +175,7 @@ class Engine:
         from vllm import SamplingParams
 
         if self.scores:
-            return scored(self.llm, prompts, self.job["labels"], self.is_templated, truncation)
+            return scored(self.llm, as_inputs(prompts), self.job["labels"], self.is_templated, truncation)
         if self.generates:
             self.logits.clear()
             greedy = SamplingParams(temperature=0, max_tokens=1 + new_tokens, ignore_eos=True)

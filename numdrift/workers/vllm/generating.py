@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from numdrift.protocol.generation import NEUTRAL, TOP, Continuation, active
+from numdrift.protocol.inputs import Input, as_given
 
 
 class Generator:
@@ -28,14 +29,14 @@ class Generator:
         requests = [{"prompt_token_ids": ids} for ids in prompts]
         return self.llm.generate(requests, SamplingParams(detokenize=False, **settings), use_tqdm=False, **self.adapter)
 
-    def tokenize(self, texts: list[str], chat: bool) -> list[list[int]]:
+    def tokenize(self, texts: list[Input], chat: bool) -> list[list[int]]:
         from vllm import SamplingParams
 
         one = SamplingParams(max_tokens=1, temperature=0)
         if chat:
-            outputs = self.llm.chat([[{"role": "user", "content": text}] for text in texts], one, use_tqdm=False)
+            outputs = self.llm.chat([[{"role": "user", "content": text.text}] for text in texts], one, use_tqdm=False)
         else:
-            outputs = self.llm.generate(texts, one, use_tqdm=False)
+            outputs = self.llm.generate(as_given(texts), one, use_tqdm=False)
         return [list(output.prompt_token_ids) for output in outputs]
 
     def generate(

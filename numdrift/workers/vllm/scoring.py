@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.protocol.channel import Refusal
-from numdrift.protocol.scoring import are_pairs, parts_of
+from numdrift.protocol.inputs import Input, are_pairs, as_given
 
 
 def scoring_arguments(source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -24,16 +24,16 @@ def scoring_arguments(source: dict[str, Any], recipe: dict[str, Any], options: d
 
 
 def scored(
-    llm: Any, texts: list[str], labels: int, is_templated: bool, truncation: dict[str, Any]
+    llm: Any, texts: list[Input], labels: int, is_templated: bool, truncation: dict[str, Any]
 ) -> tuple[np.ndarray, list]:
     """The scores, and the token ids."""
     if not are_pairs(texts):
-        outputs = llm.classify(texts, use_tqdm=False, **truncation)
+        outputs = llm.classify(as_given(texts), use_tqdm=False, **truncation)
         scores = [output.outputs.probs for output in outputs]
     elif labels > 1:
         raise Refusal("vLLM scores pairs only for a model with one label. Use `hf` or `st`, or give single texts.")
     else:
-        queries, documents = (list(side) for side in zip(*map(parts_of, texts)))
+        queries, documents = [text.query for text in texts], [text.document for text in texts]
         # It applies a template to pairs only when it is handed one, as its documentation tells users to do.
         template = {"chat_template": llm.get_tokenizer().chat_template} if is_templated else {}
         outputs = llm.score(queries, documents, use_tqdm=False, **template, **truncation)

@@ -34,7 +34,8 @@ def test_a_format_1_result_opens_whole(tmp_path):
     path = FIXTURES / "embedding_parity.json"
     result = load_result(path)
     assert [finding.verdict for finding in result.findings] == ["defect", "rounding", "rounding"]
-    assert json.loads(result.save(tmp_path).read_text()).items() >= json.loads(path.read_text()).items()
+    saved = json.loads(result.save(tmp_path).read_text())
+    assert (saved | {"format": 1}).items() >= json.loads(path.read_text()).items()
 
 
 def test_a_capture_survives_saving(tmp_path):

@@ -9,8 +9,7 @@ from support import FIXTURES, MINILM
 
 from numdrift import InputError, load_capture, load_result
 from numdrift.batch.replay import replay_parameters
-from numdrift.records.captures import save_capture
-from numdrift.records.logprob_captures import load_logprob_capture
+from numdrift.records.captures import load_logprob_capture, save_capture
 from numdrift.records.results import Finding, Result
 from numdrift.records.sampler_captures import load_sampler_capture
 

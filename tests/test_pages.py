@@ -22,12 +22,11 @@ from numdrift.figures.triage import hypotheses
 from numdrift.records.files import RUN_VARIABLE
 from numdrift.records.results import Cause, Finding, Result
 from numdrift.records.spec import parse_spec
+from numdrift.report.folder import shown_in
 from numdrift.report.issue import issue_text
 from numdrift.report.pages import write_notebook_page, write_report
 from numdrift.report.public import PublicView
-from numdrift.report.ruled_out import SUSPECTS
-from numdrift.report.shown import shown_in
-from numdrift.report.summary import FLOOR, summarize
+from numdrift.report.summary import FLOOR, SUSPECTS, summarize
 
 
 def result(notebook, engines, *findings, **fields):

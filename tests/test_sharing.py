@@ -17,14 +17,13 @@ from numdrift.cli import main
 from numdrift.engines.connection import Connection
 from numdrift.figures import style
 from numdrift.records import privacy
+from numdrift.records.captures import load_logprob_capture, save_logprob_capture
 from numdrift.records.errors import EngineError
-from numdrift.records.inputs import Inputs
-from numdrift.records.logprob_captures import load_logprob_capture, save_logprob_capture
 from numdrift.records.public_names import public_subject
-from numdrift.records.results import Cause, Finding, Result, unjudged
+from numdrift.records.results import Cause, Finding, Inputs, Result, unjudged
 from numdrift.records.spec import parse_spec
 from numdrift.report import pages, sharing
-from numdrift.report.archives import unpack
+from numdrift.report.folder import unpack
 from numdrift.report.issue import COMMENT_LIMIT, issue_text
 from numdrift.report.public import PublicView
 from numdrift.report.report import Report

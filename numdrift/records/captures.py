@@ -8,27 +8,31 @@ import json
 import operator
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from pydantic import TypeAdapter
 
-from numdrift.protocol.capture import SCHEDULE_COLUMNS, Capture
+from numdrift.protocol.capture import SCHEDULE_COLUMNS, Capture, as_html
 from numdrift.protocol.channel import Message
-from numdrift.protocol.inputs import Input
+from numdrift.protocol.generation import Continuation
+from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.errors import InputError
 from numdrift.records.files import plain, user_path, write_atomically
-from numdrift.records.tensors import stored_tensors
-from numdrift.records.wording import excerpt
+from numdrift.records.wording import count, excerpt
 
 FORMAT = 2
 FORMAT_1_SEPARATOR = "\ufdd0"  # between a query and its document, which that format held as one string
 METADATA_KEY = "numdrift"
+BLOCK_BYTES = 2**20
 EMBEDDINGS = "embeddings"
-NOTEBOOKS = {EMBEDDINGS: "embedding_parity", "logprobs": "logprob_parity", "sampler": "sampler_paths"}  # by kind
+LOGPROBS = "logprobs"
+NOTEBOOKS = {EMBEDDINGS: "embedding_parity", LOGPROBS: "logprob_parity", "sampler": "sampler_paths"}  # by kind
 
 
 def _checksum(blocks: Iterable[Any]) -> int:
@@ -128,8 +132,15 @@ def save_capture(path: Path, capture: Capture) -> None:
     save_message(path, Message({"kind": EMBEDDINGS, **message.body}, message.arrays))
 
 
-def load_capture(path: str | os.PathLike[str]) -> Capture:
-    """Open a file of embeddings from a report's `captures/` folder."""
+def load_capture(path: str | os.PathLike[str]) -> Capture | LogprobCapture:
+    """Open a file from a report's `captures/` folder. `Lab.compare` takes what it returns."""
+    if capture_kind(user_path(path)) == LOGPROBS:
+        return load_logprob_capture(user_path(path))
+    return load_vector_capture(path)
+
+
+def load_vector_capture(path: str | os.PathLike[str]) -> Capture:
+    """Of embeddings or scores."""
     with opened(user_path(path), EMBEDDINGS) as message:
         capture = Capture.from_message(message, _inputs_in(message.arrays["texts"].tobytes(), message.body["format"]))
         _check(capture)
@@ -173,3 +184,113 @@ def _check(capture: Capture) -> None:
         schedule.shape[1:] != (len(SCHEDULE_COLUMNS),) or schedule.min() < 0 or schedule[:, 1].max() >= count
     ):
         raise ValueError("the schedule names rows that do not exist")
+
+
+@dataclass
+class Generation:
+    """One batch. `settings` are those that the request stated."""
+
+    prompts: list[list[int]]
+    settings: dict[str, float]
+    rows: list[Continuation]
+
+    @property
+    def sequences(self) -> list[list[int]]:
+        return [prompt + row.tokens for prompt, row in zip(self.prompts, self.rows)]
+
+
+@dataclass(repr=False)
+class LogprobCapture:
+    """What a generator wrote after `texts`, with its logprobs. Of the `generations`, only `greedy` is required."""
+
+    inputs: list[Input]
+    settings: dict[str, Any]
+    environment: dict[str, Any]
+    origin: dict[str, Any]
+    token_ids: dict[str, list[list[int] | int]] = field(default_factory=dict)  # of the first texts: `plain`, `chat`
+    # docs/formats.md lists them
+    generations: dict[str, Generation] = field(default_factory=dict)
+    scores: dict[str, Sequence[Sequence[float | None]]] = field(default_factory=dict)  # prefill, by generation
+    unavailable: dict[str, str] = field(default_factory=dict)  # what the engine refused, and why
+    config: dict[str, Any] = field(default_factory=dict)  # the model's, as a local engine resolved it
+    spec: Any = field(default=None, compare=False)  # the engine, if a Lab made or read this capture; not saved
+    asked: Any = field(default=None, compare=False)  # the settings of a live capture; not saved
+
+    def __repr__(self) -> str:
+        subject = self.spec.subject if self.spec else self.origin.get("subject", "saved logprobs")
+        return f"<Capture of {subject}: {count(len(self.inputs), 'prompt')}; {', '.join(self.generations)}>"
+
+    @property
+    def texts(self) -> list[Given]:
+        """The inputs as the user gave them."""
+        return as_given(self.inputs)
+
+    @property
+    def main_sequences(self) -> list[list[int]]:
+        """Prompt and greedy text by row. Probe prompts follow the user's."""
+        return [
+            ids for name in ("greedy", "long") if name in self.generations for ids in self.generations[name].sequences
+        ]
+
+    def first_row(self, name: str) -> int:
+        """The row of that generation's first prompt."""
+        is_probe = name == "long" or (name == "again" and "long" in self.generations)
+        return len(self.inputs) if is_probe else 0
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
+
+
+def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
+    content = {"texts": capture.inputs, **asdict(replace(capture, inputs=[], spec=None, asked=None))}
+    del content["inputs"], content["spec"], content["asked"]
+    header = {name: content.pop(name) for name in ("settings", "environment", "origin")}
+    encoded = np.frombuffer(json.dumps(plain(content)).encode(), np.uint8)
+    save_message(path, Message({"kind": LOGPROBS, **header}, {"content": encoded}))
+
+
+def load_logprob_capture(path: Path) -> LogprobCapture:
+    with opened(path, LOGPROBS) as message:
+        content = json.loads(message.arrays["content"].tobytes())
+        content["inputs"] = as_inputs(TypeAdapter(list[str]).validate_python(content.pop("texts")))
+        capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content, "spec": None, "asked": None})
+        if "greedy" not in capture.generations:
+            raise ValueError("it has no greedy pass")
+        rows = [row for generation in capture.generations.values() for row in generation.rows]
+        if any(not len(row.tokens) == len(row.logprobs) == len(row.top) for row in rows):
+            raise ValueError("tokens and logprobs differ in number")
+    return capture
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies in a safetensors file, so that it can be read without the others, and in any dtype."""
+
+    path: Path
+    dtype: str
+    shape: list[int]
+    start: int
+    size: int  # in bytes
+
+    def read(self) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            return file.read(self.size)
+
+    def blocks(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for done in range(0, self.size, BLOCK_BYTES):
+                yield file.read(min(BLOCK_BYTES, self.size - done))
+
+
+def stored_tensors(path: Path) -> dict[str, StoredTensor]:
+    with safetensors.safe_open(path, "np"), path.open("rb") as file:  # the library checks the layout
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        base = file.tell()
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, entry["dtype"], entry["shape"], base + start, end - start)
+        for name, entry in header.items()
+        for start, end in [entry["data_offsets"]]
+    }

@@ -1,4 +1,4 @@
-"""Findings, and the result file that holds a notebook's findings."""
+"""Findings, what was judged, and the result file that holds them for a notebook."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from typing import Any, Literal
 from numdrift.records.captures import from_format_1
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_json
-from numdrift.records.inputs import COMMIT, Inputs
-from numdrift.records.wording import markdown
+from numdrift.records.sentences import LEFT_OUT
+from numdrift.records.wording import count, excerpt, markdown
 
 FORMAT = 2
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
 HEALTHY: tuple[Verdict, ...] = ("rounding", "identical")
+COMMIT = re.compile(r"[0-9a-f]{40}")
 Evidence = Literal["confirmed", "suspected"]
 
 
@@ -67,6 +68,75 @@ class Finding:
 def unjudged(subject: str, why: str) -> Finding:
     """For what the user gave or asked for. A check that merely does not apply is a plain `not-run`."""
     return Finding(subject, "not-run", why, metrics={"unjudged": True})
+
+
+@dataclass
+class Verdicts:
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    inputs: str = ""
+
+    @property
+    def _heading(self) -> list[str]:
+        return [f"Inputs: {self.inputs}."] if self.inputs else []
+
+    def _repr_markdown_(self) -> str:
+        listed = "\n".join(finding._repr_markdown_() for finding in self.findings)
+        return "\n\n".join([*map(markdown, self._heading), listed, *map(markdown, self.notes)])
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._heading, *map(str, self.findings), *self.notes])
+
+
+def remark(text: str) -> Verdicts:
+    """Stands in for a table that would be empty."""
+    return Verdicts(notes=[text])
+
+
+@dataclass
+class Inputs:
+    model: str = ""  # empty where none was needed
+    revision: str = ""  # as asked for
+    commit: str = ""  # empty for a local folder
+    prompt: str | None = None  # None where a notebook takes none
+    source: str = ""  # of the texts: bundled, list, file, capture, rollouts or synthetic
+    file: str = ""
+    column: str = ""
+    encoding: str = ""  # empty for UTF-8
+    texts: int | None = None  # how many were used
+    texts_read: int | None = None
+    probes: int = 0  # texts that numdrift added
+
+    def phrase(self) -> str:
+        return "; ".join(filter(None, [self._model(), self._prompt(), self._texts()]))
+
+    def _model(self) -> str:
+        revisions = [self.revision] * (not self.commit.startswith(self.revision)) + [self.commit[:12]]
+        at = ", ".join(filter(None, revisions))
+        return self.model and f"model {self.model}" + (f" (revision {at})" if at else "")
+
+    def _prompt(self) -> str:
+        if self.prompt == LEFT_OUT:
+            return f"prompt {LEFT_OUT}"
+        return "" if self.prompt is None else f'prompt "{excerpt(self.prompt, 200)}"' if self.prompt else "no prompt"
+
+    def _texts(self) -> str:
+        if self.source == "rollouts":
+            return "saved rollouts"
+        noun = f"{self.source} text" if self.source in ("bundled", "synthetic") else "text"
+        if self.texts_read is None or self.texts == self.texts_read:
+            amount = f"{noun}s" if self.texts is None else count(self.texts, noun)
+        else:
+            amount = f"{'the first' if self.texts is None else f'{self.texts:,}'} of {count(self.texts_read, noun)}"
+        place = {"file": f" from {self.file}", "list": " given as a list", "capture": " held by the captures"}
+        is_bare = self.column.isdecimal() or self.column == LEFT_OUT
+        parts = [
+            amount + place.get(self.source, ""),
+            self.column and (f"column {self.column}" if is_bare else f'column "{excerpt(self.column)}"'),
+            self.encoding and f"read as {self.encoding}",
+            f"and {count(self.probes, 'probe text')}" if self.probes else "",
+        ]
+        return self.source and ", ".join(filter(None, parts))
 
 
 @dataclass

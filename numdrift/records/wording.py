@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from numdrift.records.progress import progress  # noqa: F401  # MOVED
 from numdrift.records.sentences import Public, Sentence, say
 
 
@@ -75,7 +76,3 @@ def _as_code(text: str) -> str:
 def _escaped(text: str) -> str:
     text = re.sub(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)
     return text.replace("@", "@&#8203;").replace("://", ":&#8203;//")
-
-
-def progress(message: str) -> None:
-    print(message, flush=True)

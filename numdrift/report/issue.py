@@ -11,16 +11,24 @@ import jinja2
 
 import numdrift
 from numdrift.records.errors import InputError
-from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.results import Result
+from numdrift.records.sentences import LEFT_OUT
 from numdrift.records.spec import named_specs, parse_spec
 from numdrift.records.wording import listing
-from numdrift.report.figure_roles import own_figures
 from numdrift.report.public import Include, PublicView, public_problems
 from numdrift.report.rendering import render
-from numdrift.report.ruled_out import ruled_out
 from numdrift.report.script_text import script_text
-from numdrift.report.summary import FLOOR, Check, Group, Summary, by_reason, own_results, summarize
+from numdrift.report.summary import (
+    FLOOR,
+    Check,
+    Group,
+    Summary,
+    by_reason,
+    own_figures,
+    own_results,
+    ruled_out,
+    summarize,
+)
 
 COMMENT_LIMIT = 65_536  # characters in a GitHub comment
 DEFAULTS = Include()

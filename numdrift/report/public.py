@@ -12,7 +12,6 @@ from numdrift.causes.tokens import USUAL_PROMPTS
 from numdrift.inputs.texts import read_with_origin
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.files import bundled
-from numdrift.records.inputs import COMMIT, LEFT_OUT, Inputs
 from numdrift.records.own_words import WORD, in_own_words
 from numdrift.records.privacy import BARE_HOST, URL, hosts_in, scrubbed, strings_in
 from numdrift.records.public_names import (
@@ -27,7 +26,8 @@ from numdrift.records.public_names import (
     public_spec,
     public_subject,
 )
-from numdrift.records.results import Cause, Finding, Result
+from numdrift.records.results import COMMIT, Cause, Finding, Inputs, Result
+from numdrift.records.sentences import LEFT_OUT
 from numdrift.records.spec import named_specs
 from numdrift.records.wording import excerpt
 from numdrift.report.script_facts import stand_in

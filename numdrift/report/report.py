@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -16,17 +16,14 @@ from numdrift.experiments.control import Control
 from numdrift.inputs.guard import Guard
 from numdrift.outputs.measurement import Measurement, with_warning
 from numdrift.records.errors import ENGINE_FAILURES, InputError
-from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
-from numdrift.records.inputs import COMMIT, Inputs
+from numdrift.records.files import RUN_VARIABLE, bundled, digest, output_folder, write_atomically
 from numdrift.records.privacy import hosts_in
-from numdrift.records.results import Finding, Result, results_in, unjudged
-from numdrift.records.spec import parse_spec
-from numdrift.records.verdicts import Verdicts
-from numdrift.records.wording import excerpt, listing, progress
+from numdrift.records.progress import progress
+from numdrift.records.results import COMMIT, Finding, Inputs, Result, Verdicts, results_in, unjudged
+from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.wording import excerpt, listing
 from numdrift.report import pages
-from numdrift.report.attachments import Attachments
-from numdrift.report.journal import claim_files
-from numdrift.report.kept_captures import keep_capture
+from numdrift.report.folder import Attachments, claim_files, keep_capture, save_any_capture
 from numdrift.report.private_figures import shows_a_prompt
 from numdrift.report.repro import script_for
 
@@ -319,3 +316,41 @@ def _subject_of(engine: Any) -> str:
 
 def _distinct(by_topic: dict[str, list[str]]) -> list[str]:
     return list(dict.fromkeys(text for texts in by_topic.values() for text in texts if text))
+
+
+class CaseReport(Report):
+    """With `record`, the real releases run, and the folder `recorded` gets what `data` holds."""
+
+    def __init__(self, out: str | os.PathLike[str], name: str, record: bool) -> None:
+        super().__init__(out, name)
+        self.record, self.data = record, bundled("data") / "cases" / name
+        self.folder = self.out / "cases" / name  # for logs and other working files
+        self.recorded = self.folder / "recorded"
+        self.result.is_case, self.result.inputs = True, Inputs(source="capture")
+
+    def engines(self, releases: dict[str, str], recording: str) -> list[EngineSpec]:
+        """The `releases`, given by label: live, or as their captures of that name."""
+        if self.record:
+            return [parse_spec(f"{spec},label={label}") for label, spec in releases.items()]
+        files: list[dict[str, Any]] = [
+            {"path": self.data / _file(recording, label), "label": label} for label in releases
+        ]
+        return [parse_spec({"kind": "file", **file}) for file in files]
+
+    def add_step(self, title: str, values: Sequence[Measurement | Finding], recording: str = "") -> Verdicts:
+        """Add the values under the step's title, and display their findings. Live captures become the `recording`."""
+        added = []
+        for value in values:
+            if isinstance(value, Finding):
+                added.append(replace(value, subject=f"{value.subject} / {title}"))
+                self._add_finding(added[-1])
+                continue
+            if recording and value.spec.is_live:
+                save_any_capture(self.recorded / _file(recording, value.subject), value.capture)
+            added += self._add_value(value, keeps_capture=False, suffix=f" / {title}")
+        self.save()
+        return Verdicts(added)
+
+
+def _file(recording: str, label: str) -> str:
+    return f"{recording}-{label.lower().replace(' ', '-')}.safetensors"

@@ -11,10 +11,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.own_words import in_own_words
 from numdrift.records.privacy import scrubbed
 from numdrift.records.public_names import file_name
+from numdrift.records.sentences import LEFT_OUT
 
 OWN_REASON = re.compile(r"(Could not run|Not measured): ")  # numdrift's own account follows, and then the outside's
 FAILURE = (

@@ -13,16 +13,15 @@ from pathlib import Path
 
 from numdrift.inputs.texts import read_texts
 from numdrift.protocol.inputs import Given, Input
-from numdrift.records import logprob_captures
-from numdrift.records.captures import capture_kind
+from numdrift.records.captures import LOGPROBS, capture_kind, load_logprob_capture, save_logprob_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import inside, json_text, user_path, write_atomically
-from numdrift.records.inputs import LEFT_OUT
 from numdrift.records.results import Finding, Result
+from numdrift.records.sentences import LEFT_OUT
 from numdrift.records.wording import count, listing
+from numdrift.report.folder import Shown, shown_in
 from numdrift.report.issue import issue_text
 from numdrift.report.public import Include, PublicView
-from numdrift.report.shown import Shown, shown_in
 
 LIMIT = 25_000_000  # GitHub's, for an attachment
 ROOM = LIMIT - 500_000  # less the zip's own directory
@@ -50,7 +49,7 @@ def _users_texts(folder: Path, result: Result) -> list[Given]:
         return list(given or [])
     for path in [inside(folder, capture) for capture in _captures(result)]:
         with contextlib.suppress(InputError):
-            return logprob_captures.load_logprob_capture(path).texts if _holds_logprobs(path) else read_texts(path)
+            return load_logprob_capture(path).texts if _holds_logprobs(path) else read_texts(path)
     with contextlib.suppress(InputError, OSError):
         if user_path(given).stat().st_ctime <= (folder / f"{result.notebook}.json").stat().st_mtime:
             return read_texts(
@@ -65,7 +64,7 @@ def _record(text: Given) -> dict[str, str]:
 
 
 def _holds_logprobs(path: Path) -> bool:
-    return capture_kind(path) == logprob_captures.KIND
+    return capture_kind(path) == LOGPROBS
 
 
 def _capture(folder: Path, name: str, view: PublicView) -> bytes | None:
@@ -73,10 +72,10 @@ def _capture(folder: Path, name: str, view: PublicView) -> bytes | None:
     path = inside(folder, name)
     if view.include.errors or not _holds_logprobs(path):
         return _read(folder, name)
-    capture = logprob_captures.load_logprob_capture(path)
+    capture = load_logprob_capture(path)
     capture.unavailable = {part: view.sentence(said, is_failure=True) for part, said in capture.unavailable.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        logprob_captures.save_logprob_capture(Path(scratch, "capture"), capture)
+        save_logprob_capture(Path(scratch, "capture"), capture)
         return Path(scratch, "capture").read_bytes()
 
 

@@ -19,6 +19,7 @@ from numdrift.experiments.bisect.changes import differences, own_and_usual, with
 from numdrift.experiments.bisect.checks import Check
 from numdrift.experiments.bisect.subsets import smallest
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import as_given
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
 from numdrift.report.public import PublicView
@@ -49,8 +50,9 @@ def bisected(tmp_path, monkeypatch):
         def described(_, spec):
             def embed(texts, keep_caches=False):
                 settings = {**DEFAULTS, **spec.options, "async_scheduling": True}  # that switch has no effect
+                inputs, texts = texts, as_given(texts)
                 vectors = VECTORS[[SHORT.index(text) for text in texts]] * (1.5 if is_wrong(settings, texts) else 1)
-                return Capture(vectors, settings=settings, texts=texts)
+                return Capture(vectors, settings=settings, inputs=inputs)
 
             return SimpleNamespace(embed=embed)
 
@@ -247,7 +249,6 @@ def test_the_control_on_real_transformers(models):
 
 
 @pytest.mark.engine
-@pytest.mark.slow
 def test_six_arguments_of_real_vllm(models, tmp_path):
     engine = {"kind": "vllm", "dtype": "float32", "max_num_seqs": 8, "max_model_len": 256, "block_size": 32}
     engine |= {"hf_overrides": {"rms_norm_eps": 0.01}, "max_logprobs": 10}

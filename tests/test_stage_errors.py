@@ -10,6 +10,7 @@ from support import slow
 
 from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.stage_modules import TOWARD_ZERO
 
@@ -18,6 +19,7 @@ FAMILIES = ["bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen
 BENCHES = [(family, "float32") for family in FAMILIES] + [("bert", "bfloat16"), ("llama", "bfloat16")]
 BENCHES += [slow((family, "bfloat16")) for family in FAMILIES if family not in ("bert", "llama")]
 TEXTS = ["A short one.", "The heron stood in the shallows, waiting for the tide to turn and the fish to come back."]
+INPUTS = as_inputs(TEXTS)
 # Each stage's module in transformers, written out here so that the product's own table is put to the test.
 BERT = {
     "attention.qkv": "attention.self.value",
@@ -56,7 +58,7 @@ class Bench:
 
     def stages(self, arithmetic=""):
         folder = self.scratch.mktemp("trace")
-        capture = Capture.from_message(self.worker.trace(self.family, TEXTS, [1], str(folder), None), TEXTS)
+        capture = Capture.from_message(self.worker.trace(self.family, INPUTS, [1], str(folder), None), INPUTS)
         ids = capture.token_ids[1].tolist()
         found = self.reference.stage_errors(
             self.recipe, str(folder), 1, ids, self.dtype + arithmetic, "cpu", capture.vectors[1]
@@ -116,7 +118,7 @@ def assert_located(bench, fault, monkeypatch):
         if fault == "scale":
             monkeypatch.setattr(attention, "scaling", 2 * attention.scaling)
         elif fault == "mask":
-            index = torch.arange(max(len(bench.worker.engine.tokenizing.ids(Recipe(), text)) for text in TEXTS))
+            index = torch.arange(max(len(bench.worker.engine.tokenizing.ids(Recipe(), text)) for text in INPUTS))
             window = ((index[:, None] - index >= 0) & (index[:, None] - index < 4))[None, None]
             stack.enter_context(change(lambda _, args, named: (args, {**named, "attention_mask": window})))
         elif fault == "rotary":

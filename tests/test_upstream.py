@@ -1,4 +1,4 @@
-"""Every case, count and script in docs/upstream.md must hold: for the recorded run, and for the installed vLLM."""
+"""Every case, count and script in upstream/triton-top-p.md must hold: for the recorded run, and for the installed vLLM."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ from support import ROOT
 from numdrift.experiments.sampler_paths import run_sampler
 from numdrift.protocol.sampling import Case
 
-PAGE = (ROOT / "docs/upstream.md").read_text("utf-8")
+PAGE = (ROOT / "upstream/triton-top-p.md").read_text("utf-8")
 REPORTS = PAGE.split("\n## ")[1:]
 # Of the page's command: the shrunk cases and a few others. The whole capture takes 8 MB.
 RECORDED = ROOT / "tests/fixtures/top-p-vllm-0.32.safetensors"

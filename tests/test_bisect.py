@@ -17,7 +17,7 @@ from numdrift.engines import releases
 from numdrift.engines.bench import Bench
 from numdrift.experiments.bisect.changes import differences, own_and_usual, with_changes
 from numdrift.experiments.bisect.checks import Check
-from numdrift.experiments.bisect.subsets import smallest
+from numdrift.measure.subsets import smallest_subset
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_given
 from numdrift.records.errors import EngineError
@@ -34,8 +34,8 @@ VERSIONS = [f"0.{minor}.0" for minor in range(1, 44)]
 
 @given(st.sets(st.integers(0, 19), min_size=1))
 def test_the_smallest_subset_is_found(needed):
-    assert smallest(list(range(20)), lambda items: needed <= set(items)) == sorted(needed)
-    assert needed <= set(smallest(list(range(20)), lambda items: needed <= set(items), most_tests=3))
+    assert smallest_subset(list(range(20)), lambda items: needed <= set(items)) == sorted(needed)
+    assert needed <= set(smallest_subset(list(range(20)), lambda items: needed <= set(items), most_tests=3))
 
 
 @pytest.fixture

@@ -144,7 +144,7 @@ def main(arguments: argparse.Namespace) -> int:
     from numdrift.cli.profile_plan import metadata_of, plan_of
     from numdrift.load import summary
     from numdrift.load.driver import INTERRUPTED, run_load
-    from numdrift.load.table import tables
+    from numdrift.load.summary import tables
     from numdrift.records.files import output_folder, write_json
     from numdrift.records.results import exit_status
 

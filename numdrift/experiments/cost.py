@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from numdrift.measure.errors import cosine_gap, relative_error
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.embeddings.sentences import names_neighbours
+from numdrift.outputs.measurement import Measurement
 from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input, as_inputs
@@ -93,3 +95,9 @@ def between_two(comparisons: Sequence[Comparison]) -> str:
         return f"{names} give the same bits for every text."
     gap, lowest = size(largest(relative_error(first, second))), cosine(1 - largest(cosine_gap(first, second)))
     return f"{names} differ on {changed} of {count(len(first), 'text')}, by up to {gap} (cosine {lowest})."
+
+
+def pairs_and_engines(results: Sequence[Measurement]) -> tuple[list[Any], list[Any]]:
+    """The comparisons of two engines, and what was measured about each engine against the reference."""
+    engines = {side.subject: side for result in results for side in result.by_engine}
+    return [result for result in results if result.is_pair], list(engines.values())

@@ -6,14 +6,18 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from numdrift.measure.filters import BEST_LOST, EDGE, RowVerdict
+import numpy as np
+
+from numdrift.measure.filters import BEST_LOST, EDGE, EMPTIED, TOO_FEW, TOO_MANY, RowVerdict
 from numdrift.measure.frequencies import FALSE_ALARM, Tally
 from numdrift.measure.verdict import Limits
+from numdrift.protocol.sampling import Case
 from numdrift.records.results import Finding, Verdict
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size
-from numdrift.samplers import judging, smallest
+from numdrift.samplers import judging
+from numdrift.samplers.grid import filters_in_words
 from numdrift.samplers.judging import PROBLEMS_IN_WORDS, Judged
 
 FEW_DRAWS = 20  # per row
@@ -87,13 +91,13 @@ def _finding(spec: EngineSpec, capture: SamplerCapture, record: PathRecord, judg
         return Finding(subject, "not-run", f"It raised an error on every test case: {judged[0].plain_outcome.error}")
     rows, tally = [row for item in judged for row in item.rows or item.plain], judging.tally_of(judged)
     shrunk = [Judged(trial, edge_of(spec)) for trial in record.of("smallest")]
-    metrics = {**_metrics(judged, rows, tally), "smallest_cases": [smallest.as_metrics(item) for item in shrunk]}
+    metrics = {**_metrics(judged, rows, tally), "smallest_cases": [as_metrics(item) for item in shrunk]}
     function = _function(capture, record)
     verdict, outcome = _faults(function, rows, tally, metrics) or _without_faults(rows, tally)
     if verdict != "defect" and not all(item.plain for item in judged):
         verdict = "inconclusive"
     sentences = [
-        smallest.as_sentence(function, shrunk),
+        as_sentence(function, shrunk),
         outcome,
         *_how_measured(spec, capture, record),
         _errors(judged),
@@ -216,3 +220,55 @@ def _errors(judged: list[Judged]) -> str:
     return (
         f"{start} with non-contiguous logits, so a contiguous copy was checked instead: {raised[0].trial.outcome.error}"
     )
+
+
+MOST_STORED, MOST_IN_A_SENTENCE = 256, 8  # logits
+
+
+def as_metrics(judged: Judged) -> dict[str, Any]:
+    case, logits = judged.trial.case, None
+    if case.logits.size <= MOST_STORED:
+        logits = [[float(str(value)) for value in row] for row in case.logits]  # float32's shortest digits
+    return {
+        "failure": next(iter(judged.failures()), ""),
+        "problem": next((row.problem for row in judged.rows if row.state == "wrong"), "writes outside the matrix"),
+        "shape": list(case.logits.shape),
+        "strides": list(case.geometry[1:]),
+        "k": case.k,
+        "p": case.p,
+        "kept": [row.kept for row in judged.rows],
+        "expected": [row.expected for row in judged.rows],
+        "logits": logits,
+    }
+
+
+def as_sentence(function: str, shrunk: list[Judged]) -> str:
+    """The smallest failure, or one of memory layout if there is any, since that can spoil every row. Else empty."""
+    failing = [item for item in shrunk if item.failures()]
+    if not failing:
+        return ""
+    judged = min(failing, key=lambda item: (not item.has_layout_fault, item.trial.case.logits.size))
+    case, row = judged.trial.case, next(iter(judged.failures().values()))
+    given = _logits_in_words(case)
+    if judged.has_layout_fault and case.layout != "contiguous":
+        offset, *strides = case.geometry
+        given += (
+            f" in a tensor with storage offset {offset}" if offset else f" in a tensor with strides {tuple(strides)}"
+        )
+    return f"For {given}, with {filters_in_words(case, row)}, {function} {_what_it_does(judged, row)}."
+
+
+def _logits_in_words(case: Case) -> str:
+    if case.rows == 1 and case.vocabulary <= MOST_IN_A_SENTENCE:
+        return f"the logits [{', '.join(np.format_float_positional(value, trim='-') for value in case.logits[0])}]"
+    return f"{count(case.rows, 'row')} of {case.vocabulary:,} logits"
+
+
+def _what_it_does(judged: Judged, row: int) -> str:
+    if judged.has_layout_fault and not judged.hurt_by_layout:
+        return "writes to memory outside the tensor"
+    verdict = judged.rows[row] if judged.hurt_by_layout else judged.plain[row]
+    action = PROBLEMS_IN_WORDS[verdict.problem]
+    if verdict.problem in (TOO_MANY, TOO_FEW, EMPTIED):
+        action = f"keeps {count(verdict.kept, 'token')} instead of {verdict.expected:,}"
+    return f"{action} in row {row}" if judged.trial.case.rows > 1 else action

@@ -10,9 +10,9 @@ import pandas as pd
 
 from numdrift.experiments.bisect.changes import RELEASE, Change, differences, own_and_usual, removals, with_changes
 from numdrift.experiments.bisect.result import Bisection, could_have_hidden
-from numdrift.experiments.bisect.subsets import smallest
 from numdrift.experiments.bisect.trials import Tester, Trial
 from numdrift.experiments.switches import MAY_FALL_BACK, SWITCHES, to_paste
+from numdrift.measure.subsets import smallest_subset
 from numdrift.records.errors import EngineError
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
@@ -62,7 +62,7 @@ class Search:
         return not any(first / SAME_FAULT < ratio < first * SAME_FAULT for ratio in ratios)
 
     def _reduced(self, curing: list[Change]) -> list[Change]:
-        cure = smallest(curing, self.cures)
+        cure = smallest_subset(curing, self.cures)
         for change in list(cure):  # trials that could not run may have misled the bisection
             rest = [other for other in cure if other is not change]
             cure = rest if rest and self.cures(rest) else cure

@@ -10,8 +10,8 @@ from typing import Any
 
 from numdrift.engines import pool
 from numdrift.experiments.bisect.checks import Check, Reading
-from numdrift.experiments.bisect.subsets import smallest
 from numdrift.measure.shares import share_interval
+from numdrift.measure.subsets import smallest_subset
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.records.errors import EngineError
 from numdrift.records.results import Verdict
@@ -140,7 +140,7 @@ class Tester:
             return any(reading.verdict == "defect" and reading.ratio >= enough for reading in readings)
 
         rows = self.check.likeliest_rows(failing)
-        found = rows[:1] if fails(rows[:1]) else smallest(rows, fails, SHRINKING_TESTS)
+        found = rows[:1] if fails(rows[:1]) else smallest_subset(rows, fails, SHRINKING_TESTS)
         return sorted(found) if len(found) < len(rows) else None
 
     def _repeat(self, spec: EngineSpec, fault: Fault) -> list[Reading]:

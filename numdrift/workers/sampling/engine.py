@@ -21,8 +21,8 @@ from numdrift.protocol.devices import interprets_triton, is_cpu_build
 from numdrift.protocol.generation import SERVER_FLOOR
 from numdrift.protocol.machine import versions
 from numdrift.protocol.sampling import Case, Outcome
-from numdrift.workers.sampling import paths, production, vllm_paths
-from numdrift.workers.sampling.planted import planted_paths
+from numdrift.workers.sampling import paths, vllm_paths
+from numdrift.workers.sampling.paths import planted_paths
 from numdrift.workers.serving import choose_device, describe_environment, short_message
 
 NEGLIGIBLE = 80  # a logit this far under the best has no probability in float32, so it counts as masked
@@ -61,11 +61,11 @@ class Worker:
         else:
             raise Refusal("that interpreter has no vLLM. Point `python=` at one that has it.")
         small_batch = max(path.most_rows for path in found)
-        self.production["on a GPU"] = production.dispatch(package, production.GPU, small_batch)
-        self.facts["flashinfer_by_default"] = production.declared_default(package, "VLLM_USE_FLASHINFER_SAMPLER")
+        self.production["on a GPU"] = vllm_paths.dispatch(package, vllm_paths.GPU, small_batch)
+        self.facts["flashinfer_by_default"] = vllm_paths.declared_default(package, "VLLM_USE_FLASHINFER_SAMPLER")
         if not wheel and self.device == "cpu":
             ops = sys.modules.get("vllm.v1.sample.ops.topk_topp_sampler")
-            self.production["on this CPU"] = production.dispatch(package, vars(ops), 0) if ops else []
+            self.production["on this CPU"] = vllm_paths.dispatch(package, vars(ops), 0) if ops else []
         return found
 
     def describe(self) -> Message:

@@ -16,7 +16,7 @@ from numdrift.batch.run import _plan
 from numdrift.engines import releases
 from numdrift.engines.bench import Bench
 from numdrift.experiments.bisect.changes import differences, own_and_usual, with_changes
-from numdrift.experiments.bisect.checks import Check
+from numdrift.experiments.bisect.checks import OutputCheck
 from numdrift.measure.subsets import smallest_subset
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_given
@@ -43,7 +43,7 @@ def bisected(tmp_path, monkeypatch):
     """Bisects a described vLLM, which is wrong where `is_wrong(its settings, the texts)` says so."""
     lab, path = nd.Lab(tmp_path, reference=False), tmp_path / "good.npy"
     np.save(path, VECTORS)
-    monkeypatch.setattr(Check, "resolved", lambda *_: {})
+    monkeypatch.setattr(OutputCheck, "resolved", lambda *_: {})
     monkeypatch.setattr(releases, "published", lambda: VERSIONS)
 
     def run(is_wrong, engine="vllm", against=f"file:path={path},dtype=float32", **options):

@@ -4,8 +4,8 @@ import numpy as np
 from support import ROOT
 
 from numdrift.engines.saved import read_recorded
-from numdrift.protocol.sampling import Case, Outcome
-from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial, load_sampler_capture
+from numdrift.protocol.sampling import FilterCase, FilterOutcome
+from numdrift.records.sampler_captures import FilterTrial, PathRecord, SamplerCapture, load_sampler_capture
 from numdrift.records.spec import parse_spec
 from numdrift.report.sentences import Sentences
 from numdrift.samplers.findings import concluded
@@ -16,11 +16,15 @@ def public(text):
 
 
 def test_a_finding_starts_with_the_smallest_case_and_names_the_function():
-    cold = Case(np.float32([[58, 69, 98]]), p=[0.9], temperature=0.1)
-    warm = Case(np.float32([[1, 2, 9]]), p=[0.9])
-    unfiltered, right = Outcome(np.ones((1, 3), bool)), Outcome(np.array([[False, False, True]]))
-    trials = [Trial("grid", cold, unfiltered), Trial("grid", warm, right), Trial("smallest", cold, unfiltered)]
-    trials.append(Trial("grid", warm, Outcome(error="RuntimeError: a private message")))
+    cold = FilterCase(np.float32([[58, 69, 98]]), p=[0.9], temperature=0.1)
+    warm = FilterCase(np.float32([[1, 2, 9]]), p=[0.9])
+    unfiltered, right = FilterOutcome(np.ones((1, 3), bool)), FilterOutcome(np.array([[False, False, True]]))
+    trials = [
+        FilterTrial("grid", cold, unfiltered),
+        FilterTrial("grid", warm, right),
+        FilterTrial("smallest", cold, unfiltered),
+    ]
+    trials.append(FilterTrial("grid", warm, FilterOutcome(error="RuntimeError: a private message")))
     record = PathRecord("triton", "interpreted on a CPU", trials)
     production = {"on a GPU": [(1, "triton small-batch"), (65, "triton")]}
     finding = concluded(parse_spec("vllm"), SamplerCapture([record], production, {}, {"kind": "vllm"}), record).finding

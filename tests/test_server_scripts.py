@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import score_faults
 import torch
-from numdrift.protocol.scoring import parts_of
 from servers import reply_of, scripted
 from support import SHORT
 from test_repro import scripts_of
@@ -17,6 +16,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from numdrift import Lab, Report
 from numdrift.engines.vllm_server import served
 from numdrift.experiments.endpoint_profile import load_server
+from numdrift.protocol.scoring import parts_of
 from numdrift.records.spec import parse_spec
 from numdrift.report.sharing import share
 

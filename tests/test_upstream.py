@@ -1,4 +1,4 @@
-"""Every case, count and script in upstream/triton-top-p.md must hold: for the recorded run, and for the installed vLLM."""
+"""Every case, count and script of the upstream page must hold: for the recorded run, and for the installed vLLM."""
 
 import importlib.util
 import os
@@ -13,7 +13,7 @@ import pytest
 from support import ROOT
 
 from numdrift.experiments.sampler_paths import run_sampler
-from numdrift.protocol.sampling import Case
+from numdrift.protocol.sampling import FilterCase
 
 PAGE = (ROOT / "upstream/triton-top-p.md").read_text("utf-8")
 REPORTS = PAGE.split("\n## ")[1:]
@@ -64,7 +64,7 @@ def test_the_cases_and_versions_are_the_recorded_ones():
 @pytest.mark.engine
 def test_the_installed_kernel_keeps_the_stated_tokens_and_that_is_a_defect():
     stated = [case for report in REPORTS for case in cases_in(report)]
-    cases = [Case(np.array([logits], np.float32), k and [k], [p], kind="reported") for logits, k, p, *_ in stated]
+    cases = [FilterCase(np.array([logits], np.float32), k and [k], [p], kind="reported") for logits, k, p, *_ in stated]
     pytorch, triton = run_sampler("vllm", cases, ["pytorch", "triton"]).paths
     for path, column in ((pytorch, 4), (triton, 5)):
         assert [item.rows[0].kept for item in path.judged[: len(cases)]] == [case[column] for case in stated]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from numdrift.load.plan import BACKENDS, PATHS, QUEUE_TIMINGS, TIMINGS, Endpoint, Plan, queries_and_texts
+from numdrift.load.plan import BACKENDS, PATHS, QUEUE_TIMINGS, TIMINGS, Endpoint, LoadPlan, queries_and_texts
 from numdrift.load.workload import logprob_fields
 from numdrift.records.errors import InputError
 from numdrift.records.urls import SECRET_NAME, api_key, check_url, endpoint_path
@@ -110,7 +110,7 @@ def _texts(arguments: argparse.Namespace, endpoint: Endpoint) -> tuple[tuple[str
         raise InputError(str(error).replace("`--header ", "`--header-line ")) from None
 
 
-def plan_of(arguments: argparse.Namespace) -> Plan:
+def plan_of(arguments: argparse.Namespace) -> LoadPlan:
     endpoint, like_genai_perf = _endpoint(arguments), bool(arguments.endpoint_type)
     generates = endpoint in ("completions", "chat")
     if generates and arguments.batch_size > 1:
@@ -130,7 +130,7 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
     variable = arguments.api_key_env
     headers = {name.title(): value for name, value in _pairs("--header", arguments.header).items()}
     one_at_a_time = like_genai_perf and math.isinf(arguments.request_rate)
-    plan = Plan(
+    plan = LoadPlan(
         url=_url(arguments, endpoint),
         endpoint=endpoint,
         model=arguments.served_model_name or arguments.model,

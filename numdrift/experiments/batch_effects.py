@@ -48,13 +48,13 @@ FRONT_TEXTS = 8
 
 
 @dataclass
-class Layout:
+class BatchLayout:
     level: int
     requests: list[tuple[list[Input], list[int]]]  # texts, and the rows among them that are followed
     most_sequences: int | None = None
 
 
-class Layouts:
+class BatchLayouts:
     def __init__(self, bench: Bench, followed: list[Input]) -> None:
         self.followed = followed
         self.lengths = bench.reference.lengths(followed).tolist()
@@ -65,17 +65,17 @@ class Layouts:
         # The shortest text that a prompt and the special tokens leave room for
         self.unit = max(8, int(bench.reference.lengths([("a", "a") if are_pairs(followed) else "a"])[0]) + 2)
 
-    def of(self, factor: str) -> list[Layout]:
+    def of(self, factor: str) -> list[BatchLayout]:
         return list(getattr(self, "_" + factor.replace(" ", "_"))())
 
-    def _around(self, level: int, front: list[Input], behind: list[Input], most: int | None = None) -> Layout:
+    def _around(self, level: int, front: list[Input], behind: list[Input], most: int | None = None) -> BatchLayout:
         rows = list(range(len(front), len(front) + len(self.followed)))
-        return Layout(level, [(front + self.followed + behind, rows)], most)
+        return BatchLayout(level, [(front + self.followed + behind, rows)], most)
 
     def _fillers(self, number: int, tokens: int) -> list[Input]:
         return [self.filler(tokens, index) for index in range(number)]
 
-    def _slot(self) -> Iterator[Layout]:
+    def _slot(self) -> Iterator[BatchLayout]:
         """Groups of equal total length take turns in front, so every batch holds the same texts."""
         total = min(16 * self.unit, self.limit // 16 * 16)
         groups = {
@@ -86,7 +86,7 @@ class Layouts:
                 number, front, [text for other, group in groups.items() if other != number for text in group]
             )
 
-    def _tokens_in_front(self) -> Iterator[Layout]:
+    def _tokens_in_front(self) -> Iterator[BatchLayout]:
         """Long and short texts trade places between front and back, so every batch holds the same texts."""
         longest = min(10 * self.unit, self.limit)
         long, short = self._fillers(FRONT_TEXTS, longest), self._fillers(FRONT_TEXTS, self.unit)
@@ -94,30 +94,30 @@ class Layouts:
             tokens = number * longest + (FRONT_TEXTS - number) * self.unit
             yield self._around(tokens, long[:number] + short[number:], long[number:] + short[:number])
 
-    def _batch_size(self) -> Iterator[Layout]:
-        yield Layout(1, [([text], [0]) for text in self.followed])
+    def _batch_size(self) -> Iterator[BatchLayout]:
+        yield BatchLayout(1, [([text], [0]) for text in self.followed])
         for texts in (4, 8, 16, 32):
             if texts > len(self.followed):
                 yield self._around(texts, [], self._fillers(texts - len(self.followed), min(self.lengths)))
 
-    def _max_num_seqs(self) -> Iterator[Layout]:
+    def _max_num_seqs(self) -> Iterator[BatchLayout]:
         """The experiment that people run by hand. It changes batch size and tokens in front together."""
         for most in (1, 8, 32):
             yield self._around(most, self._fillers(32 - len(self.followed), max(self.lengths)), [], most)
 
-    def _padding(self) -> Iterator[Layout]:
+    def _padding(self) -> Iterator[BatchLayout]:
         for tokens in sorted({min(max(self.lengths) * times, self.limit) for times in (1, 2, 3, 5, 8)}):
             yield self._around(tokens, [], [self.filler(tokens, 0)])
 
-    def _neighbours(self) -> Iterator[Layout]:
+    def _neighbours(self) -> Iterator[BatchLayout]:
         for variant in range(4):
             requests = [
                 ([self.filler(tokens, 2 * variant), text, self.filler(tokens, 2 * variant + 1)], [1])
                 for text, tokens in zip(self.followed, self.lengths)
             ]
-            yield Layout(variant + 1, requests)
+            yield BatchLayout(variant + 1, requests)
 
-    def _repetition(self) -> Iterator[Layout]:
+    def _repetition(self) -> Iterator[BatchLayout]:
         for run in range(4):
             yield self._around(run + 1, self._fillers(2, 2 * self.unit), [self.filler(3 * self.unit, 2)])
 
@@ -146,7 +146,7 @@ class Answer(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep(Analysis):
+class BatchSweep(Analysis):
     """A few fixed texts' vectors while one factor of their batch changes. `curve` holds the vectors and errors."""
 
     comparison: Comparison  # of a plain request, which gives the floor
@@ -250,11 +250,13 @@ def short_texts(lab: Lab, texts: Sequence[Given], number: int = 3) -> list[Given
     return as_given(distinct[row] for row in order[:number])
 
 
-def sweep_batches(lab: Lab, engine: Any, followed: Sequence[Given], factors: Sequence[str] = ()) -> Iterator[Sweep]:
+def sweep_batches(
+    lab: Lab, engine: Any, followed: Sequence[Given], factors: Sequence[str] = ()
+) -> Iterator[BatchSweep]:
     """Send the `followed` texts in batches that differ in one factor at a time. Yields a sweep for each factor."""
     inputs = as_texts(followed, "followed")
     check_sides(lab.model, inputs)
-    spec, bench, layouts = lab.engine(engine), lab.bench, Layouts(lab.bench, inputs)
+    spec, bench, layouts = lab.engine(engine), lab.bench, BatchLayouts(lab.bench, inputs)
     if not spec.is_live:
         raise InputError(NEEDS_LIVE_ENGINE)
     if spec.function and factors and "max_num_seqs" in chosen_factors(factors):
@@ -279,10 +281,10 @@ def sweep_batches(lab: Lab, engine: Any, followed: Sequence[Given], factors: Seq
         )
         if factor == "repetition":
             repeats = curve
-        yield Sweep(plain, curve, curve.name(repeats), answers)
+        yield BatchSweep(plain, curve, curve.name(repeats), answers)
 
 
-def _send(bench: Bench, spec: EngineSpec, layout: Layout, keep_caches: bool) -> list[Answer]:
+def _send(bench: Bench, spec: EngineSpec, layout: BatchLayout, keep_caches: bool) -> list[Answer]:
     if layout.most_sequences:
         spec = spec.changed(**{"max_num_seqs" if spec.kind == "vllm" else "batch_size": layout.most_sequences})
     engine = bench.engine(spec)
@@ -290,7 +292,7 @@ def _send(bench: Bench, spec: EngineSpec, layout: Layout, keep_caches: bool) -> 
     return [Answer(capture, row) for capture, rows in captures for row in rows]
 
 
-def batch_size_answers(sweeps: Sequence[Sweep]) -> list[str]:
+def batch_size_answers(sweeps: Sequence[BatchSweep]) -> list[str]:
     """For each engine, the answer to the usual question."""
     answers = []
     for own in (sweep for sweep in sweeps if sweep.factor == "batch size"):
@@ -308,3 +310,6 @@ def batch_size_answers(sweeps: Sequence[Sweep]) -> list[str]:
             reply = f"Not steadily, but between batch sizes {moved}."
         answers.append(f"Does the error of {own.subject} grow with batch size? {reply}")
     return answers
+
+
+from numdrift.experiments.batch_effects import BatchSweep as Sweep  # noqa: E402, F401  # MOVED

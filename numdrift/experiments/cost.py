@@ -25,7 +25,7 @@ from numdrift.records.wording import cosine, count, size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cost(Analysis):
+class SearchCost(Analysis):
     """A comparison, with how many nearest neighbours change and, given scored pairs, how the Spearman score does."""
 
     comparison: Comparison
@@ -53,22 +53,24 @@ class Cost(Analysis):
         return [replace(found, summary=" ".join(sentences), metrics=found.metrics | figures), *others]
 
 
-def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, seed: int = 0) -> Cost:
+def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, seed: int = 0) -> SearchCost:
     """Search for each text among the others, with the engine's vectors and with the expected ones."""
     figures = neighbour_changes(comparison.vectors, comparison.truth, seed)
     if not pairs:
-        return Cost(comparison, figures)
+        return SearchCost(comparison, figures)
     sentences = as_inputs(pairs.texts)
     try:
         vectors = _vectors_of(lab, comparison.capture, sentences)
         against = comparison.against
         truth = _vectors_of(lab, against, sentences) if against else lab.reference.truth(sentences)
     except ENGINE_FAILURES as error:
-        return Cost(comparison, figures, str(error))
+        return SearchCost(comparison, figures, str(error))
     rows = {text: row for row, text in enumerate(pairs.texts)}
     first, second = [rows[text] for text in pairs.first], [rows[text] for text in pairs.second]
     score, exact = (similarity_score(side[first], side[second], pairs.scores) for side in (vectors, truth))
-    return Cost(comparison, figures | {"spearman": score, "spearman_truth": exact, "spearman_change": score - exact})
+    return SearchCost(
+        comparison, figures | {"spearman": score, "spearman_truth": exact, "spearman_change": score - exact}
+    )
 
 
 def _vectors_of(lab: Lab, capture: Capture, texts: list[Input]) -> np.ndarray:

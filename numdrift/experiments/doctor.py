@@ -37,13 +37,13 @@ LEAST_MEMORY = 4 * devices.GB  # for the reference and vLLM on a small model
 FIND_HEADERS = "import sysconfig; print(sysconfig.get_path('include'))"
 
 
-class Check(NamedTuple):
+class DoctorCheck(NamedTuple):
     state: Literal["ok", "warning", "FAILED", "not-run"]
     subject: str
     detail: str
 
 
-def examine(engines: list[str], folder: Path) -> list[Check]:
+def examine(engines: list[str], folder: Path) -> list[DoctorCheck]:
     specs = [parse_spec(engine) for engine in engines or ENGINES]
     if not all(spec.is_local for spec in specs):
         raise InputError(f"`doctor` starts each engine on its own model, so it takes only {listing(ENGINES)}.")
@@ -53,7 +53,7 @@ def examine(engines: list[str], folder: Path) -> list[Check]:
             interpreter_of(spec)
             found.append(spec)
         except EngineError as error:
-            missing.append(Check("FAILED" if engines else "not-run", spec.subject, str(error)))
+            missing.append(DoctorCheck("FAILED" if engines else "not-run", spec.subject, str(error)))
     python = next((interpreter_of(spec) for spec in found if spec.kind == "vllm"), sys.executable)
     checks = [*machine_checks(), tools_check(python)]
     shutil.rmtree(folder / "logs", ignore_errors=True)
@@ -66,30 +66,30 @@ def examine(engines: list[str], folder: Path) -> list[Check]:
     return checks + missing
 
 
-def machine_checks() -> Iterator[Check]:
+def machine_checks() -> Iterator[DoctorCheck]:
     cpu, cards = processor(), devices.cards()
-    yield Check("ok", "numdrift", f"{numdrift.__version__} on {cpu['system']}")
-    yield Check("ok", "processor", f"{cpu['cpu']}, {count(cpu['cores'], 'core')}; {' '.join(cpu['cpu_flags'])}")
+    yield DoctorCheck("ok", "numdrift", f"{numdrift.__version__} on {cpu['system']}")
+    yield DoctorCheck("ok", "processor", f"{cpu['cpu']}, {count(cpu['cores'], 'core')}; {' '.join(cpu['cpu_flags'])}")
     free = min(psutil.virtual_memory().available, memory_limit())
-    yield Check("ok" if free >= LEAST_MEMORY else "warning", "memory", _room(free, memory_limit()))
+    yield DoctorCheck("ok" if free >= LEAST_MEMORY else "warning", "memory", _room(free, memory_limit()))
     if not cards:
         is_mute = shutil.which("nvidia-smi") and not devices.installed_cards()
         reason = "nvidia-smi lists no card; see whether its driver is loaded" if is_mute else "no NVIDIA GPU is visible"
-        yield Check("warning" if is_mute else "not-run", "GPU", reason)
+        yield DoctorCheck("warning" if is_mute else "not-run", "GPU", reason)
         return
     problem = devices.driver_problem(cards)
-    yield Check("FAILED" if problem else "ok", "driver", problem or cards[0].driver)
+    yield DoctorCheck("FAILED" if problem else "ok", "driver", problem or cards[0].driver)
     for card in cards:
         room = _room(card.free, card.total) if card.total else "its memory is not reported"
         is_roomy = devices.has_room([card], devices.CONTEXT + devices.WORKING_ROOM)
-        yield Check("ok" if is_roomy else "warning", f"GPU {card.index[:3]}", f"{card.name}, {room}")
+        yield DoctorCheck("ok" if is_roomy else "warning", f"GPU {card.index[:3]}", f"{card.name}, {room}")
 
 
 def _room(free: int, total: int) -> str:
     return f"{free / devices.GB:.1f} of {total / devices.GB:.1f} GB free"
 
 
-def tools_check(python: str) -> Check:
+def tools_check(python: str) -> DoctorCheck:
     """As a worker in this interpreter would find them."""
     cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     path = os.pathsep.join([str(Path(python).parent), *os.get_exec_path(), str(cuda)])
@@ -100,11 +100,11 @@ def tools_check(python: str) -> Check:
     lacking = [f"{name} (for {use})" for name, use in needed.items() if not present[name]]
     detail = ", ".join(name if is_there else f"no {name}" for name, is_there in present.items())
     if lacking:
-        return Check("warning", "build tools", f"{detail}. Install {listing(lacking)}.")
-    return Check("ok", "build tools", detail + ("" if needed else "; none is needed on a CPU"))
+        return DoctorCheck("warning", "build tools", f"{detail}. Install {listing(lacking)}.")
+    return DoctorCheck("ok", "build tools", detail + ("" if needed else "; none is needed on a CPU"))
 
 
-def _engine_checks(model: str, specs: list[EngineSpec], folder: Path) -> Iterator[Check]:
+def _engine_checks(model: str, specs: list[EngineSpec], folder: Path) -> Iterator[DoctorCheck]:
     random = np.random.default_rng(0)
     texts = as_inputs(" ".join(random.choice(WORDS, 4 + 2 * number)) for number in range(TEXTS))
     start_early(specs, folder / "logs")
@@ -112,15 +112,17 @@ def _engine_checks(model: str, specs: list[EngineSpec], folder: Path) -> Iterato
         lab = Lab(model, truncate=True, folder=folder)
         environment = lab.reference.facts["environment"]
     except InputError as error:
-        yield Check("FAILED", "reference", str(error))
+        yield DoctorCheck("FAILED", "reference", str(error))
         return
     place = lab.reference.why_on_cpu or f"On {lab.reference.facts['device']}."
-    yield Check("warning" if lab.reference.why_on_cpu else "ok", "reference", f"{_versions(environment)}. {place}")
+    yield DoctorCheck(
+        "warning" if lab.reference.why_on_cpu else "ok", "reference", f"{_versions(environment)}. {place}"
+    )
     for spec in specs:
         try:
             yield from _cases(lab, spec, texts)
         except ENGINE_FAILURES as error:
-            yield Check("FAILED", spec.subject, f"could not run: {error}")
+            yield DoctorCheck("FAILED", spec.subject, f"could not run: {error}")
 
 
 def _versions(environment: dict) -> str:
@@ -128,7 +130,7 @@ def _versions(environment: dict) -> str:
     return ", ".join(f"{name} {version}" for name, version in found.items())
 
 
-def _cases(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Iterator[Check]:
+def _cases(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Iterator[DoctorCheck]:
     """The fault is planted in the request, which spares a second start of the engine."""
     progress(f"{spec.subject}: a healthy and a planted case")
     lab.bench.prepare(spec, texts)
@@ -136,12 +138,12 @@ def _cases(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Iterator[Check]:
         lab.bench.engine(spec).embed([text.with_prefix(prefix) for text in texts]) for prefix in ("", PREFIX)
     )
     settings, origin = healthy.settings, {"kind": spec.kind}
-    yield Check("ok", spec.subject, f"{_versions(healthy.environment)}. On {settings['device']}.")
+    yield DoctorCheck("ok", spec.subject, f"{_versions(healthy.environment)}. On {settings['device']}.")
     comparison = lab.compare(replace(healthy, origin=origin, spec=spec))
     measured = f"{comparison.verdict}, relative error {size(largest(comparison.errors))} in {comparison.precision}"
-    yield Check("ok" if comparison.verdict in HEALTHY else "FAILED", f"{spec.subject}, healthy", measured)
+    yield DoctorCheck("ok" if comparison.verdict in HEALTHY else "FAILED", f"{spec.subject}, healthy", measured)
     finding = explain(lab.compare(replace(planted, inputs=texts, origin=origin, spec=spec))).finding
     causes = [f"{cause.id} {cause.evidence}" for cause in finding.causes]
     is_caught = (finding.verdict, causes) == ("defect", ["prompt confirmed"])
     outcome = f"{finding.verdict}, {listing(causes) or 'no cause'}"
-    yield Check("ok" if is_caught else "FAILED", f"{spec.subject}, planted prefix", outcome)
+    yield DoctorCheck("ok" if is_caught else "FAILED", f"{spec.subject}, planted prefix", outcome)

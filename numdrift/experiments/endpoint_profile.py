@@ -22,7 +22,7 @@ from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Checked, Counts, Text
 from numdrift.load import summary
 from numdrift.load.driver import INTERRUPTED, Measurements, run_load
-from numdrift.load.plan import PATHS, Endpoint, Plan, queries_and_texts
+from numdrift.load.plan import PATHS, Endpoint, LoadPlan, queries_and_texts
 from numdrift.outputs.measurement import Measurement
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import EngineError, InputError
@@ -74,7 +74,7 @@ class LoadRun(Measurement):
         return self.engine
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> LoadPlan:
         return self.measurements.plan
 
     @property
@@ -181,10 +181,10 @@ def _plans(
     endpoint: Endpoint,
     texts: Sequence[Given],
     asked: LoadSettings,
-) -> Iterator[Plan]:
+) -> Iterator[LoadPlan]:
     url, generates, variable = urlsplit(server["url"]), endpoint in ("completions", "chat"), spec.get("api_key_env")
     queries, documents = queries_and_texts(texts, endpoint)
-    plan = Plan(
+    plan = LoadPlan(
         f"{url.scheme}://{url.netloc}{endpoint_path(url, PATHS[endpoint])}",
         endpoint,
         server["served_model"],
@@ -196,7 +196,7 @@ def _plans(
         queries=queries,
         input_tokens=asked.input_tokens,
         output_tokens=asked.output_tokens,
-        timeout=spec.get("timeout", Plan.timeout),
+        timeout=spec.get("timeout", LoadPlan.timeout),
         dtype=_dtype_of(spec),
         tolerance=spec.get("tolerance"),
     )

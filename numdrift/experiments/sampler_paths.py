@@ -19,11 +19,11 @@ from numdrift.experiments.control import Control, marked
 from numdrift.lab import Lab
 from numdrift.outputs.measurement import Measurement
 from numdrift.protocol.inputs import Given
-from numdrift.protocol.sampling import Case
+from numdrift.protocol.sampling import FilterCase
 from numdrift.records.errors import EngineError
 from numdrift.records.files import cache_folder
 from numdrift.records.results import Finding
-from numdrift.records.sampler_captures import PathRecord, SamplerCapture, Trial, load_sampler_capture
+from numdrift.records.sampler_captures import FilterTrial, PathRecord, SamplerCapture, load_sampler_capture
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, listing, progress
 from numdrift.samplers import grid
@@ -90,7 +90,7 @@ def sampler_cases(
     temperatures: Sequence[float] = (),
     vocabularies: Sequence[int] = (),
     full: bool = False,
-) -> list[Case]:
+) -> list[FilterCase]:
     """Logits, filters and memory layouts in combination. `real` comes from `real_logits`, and `logits` names kinds."""
     kinds = [kind for kind in logits or grid.LOGITS if kind != "real" or real is not None]
     return grid.build_grid(kinds, seed, temperatures, vocabularies, real, full)
@@ -98,7 +98,7 @@ def sampler_cases(
 
 def run_sampler(
     engine: str | dict[str, Any] | EngineSpec,
-    cases: list[Case],
+    cases: list[FilterCase],
     paths: Sequence[str] = (),
     seed: int = 0,
     folder: Path | None = None,
@@ -128,11 +128,11 @@ def run_sampler(
     capture = SamplerCapture(records, described["production"], described["environment"], origin)
     for record in records if "pytorch" in names else []:  # does the plain path take the same view?
         if failing := concluded(spec, capture, record).worst_layout_case():
-            record.trials.append(Trial("pytorch", failing.trial.case, sampler.run("pytorch", failing.trial.case)))
+            record.trials.append(FilterTrial("pytorch", failing.trial.case, sampler.run("pytorch", failing.trial.case)))
     return SamplerRun(spec, capture)
 
 
-def _run_path(sampler: Sampler, spec: EngineSpec, path: dict[str, Any], cases: list[Case]) -> PathRecord:
+def _run_path(sampler: Sampler, spec: EngineSpec, path: dict[str, Any], cases: list[FilterCase]) -> PathRecord:
     name, most = path["name"], path["most_rows"]
     own = [case for case in cases if not most or (case.p and case.rows <= most)] if path["run"] else []
     own = [case for case in own if sampler.affords(name, case)]

@@ -41,7 +41,7 @@ class View(NamedTuple):
     rows: np.ndarray
 
 
-class Search(NamedTuple):
+class IndexSearch(NamedTuple):
     view: View
     overlap: Overlap
 
@@ -83,7 +83,7 @@ class IndexCheck(Measurement):
         return 1 - 0.05 ** (1 / max(1, len(self.views[-1].rows)))
 
     @cached_property
-    def searches(self) -> dict[str, Search]:
+    def searches(self) -> dict[str, IndexSearch]:
         """By index. The view with the most queries counts, unless another surely falls short.
 
         In the mixed index, every other document is embedded anew.
@@ -95,7 +95,9 @@ class IndexCheck(Measurement):
         found = {}
         for name, index in {"old": stored, "mixed": mixed}.items():
             searches = [
-                Search(view, overlap(self.queries.vectors[view.queries], index[view.rows], fresh[view.rows], self.k))
+                IndexSearch(
+                    view, overlap(self.queries.vectors[view.queries], index[view.rows], fresh[view.rows], self.k)
+                )
                 for view in self.views
             ]
             short = [search for search in searches if search.overlap.interval[1] < self.min_overlap]
@@ -162,7 +164,7 @@ class IndexCheck(Measurement):
         return "re-index" if self.broken else self.advice_for_the_sound
 
     @property
-    def all_searches(self) -> dict[str, Search]:
+    def all_searches(self) -> dict[str, IndexSearch]:
         others = {} if self.mended.fits else self.normalized.searches
         return self.searches | {f"{name}, normalized": search for name, search in others.items()}
 

@@ -10,7 +10,7 @@ import aiohttp
 
 from numdrift.engines.replies import MALFORMED, BadReply
 from numdrift.load import replies
-from numdrift.load.plan import Plan
+from numdrift.load.plan import LoadPlan
 from numdrift.load.replies import Failure, Reply
 from numdrift.load.workload import Request, payload
 
@@ -20,7 +20,7 @@ MOST_BYTES = 2**30
 
 
 class Client:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LoadPlan) -> None:
         self.plan, self.last_heard = plan, perf_counter()
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),  # uvicorn hangs up after 5 s

@@ -19,7 +19,7 @@ import numpy as np
 import uvloop
 
 from numdrift.load.client import LOST, REFUSED, TIMED_OUT, Client
-from numdrift.load.plan import TIMINGS, Plan
+from numdrift.load.plan import TIMINGS, LoadPlan
 from numdrift.load.replies import Failure, Reply
 from numdrift.load.values import Values
 from numdrift.load.workload import KNOWN_TOKENS, Request, Workload, logprob_fields
@@ -39,7 +39,7 @@ def _numbers() -> array:
 
 @dataclass
 class Measurements:
-    plan: Plan
+    plan: LoadPlan
     values: Values
     seconds: dict[str, array] = field(
         default_factory=lambda: {name: _numbers() for name in (*TIMINGS, *CLIENT_TIMINGS)}
@@ -61,7 +61,7 @@ class Measurements:
 
 
 class _Run:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LoadPlan) -> None:
         self.plan, self.workload = plan, Workload(plan)
         self.found = Measurements(plan, Values(plan), notes=self.workload.notes)
         self.interrupt = threading.Event()
@@ -221,7 +221,7 @@ class _Run:
                 await work
 
 
-def run_load(plan: Plan) -> Measurements:
+def run_load(plan: LoadPlan) -> Measurements:
     """After Ctrl-C it returns the figures so far, with `ending` set to INTERRUPTED."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -29,7 +29,7 @@ QUEUE_TIMINGS = {"client_queue_time": "wait", "e2el_including_client_queue": "wa
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     url: str  # of the endpoint itself
     endpoint: Endpoint
     model: str

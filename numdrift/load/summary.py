@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from numdrift.load.client import CLIENT_OUT_OF_SOCKETS
 from numdrift.load.driver import Measurements
-from numdrift.load.plan import BACKENDS, QUEUE_TIMINGS, TIMINGS, Plan
+from numdrift.load.plan import BACKENDS, QUEUE_TIMINGS, TIMINGS, LoadPlan
 from numdrift.load.replies import BROKEN
 from numdrift.load.values import SWAPPED, TEXT_MISMATCH, TOO_FAR, UNDECIDED, ZERO_VECTOR
 from numdrift.records.results import Finding, Verdict, unjudged
@@ -253,7 +253,7 @@ def _cell(value: Any) -> str:
     return f"{value:,.2f}" if isinstance(value, float) else f"{value:,}"
 
 
-def tables(plan: Plan, figures: dict[str, Any]) -> str:
+def tables(plan: LoadPlan, figures: dict[str, Any]) -> str:
     further = [f"p{p:g}" for p in sorted(set(plan.percentiles) - {99, 90, 75}, reverse=True)]
     columns = ["mean", "min", "max", "p99", "p90", "p75", *further]
     if plan.generates:

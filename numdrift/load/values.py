@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from numdrift.load.plan import Plan
+from numdrift.load.plan import LoadPlan
 from numdrift.load.replies import Failure, Reply
 from numdrift.measure.metrics import ScoreMetric, score_metric
 from numdrift.measure.verdict import Limits, judge
@@ -28,7 +28,7 @@ ZERO_VECTOR, TEXT_MISMATCH = "zero vector", "text that is not its tokens"
 
 @dataclass
 class Values:
-    plan: Plan
+    plan: LoadPlan
     idle: dict[str, Reply] = field(default_factory=dict)
     width: int = 0
     checked: int = 0  # requests

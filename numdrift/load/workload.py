@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 
 from numdrift.inputs.scores import rerank_fields
-from numdrift.load.plan import Plan
+from numdrift.load.plan import LoadPlan
 from numdrift.load.vocabulary import in_chat_template, read_vocabulary
 from numdrift.protocol.generation import TOP
 
@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 
 class Workload:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LoadPlan) -> None:
         self.plan, self.notes = plan, list[str]()
         self.random = random.Random(plan.seed)
         self.texts = list(plan.texts)
@@ -106,11 +106,11 @@ class Workload:
         return Request([self._fresh(slot) for slot in range(self.plan.batch_size)], int(self.output_lengths[0]))
 
 
-def query_of(plan: Plan, number: int = 0) -> str:
+def query_of(plan: LoadPlan, number: int = 0) -> str:
     return plan.queries[number] if plan.queries else QUERY
 
 
-def payload(plan: Plan, request: Request, further: dict[str, Any]) -> bytes:
+def payload(plan: LoadPlan, request: Request, further: dict[str, Any]) -> bytes:
     body: dict[str, Any] = {"model": plan.model}
     query = query_of(plan, request.query)
     if plan.endpoint == "embeddings":
@@ -128,5 +128,5 @@ def payload(plan: Plan, request: Request, further: dict[str, Any]) -> bytes:
     return orjson.dumps({**body, **plan.extra, **further})
 
 
-def logprob_fields(plan: Plan, top: int = TOP) -> dict[str, Any]:
+def logprob_fields(plan: LoadPlan, top: int = TOP) -> dict[str, Any]:
     return {"logprobs": True, "top_logprobs": top} if plan.endpoint == "chat" else {"logprobs": top}

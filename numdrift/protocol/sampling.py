@@ -14,7 +14,7 @@ GUARD = 16  # spare cells after every matrix, which catch stray writes
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class FilterCase:
     logits: np.ndarray  # (rows, vocabulary) in float32, with the temperature applied
     k: list[int] | None = None  # by row; the vocabulary's size turns it off
     p: list[float] | None = None
@@ -66,7 +66,7 @@ class Case:
         k = self.k[row] if self.k and self.k[row] < self.vocabulary else None
         return k, float(np.float32(self.p[row])) if self.p and self.p[row] < 1 else None
 
-    def part(self, rows: list[int], columns: Any = slice(None)) -> Case:
+    def part(self, rows: list[int], columns: Any = slice(None)) -> FilterCase:
         logits = self.logits[rows][:, columns]
         k = self.k and [min(self.k[row], logits.shape[1]) for row in rows]
         return replace(self, logits=logits, k=k, p=self.p and [self.p[row] for row in rows])
@@ -76,7 +76,7 @@ class Case:
 
 
 @dataclass
-class Outcome:
+class FilterOutcome:
     kept: np.ndarray | None = None  # (rows, vocabulary); None where the path raised or returns only tokens
     draws: np.ndarray | None = None  # (draws, rows) token ids
     error: str = ""
@@ -90,5 +90,9 @@ class Outcome:
         return Message({name: value for name, value in vars(self).items() if name not in arrays}, arrays)
 
     @classmethod
-    def from_message(cls, message: Message) -> Outcome:
+    def from_message(cls, message: Message) -> FilterOutcome:
         return cls(**{**message.body, **message.arrays})
+
+
+from numdrift.protocol.sampling import FilterCase as Case  # noqa: E402, F401  # MOVED
+from numdrift.protocol.sampling import FilterOutcome as Outcome  # noqa: E402, F401  # MOVED

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.protocol.channel import Message
-from numdrift.protocol.sampling import Case, Outcome
+from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.records.captures import opened, save_message
 from numdrift.records.files import digest
 
@@ -17,13 +17,13 @@ KIND = "sampler"
 
 
 @dataclass
-class Trial:
+class FilterTrial:
     """One case on one path. Roles: `grid`, `smallest` (a shrunk failure), `memory`, and `pytorch` (a cure)."""
 
     role: str
-    case: Case
-    outcome: Outcome
-    copied: Outcome | None = None  # on a fresh contiguous copy of the view, where the strided result was in doubt
+    case: FilterCase
+    outcome: FilterOutcome
+    copied: FilterOutcome | None = None  # on a fresh contiguous copy of the view, where the strided result was in doubt
     used: np.ndarray | None = None  # role `memory`: (rows, cells) that each row really used
 
 
@@ -31,9 +31,9 @@ class Trial:
 class PathRecord:
     name: str
     how: str = ""  # "interpreted on a CPU", "planted"; or why it could not run
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[FilterTrial] = field(default_factory=list)
 
-    def of(self, role: str) -> list[Trial]:
+    def of(self, role: str) -> list[FilterTrial]:
         return [trial for trial in self.trials if trial.role == role]
 
 
@@ -54,7 +54,7 @@ def save_sampler_capture(path: Path, capture: SamplerCapture) -> None:
             name = digest(packed.tobytes().hex(), packed.shape, str(packed.dtype))  # paths share their logits
             arrays[name] = packed
             return {"tensor": name, **({"bits": value.shape} if value.dtype == bool else {})}
-        if isinstance(value, (PathRecord, Trial, Case, Outcome)):
+        if isinstance(value, (PathRecord, FilterTrial, FilterCase, FilterOutcome)):
             return {name: stored(item) for name, item in vars(value).items()}
         return [stored(item) for item in value] if isinstance(value, list) else value
 
@@ -73,12 +73,12 @@ def load_sampler_capture(path: Path) -> SamplerCapture:
                 return array
             return np.unpackbits(array)[: np.prod(link["bits"])].astype(bool).reshape(link["bits"])
 
-        def trial(fields: dict[str, Any]) -> Trial:
-            case = Case(**restored(fields["case"]))
-            outcome, copied = (fields[key] and Outcome(**restored(fields[key])) for key in ("outcome", "copied"))
+        def trial(fields: dict[str, Any]) -> FilterTrial:
+            case = FilterCase(**restored(fields["case"]))
+            outcome, copied = (fields[key] and FilterOutcome(**restored(fields[key])) for key in ("outcome", "copied"))
             if outcome.kept is not None and outcome.kept.shape != case.addresses().shape:
                 raise ValueError("a kept set does not fit its logits")
-            return Trial(fields["role"], case, outcome, copied, fields["used"] and tensor(fields["used"]))
+            return FilterTrial(fields["role"], case, outcome, copied, fields["used"] and tensor(fields["used"]))
 
         body = message.body
         paths = [PathRecord(p["name"], p["how"], [trial(fields) for fields in p["trials"]]) for p in body["paths"]]

@@ -11,14 +11,14 @@ import numpy as np
 from numdrift.measure.filters import BEST_LOST, EDGE, EMPTIED, TOO_FEW, TOO_MANY, RowVerdict
 from numdrift.measure.frequencies import FALSE_ALARM, Tally
 from numdrift.measure.verdict import Limits
-from numdrift.protocol.sampling import Case
+from numdrift.protocol.sampling import FilterCase
 from numdrift.records.results import Finding, Verdict
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size
 from numdrift.samplers import judging
 from numdrift.samplers.grid import filters_in_words
-from numdrift.samplers.judging import PROBLEMS_IN_WORDS, Judged
+from numdrift.samplers.judging import PROBLEMS_IN_WORDS, JudgedTrial
 
 FEW_DRAWS = 20  # per row
 # The code behind each of vLLM's paths, under names that hold for every release that has the path.
@@ -38,10 +38,10 @@ class PathResult:
     spec: EngineSpec
     capture: SamplerCapture
     record: PathRecord
-    judged: list[Judged]  # the test cases, without the shrunk ones
+    judged: list[JudgedTrial]  # the test cases, without the shrunk ones
     finding: Finding
 
-    def worst_layout_case(self) -> Judged | None:
+    def worst_layout_case(self) -> JudgedTrial | None:
         """A case that the layout spoils, preferably one that gives NaN, and then the input of vLLM's bug report."""
         hit = [item for item in self.judged if item.hurt_by_layout]
         return max(hit, key=lambda i: (bool(i.trial.outcome.nan_rows), i.trial.case.kind == "reported"), default=None)
@@ -79,18 +79,18 @@ def _choices_in_words(choices: list[tuple[int, str]]) -> str:
 
 
 def concluded(spec: EngineSpec, capture: SamplerCapture, record: PathRecord) -> PathResult:
-    judged = [Judged(trial, edge_of(spec)) for trial in record.of("grid")]
+    judged = [JudgedTrial(trial, edge_of(spec)) for trial in record.of("grid")]
     return PathResult(spec, capture, record, judged, _finding(spec, capture, record, judged))
 
 
-def _finding(spec: EngineSpec, capture: SamplerCapture, record: PathRecord, judged: list[Judged]) -> Finding:
+def _finding(spec: EngineSpec, capture: SamplerCapture, record: PathRecord, judged: list[JudgedTrial]) -> Finding:
     subject = f"{spec.subject} / {record.name}"
     if not judged:
         return Finding(subject, "not-run", record.how or "None of the test cases uses this path.")
     if not any(item.plain for item in judged):
         return Finding(subject, "not-run", f"It raised an error on every test case: {judged[0].plain_outcome.error}")
     rows, tally = [row for item in judged for row in item.rows or item.plain], judging.tally_of(judged)
-    shrunk = [Judged(trial, edge_of(spec)) for trial in record.of("smallest")]
+    shrunk = [JudgedTrial(trial, edge_of(spec)) for trial in record.of("smallest")]
     metrics = {**_metrics(judged, rows, tally), "smallest_cases": [as_metrics(item) for item in shrunk]}
     function = _function(capture, record)
     verdict, outcome = _faults(function, rows, tally, metrics) or _without_faults(rows, tally)
@@ -116,7 +116,7 @@ def _function(capture: SamplerCapture, record: PathRecord) -> str:
     return "the filter made of `TopKLogitsWarper` and `TopPLogitsWarper`" if kind == "hf" else "the filter"
 
 
-def _metrics(judged: list[Judged], rows: list[RowVerdict], tally: Tally) -> dict[str, Any]:
+def _metrics(judged: list[JudgedTrial], rows: list[RowVerdict], tally: Tally) -> dict[str, Any]:
     wrong = [row for row in rows if row.state == "wrong"]
     metrics: dict[str, Any] = {
         "cases": len(judged),
@@ -209,7 +209,7 @@ def _how_measured(spec: EngineSpec, capture: SamplerCapture, record: PathRecord)
     return sentences
 
 
-def _errors(judged: list[Judged]) -> str:
+def _errors(judged: list[JudgedTrial]) -> str:
     """Ends with the engine's own message, so it must come last in a summary."""
     raised = [item for item in judged if item.trial.outcome.error]
     if not raised:
@@ -225,7 +225,7 @@ def _errors(judged: list[Judged]) -> str:
 MOST_STORED, MOST_IN_A_SENTENCE = 256, 8  # logits
 
 
-def as_metrics(judged: Judged) -> dict[str, Any]:
+def as_metrics(judged: JudgedTrial) -> dict[str, Any]:
     case, logits = judged.trial.case, None
     if case.logits.size <= MOST_STORED:
         logits = [[float(str(value)) for value in row] for row in case.logits]  # float32's shortest digits
@@ -242,7 +242,7 @@ def as_metrics(judged: Judged) -> dict[str, Any]:
     }
 
 
-def as_sentence(function: str, shrunk: list[Judged]) -> str:
+def as_sentence(function: str, shrunk: list[JudgedTrial]) -> str:
     """The smallest failure, or one of memory layout if there is any, since that can spoil every row. Else empty."""
     failing = [item for item in shrunk if item.failures()]
     if not failing:
@@ -258,13 +258,13 @@ def as_sentence(function: str, shrunk: list[Judged]) -> str:
     return f"For {given}, with {filters_in_words(case, row)}, {function} {_what_it_does(judged, row)}."
 
 
-def _logits_in_words(case: Case) -> str:
+def _logits_in_words(case: FilterCase) -> str:
     if case.rows == 1 and case.vocabulary <= MOST_IN_A_SENTENCE:
         return f"the logits [{', '.join(np.format_float_positional(value, trim='-') for value in case.logits[0])}]"
     return f"{count(case.rows, 'row')} of {case.vocabulary:,} logits"
 
 
-def _what_it_does(judged: Judged, row: int) -> str:
+def _what_it_does(judged: JudgedTrial, row: int) -> str:
     if judged.has_layout_fault and not judged.hurt_by_layout:
         return "writes to memory outside the tensor"
     verdict = judged.rows[row] if judged.hurt_by_layout else judged.plain[row]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.protocol.sampling import LAYOUTS, Case
+from numdrift.protocol.sampling import LAYOUTS, FilterCase
 from numdrift.records.wording import count, listing
 
 CRAFTED = ("bell", "ties", "flat", "one peak", "masked")
@@ -65,10 +65,10 @@ def crafted(kind: str, rows: int, vocabulary: int, random: np.random.Generator) 
     return logits
 
 
-def reported() -> Case:
+def reported() -> FilterCase:
     """The input of vLLM's issue 42684."""
     logits = np.tile(np.linspace(10, -10, 1024, dtype=np.float32), (16, 1))
-    return Case(logits, p=[0.95] * 16, layout="padded rows", kind="reported", sentinel=-1000)
+    return FilterCase(logits, p=[0.95] * 16, layout="padded rows", kind="reported", sentinel=-1000)
 
 
 def _settings(filters: str, rows: int, vocabulary: int, random: np.random.Generator) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def build_grid(
     vocabularies: Sequence[int] = (),
     real: np.ndarray | None = None,
     full: bool = False,
-) -> list[Case]:
+) -> list[FilterCase]:
     """`real` holds a model's logits, a row for each prompt."""
     random = np.random.default_rng(seed)
     factors: list[Sequence[Any]] = [[kind for kind in kinds if kind != "reported"]]
@@ -107,42 +107,42 @@ def build_grid(
             continue
         tempered = logits.astype(np.float32) / np.float32(temperature)
         settings = _settings(filters, rows, logits.shape[1], random)
-        cases.append(Case(tempered, layout=layout, kind=kind, temperature=temperature, **settings))
+        cases.append(FilterCase(tempered, layout=layout, kind=kind, temperature=temperature, **settings))
     for kind in (kind for kind in CRAFTED if kind in kinds):  # top-p has the most ways to fail, so it gets every p
         logits = np.repeat(crafted(kind, 2, vocabularies[0], random)[1:], len(PS), 0).astype(np.float32)
-        cases += [Case(logits, p=list(PS), kind=kind), Case(logits[:2], [5, 20], [max(PS)] * 2, kind=kind)]
+        cases += [FilterCase(logits, p=list(PS), kind=kind), FilterCase(logits[:2], [5, 20], [max(PS)] * 2, kind=kind)]
     if "reported" in kinds:
         cases.append(reported())
     return cases
 
 
-def around(threshold: int, seed: int) -> list[Case]:
+def around(threshold: int, seed: int) -> list[FilterCase]:
     """Both sides of a dispatch threshold. Few rows are filtered, since the interpreter is slow."""
     random = np.random.default_rng([seed, threshold])
-    case = Case(crafted("bell", threshold, 257, random).astype(np.float32), kind="bell", layout="padded rows")
+    case = FilterCase(crafted("bell", threshold, 257, random).astype(np.float32), kind="bell", layout="padded rows")
     busy = np.isin(np.arange(threshold), [0, 1, threshold // 2, threshold - 2, threshold - 1])
     k = np.where(busy & (np.arange(threshold) % 2 == 1), 20, case.vocabulary)
     case = replace(case, k=k.tolist(), p=np.where(busy, 0.9, 1).tolist())
     return [case.part(list(range(rows))) for rows in (threshold - 1, threshold) if rows not in (0, *ROWS)]
 
 
-def _is_mixed(case: Case) -> bool:
+def _is_mixed(case: FilterCase) -> bool:
     return len({case.settings_of(row) for row in range(case.rows)}) > 1
 
 
-def filters_of(case: Case) -> str:
+def filters_of(case: FilterCase) -> str:
     if _is_mixed(case):
         return "mixed"
     settings = zip("kp", case.settings_of(0))
     return " ".join(f"{name}={value:.4g}" for name, value in settings if value) or "no filter"
 
 
-def filters_in_words(case: Case, row: int) -> str:
+def filters_in_words(case: FilterCase, row: int) -> str:
     settings = zip(("top-k", "top-p"), case.settings_of(row))
     return listing([f"{name} {value:.6g}" for name, value in settings if value]) or "no filter"
 
 
-def described(case: Case) -> str:
+def described(case: FilterCase) -> str:
     """Such as "top-p 0.9, temperature 0.1, 8 rows of 1,024 tokens, random logits sliced from a wider tensor"."""
     filters = filters_in_words(case, 0)
     if _is_mixed(case):
@@ -155,5 +155,5 @@ def described(case: Case) -> str:
     return f"{filters}, temperature {case.temperature:g}, {shape}, {logits}"
 
 
-def label_of(case: Case) -> str:
+def label_of(case: FilterCase) -> str:
     return f"{case.kind}, T={case.temperature:g}, {filters_of(case)}, {case.rows}×{case.vocabulary}, {case.layout}"

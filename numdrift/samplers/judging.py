@@ -23,9 +23,9 @@ from numdrift.measure.filters import (
 )
 from numdrift.measure.frequencies import Tally
 from numdrift.measure.verdict import Limits
-from numdrift.protocol.sampling import Case, Outcome
+from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.records.results import Cause
-from numdrift.records.sampler_captures import Trial
+from numdrift.records.sampler_captures import FilterTrial
 from numdrift.records.wording import count, listing
 from numdrift.samplers.grid import LAYOUTS_IN_WORDS
 
@@ -45,14 +45,16 @@ OFFSET_REMEDY = (
     "Give the kernel the view's own start and strides, or pass `logits.clone(memory_format=torch.contiguous_format)`."
     " `.contiguous()` does not help: it returns a view with a storage offset unchanged."
 )
-Rule = Callable[[Case, int], ExactFilter]
+Rule = Callable[[FilterCase, int], ExactFilter]
 
 
-def as_stated(case: Case, row: int) -> ExactFilter:
+def as_stated(case: FilterCase, row: int) -> ExactFilter:
     return ExactFilter(case.logits[row], *case.settings_of(row))
 
 
-def judge_rows(case: Case, outcome: Outcome, edge: Limits = EDGE, rule: Rule = as_stated) -> list[RowVerdict]:
+def judge_rows(
+    case: FilterCase, outcome: FilterOutcome, edge: Limits = EDGE, rule: Rule = as_stated
+) -> list[RowVerdict]:
     """Empty if the path raised. For sampled tokens, this checks only that each is allowed."""
     if outcome.error:
         return []
@@ -74,10 +76,10 @@ def judge_rows(case: Case, outcome: Outcome, edge: Limits = EDGE, rule: Rule = a
 
 
 @dataclass
-class Judged:
+class JudgedTrial:
     """A trial, row by row. Faults that come from the memory layout are kept apart from the others."""
 
-    trial: Trial
+    trial: FilterTrial
     edge: Limits = EDGE
 
     @cached_property
@@ -85,7 +87,7 @@ class Judged:
         return judge_rows(self.trial.case, self.trial.outcome, self.edge)
 
     @property
-    def plain_outcome(self) -> Outcome:
+    def plain_outcome(self) -> FilterOutcome:
         return self.trial.copied or self.trial.outcome
 
     @cached_property
@@ -129,11 +131,11 @@ class Judged:
         return found
 
 
-def active_filters(case: Case, row: int) -> list[str]:
+def active_filters(case: FilterCase, row: int) -> list[str]:
     return [name for name, value in zip(("top-k", "top-p"), case.settings_of(row)) if value is not None]
 
 
-def tally_of(judged: list[Judged]) -> Tally:
+def tally_of(judged: list[JudgedTrial]) -> Tally:
     tally = Tally()
     for item in judged:
         case, draws = item.trial.case, item.plain_outcome.draws
@@ -148,7 +150,7 @@ def tally_of(judged: list[Judged]) -> Tally:
     return tally
 
 
-def layout_cause(judged: list[Judged]) -> list[Cause]:
+def layout_cause(judged: list[JudgedTrial]) -> list[Cause]:
     hit = [item for item in judged if item.has_layout_fault]
     if not hit:
         return []
@@ -168,14 +170,14 @@ def layout_cause(judged: list[Judged]) -> list[Cause]:
     return [replace(found, remedy=OFFSET_REMEDY) if offset_hurts else found]
 
 
-def _rules(judged: list[Judged]) -> list[tuple[str, str, Rule]]:
+def _rules(judged: list[JudgedTrial]) -> list[tuple[str, str, Rule]]:
     """Other filters that the path might implement: the cause, what the filter does, and its rule."""
 
-    def p_first(case: Case, row: int) -> ExactFilter:
+    def p_first(case: FilterCase, row: int) -> ExactFilter:
         return ExactFilter(case.logits[row], *case.settings_of(row), p_first=True)
 
     def implicit(k: int, also_when_off: bool) -> Rule:
-        def rule(case: Case, row: int) -> ExactFilter:
+        def rule(case: FilterCase, row: int) -> ExactFilter:
             stated, p = case.settings_of(row)
             return ExactFilter(case.logits[row], k if case.k is None or (also_when_off and not stated) else stated, p)
 
@@ -197,7 +199,7 @@ def _rules(judged: list[Judged]) -> list[tuple[str, str, Rule]]:
     ]
 
 
-def _fits(judged: list[Judged], rule: Rule) -> bool:
+def _fits(judged: list[JudgedTrial], rule: Rule) -> bool:
     worst_first = sorted(judged, key=lambda item: item.state != "wrong")  # a wrong rule then fails at once
     return all(
         verdict.state != "wrong"
@@ -206,7 +208,7 @@ def _fits(judged: list[Judged], rule: Rule) -> bool:
     )
 
 
-def filter_causes(judged: list[Judged]) -> list[Cause]:
+def filter_causes(judged: list[JudgedTrial]) -> list[Cause]:
     """For rows that are wrong in a contiguous layout too."""
     wrong = [(item.trial.case, row, v) for item in judged for row, v in enumerate(item.plain) if v.state == "wrong"]
     miscounted = [(case, row, verdict) for case, row, verdict in wrong if verdict.problem in COUNT_PROBLEMS]
@@ -219,7 +221,7 @@ def filter_causes(judged: list[Judged]) -> list[Cause]:
                 f" including the {count(len(wrong), 'wrong row')}."
             )
             return [cause(name, "confirmed" if len({id(case) for case, _, _ in wrong}) > 1 else "suspected", detail)]
-    groups: dict[tuple[str, str], list[Case]] = {}
+    groups: dict[tuple[str, str], list[FilterCase]] = {}
     for case, row, verdict in miscounted:
         filters = " combined with ".join(active_filters(case, row)) or "the filter, even when turned off,"
         groups.setdefault((filters, verdict.problem), []).append(case)
@@ -233,7 +235,7 @@ def filter_causes(judged: list[Judged]) -> list[Cause]:
     return [cause("filter-mass", "confirmed" if in_order else "suspected", " ".join(sentences))]
 
 
-def _miscount_in_words(filters: str, problem: str, cases: list[Case], tested_temperatures: set[float]) -> str:
+def _miscount_in_words(filters: str, problem: str, cases: list[FilterCase], tested_temperatures: set[float]) -> str:
     """`cases` has an entry for each wrong row."""
     temperatures = sorted({case.temperature for case in cases})
     when = f"{'temperatures' if len(temperatures) > 1 else 'temperature'} {listing([f'{t:g}' for t in temperatures])}"
@@ -242,7 +244,7 @@ def _miscount_in_words(filters: str, problem: str, cases: list[Case], tested_tem
     return f"At {when}, {filters} {PROBLEMS_IN_WORDS[problem]} ({count(len(cases), 'row')})."
 
 
-def ties_cause(judged: list[Judged]) -> list[Cause]:
+def ties_cause(judged: list[JudgedTrial]) -> list[Cause]:
     tied = sum(row.state == "ties" for item in judged for row in item.plain)
     if not tied:
         return []
@@ -251,3 +253,6 @@ def ties_cause(judged: list[Judged]) -> list[Cause]:
         " differently from the exact filter."
     )
     return [cause("ties", "confirmed", detail)]
+
+
+from numdrift.samplers.judging import JudgedTrial as Judged  # noqa: E402, F401  # MOVED

@@ -9,9 +9,9 @@ import numpy as np
 
 from numdrift.engines.sampler import Sampler
 from numdrift.measure.verdict import Limits
-from numdrift.protocol.sampling import Case
-from numdrift.records.sampler_captures import PathRecord, Trial
-from numdrift.samplers.judging import Judged
+from numdrift.protocol.sampling import FilterCase
+from numdrift.records.sampler_captures import FilterTrial, PathRecord
+from numdrift.samplers.judging import JudgedTrial
 
 TRIES = 40  # runs to shrink one failure
 MOST_FAILURES = 4
@@ -24,16 +24,16 @@ class Prober:
     path: str
     edge: Limits
 
-    def attempt(self, role: str, case: Case) -> Judged:
-        trial = Trial(role, case, self.sampler.run(self.path, case))
-        judged = Judged(trial, self.edge)
+    def attempt(self, role: str, case: FilterCase) -> JudgedTrial:
+        trial = FilterTrial(role, case, self.sampler.run(self.path, case))
+        judged = JudgedTrial(trial, self.edge)
         if case.layout != "contiguous" and judged.state in ("wrong", "layout", "raised"):
-            return Judged(replace(trial, copied=self.sampler.run(self.path, case, copy=True)), self.edge)
+            return JudgedTrial(replace(trial, copied=self.sampler.run(self.path, case, copy=True)), self.edge)
         return judged
 
-    def record(self, how: str, grid: list[Case]) -> PathRecord:
+    def record(self, how: str, grid: list[FilterCase]) -> PathRecord:
         judged = [self.attempt("grid", case) for case in grid]
-        first: dict[str, Judged] = {}
+        first: dict[str, JudgedTrial] = {}
         for item in sorted(judged, key=lambda item: (not item.hurt_by_layout, item.trial.case.logits.size)):
             first |= {name: item for name in item.failures() if name not in first}
         trials = [item.trial for item in judged]
@@ -43,7 +43,7 @@ class Prober:
             trials += self.memory(min(hit, key=lambda case: (case.layout != "padded rows", -case.rows)))
         return PathRecord(self.path, how, trials)
 
-    def shrunk(self, failure: str, judged: Judged) -> Judged:
+    def shrunk(self, failure: str, judged: JudgedTrial) -> JudgedTrial:
         """The smallest case found that fails in the same way."""
         tries = 0
         while tries < TRIES:
@@ -58,9 +58,9 @@ class Prober:
                     break
             else:
                 break
-        return Judged(replace(judged.trial, role="smallest"), self.edge)
+        return JudgedTrial(replace(judged.trial, role="smallest"), self.edge)
 
-    def memory(self, failing: Case) -> list[Trial]:
+    def memory(self, failing: FilterCase) -> list[FilterTrial]:
         """Which cells each row used: on a matrix small enough to draw, if the fault shows there too."""
         small = failing.part([row % failing.rows for row in range(PICTURE_ROWS)], slice(PICTURE_COLUMNS))
         small = replace(small, logits=np.nan_to_num(small.logits, neginf=0), padding=4)
@@ -70,11 +70,11 @@ class Prober:
                 continue
             used = self.sampler.touched(self.path, case)
             if (used & ~case.own_cells(used.shape[1])).any():
-                return [Trial("memory", case, outcome, used=used)]
+                return [FilterTrial("memory", case, outcome, used=used)]
         return []
 
 
-def _smaller(case: Case, row: int, keeps_layout: bool) -> Iterator[Case]:
+def _smaller(case: FilterCase, row: int, keeps_layout: bool) -> Iterator[FilterCase]:
     """Simpler cases, those that remove most first."""
     rows = list(range(case.rows))
     if not keeps_layout and case.layout != "contiguous":
@@ -96,7 +96,7 @@ def _smaller(case: Case, row: int, keeps_layout: bool) -> Iterator[Case]:
             yield replace(case, logits=rounded)
 
 
-def _with_k_active(whole: Case, part: Case) -> Case:
+def _with_k_active(whole: FilterCase, part: FilterCase) -> FilterCase:
     """A smaller vocabulary must not turn top-k off."""
     k = whole.k and [part.vocabulary if k >= whole.vocabulary else min(k, part.vocabulary // 2 + 1) for k in whole.k]
     return replace(part, k=k)

@@ -70,7 +70,7 @@ def _misleads(pair: Any) -> bool:
     return theirs == "defect" or (theirs not in HEALTHY and own in HEALTHY)
 
 
-class Check:
+class OutputCheck:
     """`failing` is what `whole` gave when the fault was first seen, and None until then."""
 
     def __init__(self, lab: Lab, texts: list[Input], good: EngineSpec | None, exact: bool) -> None:
@@ -125,7 +125,7 @@ class Check:
         raise NotImplementedError
 
 
-class VectorCheck(Check):
+class VectorCheck(OutputCheck):
     def _capture_baseline(self, spec: EngineSpec) -> Capture:
         capture = self.lab.capture(spec, self.texts)
         return capture if self.lab.reference.runs else with_movement(self.bench, capture)
@@ -167,7 +167,7 @@ class VectorCheck(Check):
         return gap_of(result).in_words
 
 
-class GeneratorCheck(Check):
+class GeneratorCheck(OutputCheck):
     """Logprobs, token ids and greedy text. Sampling is left out."""
 
     asked: GenerationSettings
@@ -237,7 +237,7 @@ def _only(capture: LogprobCapture, rows: list[int]) -> LogprobCapture:
 
 def check_for(
     lab: Lab, texts: list[Input], good: EngineSpec | None, expect: str, generation: Mapping[str, Any]
-) -> Check:
+) -> OutputCheck:
     check_choices("expect", [expect] if expect else [], ["identical"])
     if not good and (expect or not lab.reference.runs):
         raise InputError("With `expect`, or without a reference, name the good engine to compare `against`.")

@@ -10,7 +10,7 @@ import pandas as pd
 
 from numdrift.experiments.bisect.changes import RELEASE, Change, differences, own_and_usual, removals, with_changes
 from numdrift.experiments.bisect.result import Bisection, could_have_hidden
-from numdrift.experiments.bisect.trials import Tester, Trial
+from numdrift.experiments.bisect.trials import EngineTrial, Tester
 from numdrift.experiments.switches import MAY_FALL_BACK, SWITCHES, to_paste
 from numdrift.measure.subsets import smallest_subset
 from numdrift.records.errors import EngineError
@@ -18,24 +18,24 @@ from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import listing, progress
 
-Trials = dict[frozenset[Change], Trial]  # the empty set is the engine as it was given
+Trials = dict[frozenset[Change], EngineTrial]  # the empty set is the engine as it was given
 OUTCOMES = {"defect": "not cured", "inconclusive": "unclear", "not-run": "could not run"}
 MOST_CURES = 3
 SAME_FAULT = 1.25  # an error within this factor of the first is taken for the same fault
 
 
-def outcome_of(trial: Trial) -> str:
+def outcome_of(trial: EngineTrial) -> str:
     return OUTCOMES.get(trial.verdict, "cured")
 
 
 @dataclass
-class Search:
+class CureSearch:
     tester: Tester
     spec: EngineSpec
     changes: list[Change]
     trials: Trials
 
-    def trial(self, changes: Sequence[Change]) -> Trial:
+    def trial(self, changes: Sequence[Change]) -> EngineTrial:
         if (key := frozenset(changes)) not in self.trials:
             progress(f"{self.spec.subject}: trying {listing(changes, 12)}")
             self.trials[key] = self.tester.run(with_changes(self.spec, changes), [c.setting for c in changes])
@@ -97,7 +97,7 @@ class SwitchBisection(Bisection):
     def cure(self) -> list[Change]:
         return self.cures[0] if self.cures else []
 
-    def took_effect(self, change: Change, trial: Trial) -> bool | None:
+    def took_effect(self, change: Change, trial: EngineTrial) -> bool | None:
         """None if the engine does not report it."""
         before, after = (each.reported.get(change.setting) for each in (self.trials[frozenset()], trial))
         if change.argument in RELEASE:
@@ -241,7 +241,7 @@ def bisect_switches(
     }
 
     def searched() -> SwitchBisection:
-        search = Search(tester, spec, own + usual, {frozenset(): first})
+        search = CureSearch(tester, spec, own + usual, {frozenset(): first})
         found: dict[str, Any] = {"cures": search.find([own, usual]), "trials": search.trials, "changes": search.changes}
         return SwitchBisection(**known, **found, fault=tester.fault, starts=tester.starts, untried=untried)
 

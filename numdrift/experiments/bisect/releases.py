@@ -16,7 +16,7 @@ from numdrift.engines import releases
 from numdrift.experiments.bisect.changes import Change, with_changes
 from numdrift.experiments.bisect.checks import gap_of
 from numdrift.experiments.bisect.result import Bisection
-from numdrift.experiments.bisect.trials import Tester, Trial
+from numdrift.experiments.bisect.trials import EngineTrial, Tester
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder, digest, write_json
 from numdrift.records.results import HEALTHY, Finding, Verdict
@@ -49,7 +49,7 @@ def between(older: str, newer: str) -> list[str]:
     return [older, *(version for version in inside if not Version(version).is_postrelease), newer]
 
 
-def outcome_of(trial: Trial) -> str:
+def outcome_of(trial: EngineTrial) -> str:
     return "good" if trial.verdict in HEALTHY else "bad" if trial.verdict == "defect" else "skipped"
 
 
@@ -58,7 +58,7 @@ class ReleaseBisection(Bisection):
     """`boundary` holds the two releases, older first, between which the verdict changes."""
 
     versions: list[str]
-    trials: dict[str, Trial]
+    trials: dict[str, EngineTrial]
     resumed: list[str]  # their trials are from an interrupted run
 
     def having(self, *outcomes: str) -> list[str]:
@@ -147,12 +147,14 @@ class Walk:
 
     def __init__(self, tester: Tester, spec: EngineSpec, versions: list[str]) -> None:
         self.tester, self.spec, self.versions = tester, spec, versions
-        self.trials, self.earlier, self.resumed = dict[str, Trial](), dict[str, Trial](), list[str]()
+        self.trials, self.earlier, self.resumed = dict[str, EngineTrial](), dict[str, EngineTrial](), list[str]()
         self.seen: Any = None
         self.path = cache_folder() / "bisect" / f"{digest(spec.options, versions, tester.check.identity)}.json"
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
             stored = json.loads(self.path.read_bytes())
-            self.earlier = {v: replace(Trial(**each), ratio=each["ratio"] or math.nan) for v, each in stored.items()}
+            self.earlier = {
+                v: replace(EngineTrial(**each), ratio=each["ratio"] or math.nan) for v, each in stored.items()
+            }
 
     def outcome(self, version: str) -> str:
         if version not in self.trials:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numdrift.engines import pool
-from numdrift.experiments.bisect.checks import Check, Reading
+from numdrift.experiments.bisect.checks import OutputCheck, Reading
 from numdrift.measure.shares import share_interval
 from numdrift.measure.subsets import smallest_subset
 from numdrift.outputs.measurement import WORST_FIRST
@@ -55,7 +55,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Trial:
+class EngineTrial:
     verdict: Verdict
     ratio: float = math.nan
     requests: int = 0
@@ -67,7 +67,7 @@ class Trial:
 class Tester:
     """The first engine that fails has its input shrunk and its rate measured. Later ones are asked accordingly."""
 
-    def __init__(self, check: Check, looks: int, on_fault: Callable[[Any], None]) -> None:
+    def __init__(self, check: OutputCheck, looks: int, on_fault: Callable[[Any], None]) -> None:
         self.check, self.looks, self.on_fault = check, looks, on_fault
         self.fault: Fault | None = None
         self.last: Any = None  # the latest comparison of the whole input
@@ -77,7 +77,7 @@ class Tester:
         if self.check.baseline is not None and self.check.good:
             self._stop(self.check.good)
 
-    def run(self, spec: EngineSpec, read_back: Sequence[str] = ()) -> Trial:
+    def run(self, spec: EngineSpec, read_back: Sequence[str] = ()) -> EngineTrial:
         self.starts += 1
         try:
             readings = self._repeat(spec, self.fault) if self.fault else self._look(spec)
@@ -85,10 +85,10 @@ class Tester:
             worst = readings[0] if worst.verdict == readings[0].verdict else worst
             reported = self._reported(spec, worst.settings, read_back)
         except EngineError as error:
-            return Trial("not-run", reason=str(error))
+            return EngineTrial("not-run", reason=str(error))
         finally:
             self._stop(spec)
-        return Trial(worst.verdict, worst.ratio, len(readings), worst.settings, reported)
+        return EngineTrial(worst.verdict, worst.ratio, len(readings), worst.settings, reported)
 
     def _stop(self, spec: EngineSpec) -> None:
         """vLLM keeps choices such as its kernels in globals, so each trial gets a new process."""
@@ -171,3 +171,6 @@ class Tester:
             failures += self._ask(spec, self.fault.rows, self.fault.whole).verdict == "defect"
         self._stop(spec)
         self.fault = replace(self.fault, failures=failures, attempts=RATE_STARTS + 2, by_start=True)
+
+
+from numdrift.experiments.bisect.trials import EngineTrial as Trial  # noqa: E402, F401  # MOVED

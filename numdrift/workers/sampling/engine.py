@@ -20,7 +20,7 @@ from numdrift.protocol.channel import Message, Refusal
 from numdrift.protocol.devices import interprets_triton, is_cpu_build
 from numdrift.protocol.generation import SERVER_FLOOR
 from numdrift.protocol.machine import versions
-from numdrift.protocol.sampling import Case, Outcome
+from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.workers.sampling import paths, vllm_paths
 from numdrift.workers.sampling.paths import planted_paths
 from numdrift.workers.serving import choose_device, describe_environment, short_message
@@ -74,7 +74,7 @@ class Worker:
         return Message({"paths": listed, "production": self.production, "environment": environment})
 
     def _call(
-        self, path: str, case: Case, cells: np.ndarray, copy: bool = False, draws: int = 0
+        self, path: str, case: FilterCase, cells: np.ndarray, copy: bool = False, draws: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
         """What the path returned, and the storage afterwards. `draws` is for a path that has a `draw`."""
         offset, *strides = case.geometry
@@ -94,22 +94,22 @@ class Worker:
         return returned.float().cpu().numpy(), storage.cpu().numpy()
 
     def filter(self, path: str, fields: dict, logits: np.ndarray, draws: int, seed: int, copy: bool) -> Message:
-        case = Case(logits, **fields)
+        case = FilterCase(logits, **fields)
         cells = case.storage()
         # The frequency test pools its cases, so each needs random numbers of its own.
         torch.manual_seed(zlib.crc32(logits.tobytes() + repr((seed, fields)).encode()))
         try:
             returned, after = self._call(path, case, cells, copy, draws)
             if self.paths[path].draw:
-                outcome = Outcome(draws=returned.astype(np.int32))
+                outcome = FilterOutcome(draws=returned.astype(np.int32))
             elif self.paths[path].draws:
                 more = [self._call(path, case, cells, copy)[0] for _ in range(draws - 1)]
-                outcome = Outcome(draws=np.array([returned, *more], np.int32))
+                outcome = FilterOutcome(draws=np.array([returned, *more], np.int32))
             else:
                 outcome = _read_mask(logits, returned)
         except Exception as error:
             traceback.print_exc()
-            return Outcome(error=short_message(error)).to_message()
+            return FilterOutcome(error=short_message(error)).to_message()
         outside = np.ones(len(cells), bool)
         outside[case.addresses()] = False
         return replace(outcome, stray_writes=int((after != cells)[outside].sum())).to_message()
@@ -119,7 +119,7 @@ class Worker:
 
         A path that works in place masks what it read. Any other returns the addresses that it read.
         """
-        case = Case(logits, **fields)
+        case = FilterCase(logits, **fields)
         ramp = np.arange(len(case.storage()), dtype=np.float32) / 4
         used = np.zeros((case.rows, len(ramp)), bool)
         for row in range(case.rows):
@@ -137,7 +137,7 @@ class Worker:
         return Message({}, {"used": used})
 
 
-def _read_mask(logits: np.ndarray, returned: np.ndarray) -> Outcome:
+def _read_mask(logits: np.ndarray, returned: np.ndarray) -> FilterOutcome:
     finite = np.isfinite(logits)
     unmoved = ((returned == logits) & finite).any(1, keepdims=True)
     best = logits.max(1, keepdims=True)
@@ -148,7 +148,7 @@ def _read_mask(logits: np.ndarray, returned: np.ndarray) -> Outcome:
         kept = finite & (np.abs(values - logits) <= 1e-5 * (1 + np.abs(logits) + np.abs(shift)))
         altered = ~kept & ~(values < best - NEGLIGIBLE)
     logprobs = torch.tensor(returned).log_softmax(1).max(1).values
-    return Outcome(
+    return FilterOutcome(
         kept,
         altered_rows=np.flatnonzero(altered.any(1)).tolist(),
         nan_rows=logprobs.isnan().nonzero()[:, 0].tolist(),

@@ -5,7 +5,10 @@ No redirect is followed and no proxy is used, so only the given URL is ever cont
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
+import re
 import time
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,35 +16,48 @@ from urllib.parse import urlsplit
 import urllib3
 from urllib3.exceptions import HTTPError, InvalidHeader, NewConnectionError
 
-from numdrift.engines.replies import BadReply, parse_json
+from numdrift.engines.replies import MALFORMED, BadReply, parse_json
+from numdrift.engines.spec import EngineSpec
 from numdrift.records.errors import EngineError
-from numdrift.records.spec import EngineSpec
+from numdrift.records.sentences import OutsideText, Public, Sentence, paragraph, say
 from numdrift.records.urls import api_key, endpoint_path
 from numdrift.records.wording import excerpt
 
 DEFAULTS = {"batch_size": 32, "timeout": 120, "retries": 3, "encoding_format": "float"}
-FIRST_WAIT, LONGEST_WAIT = 0.5, 20.0  # seconds
+FIRST_WAIT = 0.5  # seconds
+LONGEST_WAIT = 20.0
 WORTH_RETRYING = frozenset([429, *range(500, 600)])
 DECLINING = (400, 413, 422)
-INVALID_INPUT = "If that is about a text, such as an empty or a long one, change the text or raise the server's limit."
+INVALID_INPUT = say(
+    "If that is about a text, such as an empty or a long one, change the text or raise the server's limit."
+)
+# By status, or by its first digit
 ADVICE = {
-    3: "Redirects are not followed; give the final address as `url`.",
+    3: say("Redirects are not followed; give the final address as `url`."),
     400: INVALID_INPUT,
-    401: "Put the key in an environment variable and name it with `api_key_env`.",
-    403: "Check that the key in `api_key_env` may use this model.",
-    404: "Check the path in `url`, and `served_model`.",
-    413: "Lower `batch_size`, or shorten the texts.",
+    401: say("Put the key in an environment variable and name it with `api_key_env`."),
+    403: say("Check that the key in `api_key_env` may use this model."),
+    404: say("Check the path in `url`, and `served_model`."),
+    413: say("Lower `batch_size`, or shorten the texts."),
     422: INVALID_INPUT,
-    429: "Try later, or raise `retries`.",
-    5: "See the server's log.",
+    429: say("Try later, or raise `retries`."),
+    5: say("See the server's log."),
 }
+# By `owned_by` in the list of models: the program, and the path and field that tell its release.
+PROGRAMS = {
+    "vllm": ("vLLM", "/version", "version"),
+    "sglang": ("SGLang", "/get_server_info", "version"),
+    "llamacpp": ("llama.cpp", "/props", "build_info"),
+}
+TEI = ("TEI", "/info", "version")  # known by its `/info`, where there is no list of models
+RELEASE = re.compile(r"b?\d{1,6}(\.\d{1,4}){0,3}")  # issue.md shows it, so nothing else of a reply is kept
 
 
 class Declined(EngineError):
     """The server works, and does not take this input. `said` is its answer, without our advice."""
 
-    def __init__(self, status: int, said: str) -> None:
-        super().__init__(f"{said} {ADVICE[status]}")
+    def __init__(self, status: int, said: Sentence) -> None:
+        super().__init__(paragraph(said, ADVICE[status]))
         self.status, self.said = status, said
 
 
@@ -75,19 +91,19 @@ class Connection:
             retry.sleep(response)
             response, body = self._exchange(endpoint, payload)
         if (status := response.status) != 200:
-            tries = f" on each of {len(retry.history) + 1} tries" if retry.history else ""
-            advice = ADVICE.get(status) or ADVICE.get(status // 100, "")
-            reason = self.scrubbed(body.decode(errors="replace")) or "no reason given"
-            said = f"the server answered {status}{tries}: {reason}."
+            tries = say(" on each of {} tries", len(retry.history) + 1) if retry.history else say("")
+            reason = self.scrubbed(body.decode(errors="replace")) or say("no reason given")
+            said = say("the server answered {}{}: {}.", status, tries, reason)
             if status in DECLINING:
                 raise Declined(status, said)
-            failure = EngineError(f"{said} {advice}".strip())
+            failure = EngineError(paragraph(said, ADVICE.get(status) or ADVICE.get(status // 100)))
             failure.status = status
             raise failure
         try:
             return parse_json(body)
         except BadReply:
-            raise EngineError(f"the server's reply is not JSON. Check that `url` serves {endpoint}.") from None
+            served = Public(endpoint) if endpoint else say("scores")
+            raise EngineError(say("the server's reply is not JSON. Check that `url` serves {}.", served)) from None
 
     def get(self, endpoint: str) -> Any:
         """None unless the server has it."""
@@ -121,14 +137,44 @@ class Connection:
         is_timeout = isinstance(error, (TimeoutError, urllib3.exceptions.TimeoutError))
         if is_timeout and not isinstance(error, NewConnectionError):  # urllib3 counts a refusal as a time-out
             seconds = self.options["timeout"]
-            return EngineError(f"the server did not answer in {seconds:g} s. Raise `timeout` or lower `batch_size`.")
+            return EngineError(
+                say("the server did not answer in {:g} s. Raise `timeout` or lower `batch_size`.", seconds)
+            )
         cause = error.__cause__ or error.__context__ or error  # urllib3's own message holds the host's name
-        reason = self.scrubbed(getattr(cause, "strerror", None) or type(cause).__name__)
-        return EngineError(f"cannot talk to the server ({reason}). Check that it is running, and `url`.")
+        if isinstance(cause, ConnectionError) and cause.errno:
+            reason: Sentence = Public(os.strerror(cause.errno))
+        elif words := getattr(cause, "strerror", None):  # those about a certificate name the host
+            reason = self.scrubbed(words)
+        else:
+            reason = Public(type(cause).__name__)
+        return EngineError(say("cannot talk to the server ({}). Check that it is running, and `url`.", reason))
 
-    def scrubbed(self, text: str) -> str:
+    def scrubbed(self, text: str) -> Sentence:
         """A short excerpt without the API key, which servers sometimes echo when they refuse it."""
         if self._key:
             escaped = json.dumps(self._key)[1:-1].replace("/", "\\/")
             text = text.replace(self._key, "[key]").replace(escaped, "[key]")
-        return excerpt(" ".join(text.split()), 300)
+        return OutsideText(excerpt(" ".join(text.split()), 300))
+
+    def unusable(self, error: Exception, wanted: str) -> EngineError:
+        """For a reply in which what was `wanted` cannot be found."""
+        problem = self.scrubbed(str(error))
+        return EngineError(
+            say("the server's reply cannot be used: {}. Check that `url` serves {}.", problem, Public(wanted))
+        )
+
+
+def server_environment(connection: Connection) -> dict[str, str]:
+    """Such as {"server_software": "vLLM 0.32.0"}. Empty for a server that does not tell."""
+    environment = {}
+    with contextlib.suppress(EngineError, *MALFORMED):
+        if models := connection.get("models"):
+            name, path, field = PROGRAMS[models["data"][0]["owned_by"]]
+        elif "tokenization_workers" in connection.get("/info"):
+            name, path, field = TEI
+        else:
+            return {}
+        environment["server_software"] = name
+        if release := RELEASE.match(connection.get(path)[field]):
+            environment["server_software"] = f"{name} {release[0]}"
+    return environment

@@ -1,30 +1,45 @@
-"""Engines `vllm`, `hf` and `st`: a model in a worker process."""
+"""An engine that numdrift starts itself: a model in a worker process."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib.util
-import os
 import shutil
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from numdrift.engines import pool, releases
+from numdrift.engines import pool
+from numdrift.engines.engine import Embedder, Engine, Settings, TextGenerator
+from numdrift.engines.options import edited
+from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.adapter import with_adapter
 from numdrift.inputs.model import Model, read_model
 from numdrift.protocol import devices
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
+from numdrift.protocol.generation import Continuation
 from numdrift.protocol.inputs import Input
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import digest, user_path
-from numdrift.records.spec import EngineSpec
+from numdrift.records.public_names import marked_setting
+from numdrift.records.sentences import Sentence, say
+
+if TYPE_CHECKING:
+    from numdrift.engines.bench import Bench
 
 STARTED_EARLY = 2
-NEEDS = {"vllm": "vllm", "vllm-kernel": "triton"}  # the environment of the tested release has both
-NO_VLLM = "vLLM is not installed. `numdrift releases add` fetches it, or point `python=` at an interpreter that has it."
+
+
+class WorkerEngine(Engine):
+    """The declaration of an engine that has a `worker`."""
+
+    def embedder(self, bench: Bench, spec: EngineSpec) -> Embedder:
+        return bench.local_engine(spec)
+
+    def generator(self, bench: Bench, spec: EngineSpec, seed: int, processed: bool, plant: bool) -> TextGenerator:
+        return LocalGenerator(bench, spec, seed, processed, plant)
 
 
 def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
@@ -35,39 +50,36 @@ def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
         trusts = spec.get("trust_remote_code", source.trust_remote_code)
         other = read_model(spec.get("model", source.name), revision, trusts, as_reranker=model.is_scorer)
         if other.is_scorer != model.is_scorer:
-            raise InputError(f"Only one of {spec.subject} and the reference gives scores. Give both the same model.")
+            raise InputError(say("Only one of {} and the reference gives scores. Give both the same model.", spec.name))
         model = other.through_head() if model.recipe.output == "logits" else other
     model = with_adapter(model, adapter)
     if adapter and not source.adapter:
         raise InputError(
-            f"{spec.subject} has an adapter, and the reference has none. Give it one with `-p adapter` (in Python,"
-            " `Lab(model, adapter=...)`)."
+            say(
+                "{} has an adapter, and the reference has none. Give it one with `-p adapter` (in Python,"
+                " `Lab(model, adapter=...)`).",
+                spec.capitalized_name,
+            )
         )
     return model
 
 
 def config_given(spec: EngineSpec, model: Model) -> dict[str, Any]:
     """The engine's config, as far as its spec tells."""
-    theirs, overrides = checkpoint_of(spec, model), spec.get("hf_overrides")
+    theirs = checkpoint_of(spec, model)
     own = theirs.config if theirs.source.name != model.source.name or spec.get("revision") else {}
-    return own | (overrides if isinstance(overrides, dict) else {})
+    return own | spec.engine.config_overrides(spec)
 
 
 def interpreter_of(spec: EngineSpec) -> str:
-    named = spec.get("python") or (os.environ.get("NUMDRIFT_VLLM_PYTHON") if spec.kind == "vllm" else None)
-    if spec.kind == "vllm" and spec.get("version"):
-        return releases.interpreter(spec.get("version"))
+    named = spec.engine.interpreter(spec) or spec.get("python")
     if not named:
-        if spec.kind in NEEDS and importlib.util.find_spec(NEEDS[spec.kind]) is None:
-            if releases.is_built(releases.TESTED):
-                return releases.interpreter(releases.TESTED)
-            if spec.kind == "vllm":
-                raise EngineError(os.environ.get("NUMDRIFT_VLLM_MISSING") or NO_VLLM)
         return sys.executable
     path = user_path(named)
     found = shutil.which(path / "bin" / "python" if path.is_dir() else path)
     if found is None:
-        raise EngineError(f"there is no interpreter at {named}. Give `python=` an environment's bin/python.")
+        where = marked_setting("python", named)
+        raise EngineError(say("there is no interpreter at {}. Give `python=` an environment's bin/python.", where))
     return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link to the base one
 
 
@@ -87,16 +99,14 @@ def launch_of(spec: EngineSpec, module: str, logs: Path, size: devices.ModelSize
     return pool.Launch(module, python, env, log, _needs_of(spec, size))
 
 
-def engine_launch(spec: EngineSpec, logs: Path, size: devices.ModelSize | None = None) -> pool.Launch:
-    return launch_of(spec, "vllm.engine" if spec.kind == "vllm" else "huggingface.engine", logs, size)
-
-
 def start_early(specs: list[EngineSpec], logs: Path) -> None:
     """Imports use one core each, so those of a few engines run side by side. Failures are reported on first use."""
     launches = []
     with contextlib.suppress(EngineError):
         for spec in specs:
-            if spec.is_local and not spec.get("version") and (launch := engine_launch(spec, logs)) not in launches:
+            if not spec.is_local or spec.get("version"):  # a release may have to be built first
+                continue
+            if (launch := launch_of(spec, spec.engine.worker, logs)) not in launches:
                 launches.append(launch)
         for launch in launches[:STARTED_EARLY]:
             pool.start(launch)
@@ -106,9 +116,8 @@ class LocalEngine:
     def __init__(self, spec: EngineSpec, model: Model, prompt: str | None, truncate: bool, logs: Path) -> None:
         self.model = model = checkpoint_of(spec, model)
         prompt = spec.get("prompt", prompt)
-        limit = spec.get("max_model_len")
-        self.size = model.size(limit if isinstance(limit, int) and limit > 0 else None)
-        self.launch = engine_launch(spec, logs, self.size)
+        self.size = model.size(spec.engine.length_limit(spec))
+        self.launch = launch_of(spec, spec.engine.worker, logs, self.size)
         self.load = {
             "source": asdict(model.source),
             "recipe": asdict(model.recipe if prompt is None else replace(model.recipe, prompt=prompt)),
@@ -132,3 +141,57 @@ class LocalEngine:
 
     def embed(self, texts: list[Input], keep_caches: bool = False) -> Capture:
         return Capture.from_message(self.call("embed", texts=texts, keep_caches=keep_caches), texts)
+
+
+class LocalGenerator:
+    def __init__(
+        self, bench: Bench, spec: EngineSpec, seed: int = 0, processed: bool = False, plant: bool = False
+    ) -> None:
+        self.engine = LocalEngine(spec, bench.model, None, False, bench.logs) if isinstance(spec, EngineSpec) else bench
+        self.engine.load["job"]["generator"] = True
+        if not isinstance(spec, EngineSpec):  # TEMPORARY: the earlier signature
+            seed, processed, plant = spec, seed, processed
+        self.extras = {"seed": seed, "processed": processed, "plant": plant}
+
+    def describe(self) -> dict[str, Any]:
+        return self.engine.call("describe_generator").body
+
+    def tokenize(self, texts: list[Input], chat: bool) -> list[list[int] | int]:
+        return self.engine.call("tokenize", texts=texts, chat=chat).body["rows"]
+
+    def generate(
+        self, prompts: list[list[int]], tokens: int, settings: dict[str, float], keep_caches: bool = False
+    ) -> list[Continuation]:
+        request = {"prompts": prompts, "tokens": tokens, "settings": settings, "keep_caches": keep_caches}
+        reply = self.engine.call("generate", **request, **self.extras)
+        return [Continuation(**row) for row in reply.body["rows"]]
+
+    def trace(self, family: str, prompt: list[int], tokens: int, folder: str) -> list[int]:
+        """Records one greedy text in `folder`. Returns the tokens that ran; none if the recording is not whole."""
+        reply = self.engine.call("trace_generation", family=family, prompt=prompt, tokens=tokens, folder=folder)
+        return reply.body["ids"]
+
+    def score(self, sequences: list[list[int]]) -> list[list[float]]:
+        return self.engine.call("score", sequences=sequences).body["rows"]
+
+
+@contextlib.contextmanager
+def served(spec: EngineSpec, model: Model, logs: Path) -> Iterator[dict[str, Any]]:
+    """The engine as a server on loopback, for as long as it is needed.
+
+    Yields its `url`, `served_model`, `environment` and the `defaults` that numdrift set.
+    """
+    engine = LocalEngine(spec, model, None, False, logs)
+    engine.launch = launch_of(spec, spec.engine.server_worker, logs, engine.size)
+    try:
+        yield {**engine.call("describe").body, "served_model": spec.get("served_model_name", engine.model.source.name)}
+    finally:
+        pool.close(engine.launch)
+
+
+def spec_for_hooks(spec: EngineSpec, settings: Settings, in_batches: bool = True) -> tuple[EngineSpec, list[Sentence]]:
+    """The engine as it must run so that hooks on its modules fire, and each way in which that is not the user's."""
+    needed, options = spec.engine.hook_settings(settings, in_batches), spec.options
+    for setting in needed:
+        options = edited(options, setting.argument, setting.value)
+    return replace(spec, options=options), [setting.effect for setting in needed]

@@ -22,6 +22,8 @@ from numdrift.protocol.channel import PROGRESS, Message, receive, send
 from numdrift.records.errors import EngineError
 from numdrift.records.files import PACKAGE
 from numdrift.records.pacing import Pace
+from numdrift.records.public_names import marked_setting
+from numdrift.records.sentences import OutsideText, Public, Sentence, say
 from numdrift.records.wording import excerpt
 
 # By default vLLM reports usage and looks for a public route. Its batches can be observed only in its own process.
@@ -43,11 +45,11 @@ ERROR_IN_LOG = re.compile(r"(?:\b\w*(?:Error|Exception)|\berror): .*(?:\n(?:\(.*
 POINTS_AT_THE_LOG = "See root cause above"  # vLLM's words when a process of its own has failed
 
 
-def reason_in(output: str) -> str:
+def reason_in(output: str) -> Sentence:
     """The last error that a process wrote, or else its last line."""
     errors = [error for error in ERROR_IN_LOG.findall(output) if POINTS_AT_THE_LOG not in error]
     last = (errors or output.strip().splitlines() or ["no output"])[-1]
-    return excerpt(" ".join(re.sub(r"\(\w+ pid=\d+\)|\x1b\[[\d;]*m", "", last).split()), 400)
+    return OutsideText(excerpt(" ".join(re.sub(r"\(\w+ pid=\d+\)|\x1b\[[\d;]*m", "", last).split()), 400))
 
 
 class WorkerProcess:
@@ -75,7 +77,8 @@ class WorkerProcess:
                 )
         except OSError as error:
             os.close(self.lifeline)
-            raise EngineError(f"cannot start {python}: {error.strerror}. Check the engine's `python`.") from None
+            named, why = marked_setting("python", python), Public(error.strerror)
+            raise EngineError(say("cannot start {}: {}. Check the engine's `python`.", named, why)) from None
         finally:
             far_end.close()
             os.close(watched)
@@ -98,14 +101,19 @@ class WorkerProcess:
             raise
         if reply is None:
             self.close()
-            raise EngineError(f"no answer in {timeout:g} s. Raise NUMDRIFT_TIMEOUT, or see {self._log_name}.")
+            raise EngineError(say("no answer in {:g} s. Raise NUMDRIFT_TIMEOUT, or see {}.", timeout, self._log_name))
         if "failure" in reply.body:
-            pointer = "" if reply.body["explained"] else f" (the whole error is in {self._log_name})"
-            failure = reply.body["failure"]
-            raise EngineError((self._logged_reason() if POINTS_AT_THE_LOG in failure else failure) + pointer)
+            raise EngineError(self._failure(reply.body))
         with contextlib.suppress(OSError):
             self._answered_at = self.log.stat().st_size
         return reply
+
+    def _failure(self, reply: dict[str, Any]) -> Sentence:
+        if POINTS_AT_THE_LOG in reply["failure"]:
+            reason = self._logged_reason()
+        else:
+            reason = Public(reply["failure"]) if reply.get("is_public") else OutsideText(reply["failure"])
+        return reason if reply["explained"] else say("{} (the whole error is in {})", reason, self._log_name)
 
     def _limit_sending(self, timeout: float) -> None:
         """A hung worker stops reading, and a large request would then block forever."""
@@ -125,20 +133,21 @@ class WorkerProcess:
         return None
 
     @property
-    def _log_name(self) -> str:
-        return f"{self.log.parent.name}/{self.log.name}"
+    def _log_name(self) -> Sentence:
+        """numdrift names both the folder and the file."""
+        return Public(f"{self.log.parent.name}/{self.log.name}")
 
-    def _why_it_ended(self) -> str:
+    def _why_it_ended(self) -> Sentence:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.child.wait(5)
         self.close()
         status = self.child.returncode
         if status == -signal.SIGKILL:
-            return "the worker was killed, most often for lack of memory. Try a smaller batch or model."
-        ending = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-        return f"the worker ended with {ending}: {self._logged_reason()} (see {self._log_name})."
+            return say("the worker was killed, most often for lack of memory. Try a smaller batch or model.")
+        ending = say("signal {}", Public(signal.Signals(-status).name)) if status < 0 else say("status {}", status)
+        return say("the worker ended with {}: {} (see {}).", ending, self._logged_reason(), self._log_name)
 
-    def _logged_reason(self) -> str:
+    def _logged_reason(self) -> Sentence:
         output = self.log.read_bytes()[self._answered_at :] if self.log.exists() else b""
         return reason_in(output.decode(errors="replace"))
 

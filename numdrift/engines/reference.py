@@ -26,6 +26,8 @@ from numdrift.protocol.routing import TIE_WEIGHT, TIES
 from numdrift.records.captures import load_message, save_message
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import PACKAGE, cache_folder, digest
+from numdrift.records.public_names import marked_setting
+from numdrift.records.sentences import Public, Sentence, said_by, say
 from numdrift.records.wording import listing
 
 SAMPLE = 1000
@@ -65,7 +67,8 @@ class Reference:
             load = {"source": asdict(self.model.source) | {"revision": self.model.commit or None}}
             return pool.call(self.launch, self.model.identity, load, op, **arguments)
         except EngineError as error:
-            raise InputError(f"The reference cannot run {self.model.source.name}: {error}") from None
+            name = marked_setting("model", self.model.source.name)
+            raise InputError(say("The reference cannot run {}: {}", name, said_by(error))) from None
         finally:
             self.model.refuse_if_changed()  # weights are mapped, so a write changes them under a running request
 
@@ -161,7 +164,9 @@ class Reference:
         reply = self.from_disk("embed", **as_request([(self.recipe, texts[row]) for row in rows]), **how).arrays
         if not reply["widths"].all():
             row = rows[reply["widths"].argmin()]
-            raise InputError(f"Text {row} has no tokens, or more than the model has positions for. Remove or cut it.")
+            raise InputError(
+                say("Text {} has no tokens, or more than the model has positions for. Remove or cut it.", row)
+            )
         return reply["values"].reshape(len(rows), -1)
 
     def floor(self, texts: list[Input], precision: str, device: str | None = None) -> np.ndarray:
@@ -188,11 +193,11 @@ class NoReference(Reference):
     runs = False
 
     def __init__(self, model: Model, recipe: Recipe) -> None:
-        self.model, self.recipe, self.why_on_cpu = model, recipe, ""
+        self.model, self.recipe, self.why_on_cpu = model, recipe, say("")
         self._replies, self._vectors = {}, {}
 
     def call(self, op: str, **arguments: Any) -> Message:
-        raise InputError("This needs the reference, and `reference` is `none`. Leave that setting out.")
+        raise InputError(say("This needs the reference, and `reference` is `none`. Leave that setting out."))
 
     from_disk = call
 
@@ -216,10 +221,12 @@ def as_request(jobs: list[tuple[Recipe, Input]]) -> dict[str, Any]:
 
 
 @functools.cache  # later our own workers hold memory, which must not move the reference
-def _place(size: devices.ModelSize, wanted: str) -> tuple[devices.Card | None, str]:
+def _place(size: devices.ModelSize, wanted: str) -> tuple[devices.Card | None, Sentence]:
     """The reference's card, or None and why a GPU machine's reference is on the CPU."""
     found = devices.cards()
-    known = ["", "cpu", *(["cuda"] if found else []), *(f"cuda:{number}" for number in range(len(found)))]
+    known = ["", "cpu"]
+    if found:
+        known += ["cuda", *(f"cuda:{number}" for number in range(len(found)))]
     if wanted not in known:
         raise InputError(
             f"{DEVICE_VARIABLE} cannot be `{wanted}` here. Unset it, or choose from: {listing(known[1:])}."
@@ -229,10 +236,10 @@ def _place(size: devices.ModelSize, wanted: str) -> tuple[devices.Card | None, s
         pool.free_cards()
         card = devices.reference_card(devices.cards(), size, wanted)
     if card or wanted or not found:
-        return card, ""
+        return card, say("")
     needed = (size.reference_bytes + devices.CONTEXT) / devices.GB
-    reason = devices.driver_problem(found) or f"no GPU has the {needed:.0f} GB free that it needs"
-    return None, f"The reference ran on the CPU, so the rounding errors are the CPU's: {reason}."
+    reason = Public(devices.driver_problem(found)) or say("no GPU has the {:.0f} GB free that it needs", needed)
+    return None, say("The reference ran on the CPU, so the rounding errors are the CPU's: {}.", reason)
 
 
 def _needs(size: devices.ModelSize, card: devices.Card | None) -> pool.Needs:

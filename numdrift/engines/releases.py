@@ -20,6 +20,7 @@ from numdrift.engines.wheels import run_uv
 from numdrift.protocol.devices import cards, driver_problem
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import bundled, cache_folder
+from numdrift.records.sentences import OutsideText, Public, said_by, say
 from numdrift.records.wording import excerpt, listing, progress
 
 TESTED = "0.32.0"
@@ -50,8 +51,12 @@ def interpreter(version: str) -> str:
                     _build(version, folder)
         except (EngineError, OSError) as error:
             raise EngineError(
-                f"cannot build an environment for vLLM {version} ({error}). Check the version, the network and the"
-                " disk, or name an interpreter with `python=`."
+                say(
+                    "cannot build an environment for vLLM {} ({}). Check the version, the network and the disk,"
+                    " or name an interpreter with `python=`.",
+                    Public(version),
+                    said_by(error),
+                )
             ) from None
     return str(folder / "bin" / "python")
 
@@ -61,9 +66,8 @@ def published() -> list[str]:
     command = [sys.executable, "-m", "pip", "index", "versions", "vllm", "--ignore-requires-python"]
     done = subprocess.run(command, capture_output=True, text=True)
     if not (found := re.search(r"Available versions: (.+)", done.stdout)):
-        raise EngineError(
-            f"cannot list vLLM's releases, so check the network: {excerpt(done.stderr.strip()[-200:], 200)}"
-        )
+        reason = OutsideText(excerpt(done.stderr.strip()[-200:], 200))
+        raise EngineError(say("cannot list vLLM's releases, so check the network: {}", reason))
     return sorted(found[1].split(", "), key=Version)
 
 
@@ -81,11 +85,13 @@ def _date_limit(version: str) -> list[str]:
             return ["--exclude-newer", str(date.fromisoformat(day[1]) + GRACE)]
     known = [Version(each) for each in published()]
     if Version(version) not in known:
-        raise EngineError("your package index has no such release")
+        raise EngineError(say("your package index has no such release"))
     if Version(version) != known[-1]:  # for the newest, today's packages are the right ones
         raise EngineError(
-            "your package index tells no upload dates, so the packages of that release's time cannot be chosen, and"
-            " today's may break it or change its numbers; use an index that tells them"
+            say(
+                "your package index tells no upload dates, so the packages of that release's time cannot be chosen,"
+                " and today's may break it or change its numbers; use an index that tells them"
+            )
         )
     return []
 
@@ -149,7 +155,7 @@ def _is_for_cuda_13(pin: Requirement) -> bool:
 
 def _require_new_driver() -> None:
     if problem := driver_problem(cards()):
-        raise EngineError(problem)
+        raise EngineError(Public(problem))
 
 
 def cached() -> list[tuple[Path, int]]:

@@ -10,16 +10,15 @@ import numpy as np
 
 from numdrift.engines import pool
 from numdrift.engines.local import launch_of
-from numdrift.engines.wheels import sampler_source
-from numdrift.inputs.decoding import existing_file
+from numdrift.engines.spec import EngineSpec
 from numdrift.protocol.channel import Message
 from numdrift.protocol.sampling import Case, Outcome
-from numdrift.records.files import digest
-from numdrift.records.spec import EngineSpec
 
-DRAWS, DRAWN_VALUES = 400, 2**24  # for each row, and at most so many logits in all
+DRAWS = 400  # for each row
+MOST_DRAWN_LOGITS = 2**24  # in all draws of a case
 TILE = 1024  # logits; an interpreted draw pays by the tile
-SLOW_TILES, MOST_SLOW_TILES = 16, 128  # that such draws fill in a case, and that one of them may have
+SLOW_TILES = 16  # that such draws fill in a case
+MOST_SLOW_TILES = 128  # that one of them may have
 
 
 def _tiles(case: Case) -> int:
@@ -28,12 +27,8 @@ def _tiles(case: Case) -> int:
 
 class Sampler:
     def __init__(self, spec: EngineSpec, logs: Path, seed: int) -> None:
-        self.seed, self.identity, path = seed, "", ""
-        if spec.kind == "function":
-            file = existing_file(spec.get("path"), "the filter function").absolute()
-            path, self.identity = str(file), digest(file.read_bytes().hex())
-        elif spec.kind == "vllm-kernel":
-            path = str(sampler_source(spec.get("version")))
+        self.seed = seed
+        path, self.identity = spec.engine.filter_source(spec)
         self.slow: set[str] = set()
         self.launch = launch_of(spec, "sampling.engine", logs)
         self.load = {"kind": spec.kind, "device": spec.get("device"), "path": path, "name": spec.get("name", "")}
@@ -51,7 +46,7 @@ class Sampler:
 
     def run(self, path: str, case: Case, copy: bool = False) -> Outcome:
         """With `copy` the path gets a contiguous copy of the case's view."""
-        draws = int(np.clip(DRAWN_VALUES // case.logits.size, 20, DRAWS))
+        draws = int(np.clip(MOST_DRAWN_LOGITS // case.logits.size, 20, DRAWS))
         if path in self.slow:
             draws = max(SLOW_TILES // _tiles(case), 1)
         request = {"path": path, "fields": case.fields(), "draws": draws, "seed": self.seed, "copy": copy}

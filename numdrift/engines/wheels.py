@@ -15,9 +15,11 @@ import uv
 
 from numdrift.records.errors import EngineError
 from numdrift.records.files import cache_folder
+from numdrift.records.sentences import OutsideText, Public, said_by, say
 from numdrift.records.wording import excerpt, progress
 
-SAMPLER_FOLDER, V2_SAMPLER_FOLDER = Path("v1/sample/ops"), Path("v1/worker/gpu/sample")
+SAMPLER_FOLDER = Path("v1/sample/ops")
+V2_SAMPLER_FOLDER = Path("v1/worker/gpu/sample")
 DEFAULTS = Path("envs.py")  # every release has it, so a folder without it was cached before the V2 sampler was kept
 PIP_SECTIONS = ("global", "install", ":env:")  # the later ones win
 UV_VARIABLES = {
@@ -33,7 +35,8 @@ def pips_settings() -> dict[str, str]:
     """Where pip finds packages, from its files and variables, under uv's names. uv itself reads none of that."""
     listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
     if listed.returncode:
-        raise EngineError(f"pip cannot read its settings, so mend them: {excerpt(listed.stderr + listed.stdout, 200)}")
+        reason = OutsideText(excerpt(listed.stderr + listed.stdout, 200))
+        raise EngineError(say("pip cannot read its settings, so mend them: {}", reason))
     values = dict(line.split("=", 1) for line in listed.stdout.splitlines())
     found = {
         variable: " ".join(ast.literal_eval(values[key]).split())
@@ -82,7 +85,9 @@ def sampler_source(version: str) -> Path:
         if (folder / SAMPLER_FOLDER / "topk_topp_sampler.py").exists():
             return folder  # the paths that it lacks are reported as not run
         raise EngineError(
-            f"cannot get vLLM {version} ({error}). Check the version, the network and the disk."
+            say(
+                "cannot get vLLM {} ({}). Check the version, the network and the disk.", Public(version), said_by(error)
+            )
         ) from None
     return folder
 
@@ -90,7 +95,7 @@ def sampler_source(version: str) -> Path:
 def _keep_sampler(package: Path, kept: Path) -> None:
     parts = [part for part in (SAMPLER_FOLDER, V2_SAMPLER_FOLDER) if (package / part).is_dir()]
     if not parts:
-        raise EngineError("it has no V1 sampler")
+        raise EngineError(say("it has no V1 sampler"))
     for part in parts:
         shutil.copytree(package / part, kept / part)
     shutil.copy(package / DEFAULTS, kept)

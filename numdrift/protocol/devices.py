@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib.util
+import json
 import math
 import os
 import shutil
@@ -243,6 +244,18 @@ def as_recorded(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> d
     return {**arguments, **{f"env.{name}": value for name, value in variables.items()}}
 
 
+def serve_flags(options: Mapping[str, Any]) -> list[str]:
+    """Arguments of vLLM's `LLM` as flags of its server."""
+    flags = []
+    for name, value in options.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{name}" if value else f"--no-{name}")
+        elif value is not None:
+            flags += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
+    return flags
+
+
 def engine_cards(found: list[Card], options: Mapping[str, Any]) -> list[Card]:
     """The cards that an engine with these options will take."""
     device = str(options.get("device") or "cuda")
@@ -252,9 +265,9 @@ def engine_cards(found: list[Card], options: Mapping[str, Any]) -> list[Card]:
     return found[int(number) if number.isdecimal() else 0 :][: vllm_ranks(options)]
 
 
-def gives_memory_back(kind: str, device: str) -> bool:
-    """Whether a worker can load another model. vLLM does not reliably free a GPU, so there it gets a new process."""
-    return kind != "vllm" or device == "cpu"
+def vllm_gives_memory_back(device: str) -> bool:
+    """Whether its worker can load another model. vLLM does not reliably free a GPU, so there it gets a new process."""
+    return device == "cpu"
 
 
 def repeats_its_bits(device: str) -> bool:

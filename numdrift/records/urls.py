@@ -7,11 +7,12 @@ import re
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from numdrift.records.errors import EngineError, InputError
+from numdrift.records.sentences import say
 
 SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
 
 
-def check_url(url: str) -> None:
+def check_url(url: str) -> str:
     try:
         parts = urlsplit(url)
         whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -25,6 +26,7 @@ def check_url(url: str) -> None:
         or any(SECRET_NAME.search(k.replace("-", "_")) for k, _ in parse_qsl(parts.query))
     ):
         raise InputError("Specs are written into reports, so `url` cannot hold a secret. Use `api_key_env=NAME`.")
+    return url
 
 
 def endpoint_path(url: SplitResult, endpoint: str) -> str:
@@ -45,5 +47,5 @@ def endpoint_path(url: SplitResult, endpoint: str) -> str:
 def api_key(variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not (key and key.isascii() and key.isprintable()):
-        raise EngineError("the variable named for the API key is empty or holds no usable key. Export it first.")
+        raise EngineError(say("the variable named for the API key is empty or holds no usable key. Export it first."))
     return key

@@ -12,7 +12,7 @@ import numpy as np
 
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import Message, Refusal
-from numdrift.protocol.devices import ModelSize, as_recorded, gives_memory_back, vllm_arithmetic, vllm_defaults
+from numdrift.protocol.devices import ModelSize, as_recorded, vllm_arithmetic, vllm_defaults, vllm_gives_memory_back
 from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.workers import progress
 from numdrift.workers.generation import Generation
@@ -41,7 +41,7 @@ class Worker(Inspection, Generation):
         self.engine = Engine(source, recipe, options, job)
         self.generator = Generator(self.engine) if job.get("generator") else None
         device = self.engine.settings["device"]
-        return Message({"device": device, "reusable": gives_memory_back("vllm", device)})
+        return Message({"device": device, "reusable": vllm_gives_memory_back(device)})
 
     def embed(self, texts: list[Input], keep_caches: bool) -> Message:
         return self.engine.embed(texts, keep_caches).to_message()

@@ -11,9 +11,8 @@ import time
 from typing import Any, NoReturn
 
 from numdrift.protocol.channel import Message, Refusal
-from numdrift.protocol.devices import ModelSize, as_recorded, is_cpu_build, vllm_defaults
+from numdrift.protocol.devices import ModelSize, as_recorded, is_cpu_build, serve_flags, vllm_defaults
 from numdrift.protocol.machine import versions
-from numdrift.protocol.serve_flags import serve_flags
 from numdrift.workers.serving import describe_environment
 from numdrift.workers.vllm.entry_point import server_command
 

@@ -12,6 +12,7 @@ from numdrift import InputError
 from numdrift.engines import connection, server
 from numdrift.engines.replies import parse_logprobs
 from numdrift.load.replies import Failure, read_completion, read_embeddings
+from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import ModelSource
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
@@ -28,7 +29,7 @@ def short_waits(monkeypatch):
 def embed(url, **options):
     reference = SimpleNamespace(model=SimpleNamespace(source=ModelSource("org/model")))
     return server.ServerEngine(parse_spec({"kind": "openai", "url": url, **options}), reference, None, False).embed(
-        TEXTS
+        as_inputs(TEXTS)
     )
 
 

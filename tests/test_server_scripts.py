@@ -16,7 +16,6 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from numdrift import Lab, Report
 from numdrift.engines.vllm_server import served
 from numdrift.experiments.endpoint_profile import load_server
-from numdrift.protocol.scoring import parts_of
 from numdrift.records.spec import parse_spec
 from numdrift.report.sharing import share
 
@@ -94,7 +93,7 @@ def test_the_smallest_case_of_a_fault_in_all_inputs_is_one_of_the_users(tmp_path
     lab, report = lab_with(1), Report(tmp_path)
     with scripted(answering(lab.model.source.name, 1)) as (url, _):
         report.add(lab.diagnose(lab.compare(lab.capture(f"openai:url={url},dtype=float32", PAIRS, probes=True))))
-    assert parts_of(report.result.findings[0].metrics["smallest_input"]["text"]) in PAIRS
+    assert tuple(report.result.findings[0].metrics["smallest_input"]["text"]) in PAIRS
 
 
 @pytest.mark.slow

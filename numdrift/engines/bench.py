@@ -22,7 +22,7 @@ from numdrift.inputs.provenance import check_origin
 from numdrift.inputs.sides import check_sides
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input
-from numdrift.records.captures import load_capture, save_capture
+from numdrift.records.captures import load_vector_capture, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, cache_folder, digest, slug
 from numdrift.records.logprob_captures import LogprobCapture
@@ -137,7 +137,7 @@ class Bench:
         """One that another notebook of this run has made. Never an older one: engines get patched between runs."""
         run, path = os.environ.get(RUN_VARIABLE), self._path_of(spec, texts)
         with contextlib.suppress(InputError):
-            if run and path and (earlier := load_capture(path)).origin.get("run") == run:
+            if run and path and (earlier := load_vector_capture(path)).origin.get("run") == run:
                 return replace(earlier, spec=spec, path=path)
         return None
 

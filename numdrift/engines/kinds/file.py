@@ -18,7 +18,7 @@ from numdrift.inputs.texts import texts_of_capture
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input
-from numdrift.records.captures import capture_kind, load_capture
+from numdrift.records.captures import capture_kind, load_vector_capture
 from numdrift.records.errors import InputError
 from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.public_names import base_name
@@ -112,7 +112,7 @@ def read_saved(spec: EngineSpec, texts: list[Input], labels: list[str] | None = 
     if capture_kind(path):
         if key not in ("", "vectors"):
             raise InputError(f"{path} is a capture, and has no field `{excerpt(key)}`. Leave `key` out.")
-        capture = read_recorded(spec, load_capture)
+        capture = read_recorded(spec, load_vector_capture)
     elif labels:
         scores, stored_as = read_scores(path, key, labels, len(texts), texts)
         capture = Capture(scores, settings={"stored_as": stored_as}, inputs=texts)

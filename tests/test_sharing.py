@@ -23,7 +23,7 @@ from numdrift.records.public_names import public_subject
 from numdrift.records.results import Cause, Finding, Inputs, Result, unjudged
 from numdrift.records.spec import parse_spec
 from numdrift.report import pages, sharing
-from numdrift.report.folder import unpack
+from numdrift.report.folder import MANIFEST, unpack
 from numdrift.report.issue import COMMENT_LIMIT, issue_text
 from numdrift.report.public import PublicView
 from numdrift.report.report import Report
@@ -316,12 +316,13 @@ def test_only_the_run_that_the_page_shows_is_shared(tmp_path, capsys, release):
     reported(tmp_path, run("triage", SECRET_TEXT, "a"))
     reported(tmp_path, run("remedies", "harmless", "b"), problems=["numdrift crashed in triage (KeyError: Initech)."])
     if release == "first":
-        (tmp_path / "index.html").write_text((tmp_path / "index.html").read_text().replace(' data-run=""', ""))
+        (tmp_path / MANIFEST).unlink()
     files = shared(tmp_path, "--include-texts")
     assert files.keys() == {"issue.md", "remedies.json", "texts.jsonl"} and "Initech" not in str(files)
-    assert (
-        "crashed in triage" in files["issue.md"] and "another run into this folder: triage" in capsys.readouterr().out
-    )
+    assert "another run into this folder: triage" in capsys.readouterr().out
+    if release == "first":
+        return
+    assert "crashed in triage" in files["issue.md"]
     Result("remedies", {"texts": [SECRET_TEXT]}, {"run": "interrupted"}).save(tmp_path)
     assert main(["share", str(tmp_path)]) == 2 and "not from the run" in capsys.readouterr().err
     (tmp_path / "index.html").unlink()

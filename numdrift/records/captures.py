@@ -24,6 +24,7 @@ from numdrift.protocol.generation import Continuation
 from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.errors import InputError
 from numdrift.records.files import plain, user_path, write_atomically
+from numdrift.records.sentences import Sentence, with_marks, with_sentences
 from numdrift.records.wording import count, excerpt
 
 FORMAT = 2
@@ -36,7 +37,10 @@ NOTEBOOKS = {EMBEDDINGS: "embedding_parity", LOGPROBS: "logprob_parity", "sample
 
 
 def _checksum(blocks: Iterable[Any]) -> int:
-    return functools.reduce(lambda total, block: zlib.crc32(block, total), blocks, 0)
+    total = 0
+    for block in blocks:
+        total = zlib.crc32(block, total)
+    return total
 
 
 def _checksum_of(arrays: dict[str, np.ndarray]) -> int:
@@ -151,10 +155,8 @@ def load_captured_texts(path: Path) -> list[Input]:
     """The texts of a file of embeddings. Its vectors are checked, but never held in memory."""
     with _blaming(path):
         body, tensors = _body(path, EMBEDDINGS), stored_tensors(path)
-        if body.get("crc32") not in (
-            None,
-            _checksum(block for name in sorted(tensors) for block in tensors[name].blocks()),
-        ):
+        blocks = (block for name in sorted(tensors) for block in tensors[name].blocks())
+        if body.get("crc32") is not None and body["crc32"] != _checksum(blocks):
             raise ValueError("its checksum does not match")
         return _inputs_in(tensors["texts"].read(), body["format"])
 
@@ -211,7 +213,7 @@ class LogprobCapture:
     # docs/formats.md lists them
     generations: dict[str, Generation] = field(default_factory=dict)
     scores: dict[str, Sequence[Sequence[float | None]]] = field(default_factory=dict)  # prefill, by generation
-    unavailable: dict[str, str] = field(default_factory=dict)  # what the engine refused, and why
+    unavailable: dict[str, Sentence] = field(default_factory=dict)  # what the engine refused, and why
     config: dict[str, Any] = field(default_factory=dict)  # the model's, as a local engine resolved it
     spec: Any = field(default=None, compare=False)  # the engine, if a Lab made or read this capture; not saved
     asked: Any = field(default=None, compare=False)  # the settings of a live capture; not saved
@@ -245,13 +247,14 @@ def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
     content = {"texts": capture.inputs, **asdict(replace(capture, inputs=[], spec=None, asked=None))}
     del content["inputs"], content["spec"], content["asked"]
     header = {name: content.pop(name) for name in ("settings", "environment", "origin")}
+    content |= with_marks({"unavailable": capture.unavailable})
     encoded = np.frombuffer(json.dumps(plain(content)).encode(), np.uint8)
     save_message(path, Message({"kind": LOGPROBS, **header}, {"content": encoded}))
 
 
 def load_logprob_capture(path: Path) -> LogprobCapture:
     with opened(path, LOGPROBS) as message:
-        content = json.loads(message.arrays["content"].tobytes())
+        content = with_sentences(json.loads(message.arrays["content"].tobytes()))
         content["inputs"] = as_inputs(TypeAdapter(list[str]).validate_python(content.pop("texts")))
         capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content, "spec": None, "asked": None})
         if "greedy" not in capture.generations:
@@ -289,8 +292,8 @@ def stored_tensors(path: Path) -> dict[str, StoredTensor]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         base = file.tell()
     header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(path, entry["dtype"], entry["shape"], base + start, end - start)
-        for name, entry in header.items()
-        for start, end in [entry["data_offsets"]]
-    }
+    tensors = {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors[name] = StoredTensor(path, entry["dtype"], entry["shape"], base + start, end - start)
+    return tensors

@@ -6,19 +6,22 @@ import json
 import os
 import re
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
+
+from pydantic import TypeAdapter
 
 from numdrift.records.captures import from_format_1
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_json
-from numdrift.records.sentences import LEFT_OUT
+from numdrift.records.sentences import LEFT_OUT, Sentence, say, with_marks, with_sentences
 from numdrift.records.wording import count, excerpt, markdown
 
 FORMAT = 2
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
 HEALTHY: tuple[Verdict, ...] = ("rounding", "identical")
+LONG_NAME = 48  # characters; an engine with a longer spec is not named by it again and again
 COMMIT = re.compile(r"[0-9a-f]{40}")
 Evidence = Literal["confirmed", "suspected"]
 
@@ -29,17 +32,17 @@ class Cause:
 
     id: str
     evidence: Evidence
-    detail: str
-    remedy: str
+    detail: Sentence
+    remedy: Sentence
 
 
 @dataclass(repr=False)
 class Finding:
     """One verdict about one engine. `str()` gives it in full sentences, with its causes and their fixes."""
 
-    subject: str
+    subject: Sentence
     verdict: Verdict
-    summary: str
+    summary: Sentence
     where: str | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     causes: list[Cause] = field(default_factory=list)
@@ -65,36 +68,52 @@ class Finding:
         return "\n".join([f"- **{self.verdict}** · {markdown(self.subject)}: {markdown(self.summary)}", *causes])
 
 
-def unjudged(subject: str, why: str) -> Finding:
+def unjudged(subject: Sentence, why: Sentence) -> Finding:
     """For what the user gave or asked for. A check that merely does not apply is a plain `not-run`."""
     return Finding(subject, "not-run", why, metrics={"unjudged": True})
 
 
 @dataclass
 class Verdicts:
+    """Findings and notes, as a notebook or a terminal shows them."""
+
     findings: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Sentence] = field(default_factory=list)
     inputs: str = ""
 
     @property
     def _heading(self) -> list[str]:
         return [f"Inputs: {self.inputs}."] if self.inputs else []
 
+    def _without_repeats(self) -> list[Finding]:
+        """A long spec is spelt out for the first of its findings only."""
+        shown, previous = [], ""
+        for finding in self.findings:
+            engine, _, check = finding.subject.rpartition(" / ")
+            if engine == previous and len(engine) > LONG_NAME:
+                shown.append(replace(finding, subject=say("the same engine / {}", Sentence(check))))
+            else:
+                shown.append(finding)
+            previous = engine or finding.subject
+        return shown
+
     def _repr_markdown_(self) -> str:
-        listed = "\n".join(finding._repr_markdown_() for finding in self.findings)
+        listed = "\n".join(finding._repr_markdown_() for finding in self._without_repeats())
         return "\n\n".join([*map(markdown, self._heading), listed, *map(markdown, self.notes)])
 
     def __repr__(self) -> str:
-        return "\n".join([*self._heading, *map(str, self.findings), *self.notes])
+        return "\n".join([*self._heading, *map(str, self._without_repeats()), *self.notes])
 
 
-def remark(text: str) -> Verdicts:
+def remark(text: Sentence) -> Verdicts:
     """Stands in for a table that would be empty."""
     return Verdicts(notes=[text])
 
 
 @dataclass
 class Inputs:
+    """What a notebook judged, as every summary states it."""
+
     model: str = ""  # empty where none was needed
     revision: str = ""  # as asked for
     commit: str = ""  # empty for a local folder
@@ -111,32 +130,45 @@ class Inputs:
         return "; ".join(filter(None, [self._model(), self._prompt(), self._texts()]))
 
     def _model(self) -> str:
-        revisions = [self.revision] * (not self.commit.startswith(self.revision)) + [self.commit[:12]]
-        at = ", ".join(filter(None, revisions))
-        return self.model and f"model {self.model}" + (f" (revision {at})" if at else "")
+        if not self.model:
+            return ""
+        revisions = []
+        if not self.commit.startswith(self.revision):
+            revisions.append(self.revision)
+        if self.commit:
+            revisions.append(self.commit[:12])
+        return f"model {self.model} (revision {', '.join(revisions)})" if revisions else f"model {self.model}"
 
     def _prompt(self) -> str:
+        if self.prompt is None:
+            return ""
         if self.prompt == LEFT_OUT:
             return f"prompt {LEFT_OUT}"
-        return "" if self.prompt is None else f'prompt "{excerpt(self.prompt, 200)}"' if self.prompt else "no prompt"
+        return f'prompt "{excerpt(self.prompt, 200)}"' if self.prompt else "no prompt"
 
     def _texts(self) -> str:
+        if not self.source:
+            return ""
         if self.source == "rollouts":
             return "saved rollouts"
+        places = {"file": f" from {self.file}", "list": " given as a list", "capture": " held by the captures"}
+        parts = [self._amount() + places.get(self.source, "")]
+        if self.column.isdecimal() or self.column == LEFT_OUT:
+            parts.append(f"column {self.column}")
+        elif self.column:
+            parts.append(f'column "{excerpt(self.column)}"')
+        if self.encoding:
+            parts.append(f"read as {self.encoding}")
+        if self.probes:
+            parts.append(f"and {count(self.probes, 'probe text')}")
+        return ", ".join(parts)
+
+    def _amount(self) -> str:
         noun = f"{self.source} text" if self.source in ("bundled", "synthetic") else "text"
         if self.texts_read is None or self.texts == self.texts_read:
-            amount = f"{noun}s" if self.texts is None else count(self.texts, noun)
-        else:
-            amount = f"{'the first' if self.texts is None else f'{self.texts:,}'} of {count(self.texts_read, noun)}"
-        place = {"file": f" from {self.file}", "list": " given as a list", "capture": " held by the captures"}
-        is_bare = self.column.isdecimal() or self.column == LEFT_OUT
-        parts = [
-            amount + place.get(self.source, ""),
-            self.column and (f"column {self.column}" if is_bare else f'column "{excerpt(self.column)}"'),
-            self.encoding and f"read as {self.encoding}",
-            f"and {count(self.probes, 'probe text')}" if self.probes else "",
-        ]
-        return self.source and ", ".join(filter(None, parts))
+            return f"{noun}s" if self.texts is None else str(count(self.texts, noun))
+        used = "the first" if self.texts is None else f"{self.texts:,}"
+        return f"{used} of {count(self.texts_read, noun)}"
 
 
 @dataclass
@@ -149,14 +181,14 @@ class Result:
     figures: list[str] = field(default_factory=list)  # relative to the report's folder
     findings: list[Finding] = field(default_factory=list)
     controls: list[Finding] = field(default_factory=list)  # about faults that the notebook planted itself
-    captions: dict[str, str] = field(default_factory=dict)  # by figure
-    notes: list[str] = field(default_factory=list)
+    captions: dict[str, Sentence] = field(default_factory=dict)  # by figure
+    notes: list[Sentence] = field(default_factory=list)
     failed_engines: list[str] = field(default_factory=list)  # named by the user, and could not run
     private_figures: list[str] = field(default_factory=list)  # those that show the user's own text
     is_case: bool = False  # a case study, which never affects `--check`
     inputs: Inputs | None = None  # None in results of the first release
     unused_engines: list[str] = field(default_factory=list)  # named by the user, and of no use to this notebook
-    warnings: list[str] = field(default_factory=list)  # those of the notes that need attention
+    warnings: list[Sentence] = field(default_factory=list)  # those of the notes that need attention
 
     def known_inputs(self) -> Inputs:
         """The inputs, or as much of them as an older result tells."""
@@ -167,19 +199,25 @@ class Result:
         if not (self.environment.get("model") or self.notebook == "endpoint_profile"):
             return Inputs()
         counts = {f.metrics["texts"] - f.metrics.get("probe_texts", 0) for f in self.findings if "texts" in f.metrics}
+        if isinstance(texts, list):
+            source = "list"
+        elif texts:
+            source = "file"
+        else:
+            source = "bundled" if counts else ""
         return Inputs(
             model=str(given.get("model", "")),
             revision=str(given.get("revision", "")),
             commit=identity if COMMIT.fullmatch(identity) else "",
             prompt=given.get("prompt") or None,
-            source="list" if isinstance(texts, list) else "file" if texts else "bundled" if counts else "",
+            source=source,
             file=texts if isinstance(texts, str) else "",
             column=str(given.get("column", "")),
             texts=counts.pop() if len(counts) == 1 else None,
         )
 
     def as_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        return with_marks({"format": FORMAT, **asdict(self)})
 
     def save(self, folder: Path) -> Path:
         path = folder / f"{self.notebook}.json"
@@ -189,12 +227,10 @@ class Result:
 
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Open a report's `<notebook>.json`."""
-    from pydantic import TypeAdapter
-
     try:
         content = json.loads(Path(path).read_bytes())
         if content["format"] <= FORMAT:
-            result = TypeAdapter(Result).validate_python(content)
+            result = TypeAdapter(Result).validate_python(with_sentences(content))
             if content["format"] == 1:
                 _split_pairs(result)
             return result

@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-import html
 import itertools
 import json
-import re
 import sys
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
+from numdrift.protocol.capture import Capture
 from numdrift.records.captures import LogprobCapture, save_capture, save_logprob_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, inside, slug, write_atomically, write_json
 from numdrift.records.results import Result, is_result, load_result, results_in
 from numdrift.records.sampler_captures import SamplerCapture, save_sampler_capture
+from numdrift.records.sentences import Sentence, say, with_marks, with_sentences
+
+AnyCapture = Capture | LogprobCapture | SamplerCapture
+MANIFEST = ".numdrift-report.json"
+JOURNAL = ".numdrift-unfinished.json"
+MOST_UNPACKED_BYTES = 2**32
+MOST_UNPACKED_FILES = 10_000
 
 
 class Journal:
     """Its file exists only while the work is unfinished, so a finished run is never resumed."""
 
     def __init__(self, folder: Path, work: str) -> None:
-        self.path, self.work = folder / ".numdrift-unfinished.json", work
+        self.path, self.work = folder / JOURNAL, work
         self.lock = FileLock(folder / ".numdrift.lock")
         self.done: list[str] = []
         self.how_to_start_afresh = f"To start afresh, delete {self.path}."
@@ -46,7 +53,7 @@ class Journal:
             self.done = list(earlier["done"]) if earlier["work"] == self.work else []
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.lock.release()
 
     def note_done(self, name: str) -> None:
@@ -70,44 +77,70 @@ def claim_files(folder: Path, names: list[str]) -> None:
     write_json(record, [*ours, *(name for name in names if name not in ours)])
 
 
-# As templates/index.html writes them. The first release wrote no `data-run`.
-TITLE = "<title>numdrift: report</title>"
-HEADING = re.compile(r'<h2 id="(\w+)"(?: data-run="(\w*)")?>')
-PROBLEM = re.compile(r'<p class="problem">(.*?)</p>', re.DOTALL)
+@dataclass
+class Manifest:
+    """What index.html shows. Earlier runs may have left other results in the folder."""
+
+    runs: dict[str, str]  # by notebook
+    problems: list[Sentence]  # why the run did not finish
 
 
 @dataclass
-class Shown:
+class ShownRun:
     results: list[Result]
-    problems: list[str]
+    problems: list[Sentence]
     others: list[str]  # notebooks whose results are from another run
 
 
-def shown_in(folder: Path) -> Shown:
-    index = folder / "index.html"
-    page = index.read_text(errors="replace") if index.is_file() else ""
+def write_manifest(folder: Path, results: list[Result], problems: list[Sentence]) -> None:
+    manifest = Manifest({result.notebook: _run_of(result) for result in results}, problems)
+    write_json(folder / MANIFEST, with_marks(asdict(manifest)))
+
+
+def shown_in(folder: Path) -> ShownRun:
     names = [path.stem for path in sorted(folder.glob("*.json")) if path.is_file() and is_result(path)]
     if not names:
         raise InputError(f"{folder} holds no numdrift result. Give the folder that a run printed as its report.")
-    if TITLE in page:
-        runs = {name: run for name, run in HEADING.findall(page) if name in names}
-        results = [load_result(folder / f"{name}.json") for name in runs]
-        results = [result for result in results if result.environment.get("run", "") == runs[result.notebook]]
-    else:  # no page names the run, so the last notebook's texts decide
-        results = results_in(folder)
-        texts = [result.parameters.get("texts") for result in results]
-        results, page = [result for result, own in zip(results, texts) if own == texts[-1]], ""
+    has_page = (folder / MANIFEST).is_file() and (folder / "index.html").is_file()
+    manifest = _read_manifest(folder / MANIFEST) if has_page else _last_run(folder)
+    named = [load_result(folder / f"{name}.json") for name in manifest.runs if name in names]
+    results = [result for result in named if _run_of(result) == manifest.runs.get(result.notebook)]
     if not results:
         raise InputError(
             f"The results in {folder} are not from the run that its index.html shows. Run the notebooks again, or"
             " delete index.html to share those results."
         )
     others = [name for name in names if name not in {result.notebook for result in results}]
-    problems = [html.unescape(re.sub("</?code>", "`", problem)) for problem in PROBLEM.findall(page)]
-    return Shown(results, problems, others)
+    return ShownRun(results, manifest.problems, others)
+
+
+def _run_of(result: Result) -> str:
+    """Empty for a result from JupyterLab or a script, and for one of the first release."""
+    return str(result.environment.get("run", ""))
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        return TypeAdapter(Manifest).validate_python(with_sentences(json.loads(path.read_bytes())))
+    except (AttributeError, OSError, RecursionError, ValueError):
+        raise InputError(f"{path} is damaged. Delete it, and the last run in that folder is taken.") from None
+
+
+def _last_run(folder: Path) -> Manifest:
+    """For a folder without a page, or of a release that wrote no manifest. Without a run's id, the texts decide."""
+    results = results_in(folder)
+    last = results[-1]
+    if _run_of(last):
+        results = [result for result in results if _run_of(result) == _run_of(last)]
+    else:
+        results = [result for result in results if result.parameters.get("texts") == last.parameters.get("texts")]
+    problems = [say("The run was stopped before its end.")] if (folder / JOURNAL).exists() else []
+    return Manifest({result.notebook: _run_of(result) for result in results}, problems)
 
 
 class Attachments:
+    """A result's figures and scripts. One that it no longer names would pass for its own, if it stayed."""
+
     def __init__(self, out: Path, name: str) -> None:
         self.out, self.name, self.paths = out, name, set[str]()
         with contextlib.suppress(InputError):  # no earlier result, or a damaged one
@@ -125,7 +158,7 @@ class Attachments:
                 inside(self.out, path).unlink()
 
 
-def save_any_capture(path: Path, capture: Any) -> None:
+def save_any_capture(path: Path, capture: AnyCapture) -> None:
     if isinstance(capture, LogprobCapture):
         save_logprob_capture(path, capture)
     elif isinstance(capture, SamplerCapture):
@@ -138,7 +171,7 @@ def capture_path(out: Path, name: str, subject: str) -> Path:
     return out / "captures" / f"{name}-{slug(subject)}-{digest(subject)[:6]}.safetensors"
 
 
-def keep_capture(out: Path, name: str, capture: Any, subject: str) -> str:
+def keep_capture(out: Path, name: str, capture: AnyCapture, subject: str) -> str:
     """Returns the path within the report. Notebooks of one run share the file of a capture that they share."""
     path = getattr(capture, "path", None)
     if not (path and path.is_relative_to(out)):
@@ -147,19 +180,16 @@ def keep_capture(out: Path, name: str, capture: Any, subject: str) -> str:
     return str(path.relative_to(out))
 
 
-MOST_BYTES, MOST_FILES = 2**32, 10_000
-
-
 def unpack(source: Path | IO[bytes], folder: Path, suffixes: tuple[str, ...] = ("",)) -> None:
-    """Only plain files are written, and only inside `folder`."""
+    """The zip may come from anyone. Only plain files are written, and only inside `folder`."""
     name = source if isinstance(source, Path) else "The zip"
     try:
         with zipfile.ZipFile(source) as archive:
             members = [member for member in archive.infolist() if not member.is_dir()]
-            if len(members) > MOST_FILES or sum(member.file_size for member in members) > MOST_BYTES:
+            if len(members) > MOST_UNPACKED_FILES or sum(member.file_size for member in members) > MOST_UNPACKED_BYTES:
                 raise InputError(
-                    f"{name} holds more than {MOST_FILES:,} files or {MOST_BYTES // 2**30} GB, so it is not a numdrift"
-                    " report. Ask for it again."
+                    f"{name} holds more than {MOST_UNPACKED_FILES:,} files or {MOST_UNPACKED_BYTES // 2**30} GB, so it"
+                    " is not a numdrift report. Ask for it again."
                 )
             targets = [inside(folder, member.filename) for member in members]
             for member, target in zip(members, targets):

@@ -17,6 +17,8 @@ from numdrift.experiments.control import NO_CONTROL
 from numdrift.records.files import REPRO_HEADER, RUN_VARIABLE, inside, write_atomically
 from numdrift.records.own_words import vocabulary
 from numdrift.records.results import Result, load_result
+from numdrift.records.sentences import Sentence
+from numdrift.report.folder import write_manifest
 from numdrift.report.issue import issue_text
 from numdrift.report.rendering import render
 from numdrift.report.summary import (
@@ -36,8 +38,8 @@ def prepare() -> None:
     vocabulary()
 
 
-def write_report(out: Path, results: list[Result], problems: list[str]) -> None:
-    """Write index.html, issue.md and repro.py. `problems` say why the run did not finish."""
+def write_report(out: Path, results: list[Result], problems: list[Sentence]) -> None:
+    """Write index.html with its manifest, issue.md and repro.py. `problems` say why the run did not finish."""
     summary = summarize(results, problems)
     figures = {path: inside(out, path) for result in results for path in result.figures}
     images = {path: base64.b64encode(file.read_bytes()).decode() for path, file in figures.items() if file.is_file()}
@@ -46,6 +48,7 @@ def write_report(out: Path, results: list[Result], problems: list[str]) -> None:
     issue, scripts = issue_text(results, problems), [_script_of(out, group) for group in summary.defects]
     values |= {"issue": issue, "scripts": scripts, "own_figures": own_figures, "control_figures": control_figures}
     write_atomically(out / "index.html", render("index.html", summary=summary, ruled_out=ruled_out, **values))
+    write_manifest(out, results, problems)
     write_atomically(out / "issue.md", issue)
     _copy_script(out, next(filter(None, scripts), ""))
 

@@ -20,6 +20,7 @@ from numdrift.records.files import RUN_VARIABLE, bundled, digest, output_folder,
 from numdrift.records.privacy import hosts_in
 from numdrift.records.progress import progress
 from numdrift.records.results import COMMIT, Finding, Inputs, Result, Verdicts, results_in, unjudged
+from numdrift.records.sentences import Private, Public, Sentence, as_sentence, said_by, say
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import excerpt, listing
 from numdrift.report import pages
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
 
     from numdrift.figures.style import Picture
 
-NOT_REACHED = "The run has not reached this engine. Run it again, to its end."
-UNFINISHED = "The run was stopped before these checks ended, or is still going on. Run it again, to its end."
+NOT_REACHED = say("The run has not reached this engine. Run it again, to its end.")
+UNFINISHED = say("The run was stopped before these checks ended, or is still going on. Run it again, to its end.")
 
 
 class Report:
@@ -55,12 +56,12 @@ class Report:
         self.guard: Guard | None = None  # of the live kernel whose notebook this report belongs to
         self._reference: Reference | None = None
         self._findings: dict[str, Finding] = {}
-        self._notes: dict[str, list[str]] = {}  # by topic, which is a finding's subject if they belong to it
-        self._warnings: dict[str, list[str]] = {}
-        self._added_under: dict[str, list[str]] = {}  # the subjects of each `trying` block
+        self._notes: dict[str, list[Sentence]] = {}  # by topic, which is a finding's subject if they belong to it
+        self._warnings: dict[str, list[Sentence]] = {}
+        self._added_under: dict[Sentence, list[str]] = {}  # the subjects of each `trying` block
         self._block: list[str] = []
-        self._awaited: list[str] = []  # engines that have no finding yet
-        self._unfinished: list[str] = []  # blocks that have begun and not ended
+        self._awaited: list[Sentence] = []  # engines that have no finding yet
+        self._unfinished: list[Sentence] = []  # blocks that have begun and not ended
         self._topics: set[str] = set()  # of the remarks that cells have drawn from the results
         self._attachments = Attachments(self.out, name)
 
@@ -83,7 +84,7 @@ class Report:
                 raise InputError("`add` takes a comparison, a diagnosis or a finding. Use `lab.compare(capture)`.")
         self.save()
 
-    def _add_value(self, value: Measurement, keeps_capture: bool, suffix: str = "") -> list[Finding]:
+    def _add_value(self, value: Measurement, keeps_capture: bool, step: Sentence | None = None) -> list[Finding]:
         self._adopt(value, value.findings, value.by_engine)
         if value.reference:
             self.use(value.reference)
@@ -94,6 +95,7 @@ class Report:
         is_kept = keeps_capture and value.keeps_capture and not value.is_pair
         self._add_engine(value.subject, value, value.capture if is_kept else None)
         warnings = list(value.warnings)
+        suffix = say(" / {}", step) if step else Sentence()
         findings = [self._with_script(value, finding, finding.subject + suffix, warnings) for finding in value.findings]
         for finding in findings:
             self._add_finding(finding)
@@ -124,12 +126,14 @@ class Report:
             inputs = replace(inputs, source="list", texts=len(texts) - getattr(value.capture, "probes", 0))
         self.result.inputs = replace(inputs, probes=max(inputs.probes, probes))
 
-    def _with_script(self, value: Measurement, finding: Finding, subject: str, warnings: list[str]) -> Finding:
+    def _with_script(
+        self, value: Measurement, finding: Finding, subject: Sentence, warnings: list[Sentence]
+    ) -> Finding:
         try:
             script = script_for(value, finding) if finding.verdict == "defect" else None
         except ENGINE_FAILURES as error:  # a script may need the reference again, and the defect stands without it
             script = None
-            warnings.append(f"No script could be written for {subject}: {error}")
+            warnings.append(say("No script could be written for {}: {}", subject, said_by(error)))
         if script is None:
             return replace(finding, subject=subject)
         name = f"repro/{self.name}-{digest(subject)[:6]}.py"
@@ -179,7 +183,7 @@ class Report:
         interrupted run never passes. `part` tells two blocks of one engine apart. The failure of an `optional` engine
         does not make the run incomplete.
         """
-        subject = f"{_subject_of(engine)} / {part}" if part else _subject_of(engine)
+        subject = say("{} / {}", _subject_of(engine), as_sentence(part)) if part else _subject_of(engine)
         self._forget(subject)
         self._block = self._added_under[subject] = []
         self._unfinished = [*(other for other in self._unfinished if other != subject), subject]
@@ -189,7 +193,7 @@ class Report:
             with self.guard.measuring(subject) if self.guard else contextlib.nullcontext():
                 yield
         except ENGINE_FAILURES as error:
-            why = f"{'Not measured' if optional else 'Could not run'}: {error}"
+            why = say("{}: {}", say("Not measured") if optional else say("Could not run"), said_by(error))
             rest = self._rest_of(subject)
             self._add_finding(unjudged(rest, why) if self._block and not optional else Finding(rest, "not-run", why))
             if not optional:
@@ -201,11 +205,11 @@ class Report:
             self._block = []
             self.save()
 
-    def _rest_of(self, subject: str) -> str:
+    def _rest_of(self, subject: Sentence) -> Sentence:
         """The subject for what a block has not done."""
-        return f"{subject} / remaining checks" if self._added_under[subject] else subject
+        return say("{} / remaining checks", subject) if self._added_under[subject] else subject
 
-    def _forget(self, subject: str) -> None:
+    def _forget(self, subject: Sentence) -> None:
         """With a block's verdicts go the figures and remarks, which may have been drawn from them."""
         dropped = self._added_under.get(subject, [])
         if not all(map(self._could_not_run, dropped)):
@@ -221,43 +225,51 @@ class Report:
         if self.failures_count and subject not in self.result.failed_engines:
             self.result.failed_engines.append(subject)
 
-    def add_control(self, control: Control) -> Control:
-        """Keep what a planted fault showed. It says nothing about the user's engines."""
+    def add_control(self, control: Control) -> Control | None:
+        """Keep what a planted fault showed, and display it if it ran. It says nothing about the user's engines."""
         if control.findings:
             self._adopt(control, control.values)
         self.result.controls = list(control.findings)
         self.save()
-        return control
+        return control if control.findings else None
 
     def note(self, *texts: str, topic: str = "") -> None:
-        """Add remarks. Those on a `topic` replace the earlier ones on it, so that a cell can run again."""
+        """Add remarks. Those on a `topic` replace the earlier ones on it, so that a cell can run again.
+
+        Those that you write yourself stay out of issue.md and of what is shared.
+        """
         self._remark(self._notes, texts, topic)
 
     def warn(self, *texts: str, topic: str = "") -> None:
         """Like `note`, for remarks that need attention."""
         self._remark(self._warnings, texts, topic)
 
-    def _remark(self, by_topic: dict[str, list[str]], texts: Iterable[str], topic: str) -> None:
+    def _remark(self, by_topic: dict[str, list[Sentence]], texts: Iterable[str], topic: str) -> None:
         if topic:
             self._topics.add(topic)
             by_topic[topic] = []
-        by_topic.setdefault(topic, []).extend(texts)
+        by_topic.setdefault(topic, []).extend(map(as_sentence, texts))
         self.save()
 
-    def show(self, name: str, figure: Figure) -> Picture:
-        """Add a matplotlib figure, and display it. It replaces an earlier one of that name."""
+    def show(self, name: str, figure: Figure | None) -> Picture | None:
+        """Add a matplotlib figure, and display it. It replaces an earlier one of that name, which None removes."""
         from numdrift.figures import style  # matplotlib is slow to import
 
+        path = f"figures/{self.name}-{_checked_name(name)}.png"
+        self.result.private_figures = [other for other in self.result.private_figures if other != path]
+        if figure is None:
+            self.result.captions.pop(path, None)
+            self.save()
+            return None
         self._adopt(figure)
         failed = [subject for subject in self._added_under if self._could_not_run(subject)]
         failed += [finding.subject for finding in self.result.findings if finding.is_unjudged]
         if failed and isinstance(figure, style.Chart):
             figure.add_remark(f"Not run: {listing([style.shortened(subject, 70) for subject in failed])}")
-        path = f"figures/{self.name}-{_checked_name(name)}.png"
         picture = style.Picture(figure, hosts_in(self.result.parameters))
         write_atomically(self.out / path, picture.png)
-        self.result.captions[path] = str(figure.get_label()) or name
-        if shows_a_prompt(self.result, path, figure) and path not in self.result.private_figures:
+        self.result.captions[path] = Sentence(str(figure.get_label()) or name)
+        if shows_a_prompt(self.result, path, figure):
             self.result.private_figures.append(path)
         self.save()
         return picture
@@ -286,8 +298,10 @@ class Report:
 
     def verdicts(self) -> Verdicts:
         """The findings and notes, as the report displays itself."""
-        place = [f"The report is {self.out / 'index.html'}. issue.md, beside it, is for an issue thread."]
-        notes = self.result.notes + (place if self.writes_pages and self.result.findings else [])
+        notes = list(self.result.notes)
+        if self.writes_pages and self.result.findings:
+            index = Private(self.out / "index.html")
+            notes.append(say("The report is {}. issue.md, beside it, is for an issue thread.", index))
         return Verdicts(self.result.findings, notes, self.result.known_inputs().phrase())
 
     def __repr__(self) -> str:
@@ -308,13 +322,13 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _subject_of(engine: Any) -> str:
+def _subject_of(engine: Any) -> Sentence:
     if isinstance(engine, (str, dict)):
         return parse_spec(engine).subject
-    return str(getattr(engine, "subject", None) or getattr(engine, "__name__", "array"))
+    return as_sentence(getattr(engine, "subject", None) or Public(getattr(engine, "__name__", "array")))
 
 
-def _distinct(by_topic: dict[str, list[str]]) -> list[str]:
+def _distinct(by_topic: dict[str, list[Sentence]]) -> list[Sentence]:
     return list(dict.fromkeys(text for texts in by_topic.values() for text in texts if text))
 
 
@@ -337,17 +351,13 @@ class CaseReport(Report):
         ]
         return [parse_spec({"kind": "file", **file}) for file in files]
 
-    def add_step(self, title: str, values: Sequence[Measurement | Finding], recording: str = "") -> Verdicts:
+    def add_step(self, title: str, values: Sequence[Measurement], recording: str = "") -> Verdicts:
         """Add the values under the step's title, and display their findings. Live captures become the `recording`."""
         added = []
         for value in values:
-            if isinstance(value, Finding):
-                added.append(replace(value, subject=f"{value.subject} / {title}"))
-                self._add_finding(added[-1])
-                continue
             if recording and value.spec.is_live:
                 save_any_capture(self.recorded / _file(recording, value.subject), value.capture)
-            added += self._add_value(value, keeps_capture=False, suffix=f" / {title}")
+            added += self._add_value(value, keeps_capture=False, step=Public(title))
         self.save()
         return Verdicts(added)
 

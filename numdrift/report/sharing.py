@@ -19,7 +19,7 @@ from numdrift.records.files import inside, json_text, user_path, write_atomicall
 from numdrift.records.results import Finding, Result
 from numdrift.records.sentences import LEFT_OUT
 from numdrift.records.wording import count, listing
-from numdrift.report.folder import Shown, shown_in
+from numdrift.report.folder import ShownRun, shown_in
 from numdrift.report.issue import issue_text
 from numdrift.report.public import Include, PublicView
 
@@ -106,7 +106,7 @@ def _with_texts(folder: Path, views: list[PublicView], has_problems: bool) -> di
     return files | {f"{view.result.notebook}.ipynb": _notebook(folder, view, has_problems) for view in views}
 
 
-def _left_out(shown: Shown, views: list[PublicView], include: Include) -> list[str]:
+def _left_out(shown: ShownRun, views: list[PublicView], include: Include) -> list[str]:
     if include.texts:
         lines = [
             "Left out: logs, HTML pages and keys. Captures, notebooks and scripts hold your texts, and the paths and"

@@ -12,13 +12,12 @@ import pandas as pd
 import pytest
 
 from numdrift import InputError, read_texts
-from numdrift.inputs.media import holds_media
+from numdrift.inputs.cells import holds_media
 from numdrift.inputs.model import read_model
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.rollouts import RolloutFile
 from numdrift.inputs.scores import read_scores
-from numdrift.inputs.sides import check_sides
-from numdrift.inputs.texts import as_texts, read_queries, read_with_origin
+from numdrift.inputs.texts import as_texts, check_sides, read_queries, read_with_origin
 from numdrift.inputs.vectors import read_vectors
 
 QUERIES = ["why is it dark"] * 2 + ["boil an egg"] * 2

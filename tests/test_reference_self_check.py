@@ -13,15 +13,14 @@ import tiny_checkpoints
 import torch
 import transformers
 
-from numdrift.inputs.adapter import with_adapter
-from numdrift.inputs.model import read_model
+from numdrift.inputs.model import read_model, with_adapter
 from numdrift.outputs.rollouts.checkpoints import suspects_named
+from numdrift.protocol.architecture import setting
 from numdrift.protocol.channel import Refusal
-from numdrift.protocol.config_changes import setting
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import InputError
 from numdrift.workers.huggingface import buffers, head, network, reference
-from numdrift.workers.huggingface.plain import Engine
+from numdrift.workers.huggingface.plain import TransformersEngine
 
 pytestmark = pytest.mark.engine
 IDS = list(range(20, 60))
@@ -330,7 +329,7 @@ def test_a_quantized_embedder_runs_in_the_hf_engine_and_may_hold_only_the_body(t
     with_tensors(bare, dict.fromkeys(tensors) | {name.removeprefix("model."): own for name, own in tensors.items()})
     model = read_model(folder)
     found = (
-        Engine(model.source, model.recipe, {"dtype": "float32", "device": "cpu"})
+        TransformersEngine(model.source, model.recipe, {"dtype": "float32", "device": "cpu"})
         .embed(as_inputs(["a text"]))
         .vectors[0]
     )

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.json_stream import read_json_values
+from numdrift.inputs.source import existing_file
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numdrift.inputs.decoding import TextFile
 from numdrift.inputs.limits import MOST_TEXTS, check_count, check_rows
+from numdrift.inputs.source import TextFile
 from numdrift.records.errors import InputError
 
 NEXT_CHARACTER = re.compile(r"[^\s\ufeff\x1a]")  # joined files leave byte-order marks between lines

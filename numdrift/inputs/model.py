@@ -1,4 +1,4 @@
-"""What a model declares about itself, read from its configuration files without loading it."""
+"""A model and its LoRA adapter, as their configuration files describe them. Nothing is loaded."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from numdrift.inputs.declared import bare_recipe, declared_recipe, read_json, with_declared_options
-from numdrift.inputs.model_size import model_size
-from numdrift.inputs.scorers import labels_of, scoring_recipe
+from numdrift.inputs.declared import (
+    bare_recipe,
+    declared_recipe,
+    labels_of,
+    read_json,
+    scoring_recipe,
+    with_declared_options,
+)
 from numdrift.protocol.devices import ModelSize
 from numdrift.protocol.recipe import GENERATORS, ModelSource, Recipe
 from numdrift.records.errors import InputError, suggestion
@@ -28,6 +33,22 @@ MODEL_FILE = re.compile(
 CLASSIFIERS = ("ForSequenceClassification",)
 # Heads that serve only to train the network, or to generate. Any other one computes what the model is there for.
 HEADS_OF_EMBEDDERS = r"CausalLM|ConditionalGeneration|MaskedLM|PreTraining|\w*Embedding\w*"
+
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# With any of these, an adapter is more than two matrices for each linear layer.
+ADAPTER_EXTRAS = (
+    "use_dora",
+    "modules_to_save",
+    "trainable_token_indices",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "lora_bias",
+    "target_parameters",
+)
+# These values of `init_lora_weights` set only the adapter. Others, such as PiSSA and OLoRA, take it out of the model.
+PLAIN_ADAPTER_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class UnknownModel(InputError):
@@ -226,3 +247,65 @@ def files_identity(folder: Path) -> str:
     paths = sorted(path for part in parts for path in _files_that_loaders_read(folder / part))
     stats = {str(path.relative_to(folder)): path.stat() for path in paths if path.is_file()}
     return digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})
+
+
+def find_adapter(name: str) -> Path | None:
+    """The folder of a local or published adapter; None if `name` holds something else."""
+    folder, _ = locate(ModelSource(name), [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    return folder.resolve() if (folder / ADAPTER_CONFIG).is_file() else None
+
+
+def with_adapter(model: Model, name: str) -> Model:
+    """`name` may be empty, for the model without any."""
+    if not name:
+        return replace(model, source=replace(model.source, adapter="", adapter_identity=""))
+    if model.recipe.output != "logits":
+        raise InputError("`adapter` is for judging a generator's logprobs. For an embedder, merge it into the model.")
+    folder = find_adapter(name)
+    if folder is None or not (folder / ADAPTER_WEIGHTS).is_file():
+        raise InputError(
+            f"{name} must hold {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}. Save the adapter with peft's `save_pretrained`."
+        )
+    config = read_json(folder / ADAPTER_CONFIG) or {}
+    extras = [key for key in ADAPTER_EXTRAS if config.get(key)] + ["bias"] * (config.get("bias", "none") != "none")
+    if config.get("peft_type") != "LORA" or extras:
+        problem = f"sets `{extras[0]}`" if extras else "is no LoRA adapter"
+        raise InputError(
+            f"{name} {problem}, which the reference does not follow. Merge it into the model with peft's"
+            " `merge_and_unload`, and name the result as the model."
+        )
+    start = config.get("init_lora_weights")
+    if isinstance(start, str) and start.lower() not in PLAIN_ADAPTER_STARTS:
+        raise InputError(
+            f"{name} was initialized by `{start}`, which rewrites the model's own weights, so it does not fit them as"
+            " they are stored. Save it as a plain LoRA adapter, with peft's `path_initial_model_for_weight_conversion`,"
+            " or merge it with `merge_and_unload` and name the result as the model."
+        )
+    identity = files_identity(folder)
+    return replace(model, source=replace(model.source, adapter=str(folder), adapter_identity=identity))
+
+
+def model_size(config: dict[str, Any], tokens: int | None = None) -> ModelSize:
+    """The memory that a model takes, estimated before any weights are fetched.
+
+    `tokens` is the longest text that the engine must hold; by default the model's own limit.
+    """
+    config = {**config, **(config.get("text_config") or {})}
+
+    def first(*names: str, default: int = 1) -> int:
+        return next((config[name] for name in names if type(config.get(name)) is int and config[name] > 0), default)
+
+    width, heads = first("hidden_size", "n_embd", "d_model", "dim"), first("num_attention_heads", "n_head", "n_heads")
+    head_size = first("head_dim", default=width // heads)
+    key_width = first("num_key_value_heads", default=heads) * head_size
+    inner = first("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * width)
+    experts = first("num_experts", "num_local_experts", "n_routed_experts")
+    layers = first("num_hidden_layers", "n_layer", "n_layers")
+    positions = tokens or first("max_position_embeddings", "n_positions")
+    return ModelSize(
+        layers=layers,
+        layer_weights=2 * width * (heads * head_size + key_width) + 3 * width * inner * experts,
+        table_weights=2 * first("vocab_size") * width,
+        cache_values=2 * layers * key_width * positions,
+        positions=positions,
+    )

@@ -7,11 +7,19 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from numdrift.inputs.names import FIRST_NAMES, SECOND_NAMES
+from numdrift.inputs.cells import (
+    FIRST_NAMES,
+    SECOND_NAMES,
+    as_number,
+    counts_up,
+    is_blank,
+    is_missing,
+    is_placeholder,
+    key_of,
+)
 from numdrift.inputs.pipes import as_file
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables import read_table
-from numdrift.inputs.tables.cells import as_number, counts_up, is_blank, is_missing, is_placeholder, key_of
 from numdrift.inputs.tables.table import Table, column_of
 from numdrift.inputs.texts import checked_texts
 from numdrift.records.errors import InputError

@@ -12,11 +12,10 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from numdrift.inputs.decoding import TextFile, existing_file
+from numdrift.inputs.formats import suffix_by_content
 from numdrift.inputs.json_stream import Cursor
 from numdrift.inputs.limits import TEXT_GB, check_size
-from numdrift.inputs.signatures import suffix_by_content
-from numdrift.inputs.source import Source
+from numdrift.inputs.source import Source, TextFile, existing_file
 from numdrift.inputs.tables.delimited import NO_DELIMITER, likeliest_dialect
 from numdrift.inputs.tables.header import with_header
 from numdrift.inputs.tables.table import Names

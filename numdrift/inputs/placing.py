@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from numdrift.inputs.cells import (
+    DOCUMENT_NAMES,
+    OTHER_NAMES,
+    QUERY_NAMES,
+    TEXT_NAMES,
+    TWINS,
+    as_number,
+    key_of,
+    pair_among,
+)
 from numdrift.inputs.limits import MOST_COLUMNS
-from numdrift.inputs.names import DOCUMENT_NAMES, OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, TWINS, pair_among
-from numdrift.inputs.tables.cells import as_number, key_of
 from numdrift.inputs.tables.table import Table
 from numdrift.protocol.inputs import Input, are_pairs
 from numdrift.records.errors import ContentError
+from numdrift.records.wording import count, excerpt, listing
 
 PLACE_NAMES = ("index", "corpus_id")  # of servers, and of sentence-transformers' `CrossEncoder.rank`
 QUERY_ID_NAMES = ("query_id", "qid")  # beside these, `corpus_id` may be a document's id, as in BEIR
@@ -26,7 +36,11 @@ Marks = Mapping[str, Sequence[Any]]  # the columns with one of those names
 _key_of_name = functools.lru_cache(MOST_COLUMNS)(key_of)  # every record repeats the same few
 
 
-class Side(NamedTuple):
+T = TypeVar("T")
+GIVE_THE_INPUT = "Give the batch's input file with `--texts`"
+
+
+class SavedColumn(NamedTuple):
     """The texts, the queries or the documents: as a saved column has them, and as the inputs do."""
 
     name: str
@@ -63,7 +77,7 @@ def row_order(marks: Marks, texts: list[Input] | None = None) -> list[int] | Non
     return None if not order or order == sorted(order) else order
 
 
-def _sides(marks: Marks, texts: list[Input]) -> list[Side]:
+def _sides(marks: Marks, texts: list[Input]) -> list[SavedColumn]:
     names = [name for name, cells in marks.items() if name in INPUT_NAMES and len(cells) == len(texts)]
     if not names:
         return []
@@ -79,14 +93,14 @@ def _sides(marks: Marks, texts: list[Input]) -> list[Side]:
     return [side for own, given in choices if (side := _closest(marks, own, given))]
 
 
-def _closest(marks: Marks, names: list[str], given: list[str]) -> Side | None:
+def _closest(marks: Marks, names: list[str], given: list[str]) -> SavedColumn | None:
     """The column with the most of the inputs, if any has one."""
     known = set(given)
 
-    def matches(side: Side) -> tuple[int, int]:
+    def matches(side: SavedColumn) -> tuple[int, int]:
         return len(known.intersection(side.held)), sum(held == own for held, own in zip(side.held, given))
 
-    sides = (Side(name, list(map(_text_of, marks[name])), given) for name in sorted(names))
+    sides = (SavedColumn(name, list(map(_text_of, marks[name])), given) for name in sorted(names))
     return max((side for side in sides if not known.isdisjoint(side.held)), key=matches, default=None)
 
 
@@ -94,7 +108,7 @@ def _text_of(cell: Any) -> str:
     return str(cell.get("text") if isinstance(cell, dict) else cell)  # vLLM's reply wraps a document
 
 
-def _by_texts(sides: list[Side], texts: list[Input]) -> list[int] | None:
+def _by_texts(sides: list[SavedColumn], texts: list[Input]) -> list[int] | None:
     """Rows that hold the inputs themselves need no numbers. One side of a pair is enough if it tells them apart."""
     for used in [sides, sides[:1], sides[1:]] if len(sides) > 1 else [sides]:
         given = list(zip(*(side.given for side in used)))
@@ -109,7 +123,7 @@ def _by_texts(sides: list[Side], texts: list[Input]) -> list[int] | None:
     return None
 
 
-def _refuse_contradiction(side: Side, order: list[int] | None) -> None:
+def _refuse_contradiction(side: SavedColumn, order: list[int] | None) -> None:
     """A text that is no input may have been trimmed or given a prompt. One that is another input's is misplaced."""
     known = set(side.given)
     for place, row in enumerate(order or range(len(side.held))):
@@ -182,3 +196,59 @@ def _within_queries(places: list[float | None], sizes: list[int]) -> list[int] |
             return None
         order += [start + row for row in own]
     return order
+
+
+def failure_of(line: dict[str, Any]) -> str:
+    """What went wrong with a request; empty if nothing did."""
+    response = line["response"] if isinstance(line.get("response"), dict) else {}
+    body = response["body"] if isinstance(response.get("body"), dict) else response
+    error, status = line.get("error") or body.get("error"), response.get("status_code", 200)
+    if isinstance(error, dict):
+        error = error["error"] if isinstance(error.get("error"), dict) else error  # vLLM wraps it once more
+        error = ": ".join(str(error[name]) for name in ("code", "message") if error.get(name)) or error
+    parts = [f"status {status}" if str(status) not in ("200", "200.0") else "", str(error or "")]
+    if any(parts):
+        return excerpt(", ".join(filter(None, parts)), 300)
+    return "no response" if "response" in line and line["response"] is None else ""
+
+
+def in_request_order(answers: Mapping[str, list[T]], custom_ids: list[str] | None) -> list[T]:
+    """The output of an OpenAI batch comes in any order, and only `custom_id` ties a line to its texts.
+
+    `custom_ids` are those of the texts. Without them, the answers' own must be numbered evenly.
+    """
+    if custom_ids is None:
+        return [row for name in _by_numbered_ids(list(answers)) for row in answers[name]]
+    rows: list[T] = []
+    for name, texts in itertools.groupby(custom_ids):
+        if name not in answers:
+            raise ContentError(
+                f"it has no line with the `custom_id` {excerpt(name)}. Look in the batch's error file, then send that"
+                " request again or remove it from the texts"
+            )
+        if len(answers[name]) != (sent := len(list(texts))):
+            raise ContentError(
+                f"the request {excerpt(name)} has {count(sent, 'text')} and {count(len(answers[name]), 'vector')}."
+                f" {GIVE_THE_INPUT}"
+            )
+        rows += answers[name]
+    return rows
+
+
+def _by_numbered_ids(names: list[str]) -> list[str]:
+    if len(names) == 1:
+        return names
+    parts = [re.split(r"([0-9]{1,18})", name) for name in names]
+    varying = [place for place, column in enumerate(zip(*parts)) if len(set(column)) > 1]
+    if len({len(part) for part in parts}) == 1 and len(varying) == 1 and varying[0] % 2:
+        numbered = sorted((int(part[varying[0]]), name) for part, name in zip(parts, names))
+        steps = [after[0] - before[0] for before, after in itertools.pairwise(numbered)]
+        if len(set(steps)) == 1 and steps[0]:
+            return [name for _, name in numbered]
+        before, after = (name for _, name in numbered[steps.index(max(steps)) :][:2])
+        raise ContentError(
+            f"its `custom_id` values skip from {excerpt(before)} to {excerpt(after)}, so a request may be missing."
+            f" {GIVE_THE_INPUT}"
+        )
+    shown = listing([excerpt(name) for name in names], 2)
+    raise ContentError(f"its `custom_id` values ({shown}) do not say which text each belongs to. {GIVE_THE_INPUT}")

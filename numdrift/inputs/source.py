@@ -1,15 +1,141 @@
-"""A file to read, what the user said about it, and how it was read."""
+"""A file to read: what the user said about it, and its bytes as text, a piece at a time."""
 
 from __future__ import annotations
 
+import codecs
+import functools
+import itertools
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from numdrift.inputs.decoding import TextFile
+import chardet
+
+from numdrift.inputs.formats import refuse_other_formats
+from numdrift.inputs.limits import MOST_CHARACTERS
 from numdrift.records.errors import InputError
+from numdrift.records.files import user_path
 from numdrift.records.wording import excerpt
 
+# What people save files in. Allowing DOS and mainframe code pages would make short files be misjudged.
+ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)),
+    *("iso8859-2", "iso8859-5", "iso8859-7", "koi8-r", "mac-roman", "gb18030", "big5", "euc-jp"),
+)
+# chardet's confidence follows the language more than the encoding, so what counts is its lead over the runner-up.
+LEAST_LEAD, LEAST_CONFIDENCE = 2, 0.05
+
+
 NO_HEADER = "none"
+
+
+def existing_file(path: str | os.PathLike[str], holding: str) -> Path:
+    file = user_path(path)
+    if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        if os.path.isdir(file):  # noqa: PTH112
+            problem = "is a folder"
+        elif os.path.exists(file):  # noqa: PTH110
+            problem = "is not a regular file"
+        else:
+            problem = "does not exist"
+        raise InputError(
+            f"The file of {holding}, {excerpt(str(file), 300)}, {problem}. Check the path; it is read from"
+            f" {Path.cwd()}."
+        )
+    if not os.access(file, os.R_OK):
+        raise InputError(f"The file of {holding}, {file}, is not readable. Change its permissions.")
+    return file
+
+
+def codec_name(encoding: str) -> str:
+    try:
+        "".encode(encoding)  # which also refuses codecs that are not for text, such as `hex`
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError):
+        raise InputError(
+            f"`encoding` cannot be `{excerpt(encoding)}`. Give a name such as utf-8, windows-1251, latin-2 or gbk."
+        ) from None
+
+
+def _blocks(path: Path, size: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(functools.partial(file.read, size), b"")
+
+
+def _detected(path: Path) -> str:
+    """Where chardet is unsure, the file has to be UTF-8."""
+    start = next(_blocks(path, chardet.DEFAULT_MAX_BYTES), b"")
+    best, *others = chardet.detect_all(start, ignore_threshold=True, include_encodings=ENCODINGS)
+    needed = max([LEAST_CONFIDENCE, *(LEAST_LEAD * other["confidence"] for other in others)])
+    name = best["encoding"] if best["confidence"] >= needed else None
+    return "utf-8" if name is None or name == "ascii" else name
+
+
+class TextFile:
+    """A file that is known to decode. `remedy` is what to do about a wrong encoding.
+
+    In a file of which only `numbers` are read, a letter that does not decode is of no account.
+    """
+
+    def __init__(
+        self, path: Path, encoding: str = "", remedy: str = "Save it as UTF-8", *, numbers: bool = False
+    ) -> None:
+        refuse_other_formats(path)
+        self.path, self.encoding = path, encoding or _detected(path)
+        self._errors = "replace" if numbers else "strict"
+        codec = codec_name(self.encoding)
+        self.is_utf8 = codec in ("utf-8", "utf-8-sig")
+        self.line_feeds = self.returns = self.return_feeds = 0
+        decoder, last = codecs.getincrementaldecoder(codec)(self._errors), ""
+        for block in itertools.chain(_blocks(path, 2**16), [b""]):
+            try:
+                text = decoder.decode(block, final=not block)
+            except UnicodeError as error:
+                before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+                line = self.line_feeds + before.count(b"\n") + 1
+                raise InputError(
+                    f"{path}, line {line}, is not {self.encoding}: the file has another encoding, mixes encodings or"
+                    f" is not text. {remedy}."
+                ) from None
+            if "\0" in text:
+                raise InputError(f"{path} is not a text file. {remedy}, or give it the right file extension.")
+            self.line_feeds += text.count("\n")
+            self.returns += text.count("\r")
+            self.return_feeds += (last + text).count("\r\n")
+            last = text[-1:] or last
+
+    @property
+    def most_lines(self) -> int:
+        return self.line_feeds + self.returns - self.return_feeds + 1
+
+    def pieces(self, size: int = 2**16) -> Iterator[str]:
+        with self.path.open(encoding=self.encoding, errors=self._errors, newline="") as file:
+            yield from iter(functools.partial(file.read, size), "")
+
+    def lines(self) -> Iterator[str]:
+        """The lines with their endings. If no line ends in a bare LF, all endings become LF."""
+        converted = self.line_feeds == self.return_feeds
+        newline: str | None = ""
+        if converted:
+            newline = "\n" if self.line_feeds else None
+        with self.path.open(encoding=self.encoding, errors=self._errors, newline=newline) as file:
+            for number, line in enumerate(iter(functools.partial(file.readline, 2 * MOST_CHARACTERS), ""), 1):
+                if len(line) == 2 * MOST_CHARACTERS:
+                    raise InputError(
+                        f"{self.path}, line {number}, has more than {MOST_CHARACTERS:,} characters. Split it."
+                    )
+                line = line.lstrip("\ufeff") if number == 1 else line
+                line = line.removesuffix("\x1a")  # DOS's end of file: any other line ends otherwise
+                if converted and "\r" in line:
+                    yield from (part + "\n" for part in line.rstrip("\r\n").split("\r"))
+                else:
+                    yield line
+
+
+def read_text(path: Path) -> str:
+    return "".join(TextFile(path).lines())
 
 
 @dataclass

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+from numdrift.inputs.cells import (
+    OTHER_NAMES,
+    QUERY_NAMES,
+    TEXT_NAMES,
+    holds_media,
+    is_blank,
+    is_document_name,
+    is_media_name,
+    is_missing,
+    key_of,
+    pair_among,
+    printed_list,
+)
 from numdrift.inputs.limits import check_rows
-from numdrift.inputs.media import holds_media, is_media_name
-from numdrift.inputs.names import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, is_document_name, pair_among
-from numdrift.inputs.sides import FileTexts
-from numdrift.inputs.tables.cells import is_blank, is_missing, key_of, printed_list
 from numdrift.inputs.tables.table import Row, Table, column_of
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import InputError
@@ -17,6 +26,23 @@ from numdrift.records.wording import excerpt, listing
 
 ONLY_TEXT = "numdrift judges only text."
 FOR_PAIRS = "For a reranker's pairs, name two columns `query` and `document`."
+
+
+Item = TypeVar("Item")
+
+
+class FileTexts(list[Item]):
+    """Texts that know what else their table held."""
+
+    def __init__(self, texts: list[Item], unread: str, custom_ids: list[str]) -> None:
+        super().__init__(texts)
+        self.unread = unread  # the other columns of prose, unless the user chose this one
+        self.custom_ids = custom_ids  # by text, the request of a batch that sent it
+
+
+def like(original: object, converted: list[Item]) -> list[Item]:
+    """The same texts in another form, which still know what `original` knew of its table."""
+    return FileTexts(converted, original.unread, original.custom_ids) if isinstance(original, FileTexts) else converted
 
 
 def texts_in(table: Table, column: str) -> tuple[list[Given], str]:

@@ -1,30 +1,35 @@
-"""Texts to embed. They are never trimmed or normalized."""
+"""The inputs that a user gives, in a file or a list. They are never trimmed or normalized."""
 
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
 
+from numdrift.inputs.cells import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, holds_media, key_of, pair_among
 from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, TEXT_GB, VECTOR_GB, check_bytes, check_count, check_rows
-from numdrift.inputs.media import holds_media
-from numdrift.inputs.names import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, pair_among
 from numdrift.inputs.pipes import as_file
-from numdrift.inputs.sides import like
 from numdrift.inputs.source import Source, header_setting
 from numdrift.inputs.tables import TABLE_SUFFIXES, read_table
-from numdrift.inputs.tables.cells import key_of
 from numdrift.inputs.tables.table import Names
-from numdrift.inputs.text_columns import ONLY_TEXT, queries_in, texts_in
+from numdrift.inputs.text_columns import ONLY_TEXT, FileTexts, like, queries_in, texts_in
 from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 
 UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".pkl", ".npy", ".npz")
+
+
+if TYPE_CHECKING:
+    from numdrift.inputs.model import Model
+
+CROSS_ENCODER_FIELDS = ("sentence_transformers", "sbert_ce_default_activation_function")
+GIVE_PAIRS = "name the file's columns `query` and `document`, or in Python give (query, document) tuples"
 
 
 @dataclass(frozen=True)
@@ -161,3 +166,33 @@ def _as_text(item: Any, called: str) -> Given:
     raise InputError(
         f"{called} is {type(item).__name__}, not a string or a pair (`query`, `document`). Remove or convert it."
     )
+
+
+def is_reranker(model: Model) -> bool:
+    """One that says so. The files of many, such as BGE's, are just those of a classifier with one label."""
+    if not (model.is_scorer and model.config and len(model.labels) == 1):
+        return False
+    is_cross_encoder = model.declares_pooling or any(field in model.config for field in CROSS_ENCODER_FIELDS)
+    is_called_so = re.search("rerank|cross.?encoder", PurePath(model.source.name).name, re.IGNORECASE)
+    return is_cross_encoder or not model.source.classifies or bool(is_called_so)
+
+
+def check_sides(model: Model, texts: list[Input], source: str = "texts") -> None:
+    """Refuse all but pairs for a reranker, and all but single texts for an embedder or generator."""
+    if pairs := sum(text.is_pair for text in texts):
+        if pairs < len(texts) or not model.is_scorer:
+            raise InputError(
+                f"Some of the {source} are a query with a document, which only a reranker takes, and then for all. To"
+                " use one side, pick its column with `--column NAME`."
+            )
+    elif is_reranker(model):
+        raise InputError(
+            f"{model.source.name} is a reranker, which scores a query with a document, and the {source} are not pairs."
+            f" To give pairs, {GIVE_PAIRS}."
+        )
+    elif isinstance(texts, FileTexts) and texts.unread and model.is_scorer and len(model.labels) == 1:
+        raise InputError(
+            f"{model.source.name} gives one score, as a reranker does, and the {source} came with other words that"
+            f" would not be judged, in column {texts.unread}. If it scores pairs, {GIVE_PAIRS}. If it scores single"
+            " texts, pick their column with `--column NAME`."
+        )

@@ -1,4 +1,4 @@
-"""What one engine did with one list of texts."""
+"""What one engine did with one list of inputs: its vectors, or the tokens that it generated."""
 
 from __future__ import annotations
 
@@ -15,6 +15,21 @@ from numdrift.protocol.inputs import Given, Input, as_given
 # A row of a schedule is one text's share of one step. A text cut into chunks has several rows.
 SCHEDULE_COLUMNS = ("step", "row", "slot", "offset", "tokens", "padding")
 INSIDE = "inside/"  # in front of the names of the tensors of a trace
+
+
+TOP = 5  # alternatives asked for at each position; OpenAI allows no more
+SERVER_FLOOR = -9999.0  # what vLLM's server sends in place of -inf
+# Every setting that changes what is sampled, at the value that turns it off.
+NEUTRAL: dict[str, float] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+UNKNOWN_TO_TRANSFORMERS = ("presence_penalty", "frequency_penalty")
 
 
 @dataclass(repr=False)
@@ -105,3 +120,15 @@ def schedule_of(steps: list[list[tuple[int, int]]], padded: bool) -> np.ndarray:
             parts.append((step, row, slot, offset, tokens, width - tokens if padded else 0))
             offset += tokens
     return np.array(parts, np.int32).reshape(-1, len(SCHEDULE_COLUMNS))
+
+
+@dataclass
+class Continuation:
+    tokens: list[int]
+    logprobs: list[float | None]  # None in a stored capture where a value was not finite
+    top: list[list[tuple[int, float]]]  # at each position, most likely first; only finite values
+
+
+def active(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that change what is sampled."""
+    return {name: settings[name] for name, off in NEUTRAL.items() if settings.get(name) not in (None, off, -1)}

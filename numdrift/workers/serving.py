@@ -1,4 +1,4 @@
-"""A worker's request loop. A worker module has a class `Worker`; each request names one of its methods."""
+"""A worker's request loop. A worker module binds its class to `Worker`; each request names one of its methods."""
 
 from __future__ import annotations
 
@@ -17,9 +17,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from numdrift.protocol.channel import Message, Refusal, receive, send
+from numdrift.protocol.channel import PROGRESS, Message, Refusal, receive, send
 from numdrift.protocol.machine import processor, versions
-from numdrift.workers import progress
+
+PROGRESS_PAUSE = 2.0  # seconds; a shorter request reports nothing
+
+_connection: Connection | None = None
+_last_report = 0.0
 
 
 def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
@@ -39,7 +43,7 @@ def serve(module: str, channel_fd: int, lifeline_fd: int) -> None:
         if request.body["op"] == "is_outdated":
             send(connection, Message({"outdated": _code_changed(started)}))
             continue
-        progress.begin(connection)
+        _begin_request(connection)
         try:
             with _collector_paused() if request.body["op"] == "load" else contextlib.nullcontext():
                 reply = failure or getattr(worker, request.body["op"])(**request.body["arguments"], **request.arrays)
@@ -122,3 +126,15 @@ def describe_environment(device: str, *distributions: str) -> dict[str, Any]:
 
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _begin_request(connection: Connection) -> None:
+    global _connection, _last_report
+    _connection, _last_report = connection, time.monotonic()
+
+
+def report_progress(done: int, total: int, what: str) -> None:
+    """Tell numdrift how far a long request has come."""
+    if _connection and time.monotonic() - _last_report >= PROGRESS_PAUSE:
+        send(_connection, Message({PROGRESS: [done, total, what]}))
+        _begin_request(_connection)

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from numdrift.inputs.decoding import TextFile, existing_file
 from numdrift.inputs.json_stream import JsonFile
 from numdrift.inputs.limits import MOST_TEXTS, VECTOR_GB, check_bytes, check_count, check_rows, some_of
 from numdrift.inputs.rollouts import layouts, replies
 from numdrift.inputs.rollouts.rollout import SETTINGS, Malformed, Rollout
+from numdrift.inputs.source import TextFile, existing_file
 from numdrift.inputs.tables import PARQUET_SUFFIXES
 from numdrift.records.errors import InputError
 

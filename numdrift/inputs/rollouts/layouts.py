@@ -11,10 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.inputs.cells import holds_media, is_media_name
 from numdrift.inputs.limits import some_of
-from numdrift.inputs.media import holds_media, is_media_name
-from numdrift.inputs.rollouts.rollout import SETTINGS, Malformed, Rollout
-from numdrift.inputs.rollouts.sides import OF_TRAINERS, OWN, Fields, fields_among, holds_logprobs
+from numdrift.inputs.rollouts.rollout import (
+    OF_TRAINERS,
+    OWN,
+    SETTINGS,
+    Fields,
+    Malformed,
+    Rollout,
+    fields_among,
+    holds_logprobs,
+)
 
 PROMPTS = ("prompt_ids", "prompt_token_ids", "prompts")
 COMPLETIONS = ("completion_ids", "completion_token_ids", "response_ids", "responses")

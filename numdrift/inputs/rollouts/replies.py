@@ -7,9 +7,8 @@ from typing import Any
 
 from numdrift.inputs.limits import some_of
 from numdrift.inputs.rollouts.layouts import has_token_ids, is_about_tokens, settings_in
-from numdrift.inputs.rollouts.rollout import Malformed
-from numdrift.inputs.rollouts.sides import holds_logprobs
-from numdrift.protocol.generation import SERVER_FLOOR
+from numdrift.inputs.rollouts.rollout import Malformed, holds_logprobs
+from numdrift.protocol.capture import SERVER_FLOOR
 
 WRAPPERS = ("response", "body")
 PROMPT_IDS = ("prompt_token_ids", "prompt_ids", "input_ids", "prompt")

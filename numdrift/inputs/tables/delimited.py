@@ -9,10 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from numdrift.inputs.decoding import TextFile
+from numdrift.inputs.cells import as_number, is_blank
 from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, check_count
-from numdrift.inputs.source import Source
-from numdrift.inputs.tables.cells import as_number, is_blank
+from numdrift.inputs.source import Source, TextFile
 from numdrift.inputs.tables.header import with_header
 from numdrift.inputs.tables.table import Names, Row, Table, column_of
 from numdrift.records.errors import InputError

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from numdrift.inputs.cells import as_number, counts_up, is_blank, is_placeholder, key_of
 from numdrift.inputs.limits import check_columns
 from numdrift.inputs.source import NO_HEADER, Source
-from numdrift.inputs.tables.cells import as_number, counts_up, is_blank, is_placeholder, key_of
 from numdrift.inputs.tables.table import Names, Row, Table, column_of, first_rows
 from numdrift.records.errors import InputError
 
@@ -29,13 +29,13 @@ NUMBER_SIGNS = ("no.", "nr.")
 
 
 @dataclass(frozen=True)
-class Layout:
+class SheetLayout:
     header: Row | None = None
     first_line: int = 1  # of the data
     doubt: str = ""  # what is not clear, where another reading is plausible
 
 
-def with_header(source: Source, scan: Callable[[], Iterator[Row]], names: Names) -> tuple[Table, Layout]:
+def with_header(source: Source, scan: Callable[[], Iterator[Row]], names: Names) -> tuple[Table, SheetLayout]:
     """The table below the header, without empty rows. `scan` gives every row of the sheet."""
     top = _Top(scan, names)
     layout = _stated(source, scan) if source.header else top.layout()
@@ -57,14 +57,14 @@ def with_header(source: Source, scan: Callable[[], Iterator[Row]], names: Names)
     return table, layout
 
 
-def _stated(source: Source, scan: Callable[[], Iterator[Row]]) -> Layout:
+def _stated(source: Source, scan: Callable[[], Iterator[Row]]) -> SheetLayout:
     if source.header == NO_HEADER:
-        return Layout()
+        return SheetLayout()
     line = int(source.header)
     row = next((row for row in scan() if row[0] >= line), None)
     if row is None or all(map(is_blank, row[1])):
         raise InputError(f"`header` is {line}, but that line of {source.path} is empty. Lines are counted from 1.")
-    return Layout(row, row[0] + 1)
+    return SheetLayout(row, row[0] + 1)
 
 
 def _filled(row: Row) -> list[Any]:
@@ -96,9 +96,9 @@ class _Top:
                 yield row
             gap = not is_filled
 
-    def layout(self) -> Layout:
+    def layout(self) -> SheetLayout:
         if not self.rows:
-            return Layout()
+            return SheetLayout()
         top = range(min(TITLE_ROWS, len(self.rows)))
         named = [i for i in top if any(map(self.is_known_name, self.rows[i][1])) and not self._is_data(i)]
         index = next((i for i in named if not self._is_title(i)), named[0] if named else None)
@@ -114,7 +114,7 @@ class _Top:
     def is_usual_name(self, cell: Any) -> bool:
         return self.is_known_name(cell) or bool(COMMON_NAME.fullmatch(key_of(cell)))
 
-    def _known_header(self, index: int) -> Layout | None:
+    def _known_header(self, index: int) -> SheetLayout | None:
         """None where the row is no header after all: rows above it, or the same word below it, say so."""
         filled = _filled(self.rows[index])
         is_clear = self._heads_numbers(index) or sum(map(self.is_usual_name, filled)) > 1
@@ -138,7 +138,7 @@ class _Top:
             return self._header(index)
         return None
 
-    def _unknown_header(self, first: int) -> Layout | None:
+    def _unknown_header(self, first: int) -> SheetLayout | None:
         run = range(first, min(TITLE_ROWS, len(self.rows) - 1))
         above_data = run[: next((n for n, i in enumerate(run) if not self._heads_numbers(i)), len(run))]
         if above_data:  # words above a column of numbers are a header, whatever they say
@@ -159,15 +159,15 @@ class _Top:
         bare = sum(all(str(cell).isalpha() and _is_label(cell) for cell in _filled(row)) for row in below)
         return self._usual_names(index) > 1 or (usual > 0 and 2 * bare <= len(below))
 
-    def _no_header(self, first: int, lookalike: int | None) -> Layout:
+    def _no_header(self, first: int, lookalike: int | None) -> SheetLayout:
         is_titled = first and (self._is_set_apart(first) or self._is_numeric(0, first - 1))
         start = first if is_titled else 0
         line = self.rows[start][0]
         if lookalike and not self.has_columns:
-            return Layout(None, line, f"line {self.rows[lookalike][0]} may be a header below a title, or a text")
+            return SheetLayout(None, line, f"line {self.rows[lookalike][0]} may be a header below a title, or a text")
         if is_titled and not self._is_numeric(0, first - 1):
-            return Layout(None, line, f"what stands above line {line} may be a title, or texts")
-        return Layout(None, line, f"line {line} may be a header, or data" if self._may_be_names(start) else "")
+            return SheetLayout(None, line, f"what stands above line {line} may be a title, or texts")
+        return SheetLayout(None, line, f"line {line} may be a header, or data" if self._may_be_names(start) else "")
 
     def _may_be_names(self, index: int) -> bool:
         """Names that we do not know, as in another language: a word each, or a few above rows that are longer."""
@@ -177,9 +177,9 @@ class _Top:
         alike = sum(all(map(_is_label, _filled(row))) for row in below)
         return all(len(str(cell).split()) == 1 for cell in cells) or 2 * alike <= len(below)
 
-    def _header(self, index: int, *, is_sure: bool = True) -> Layout:
+    def _header(self, index: int, *, is_sure: bool = True) -> SheetLayout:
         line = self.rows[index][0]
-        return Layout(self.rows[index], line + 1, "" if is_sure else f"line {line} may be a header, or data")
+        return SheetLayout(self.rows[index], line + 1, "" if is_sure else f"line {line} may be a header, or data")
 
     def _usual_names(self, index: int) -> int:
         return sum(map(self.is_usual_name, _filled(self.rows[index])))

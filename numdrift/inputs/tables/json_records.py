@@ -6,11 +6,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from numdrift.inputs.cells import MEDIA_NAME, QUERY_NAMES, key_of
 from numdrift.inputs.json_stream import MOST_FIELDS, Field, JsonFile
 from numdrift.inputs.limits import check_columns, check_rows
-from numdrift.inputs.names import MEDIA_NAME, QUERY_NAMES
 from numdrift.inputs.source import Source
-from numdrift.inputs.tables.cells import key_of
 from numdrift.inputs.tables.table import Names, Row, Table
 from numdrift.records.errors import InputError
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from numdrift.inputs.cells import Formula, as_number, is_blank, is_missing, is_placeholder, key_of
 from numdrift.inputs.limits import some_of
-from numdrift.inputs.tables.cells import Formula, as_number, is_blank, is_missing, is_placeholder, key_of
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 

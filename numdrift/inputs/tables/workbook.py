@@ -19,9 +19,9 @@ from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet.formula import ArrayFormula
 
+from numdrift.inputs.cells import Formula
 from numdrift.inputs.limits import check_rows, some_of
 from numdrift.inputs.source import Source
-from numdrift.inputs.tables.cells import Formula
 from numdrift.inputs.tables.header import TITLE_ROWS, with_header
 from numdrift.inputs.tables.table import Names, Row, Table
 from numdrift.records.errors import InputError

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.inputs.decoding import TextFile
+from numdrift.inputs.cells import is_blank, key_of
 from numdrift.inputs.limits import VECTOR_GB, some_of
 from numdrift.inputs.placing import marks_of_table, row_order
-from numdrift.inputs.source import Source
+from numdrift.inputs.source import Source, TextFile
 from numdrift.inputs.tables import PARQUET_SUFFIXES, read_table
-from numdrift.inputs.tables.cells import is_blank, key_of
 from numdrift.inputs.tables.header import TITLE_ROWS
 from numdrift.inputs.tables.table import Row, Table, column_of
 from numdrift.inputs.vectors.values import (

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.inputs.decoding import TextFile
+from numdrift.inputs.cells import key_of
 from numdrift.inputs.json_stream import JsonFile
 from numdrift.inputs.limits import some_of
 from numdrift.inputs.placing import MARK_NAMES, ROW_LABEL, row_order
-from numdrift.inputs.tables.cells import key_of
+from numdrift.inputs.source import TextFile
 from numdrift.inputs.tables.json_records import check_label_order, is_column_frame, is_split_frame
 from numdrift.inputs.vectors.values import (
     VECTOR_NAMES,

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.inputs.batches import failure_of, in_request_order
 from numdrift.inputs.limits import some_of
-from numdrift.inputs.placing import marks_of_record, marks_of_records, row_order
-from numdrift.inputs.sides import FileTexts
+from numdrift.inputs.placing import failure_of, in_request_order, marks_of_record, marks_of_records, row_order
+from numdrift.inputs.text_columns import FileTexts
 from numdrift.protocol.inputs import Input
 from numdrift.records.errors import ContentError
 from numdrift.records.wording import excerpt

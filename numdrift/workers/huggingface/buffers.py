@@ -16,7 +16,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, default_float64, torch_dtype, widened
-from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
+from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
 
 MAX_ROUNDING = 2**-6  # a recomputed value that differs by more than this is not the same constant
 

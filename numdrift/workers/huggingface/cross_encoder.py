@@ -15,15 +15,15 @@ from numdrift.protocol.inputs import Input, are_pairs, as_given
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.loading import correct_attention, load_config
+from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT
 from numdrift.workers.huggingface.plain import as_numpy, quantization_of
-from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
 DEFAULT_BATCH_SIZE = 32
 ACTIVATIONS = {"sigmoid": torch.nn.Sigmoid(), "softmax": torch.nn.Softmax(-1), "tanh": torch.nn.Tanh()}
 
 
-class Engine:
+class CrossEncoderEngine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         if not hasattr(CrossEncoder, "preprocess"):
             raise Refusal("this sentence-transformers is too old for numdrift to watch. Upgrade it, or use `hf`.")

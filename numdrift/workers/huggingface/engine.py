@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import importlib
 from typing import Any
 
 import torch
@@ -11,15 +10,26 @@ import torch
 from numdrift.protocol.channel import Message
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.generation import Generation
-from numdrift.workers.huggingface.generating import Generator
+from numdrift.workers.huggingface.generating import TransformersGenerator
 from numdrift.workers.huggingface.loading import import_model_code
-from numdrift.workers.tracing.inspection import Inspection
+from numdrift.workers.huggingface.plain import TransformersEngine
+from numdrift.workers.shared_requests import GenerationRequests, InspectionRequests
 
-MODULES = {"hf": "plain", "st": "sentence"}
+
+def _engine_class(kind: str, output: str) -> type:
+    """sentence-transformers is slow to import, and only `st` needs it."""
+    if kind == "hf":
+        return TransformersEngine
+    if output == "scores":
+        from numdrift.workers.huggingface.cross_encoder import CrossEncoderEngine
+
+        return CrossEncoderEngine
+    from numdrift.workers.huggingface.sentence import SentenceTransformerEngine
+
+    return SentenceTransformerEngine
 
 
-class Worker(Inspection, Generation):
+class HuggingFaceWorker(InspectionRequests, GenerationRequests):
     def __init__(self) -> None:
         import_model_code()
 
@@ -29,12 +39,14 @@ class Worker(Inspection, Generation):
         gc.collect()
         torch.cuda.empty_cache()
         if job.get("generator"):
-            self.generator = Generator(ModelSource(**source), options)
+            self.generator = TransformersGenerator(ModelSource(**source), options)
             return Message({"device": self.generator.settings["device"], "reusable": True})
-        name = "cross_encoder" if (job["kind"], recipe["output"]) == ("st", "scores") else MODULES[job["kind"]]
-        module = importlib.import_module(f"numdrift.workers.huggingface.{name}")
-        self.engine = module.Engine(ModelSource(**source), Recipe.from_dict(recipe), options)
+        engine_class = _engine_class(job["kind"], recipe["output"])
+        self.engine = engine_class(ModelSource(**source), Recipe.from_dict(recipe), options)
         return Message({"device": self.engine.settings["device"], "reusable": True})
 
     def embed(self, texts: list[Input], keep_caches: bool) -> Message:
         return self.engine.embed(texts).to_message()
+
+
+Worker = HuggingFaceWorker

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from numdrift.protocol.generation import NEUTRAL, TOP, UNKNOWN_TO_TRANSFORMERS, Continuation, active
+from numdrift.protocol.capture import NEUTRAL, TOP, UNKNOWN_TO_TRANSFORMERS, Continuation, active
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
@@ -23,7 +23,7 @@ KEPT = (*NEUTRAL, "use_cache", "cache_implementation", "cache_config")
 PLANTED_TOP_K = (50, 40)  # the first that is not the model's own
 
 
-class Generator:
+class TransformersGenerator:
     def __init__(self, source: ModelSource, options: dict[str, Any]) -> None:
         self.device = choose_device(options.get("device"))
         attention = options.get("attn_implementation")

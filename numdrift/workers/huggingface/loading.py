@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import GENERATORS, ModelSource
-from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
+from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
 
 # sentence-transformers runs only the encoder of these.
 ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}

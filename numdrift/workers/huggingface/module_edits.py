@@ -1,4 +1,4 @@
-"""Modules as an engine may run them: skipped, twice, scaled or without their state, and with a KV cache of few bits."""
+"""Modules as an engine may run them: skipped, twice, scaled, without their state, turned otherwise, or in few bits."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ import contextlib
 import fnmatch
 import functools
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface.arithmetic import rounded
+from numdrift.workers.huggingface.weights import FP8_MAX, quantized
 
 
 def editable_modules(model: Any, parameter_names: list[str]) -> dict[str, str]:
@@ -67,11 +72,103 @@ def round_cache(cache: Any, scheme: str) -> None:
     dtype, _, toward_zero = scheme.partition("/")
     narrow, update = getattr(torch, dtype), cache.update
 
-    def rounded(values: torch.Tensor) -> torch.Tensor:
+    def as_stored(values: torch.Tensor) -> torch.Tensor:
         nearest = values.clamp(-torch.finfo(narrow).max, torch.finfo(narrow).max).to(narrow)
         if toward_zero:
             is_larger = nearest.to(values.dtype).abs() > values.abs()
             nearest = (nearest.view(torch.uint8) - is_larger.to(torch.uint8)).view(narrow)
         return nearest.to(values.dtype)
 
-    cache.update = lambda *args, **kwargs: tuple(map(rounded, update(*args, **kwargs)))
+    cache.update = lambda *args, **kwargs: tuple(map(as_stored, update(*args, **kwargs)))
+
+
+def rotary_modules(model: Any) -> list[Any]:
+    return [module for module in model.modules() if "RotaryEmbedding" in type(module).__name__]
+
+
+def edit_rotary(hooks: contextlib.ExitStack, model: Any, change: str) -> None:
+    """Other pairs of dimensions, or frequencies or angles in half precision."""
+    kind, _, dtype = change.partition("/")
+    for number, module in enumerate(rotary_modules(model)):
+        if kind == "frequencies":  # as after `model.to(dtype)`, which casts this buffer too
+            for name, value in list(module.named_buffers(recurse=False)):
+                hooks.callback(setattr, module, name, value)
+                setattr(module, name, rounded(value, dtype))
+        elif kind == "angles":
+            hooks.enter_context(mock.patch.object(module, "forward", _with_narrow_angles(module, dtype)))
+        elif number == 0:
+            _pair_otherwise(hooks, sys.modules[type(module).__module__], kind)
+
+
+def _with_narrow_angles(module: Any, dtype: str) -> Any:
+    def forward(states: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        positions, frequencies = (rounded(part.double(), dtype) for part in (position_ids, module.inv_freq))
+        angles = rounded(positions[..., None] * frequencies, dtype).repeat(1, 1, 2)
+        return (angles.cos() * module.attention_scaling).to(states), (angles.sin() * module.attention_scaling).to(
+            states
+        )
+
+    return forward
+
+
+def _pair_otherwise(hooks: contextlib.ExitStack, source: Any, kind: str) -> None:
+    """Reordering queries and keys alike changes only which dimensions turn together."""
+    apply = source.apply_rotary_pos_emb
+
+    def reordered(queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        order = torch.arange(queries.shape[-1], device=queries.device)
+        evens_first = order[: cos.shape[-1]].view(-1, 2).T.flatten()
+        order[: cos.shape[-1]] = evens_first if kind == "interleaved" else evens_first.argsort()
+        return apply(queries[..., order], keys[..., order], cos, *args, **kwargs)
+
+    hooks.enter_context(mock.patch.object(source, "apply_rotary_pos_emb", reordered))
+
+
+def dynamically_quantized(values: torch.Tensor, scheme: str) -> torch.Tensor:
+    """One scale per text matches an engine that uses one per tensor and gets one text per call."""
+    kind, scope = scheme.split("/")
+    groups = values.flatten(1) if scope == "text" else values.flatten(0, -2)
+    options = [scope if scope.isdigit() else "channel"]
+    if kind.startswith("u"):
+        options.append("asymmetric")
+    return quantized(groups.float(), kind.removeprefix("u"), options).to(values.dtype).view_as(values)
+
+
+def statically_quantized(values: torch.Tensor, scale: float) -> torch.Tensor:
+    """To FP8, with a scale that was calibrated beforehand."""
+    levels = rounded((values.float() / scale).clamp(-FP8_MAX, FP8_MAX), "float8_e4m3fn")
+    return (levels * scale).to(values.dtype)
+
+
+class _RoundedAttention(TorchFunctionMode):
+    def __init__(self, rounded: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self.rounded = rounded
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            args = (*map(self.rounded, args[:3]), *args[3:])
+        return func(*args, **(kwargs or {}))
+
+
+def coarsen(hooks: contextlib.ExitStack, recipe: Recipe, blocks: list[Any], activations: list[Any]) -> None:
+    """Activations as an engine may hold them: quantized on the fly, or rounded in a few places."""
+
+    def narrowed(values: torch.Tensor) -> torch.Tensor:
+        return rounded(values, recipe.rounded_to)
+
+    def change_input(module: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        hooks.enter_context(module.register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:])))
+
+    linears = [m for block in blocks for m in block.modules() if type(m).__name__ in ("Linear", "Conv1D")]
+    for module in linears:
+        if recipe.linear_inputs not in ("", "none"):
+            change_input(module, lambda values: dynamically_quantized(values, recipe.linear_inputs))
+        if "linear" in recipe.rounded_in:
+            change_input(module, narrowed)
+    if "activation" in recipe.rounded_in:
+        for module in activations:  # both input and output, as a look-up table does
+            change_input(module, narrowed)
+            hooks.enter_context(module.register_forward_hook(lambda _, __, output: narrowed(output)))
+    if "attention" in recipe.rounded_in:
+        hooks.enter_context(_RoundedAttention(narrowed))

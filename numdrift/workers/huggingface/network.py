@@ -23,8 +23,7 @@ from numdrift.workers.huggingface.arithmetic import arithmetic, torch_dtype, wid
 from numdrift.workers.huggingface.buffers import Buffers
 from numdrift.workers.huggingface.head import Head, Tensors, body_of
 from numdrift.workers.huggingface.quantized import exact_model
-from numdrift.workers.huggingface.reconfigured import changed_config, config_file
-from numdrift.workers.huggingface.twins import with_config
+from numdrift.workers.huggingface.reconfigured import changed_config, config_file, with_config
 from numdrift.workers.huggingface.unused import check_tensors, missing_in_body, refuse_missing
 from numdrift.workers.huggingface.weights import WeightEdits
 

@@ -1,7 +1,7 @@
-"""Refuse a model that an old transformers would load without complaint and then compute wrongly.
+"""What differs between the supported releases of transformers, and which models an old one must refuse.
 
-An engine beside that transformers may misread the model in the same way, and would then pass.
-`benchmarks/reference_releases.py` compares a release with the pinned one.
+An old release may load a model without complaint and then compute it wrongly. An engine beside that transformers may
+misread it in the same way, and would then pass. `benchmarks/reference_releases.py` compares a release with the pinned.
 """
 
 from __future__ import annotations
@@ -17,19 +17,32 @@ from packaging.version import InvalidVersion, Version
 from numdrift.protocol.channel import Refusal
 from numdrift.workers.serving import short_message
 
+IS_TRANSFORMERS_4 = Version(transformers.__version__).major == 4
+DTYPE_ARGUMENT = "dtype" if hasattr(transformers.PretrainedConfig(), "dtype") else "torch_dtype"
+
+# Loading options that keep the reference on plain torch code, in the releases that offer anything else.
+PLAIN_KERNELS: dict[str, Any] = {}
+if hasattr(transformers.PreTrainedModel, "set_experts_implementation"):
+    PLAIN_KERNELS["experts_implementation"] = "eager"  # the default kernels for a mixture of experts reject float64
+if hasattr(transformers.PreTrainedModel, "set_use_kernels"):
+    PLAIN_KERNELS["use_kernels"] = False  # newer releases fetch kernels from the Hub by default
+
+
 INSTALLED = Version(transformers.__version__)
 PINNED = Version("5.19.0")
 IS_OLD = INSTALLED < PINNED
 # Before this release a decoder has one mask for all its layers, and each family adds its window in its own way.
 HAS_MASK_PER_LAYER_TYPE = Version("4.53.0") <= INSTALLED
-REMEDY = "Install numdrift in an environment of its own, and give this one to the engine with `python=`."
+OWN_ENVIRONMENT = "Install numdrift in an environment of its own, and give this one to the engine with `python=`."
 # Fields that tools leave in config.json, and that change no number.
 HARMLESS_FIELDS = ("dtype", "torch_dtype", "use_cache", "gradient_checkpointing", "transformers.js_config")
 HARMLESS_ENDINGS = ("_token_id", "_version", "_dropout")
 
 
 def _refusal(problem: str) -> Refusal:
-    return Refusal(f"transformers {INSTALLED} {problem}, so it cannot serve as the reference for this model. {REMEDY}")
+    return Refusal(
+        f"transformers {INSTALLED} {problem}, so it cannot serve as the reference for this model. {OWN_ENVIRONMENT}"
+    )
 
 
 @contextlib.contextmanager
@@ -43,7 +56,8 @@ def failures_explained() -> Iterator[None]:
         if not IS_OLD or isinstance(error, (OSError, MemoryError)) or "out of memory" in short_message(error):
             raise
         raise Refusal(
-            f"transformers {INSTALLED} may be too old for this model. {REMEDY} It failed with: {short_message(error)}"
+            f"transformers {INSTALLED} may be too old for this model. {OWN_ENVIRONMENT} It failed with:"
+            f" {short_message(error)}"
         ) from error
 
 

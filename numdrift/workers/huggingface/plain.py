@@ -12,19 +12,18 @@ from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers import progress
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.adapters import inject
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.head import Head, body_of
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.tokenizing import Tokenizing
-from numdrift.workers.serving import choose_device, describe_environment, dtype_name
+from numdrift.workers.serving import choose_device, describe_environment, dtype_name, report_progress
 
 DEFAULT_BATCH_SIZE = 8
 
 
-class Engine:
+class TransformersEngine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         self.device = choose_device(options.get("device"))
         attention = options.get("attn_implementation")
@@ -76,7 +75,7 @@ class Engine:
         skipped = self.tokenizing.unpooled_prompt(self.recipe)
         size, batches, vectors = self.settings["batch_size"], [], []
         for start in range(0, len(texts), size):
-            progress.report(start, len(texts), "texts")
+            report_progress(start, len(texts), "texts")
             batch = token_ids[start : start + size]
             input_ids = self._padded([torch.tensor(ids) for ids in batch], self.tokenizing.pad_id)
             mask = self._padded([torch.ones(len(ids), dtype=torch.long) for ids in batch], 0)

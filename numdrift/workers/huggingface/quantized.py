@@ -14,8 +14,8 @@ from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.head import body_of
-from numdrift.workers.huggingface.releases import PLAIN_KERNELS
-from numdrift.workers.huggingface.twins import with_config
+from numdrift.workers.huggingface.old_releases import PLAIN_KERNELS
+from numdrift.workers.huggingface.reconfigured import with_config
 
 METHODS = ("compressed-tensors", "fp8")
 REMEDY = "Use the original checkpoint as the model, and this one as an engine's `model=`."
@@ -84,7 +84,7 @@ def _declared_inputs(body: Any) -> dict[str, Quantizer]:
 
 def _fp8_inputs(body: Any, scheme: dict[str, Any], source: ModelSource) -> dict[str, Quantizer]:
     """With the checkpoint's static scales, or else in groups as wide as the weights' blocks."""
-    from numdrift.workers.huggingface.coarse_values import dynamically_quantized, statically_quantized
+    from numdrift.workers.huggingface.module_edits import dynamically_quantized, statically_quantized
 
     def place(name: str) -> tuple[str, ...]:
         """A tensor's module, without the levels that transformers adds and removes when it loads."""

@@ -1,4 +1,4 @@
-"""A model's config as it would be with changes to config.json."""
+"""A model as it would be with changes to config.json."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from numdrift.protocol.config_changes import changed, removing
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from numdrift.protocol.architecture import changed, removing
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.buffers import without_storage
 
 
 def config_file(source: ModelSource, loaded: Any) -> dict[str, Any]:
@@ -33,3 +37,21 @@ def changed_config(model: Any, written: dict[str, Any], changes: Sequence[str]) 
     config._attn_implementation = loading.correct_attention(config) or model.config._attn_implementation
     config._experts_implementation = getattr(model.config, "_experts_implementation", None)
     return config
+
+
+def with_config(model: Any, config: Any, stored_buffers: dict[str, torch.Tensor]) -> Any:
+    """A model built anew from `config`, which shares the parameters. Raises ValueError if it would need others."""
+    try:
+        with register_module_parameter_registration_hook(without_storage):
+            twin = type(model)(config)
+    except Exception as error:
+        raise ValueError("no model can be built from that config") from error
+    own = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, module in twin.named_modules():
+        for name, parameter in list(module.named_parameters(prefix, recurse=False)):
+            if name not in own or own[name].shape != parameter.shape:
+                raise ValueError(f"that config needs another {name}")
+            module._parameters[name.rpartition(".")[2]] = own[name]
+        for name in module._buffers.keys() - module._non_persistent_buffers_set:
+            module._buffers[name] = stored_buffers.get(f"{prefix}.{name}".lstrip("."), module._buffers[name])
+    return twin.eval()

@@ -13,22 +13,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from numdrift.protocol.architecture import flattened, leaf
 from numdrift.protocol.channel import Message, Refusal, pack_rows
-from numdrift.protocol.config_changes import flattened, leaf
 from numdrift.protocol.inputs import NO_TEXT, Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading, old_releases
 from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, require_full_float32, torch_dtype
-from numdrift.workers.huggingface.module_edits import editable_modules, recurrent_modules
-from numdrift.workers.huggingface.one_stage import stage_value
+from numdrift.workers.huggingface.module_edits import editable_modules, recurrent_modules, rotary_modules
+from numdrift.workers.huggingface.pooling import jittered, means_by_start
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
-from numdrift.workers.huggingface.rotary import rotary_modules
 from numdrift.workers.huggingface.routing import Choices
-from numdrift.workers.huggingface.running_sum import jittered, means_by_start
 from numdrift.workers.huggingface.scoring import Scoring
 from numdrift.workers.huggingface.self_check import check_against_forward, require_finite
-from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors
+from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors, stage_value
 from numdrift.workers.huggingface.teacher import Teacher
 from numdrift.workers.huggingface.unused import SCORING_HEADS
 from numdrift.workers.huggingface.wiring import ACTIVATIONS, Feed, activation_modules, network_part, wired
@@ -52,7 +50,7 @@ def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> lis
     return [(parsed[index], text) for index, text in jobs]
 
 
-class Worker(Teacher, Scoring):
+class ReferenceWorker(Teacher, Scoring):
     def __init__(self) -> None:
         loading.import_model_code()
 
@@ -259,6 +257,9 @@ class Worker(Teacher, Scoring):
         with self.network.running("float32", self.device) as model:
             prefix = PrefixSearch(self.replay, model, bare, texts, torch.tensor(targets)).run(endings, good_enough)
         return Message({"prefix": tokenizer.decode(prefix)})
+
+
+Worker = ReferenceWorker
 
 
 def _media_token_ids(config: Any) -> list[int]:

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from cachetools import LRUCache
 
+from numdrift.protocol.architecture import TIES
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.protocol.routing import TIES
-from numdrift.workers import progress
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.routing import with_ties_flipped
 from numdrift.workers.huggingface.tokenizing import Tokenizing
 from numdrift.workers.huggingface.wiring import Feed, in_two_steps, network_part, wired
+from numdrift.workers.serving import report_progress
 
 TOKENS_PER_PASS = 2048
 CACHED_STATE_BYTES = 2**28
@@ -74,7 +74,7 @@ class Replay:
         done, total = 0, sum(len(feed.ids) for numbers in waiting.values() for feed in numbers)
         for part, numbers in waiting.items():
             for batch in _batches(list(numbers)):
-                progress.report(done, total, "tokens")
+                report_progress(done, total, "tokens")
                 done += len(batch) * len(batch[0].ids)
                 for feed, states in zip(batch, self._forward(part, batch, precision, device)):
                     if keep and states.nbytes <= CACHED_STATE_BYTES:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from numdrift.protocol.architecture import removing
 from numdrift.protocol.channel import Refusal
-from numdrift.protocol.config_changes import removing
 from numdrift.protocol.inputs import NO_TEXT
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.arithmetic import HalfCasts

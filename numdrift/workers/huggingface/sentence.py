@@ -14,14 +14,14 @@ from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.loading import correct_attention, load_config
+from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT
 from numdrift.workers.huggingface.plain import as_numpy, quantization_of
-from numdrift.workers.huggingface.releases import DTYPE_ARGUMENT
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
 DEFAULT_BATCH_SIZE = 32
 
 
-class Engine:
+class SentenceTransformerEngine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         self.device = choose_device(options.get("device"))
         attention = correct_attention(load_config(source), options.get("attn_implementation"))

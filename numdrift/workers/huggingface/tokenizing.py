@@ -3,22 +3,125 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import copy
+import functools
+import itertools
+import json
 from dataclasses import replace
 from typing import Any
 
+import jinja2
 import tokenizers
 
 from numdrift.protocol.inputs import NO_TEXT, Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.text_edits import TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
-from numdrift.workers.huggingface.chat import Chat
 from numdrift.workers.huggingface.edited_tokenizer import EditedTokenizer
 from numdrift.workers.huggingface.loading import find_file
-from numdrift.workers.huggingface.pair_tokens import pair_tokens
+
+NOT_FOR_THE_TEMPLATE = ("restore_suffix", "padding", "truncation", "return_tensors")
+MARK = "numdrift"
+ROLES = {1: ("user",), 2: ("query", "document")}
+
+
+Ids = tuple[int, ...]
+
 
 LONGEST_TOKEN = 64  # in characters
 JOINS = {"space": " ", "nothing": ""}  # by which a pair becomes one text
+
+
+class Chat:
+    """A text as a user's turn in the chat template, as sentence-transformers embeds it with a chat model."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    @functools.cached_property
+    def _takes_plain_content(self) -> bool:
+        for roles in ROLES.values():
+            with contextlib.suppress(jinja2.TemplateError, TypeError):
+                messages = [{"role": role, "content": MARK} for role in roles]
+                if MARK in self.tokenizer.apply_chat_template(messages, tokenize=False):
+                    return True
+        return False
+
+    def shows_pairs(self, recipe: Recipe) -> bool:
+        """Whether the template has the roles `query` and `document`."""
+        with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
+            shown = self.rendered(recipe, f"{MARK}1", f"{MARK}2")
+            return f"{MARK}1" in shown and f"{MARK}2" in shown
+        return False
+
+    def rendered(self, recipe: Recipe, *parts: str) -> str:
+        """Of a text, or of a query and its document. The prompt becomes the system message."""
+        is_plain = recipe.chat == "flat" or (recipe.chat == "auto" and self._takes_plain_content)
+        turns = [("system", recipe.prompt)] * bool(recipe.prompt) + list(zip(ROLES[len(parts)], parts))
+        messages = [
+            {"role": role, "content": content if is_plain else [{"type": "text", "text": content}]}
+            for role, content in turns
+        ]
+        declared = json.loads(recipe.chat_options)
+        options = {name: value for name, value in declared.items() if name not in NOT_FOR_THE_TEMPLATE}
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+    def ending(self, recipe: Recipe, parts: int = 1) -> tuple[int, ...]:
+        """The tokens that the template puts after any text. They survive truncation."""
+        if not json.loads(recipe.chat_options).get("restore_suffix", True):
+            return ()
+        one, other = (
+            self.tokenizer(self.rendered(recipe, *[text] * parts), add_special_tokens=False)["input_ids"][::-1]
+            for text in ("x", "7 7 7")
+        )
+        return tuple(token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other)))[::-1]
+
+
+def _encoded_pair(tokenizer: Any, query: str, document: str, **cutting: Any) -> tuple[list[int], list[int], list[int]]:
+    """As a batch, which is how `CrossEncoder` calls it: a single call takes an empty document for none."""
+    found = tokenizer([(query, document)], return_special_tokens_mask=True, verbose=False, **cutting)
+    ids = found["input_ids"][0]
+    return ids, found.get("token_type_ids", [[0] * len(ids)])[0], found["special_tokens_mask"][0]
+
+
+def _middle(tokenizer: Any) -> int:
+    """How many special tokens stand between the two."""
+    special = "".join(map(str, _encoded_pair(tokenizer, "a", "a")[2]))
+    return special.strip("1").count("1")
+
+
+def _cut_pair(tokenizer: Any, recipe: Recipe, query: str, document: str, limit: int) -> tuple[list[int], ...]:
+    side, tokenizer.truncation_side = tokenizer.truncation_side, recipe.truncation_side or tokenizer.truncation_side
+    try:
+        return _encoded_pair(tokenizer, query, document, truncation=recipe.cut_from, max_length=limit)
+    except Exception:  # that side alone is too short to give up so much
+        return _encoded_pair(tokenizer, query, document, truncation=True, max_length=limit)
+    finally:
+        tokenizer.truncation_side = side
+
+
+def pair_tokens(tokenizer: Any, recipe: Recipe, query: str, document: str, limit: int) -> tuple[Ids, Ids]:
+    """A query and its document as token ids and token types."""
+    whole = _encoded_pair(tokenizer, query, document)
+    is_cut = len(whole[0]) > limit and not recipe.cut_specials
+    ids, types, special = _cut_pair(tokenizer, recipe, query, document, limit) if is_cut else whole
+    if "token_type_ids" in tokenizer.model_input_names and any(whole[1]):
+        options = {"zeros": [0] * len(ids), "ones": [1] * len(ids), "flipped": [1 - kind for kind in types]}
+        types = {**options, "uncut": whole[1][: len(ids)]}.get(recipe.token_types, types)
+    tokens = list(zip(ids, types))
+    template = _encoded_pair(tokenizer, "a", "a")[2]
+    lead, trail = template.index(0), template[::-1].index(0)
+    if recipe.separator and 1 in special[lead:]:
+        start = special.index(1, lead)
+        end = start + _middle(tokenizer)
+        tokens[start:end] = tokens[start:end] * (2 if recipe.separator == "twice" else 0)
+    if recipe.trail is not None:
+        tokens[len(tokens) - trail :] = [(token, tokens[-1][1]) for token in recipe.trail]
+    if recipe.lead is not None:
+        tokens[:lead] = [(token, tokens[0][1]) for token in recipe.lead]
+    if recipe.cut_specials:
+        tokens = tokens[-limit:] if (recipe.truncation_side or tokenizer.truncation_side) == "left" else tokens[:limit]
+    return tuple(token for token, _ in tokens), tuple(kind for _, kind in tokens)
 
 
 class Tokenizing:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from numdrift.protocol.stage_modules import FAMILIES, PRE_NORM, TOKEN_TABLES
+from numdrift.protocol.architecture import FAMILIES, PRE_NORM, TOKEN_TABLES
 
 LINEAR_STAGES = ("attention.qkv", "attention.out", "mlp.up", "mlp.down")
 

@@ -1,4 +1,4 @@
-"""What a file's first bytes say that it is, whatever its name."""
+"""A file's format, by its name and by its first bytes."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""The method, for any kind of output: `fit` the reference to an engine, `search` for edits, and `prove` each one."""

@@ -1,0 +1,212 @@
+"""A generator's logprobs. A row is a sequence, and an entry is one logprob."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from numdrift.engines.scoring import Scorer, limits_for, noise_ratio
+from numdrift.measure.logprobs import logprob_limits
+from numdrift.measure.verdict import Limits
+from numdrift.method.calibration import Calibration, Cost
+from numdrift.method.deadline import check_time
+from numdrift.method.edits import Hypothesis, differs_by_row
+from numdrift.method.fit import Component, Entries, Fit, Floor, fit
+from numdrift.method.outputs.model import ModelOutput
+from numdrift.protocol.recipe import Recipe
+from numdrift.records.sentences import Sentence, say
+from numdrift.records.wording import size
+
+ENOUGH_LOGPROBS = 48  # to choose among hypotheses
+AROUND_ONSET = 96  # positions; the rest of a long sequence would only cost time
+LEFT_BY_ROUNDING = 0.05  # of the error, by an edit that rounds
+PROBABILITY_EDGES = (0.01, 0.1, 0.5, 0.9)
+FEWEST_FOR_A_PATTERN = 32
+MOST_TOKENS = 0.8  # a quantile; rounding moves a few tokens across a filter's edge, or to another expert
+
+
+class Logprobs(ModelOutput):
+    kind = "logprobs"
+    values_noun = say("logprobs")
+    ends = (Component.LANGUAGE_HEAD,)
+    calibration = Calibration(
+        independent_values=16,
+        least_ratio=1e-6,
+        gain=1.15,
+        gain_of_a_guess=1.15,
+        as_well=1.1,
+        most_moves=2,
+        fewest_defects=2,
+        rivals_from=Cost.HIGH,
+        fewest_improved=2,
+        least_removed=0.6,  # flattening the logits alone removes 30% of the error between two unrelated models
+    )
+
+    def __init__(
+        self,
+        replay: Scorer,
+        tokens: pd.DataFrame,
+        recipe: Recipe,
+        precisions: tuple[str, ...],
+        filters: tuple[int, float, float] | None = None,
+        noun: str = "prompt",
+    ) -> None:
+        """`tokens` has `row`, `position`, `token` and the engine's `logprob`. Only sampled ones have `filters`."""
+        self.replay, self.reference, self.recipe = replay, replay.reference, recipe
+        self.tokens, self.filters, self.noun = tokens.reset_index(drop=True), filters, noun
+        numbers = sorted(replay.sequences)
+        values, row_of = tokens["logprob"].to_numpy(float)[:, None], np.searchsorted(numbers, tokens["row"])
+        super().__init__(values, row_of, len(numbers), precisions)
+        self.numbers, self.sequences = numbers, [replay.sequences[number] for number in numbers]
+        self._replays: dict[tuple[Hypothesis, bytes], np.ndarray | None] = {}
+        self._tables: dict[tuple[Hypothesis, str], pd.DataFrame] = {}
+
+    def limits(self, precision: str) -> Limits:
+        return limits_for(self.reference, precision)
+
+    def _by_recipe(self, hypothesis: Hypothesis, tokens: pd.DataFrame) -> Iterator[tuple[Recipe, pd.DataFrame]]:
+        if hypothesis:
+            check_time()
+        if not differs_by_row(hypothesis):
+            yield self.recipe_under(hypothesis), tokens
+            return
+        for number, own in tokens.groupby("row"):
+            yield self.recipe_under(hypothesis, self.numbers.index(number)), own
+
+    def _values(self, hypothesis: Hypothesis, entries: Entries, precision: str) -> np.ndarray | None:
+        values = pd.Series(np.nan, entries)
+        for recipe, own in self._by_recipe(hypothesis, self.tokens.iloc[entries]):
+            found = self.replay.logprobs(recipe if precision == "float64" else self.unquantized(recipe), own, precision)
+            if found is None:
+                return None
+            values.loc[own.index] = found
+        return values.to_numpy()[:, None]
+
+    def unquantized(self, recipe: Recipe) -> Recipe:
+        """Replays stand for the float64 reference, so they leave a checkpoint's activations as they are."""
+        return replace(recipe, linear_inputs="none") if self.reference.quantizes_activations else recipe
+
+    def replay_all(self, hypotheses: Sequence[Hypothesis], entries: Entries) -> list[np.ndarray | None]:
+        keys = [(hypothesis, entries.tobytes()) for hypothesis in hypotheses]
+        for key in keys:
+            if key not in self._replays:
+                values = self._values(key[0], entries, "float32")
+                self._replays[key] = values if values is not None and np.isfinite(values).all() else None
+        return [self._replays[key] for key in keys]
+
+    def _judged(self, hypothesis: Hypothesis, precision: str) -> pd.DataFrame:
+        if (hypothesis, precision) not in self._tables:
+            parts = [self.replay.judged(*part, precision) for part in self._by_recipe(hypothesis, self.tokens)]
+            self._tables[hypothesis, precision] = pd.concat(parts).sort_index()
+        return self._tables[hypothesis, precision]
+
+    def expected(self, hypothesis: Hypothesis) -> np.ndarray:
+        return self._judged(hypothesis, self.precisions[0])[["truth"]].to_numpy()
+
+    def floor(self, hypothesis: Hypothesis, precision: str, errors: np.ndarray) -> Floor:
+        table = self._judged(hypothesis, precision)
+        each, plain = table["floor"].to_numpy(), table["plain_floor"].to_numpy()
+        signed = (table["rounded"] - table["truth"]).to_numpy()[:, None]
+        exact = tuple(item for item in hypothesis if not item.rounds)
+        if exact != hypothesis and errors.mean() <= LEFT_BY_ROUNDING * fit(self, exact).errors.mean():
+            each, plain = np.maximum(each, errors), np.maximum(plain, errors)
+        return Floor(each, each, plain, signed)
+
+    def table(self, found: Fit) -> pd.DataFrame:
+        """The tokens with the reference's `truth` and `rounded` value, their floors and their `error`."""
+        floor, truth = found.floor, found.expected[:, 0]
+        assert floor.signed is not None
+        rounded = truth + floor.signed[:, 0]
+        return self.tokens.assign(
+            truth=truth, rounded=rounded, plain_floor=floor.without_ties, floor=floor.each, error=found.errors
+        )
+
+    def ratio(self, fit: Fit, entries: Entries) -> float:
+        table = self.table(fit)
+        return noise_ratio(table, table["error"].iloc[entries])
+
+    def row_ratios(self, fit: Fit, entries: Entries) -> np.ndarray:
+        table, ratios = self.table(fit), np.full(len(self.rows), np.nan)
+        for row, errors in table["error"].iloc[entries].groupby(self.row_of[entries]):
+            ratios[row] = noise_ratio(table, errors)
+        return ratios
+
+    def errors_in_words(self, fit: Fit, lacking: Fit, entries: Entries) -> Sentence:
+        means = (size(each[entries].mean()) for each in (fit.errors, lacking.errors, fit.floor.each))
+        return say("mean error {}, down from {}; rounding explains {}", *means)
+
+    def noise(self, entries: Entries, under: Hypothesis = ()) -> float:
+        (plain,) = self.replay_all([()], entries)
+        assert plain is not None
+        return logprob_limits("float32").rounding * float(np.abs(self.expected(())[entries] - plain).mean())
+
+    def leaves_a_pattern(self, fit: Fit, entries: Entries) -> bool:
+        """Rounding is small on likely tokens. Half precision has room for an edit that only resembles the engine's."""
+        if fit.precision == "float32":
+            return False
+        table = self.table(fit).iloc[entries]
+        for _, group in table.groupby(np.searchsorted(PROBABILITY_EDGES, np.exp(table["truth"]))):
+            usual = max(group["floor"].quantile(MOST_TOKENS), group["floor"].mean())
+            if (
+                len(group) >= FEWEST_FOR_A_PATTERN
+                and group["error"].quantile(MOST_TOKENS) > fit.limits.rounding * usual
+            ):
+                return True
+        return False
+
+    @cached_property
+    def originals(self) -> np.ndarray:
+        """Sequences that start alike share those tokens."""
+        prefixes: dict[tuple[int, int], int] = {}
+        by_position = []
+        for sequence in self.sequences:
+            own = [-1]
+            for token in sequence.ids:
+                own.append(prefixes.setdefault((own[-1], token), len(prefixes)))
+            by_position.append(own[1:])
+        return np.array([by_position[row][at] for row, at in zip(self.row_of, self.tokens["position"])])
+
+    def lengths_under(self, hypothesis: Hypothesis) -> np.ndarray:
+        return np.array([len(sequence.ids) for sequence in self.sequences])
+
+    def batched_lengths(self, hypothesis: Hypothesis) -> list[np.ndarray]:
+        """A sampler pads the prompts, and a trainer the whole sequences."""
+        return [np.array([sequence.start for sequence in self.sequences]), self.lengths_under(hypothesis)]
+
+    @cached_property
+    def screened(self) -> list[int]:
+        """The rows that choose among hypotheses: clearly wrong, short, and at most a third of the wrong ones."""
+        unedited = fit(self)
+        ratios = pd.Series(unedited.ratios).dropna()
+        if ratios.empty:  # the reference itself breaks down in that dtype
+            return self.rows_of(self.entries)[:1]
+        wrong = ratios[ratios >= min(unedited.limits.rounding, ratios.max() / 2)]
+        wrong = wrong[list({tuple(self.sequences[row].ids): row for row in wrong.index}.values())]
+        cost = np.maximum(self.lengths_under(())[wrong.index], ENOUGH_LOGPROBS)
+        ranked = (wrong.clip(upper=np.quantile(wrong, 0.75)) / cost).sort_values(ascending=False).index.tolist()
+        needed = 1 + int((np.bincount(self.row_of)[ranked].cumsum() < ENOUGH_LOGPROBS).sum())
+        return sorted(ranked[: max(1, min(needed, len(ranked) // 3))])
+
+    @cached_property
+    def onset(self) -> int:
+        unedited, entries = fit(self), self.entries_of(self.screened)
+        errors = unedited.errors[entries]
+        clear = min(unedited.limits.rounding * unedited.floor.each.max(), errors.max() / 2)
+        return int(self.tokens["position"].iloc[entries[errors >= clear]].min())
+
+    @cached_property
+    def screened_tokens(self) -> pd.DataFrame:
+        tokens = self.tokens.iloc[self.entries_of(self.screened)]
+        first = tokens.groupby("row")["position"].transform("min").clip(lower=self.onset)
+        return tokens[(tokens["position"] - first).abs() <= AROUND_ONSET]
+
+    def furthest_position(self, rows: list[int]) -> int:
+        return int(self.screened_tokens["position"].max())
+
+    def choose(self, fit: Fit, held_out: np.ndarray) -> Entries:
+        """The same under every hypothesis, since a replay is costly."""
+        return self.screened_tokens.index.to_numpy()

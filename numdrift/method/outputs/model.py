@@ -1,0 +1,71 @@
+"""What the outputs of a whole model have in common: a reference, and what can be edited in it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numdrift.engines.reference import Reference
+from numdrift.method.edits import Hypothesis, edited
+from numdrift.method.fit import Component, Output
+from numdrift.protocol.recipe import Recipe
+
+Editable = dict[str, Any]  # the reference's reply to `editable`
+
+
+class ModelOutput(Output):
+    reference: Reference
+    recipe: Recipe  # what the engine should compute
+    ends: tuple[Component, ...]  # what lies in front of the network and behind it
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.reference.facts
+
+    @cached_property
+    def editable(self) -> Editable:
+        return self.reference.cached("editable").body
+
+    @cached_property
+    def components(self) -> frozenset[Component]:  # type: ignore[override]
+        inside = {
+            Component.CAUSAL_ATTENTION: self.facts["causal"],
+            Component.EXPERTS: self.facts["has_experts"],
+            Component.ROTARY: self.editable["has_rotary"],
+            Component.RECURRENCE: self.editable["has_recurrence"],
+            Component.ADAPTER: self.editable["adapted"],
+        }
+        return frozenset([*self.ends, *(part for part in inside if inside[part])])
+
+    def recipe_under(self, hypothesis: Hypothesis, row: int | None = None) -> Recipe:
+        return edited(self.recipe, hypothesis, row)
+
+    @abstractmethod
+    def lengths_under(self, hypothesis: Hypothesis) -> np.ndarray:
+        """Every row's token count."""
+
+    def batched_lengths(self, hypothesis: Hypothesis) -> list[np.ndarray]:
+        """The token counts by which the engine may have padded or packed the rows."""
+        return [self.lengths_under(hypothesis)]
+
+    @property
+    def characters(self) -> np.ndarray | None:
+        """Every row's length as text, by which the engine may have sorted them."""
+        return None
+
+    @property
+    def steps(self) -> np.ndarray | None:
+        """Every row's forward pass, if the engine reported them."""
+        return None
+
+    def furthest_position(self, rows: list[int]) -> int:
+        """That edits are tried on."""
+        return int(self.lengths_under(())[rows].max()) - 1
+
+    @property
+    def onset(self) -> int:
+        """The first position that is clearly wrong; 0 where the values do not tell."""
+        return 0

@@ -12,7 +12,12 @@ from numdrift.causes.catalogue import CATALOGUE
 from numdrift.cli import COMMANDS, _parse
 from numdrift.records.spec import parse_spec
 
-PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("d[oa][ct]*/**/*.md")]}
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+OTHER_PAGES = [*ROOT.glob("*.md"), *ROOT.glob("upstream/*.md"), *ROOT.glob("data/**/*.md")]
+PAGES = {path: path.read_text("utf-8") for path in [*MANUAL, *OTHER_PAGES]}
+SOURCE_FOLDERS = ("numdrift", "notebooks", "benchmarks", "tests", "requirements")
+SOURCE_SUFFIXES = (".py", ".ipynb", ".jinja", ".html", ".md", ".txt")
+PAGE_NAMED_IN_SOURCE = re.compile(r"(?<![\w/])((?:docs|upstream|data)/[\w/-]+\.md)(?:#([\w-]+))?")
 SHELL = "\n".join(block for text in PAGES.values() for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
 LINES = re.findall(r"(?:^|&& )(?:numdrift|python3 run_all\.py)\b([^&\n]*)", SHELL.replace("\\\n", ""), re.MULTILINE)
 
@@ -36,25 +41,55 @@ def test_example_specs_are_accepted():
     assert len({parse_spec(example).kind for example in examples}) > 3 and len(LINES) > 20
 
 
-def test_links_and_named_files_exist():
+def anchors_of(page):
+    prose = re.sub(r"```.*?```", "", PAGES.get(page, ""), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def exists(page, anchor):
+    return page.exists() and anchor in ["", *anchors_of(page)]
+
+
+def source_files():
+    in_folders = (path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*"))
+    return [ROOT / "run_all.py", *(path for path in in_folders if path.suffix in SOURCE_SUFFIXES)]
+
+
+def test_links_between_pages_lead_somewhere():
+    broken = []
     for page, text in PAGES.items():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             target = (page.parent / file).resolve() if file else page
-            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-            assert target.exists() and anchor in ["", *anchors], f"{page.name}: {file}#{anchor}"
-        for path in re.findall(r"\b(?:numdrift|tests|benchmarks|requirements)/[\w/-]+\.(?:py|txt)", text):
-            assert (ROOT / path).exists(), f"{page.name}: {path}"
+            if not exists(target, anchor):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
+
+
+def test_pages_that_code_and_notebooks_name_exist():
+    named = [(path, *link) for path in source_files() for link in PAGE_NAMED_IN_SOURCE.findall(path.read_text("utf-8"))]
+    assert {".py", ".ipynb"} <= {path.suffix for path, _, _ in named}
+    assert [f"{path.name}: {page}#{anchor}" for path, page, anchor in named if not exists(ROOT / page, anchor)] == []
+
+
+def test_files_that_pages_name_exist():
+    source_file = re.compile(r"\b(?:numdrift|tests|benchmarks|requirements)/[\w/-]+\.(?:py|txt|jinja)")
+    named = [(page, path) for page, text in PAGES.items() for path in source_file.findall(text)]
+    assert named and [f"{page.name}: {path}" for page, path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in PAGES[ROOT / "README.md"]] == []
 
 
 @pytest.mark.parametrize(
-    ("pages", "names"),
+    ("page", "names"),
     [
-        (["notebooks"], {name for n in find_notebooks([], with_cases=True) for name in (n.name, *n.parameter_names)}),
-        (["causes", "generators", "samplers", "scores"], CATALOGUE),
-        (["python"], numdrift.__all__),
+        ("notebooks", {name for n in find_notebooks([], with_cases=True) for name in (n.name, *n.parameter_names)}),
+        ("causes", CATALOGUE),
+        ("python", numdrift.__all__),
     ],
 )
-def test_everything_offered_is_described(pages, names):
-    text = "".join(PAGES[ROOT / "docs" / f"{page}.md"] for page in pages)
+def test_everything_offered_is_described(page, names):
+    text = PAGES[ROOT / "docs" / f"{page}.md"]
     assert [name for name in names if f"`{name}`" not in text] == []

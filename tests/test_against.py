@@ -16,6 +16,7 @@ from numdrift.notebook.parameters import ParityParameters
 from numdrift.outputs.logprobs.errors import CACHED
 from numdrift.outputs.pairs.logprobs import compare_generators
 from numdrift.protocol.generation import Continuation
+from numdrift.protocol.inputs import as_inputs
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.spec import parse_spec
 from numdrift.report.public import PublicView
@@ -82,7 +83,9 @@ def written(label, tokens, again=None, given=None):
         top = [[(token, -1.0 + shift), (3 - token, -1.001)] for token in tokens]
         return Generation([[7, 8]], {}, [Continuation(tokens, [-1.0 + shift] * len(tokens), top)])
 
-    capture = LogprobCapture(["a"], {"dtype": "bfloat16"}, {}, {}, spec=parse_spec(f"file:path=x,label={label}"))
+    capture = LogprobCapture(
+        as_inputs(["a"]), {"dtype": "bfloat16"}, {}, {}, spec=parse_spec(f"file:path=x,label={label}")
+    )
     capture.generations["greedy"] = generation(tokens)
     if again is not None:
         capture.generations["again"] = generation(tokens, again)
@@ -175,7 +178,7 @@ def test_generators_that_share_a_fault(models):
 
 def scored(label, values):
     capture = LogprobCapture(
-        ["a"] * len(values), {"dtype": "bfloat16"}, {}, {}, spec=parse_spec(f"file:path=x,label={label}")
+        as_inputs(["a"] * len(values)), {"dtype": "bfloat16"}, {}, {}, spec=parse_spec(f"file:path=x,label={label}")
     )
     prompts = [[row, *range(len(own))] for row, own in enumerate(values)]
     capture.generations["greedy"] = Generation(prompts, {}, [Continuation([], [], [])] * len(values))

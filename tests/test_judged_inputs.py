@@ -26,6 +26,7 @@ from numdrift.notebook.inputs import NotebookInputs
 from numdrift.notebook.starting import start_with
 from numdrift.notebook.used_inputs import described
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import as_inputs
 from numdrift.records.captures import EMBEDDINGS, save_capture
 from numdrift.records.errors import EngineError
 from numdrift.records.inputs import Inputs
@@ -53,7 +54,7 @@ def started(monkeypatch):
             reference = SimpleNamespace(
                 model=model, recipe=recipe, facts={"environment": {}}, why_on_cpu=why_on_cpu, runs=True
             )
-            return replace(inputs, lab=SimpleNamespace(reference=reference), texts=inputs.texts[:most_texts])
+            return replace(inputs, lab=SimpleNamespace(reference=reference), used=inputs.used[:most_texts])
 
         monkeypatch.setitem(DEFINITIONS, "embedding_parity", replace(DEFINITIONS["embedding_parity"], prepare=prepare))
         return start_with("embedding_parity", EmbeddingParameters.checked(values))[1]
@@ -85,7 +86,9 @@ def hub(tmp_path, monkeypatch):
 def captured(tmp_path):
     def capture(name="c", model=MINILM, identity=NEW, prompt=""):
         path, origin = tmp_path / f"{name}.safetensors", {"model": model, "identity": identity, "subject": "vllm"}
-        save_capture(path, Capture(np.ones((2, 4)), settings={"prompt": prompt}, texts=["a", "b"], origin=origin))
+        save_capture(
+            path, Capture(np.ones((2, 4)), settings={"prompt": prompt}, inputs=as_inputs(["a", "b"]), origin=origin)
+        )
         return {"texts": str(path), "engines": [f"file:path={path}"], "out": str(tmp_path / "out")}
 
     return capture
@@ -128,10 +131,12 @@ def test_captures_that_disagree_and_a_folder_that_is_gone(hub, captured):
 
 def test_a_capture_of_saved_vectors_keeps_the_model_that_they_were_judged_against(hub, tmp_path):
     path = tmp_path / "c.safetensors"
-    save_capture(path, Capture(np.ones((1, 4)), texts=["a"]))
+    save_capture(path, Capture(np.ones((1, 4)), inputs=as_inputs(["a"])))
     given = {"engines": f"file:path={path}", "out": tmp_path}
     assert "does not record its model" in settled(given)[1][0]
-    save_capture(path, Bench(hub(MINILM), "query: ", False, tmp_path).capture(parse_spec(given["engines"]), ["a"]))
+    save_capture(
+        path, Bench(hub(MINILM), "query: ", False, tmp_path).capture(parse_spec(given["engines"]), as_inputs(["a"]))
+    )
     later = settled(given)[0]
     assert (later.model, later.prompt) == (MINILM, "query: ") and load_capture(path).texts == ["a"]
 
@@ -268,5 +273,5 @@ def test_a_missing_file_is_called_missing_and_not_unsuited(tmp_path, name):
 def test_bundled_prompts_are_not_counted_as_a_part_of_the_bundled_texts(tmp_path):
     parameters = DEFINITIONS["bisect"].parameters.checked({})
     for texts, phrase in [(parameters.read_texts()[:2], "2 of 100 bundled texts"), (["A.", "B."], "2 bundled texts")]:
-        inputs = NotebookInputs(parameters, [parse_spec("vllm")], texts, tmp_path)
+        inputs = NotebookInputs(parameters, [parse_spec("vllm")], as_inputs(texts), tmp_path)
         assert described(Inputs("m"), inputs, EMBEDDINGS).phrase() == f"model m; {phrase}"

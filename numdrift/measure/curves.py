@@ -7,12 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from numdrift.measure.cost import spearman
-from numdrift.measure.metrics import RELATIVE, Metric
+from numdrift.measure.errors import RELATIVE, Metric
+from numdrift.measure.statistics import spearman
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.records.results import Verdict
 
-GROWTH, TREND = 2.0, 0.75
+GROWTH = 2.0  # the factor by which an error must rise
+TREND = 0.75  # a rank correlation
 ONE_JUMP = 0.85  # share of the whole rise
 
 

@@ -15,8 +15,11 @@ FLOAT32_SUM = 1e-5  # of probabilities: an edge can be no sharper than this
 NEAR_TIE = 4e-7  # relative; float32 probabilities cannot tell closer logits apart
 STATES = ("exact", "ties", "edge", "unsure", "wrong")
 # What can be wrong with a row. Results store these values.
-TOO_MANY, TOO_FEW, EMPTIED = "keeps too many", "keeps too few", "empties the row"
-BEST_LOST, OUT_OF_ORDER = "drops the best token", "keeps worse tokens than it drops"
+TOO_MANY = "keeps too many"
+TOO_FEW = "keeps too few"
+EMPTIED = "empties the row"
+BEST_LOST = "drops the best token"
+OUT_OF_ORDER = "keeps worse tokens than it drops"
 
 
 @dataclass(frozen=True)

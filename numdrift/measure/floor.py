@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from numdrift.measure.verdict import Limits, median
+
 T = TypeVar("T")
 
 QUANTILE = 0.9
@@ -20,6 +22,26 @@ PLAUSIBLE = {"float32": 1e-3, "tf32-attention": 0.1, "tf32": 0.1, "float16": 0.1
 def first_fitting(candidates: Iterable[T], fits: Callable[[T], bool]) -> T | None:
     """The first candidate that fits, or None. Pass a generator to avoid computing the floors of the later ones."""
     return next(filter(fits, candidates), None)
+
+
+def finest_fitting(precisions: Iterable[str], judged_in: Callable[[str], T], fits: Callable[[T], bool]) -> T:
+    """The one choice of dtype: the first that fits, or else the last. The floors of later ones are never computed."""
+    *finer, last = precisions
+    for precision in finer:
+        if fits(judged := judged_in(precision)):
+            return judged
+    return judged_in(last)
+
+
+def best_texts_fit(ratios: np.ndarray, limits: Limits) -> bool:
+    """An engine is at least as precise as its best vectors show, so those choose the dtype; the worst still decide."""
+    finite = ratios[np.isfinite(ratios)]
+    return bool(len(finite) and np.quantile(finite, BEST_TEXTS) <= limits.defect)
+
+
+def median_fits(errors: np.ndarray, mean_floor: float, limits: Limits) -> bool:
+    """Single numbers are often near by chance, so for scores and logprobs the typical error chooses the dtype."""
+    return median(errors) <= limits.rounding * mean_floor
 
 
 def recipe_floor(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from numdrift.measure.patterns import sensitivity
@@ -9,8 +11,18 @@ from numdrift.measure.verdict import Limits
 
 CLIP = 0.2  # PPO's usual range for the importance ratio
 PLAUSIBLE_FLOOR = 1.0  # mean absolute error of a logprob
-FEWEST_FOR_MEDIAN, FEWEST_FOR_A_FORMAT = 64, 8
+FEWEST_FOR_MEDIAN = 64
 FEWEST_FOR_A_FLOOR = 24  # independent tokens
+# By metric: what it is, and under which names trainers log it. d is the trainer's logprob minus the sampler's.
+GAP_METRICS = {
+    "mean_abs_diff": ("mean of |d|", "TRL: sampling_logp_difference/mean; slime: train_rollout_logprob_abs_diff"),
+    "max_abs_diff": ("largest |d|", "TRL: sampling_logp_difference/max"),
+    "prob_diff": ("mean gap in probability", "verl: rollout_probs_diff_mean"),
+    "kl": ("mean of −d", "verl: kl; OpenRLHF: vllm_kl"),
+    "k3_kl": ("mean of exp(d) − d − 1", "verl: k3_kl; NeMo RL: gen_kl_error; prime-rl: mismatch_kl"),
+    "mult_prob_error": ("mean of exp(|d|)", "NeMo RL: token_mult_prob_error"),
+    "outside_clip": (f"share of importance ratios beyond 1 ± {CLIP}", ""),
+}
 
 
 def logprob_limits(precision: str) -> Limits:
@@ -60,18 +72,31 @@ def importance_figures(trainer: np.ndarray, sampler: np.ndarray) -> dict[str, fl
         }
 
 
-def saving_error(values: np.ndarray) -> np.ndarray:
-    """What each logprob lost if they were all stored in half precision, or with few decimals."""
-    usable = np.isfinite(values) & (values != 0)
-    seen, lost = values[usable], np.zeros(len(values))
-    if len(np.unique(seen)) < FEWEST_FOR_A_FORMAT:
-        return lost
-    fractions, exponents = np.frexp(seen)
-    for bits in (8, 11):  # bfloat16 and float16
-        if np.array_equal(np.ldexp(fractions, bits), np.ldexp(fractions, bits).round()):
-            lost[usable] = np.ldexp(0.25, exponents - bits)
-            return lost
-    for places in range(2, 7):
-        if np.allclose(seen.round(places), seen, rtol=min(2.0**-23, 10.0**-places / 200), atol=0):
-            return lost + 0.25 * 10.0**-places
-    return lost
+@dataclass
+class Gap:
+    """What trainers log about the gap between their logprobs and the sampler's, summed a batch at a time."""
+
+    tokens: int = 0
+    largest: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)
+
+    def add(self, trainer: np.ndarray, sampler: np.ndarray) -> None:
+        is_finite = np.isfinite(trainer) & np.isfinite(sampler)
+        trainer, sampler = trainer[is_finite], sampler[is_finite]
+        gap = trainer - sampler
+        with np.errstate(over="ignore", invalid="ignore"):
+            terms = {
+                "mean_abs_diff": np.abs(gap),
+                "prob_diff": np.abs(np.exp(trainer) - np.exp(sampler)),
+                "kl": -gap,
+                "k3_kl": np.expm1(gap) - gap,
+                "mult_prob_error": np.exp(np.abs(gap)),
+                "outside_clip": np.abs(np.expm1(gap)) > CLIP,
+            }
+        self.sums = {name: self.sums.get(name, 0.0) + float(values.sum()) for name, values in terms.items()}
+        self.tokens, self.largest = self.tokens + len(gap), max(self.largest, float(np.abs(gap).max(initial=0)))
+
+    @property
+    def figures(self) -> dict[str, float]:
+        found = {name: total / self.tokens for name, total in self.sums.items()} if self.tokens else {}
+        return {name: found.get(name, self.largest if found else np.nan) for name in GAP_METRICS}

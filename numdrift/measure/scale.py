@@ -1,9 +1,13 @@
-"""How far two healthy engines may be apart, where no reference can measure that. See docs/against.md."""
+"""How far two healthy engines may be apart: less than their floors say, or by a table where no reference runs."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from numdrift.measure.logprobs import mean_and_worst
 from numdrift.measure.verdict import Limits
@@ -14,6 +18,7 @@ USUAL_IN_LOGPROBS = {"float32": 1e-5, "float16": 3.75e-3, "bfloat16": 3e-2}
 IN_LOGITS = 3  # a generator's logits, over an embedder's vector
 TAIL = 5  # the worst of many tokens' errors, over their mean
 TRUSTED_MOVEMENT = 0.4  # as a share of the limit for a defect
+FEWEST_VALUES = 64  # fewer may follow the effect of rounded weights by chance
 
 
 def _like(precision: str) -> str:
@@ -57,3 +62,31 @@ class Scale:
     def ratio_of(self, mean: float, worst: float) -> float:
         """For the errors of many tokens."""
         return mean_and_worst(mean, worst, self.floor, TAIL * self.floor)
+
+
+class WeightRounding(NamedTuple):
+    """The same numbers from an engine and from three runs of the reference."""
+
+    engine: np.ndarray
+    exact: np.ndarray
+    with_rounded_weights: np.ndarray  # otherwise in float64
+    in_dtype: np.ndarray
+
+
+def unshared_part(sides: Sequence[WeightRounding]) -> float:
+    """The factor, at most 1, by which the floor between two engines in one half precision shrinks.
+
+    Both round a wider checkpoint's weights alike, so that part does not set them apart. But an engine may keep tensors
+    wide, as under autocast, so only as much of the weights' effect is taken out as every side is seen to have.
+    """
+    followed, whole, arithmetic = 1.0, 0.0, 0.0
+    for side in sides:
+        values = np.stack(side).reshape(len(side), -1).astype(np.float64)
+        engine, exact, with_rounded_weights, in_dtype = values[:, np.isfinite(values).all(0)]
+        effect = with_rounded_weights - exact
+        if len(effect) < FEWEST_VALUES or not effect.any():
+            return 1.0
+        followed = min(followed, max(0.0, float((engine - exact) @ effect / (effect @ effect))))
+        whole += float(np.square(in_dtype - exact).sum())
+        arithmetic += float(np.square(in_dtype - with_rounded_weights).sum())
+    return float(np.sqrt(1 - followed * (1 - arithmetic / whole))) if arithmetic < whole else 1.0

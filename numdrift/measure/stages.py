@@ -1,4 +1,4 @@
-"""A stage's errors against its floors. docs/tracing.md gives the calibration of the limits."""
+"""A stage's errors against its floors. See docs/benchmarks.md#calibration for the limits."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from numdrift.measure.verdict import Limits, largest
 EPSILON = {"float32": 2.0**-23, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 SAME_WEIGHTS = {"float32": 1e-5, "tf32": 2e-3, "float16": 1.5e-3, "bfloat16": 1.2e-2}
 # With TF32 in attention alone, only that stage's measured floor is wider than in float32.
-EPSILON["tf32-attention"], SAME_WEIGHTS["tf32-attention"] = EPSILON["float32"], SAME_WEIGHTS["float32"]
+EPSILON["tf32-attention"] = EPSILON["float32"]
+SAME_WEIGHTS["tf32-attention"] = SAME_WEIGHTS["float32"]
 
 
 def stage_limits(precision: str) -> Limits:

@@ -1,4 +1,4 @@
-"""The one rule that turns an error into a verdict. docs/method.md gives the calibration of the limits."""
+"""The one rule that turns an error into a verdict. See docs/benchmarks.md#calibration for the limits."""
 
 from __future__ import annotations
 

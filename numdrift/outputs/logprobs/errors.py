@@ -122,7 +122,7 @@ class LogprobErrors:
         if (distinct := table["truth"].round(10).nunique()) < FEWEST_FOR_A_FLOOR:
             rows = {row: TokenSequence(ids, len(ids)) for row, ids in enumerate(self.capture.main_sequences)}
             scorer = Scorer(self.reference, rows, self.device, is_search=False)
-            typical = scorer.typical_floor(self.reference.recipe, precision)
+            typical = scorer._typical_floor(self.reference.recipe, precision)
             for name in ("plain_floor", "floor"):
                 table[name] = np.hypot(table[name], floor_of_few(table["truth"].to_numpy(), typical, distinct))
         table["error"] = (table["logprob"] - table["truth"]).abs()

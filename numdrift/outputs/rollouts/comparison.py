@@ -159,7 +159,12 @@ class RolloutComparison(Measurement):
     def _case(self, side: Side, suspects: Suspects) -> Case:
         (sequences, tokens), expected = side.worst_rollouts, side.expected
         return Case(
-            Scorer(self.reference, sequences, self.reference.device_for(None)),
+            Scorer(
+                self.reference,
+                sequences,
+                self.reference.device_for(None),
+                independent_tokens=self.rollouts.contents.independent_tokens,
+            ),
             tokens[["row", "position", "token", "logprob", "saving"]],
             expected.recipe,
             (expected.precision,) if expected.weights else expected.precisions,

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from numdrift.engines.scoring import Scorer, limits_for
-from numdrift.measure.logprobs import FEWEST_FOR_A_FLOOR, floor_of_few
 from numdrift.measure.verdict import Limits
 from numdrift.outputs.rollouts.saved import Rollouts
 from numdrift.protocol.recipe import Recipe
@@ -42,22 +41,7 @@ class Expectation:
         return limits_for(self.rollouts.reference, self.precision)
 
     def judged(self, scorer: Scorer, tokens: pd.DataFrame) -> pd.DataFrame:
-        table, added = scorer.judged(self.recipe, tokens, self.precision), np.zeros(len(tokens))
-        if (number := self.rollouts.contents.independent_tokens) < FEWEST_FOR_A_FLOOR:
-            added = floor_of_few(table["truth"].to_numpy(), scorer.typical_floor(self.recipe, self.precision), number)
-        if self.recipe.top_p < 1 or self.recipe.min_p:
-            added = np.hypot(added, EDGE_WEIGHT * self._jumps(scorer, table))
-        return table.assign(**{name: np.hypot(table[name], added) for name in ("saving", "plain_floor", "floor")})
-
-    def _jumps(self, scorer: Scorer, table: pd.DataFrame) -> np.ndarray:
-        """Rounding can move a token across a filter's edge, and every logprob of that position jumps with it."""
-        recipe, reach = self.recipe, float(table["floor"].mean())
-        ends = []
-        for change in (-reach, reach):
-            top_p = recipe.top_p + change * recipe.top_p * (1 - recipe.top_p) * self.limits.rounding
-            moved = replace(recipe, top_p=top_p, min_p=recipe.min_p * float(np.exp(-change * self.limits.rounding)))
-            ends.append(scorer.values(moved, table, "float64"))
-        return np.abs(ends[1] - ends[0])
+        return scorer.judged(self.recipe, tokens, self.precision)
 
     def fits(self, batch: Batch) -> bool:
         """Whether rounding explains most errors."""

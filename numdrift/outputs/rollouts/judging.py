@@ -11,7 +11,7 @@ import pandas as pd
 from numdrift.engines.scoring import Scorer, TokenSequence
 from numdrift.inputs.rollouts.rollout import Rollout
 from numdrift.measure.gap import Gap
-from numdrift.measure.logprobs import saving_error
+from numdrift.measure.storage import saving_error
 from numdrift.outputs.rollouts.expectation import expectations
 from numdrift.outputs.rollouts.saved import Rollouts
 from numdrift.outputs.rollouts.side import Bins, Side
@@ -72,7 +72,14 @@ def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
 def _scorer(rollouts: Rollouts, batch: list[Rollout], keeps_states: bool) -> Scorer:
     sequences = {own.row: TokenSequence(own.ids.tolist(), own.start, own.temperature) for own in batch}
     reference = rollouts.reference
-    return Scorer(reference, sequences, reference.device_for(None), is_search=False, keeps_states=keeps_states)
+    return Scorer(
+        reference,
+        sequences,
+        reference.device_for(None),
+        is_search=False,
+        keeps_states=keeps_states,
+        independent_tokens=rollouts.contents.independent_tokens,
+    )
 
 
 def _tokens(batch: list[Rollout], side: str) -> pd.DataFrame:

@@ -40,7 +40,7 @@ def defect(subject, *causes, where=None, **metrics):
 
 
 def passed(subject):
-    return Finding(subject, "rounding", "The error is at most 1.2× the floor.")
+    return Finding(subject, "rounding", "The error is at most 1.2× the floor.", metrics={"noise_ratio": 1.2})
 
 
 def pages_of(folder, results, problems=()):

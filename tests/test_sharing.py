@@ -272,11 +272,6 @@ def test_file_names_made_from_a_spec_and_figures_of_the_first_release(tmp_path):
     assert "gpu7" not in everything and "initech" not in everything
 
 
-def test_a_figure_tells_engines_apart_by_prompt_and_by_a_near_folder():
-    specs = ['st:prompt="Für, a: "', "st:prompt=b c", "file:path=old/v.npy", "file:path=new/v.npy"]
-    assert [style.shortened(style.engine_name(parse_spec(spec))) for spec in specs] == specs
-
-
 @pytest.mark.parametrize(
     ("name", "subject", "label", "is_private"),
     [

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import re
 import shlex
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 
 import numdrift
+from numdrift.engines.kinds import engine_named
+from numdrift.engines.spec import named_specs, parse_spec
 from numdrift.records.errors import InputError
 from numdrift.records.results import Result
-from numdrift.records.sentences import LEFT_OUT
-from numdrift.records.spec import named_specs, parse_spec
-from numdrift.records.wording import listing
+from numdrift.records.sentences import LEFT_OUT, Sentence
+from numdrift.records.wording import count, excerpt, listing, markdown, size, times
 from numdrift.report.public import Include, PublicView, public_problems
-from numdrift.report.rendering import render
 from numdrift.report.script_text import script_text
 from numdrift.report.summary import (
     FLOOR,
-    Check,
+    EngineCheck,
     Group,
     Summary,
     by_reason,
@@ -31,40 +34,42 @@ from numdrift.report.summary import (
 )
 
 COMMENT_LIMIT = 65_536  # characters in a GitHub comment
-DEFAULTS = Include()
+NOTHING_MORE = Include()
 OWN_FLAGS = ("model", "texts", "column", "header", "encoding", "against")  # other parameters are set with -p
 
 
-def issue_text(results: list[Result], problems: list[str], include: Include = DEFAULTS) -> str:
+def issue_text(results: list[Result], problems: list[Sentence], include: Include = NOTHING_MORE) -> str:
     """Takes the results as they are stored. Long lists are shortened until the text fits a GitHub comment."""
     views = [PublicView(result, include) for result in own_results(results)]
     summary = summarize(results, public_problems(problems, views, include), [view.result for view in views])
-    values = {"summary": summary, "version": numdrift.__version__, "floor": FLOOR, "left_out": LEFT_OUT}
-    values |= {"include": include, "by_reason": by_reason, "topic": _topic, "script": _script}
     at_fault = list(dict.fromkeys(name for group in summary.defects for name in _software(group.first)))
-    values |= {"software": _software, "at_fault": at_fault, "own_figures": own_figures}
-    values |= {"command": _command, "setup_lines": _setup_lines, "ruled_out": ruled_out, "passing": _passing}
     for most in (None, 20, 8, 3, 1):
-        issue = render("issue.md", **values, most=most) + "\n"
+        issue = _template().render(summary=summary, include=include, at_fault=at_fault, most=most) + "\n"
         if len(issue.encode(errors="replace")) <= COMMENT_LIMIT:
             return issue
     return issue.encode(errors="replace")[: COMMENT_LIMIT - 1].decode(errors="ignore").rpartition("\n")[0] + "\n"
 
 
-def _software(check: Check) -> list[str]:
+def _software(check: EngineCheck) -> list[str]:
     """The engine, or both of a pair, for a title. A server's address means nothing to a maintainer."""
     names = []
     for engine in [replace(check, engine=side) for side in check.sides] or [check]:
         if program := engine.setup.get("server_software"):
             names.append(f"{program} server")
-        elif engine.engine.startswith("openai:"):
+        elif engine.declaration.is_server:
             names.append("OpenAI-compatible server")
         else:
             names.append(engine.engine if check.sides else engine.software)
     return names
 
 
-def _topic(check: Check) -> str:
+def _engine(spec: str) -> str:
+    """Its spec as Markdown, or what it is if only Python can make one."""
+    declared = engine_named(spec)
+    return declared.described if declared.is_given else _code(spec)
+
+
+def _topic(check: EngineCheck) -> str:
     """Which title and which expected behaviour the template gives. Case studies mix notebooks, so metrics decide."""
     metrics, notebook = check.finding.metrics, check.result.notebook
     if check.sides:
@@ -90,7 +95,7 @@ def _topic(check: Check) -> str:
     return "embeddings" if "min_cosine" in metrics else "outputs"
 
 
-def _command(check: Check) -> str:
+def _command(check: EngineCheck) -> str:
     """The command that checks this engine again. Empty if no notebook made the result."""
     result = check.result
     if result.is_case:
@@ -113,7 +118,7 @@ def _command(check: Check) -> str:
     return shlex.join(words)
 
 
-def _script(check: Check) -> str:
+def _script(check: EngineCheck) -> str:
     """Empty if the finding has none, or if another release wrote facts that do not fit this one's templates."""
     try:
         return script_text(check.finding.metrics["script"], whole=False)
@@ -122,12 +127,15 @@ def _script(check: Check) -> str:
 
 
 def _setup_lines(setup: dict[str, Any]) -> dict[str, str]:
+    def known(*keys: str) -> list[str]:
+        return [str(setup[key]) for key in keys if setup.get(key)]
+
     settings = {key: value for key, value in setup.get("settings", {}).items() if key != "production"}
     lines = {
-        "Server": [setup["server_software"]] if setup.get("server_software") else [],
+        "Server": known("server_software"),
         "Versions": [f"{name} {version}" for name, version in setup.get("versions", {}).items()],
-        "Hardware": [str(setup[key]) for key in ("gpu", "cpu", "system") if setup.get(key)],
-        "Build": [str(setup[key]) for key in ("build", "cuda", "driver") if setup.get(key)],
+        "Hardware": known("gpu", "cpu", "system"),
+        "Build": known("build", "cuda", "driver"),
         "Resolved settings": [f"{key}={value!r}" for key, value in settings.items() if value not in (None, {})],
     }
     return {name: ", ".join(parts) for name, parts in lines.items() if parts}
@@ -135,5 +143,51 @@ def _setup_lines(setup: dict[str, Any]) -> dict[str, str]:
 
 def _passing(group: Group, summary: Summary) -> str:
     """What passed on the same inputs: another path or dtype of the engine, or another engine."""
-    findings = [check.finding for check in summary.healthy if check.result is group.first.result]
-    return listing([finding.subject for finding in findings if not finding.metrics.get("wrong_sides")], 8)
+    checks = [check for check in summary.healthy if check.result is group.first.result]
+    return listing([check.title for check in checks if not check.finding.metrics.get("wrong_sides")], 8)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("numdrift.report"), trim_blocks=True, lstrip_blocks=True)
+    templates.filters.update(
+        md=lambda value: markdown(str(value)),
+        brief=lambda value: excerpt(str(value), 600),
+        link=quote,
+        code=_code,
+        fenced=_fenced,
+        counted=count,
+        listing=listing,
+        size=size,
+        times=times,
+        zipped=zip,
+    )
+    templates.globals.update(
+        version=numdrift.__version__,
+        floor=FLOOR,
+        left_out=LEFT_OUT,
+        by_reason=by_reason,
+        command=_command,
+        engine=_engine,
+        own_figures=own_figures,
+        passing=_passing,
+        ruled_out=ruled_out,
+        script=_script,
+        setup_lines=_setup_lines,
+        software=_software,
+        topic=_topic,
+    )
+    return templates.get_template("issue.md")
+
+
+def _code(value: object) -> str:
+    """A Markdown code span that nothing in `value` can close."""
+    text = excerpt(str(value), 2000)
+    ticks = "`" * max([0, *map(len, re.findall("`+", text))]) + "`"
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _fenced(code: str, language: str) -> str:
+    """A Markdown code block that nothing in `code` can close."""
+    fence = "`" * max([2, *map(len, re.findall("`+", code))]) + "`"
+    return f"{fence}{language}\n{code.strip()}\n{fence}"

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import base64
+import functools
 import json
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+import jinja2
 import mistune
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from numdrift.experiments.control import NO_CONTROL
 from numdrift.records.files import REPRO_HEADER, RUN_VARIABLE, inside, write_atomically
 from numdrift.records.own_words import vocabulary
 from numdrift.records.results import Result, load_result
 from numdrift.records.sentences import Sentence
+from numdrift.records.wording import count, listing
 from numdrift.report.folder import write_manifest
 from numdrift.report.issue import issue_text
-from numdrift.report.rendering import render
 from numdrift.report.summary import (
     FLOOR,
     PLACEHOLDER,
@@ -29,8 +32,15 @@ from numdrift.report.summary import (
     control_figures,
     own_figures,
     ruled_out,
+    short_names_in,
     summarize,
+    title_of,
 )
+
+HEADING = re.compile(r"^(?=#{1,2} )", re.MULTILINE)
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
+SAY_NOTHING = ("Empty DataFrame", NO_CONTROL.outcome)
+_html_of = mistune.create_markdown(escape=False, plugins=["table"])  # user text in outputs is escaped already
 
 
 def prepare() -> None:
@@ -44,10 +54,11 @@ def write_report(out: Path, results: list[Result], problems: list[Sentence]) -> 
     figures = {path: inside(out, path) for result in results for path in result.figures}
     images = {path: base64.b64encode(file.read_bytes()).decode() for path, file in figures.items() if file.is_file()}
     files = {path.name for path in out.glob("*")}  # JupyterLab leaves no executed notebook here
-    values = {"results": results, "images": images, "files": files, "floor": FLOOR, "by_reason": by_reason}
     issue, scripts = issue_text(results, problems), [_script_of(out, group) for group in summary.defects]
-    values |= {"issue": issue, "scripts": scripts, "own_figures": own_figures, "control_figures": control_figures}
-    write_atomically(out / "index.html", render("index.html", summary=summary, ruled_out=ruled_out, **values))
+    page = _render(
+        "index.html", summary=summary, results=results, images=images, files=files, issue=issue, scripts=scripts
+    )
+    write_atomically(out / "index.html", page)
     write_manifest(out, results, problems)
     write_atomically(out / "issue.md", issue)
     _copy_script(out, next(filter(None, scripts), ""))
@@ -70,24 +81,18 @@ def _copy_script(out: Path, script: str) -> None:
 
 def write_overview(out: Path, rows: list[dict[str, Any]]) -> None:
     rows = [{**row, "summary": summarize(row["results"], [row["problem"]] if row["problem"] else [])} for row in rows]
-    write_atomically(out / "index.html", render("overview.html", rows=rows, floor=FLOOR))
+    write_atomically(out / "index.html", _render("overview.html", rows=rows))
 
 
 def write_notebook_page(out: Path, name: str) -> None:
+    """The executed notebook without its code and progress lines, and with the verdict first."""
     executed, stored = out / f"{name}.ipynb", out / f"{name}.json"
     if not (executed.exists() and executed.stat().st_size):
         return
     results = [load_result(stored)] if stored.exists() else []
     results = [result for result in results if result.environment.get("run") == os.environ.get(RUN_VARIABLE)]
-    values = {"title": name, "parts": page_parts(executed), "floor": FLOOR}
-    page = render("notebook.html", summary=summarize(results, []), **values)
+    page = _render("notebook.html", summary=summarize(results, []), title=name, parts=_page_parts(executed))
     write_atomically(out / f"{name}.html", page)
-
-
-HEADING = re.compile(r"^(?=#{1,2} )", re.MULTILINE)
-COLOUR = re.compile(r"\x1b\[[\d;]*m")
-SAY_NOTHING = ("Empty DataFrame", NO_CONTROL.outcome)
-_html_of = mistune.create_markdown(escape=False, plugins=["table"])  # user text in outputs is escaped already
 
 
 @dataclass
@@ -133,9 +138,36 @@ def _sections(cells: list[dict[str, Any]]) -> list[Section]:
     return sections
 
 
-def page_parts(executed: Path) -> list[Markup]:
+def _page_parts(executed: Path) -> list[Markup]:
     """Pieces of HTML. A section whose cells show nothing is left out, with its explanation."""
     sections = _sections(json.loads(executed.read_bytes())["cells"])
     shown = [section for section in sections if section.has_output or not section.has_code]
     shown.sort(key=lambda section: (not section.has_error, section.heading != "## Verdict"))
     return [part for section in shown for part in section.parts]
+
+
+def _render(template: str, **values: object) -> str:
+    return _templates().get_template(template).render(**values)
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("numdrift.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters.update(link=quote, with_code=_with_code, counted=count, listing=listing)
+    templates.globals.update(
+        floor=FLOOR,
+        by_reason=by_reason,
+        control_figures=control_figures,
+        own_figures=own_figures,
+        ruled_out=ruled_out,
+        short_names_in=short_names_in,
+        title_of=title_of,
+    )
+    return templates
+
+
+def _with_code(text: str) -> Markup:
+    """HTML in which paired backticks mark code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))

@@ -182,7 +182,7 @@ class PublicView:
 
     def _measure(self, key: str, value: Any) -> Any:
         """Numbers stay as they are, but for token ids. Any text, a key too, must be in numdrift's own words."""
-        if key in MACHINE_KEYS or key in STAGE_METRICS + TRIAL_METRICS:
+        if key in ("name", *MACHINE_KEYS) or key in STAGE_METRICS + TRIAL_METRICS:
             return value
         if key in ("settings", "read_back", *MODEL_KEYS):
             return self._setting(key, value)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numdrift
 from numdrift.engines.reference import Reference
+from numdrift.engines.spec import EngineSpec, parse_spec, short_names
 from numdrift.experiments.control import Control
 from numdrift.inputs.guard import Guard
 from numdrift.outputs.measurement import Measurement, with_warning
@@ -21,7 +22,6 @@ from numdrift.records.privacy import hosts_in
 from numdrift.records.progress import progress
 from numdrift.records.results import COMMIT, Finding, Inputs, Result, Verdicts, results_in, unjudged
 from numdrift.records.sentences import Private, Public, Sentence, as_sentence, said_by, say
-from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import excerpt, listing
 from numdrift.report import pages
 from numdrift.report.folder import Attachments, claim_files, keep_capture, save_any_capture
@@ -90,10 +90,15 @@ class Report:
             self.use(value.reference)
         self._reach(value.spec.subject)
         self._count_texts(value)
-        for side in (value.capture, value.against) if value.is_pair else ():
-            self._add_engine(side.spec.subject, side, side if keeps_capture and value.keeps_capture else None)
-        is_kept = keeps_capture and value.keeps_capture and not value.is_pair
-        self._add_engine(value.subject, value, value.capture if is_kept else None)
+        is_kept = keeps_capture and value.keeps_capture
+        if value.is_pair:
+            sides = (value.capture, value.against)
+            for side in sides:
+                self._add_engine(side.spec.subject, side.spec.name, side, side if is_kept else None)
+            both = say("{} against {}", *short_names([side.spec for side in sides]))
+            self._add_engine(value.subject, both, value, None)
+        else:
+            self._add_engine(value.subject, value.spec.name, value, value.capture if is_kept else None)
         warnings = list(value.warnings)
         suffix = say(" / {}", step) if step else Sentence()
         findings = [self._with_script(value, finding, finding.subject + suffix, warnings) for finding in value.findings]
@@ -111,9 +116,9 @@ class Report:
     def _reach(self, engine: str) -> None:
         self._awaited = [subject for subject in self._awaited if subject != engine]
 
-    def _add_engine(self, subject: str, source: Any, capture: Any) -> None:
+    def _add_engine(self, subject: str, name: Sentence, source: Any, capture: Any) -> None:
         """`source` is a result or a capture."""
-        engine = {**source.environment, "settings": source.settings, "spec": source.spec.written}
+        engine = {**source.environment, "settings": source.settings, "spec": str(source.spec.written), "name": name}
         if capture is not None:
             path = keep_capture(self.out, self.name, capture, subject)
             engine |= {"capture": path, "tolerance": source.spec.get("tolerance")}
@@ -170,8 +175,9 @@ class Report:
         if reference.runs:
             self.result.environment["reference"] = reference.facts["environment"]
         commit = model.identity if COMMIT.fullmatch(model.identity) else ""
-        named = {"model": source.name, "revision": source.revision or "", "commit": commit, "prompt": prompt}
-        self.result.inputs = replace(self.result.known_inputs(), **named)  # type: ignore[arg-type]
+        self.result.inputs = replace(
+            self.result.known_inputs(), model=source.name, revision=source.revision or "", commit=commit, prompt=prompt
+        )
         if reference.why_on_cpu:
             self.note(reference.why_on_cpu)
 

@@ -33,6 +33,7 @@ from numdrift.inputs.limits import MOST_TEXTS
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import as_inputs
 from numdrift.records.captures import save_capture
 
 TIMES_THE_SIZE, BYTES_A_ROW, WIDTH = 5, 100, 384
@@ -88,7 +89,7 @@ def as_records(frame: pd.DataFrame, path: Path) -> None:
 
 
 def as_capture(frame: pd.DataFrame, path: Path) -> None:
-    save_capture(path, Capture(matrix(len(frame)), texts=list(frame["text"])))
+    save_capture(path, Capture(matrix(len(frame)), inputs=as_inputs(frame["text"])))
 
 
 def as_reply(values: np.ndarray, path: Path) -> None:

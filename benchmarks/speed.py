@@ -18,6 +18,7 @@ from measuring import measured
 from numdrift import Lab, read_texts
 from numdrift.experiments.inside import family_of
 from numdrift.inputs.parameters import GENERATOR
+from numdrift.protocol.inputs import as_inputs
 
 MODEL = "intfloat/e5-small-v2"
 ROOT = Path(__file__).parents[1]
@@ -79,7 +80,7 @@ def compare(folder: Path) -> None:
 
 def trace(folder: Path) -> None:
     """A traced pass of real vLLM against an untraced one, three long texts kept, replay aside. Target: 2."""
-    lab, texts = Lab(MODEL, truncate=True, folder=folder), read_texts(TEXTS)
+    lab, texts = Lab(MODEL, truncate=True, folder=folder), as_inputs(read_texts(TEXTS))
     engine = lab.bench.local_engine(lab.engine("vllm:dtype=float32"))
     keep = lab.reference.lengths(texts).argsort()[-3:].tolist()
     engine.embed(texts)

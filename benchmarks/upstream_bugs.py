@@ -22,6 +22,7 @@ import tiny_checkpoints
 import numdrift as nd
 from numdrift import experiments
 from numdrift.notebook.preparing import few_of
+from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import ENGINE_FAILURES
 from numdrift.records.results import Finding
 
@@ -42,7 +43,9 @@ class Bug(NamedTuple):
 def running_sum(release: str, _: Path) -> Finding:
     """On the few texts of the short tour, which thereby shows that they are enough."""
     lab = nd.Lab("intfloat/e5-small-v2")
-    capture = lab.capture(f"vllm:version={release},dtype=bfloat16", few_of(nd.read_texts(DATA / "texts.jsonl")))
+    capture = lab.capture(
+        f"vllm:version={release},dtype=bfloat16", few_of(as_inputs(nd.read_texts(DATA / "texts.jsonl")))
+    )
     return experiments.explain(lab.compare(capture)).finding
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numdrift.inputs.texts import read_texts
     from numdrift.lab import Lab, assert_rounding
-    from numdrift.records.any_capture import load_capture
+    from numdrift.records.captures import load_capture
     from numdrift.records.errors import InputError
     from numdrift.records.results import load_result
     from numdrift.report.report import Report
@@ -24,7 +24,7 @@ _HOMES = {
     "Lab": "numdrift.lab",
     "Report": "numdrift.report.report",
     "assert_rounding": "numdrift.lab",
-    "load_capture": "numdrift.records.any_capture",
+    "load_capture": "numdrift.records.captures",
     "load_result": "numdrift.records.results",
     "read_texts": "numdrift.inputs.texts",
 }

@@ -18,9 +18,10 @@ import transformers
 
 from numdrift.measure.filters import ExactFilter
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.sampling import LAYOUTS, Case, Outcome
-from numdrift.workers.huggingface import engine, plain, reference, running_sum
+from numdrift.workers.huggingface import engine, plain, pooling, reference
 from numdrift.workers.sampling.engine import Worker as SamplerWorker
 from numdrift.workers.serving import describe_environment
 
@@ -46,7 +47,7 @@ def errors(vectors, truth):
 def drift(source, device):
     """The padded engine's worst error over the reference's worst, by dtype."""
     random = np.random.default_rng(0)
-    texts = [" ".join(random.choice(WORDS, random.integers(4, 60))) for _ in range(24)]
+    texts = as_inputs(" ".join(random.choice(WORDS, random.integers(4, 60))) for _ in range(24))
     worker = reference.Worker()
     worker.load(vars(source))
 
@@ -59,7 +60,7 @@ def drift(source, device):
     found["emulated TF32 floor"] = errors(replay("tf32", device), truth).max()
     found["the same in attention only"] = errors(replay("tf32-attention", device), truth).max()
     for dtype in ROUNDING:
-        vectors = plain.Engine(source, Recipe(), {"dtype": dtype, "device": device}).embed(texts).vectors
+        vectors = plain.TransformersEngine(source, Recipe(), {"dtype": dtype, "device": device}).embed(texts).vectors
         found[dtype] = errors(vectors, truth).max() / errors(replay(dtype, device), truth).max()
     return found
 
@@ -71,7 +72,7 @@ def cumulative_sum(device):
     totals = states.flatten(0, 1).to(device).cumsum(0).cpu().double()[49::50]
     real = (torch.diff(totals, dim=0, prepend=torch.zeros(1, 256)) / 50 - exact).norm()
     return {
-        name: float(real / (running_sum.means_by_start(list(states), [0], torch.float16, stepwise)[0] - exact).norm())
+        name: float(real / (pooling.means_by_start(list(states), [0], torch.float16, stepwise)[0] - exact).norm())
         for name, stepwise in (("rounded as stored", False), ("rounded at every token", True))
     }
 

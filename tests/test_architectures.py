@@ -13,10 +13,11 @@ from numdrift.measure.floor import floor_by_length
 from numdrift.measure.logprobs import logprob_limits, logprob_ratio
 from numdrift.measure.vectors import VectorErrors
 from numdrift.measure.verdict import judge
+from numdrift.protocol.inputs import as_inputs
 from numdrift.workers.huggingface import generating, plain, reference
 
 pytestmark = pytest.mark.engine
-TEXTS = [text for text in BUNDLED if len(text.encode()) < 70][:12]
+TEXTS = as_inputs([text for text in BUNDLED if len(text.encode()) < 70][:12])
 
 
 class Dtypes(TorchDispatchMode):
@@ -51,11 +52,11 @@ class Loaded:
         options = {"dtype": dtype, "device": "cpu"}
         if self.model.is_generator:
             truth = self.logprobs("float64")
-            scores = np.concatenate(generating.Generator(self.model.source, options).score(self.ids))
+            scores = np.concatenate(generating.TransformersGenerator(self.model.source, options).score(self.ids))
             return judge(logprob_ratio(abs(scores - truth), abs(self.logprobs(dtype) - truth)), logprob_limits(dtype))
         truth, lengths = self.vectors("float64"), np.array([len(ids) for ids in self.ids])
         floor = floor_by_length(relative_error(self.vectors(dtype), truth), lengths, dtype)
-        vectors = plain.Engine(self.model.source, self.model.recipe, options).embed(TEXTS).vectors
+        vectors = plain.TransformersEngine(self.model.source, self.model.recipe, options).embed(TEXTS).vectors
         return VectorErrors(vectors, truth, floor, dtype).verdict
 
 

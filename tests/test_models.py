@@ -11,6 +11,7 @@ from tiny_models import SMOLLM
 from numdrift import InputError
 from numdrift.engines import pool, reference
 from numdrift.inputs.model import read_model
+from numdrift.protocol.inputs import Input
 from numdrift.records.files import PACKAGE
 
 
@@ -78,7 +79,7 @@ def ids_on_both_sides(model, prompt=""):
 
     texts, declared = [*SHORT[:3], max(BUNDLED, key=len)], read_model(model)
     tokenizing, library = Replay(declared.source).tokenizing, SentenceTransformer(model, device="cpu")
-    ours = [list(tokenizing.ids(replace(declared.recipe, prompt=prompt), text)) for text in texts]
+    ours = [list(tokenizing.ids(replace(declared.recipe, prompt=prompt), Input.of(text))) for text in texts]
     return ours, [library.preprocess([text], prompt=prompt or None)["input_ids"][0].tolist() for text in texts]
 
 

@@ -6,12 +6,13 @@ import pytest
 
 from numdrift.notebook import start
 from numdrift.notebook.preparing import drawn_prompts, spread_over_lengths
+from numdrift.protocol.inputs import as_given, as_inputs
 
 BY_LENGTH = ["a " * number for number in range(1, 101)]
 
 
 def test_the_shortest_and_the_longest_are_among_them_and_no_copy_takes_a_place():
-    chosen = spread_over_lengths([BY_LENGTH[0]] * 500 + BY_LENGTH, 4)
+    chosen = as_given(spread_over_lengths(as_inputs([BY_LENGTH[0]] * 500 + BY_LENGTH), 4))
     assert chosen == [BY_LENGTH[row] for row in (0, 33, 66, 99)]
 
 

@@ -15,6 +15,11 @@ Fault = dict[str, Any]
 Draw = Callable[[random.Random, str, str], Fault | None]  # None: this model or dtype cannot have the fault
 
 
+def described(name: str, fault: Fault) -> str:
+    """The name, and the settings that are no functions."""
+    return " ".join([name, *(f"{key}={value}" for key, value in fault.items() if not callable(value))])
+
+
 def is_decoder(model: str) -> bool:
     return checkpoint(model)[0].config.model_type == "llama"
 
@@ -69,7 +74,8 @@ def attention_mask(rng: random.Random, model: str, dtype: str) -> Fault:
 
 def padding(rng: random.Random, model: str, dtype: str) -> Fault:
     ways = [{"pool_pads": True}, {"mask_not_passed": True, "padding_side": "left" if is_decoder(model) else "right"}]
-    ways += [] if is_decoder(model) else [{"pool_pads": True, "mask_not_passed": True}]
+    if not is_decoder(model):
+        ways.append({"pool_pads": True, "mask_not_passed": True})
     return {**rng.choice(ways), "batch_size": rng.randint(2, 9), "sort": rng.random() < 0.3}
 
 

@@ -81,7 +81,9 @@ def scores(name: str, inputs: list[Any], dtype: str, fault: Fault) -> np.ndarray
 
 def _activation(draw: random.Random, config: Any) -> Fault:
     own = own_activations(config)
-    options = [[], ["sigmoid"], 2 * (own or ["sigmoid"]), *[["softmax"]] * (config.num_labels > 1)]
+    options = [[], ["sigmoid"], 2 * (own or ["sigmoid"])]
+    if config.num_labels > 1:
+        options.append(["softmax"])
     return {"activations": draw.choice([option for option in options if option != own])}
 
 
@@ -95,8 +97,11 @@ def _separators(draw: random.Random, config: Any) -> Fault | None:
     def without_last(given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: value[:, :-1] for name, value in given.items()}
 
-    options = [{"no_specials": True}, {"change_inputs": without_last}] * (config.model_type != "qwen3")
-    options += [{"prepare": " ".join}] * (config.num_labels == 1)
+    options: list[Fault] = []
+    if config.model_type != "qwen3":
+        options += [{"no_specials": True}, {"change_inputs": without_last}]
+    if config.num_labels == 1:
+        options.append({"prepare": " ".join})
     return draw.choice(options)
 
 

@@ -36,6 +36,7 @@ DOCUMENT_NAMES = (
     ("answer", "answers", "positive", "positives", "pos", "negative", "negatives", "neg"),
 )
 TWINS = (*zip(FIRST_NAMES, SECOND_NAMES), ("text", "text_pair"), ("premise", "hypothesis"))
+INPUT_NAMES = frozenset().union(TEXT_NAMES, OTHER_NAMES, QUERY_NAMES, *DOCUMENT_NAMES, *TWINS)
 
 MEDIA_NAME = re.compile(
     r"((\w+_)?(image|img|picture|photo|screenshot|audio|(?<!of_)speech|video|pixel_value|multi_?modal)|mm)s?"

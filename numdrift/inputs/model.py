@@ -20,6 +20,7 @@ from numdrift.protocol.devices import ModelSize
 from numdrift.protocol.recipe import GENERATORS, ModelSource, Recipe
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, user_path
+from numdrift.records.sentences import Sentence, say
 
 OFFLINE: dict[str, str] = {}  # for the workers' environment, while the Hub is unreachable
 SMALL_FILES = ["modules.json", "*config.json", "config_sentence_transformers.json", "chat_template.jinja"]
@@ -94,12 +95,12 @@ class Model:
         return labels_of(self.config) if self.source.classifies else ["score"]
 
     @property
-    def warning(self) -> str:
+    def warning(self) -> Sentence:
         """A warning that every finding about this model must carry; usually empty."""
         own_classes = [name for name in self.config.get("auto_map") or {} if name.startswith("AutoModel")]
         if not own_classes or self.source.trust_remote_code:
-            return ""
-        return (
+            return Sentence()
+        return say(
             "Warning: the model brings its own code (`auto_map`), but the reference is transformers' stock class, which"
             " may compute something else. If you trust that code, set `-p trust_remote_code true`. If the stock class"
             " is the right one, remove `auto_map` from config.json in a copy of the model."

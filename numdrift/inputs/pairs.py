@@ -23,6 +23,7 @@ from numdrift.inputs.tables import read_table
 from numdrift.inputs.tables.table import Table, column_of
 from numdrift.inputs.texts import checked_texts
 from numdrift.records.errors import InputError
+from numdrift.records.sentences import Sentence, say
 
 SCORE_NAMES = ("score", "similarity", "similarity_score", "label", "gold", "sim", "relatedness_score")
 PAIR_NAMES = [FIRST_NAMES, SCORE_NAMES]
@@ -36,7 +37,7 @@ class Pairs:
     first: list[str]
     second: list[str]
     scores: list[float]
-    notes: list[str] = field(default_factory=list)  # on how the file was read
+    notes: list[Sentence] = field(default_factory=list)  # on how the file was read
 
     @property
     def texts(self) -> list[str]:
@@ -67,7 +68,7 @@ def read_pairs(path: str | os.PathLike[str]) -> Pairs:
             )
         for texts in (pairs.first, pairs.second):
             checked_texts(list(texts), str(file))
-    pairs.notes.extend(f"Scored pairs: {note}" for note in source.notes + table.notes)
+    pairs.notes.extend(say("Scored pairs: {}", note) for note in source.notes + table.notes)
     return pairs
 
 

@@ -10,11 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from numdrift.inputs.cells import (
-    DOCUMENT_NAMES,
-    OTHER_NAMES,
+    INPUT_NAMES,
     QUERY_NAMES,
-    TEXT_NAMES,
-    TWINS,
     as_number,
     key_of,
     pair_among,
@@ -29,7 +26,6 @@ PLACE_NAMES = ("index", "corpus_id")  # of servers, and of sentence-transformers
 QUERY_ID_NAMES = ("query_id", "qid")  # beside these, `corpus_id` may be a document's id, as in BEIR
 ROW_LABEL = ""  # pandas' own numbers, which a table keeps when it is sorted or shuffled
 LABEL_NAMES = (ROW_LABEL, "unnamed:_0", "_index_level_0_")
-INPUT_NAMES = frozenset(itertools.chain(TEXT_NAMES, OTHER_NAMES, QUERY_NAMES, *DOCUMENT_NAMES, *TWINS))
 MARK_NAMES = INPUT_NAMES.union(PLACE_NAMES, QUERY_ID_NAMES, LABEL_NAMES)
 
 Marks = Mapping[str, Sequence[Any]]  # the columns with one of those names

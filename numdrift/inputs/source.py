@@ -16,6 +16,7 @@ from numdrift.inputs.formats import refuse_other_formats
 from numdrift.inputs.limits import MOST_CHARACTERS
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
+from numdrift.records.sentences import Sentence
 from numdrift.records.wording import excerpt
 
 # What people save files in. Allowing DOS and mainframe code pages would make short files be misjudged.
@@ -146,7 +147,7 @@ class Source:
     has_parameters: bool = False  # whether `encoding` and `header` apply to this file, as they do to texts
     holds_numbers: bool = False  # scores or vectors: no text in it is judged
     encoding_used: str = ""  # empty for UTF-8
-    notes: list[str] = field(default_factory=list)  # reports show them, so they never quote the file
+    notes: list[Sentence] = field(default_factory=list)
 
     @property
     def suffix(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from numdrift.inputs.cells import (
+    INPUT_NAMES,
     OTHER_NAMES,
     QUERY_NAMES,
     TEXT_NAMES,
@@ -22,8 +23,10 @@ from numdrift.inputs.limits import check_rows
 from numdrift.inputs.tables.table import Row, Table, column_of
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import InputError
+from numdrift.records.sentences import Public, Sentence, UserText, say
 from numdrift.records.wording import excerpt, listing
 
+MOST_COLUMNS_NAMED = 5
 ONLY_TEXT = "numdrift judges only text."
 FOR_PAIRS = "For a reranker's pairs, name two columns `query` and `document`."
 
@@ -45,7 +48,7 @@ def like(original: object, converted: list[Item]) -> list[Item]:
     return FileTexts(converted, original.unread, original.custom_ids) if isinstance(original, FileTexts) else converted
 
 
-def texts_in(table: Table, column: str) -> tuple[list[Given], str]:
+def texts_in(table: Table, column: str) -> tuple[list[Given], Sentence]:
     """The texts, and what to call their column. `column` is the user's choice."""
     pair = [] if column else _pair_columns(table)
     if not column:
@@ -56,10 +59,12 @@ def texts_in(table: Table, column: str) -> tuple[list[Given], str]:
     if not (column or pair):
         _refuse_one_side(table, columns)
     unread = [] if column else _prose_beside(table, columns)
-    header = table.header if table.header and not table.may_quote_a_text else None
     if unread:
-        named = table.described(unread) if header else listing([index + 1 for index in unread])
-        table.warnings.append(f"The {'pairs' if pair else 'texts'} are judged without the words in column {named}.")
+        named = listing([index + 1 for index in unread])
+        if table.header and not table.header_is_guessed:
+            named = UserText(table.described(unread), stand_in=named)
+        judged = say("pairs") if pair else say("texts")
+        table.warnings.append(say("The {} are judged without the words in column {}.", judged, named))
     if pair:
         texts = _pairs(table, pair)
     else:
@@ -67,7 +72,15 @@ def texts_in(table: Table, column: str) -> tuple[list[Given], str]:
         texts = list(singles)
         if unread or custom_ids:
             texts = FileTexts(texts, table.described(unread) if unread else "", custom_ids)
-    return texts, ", ".join((header and excerpt(header[index])) or str(index + 1) for index in columns[:5])
+    return texts, say(", ").join(_column_name(table, index) for index in columns[:MOST_COLUMNS_NAMED])
+
+
+def _column_name(table: Table, index: int) -> Sentence:
+    """Its number, where a name could be a text that was taken for the header. Only a usual name is public."""
+    name = table.header[index] if table.header and not table.header_is_guessed else ""
+    if not name:
+        return Public(index + 1)
+    return Public(excerpt(name)) if key_of(name) in INPUT_NAMES else UserText(excerpt(name))
 
 
 def queries_in(table: Table) -> list[str]:

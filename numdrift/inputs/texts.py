@@ -20,6 +20,7 @@ from numdrift.inputs.text_columns import ONLY_TEXT, FileTexts, like, queries_in,
 from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
 from numdrift.records.errors import InputError
+from numdrift.records.sentences import Sentence
 from numdrift.records.wording import excerpt
 
 UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".pkl", ".npy", ".npz")
@@ -34,14 +35,14 @@ GIVE_PAIRS = "name the file's columns `query` and `document`, or in Python give 
 
 @dataclass(frozen=True)
 class Origin:
-    """How texts were read. Reports show it, so the notes never quote a text."""
+    """How texts were read."""
 
     file: str = ""
-    column: str = ""
+    column: Sentence = field(default_factory=Sentence)
     encoding: str = ""  # empty for UTF-8
     count: int = 0
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # the notes that need attention
+    notes: list[Sentence] = field(default_factory=list)
+    warnings: list[Sentence] = field(default_factory=list)  # the notes that need attention
 
 
 def read_texts(
@@ -63,8 +64,9 @@ def read_with_origin(
     path: str | os.PathLike[str], column: str = "", encoding: str = "", header: int | str = ""
 ) -> tuple[list[Given], Origin]:
     with as_file(path, "texts", column_names(column)) as file:
-        source, used = Source(file, encoding, header_setting(header), has_parameters=True), ""
-        unjudged: list[str] = []
+        source = Source(file, encoding, header_setting(header), has_parameters=True)
+        used = Sentence()
+        unjudged: list[Sentence] = []
         if source.suffix in TABLE_SUFFIXES:
             table = read_table(source, column_names(column))
             texts, used = texts_in(table, column)

@@ -27,6 +27,10 @@ class Refusal(Exception):
     """Raised in a worker, with a message that the user is shown as it is."""
 
 
+class PublicRefusal(Refusal):
+    """It holds only numdrift's own words and the names of a model's parts: no folder, no text, no quoted error."""
+
+
 def send(connection: Connection, message: Message) -> None:
     connection.send_bytes(json.dumps(message.body, default=_encoded).encode())
     connection.send_bytes(safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in message.arrays.items()}))

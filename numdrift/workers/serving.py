@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from numdrift.protocol.channel import PROGRESS, Message, Refusal, receive, send
+from numdrift.protocol.channel import PROGRESS, Message, PublicRefusal, Refusal, receive, send
 from numdrift.protocol.machine import processor, versions
 
 PROGRESS_PAUSE = 2.0  # seconds; a shorter request reports nothing
@@ -75,7 +75,9 @@ def _without_sklearn() -> Iterator[None]:
 def _failure(error: Exception) -> Message:
     traceback.print_exc()
     explained = isinstance(error, Refusal)
-    return Message({"failure": str(error) if explained else short_message(error), "explained": explained})
+    failure = str(error) if explained else short_message(error)
+    is_public = isinstance(error, PublicRefusal) or (not explained and _is_out_of_memory(error))
+    return Message({"failure": failure, "explained": explained, "is_public": is_public})
 
 
 def _code_changed(since: float) -> bool:
@@ -95,11 +97,16 @@ def _exit_with_parent(lifeline_fd: int) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
+def _is_out_of_memory(error: BaseException) -> bool:
+    text = " ".join(str(error).split())
+    return isinstance(error, MemoryError) or "allocate memory" in text or "out of memory" in text
+
+
 def short_message(error: BaseException) -> str:
     """An exception as one short line."""
-    text = " ".join(str(error).split())
-    if isinstance(error, MemoryError) or "allocate memory" in text or "out of memory" in text:
+    if _is_out_of_memory(error):
         return "it ran out of memory. Try a smaller batch or model"
+    text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text if len(text) <= 400 else text[:400] + '...'}"
 
 
@@ -107,7 +114,7 @@ def choose_device(wanted: str | None) -> str:
     import torch
 
     if wanted and wanted.startswith("cuda") and not torch.cuda.is_available():
-        raise Refusal("torch finds no CUDA device here. Leave `device` out, or set `device=cpu`.")
+        raise PublicRefusal("torch finds no CUDA device here. Leave `device` out, or set `device=cpu`.")
     return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -15,6 +15,7 @@ from numdrift.inputs.source import Source, TextFile
 from numdrift.inputs.tables.header import with_header
 from numdrift.inputs.tables.table import Names, Row, Table, column_of
 from numdrift.records.errors import InputError
+from numdrift.records.sentences import say
 
 NO_DELIMITER = "\0"
 QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
@@ -169,7 +170,9 @@ def _quotes_count(dialect: Dialect, source: Source, header_line: int) -> bool:
             " file to .csv; if each line is a text, to .txt."
         )
     if merged:
-        source.notes.append(f"Quotes were read as part of the texts, or the one on line {merged} would join rows.")
+        source.notes.append(
+            say("Quotes were read as part of the texts, or the one on line {} would join rows.", merged)
+        )
     elif needless > header_line and not stray and not source.holds_numbers:
         raise InputError(
             f"{source.path}, line {needless}, has quotes around a whole cell, which may or may not belong to the text."

@@ -53,7 +53,7 @@ def with_header(source: Source, scan: Callable[[], Iterator[Row]], names: Names)
 
     table = Table(source.path, header, body, in_cells=True)
     table.doubt = layout.doubt and f"{layout.doubt}. {source.header_remedy}"
-    table.may_quote_a_text = not source.header and not any(map(top.is_usual_name, header or []))
+    table.header_is_guessed = not source.header and not any(map(top.is_usual_name, header or []))
     return table, layout
 
 

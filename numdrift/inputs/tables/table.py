@@ -10,11 +10,14 @@ from typing import Any
 from numdrift.inputs.cells import Formula, as_number, is_blank, is_missing, is_placeholder, key_of
 from numdrift.inputs.limits import some_of
 from numdrift.records.errors import InputError
+from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import excerpt
 
-FEWEST_SAMPLE_ROWS, SAMPLE_ROWS, SAMPLE_BYTES = 16, 200, 2**20
+FEWEST_SAMPLE_ROWS = 16
+SAMPLE_ROWS = 200
+SAMPLE_BYTES = 2**20
 BYTES_A_CELL = 50
-FORMULA_NOTE = (
+FORMULA_NOTE = say(
     "Cells that start with `=` and hold no result were read as typed. If they are formulas, open the workbook in a"
     " spreadsheet program and save it again."
 )
@@ -52,9 +55,9 @@ class Table:
         self.path, self.header, self.scan, self.place = path, header, scan, place
         self.in_cells = in_cells  # as in a spreadsheet, where an empty text cannot be told from none
         self.doubt = ""  # why it is not clear where the rows start, and what to do
-        self.may_quote_a_text = False  # the header has no usual name, and may be as private as the texts
-        self.notes: list[str] = []
-        self.warnings: list[str] = []  # the notes that need attention
+        self.header_is_guessed = False  # it has no usual name and the user did not state it, so it may be a text
+        self.notes: list[Sentence] = []
+        self.warnings: list[Sentence] = []  # the notes that need attention
 
     def refuse_doubt(self) -> None:
         """For texts. A row too many or too few among scores or vectors shows in their count."""

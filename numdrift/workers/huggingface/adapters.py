@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal, Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.head import body_of
 from numdrift.workers.huggingface.quantized import exact_model
@@ -57,15 +57,15 @@ def load_updates(source: ModelSource, folder: str) -> dict[str, Update]:
     layers = {name: module for name, module in body_of(model).named_modules() if isinstance(module, LoraLayer)}
     changes_head = isinstance(model.get_output_embeddings(), LoraLayer)
     if changes_head or not layers or any("default" not in layer.lora_A for layer in layers.values()):
-        raise Refusal(f"the adapter changes more than the linear layers inside the model's blocks. {MERGE}")
+        raise PublicRefusal(f"the adapter changes more than the linear layers inside the model's blocks. {MERGE}")
     updates = {}
     for name, layer in layers.items():
         down, up = (side["default"].weight.data for side in (layer.lora_A, layer.lora_B))
         updates[name] = Update(down, up, layer.scaling["default"])
         if not _is_whole_effect(layer, updates[name]):
-            raise Refusal(f"the adapter does more to {name} than add a product of two matrices. {MERGE}")
+            raise PublicRefusal(f"the adapter does more to {name} than add a product of two matrices. {MERGE}")
     if saved > 2 * len(updates):  # peft drops the others, or loads them
-        raise Refusal(
+        raise PublicRefusal(
             f"the adapter holds {saved} tensors of its own, and its config accounts for {2 * len(updates)}. Correct "
             f"its `target_modules`, or if it changes other weights too: {MERGE}"
         )

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal
 from numdrift.protocol.machine import processor
 
 HALF_INSTRUCTIONS = {"float16": {"avx512_fp16", "asimdhp"}, "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}}
@@ -195,7 +195,7 @@ def require_full_float32(device: str) -> None:
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     if not float32_is_exact(device):
-        raise Refusal(
+        raise PublicRefusal(
             f"float32 products on {device} lose bits although TF32 was turned off, so normal rounding error cannot be "
             "measured. Unset whatever forces a lower precision, such as NVIDIA_TF32_OVERRIDE."
         )

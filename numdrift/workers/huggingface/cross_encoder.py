@@ -10,7 +10,7 @@ import torch
 from sentence_transformers import CrossEncoder
 
 from numdrift.protocol.capture import Capture, schedule_of
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal
 from numdrift.protocol.inputs import Input, are_pairs, as_given
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
@@ -26,7 +26,7 @@ ACTIVATIONS = {"sigmoid": torch.nn.Sigmoid(), "softmax": torch.nn.Softmax(-1), "
 class CrossEncoderEngine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         if not hasattr(CrossEncoder, "preprocess"):
-            raise Refusal("this sentence-transformers is too old for numdrift to watch. Upgrade it, or use `hf`.")
+            raise PublicRefusal("this sentence-transformers is too old for numdrift to watch. Upgrade it, or use `hf`.")
         self.device = choose_device(options.get("device"))
         attention = correct_attention(load_config(source), options.get("attn_implementation"))
         chosen = {DTYPE_ARGUMENT: options.get("dtype"), "attn_implementation": attention}

@@ -14,7 +14,7 @@ from typing import Any
 import transformers
 from packaging.version import InvalidVersion, Version
 
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal, Refusal
 from numdrift.workers.serving import short_message
 
 IS_TRANSFORMERS_4 = Version(transformers.__version__).major == 4
@@ -40,7 +40,7 @@ HARMLESS_ENDINGS = ("_token_id", "_version", "_dropout")
 
 
 def _refusal(problem: str) -> Refusal:
-    return Refusal(
+    return PublicRefusal(
         f"transformers {INSTALLED} {problem}, so it cannot serve as the reference for this model. {OWN_ENVIRONMENT}"
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from numdrift.protocol.capture import Capture, schedule_of
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
@@ -139,7 +139,7 @@ class TransformersEngine:
 
 def _refuse_pooling(options: dict[str, Any]) -> None:
     for name in options.keys() & {"pooling", "normalize"}:
-        raise Refusal(f"a classifier has no setting `{name}`. Leave it out.")
+        raise PublicRefusal(f"a classifier has no setting `{name}`. Leave it out.")
 
 
 def as_numpy(vectors: torch.Tensor) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface.loading import load_module
 
@@ -109,7 +109,7 @@ def _activation(config: dict[str, Any]) -> Any:
     path = config.get("activation_function", "torch.nn.Tanh")
     name = path.rpartition(".")[2]
     if not path.startswith("torch.") or not hasattr(torch.nn, name):
-        raise Refusal(f"a Dense module uses the activation {path}; the reference runs only those of torch.nn.")
+        raise PublicRefusal(f"a Dense module uses the activation {path}; the reference runs only those of torch.nn.")
     return getattr(torch.nn, name)()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal, Refusal
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.head import body_of
@@ -40,7 +40,7 @@ def _dequantized(source: ModelSource, config: Any) -> Any:
     method = scheme.get("quant_method")
     if method not in METHODS or scheme.get("transform_config"):
         kind = "with rotations" if method in METHODS else f"by {method}"
-        raise Refusal(f"the model is quantized {kind}, which the reference cannot undo. {REMEDY}")
+        raise PublicRefusal(f"the model is quantized {kind}, which the reference cannot undo. {REMEDY}")
     asked, plain = copy.deepcopy(config), copy.deepcopy(config)
     asked.quantization_config = {**scheme, "dequantize": True}
     renaming = {"key_mapping": FP8_SCALE_NAMES} if method == "fp8" else {}
@@ -56,7 +56,7 @@ def _dequantized(source: ModelSource, config: Any) -> Any:
     except ValueError:
         model = None
     if model is None or any(parameter.dtype != torch.float32 for parameter in model.parameters()):
-        raise Refusal(f"this transformers did not dequantize every weight of the model. {REMEDY}")
+        raise PublicRefusal(f"this transformers did not dequantize every weight of the model. {REMEDY}")
     body, model.missing_tensors, model.unused_tensors = body_of(loaded), loaded.missing_tensors, loaded.unused_tensors
     if method == "fp8":
         model.input_quantizers = _fp8_inputs(body, scheme, source)

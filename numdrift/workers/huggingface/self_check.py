@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from numdrift.protocol.architecture import removing
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal
 from numdrift.protocol.inputs import NO_TEXT
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.arithmetic import HalfCasts
@@ -32,7 +32,7 @@ def check_against_forward(replay: Replay, recipe: Recipe, device: str) -> dict[s
     plain = _plain(replay, through_head, device, casts)
     require_finite(plain, "float32")
     if recipe.output == "logits" and _error(plain[0, 0], plain[1, 0]) > LARGEST_ERROR:
-        raise Refusal("its logits depend on later tokens, so they are no logprobs. Name a causal language model.")
+        raise PublicRefusal("its logits depend on later tokens, so they are no logprobs. Name a causal language model.")
     _require_same(_replayed(replay, AS_WRITTEN, through_head, device), plain, "run in parts, as the reference runs it")
     _require_same_in_float64(replay, through_head, device, plain, bool(casts.seen))
     try:
@@ -46,7 +46,7 @@ def check_against_forward(replay: Replay, recipe: Recipe, device: str) -> dict[s
 
 def require_finite(output: torch.Tensor | None, precision: str) -> None:
     if output is None or not output.isfinite().all():
-        raise Refusal(
+        raise PublicRefusal(
             f"in transformers it gives NaN or infinity in {precision}, so nothing can be judged against it. Check its "
             "weights and config.json."
         )
@@ -84,13 +84,13 @@ def _require_same_in_float64(
         """On the closest input: a wrong constant moves them all, and a near tie between experts only one."""
         found = _replayed(replay, AS_WRITTEN, through_head, device, precision)
         if found is None:
-            raise Refusal(f"transformers cannot run it in {precision}. {REMEDY}")
+            raise PublicRefusal(f"transformers cannot run it in {precision}. {REMEDY}")
         return min(map(_error, found.reshape(plain.shape), plain))
 
     # A model that amplifies rounding does so in bfloat16 too. One that casts to half rounds as coarsely in any dtype.
     share = 1.0 if casts_to_half else SHARE_OF_BFLOAT16
     if (error := gap("float64")) > LARGEST_ERROR and error > share * gap("bfloat16"):
-        raise Refusal(
+        raise PublicRefusal(
             f"in float64 its output differs by {error:.2g} from that of its plain `forward`, which is more than "
             f"rounding explains. {REMEDY}"
         )
@@ -98,6 +98,8 @@ def _require_same_in_float64(
 
 def _require_same(found: torch.Tensor | None, plain: torch.Tensor, how: str) -> None:
     if found is None or found.numel() != plain.numel():
-        raise Refusal(f"it does not give the output of its plain `forward` when it is {how}. {REMEDY}")
+        raise PublicRefusal(f"it does not give the output of its plain `forward` when it is {how}. {REMEDY}")
     if not (error := _error(found.reshape(plain.shape), plain)) <= LARGEST_ERROR:
-        raise Refusal(f"its output differs by {error:.2g} from that of its plain `forward` when it is {how}. {REMEDY}")
+        raise PublicRefusal(
+            f"its output differs by {error:.2g} from that of its plain `forward` when it is {how}. {REMEDY}"
+        )

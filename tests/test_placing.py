@@ -8,7 +8,7 @@ import pytest
 
 from numdrift import InputError, read_texts
 from numdrift.engines.saved import read_saved
-from numdrift.inputs import limits, scores
+from numdrift.inputs import limits, scores, source
 from numdrift.inputs.texts import as_texts
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.spec import parse_spec
@@ -179,7 +179,7 @@ def test_no_other_field_stands_in_for_the_key(tmp_path, name, content, message):
 
 @pytest.mark.parametrize(("name", "form"), [("s.txt", "{}"), ("s.jsonl", "{}"), ("s.json", "[{}]")])
 def test_too_many_scores_are_refused_before_the_rest_is_parsed(tmp_path, monkeypatch, name, form):
-    for module in (limits, scores):
+    for module in (limits, scores, source):
         monkeypatch.setattr(module, "MOST_TEXTS", 100)
     (tmp_path / name).write_text(form.format((",\n" if name == "s.json" else "\n").join(['"x"'] * 300)))
     with pytest.raises(InputError, match="the limit is 100"):

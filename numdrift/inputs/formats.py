@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from pathlib import Path
 
@@ -15,11 +16,38 @@ FOREIGN = {
     rb"\xfd7zXZ\0": "is compressed with xz. Unpack it with `unxz`",
     rb"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it with `unzstd`",
     rb"\x04\x22\x4d\x18": "is compressed with LZ4. Unpack it with `unlz4`",
-    rb"PK\x03\x04": f"is a zip archive, as workbooks and PyTorch's files also are. Unpack it, or s{EXPORT[1:]}",
+    rb"PK\x03\x04": "is a zip archive, as workbooks and PyTorch's files also are. Unpack it, or save it as JSON Lines"
+    " or Parquet",
     rb"ARROW1\0\0|\xff{4}": f"is an Arrow or Feather file. {EXPORT}",
     rb"\x89HDF": f"is an HDF5 file. {EXPORT}",
     rb"\x80[\x04\x05]\x95": f"is a pickle, and opening one can run code. {EXPORT}",
 }
+
+
+class Format(enum.Enum):
+    """Each with its suffixes."""
+
+    JSON = (".json", ".jsonl", ".ndjson")
+    PARQUET = (".parquet", ".pq")
+    WORKBOOK = (".xlsx", ".xlsm")
+    DELIMITED = (".csv", ".tsv", ".tab")
+    NUMPY = (".npy", ".npz")
+    SAFETENSORS = (".safetensors",)
+    PICKLE = (".pkl", ".pickle", ".pt", ".pth", ".bin")
+    DOCUMENT = (".xls", ".ods", ".numbers", ".docx", ".pdf")  # of an office program, and never read
+    LINES = ()  # any other
+
+    @classmethod
+    def of(cls, path: Path) -> Format:
+        return next((known for known in cls if path.suffix.lower() in known.value), cls.LINES)
+
+    @property
+    def is_table(self) -> bool:
+        return self in (Format.JSON, Format.PARQUET, Format.WORKBOOK, Format.DELIMITED)
+
+    @property
+    def is_array(self) -> bool:
+        return self in (Format.NUMPY, Format.SAFETENSORS)
 
 
 def _matching(path: Path, signatures: dict[bytes, str]) -> str:

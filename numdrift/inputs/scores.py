@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from numdrift.inputs.cells import as_number, is_blank, is_placeholder, key_of
+from numdrift.inputs.formats import Format
 from numdrift.inputs.json_stream import JsonFile
-from numdrift.inputs.limits import MOST_TEXTS, TEXT_GB, check_bytes, check_count, some_of
+from numdrift.inputs.limits import MOST_TEXTS, TEXT_GB, check_bytes, some_of
 from numdrift.inputs.placing import (
     LABEL_NAMES,
     PLACE_NAMES,
@@ -23,7 +24,7 @@ from numdrift.inputs.placing import (
     row_order,
 )
 from numdrift.inputs.source import Source
-from numdrift.inputs.tables import JSON_SUFFIXES, TABLE_SUFFIXES, read_table
+from numdrift.inputs.tables import read_table
 from numdrift.inputs.tables.table import Table, column_of
 from numdrift.inputs.vectors import read_vectors
 from numdrift.inputs.vectors.values import TEXT_FORM, are_numbered, no_field
@@ -40,7 +41,6 @@ Rows = list[list[float]]
 
 
 NOT_SCORES = (*LABEL_NAMES, *PLACE_NAMES, "id", "row", "rank", "label")
-ARRAYS = (".npy", ".npz", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -228,13 +228,13 @@ def _from_table(source: Source, finder: ScoreFinder, texts: list[Input] | None) 
 
 def _from_text(path: Path, finder: ScoreFinder, inputs: int, texts: list[Input] | None) -> Rows:
     source = Source(path, holds_numbers=True)
-    if source.suffix in TABLE_SUFFIXES and source.suffix not in JSON_SUFFIXES:
+    if source.format.is_table and source.format is not Format.JSON:
         return _from_table(source, finder, texts)
     file = source.text_file()
     check_bytes(path, TEXT_GB)
-    if file.most_lines > MOST_TEXTS and source.suffix != ".json":  # much quicker than parsing them
-        check_count(path, (line for line in file.lines() if line.strip()), headings=1)
-    if source.suffix not in JSON_SUFFIXES:
+    if source.suffix != ".json":
+        file.check_rows(headings=1)
+    if source.format is not Format.JSON:
         return finder.rows_in_items(line.split() for line in file.lines() if line.strip() and line[0] != "#")
     content = JsonFile(file)
     if source.suffix != ".json" and not content.is_lines and inputs == 1:
@@ -263,7 +263,7 @@ def read_scores(
 ) -> tuple[np.ndarray, str]:
     """The scores, and the type they were stored in. The `texts` of the inputs help to place them."""
     try:
-        if path.suffix.lower() in ARRAYS:
+        if Format.of(path).is_array:
             scores, stored_as = read_vectors(path, key)
             if len(labels) == 1 and texts and [scores.shape[1]] * len(scores) == query_sizes(texts):
                 scores = scores.reshape(-1, 1)

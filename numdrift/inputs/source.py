@@ -12,8 +12,8 @@ from pathlib import Path
 
 import chardet
 
-from numdrift.inputs.formats import refuse_other_formats
-from numdrift.inputs.limits import MOST_CHARACTERS
+from numdrift.inputs.formats import Format, refuse_other_formats
+from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, check_count
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
 from numdrift.records.sentences import Sentence
@@ -111,6 +111,11 @@ class TextFile:
     def most_lines(self) -> int:
         return self.line_feeds + self.returns - self.return_feeds + 1
 
+    def check_rows(self, headings: int = 0) -> None:
+        """For a file with a row on each line. Counting them is much quicker than parsing them."""
+        if self.most_lines > MOST_TEXTS:
+            check_count(self.path, (line for line in self.lines() if line.strip()), headings)
+
     def pieces(self, size: int = 2**16) -> Iterator[str]:
         with self.path.open(encoding=self.encoding, errors=self._errors, newline="") as file:
             yield from iter(functools.partial(file.read, size), "")
@@ -152,6 +157,10 @@ class Source:
     @property
     def suffix(self) -> str:
         return self.path.suffix.lower()
+
+    @property
+    def format(self) -> Format:
+        return Format.of(self.path)
 
     @property
     def header_remedy(self) -> str:

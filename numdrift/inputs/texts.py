@@ -11,10 +11,11 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from numdrift.inputs.cells import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, holds_media, key_of, pair_among
-from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, TEXT_GB, VECTOR_GB, check_bytes, check_count, check_rows
+from numdrift.inputs.formats import Format
+from numdrift.inputs.limits import MOST_CHARACTERS, TEXT_GB, VECTOR_GB, check_bytes, check_rows
 from numdrift.inputs.pipes import as_file
 from numdrift.inputs.source import Source, header_setting
-from numdrift.inputs.tables import TABLE_SUFFIXES, read_table
+from numdrift.inputs.tables import read_table
 from numdrift.inputs.tables.table import Names
 from numdrift.inputs.text_columns import ONLY_TEXT, FileTexts, like, queries_in, texts_in
 from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
@@ -22,9 +23,6 @@ from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_te
 from numdrift.records.errors import InputError
 from numdrift.records.sentences import Sentence
 from numdrift.records.wording import excerpt
-
-UNREADABLE = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".pkl", ".npy", ".npz")
-
 
 if TYPE_CHECKING:
     from numdrift.inputs.model import Model
@@ -67,7 +65,7 @@ def read_with_origin(
         source = Source(file, encoding, header_setting(header), has_parameters=True)
         used = Sentence()
         unjudged: list[Sentence] = []
-        if source.suffix in TABLE_SUFFIXES:
+        if source.format.is_table:
             table = read_table(source, column_names(column))
             texts, used = texts_in(table, column)
             source.notes += table.notes
@@ -85,16 +83,18 @@ def read_queries(path: str) -> list[Given]:
     names = [QUERY_NAMES, TEXT_NAMES, OTHER_NAMES]
     with as_file(path, "queries", names) as file:
         source = Source(file)
-        queries = queries_in(read_table(source, names)) if source.suffix in TABLE_SUFFIXES else _without_columns(source)
+        queries = queries_in(read_table(source, names)) if source.format.is_table else _without_columns(source)
         return checked_texts(list(queries), str(file))
 
 
 def _without_columns(source: Source) -> list[Given]:
-    if source.suffix in UNREADABLE:
+    if source.format is Format.SAFETENSORS:
+        return as_given(texts_of_capture(source.path))
+    if source.format is not Format.LINES:
         raise InputError(
             f"Texts cannot be read from a {source.suffix} file. Save {source.path.name} as .xlsx, CSV or JSON Lines."
         )
-    return as_given(texts_of_capture(source.path)) if source.suffix == ".safetensors" else _from_lines(source)
+    return _from_lines(source)
 
 
 def column_names(column: str) -> Names:
@@ -134,8 +134,7 @@ def _from_lines(source: Source) -> list[Given]:
     check_bytes(source.path, TEXT_GB)
     file = source.text_file()
     skipped = int(source.header) if source.header.isdecimal() else 0
-    if file.most_lines > MOST_TEXTS:
-        check_count(source.path, (line for line in file.lines() if line.strip()), skipped)
+    file.check_rows(skipped)
     return [line.rstrip("\r\n") for number, line in enumerate(file.lines()) if number >= skipped and line.strip()]
 
 

@@ -8,16 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from numdrift.inputs.formats import Format
 from numdrift.inputs.json_stream import JsonFile
-from numdrift.inputs.limits import MOST_TEXTS, VECTOR_GB, check_bytes, check_count, check_rows, some_of
+from numdrift.inputs.limits import VECTOR_GB, check_bytes, check_rows, some_of
 from numdrift.inputs.rollouts import layouts, replies
 from numdrift.inputs.rollouts.rollout import SETTINGS, Malformed, Rollout
 from numdrift.inputs.source import TextFile, existing_file
-from numdrift.inputs.tables import PARQUET_SUFFIXES
 from numdrift.records.errors import InputError
 
-PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".bin")
-ARRAYS = (".npy", ".npz", ".safetensors", ".csv", ".tsv", ".xlsx")
+ARRAYS = (*Format.NUMPY.value, *Format.SAFETENSORS.value, *Format.DELIMITED.value, *Format.WORKBOOK.value)
 SAVE_AS = "Save JSON Lines with `prompt_ids`, `completion_ids` and `logprobs`; docs/rollouts.md shows how."
 PARQUET_ROWS = 16
 
@@ -26,14 +25,14 @@ class RolloutFile:
     def __init__(self, path: str, key: str = "") -> None:
         """`key` names a field of logprobs to judge."""
         self.path, self.key = existing_file(path, "rollouts"), key
-        suffix = self.path.suffix.lower()
-        if suffix in PICKLES:
+        saved_as = Format.of(self.path)
+        if saved_as is Format.PICKLE:
             raise InputError(f"{self.path} is a pickle, and opening one can run code. {SAVE_AS}")
-        if suffix in ARRAYS:
+        if self.path.suffix.lower() in ARRAYS:
             raise InputError(f"{self.path} is neither JSON nor Parquet. {SAVE_AS}")
         check_bytes(self.path, VECTOR_GB)
         self._version = _version(self.path)
-        self._records, self.place = _parquet(self.path, key) if suffix in PARQUET_SUFFIXES else _json(self.path)
+        self._records, self.place = _parquet(self.path, key) if saved_as is Format.PARQUET else _json(self.path)
 
     def __iter__(self) -> Iterator[Rollout]:
         """Those with at least one token to judge."""
@@ -76,8 +75,8 @@ Records = tuple[Callable[[], Iterator[Any]], Callable[[int], str]]  # and where 
 
 def _json(path: Path) -> Records:
     file = JsonFile(TextFile(path))
-    if file.is_lines and file.file.most_lines > MOST_TEXTS:
-        check_count(path, (line for line in file.file.lines() if line.strip()))
+    if file.is_lines:
+        file.file.check_rows()
     if not file.fields:
         return file.values, file.place
     lists = [
@@ -103,7 +102,9 @@ def _json(path: Path) -> Records:
 
 def _value_of(file: JsonFile, name: str) -> Any:
     field = file.fields[name]
-    return dict(file.items(name)) if field.opener == "{" else None if field.is_container else field.preview[0]
+    if field.opener == "{":
+        return dict(file.items(name))
+    return None if field.is_container else field.preview[0]
 
 
 def _rows_of(whole: dict[str, Any]) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numdrift.inputs.formats import Format
 from numdrift.inputs.limits import TEXT_GB, VECTOR_GB, check_bytes
 from numdrift.inputs.source import Source
 from numdrift.inputs.tables.delimited import read_delimited
@@ -9,24 +10,18 @@ from numdrift.inputs.tables.json_records import read_json_table
 from numdrift.inputs.tables.table import Names, Table
 from numdrift.records.errors import InputError
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-PARQUET_SUFFIXES = (".parquet", ".pq")
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
-TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, *WORKBOOK_SUFFIXES, *PARQUET_SUFFIXES, *JSON_SUFFIXES)
-
 
 def read_table(source: Source, names: Names, gigabytes: int = TEXT_GB) -> Table:
     # In Parquet only the columns that are read count.
-    check_bytes(source.path, VECTOR_GB if source.suffix in PARQUET_SUFFIXES else gigabytes)
+    check_bytes(source.path, VECTOR_GB if source.format is Format.PARQUET else gigabytes)
     table: Table
-    if source.suffix in JSON_SUFFIXES:
+    if source.format is Format.JSON:
         table = read_json_table(source, names)
-    elif source.suffix in PARQUET_SUFFIXES:
+    elif source.format is Format.PARQUET:
         from numdrift.inputs.tables.parquet import ParquetTable  # pyarrow and openpyxl are slow to import
 
         table = ParquetTable(source.path, gigabytes)
-    elif source.suffix in WORKBOOK_SUFFIXES:
+    elif source.format is Format.WORKBOOK:
         from numdrift.inputs.tables.workbook import read_workbook
 
         table = read_workbook(source, names)

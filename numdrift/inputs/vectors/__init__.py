@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from numdrift.inputs.formats import refuse_other_formats
+from numdrift.inputs.formats import Format, refuse_other_formats
 from numdrift.inputs.limits import VECTOR_GB, check_bytes, some_of
-from numdrift.inputs.tables import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES
 from numdrift.inputs.vectors.columns import from_table
 from numdrift.inputs.vectors.documents import from_json
 from numdrift.inputs.vectors.values import VECTOR_NAMES, no_field, rows_in, stack_rows
@@ -52,14 +51,14 @@ def read_vectors(path: Path, key: str = "", texts: list[Input] | None = None) ->
 
 
 def _by_format(path: Path, key: str, texts: list[Input] | None) -> tuple[np.ndarray, str]:
-    suffix = path.suffix.lower()
-    if suffix in (".npy", ".npz"):
+    saved_as = Format.of(path)
+    if saved_as is Format.NUMPY:
         return _from_numpy(path, key), ""
-    if suffix == ".safetensors":
+    if saved_as is Format.SAFETENSORS:
         return _from_safetensors(path, key)
-    if suffix in JSON_SUFFIXES:
+    if saved_as is Format.JSON:
         return from_json(path, key, texts), "text"
-    if suffix in (*PARQUET_SUFFIXES, *DELIMITED_SUFFIXES, ".txt"):
+    if saved_as in (Format.PARQUET, Format.DELIMITED) or path.suffix.lower() == ".txt":
         return from_table(path, key, texts)
     refuse_other_formats(path)
     raise InputError(f"Vectors cannot be read from {path}. Save them as .npy, .npz, .safetensors, Parquet or JSON.")

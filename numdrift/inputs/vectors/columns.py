@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from numdrift.inputs.cells import is_blank, key_of
+from numdrift.inputs.formats import Format
 from numdrift.inputs.limits import VECTOR_GB, some_of
 from numdrift.inputs.placing import marks_of_table, row_order
 from numdrift.inputs.source import Source, TextFile
-from numdrift.inputs.tables import PARQUET_SUFFIXES, read_table
+from numdrift.inputs.tables import read_table
 from numdrift.inputs.tables.header import TITLE_ROWS
 from numdrift.inputs.tables.table import Row, Table, column_of
 from numdrift.inputs.vectors.values import (
@@ -36,7 +37,7 @@ NULL = "\\N"  # in PostgreSQL's COPY
 
 def from_table(path: Path, key: str, texts: list[Input] | None) -> tuple[np.ndarray, str]:
     source = Source(path, holds_numbers=True)
-    table = None if source.suffix in PARQUET_SUFFIXES else _one_a_line(source.text_file())
+    table = None if source.format is Format.PARQUET else _one_a_line(source.text_file())
     table = table or read_table(source, [[key_of(key)] if key else VECTOR_NAMES], VECTOR_GB)
     columns = _columns(table, key)
     order = row_order(marks_of_table(table), texts)

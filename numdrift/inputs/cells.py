@@ -77,6 +77,10 @@ def key_of(name: Any) -> str:
     return re.sub(r"[\s_-]+", "_", str(name)[:LONGEST_NAME].lstrip("\ufeff").strip().casefold())
 
 
+def as_list(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [cell]
+
+
 def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and (not cell or cell.isspace()))
 

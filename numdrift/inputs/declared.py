@@ -101,11 +101,12 @@ def declared_recipe(name: str, folder: Path, modules: Modules) -> Recipe:
     if not set(modes) <= set(POOLING_MODES):
         raise InputError(f"{name} uses the pooling modes {modes}. numdrift supports {', '.join(POOLING_MODES)}.")
     normalize = kinds[-1] == "Normalize"
+    finishing = steps[2:-1] if normalize else steps[2:]
     return replace(
         tokenizing_in(folder / steps[0][1]),
         pooling=tuple(modes),
         include_prompt=pooling.get("include_prompt", True),
-        modules=tuple(f"{kind}:{path}" for kind, path in steps[2 : len(steps) - normalize]),
+        modules=tuple(f"{kind}:{path}" for kind, path in finishing),
         normalize=normalize,
     )
 
@@ -126,7 +127,7 @@ def _activation(name: str, config: dict[str, Any], declared: dict[str, Any], lab
             raise InputError(f"{name} ends in the activation {path}. numdrift follows {', '.join(ACTIVATIONS)}.")
         return ACTIVATIONS[kind]
     if declared.get("model_type") == "CrossEncoder":
-        return ("sigmoid",) * (labels == 1)
+        return ("sigmoid",) if labels == 1 else ()
     if config.get("problem_type") == "regression":
         return ()
     return ("sigmoid",) if labels == 1 or config.get("problem_type") == "multi_label_classification" else ("softmax",)
@@ -155,7 +156,10 @@ def scoring_recipe(
     if any(kind.endswith(".Pooling") for kind, _ in modules):
         recipe = declared_recipe(name, folder, modules)
     else:
-        recipe = tokenizing_in(folder / modules[0][1]) if modules else Recipe(chat="auto" * has_chat_template(folder))
+        if modules:
+            recipe = tokenizing_in(folder / modules[0][1])
+        else:
+            recipe = Recipe(chat="auto" if has_chat_template(folder) else "")
         tokens = () if classifies else _score_tokens(name, folder, modules)
         recipe = replace(recipe, pooling=("lasttoken",), score_tokens=tokens)
     return replace(recipe, output="scores", score_activations=_activation(name, config, declared, labels))

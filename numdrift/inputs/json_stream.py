@@ -1,4 +1,4 @@
-"""JSON, an item at a time. `json.load` needs many times a file's size, and streaming parsers refuse Python's NaN."""
+"""JSON, an item at a time. `json.load` needs many times a file's size, and ijson refuses the NaN that Python writes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from numdrift.records.errors import InputError
 
 NEXT_CHARACTER = re.compile(r"[^\s\ufeff\x1a]")  # joined files leave byte-order marks between lines
 LONGEST_TOKEN = 32  # a number or word that ends this near to the buffer's end may have been cut
-MOST_FIELDS, PREVIEW_ITEMS = 1000, 16
+MOST_FIELDS = 1000
+PREVIEW_ITEMS = 16
 
 Item = tuple[str | None, Any]  # the key, which a list's items lack, and the value
 
@@ -104,7 +105,10 @@ class Cursor:
 
     def items(self) -> Iterator[Item]:
         """Those of the list or object that starts here. Any other value is its own only item."""
-        for key in self.members() if self.peek() in ("[", "{") else [None]:
+        if self.peek() not in ("[", "{"):
+            yield None, self.value()
+            return
+        for key in self.members():
             yield key, self.value()
 
 

@@ -11,9 +11,12 @@ from pathlib import Path
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 
-MOST_TEXTS, MOST_CHARACTERS, MOST_COLUMNS = 1_000_000, 10_000_000, 20_000
+MOST_TEXTS = 1_000_000
+MOST_CHARACTERS = 10_000_000  # in one text
+MOST_COLUMNS = 20_000
 MOST_NAMES_SHOWN = 12
-TEXT_GB, VECTOR_GB = 1, 16
+TEXT_GB = 1
+VECTOR_GB = 16
 PACKED = (".npz", ".xlsx", ".xlsm")
 
 

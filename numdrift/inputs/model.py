@@ -131,7 +131,7 @@ class Model:
 
 def read_model(name: str, revision: str = "", trust_remote_code: bool = False, as_reranker: bool = False) -> Model:
     """`as_reranker` has a plain language model give scores, as it does in `CrossEncoder`."""
-    patterns = SMALL_FILES + ["tokenizer.json"] * as_reranker
+    patterns = [*SMALL_FILES, "tokenizer.json"] if as_reranker else SMALL_FILES
     folder, source = locate(ModelSource(name, revision or None, trust_remote_code), patterns)
     modules = [(str(m["type"]), str(m.get("path", ""))) for m in read_json(folder / "modules.json") or []]
     source = replace(source, subfolder=modules[0][1] if modules else "")
@@ -268,7 +268,9 @@ def with_adapter(model: Model, name: str) -> Model:
             f"{name} must hold {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}. Save the adapter with peft's `save_pretrained`."
         )
     config = read_json(folder / ADAPTER_CONFIG) or {}
-    extras = [key for key in ADAPTER_EXTRAS if config.get(key)] + ["bias"] * (config.get("bias", "none") != "none")
+    extras = [key for key in ADAPTER_EXTRAS if config.get(key)]
+    if config.get("bias", "none") != "none":
+        extras.append("bias")
     if config.get("peft_type") != "LORA" or extras:
         problem = f"sets `{extras[0]}`" if extras else "is no LoRA adapter"
         raise InputError(

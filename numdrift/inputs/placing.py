@@ -106,7 +106,10 @@ def _text_of(cell: Any) -> str:
 
 def _by_texts(sides: list[SavedColumn], texts: list[Input]) -> list[int] | None:
     """Rows that hold the inputs themselves need no numbers. One side of a pair is enough if it tells them apart."""
-    for used in [sides, sides[:1], sides[1:]] if len(sides) > 1 else [sides]:
+    choices = [sides]
+    if len(sides) > 1:
+        choices += [sides[:1], sides[1:]]
+    for used in choices:
         given = list(zip(*(side.given for side in used)))
         if len(set(given)) < len(set(texts)):
             continue

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.inputs.cells import as_number, is_blank, is_placeholder, key_of
+from numdrift.inputs.cells import as_list, as_number, is_blank, is_placeholder, key_of
 from numdrift.inputs.formats import Format
 from numdrift.inputs.json_stream import JsonFile
 from numdrift.inputs.limits import MOST_TEXTS, TEXT_GB, check_bytes, some_of
@@ -108,7 +108,7 @@ class ScoreFinder:
             return self._of_record(item, replace(self, key="").fields(item))
         if isinstance(item, str) and item.lstrip().startswith("["):  # a list in a cell, from JSON or from NumPy
             item = item.strip(" []").replace(",", " ").split()
-        return [_number(value) for value in (item if isinstance(item, list) else [item])]
+        return [_number(value) for value in as_list(item)]
 
     def _of_record(self, record: dict[str, Any], fields: list[Any], number: int = 0) -> list[float]:
         if not fields:

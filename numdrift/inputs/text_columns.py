@@ -10,6 +10,7 @@ from numdrift.inputs.cells import (
     OTHER_NAMES,
     QUERY_NAMES,
     TEXT_NAMES,
+    as_list,
     holds_media,
     is_blank,
     is_document_name,
@@ -160,8 +161,8 @@ def _pairs(table: Table, columns: list[int]) -> list[Given]:
     """A row may list several documents, as a request to rerank does, or as many queries as documents."""
     pairs: list[Given] = []
     for number, (first, second) in _rows(table, columns):
-        queries = [_side(table, number, query, "query") for query in (first if isinstance(first, list) else [first])]
-        documents = second if isinstance(second, list) else [second]
+        queries = [_side(table, number, query, "query") for query in as_list(first)]
+        documents = as_list(second)
         if len(queries) not in (1, len(documents)):
             raise table.refusal(number, "lists queries and documents that do not pair up. Give a row for each query")
         for index, document in enumerate(documents):
@@ -178,9 +179,12 @@ def _side(table: Table, number: int, cell: Any, noun: str) -> str:
 
 
 def _refuse_media(table: Table, pair: list[int]) -> None:
+    if table.width <= 1 and not table.header:
+        return
     worded = table.named(TEXT_NAMES + OTHER_NAMES) + pair
-    for index in range(table.width if table.width > 1 or table.header else 0):
-        name, cells = (table.header or [""] * table.width)[index], column_of(table.sample, index)
+    for index in range(table.width):
+        name = table.header[index] if table.header else ""
+        cells = column_of(table.sample, index)
         if index in worded:  # a text may well be a file's name
             cells = [cell for cell in cells if isinstance(cell, (dict, list)) and _has_records(cell)]
         is_media = any(holds_media(name, cell) for cell in cells)

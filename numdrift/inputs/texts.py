@@ -162,7 +162,7 @@ def _as_text(item: Any, called: str) -> Given:
         if media := [str(name) for name in names if name not in pair and holds_media(name, item[name])]:
             raise InputError(f"{called} has an image, sound or video in `{excerpt(media[0])}`. {ONLY_TEXT} Remove it.")
         sides = [item[name] for name in pair]
-    if isinstance(sides, (tuple, list)) and [isinstance(side, str) for side in sides] == [True, True]:
+    if isinstance(sides, (tuple, list)) and len(sides) == 2 and all(isinstance(side, str) for side in sides):
         return (sides[0], sides[1])
     raise InputError(
         f"{called} is {type(item).__name__}, not a string or a pair (`query`, `document`). Remove or convert it."

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-HANGUL, KANA, HAN = r"\uac00-\ud7a3", r"\u3040-\u30ff", r"\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
+HANGUL = r"\uac00-\ud7a3"
+KANA = r"\u3040-\u30ff"
+HAN = r"\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
 ASCII_PUNCTUATION = r"!-/:-@\[-`{-~"  # BERT counts the symbols too
 
 

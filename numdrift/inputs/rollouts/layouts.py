@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -96,9 +96,11 @@ def rollouts_in(record: dict[str, Any], number: int, key: str = "") -> Iterator[
     # A field that is null here still takes its side, so that no other field takes it in this record alone.
     names = [name for name in record if holds_logprobs(name) and not _is_summary(name, record[name], is_batch)]
     fields = fields_among(names, key)
-    if is_batch:  # each member may have its own
+    members: Iterable[dict[str, Any]] = [known]
+    if is_batch:  # each member may have its own settings
         known |= {name: own for name, own in record.items() if HOLDS_SETTINGS.search(name) and _are_records(own)}
-    for own in _members(known, len(known[ids])) if is_batch else [known]:
+        members = _members(known, len(known[ids]))
+    for own in members:
         for part in _unpacked(own | settings_in(own)):
             yield _rollout(part, number, fields)
 
@@ -257,11 +259,17 @@ def _rollout(record: dict[str, Any], number: int, fields: Fields) -> Rollout:
     counts[:1] = False
     positions = np.flatnonzero(counts)
     end = positions[-1] + 1 if len(positions) else 0
+    if start:
+        prompt_length = int(real[:start].sum())
+    elif len(counts):
+        prompt_length = int(counts.argmax())
+    else:
+        prompt_length = 0
     return Rollout(
         ids=ids[real][:end],
         positions=positions,
         logprobs={side: values[real][positions] for side, values in logprobs.items()},
-        start=int(real[:start].sum()) if start else int(counts.argmax()) if len(counts) else 0,
+        start=prompt_length,
         settings=_settings(record, sampled),
         record=number,
         fields=replace(fields, left_over=_with_own_values(record, fields.left_over, named.values())),

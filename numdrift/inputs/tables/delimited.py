@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from numdrift.inputs.cells import as_number, is_blank
 from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, check_count
@@ -57,6 +58,18 @@ class Dialect:
             ) from None
 
 
+class Plausibility(NamedTuple):
+    """What speaks for a dialect, the weightiest first."""
+
+    is_known: bool  # it finds a clear header
+    has_columns: bool
+    has_numbers: bool
+    is_even: bool  # all rows have as many cells
+    is_likelier: bool
+    is_one_column: bool
+    is_quoted: bool
+
+
 def read_delimited(source: Source, names: Names) -> Table:
     file = source.text_file()
     dialect = likeliest_dialect(source, file, names)
@@ -87,20 +100,22 @@ def likeliest_dialect(source: Source, file: TextFile, names: Names) -> Dialect:
     if hint := re.fullmatch(r'"?sep=([^"\r\n])"?\r?\n', next(file.lines(), "")):
         return Dialect(file, hint[1], skipped=1)
     usual = "\t" if source.suffix in (".tsv", ".tab") else ","
-    ranks: dict[Dialect, tuple[bool, ...]] = {}
+    ranks: dict[Dialect, Plausibility] = {}
     problems: dict[str, InputError] = {}
     for delimiter in dict.fromkeys([usual, ";", "\t", ",", "|", NO_DELIMITER]):
-        may_be_bare = delimiter == "\t" or (delimiter == NO_DELIMITER and usual == "\t")  # many TSV writers never quote
-        for dialect in [Dialect(file, delimiter), Dialect(file, delimiter, is_quoted=False)][: 1 + may_be_bare]:
+        dialects = [Dialect(file, delimiter)]
+        if delimiter == "\t" or (delimiter == NO_DELIMITER and usual == "\t"):  # many TSV writers never quote
+            dialects.append(Dialect(file, delimiter, is_quoted=False))
+        for dialect in dialects:
             try:
                 rank = _plausibility(source, dialect, names, usual)
             except UnbalancedQuoteError as error:
                 problems[delimiter] = error
                 continue
-            if dialect.is_quoted or usual == "\t" or rank[1]:
+            if dialect.is_quoted or usual == "\t" or rank.has_columns:
                 ranks[dialect] = rank
     best = max(ranks, key=ranks.__getitem__, default=None)
-    if best is None or (usual in problems and usual != "\t" and not any(ranks[best][:2])):
+    if best is None or (usual in problems and usual != "\t" and not (ranks[best].is_known or ranks[best].has_columns)):
         raise problems[usual]
     return best
 
@@ -109,7 +124,11 @@ def _usual_width(rows: list[Row]) -> int:
     return Counter(len(cells) for _, cells in rows).most_common(1)[0][0] if rows else 0
 
 
-def _plausibility(source: Source, dialect: Dialect, names: Names, usual: str) -> tuple[bool, ...]:
+def _are_numbers(cells: list[object]) -> bool:
+    return bool(cells) and all(as_number(cell) is not None for cell in cells)
+
+
+def _plausibility(source: Source, dialect: Dialect, names: Names, usual: str) -> Plausibility:
     """The right delimiter finds a known header, and gives every row the same number of cells."""
     table, layout = with_header(source, dialect.rows, names)
     rows = table.sample
@@ -118,8 +137,8 @@ def _plausibility(source: Source, dialect: Dialect, names: Names, usual: str) ->
     is_known = is_clear or any(table.named(group) for group in names)
     # Without a header, the digits after the comma of "It costs 1,000" must not pass for a column.
     counted = width if table.header or len(widths) == 1 else 1
-    columns = (column_of(rows, index) for index in range(counted if 1 < width <= table.width else 0))
-    has_numbers = any(cells and all(as_number(cell) is not None for cell in cells) for cells in columns)
+    columns = (column_of(rows, index) for index in range(counted))
+    has_numbers = 1 < width <= table.width and any(map(_are_numbers, columns))
     if is_known and table.header:
         has_columns = len(table.header) > 1
     else:
@@ -127,7 +146,7 @@ def _plausibility(source: Source, dialect: Dialect, names: Names, usual: str) ->
     # A comma is also the decimal mark, and common in prose.
     is_likelier = has_columns and (dialect.delimiter == usual != "," or (has_numbers and dialect.delimiter != ","))
     is_even = len(widths) == 1
-    return (
+    return Plausibility(
         is_known,
         has_columns,
         has_numbers,
@@ -158,7 +177,8 @@ def _quotes_count(dialect: Dialect, source: Source, header_line: int) -> bool:
             elif typed:
                 quoting = [part for part in typed[0] if '"' in part]
                 stray |= not all(map(QUOTED_CELL.fullmatch, quoting))
-                needless = needless or number * any(not re.search('[",]', part[1:-1]) for part in quoting)
+                if not needless and any(not re.search('[",]', part[1:-1]) for part in quoting):
+                    needless = number
                 needed |= len(cells) == 1 and any('""' in part[1:-1] for part in quoting if part[0] == '"')
     except UnbalancedQuoteError:
         return False

@@ -92,7 +92,8 @@ class _Top:
         gap = False
         for row in rows:
             if is_filled := not all(map(is_blank, row[1])):
-                self.after_gap |= {row[0]} if gap else set()
+                if gap:
+                    self.after_gap.add(row[0])
                 yield row
             gap = not is_filled
 

@@ -107,9 +107,10 @@ def _from_records(file: JsonFile, values: Callable[[], Iterator[Any]], is_known:
             check_columns(file.path, len(header))
     if not header:
         first = next(values(), None)
-        is_header = isinstance(first, list) and len(first) > 1 and any(map(is_known, first))
-        stated = [str(name) for name in first] if is_header and isinstance(first, list) else None
-        return Table(file.path, stated, lambda: itertools.islice(_numbered(values()), is_header, None), file.place)
+        if isinstance(first, list) and len(first) > 1 and any(map(is_known, first)):
+            stated = [str(name) for name in first]
+            return Table(file.path, stated, lambda: itertools.islice(_numbered(values()), 1, None), file.place)
+        return Table(file.path, None, lambda: _numbered(values()), file.place)
     if has_bare_values and "text" not in places:
         places["text"] = by_key.get("text", len(header))
         if places["text"] == len(header):

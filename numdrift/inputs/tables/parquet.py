@@ -17,7 +17,8 @@ from numdrift.inputs.tables.table import Row, Table
 from numdrift.records.errors import InputError
 from numdrift.records.wording import excerpt
 
-MOST_ROWS_A_BATCH, FEWEST_BATCHES = 1024, 200
+MOST_ROWS_A_BATCH = 1024
+FEWEST_BATCHES = 200
 
 
 def _lean_reader(path: Path) -> Any:

@@ -47,7 +47,9 @@ def edit_modules(hooks: contextlib.ExitStack, model: Any, recipe: Recipe) -> Non
         (recipe.scaled[0] if recipe.scaled else "", scale),
     )
     for pattern, hook in by_pattern:
-        for name, module in model.named_modules() if pattern else ():
+        if not pattern:
+            continue
+        for name, module in model.named_modules():
             if fnmatch.fnmatchcase(name, pattern) and name.count(".") == pattern.count("."):
                 hooks.enter_context(module.register_forward_hook(hook))
 
@@ -104,9 +106,8 @@ def _with_narrow_angles(module: Any, dtype: str) -> Any:
     def forward(states: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         positions, frequencies = (rounded(part.double(), dtype) for part in (position_ids, module.inv_freq))
         angles = rounded(positions[..., None] * frequencies, dtype).repeat(1, 1, 2)
-        return (angles.cos() * module.attention_scaling).to(states), (angles.sin() * module.attention_scaling).to(
-            states
-        )
+        scale = module.attention_scaling
+        return (angles.cos() * scale).to(states), (angles.sin() * scale).to(states)
 
     return forward
 

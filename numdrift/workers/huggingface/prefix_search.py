@@ -13,7 +13,9 @@ from numdrift.workers.huggingface.pooling import pool
 from numdrift.workers.huggingface.replay import Replay
 
 Prefix = tuple[int, ...]
-FIRST_SAMPLE, PROPOSED, REFITS = 256, 32, 6
+FIRST_SAMPLE = 256
+PROPOSED = 32
+REFITS = 6
 GOOD_ALIGNMENT = 0.97  # a cosine at which the search for a token stops
 COMMON_TOKENS = 16_000  # vocabularies put frequent tokens first
 MOST_SEARCHES = 5

@@ -21,7 +21,8 @@ METHODS = ("compressed-tensors", "fp8")
 REMEDY = "Use the original checkpoint as the model, and this one as an engine's `model=`."
 # FP8 files with a scale for each tensor give the same factor another name, which transformers would drop.
 FP8_SCALE_NAMES = {r"\.weight_scale$": ".weight_scale_inv"}
-WEIGHT_SCALE, INPUT_SCALE = r"\.(weight_scale(_inv)?|scale)$", r"\.(input|activation)_scale$"
+WEIGHT_SCALE = r"\.(weight_scale(_inv)?|scale)$"
+INPUT_SCALE = r"\.(input|activation)_scale$"
 Quantizer = Callable[[torch.Tensor], torch.Tensor]
 
 

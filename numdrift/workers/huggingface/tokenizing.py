@@ -57,7 +57,9 @@ class Chat:
     def rendered(self, recipe: Recipe, *parts: str) -> str:
         """Of a text, or of a query and its document. The prompt becomes the system message."""
         is_plain = recipe.chat == "flat" or (recipe.chat == "auto" and self._takes_plain_content)
-        turns = [("system", recipe.prompt)] * bool(recipe.prompt) + list(zip(ROLES[len(parts)], parts))
+        turns = list(zip(ROLES[len(parts)], parts))
+        if recipe.prompt:
+            turns.insert(0, ("system", recipe.prompt))
         messages = [
             {"role": role, "content": content if is_plain else [{"type": "text", "text": content}]}
             for role, content in turns
@@ -114,7 +116,7 @@ def pair_tokens(tokenizer: Any, recipe: Recipe, query: str, document: str, limit
     if recipe.separator and 1 in special[lead:]:
         start = special.index(1, lead)
         end = start + _middle(tokenizer)
-        tokens[start:end] = tokens[start:end] * (2 if recipe.separator == "twice" else 0)
+        tokens[start:end] = 2 * tokens[start:end] if recipe.separator == "twice" else []
     if recipe.trail is not None:
         tokens[len(tokens) - trail :] = [(token, tokens[-1][1]) for token in recipe.trail]
     if recipe.lead is not None:
@@ -136,7 +138,9 @@ class Tokenizing:
 
     def _as_read(self, recipe: Recipe, text: Input) -> tuple[Recipe, list[str]]:
         """The recipe that applies, and the one or two texts. A scorer's template is only for pairs that it shows."""
-        parts = [part[: recipe.max_characters or None] for part in text.strings][:: -1 if recipe.swapped else 1]
+        parts = [part[: recipe.max_characters or None] for part in text.strings]
+        if recipe.swapped:
+            parts.reverse()
         for name in recipe.text_edits:
             parts = [TEXT_EDITS[name](part) if name in TEXT_EDITS else part for part in parts]
         if recipe.chat and recipe.output == "scores" and not (len(parts) == 2 and self.chat.shows_pairs(recipe)):

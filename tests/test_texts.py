@@ -214,12 +214,18 @@ SENTENCES = {
 }
 
 
-@pytest.mark.parametrize("encoding", SENTENCES)
-def test_other_encodings_are_read_and_named(tmp_path, encoding):
-    path = written(tmp_path, "t.csv", delimited([["id", "text"], *enumerate(SENTENCES[encoding])]), encoding)
+def test_an_encoding_that_chardet_is_sure_of_is_read_and_named(tmp_path):
+    texts = [
+        "これは、きのうのよるにわたしがかいたものです。",
+        "あしたもいいてんきになるといいですね。",
+        "そのことについては、まだなにもきまっていません。",
+        "このファイルをひらくことができませんでした。",
+        *SENTENCES["shift_jis"],
+    ]
+    path = written(tmp_path, "t.txt", "\n".join(texts), "shift_jis")
     read, origin = read_with_origin(path)
-    assert read == SENTENCES[encoding]
-    assert path.read_bytes().decode(origin.encoding) == path.read_bytes().decode(encoding)
+    assert read == texts
+    assert path.read_bytes().decode(origin.encoding) == path.read_bytes().decode("shift_jis")
 
 
 ENGLISH = [text for text in BUNDLED if text.isascii() and text.isprintable()]
@@ -232,6 +238,10 @@ ENGLISH = [text for text in BUNDLED if text.isascii() and text.isprintable()]
         ("gbk", ENGLISH * 100 + SENTENCES["gbk"]),
         ("cp1252", ["A naïve café"]),
         ("iso8859-2", ["Dzień dobry, jak się dzisiaj masz?", "Świeże mleko i ciepłe bułki są na stole."]),
+        ("cp1251", SENTENCES["cp1251"]),
+        ("mac-cyrillic", SENTENCES["cp1251"]),  # much like Windows-1251, but for its capitals
+        ("cp1252", SENTENCES["cp1252"]),
+        ("euc-kr", SENTENCES["euc-kr"]),
         ("cp850", ["Die Größe der Straße"]),
     ],
 )
@@ -309,3 +319,11 @@ def test_a_comma_in_a_number_makes_no_column(tmp_path, top, texts):
 def test_a_records_list_does_not_displace_its_string(tmp_path):
     with pytest.raises(InputError, match="several columns"):
         read_texts(written(tmp_path, "t.json", '{"review": "a", "tags": ["x", "y"]}'))
+
+
+def test_only_a_usual_column_name_is_public(tmp_path):
+    path = written(tmp_path, "t.jsonl", json.dumps({"text": "So it is.", "project_falcon": "Keep it quiet."}))
+    usual, own = read_with_origin(path)[1], read_with_origin(path, "project_falcon")[1]
+    assert (usual.column.public(), own.column, own.column.public()) == ("text", "project_falcon", "<left out>")
+    assert "project_falcon" in usual.warnings[0]
+    assert usual.warnings[0].public() == "The texts are judged without the words in column 2."

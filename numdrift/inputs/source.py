@@ -19,14 +19,8 @@ from numdrift.records.files import user_path
 from numdrift.records.sentences import Sentence
 from numdrift.records.wording import excerpt
 
-# What people save files in. Allowing DOS and mainframe code pages would make short files be misjudged.
-ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)),
-    *("iso8859-2", "iso8859-5", "iso8859-7", "koi8-r", "mac-roman", "gb18030", "big5", "euc-jp"),
-)
-# chardet's confidence follows the language more than the encoding, so what counts is its lead over the runner-up.
-LEAST_LEAD, LEAST_CONFIDENCE = 2, 0.05
+# Below this, chardet takes mostly English text for Western European, whatever encoding its few other words are in.
+LEAST_CONFIDENCE = 0.9
 
 
 NO_HEADER = "none"
@@ -66,12 +60,13 @@ def _blocks(path: Path, size: int) -> Iterator[bytes]:
 
 
 def _detected(path: Path) -> str:
-    """Where chardet is unsure, the file has to be UTF-8."""
-    start = next(_blocks(path, chardet.DEFAULT_MAX_BYTES), b"")
-    best, *others = chardet.detect_all(start, ignore_threshold=True, include_encodings=ENCODINGS)
-    needed = max([LEAST_CONFIDENCE, *(LEAST_LEAD * other["confidence"] for other in others)])
-    name = best["encoding"] if best["confidence"] >= needed else None
-    return "utf-8" if name is None or name == "ascii" else name
+    """Unless chardet is sure of another encoding, the file must be UTF-8, and `TextFile` refuses it if it is not."""
+    with path.open("rb") as file:
+        found = chardet.detect(file.read(chardet.DEFAULT_MAX_BYTES), encoding_era=chardet.EncodingEra.MODERN_WEB)
+    name = found["encoding"]
+    if name and name != "ascii" and found["confidence"] >= LEAST_CONFIDENCE:
+        return name
+    return "utf-8"
 
 
 class TextFile:

@@ -8,6 +8,7 @@ import numdrift as nd
 from numdrift.batch import tour
 from numdrift.batch.notebooks import find_notebooks
 from numdrift.notebook.preparing import few_of
+from numdrift.protocol.inputs import as_given, as_inputs
 
 
 @pytest.mark.parametrize("name", tour.PARAMETERS)
@@ -19,6 +20,6 @@ def test_its_parameters_are_the_notebooks_own(name):
 
 @pytest.mark.engine
 def test_its_texts_reveal_a_planted_running_sum():
-    model, texts = "intfloat/e5-small-v2", few_of(nd.read_texts(ROOT / "data" / "texts.jsonl"))
+    model, texts = "intfloat/e5-small-v2", as_given(few_of(as_inputs(nd.read_texts(ROOT / "data" / "texts.jsonl"))))
     vectors, lab = planted.embed(model, texts, "bfloat16", {"running_sum": (10**6, False)}), nd.Lab(model)
     assert lab.compare(lab.capture(vectors, texts, dtype="bfloat16")).verdict == "defect"

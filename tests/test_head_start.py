@@ -6,8 +6,7 @@ import pytest
 from support import MINILM
 
 from numdrift import Lab
-from numdrift.batch.head_start import code_for
-from numdrift.batch.kernel import Kernel
+from numdrift.batch.kernel import Kernel, code_for
 from numdrift.engines import pool
 
 

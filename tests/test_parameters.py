@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numdrift import InputError
-from numdrift.inputs.parameters import EmbeddingParameters
+from numdrift.notebook.parameters import EmbeddingParameters
 from numdrift.records.spec import parse_spec
 
 

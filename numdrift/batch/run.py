@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numdrift.batch import head_start, replay, tour
-from numdrift.batch.fingerprints import fingerprint
-from numdrift.batch.kernel import Kernel, Outcome
+from numdrift.batch import replay, tour
+from numdrift.batch.kernel import Kernel, Outcome, code_for
 from numdrift.batch.notebooks import Notebook, check_names, find_notebooks
-from numdrift.batch.resuming import live_engines
+from numdrift.batch.resuming import fingerprint, live_engines
 from numdrift.inputs.model import model_or_name, read_model
-from numdrift.inputs.parameters import EmbeddingParameters, Parameters
-from numdrift.inputs.provenance import REPLAY_VARIABLE, as_captured
+from numdrift.inputs.provenance import REPLAY_VARIABLE
+from numdrift.notebook.captured import as_captured
+from numdrift.notebook.parameters import EmbeddingParameters, Parameters
 from numdrift.protocol.devices import cards
 from numdrift.records import logprob_captures
 from numdrift.records.captures import EMBEDDINGS
@@ -103,7 +103,7 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     if any(notebook.path.parent.resolve() == run.out.resolve() for notebook in plan):
         raise InputError(f"{run.out} holds the notebooks themselves. Choose another `out`.")
     identity = digest([(notebook.name, fingerprint(values)) for notebook, values in plan.items()])
-    first_code = head_start.code_for(next(iter(plan)).name, parameters, run.out)
+    first_code = code_for(next(iter(plan)).name, parameters, run.out)
     os.environ[RUN_VARIABLE] = uuid.uuid4().hex
     os.environ[REPLAY_VARIABLE] = "1" if received and "engines" not in parameters else ""
     try:

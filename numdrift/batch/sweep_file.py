@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from numdrift.batch.fingerprints import fingerprint
 from numdrift.batch.notebooks import check_names, find_notebooks
+from numdrift.batch.resuming import fingerprint
 from numdrift.inputs.parameters import listed, read_parameter_file
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, slug, user_path

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from numdrift.records import runs
+from numdrift.inputs import guard
 from numdrift.records.privacy import scrubbed
 from numdrift.records.public_names import prompt_of, public_subject, written_spec
 from numdrift.records.spec import EngineSpec
@@ -51,7 +51,7 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
     def drawn(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Figure:
         with matplotlib.rc_context(SETTINGS):
             figure = draw(*args, **kwargs)
-        runs.mark(figure, runs.runs_of([*args, *kwargs.values()]))
+        guard.mark(figure, guard.runs_of([*args, *kwargs.values()]))
         return figure
 
     return drawn

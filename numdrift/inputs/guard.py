@@ -1,4 +1,7 @@
-"""In a live kernel, keep the values of an earlier run from being shown as new ones, by clearing their names."""
+"""In a live kernel, keep the values of an earlier run from being shown as new ones, by clearing their names.
+
+A value carries the runs that it came from, so that the guard can tell when it has become outdated.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,50 @@ import difflib
 import re
 import sys
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from numdrift.records import runs
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest
-from numdrift.records.runs import Run
 from numdrift.records.wording import listing
 
+ATTRIBUTE = "_numdrift_runs"
 ASSIGNMENT = re.compile(r"^(\w+)\s*=(?!=)", re.MULTILINE)  # also in a cell that does not parse
 GUARD = "_numdrift_guard"
 RUN_ALL = "Run all cells again, from the top."
+
+
+@dataclass(eq=False)
+class GuardedRun:
+    """A notebook's run from its set-up cell on, or within that, one measuring of one engine."""
+
+    is_over: bool = False
+
+
+def _own_values(value: Any) -> list[Any]:
+    """numdrift's objects in `value`, which may be a list of them. A dict is left alone: there users keep things."""
+    if isinstance(value, (list, tuple)):
+        items = [item for part in value for item in (part if isinstance(part, (list, tuple)) else [part])]
+    else:
+        items = [value]
+    return [item for item in items if is_own(item)]
+
+
+def is_own(value: Any) -> bool:
+    return str(type(value).__module__).startswith("numdrift.") and hasattr(value, "__dict__")
+
+
+def runs_of(value: Any) -> set[GuardedRun]:
+    return {run for own in _own_values(value) for run in vars(own).get(ATTRIBUTE, ())}
+
+
+def mark(value: Any, runs: set[GuardedRun]) -> None:
+    for own in _own_values(value) if runs else []:
+        vars(own)[ATTRIBUTE] = runs_of(own) | runs  # most are frozen
+
+
+def is_outdated(value: Any) -> bool:
+    return any(run.is_over for run in runs_of(value))
 
 
 def _shown(names: Collection[str]) -> str:
@@ -33,9 +69,9 @@ class Guard:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace, self.strict = namespace, False
-        self.run = Run(is_over=True)
-        self.measurings: dict[str, Run] = {}  # the latest of each subject
-        self.measuring_now: set[Run] = set()
+        self.run = GuardedRun(is_over=True)
+        self.measurings: dict[str, GuardedRun] = {}  # the latest of each subject
+        self.measuring_now: set[GuardedRun] = set()
         self.parameters: dict[str, str] = {}  # digests, as the run has read them
         self.parameter_cell_failed = self.is_setting_up = False
         self.loop_variables: dict[str, Any] = {}  # what engines' blocks have assigned
@@ -44,7 +80,7 @@ class Guard:
     def begin(self, names: Collection[str], strict: bool) -> None:
         """End the run before, and begin one with the parameters `names` as they are now."""
         self._end("the set-up cell has run again")
-        self.run, self.measurings, self.loop_variables = Run(), {}, {}
+        self.run, self.measurings, self.loop_variables = GuardedRun(), {}, {}
         self.parameters = {name: digest(self.namespace.get(name)) for name in names}
         self.strict, self.is_setting_up = strict, True
         self._check_parameter_cell()
@@ -54,7 +90,7 @@ class Guard:
         self._clear_outdated(f"{why}. {RUN_ALL}")
 
     def _clear_outdated(self, why: str) -> None:
-        self._clear([name for name, value in self._variables().items() if runs.is_outdated(value)], why)
+        self._clear([name for name, value in self._variables().items() if is_outdated(value)], why)
 
     def _clear(self, names: list[str], why: str) -> None:
         for name in names:
@@ -102,9 +138,9 @@ class Guard:
 
     def adopt(self, *values: Any) -> None:
         """From now on `values` belong to this run. Refuses those of an earlier one."""
-        if runs.is_outdated(values):
+        if is_outdated(values):
             raise InputError(f"This comes from an earlier run, so it cannot go into the new report. {RUN_ALL}")
-        runs.mark(values, {self.run, *self.measuring_now})
+        mark(values, {self.run, *self.measuring_now})
 
     @contextlib.contextmanager
     def measuring(self, subject: str) -> Iterator[None]:
@@ -114,7 +150,7 @@ class Guard:
         if earlier := self.measurings.get(subject):
             earlier.is_over = True
             self._clear_outdated(f"{subject} was being measured again. Run that cell to its end.")
-        self.measurings[subject] = Run()
+        self.measurings[subject] = GuardedRun()
         self.measuring_now, before = {self.measurings[subject]}, self._variables()
         try:
             yield
@@ -123,8 +159,8 @@ class Guard:
             self._clear(of_others, f"{subject} did not get that far, and it held the value of another engine.")
             raise
         finally:
-            assigned = {n: v for n, v in self._variables().items() if runs.is_own(v) and v is not before.get(n)}
-            runs.mark(list(assigned.values()), {self.run, *self.measuring_now})
+            assigned = {n: v for n, v in self._variables().items() if is_own(v) and v is not before.get(n)}
+            mark(list(assigned.values()), {self.run, *self.measuring_now})
             self.loop_variables |= assigned
             self.measuring_now = set()
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,12 @@ import pandas as pd
 from numdrift.inputs.pairs import Pairs
 from numdrift.inputs.sides import like
 from numdrift.lab import Lab
+from numdrift.notebook.parameters import Parameters
 from numdrift.protocol.inputs import Given, Input, as_given
+from numdrift.records import logprob_captures
+from numdrift.records.errors import InputError
+from numdrift.records.files import user_path
+from numdrift.records.inputs import Inputs
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing
 
@@ -79,3 +85,38 @@ class NotebookInputs:
     def __repr__(self) -> str:
         engines = listing([engine.subject for engine in self.engines]) or "no engine"
         return f"<Inputs: {count(len(self.used), 'text')} for {engines}>"
+
+
+def described(model: Inputs, inputs: NotebookInputs, kind: str) -> Inputs:
+    """The inputs as every summary states them. `model` has the model's part, and `kind` is that of the captures."""
+    parameters = inputs.parameters
+    if inputs.models:  # servers are asked for these, and no reference is loaded
+        model = Inputs(" and ".join(inputs.models), parameters.revision)
+    if not (model.model and inputs.engines):
+        return Inputs()
+    if kind == logprob_captures.KIND and not any(spec.is_live for spec in inputs.engines):
+        return replace(model, source="capture", texts=_prompts_held(inputs.engines) or None)
+    if not isinstance(parameters, Parameters):  # the findings count the rollouts
+        return replace(model, source="rollouts")
+    if not inputs.texts:
+        return replace(model, source="synthetic")
+    origin, given = parameters.texts_origin(), parameters.texts
+    is_another_set = not given and not set(inputs.texts) <= set(parameters.read_texts())
+    return replace(
+        model,
+        source="list" if isinstance(given, list) else "file" if given else "bundled",
+        file=origin["file"],
+        column=origin["column"],
+        encoding=origin["encoding"],
+        texts=len(inputs.texts),
+        texts_read=None if is_another_set else max(origin["count"], len(inputs.texts)),
+    )
+
+
+def _prompts_held(captures: list[EngineSpec]) -> int:
+    """Logprob captures are judged on their own prompts, whatever `texts` is."""
+    prompts: set[Input] = set()
+    for spec in captures:
+        with contextlib.suppress(InputError):  # its finding says what is wrong
+            prompts.update(logprob_captures.load_logprob_capture(user_path(spec.get("path"))).inputs)
+    return len(prompts)

@@ -1,10 +1,14 @@
-"""The parameters that each notebook takes besides the common ones. Its parameters cell explains them."""
+"""The parameters that each notebook takes. Its parameters cell explains them."""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import ast
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, PrivateAttr
 
 from numdrift.causes.deadline import SEARCH_MINUTES
 from numdrift.experiments import reindex, switches
@@ -12,30 +16,154 @@ from numdrift.experiments.batch_effects import chosen_factors
 from numdrift.experiments.bisect.releases import parse_range
 from numdrift.experiments.endpoint_profile import LoadSettings
 from numdrift.experiments.layer_trace import DECODED
+from numdrift.inputs.guard import Guard, guard_of
 from numdrift.inputs.parameters import (
+    EMBEDDER,
     GENERATOR,
-    AgainstParameters,
-    BaselineParameters,
+    Checked,
     Counts,
-    EmbeddingParameters,
     FileOrList,
-    GeneratorParameters,
-    ModelParameters,
-    NotebookParameters,
     Numbers,
-    Parameters,
     Text,
     Texts,
     Words,
     check_choices,
+    listed,
 )
+from numdrift.inputs.texts import Origin, checked_texts, read_with_origin
 from numdrift.outputs.logprobs.capturing import GenerationSettings
 from numdrift.outputs.rollouts.saved import Sampling
+from numdrift.protocol.inputs import Given
 from numdrift.records.errors import InputError
-from numdrift.records.spec import parse_version
+from numdrift.records.files import RUN_VARIABLE, bundled
+from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, parse_version, with_unique_subjects
 from numdrift.samplers.grid import LOGITS
 
 LogprobMode = Literal["", "raw", "tempered", "processed"]
+
+
+INJECTED_CELL = "# Parameters\n"
+
+
+class NotebookParameters(Checked):
+    """What every notebook takes. The notebooks' parameter cells explain each one."""
+
+    out: Text = ""
+    _guard: Guard | None = PrivateAttr(None)
+
+    @property
+    def guard(self) -> Guard | None:
+        """That of the kernel, if these come from a notebook that runs by itself, and not as part of `numdrift run`."""
+        return self._guard
+
+    @classmethod
+    def from_notebook(cls, namespace: Mapping[str, Any], strict: bool = False) -> Self:
+        """Collect the parameters from a notebook's `globals()`, with any that papermill injected.
+
+        This begins a run. `strict` makes errors of a misspelt or changed parameter, where older notebooks only warn.
+        """
+        cells = [cell for cell in namespace.get("In", []) if cell.startswith(INJECTED_CELL)]
+        nodes = [node for cell in cells[-1:] for node in ast.parse(cell).body if isinstance(node, ast.Assign)]
+        injected = [ast.unparse(node.targets[0]) for node in nodes]
+        names = [name for name in [*cls.model_fields, *injected] if not name.startswith("PAPERMILL_")]
+        guard = guard_of(namespace) if "get_ipython" in namespace and not os.environ.get(RUN_VARIABLE) else None
+        if guard:
+            guard.begin(cls.model_fields, strict)
+        parameters = cls.checked({name: namespace[name] for name in names if name in namespace})
+        parameters._guard = guard
+        return parameters
+
+
+class ModelParameters(NotebookParameters):
+    """What every notebook takes that judges engines."""
+
+    model: Text = Field(EMBEDDER, min_length=1)
+    revision: Text = ""
+    trust_remote_code: bool = False
+    engines: Annotated[list[str | dict[str, Any]], BeforeValidator(listed)] = []
+
+
+class Parameters(ModelParameters):
+    """What every notebook takes that gives them texts."""
+
+    texts: FileOrList = ""
+    column: Text = ""
+    header: Text = ""
+    encoding: Text = ""
+    dtypes: Words = []
+
+    bundled_texts: ClassVar[str] = "texts.jsonl"
+
+    _origin: Origin | None = PrivateAttr(None)
+
+    def read_texts(self) -> list[Given]:
+        if isinstance(self.texts, list):
+            texts, origin = checked_texts(self.texts, "the parameter `texts`"), Origin(count=len(self.texts))
+        elif self.texts:
+            texts, origin = read_with_origin(self.texts, self.column, self.encoding, self.header)
+        else:
+            texts, origin = read_with_origin(bundled("data") / self.bundled_texts)
+            origin = replace(origin, file="", column="")
+        self._origin = origin
+        return texts
+
+    def texts_origin(self) -> dict[str, Any]:
+        """The `file`, `column`, `encoding`, `count`, `notes` and `warnings` of the texts that were last read."""
+        if self._origin is None:
+            self.read_texts()
+        return asdict(self._origin or Origin())
+
+    def specs(self, default_kinds: tuple[str, ...], default_dtypes: tuple[str, ...]) -> list[EngineSpec]:
+        """Named engines run as written; `dtypes` multiplies those that state no dtype."""
+        dtypes = [parse_dtype(name) for name in self.dtypes] or ([] if self.engines else list(default_dtypes))
+        specs = []
+        for spec in map(parse_spec, self.engines or default_kinds):
+            is_open = spec.is_local and "dtype" not in spec.options
+            specs += [spec.changed(dtype=dtype) for dtype in dtypes] if is_open and dtypes else [spec]
+        return with_unique_subjects(specs)
+
+
+class EmbeddingParameters(Parameters):
+    prompt: Text = ""
+    prompt_name: Text = ""
+    truncate: bool = False
+
+    def check(self) -> None:
+        if self.prompt and self.prompt_name:
+            raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
+
+
+class GeneratorParameters(Parameters):
+    model: Text = Field(GENERATOR, min_length=1)
+
+    bundled_texts: ClassVar[str] = "prompts.jsonl"
+
+
+def _one_spec(value: Any) -> Any:
+    if len(specs := listed(value)) > 1:
+        raise ValueError("name one engine")
+    return specs[0] if specs else ""
+
+
+class BaselineParameters(Parameters):
+    """What every notebook takes that can compare engines with another engine."""
+
+    against: Annotated[str | dict[str, Any], BeforeValidator(_one_spec)] = ""
+    reference: Annotated[Literal["", "none"], BeforeValidator(lambda value: str(value).lower())] = ""
+
+
+class AgainstParameters(BaselineParameters):
+    expect: Literal["", "identical"] = ""
+
+    def check(self) -> None:
+        super().check()
+        if self.against:
+            parse_spec(self.against)
+        elif self.reference or self.expect:
+            raise InputError(
+                f"With `{'reference' if self.reference else 'expect'}` set, name an engine to compare with, as in"
+                " `--against vllm:enforce_eager=true`. To make a capture for another machine, name the same one again."
+            )
 
 
 class BatchParameters(EmbeddingParameters):

@@ -17,10 +17,11 @@ from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.limits import MOST_CHARACTERS
 from numdrift.inputs.model import UnknownModel, model_or_name
 from numdrift.inputs.pairs import read_pairs
-from numdrift.inputs.parameters import EMBEDDER, GENERATOR, GeneratorParameters
+from numdrift.inputs.parameters import EMBEDDER, GENERATOR
 from numdrift.inputs.texts import checked_texts, read_queries, read_texts
 from numdrift.lab import Lab
 from numdrift.notebook.inputs import NotebookInputs
+from numdrift.notebook.parameters import GeneratorParameters
 from numdrift.outputs.embeddings.sentences import HIDDEN_STATES_ONLY
 from numdrift.outputs.logprobs.capturing import ids_of, longest_prompt, prompt_ids
 from numdrift.outputs.scores.floor import bundled_inputs

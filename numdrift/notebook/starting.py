@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from numdrift.engines import pool
 from numdrift.engines.saved import require_file
-from numdrift.inputs.parameters import Parameters
-from numdrift.inputs.provenance import as_captured
 from numdrift.inputs.sides import like
+from numdrift.notebook.captured import as_captured, with_captured_texts
 from numdrift.notebook.definitions import CASES, DEFINITIONS, Definition
-from numdrift.notebook.folders import folder_for
-from numdrift.notebook.inputs import NotebookInputs
-from numdrift.notebook.used_inputs import described, with_captured_texts
+from numdrift.notebook.inputs import NotebookInputs, described
+from numdrift.notebook.parameters import Parameters
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import InputError, suggestion
-from numdrift.records.results import Finding
+from numdrift.records.files import digest, output_folder
+from numdrift.records.results import Finding, results_in
 from numdrift.records.spec import DTYPES, EngineSpec, parse_spec, with_unique_subjects
 from numdrift.report.case_report import CaseReport
 from numdrift.report.report import Report
 
 WIDEST_CELL = 500  # characters; pandas would cut a table's sentences off at 50
+_last: dict[str, tuple[Path, str]] = {}  # by notebook, the folder that this kernel made, and its parameters
 
 
 def start(name: str, namespace: Mapping[str, Any]) -> tuple[Any, Report, NotebookInputs]:
@@ -128,3 +129,18 @@ def case_report(name: str, parameters: Any) -> CaseReport:
     report = CaseReport(folder_for(name, parameters), name, parameters.record)
     _attach(report, parameters)
     return report
+
+
+def folder_for(name: str, parameters: Any) -> Path:
+    """Without `out`, a set-up that runs again keeps its folder, unless that holds verdicts on other parameters."""
+    if parameters.out or not parameters.guard:
+        return output_folder(parameters.out)
+    (folder, earlier), given = _last.get(name, (None, "")), digest(parameters.model_dump())
+    if not (folder and folder.is_dir()) or (given != earlier and _holds_verdicts(folder)):
+        folder = output_folder("")
+    _last[name] = folder, given
+    return folder
+
+
+def _holds_verdicts(folder: Path) -> bool:
+    return any(finding.verdict != "not-run" for result in results_in(folder) for finding in result.findings)

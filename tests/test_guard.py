@@ -10,7 +10,7 @@ import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 from servers import reply_of, scripted
-from support import FIXTURES, ROOT, SHORT, by_subject
+from support import ROOT, SHORT, by_subject
 
 import numdrift as nd
 from numdrift.report.summary import summarize
@@ -195,10 +195,3 @@ def test_a_set_up_takes_a_new_folder_only_to_keep_verdicts_on_other_parameters(t
     triage.start(out="", seed=2)
     seeds = [json.loads(path.read_text())["parameters"]["seed"] for path in folder.glob("reports/*/triage.json")]
     assert sorted(seeds) == [1, 2]
-
-
-def test_a_copy_of_the_first_releases_notebook_loses_its_old_study(kernel, given, tmp_path):
-    old = Notebook(kernel[1], FIXTURES.parent / "notebooks-a7aa8a9" / "02_triage.ipynb", **given, out=str(tmp_path))
-    old.measure()
-    outputs = old.run(old.cell_with(engines=["vlm"]), old.set_up, *old.below)
-    assert "image/png" not in "".join(outputs) and "`study` was cleared" in outputs[-1]

@@ -11,8 +11,8 @@ import pytest
 from support import MINILM, SHORT, by_subject, causes_of, numdrift_run
 
 from numdrift import load_result
-from numdrift.batch.notebooks import find_notebooks
 from numdrift.cli import main
+from numdrift.notebook.definitions import find_notebooks
 from numdrift.report.public import PublicView
 
 NOTEBOOKS = find_notebooks([], with_cases=True)
@@ -31,7 +31,7 @@ def test_committed_without_outputs_or_functions(notebook):
 def test_help_notebook_lists_every_parameter_with_its_real_default(notebook):
     defaults = {}
     exec(next(cell.source for cell in nbformat.read(notebook.path, 4).cells if cell.cell_type == "code"), {}, defaults)
-    assert defaults == notebook.parameter_class()().model_dump()
+    assert defaults == notebook.parameters().model_dump()
     assert papermill.inspect_notebook(notebook.path).keys() == defaults.keys()  # what --help-notebook prints
 
 

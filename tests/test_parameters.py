@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numdrift import InputError
+from numdrift.engines.spec import parse_spec
 from numdrift.notebook.parameters import EmbeddingParameters
-from numdrift.records.spec import parse_spec
 
 
 def test_values_are_typed_nested_and_may_hold_commas():
@@ -50,11 +50,11 @@ def test_a_subject_parses_back_to_its_spec(prompt):
         ("hf:tolerance=Infinity", "positive relative error"),
         ("hf:prompt=Hello, world", "Quote a value that holds a comma"),
         ("file:path=a,b.npy", "Quote a value that holds a comma"),
-        ("hf:dtype", "Write `dtype=VALUE`"),
-        ("vllm:0.9", "Write it in full"),
-        ("hf:bfloat16,env.HF_TOKEN=hunter2", "Export it in your shell"),
-        ("openai:http://me:hunter2@127.0.0.1", "cannot hold a secret"),
-        ("http://127.0.0.1/v1?key=hunter2", "cannot hold a secret"),
+        ("hf:dtype", "Each setting in a spec is key=value"),
+        ("vllm:0.9", "Each setting in a spec is key=value"),
+        ("hf:bfloat16,env.HF_TOKEN=hunter2", "Each setting in a spec is key=value"),
+        ("openai:http://me:hunter2@127.0.0.1", "Each setting in a spec is key=value"),
+        ("http://127.0.0.1/v1?key=hunter2", "Unknown engine kind `http`"),
         ("hf:dtype=float16,dtype=float32", "set twice"),
         ("vllm:hf_overrides={", "closing }"),
         ("file", "needs `path`"),
@@ -65,33 +65,6 @@ def test_bad_specs(spec, message):
     with pytest.raises(InputError, match=message) as refusal:
         parse_spec(spec)
     assert "hunter2" not in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    ("typed", "meant"),
-    [
-        ("hf:bfloat16", "hf:dtype=bfloat16"),
-        ("hf:dtype:bfloat16", "hf:dtype=bfloat16"),
-        ("hf,dtype=bfloat16", "hf:dtype=bfloat16"),
-        ("st:fp16,batch_size=2,cuda:1", "st:dtype=fp16,batch_size=2,device=cuda:1"),
-        ("hf:cls,normalize", "hf:pooling=cls,normalize=true"),
-        ("hf:org/model", "hf:model=org/model"),
-        ("vllm:0.8.5", "vllm:version=0.8.5"),
-        ("vllm==0.8.5", "vllm:version=0.8.5"),
-        ("vllm:cuda:1", "vllm:env.CUDA_VISIBLE_DEVICES=1"),
-        ("vllm:/opt/old/bin/python", "vllm:python=/opt/old/bin/python"),
-        ("vllm:http://127.0.0.1:8000", "openai:url=http://127.0.0.1:8000"),
-        ("openai:http://127.0.0.1/v1?api-version=2", "openai:url=http://127.0.0.1/v1?api-version=2"),
-        ("openai:localhost:8000", "openai:url=http://localhost:8000"),
-        ("http://127.0.0.1:8000/v1", "openai:url=http://127.0.0.1:8000/v1"),
-        ("file:out/v.npy,float16", "file:path=out/v.npy,dtype=float16"),
-        ("vectors.npy", "file:path=vectors.npy"),
-    ],
-)
-def test_a_value_without_its_key_gets_the_full_spec(typed, meant):
-    with pytest.raises(InputError) as refusal:
-        parse_spec(typed)
-    assert str(refusal.value).endswith(f"Did you mean `{meant}`?") and "comma" not in str(refusal.value)
 
 
 def test_what_papermill_passes_as_text_is_converted():

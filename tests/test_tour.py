@@ -5,17 +5,16 @@ import pytest
 from support import ROOT
 
 import numdrift as nd
-from numdrift.batch import tour
-from numdrift.batch.notebooks import find_notebooks
-from numdrift.notebook.preparing import few_of
+from numdrift.notebook.choosing import few_of
+from numdrift.notebook.definitions import find_notebooks
 from numdrift.protocol.inputs import as_given, as_inputs
 
 
-@pytest.mark.parametrize("name", tour.PARAMETERS)
-def test_its_parameters_are_the_notebooks_own(name):
-    (notebook,), values = find_notebooks([name]), tour.PARAMETERS[name]
+@pytest.mark.parametrize("notebook", find_notebooks([]), ids=lambda notebook: notebook.name)
+def test_its_parameters_are_the_notebooks_own(notebook):
+    values = notebook.on_tour
     assert notebook.own(values) == values and "engines" not in values  # a named engine would turn the control off
-    assert notebook.parameter_class().checked(values).model_dump(include=set(values)) == values
+    assert notebook.parameters.checked(values).model_dump(include=set(values)) == values
 
 
 @pytest.mark.engine

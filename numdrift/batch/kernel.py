@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from numdrift.batch.notebooks import Notebook
 from numdrift.engines import pool
 from numdrift.engines.reference import Reference
 from numdrift.inputs.model import read_model
+from numdrift.notebook.definitions import Notebook
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.report import pages
 
@@ -23,7 +23,7 @@ QUIET = ["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"]
 
 
 @dataclass
-class Outcome:
+class NotebookOutcome:
     notebook: Notebook
     bad_input: str = ""
     crash: str = ""
@@ -69,13 +69,13 @@ class Kernel:
         with contextlib.suppress(Exception):  # it may be dead already; its workers end with it
             self.manager.shutdown_kernel(now=True)
 
-    def execute(self, notebook: Notebook, parameters: dict[str, Any], out: Path) -> Outcome:
+    def execute(self, notebook: Notebook, parameters: dict[str, Any], out: Path) -> NotebookOutcome:
         if not self.manager.is_alive():
             self._stop()
             self._start()
         importlib.import_module("papermill")  # here, since two threads must not import its packages at once
         # On the main thread nbclient would take Ctrl-C for itself, and the run would go on to the next notebook.
-        outcomes: list[Outcome] = []
+        outcomes: list[NotebookOutcome] = []
         thread = threading.Thread(target=lambda: outcomes.append(self._execute(notebook, parameters, out)), daemon=True)
         thread.start()
         try:
@@ -84,7 +84,7 @@ class Kernel:
         except KeyboardInterrupt:
             self._stop()  # so that its result stays as the report will show it
             raise
-        return outcomes[0] if outcomes else Outcome(notebook, crash="papermill could not be started")
+        return outcomes[0] if outcomes else NotebookOutcome(notebook, crash="papermill could not be started")
 
     def _forget_variables(self) -> None:
         client = self.manager.blocking_client()
@@ -95,7 +95,7 @@ class Kernel:
         finally:
             client.stop_channels()
 
-    def _execute(self, notebook: Notebook, parameters: dict[str, Any], out: Path) -> Outcome:
+    def _execute(self, notebook: Notebook, parameters: dict[str, Any], out: Path) -> NotebookOutcome:
         import papermill
 
         def literal(path: Path) -> str:
@@ -117,29 +117,29 @@ class Kernel:
                 autosave_cell_every=0,
                 start_timeout=300,
             )
-            outcome = Outcome(notebook)
+            outcome = NotebookOutcome(notebook)
         except papermill.PapermillExecutionError as error:
             is_input = error.ename == InputError.__name__
             outcome = (
-                Outcome(notebook, error.evalue)
+                NotebookOutcome(notebook, error.evalue)
                 if is_input
-                else Outcome(notebook, crash=f"{error.ename}: {error.evalue}")
+                else NotebookOutcome(notebook, crash=f"{error.ename}: {error.evalue}")
             )
         except OSError as error:
             draft.unlink(missing_ok=True)
-            return Outcome(
+            return NotebookOutcome(
                 notebook, f"Cannot write to {out}: {error.strerror}. Free some space or choose another `out`."
             )
         except Exception as error:  # a dead kernel, say: the other notebooks still run
-            outcome = Outcome(notebook, crash=f"{type(error).__name__}: {error}")
+            outcome = NotebookOutcome(notebook, crash=f"{type(error).__name__}: {error}")
         with contextlib.suppress(OSError):
             draft.replace(out / f"{notebook.name}.ipynb")
         return outcome
 
 
-def code_for(first_notebook: str, parameters: dict[str, Any], out: Path) -> str:
+def code_for(first: Notebook, parameters: dict[str, Any], out: Path) -> str:
     """For the kernel to run. Empty unless a model is named, and its reference is needed at once."""
-    if "model" not in parameters or parameters.get("reference") or first_notebook == "endpoint_profile":
+    if "model" not in parameters or parameters.get("reference") or not first.loads_model:
         return ""
     arguments = ascii((str(parameters["model"]), str(parameters.get("revision") or ""), str(out)))
     # Jupyter fills in names in braces on a kernel's command line.

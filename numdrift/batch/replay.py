@@ -5,11 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from numdrift.records.captures import EMBEDDINGS, NOTEBOOKS, capture_kind, inside_kind, output_of
+from numdrift.notebook.definitions import find_notebooks
+from numdrift.notebook.parameters import SearchParameters
+from numdrift.records import sampler_captures
+from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, inside
-from numdrift.records.inputs import COMMIT
-from numdrift.records.results import Result, results_in
+from numdrift.records.results import COMMIT, Result, results_in
 from numdrift.report.archives import unpack
 
 # Only these come from the zip. Others could run code (`engines`, `trust_remote_code`) or name files of this machine.
@@ -37,7 +39,9 @@ def _parameters(folder: Path, result: Result) -> dict[str, Any] | None:
         engines = [engine for engine in engines if engine is not kept["against"]]
     if COMMIT.fullmatch(commit := str(result.environment.get("model", {}).get("identity"))):
         kept["revision"] = commit  # the branch may have moved since
-    return {**kept, "engines": engines, **({} if result.notebook == "sampler_paths" else {"texts": engines[0]["path"]})}
+    if capture_kind(Path(engines[0]["path"])) != sampler_captures.KIND:  # that holds logits, and no texts
+        kept["texts"] = engines[0]["path"]
+    return {**kept, "engines": engines}
 
 
 def replay_parameters(source: Path, out: Path, wanted: list[str]) -> dict[str, dict[str, Any]]:
@@ -65,9 +69,7 @@ def replay_parameters(source: Path, out: Path, wanted: list[str]) -> dict[str, d
 
 
 def _notebooks_for(capture: Path) -> list[str]:
-    """Those that can analyse it without the engine."""
-    kind = capture_kind(capture)
-    if kind in NOTEBOOKS and kind != EMBEDDINGS:
-        return [NOTEBOOKS[kind]]
-    traces = [inside_kind(capture)] if inside_kind(capture) in ("layer_trace", "gemm_kernels") else []
-    return traces + {"logits": [], "scores": ["triage"]}.get(output_of(capture), ["triage", "embedding_parity"])
+    """Those that can analyse it without the engine: first one that looks inside, then one that looks for a cause."""
+    able = [notebook for notebook in find_notebooks([]) if notebook.can_analyse(capture)]
+    able.sort(key=lambda notebook: (not notebook.looks_inside, not issubclass(notebook.parameters, SearchParameters)))
+    return [notebook.name for notebook in able]

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.engines.local import interpreter_of
+from numdrift.engines.spec import EngineSpec, parse_spec
 from numdrift.inputs.parameters import listed
 from numdrift.records.errors import EngineError
 from numdrift.records.files import digest, user_path
-from numdrift.records.spec import EngineSpec, parse_spec
 
 # Only these can name a folder: a prompt of "/" names none.
 FOLDER_KEYS = ("model", "tokenizer", "texts", "pairs", "path", "results", "adapter", "try_checkpoints")
@@ -32,7 +32,8 @@ def fingerprint(parameters: dict[str, Any]) -> str:
     stamps = []
     for key, name in _strings("", parameters):
         with contextlib.suppress(OSError, ValueError):  # most values are not files
-            stamps += _stamps(user_path(name), key in FOLDER_KEYS) if name and key != "out" else []
+            if name and key != "out":
+                stamps += _stamps(user_path(name), key in FOLDER_KEYS)
     return digest(parameters, stamps)
 
 
@@ -43,10 +44,14 @@ def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
         elif key == "results":
             value = listed(value)
     if isinstance(value, dict):
-        yield from (pair for item in value.items() for pair in _strings(*item))
-    elif isinstance(value, (list, tuple)):
-        for item in value if key != "texts" else []:  # there a list holds the texts themselves
-            yield from [(key, item)] if isinstance(item, str) else _strings(key, item)
+        for name, item in value.items():
+            yield from _strings(name, item)
+    elif isinstance(value, (list, tuple)) and key != "texts":  # there a list holds the texts themselves
+        for item in value:
+            if isinstance(item, str):
+                yield key, item
+            else:
+                yield from _strings(key, item)
     elif isinstance(value, (str, Path)):
         yield key, str(value)
 

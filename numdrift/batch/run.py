@@ -10,33 +10,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numdrift.batch import replay, tour
-from numdrift.batch.kernel import Kernel, Outcome, code_for
-from numdrift.batch.notebooks import Notebook, check_names, find_notebooks
+from numdrift.batch import replay
+from numdrift.batch.kernel import Kernel, NotebookOutcome, code_for
 from numdrift.batch.resuming import fingerprint, live_engines
 from numdrift.inputs.model import model_or_name, read_model
 from numdrift.inputs.provenance import REPLAY_VARIABLE
 from numdrift.notebook.captured import as_captured
-from numdrift.notebook.parameters import EmbeddingParameters, Parameters
+from numdrift.notebook.definitions import Notebook, check_names, find_notebooks
+from numdrift.notebook.parameters import ModelParameters, Parameters
 from numdrift.protocol.devices import cards
-from numdrift.records import logprob_captures
-from numdrift.records.captures import EMBEDDINGS
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, digest, output_folder, write_atomically
 from numdrift.records.results import Result, exit_status, load_result
+from numdrift.records.sentences import OutsideText, Public, Sentence, say
 from numdrift.records.wording import listing
 from numdrift.report import pages
 from numdrift.report.journal import Journal, claim_files
 from numdrift.report.summary import never_used
 
-FOR_SCORES = ("triage", "batch_effects", "layer_trace", "endpoint_profile", "bisect")
+TOUR_NOTE = "This was a short tour, on fewer texts, dtypes and cases. A notebook that you name runs in full."
 Plan = dict[Notebook, dict[str, Any]]
 
 
 @dataclass
-class Run:
+class BatchRun:
     out: Path
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[NotebookOutcome] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     named: bool = False  # the user chose the notebooks
     is_tour: bool = False
@@ -44,29 +43,39 @@ class Run:
     is_interrupted: bool = False
 
     @property
-    def problems(self) -> list[str]:
-        refusals = dict.fromkeys(outcome.bad_input for outcome in self.outcomes if outcome.bad_input)
-        return [*refusals, *self._unused_engines(), *self._unfinished()] + [
-            f"numdrift crashed in {o.notebook.name} ({o.crash}). The traceback is in {o.notebook.name}.ipynb."
-            for o in self.outcomes
-            if o.crash
+    def problems(self) -> list[Sentence]:
+        refusals = dict.fromkeys(OutsideText(outcome.bad_input) for outcome in self.outcomes if outcome.bad_input)
+        crashes = [
+            say(
+                "numdrift crashed in {name} ({crash}). The traceback is in {name}.ipynb.",
+                name=Public(outcome.notebook.name),
+                crash=OutsideText(outcome.crash),
+            )
+            for outcome in self.outcomes
+            if outcome.crash
         ]
+        return [*refusals, *self._unused_engines(), *self._unfinished(), *crashes]
 
-    def _unfinished(self) -> list[str]:
+    def _unfinished(self) -> list[Sentence]:
         """Every page says so until the end, since a run may be killed at any time."""
         if not self.waiting:
             return []
-        state = "was interrupted" if self.is_interrupted else "was stopped, or is still going on"
-        return [f"The run {state}. It has not finished {listing(self.waiting, len(self.waiting))}."]
+        state = say("was interrupted") if self.is_interrupted else say("was stopped, or is still going on")
+        names = listing([Public(name) for name in self.waiting], len(self.waiting))
+        return [say("The run {}. It has not finished {}.", state, names)]
 
-    def _unused_engines(self) -> list[str]:
+    def _unused_engines(self) -> list[Sentence]:
         """In a run of all notebooks each engine suits only some, so there one notebook that uses it is enough."""
         own = [result for result in self.results if not result.is_case]
         if self.named:
-            unused = [(result.notebook, subject) for result in own for subject in result.unused_engines]
-            return [f"{notebook} cannot use {subject}. Leave out the one or the other." for notebook, subject in unused]
-        subjects = [] if self.waiting else never_used(own)
-        return [f"No notebook can use {subject}. Their findings say why." for subject in subjects]
+            return [
+                say("{} cannot use {}. Leave out the one or the other.", Public(result.notebook), subject)
+                for result in own
+                for subject in result.unused_engines
+            ]
+        if self.waiting:
+            return []
+        return [say("No notebook can use {}. Their findings say why.", subject) for subject in never_used(own)]
 
     def exit_status(self, check: bool) -> int:
         if any(outcome.crash for outcome in self.outcomes):
@@ -77,7 +86,7 @@ class Run:
         return exit_status(findings, check and len(own) >= min(len(self.results), 1), could_not_run)
 
 
-def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "") -> Run:
+def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "") -> BatchRun:
     """`names` may include one shared zip or earlier report, whose captures then stand in for the engines."""
     known = [notebook.name for notebook in find_notebooks([], with_cases=True)]  # a folder may be named after one
     received = [name for name in names if name not in known and replay.is_report(name)]
@@ -86,12 +95,12 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     if parameters.get("against") and not names:  # the others would answer another question
         notebooks = [notebook for notebook in notebooks if "against" in notebook.parameter_names]
     if not names and _serves_scores(parameters):
-        notebooks = [notebook for notebook in notebooks if notebook.name in FOR_SCORES]
+        notebooks = [notebook for notebook in notebooks if notebook.judges_scores]
     plan = _plan(notebooks, parameters)
     _refuse_early(plan, parameters)
-    run = Run(output_folder(str(parameters.get("out") or "")), named=len(names) > len(received))
+    run = BatchRun(output_folder(str(parameters.get("out") or "")), named=len(names) > len(received))
     if has_defaults and not names and not cards():
-        plan = {notebook: tour.PARAMETERS.get(notebook.name, {}) | parameters for notebook in plan}
+        plan = {notebook: {**notebook.on_tour, **parameters} for notebook in plan}
         run.is_tour = True
     if received:
         if len(received) > 1 or Path(received[0]).resolve() == run.out.resolve():
@@ -103,7 +112,7 @@ def run_notebooks(names: list[str], parameters: dict[str, Any], gallery: str = "
     if any(notebook.path.parent.resolve() == run.out.resolve() for notebook in plan):
         raise InputError(f"{run.out} holds the notebooks themselves. Choose another `out`.")
     identity = digest([(notebook.name, fingerprint(values)) for notebook, values in plan.items()])
-    first_code = code_for(next(iter(plan)).name, parameters, run.out)
+    first_code = code_for(next(iter(plan)), parameters, run.out)
     os.environ[RUN_VARIABLE] = uuid.uuid4().hex
     os.environ[REPLAY_VARIABLE] = "1" if received and "engines" not in parameters else ""
     try:
@@ -130,38 +139,34 @@ def _serves_scores(parameters: dict[str, Any]) -> bool:
 
 
 def _plan(notebooks: list[Notebook], parameters: dict[str, Any]) -> Plan:
-    """`releases` is a range for `bisect` and a list for `remedies`. If both run, it goes to the one that it fits."""
-    plan, names = dict.fromkeys(notebooks, parameters), {notebook.name for notebook in notebooks}
-    unfit = "remedies" if ".." in str(parameters.get("releases")) else "bisect"
-    for notebook in notebooks:
-        if notebook.name == unfit and {"bisect", "remedies"} <= names:
-            plan[notebook] = {name: value for name, value in parameters.items() if name != "releases"}
+    """Where notebooks take a parameter in different forms, it goes to those whose form it has."""
+    plan = {notebook: dict(parameters) for notebook in notebooks}
+    for name, value in parameters.items():
+        takers = [notebook for notebook in notebooks if name in notebook.parameter_names]
+        unfit = [notebook for notebook in takers if not notebook.parameters.is_meant_for_it(name, value)]
+        if unfit != takers:
+            for notebook in unfit:
+                del plan[notebook][name]
     return plan
 
 
 def _refuse_early(plan: Plan, parameters: dict[str, Any]) -> None:
     """What is wrong for every notebook is said once, before any kernel starts."""
-    notebooks = list(plan)
-    check_names(notebooks, parameters)
+    check_names(list(plan), parameters)
     common = Parameters.checked({name: value for name, value in parameters.items() if name in Parameters.model_fields})
     specs = common.specs((), ())
     common.read_texts()
-    for notebook in notebooks:
-        if (own := notebook.own(plan[notebook])).keys() - Parameters.model_fields.keys():
-            notebook.parameter_class().checked(own)
-    # A server's name for its model need not be on the Hub.
-    if "model" in parameters and any(notebook.name != "endpoint_profile" for notebook in notebooks):
-        (model_or_name if parameters.get("against") else read_model)(common.model, common.revision)
-        # Only here can a model that was typed be told from a notebook's default of the same name.
-        for notebook in notebooks if any(not spec.is_live for spec in specs) else []:
-            if issubclass(notebook.parameter_class(), EmbeddingParameters):
-                as_captured(
-                    notebook.parameter_class().checked(notebook.own(plan[notebook])),
-                    EMBEDDINGS,
-                    notebook.name != "reindex",
-                )
-            elif notebook.name == "logprob_parity":
-                as_captured(common, logprob_captures.KIND)
+    checked = {notebook: notebook.parameters.checked(notebook.own(values)) for notebook, values in plan.items()}
+    if "model" not in parameters or not any(notebook.loads_model for notebook in plan):
+        return
+    read = model_or_name if parameters.get("against") else read_model
+    read(common.model, common.revision)
+    if all(spec.is_live for spec in specs):
+        return
+    # Only here can a model that was typed be told from a notebook's default of the same name.
+    for notebook, own in checked.items():
+        if isinstance(own, ModelParameters):
+            as_captured(own, notebook.capture_kind, notebook.takes_other_models)
 
 
 def _kept_result(path: Path) -> Result | None:
@@ -174,7 +179,7 @@ def _kept_result(path: Path) -> Result | None:
     return None
 
 
-def _run_all(run: Run, plan: Plan, journal: Journal, kernel: Kernel) -> None:
+def _run_all(run: BatchRun, plan: Plan, journal: Journal, kernel: Kernel) -> None:
     run.waiting = [notebook.name for notebook in plan]
     try:
         for notebook, values in plan.items():
@@ -187,12 +192,16 @@ def _run_all(run: Run, plan: Plan, journal: Journal, kernel: Kernel) -> None:
     pages.write_report(run.out, run.results, run.problems)
 
 
-def _run_one(run: Run, notebook: Notebook, parameters: dict[str, Any], journal: Journal, kernel: Kernel) -> None:
+def _run_one(run: BatchRun, notebook: Notebook, parameters: dict[str, Any], journal: Journal, kernel: Kernel) -> None:
     path = run.out / f"{notebook.name}.json"
     if notebook.name in journal.done and (kept := _kept_result(path)):
         run.results.append(kept)
         kept.notes.append(
-            f"{notebook.name} was not run again: its result is from the interrupted run. {journal.how_to_start_afresh}"
+            say(
+                "{} was not run again: its result is from the interrupted run. {}",
+                Public(notebook.name),
+                journal.how_to_start_afresh,
+            )
         )
         print(kept.notes[-1], file=sys.stderr)
         return

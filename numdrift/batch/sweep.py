@@ -13,7 +13,8 @@ from typing import Any
 from tabulate import tabulate
 
 from numdrift.batch.resuming import Installations
-from numdrift.batch.sweep_file import Job, Sweep
+from numdrift.batch.sweep_file import Job, SweepPlan
+from numdrift.batch.sweep_ray import on_ray
 from numdrift.batch.terminal import inputs_lines
 from numdrift.records.errors import InputError
 from numdrift.records.files import output_folder, write_json
@@ -80,7 +81,7 @@ def _left_out(row: dict[str, Any]) -> str:
     return summarize(row["results"], []).not_judged
 
 
-def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
+def run_sweep(sweep: SweepPlan, ray_address: str | None, check: bool) -> int:
     out = output_folder(sweep.out)
     with Journal(out, "sweep") as journal:
         claim_files(journal.path.parent, ["index.html"])
@@ -96,10 +97,8 @@ def run_sweep(sweep: Sweep, ray_address: str | None, check: bool) -> int:
         rows = {job.name: _row(job, out, statuses.get(job.name)) for job in sweep.jobs}
         pages.write_overview(out, list(rows.values()))
         waiting = [job for job in sweep.jobs if job.name not in statuses]
-        if ray_address:
-            from numdrift.batch.sweep_ray import on_ray
-
-        for job, status in on_ray(waiting, out, ray_address, run_job) if ray_address else _locally(waiting, out):
+        finished = on_ray(waiting, out, ray_address, run_job) if ray_address else _locally(waiting, out)
+        for job, status in finished:
             rows[job.name] = _row(job, out, status)
             pages.write_overview(out, list(rows.values()))
             if not status:

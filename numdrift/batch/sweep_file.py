@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from numdrift.batch.notebooks import check_names, find_notebooks
 from numdrift.batch.resuming import fingerprint
+from numdrift.engines.spec import EngineSpec, parse_spec
 from numdrift.inputs.parameters import listed, read_parameter_file
+from numdrift.notebook.definitions import check_names, find_notebooks
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, slug, user_path
-from numdrift.records.spec import EngineSpec, parse_spec
 
 KEYS = ("notebooks", "models", "engines", "texts", "parameters", "out", "gpus")
 MOST_JOBS = 10_000
@@ -46,7 +46,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweepPlan:
     jobs: list[Job]
     out: str
 
@@ -58,7 +58,7 @@ def _gpus_of(spec: EngineSpec) -> int:
     return math.prod(int(spec.get(key, 1)) for key in PARALLEL)
 
 
-def read_sweep(path: str, out: str | None) -> Sweep:
+def read_sweep(path: str, out: str | None) -> SweepPlan:
     values, home = read_parameter_file(path), user_path(path).absolute().parent
     if not values:
         raise InputError(f"{path} is empty. List `models`, `engines` or `texts` in it.")
@@ -101,4 +101,4 @@ def read_sweep(path: str, out: str | None) -> Sweep:
         needed = max(map(_gpus_of, specs), default=1)
         jobs.append(Job([notebook.name for notebook in notebooks], parameters, title, needed if gpus is None else gpus))
     unique = list({job.name: job for job in jobs}.values())
-    return Sweep(unique, out or str(values.get("out") or f"reports/sweep-{Path(path).stem}"))
+    return SweepPlan(unique, out or str(values.get("out") or f"reports/sweep-{Path(path).stem}"))

@@ -7,14 +7,16 @@ import textwrap
 from collections import Counter
 
 from numdrift.records.results import Result
+from numdrift.records.sentences import Sentence
 from numdrift.records.wording import count, excerpt, listing
-from numdrift.report.summary import FLOOR, Group, Summary, by_reason, summarize
+from numdrift.report.summary import Group, Summary, by_reason, summarize
 
-MOST_NAMED, MOST_EXPLAINED = 3, 6  # of the checks that passed
+MOST_NAMED = 3  # of the checks that passed
+MOST_EXPLAINED = 6
 PASSES = {"rounding": "within rounding error", "identical": "identical"}
 
 
-def closing_text(results: list[Result], problems: list[str]) -> str:
+def closing_text(results: list[Result], problems: list[Sentence]) -> str:
     summary = summarize(results, problems)
     blocks = [[f"{summary.headline} {summary.meaning}".strip(), *inputs_lines(summary.results)]]
     blocks += [_described("defect", group) for group in summary.defects]
@@ -30,8 +32,6 @@ def closing_text(results: list[Result], problems: list[str]) -> str:
         lines += [f"note: {note}" for note in summary.results[0].notes if note not in summary.warnings]
     blocks += [lines, _passed(summary) + _answers(summary)]
     text = "\n\n".join("\n".join(map(_wrapped, block)) for block in blocks if block)
-    if "floor" in text:
-        text += f"\n{_wrapped(FLOOR)}"
     return f"\n{text}\n"
 
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def copy_notebooks() -> Path:
     """Batch runs execute the originals, so a saved parameter or an added cell must never reach those."""
-    from numdrift.batch.notebooks import find_notebooks
+    from numdrift.notebook.definitions import find_notebooks
     from numdrift.records.files import bundled, output_folder, write_atomically
 
     folder = output_folder("numdrift-notebooks")
@@ -42,7 +42,7 @@ def write_start_page(folder: Path) -> None:
     """A notebook, since JupyterLab shows a Markdown file as its source."""
     import nbformat
 
-    from numdrift.batch.notebooks import find_notebooks
+    from numdrift.notebook.definitions import find_notebooks
     from numdrift.records.files import bundled, write_atomically
 
     lines = [INTRODUCTION]

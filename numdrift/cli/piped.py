@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.limits import TEXT_GB, VECTOR_GB
 from numdrift.inputs.pairs import PAIR_NAMES
 from numdrift.inputs.parameters import listed
@@ -13,7 +14,6 @@ from numdrift.inputs.tables.table import Names
 from numdrift.inputs.texts import column_names
 from numdrift.inputs.vectors.values import VECTOR_NAMES
 from numdrift.records.files import output_folder
-from numdrift.records.spec import parse_spec
 
 
 def with_pipes_copied(given: dict[str, Any]) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def with_pipes_copied(given: dict[str, Any]) -> dict[str, Any]:
         except (ValueError, TypeError, AttributeError):  # reported later, when the parameters are checked
             continue
         for index, spec in enumerate(specs):
-            if spec.kind == "file" and is_pipe(spec.get("path")):
+            if spec.engine.reads_file and is_pipe(spec.get("path")):
                 path = copied(spec.get("path"), [VECTOR_NAMES], VECTOR_GB)
                 engines[index] = {"kind": "file", **spec.options, "path": path, "label": spec.subject}
                 parameters[name] = engines if name == "engines" else engines[0]

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from numdrift.engines import releases
-    from numdrift.records.spec import parse_version
+    from numdrift.engines.keys import parse_version
 
     versions = [parse_version(version) for version in arguments.versions]
     if arguments.action == "add":

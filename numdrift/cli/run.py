@@ -45,8 +45,7 @@ def _parameters(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from numdrift.batch import tour
-    from numdrift.batch.run import run_notebooks
+    from numdrift.batch.run import TOUR_NOTE, run_notebooks
     from numdrift.batch.terminal import closing_text
     from numdrift.cli.piped import with_pipes_copied
 
@@ -54,7 +53,7 @@ def main(arguments: argparse.Namespace) -> int:
     if run.results:
         print(closing_text(run.results, run.problems))
         if run.is_tour:
-            print(tour.NOTE)
+            print(TOUR_NOTE)
         print(f"Report: {run.out / 'index.html'}")
     for problem in run.problems:
         print(f"numdrift: {problem}", file=sys.stderr)

@@ -11,11 +11,14 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest
 from numdrift.records.wording import listing
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import ExecutionResult
 
 ATTRIBUTE = "_numdrift_runs"
 ASSIGNMENT = re.compile(r"^(\w+)\s*=(?!=)", re.MULTILINE)  # also in a cell that does not parse
@@ -48,7 +51,9 @@ def runs_of(value: Any) -> set[GuardedRun]:
 
 
 def mark(value: Any, runs: set[GuardedRun]) -> None:
-    for own in _own_values(value) if runs else []:
+    if not runs:
+        return
+    for own in _own_values(value):
         vars(own)[ATTRIBUTE] = runs_of(own) | runs  # most are frozen
 
 
@@ -60,29 +65,26 @@ def _shown(names: Collection[str]) -> str:
     return listing([f"`{name}`" for name in sorted(names)])
 
 
-def _warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
-
-
 class Guard:
-    """A kernel has one. `strict` is false for the first release's notebooks, which get warnings in place of errors."""
+    """A kernel has one."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace, self.strict = namespace, False
+        self.namespace = namespace
         self.run = GuardedRun(is_over=True)
         self.measurings: dict[str, GuardedRun] = {}  # the latest of each subject
         self.measuring_now: set[GuardedRun] = set()
         self.parameters: dict[str, str] = {}  # digests, as the run has read them
-        self.parameter_cell_failed = self.is_setting_up = False
+        self.parameter_cell_failed = False
+        self.is_setting_up = False
         self.loop_variables: dict[str, Any] = {}  # what engines' blocks have assigned
         self.cleared: dict[str, str] = {}  # by name, why
 
-    def begin(self, names: Collection[str], strict: bool) -> None:
+    def begin(self, names: Collection[str]) -> None:
         """End the run before, and begin one with the parameters `names` as they are now."""
         self._end("the set-up cell has run again")
         self.run, self.measurings, self.loop_variables = GuardedRun(), {}, {}
         self.parameters = {name: digest(self.namespace.get(name)) for name in names}
-        self.strict, self.is_setting_up = strict, True
+        self.is_setting_up = True
         self._check_parameter_cell()
 
     def _end(self, why: str) -> None:
@@ -116,20 +118,17 @@ class Guard:
             raise InputError("The parameters cell failed, so old values would be used. Fix its error first.")
         for name in sorted(assigned - self.parameters.keys()):
             if nearest := difflib.get_close_matches(name, self.parameters, 1, 0.8):
-                message = f"`{name}` in the parameters cell is not a parameter. Did you mean `{nearest[0]}`?"
-                if self.strict:
-                    raise InputError(message)
-                _warn(message)
+                raise InputError(f"`{name}` in the parameters cell is not a parameter. Did you mean `{nearest[0]}`?")
 
-    def after_cell(self, result: Any) -> None:
+    def after_cell(self, result: ExecutionResult) -> None:
         """IPython calls this."""
         if self.is_setting_up and not result.success:
             self._end("the set-up cell has failed")
         elif not self.is_setting_up and result.info and self._is_parameter_cell(result.info.raw_cell):
             self.parameter_cell_failed = not result.success
-            if self.strict and not result.success:
+            if not result.success:
                 self._end("the parameters cell has failed")
-            elif self.strict and (changed := self._changed()):
+            elif changed := self._changed():
                 self._end(f"you changed {_shown(changed)}")
         self.is_setting_up = False
         error = result.error_in_exec
@@ -146,7 +145,8 @@ class Guard:
     def measuring(self, subject: str) -> Iterator[None]:
         """A block that measures an engine. It outdates what it gave before, and hides no failure behind another's."""
         if changed := self._changed():
-            _warn(f"This run keeps the {_shown(changed)} that the set-up cell read, and not the new value.")
+            warning = f"Warning: This run keeps the {_shown(changed)} that the set-up cell read, and not the new value."
+            print(warning, file=sys.stderr)
         if earlier := self.measurings.get(subject):
             earlier.is_over = True
             self._clear_outdated(f"{subject} was being measured again. Run that cell to its end.")

@@ -18,7 +18,8 @@ from numdrift.protocol.inputs import Given, as_given
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.wording import excerpt
 
-EMBEDDER, GENERATOR = "intfloat/e5-small-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "intfloat/e5-small-v2"
+GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def listed(value: Any) -> Any:
@@ -39,7 +40,9 @@ def _words(value: Any) -> Any:
 def _text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return "" if value is None else str(value) if isinstance(value, (int, float)) else value
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, (int, float)) else value
 
 
 def _file_or_list(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from numdrift.inputs.model import Model, read_model
 from numdrift.records.errors import InputError
-from numdrift.records.inputs import COMMIT
+from numdrift.records.results import COMMIT
 from numdrift.records.wording import excerpt
 
 # Set while a report is analysed again. Its parameters hold: an engine's own checkpoint or prompt may be the defect.

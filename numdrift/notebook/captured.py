@@ -11,50 +11,65 @@ from typing import Any, TypeVar
 
 import safetensors
 
+from numdrift.engines.spec import EngineSpec, parse_spec
 from numdrift.inputs.model import Model, model_or_name, read_model
 from numdrift.inputs.provenance import REPLAY_VARIABLE, is_another, is_set_apart
 from numdrift.inputs.texts import texts_of_capture
-from numdrift.notebook.parameters import EmbeddingParameters, Parameters
+from numdrift.notebook.parameters import EmbeddingParameters, ModelParameters, Parameters
 from numdrift.protocol.inputs import as_given
-from numdrift.records import logprob_captures
-from numdrift.records.captures import EMBEDDINGS, METADATA_KEY, capture_kind
+from numdrift.records.captures import EMBEDDINGS, LOGPROBS, METADATA_KEY, capture_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
-from numdrift.records.inputs import COMMIT
-from numdrift.records.spec import EngineSpec, parse_spec
+from numdrift.records.public_names import marked_setting
+from numdrift.records.results import COMMIT
+from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import excerpt, listing
 
-P = TypeVar("P", bound=Parameters)
+P = TypeVar("P", bound=ModelParameters)
 Origins = dict[str, dict[str, Any]]  # by the capture's path
 
 
-def as_captured(parameters: P, kind: str, checks_baseline: bool = True) -> tuple[P, list[str]]:
-    """The parameters, with what the user left open taken from the captures of this `kind`, and notes on that."""
-    baseline = getattr(parameters, "against", "") if checks_baseline or not _is_stated(parameters, "model") else ""
-    named = [*parameters.engines, baseline] if baseline else parameters.engines
-    paths = [spec.get("path") for spec in map(parse_spec, named) if spec.kind == "file"]
-    found = {path: origin for path in paths if (origin := _origin(user_path(path), kind))}
+def as_captured(parameters: P, kind: str, takes_other_models: bool = False) -> tuple[P, list[Sentence]]:
+    """The parameters, with what the user left open taken from the captures of this `kind`, and notes on that.
+
+    With `takes_other_models`, the baseline may come from another model than the one that is stated.
+    """
     if os.environ.get(REPLAY_VARIABLE):
         return parameters, []
+    specs = [parse_spec(engine) for engine in parameters.engines]
+    if parameters.baseline and not (takes_other_models and _is_stated(parameters, "model")):
+        specs.append(parameters.baseline)
+    paths = [spec.get("path") for spec in specs if spec.engine.reads_file]
+    found = {path: origin for path in paths if (origin := _origin(user_path(path), kind))}
     origins = {path: origin for path, origin in found.items() if isinstance(origin.get("model"), str)}
+    if not origins and _is_stated(parameters, "model"):
+        return parameters, []
     if not origins:
-        unknown = [] if _is_stated(parameters, "model") else found
-        return parameters, [f"{path} does not record its model. If that is another, set `model`." for path in unknown]
+        files = [marked_setting("path", path) for path in found]
+        return parameters, [
+            say("{} does not record its model. If that is another, set `model`.", file) for file in files
+        ]
     name = parameters.model if _is_stated(parameters, "model") else _own_model(parameters, origins)
-    read = model_or_name if getattr(parameters, "reference", "") else read_model
+    read = read_model if parameters.wants_reference else model_or_name
     model = read(name, parameters.revision, parameters.trust_remote_code)
     _refuse_another_model(model, origins)
     if revision := _own_revision(model, origins):
         model = read_model(name, revision, parameters.trust_remote_code)
     own = {"model": name, "revision": revision, "prompt": _own_prompt(parameters, model, origins)}
     taken = {key: value for key, value in own.items() if value and value != getattr(parameters, key)}
-    notes = [f"The capture's own {listing(list(taken))} {'is' if len(taken) == 1 else 'are'} used."] if taken else []
-    notes += [
-        f"{path} may have been captured from other model files than it is judged against. If their weights differ,"
-        " so do the numbers."
-        for path, origin in origins.items()
-        if origin.get("identity") not in (None, model.identity)
-    ]
+    notes = []
+    if taken:
+        verb = say("is") if len(taken) == 1 else say("are")
+        notes.append(say("The capture's own {} {} used.", listing([Public(key) for key in taken]), verb))
+    for path, origin in origins.items():
+        if origin.get("identity") not in (None, model.identity):
+            notes.append(
+                say(
+                    "{} may have been captured from other model files than it is judged against. If their weights"
+                    " differ, so do the numbers.",
+                    marked_setting("path", path),
+                )
+            )
     return parameters.model_copy(update=taken), notes
 
 
@@ -68,7 +83,7 @@ def _origin(path: Path, kind: str) -> dict[str, Any]:
     return {}
 
 
-def _is_stated(parameters: Parameters, name: str) -> bool:
+def _is_stated(parameters: ModelParameters, name: str) -> bool:
     """A notebook sets every parameter, so there the default stands for none."""
     fields, given = type(parameters).model_fields, parameters.model_fields_set
     return getattr(parameters, name) != fields[name].default or (name in given and given != fields.keys())
@@ -82,7 +97,7 @@ def _agreed(name: str, values: Iterable[Any]) -> str:
     return "".join(distinct)
 
 
-def _own_model(parameters: Parameters, origins: Origins) -> str:
+def _own_model(parameters: ModelParameters, origins: Origins) -> str:
     name = _agreed("model", (origin["model"] for origin in origins.values()))
     if name.startswith("/") and not Path(name).is_dir():
         raise InputError(f"The capture was made from the folder {name}, which is not here. Name yours with `--model`.")
@@ -119,7 +134,7 @@ def _own_revision(model: Model, origins: Origins) -> str:
     return commit
 
 
-def _own_prompt(parameters: Parameters, model: Model, origins: Origins) -> str:
+def _own_prompt(parameters: ModelParameters, model: Model, origins: Origins) -> str:
     """The captures' prompt, if none is stated and the model's default is another."""
     if not isinstance(parameters, EmbeddingParameters):
         return ""
@@ -139,13 +154,13 @@ def _own_prompt(parameters: Parameters, model: Model, origins: Origins) -> str:
     return ""
 
 
-def with_captured_texts(parameters: Any, engines: list[EngineSpec], against: EngineSpec | None) -> Any:
+def with_captured_texts(parameters: P, engines: list[EngineSpec], against: EngineSpec | None) -> P:
     """Where no texts are given, those of a capture are meant: of a pair's, or the first if no engine is live."""
     is_saved = isinstance(parameters, EmbeddingParameters) and not any(spec.is_live for spec in engines)
-    if not (is_saved or against) or parameters.texts:
+    if not isinstance(parameters, Parameters) or parameters.texts or not (is_saved or against):
         return parameters
-    files = [spec.get("path") for spec in (against, *engines) if spec and spec.kind == "file"]
-    kinds = (EMBEDDINGS, logprob_captures.KIND) if against else (EMBEDDINGS,)
+    files = [spec.get("path") for spec in (against, *engines) if spec and spec.engine.reads_file]
+    kinds = (EMBEDDINGS, LOGPROBS) if against else (EMBEDDINGS,)
     paths = [path for path in files if capture_kind(user_path(path)) in kinds]
     with contextlib.suppress(InputError):  # a damaged capture is refused when it is read
         if paths and as_given(texts_of_capture(user_path(paths[0]))) != parameters.read_texts():

@@ -6,31 +6,35 @@ import contextlib
 import functools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 import pandas as pd
 
+from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.pairs import Pairs
 from numdrift.inputs.sides import like
 from numdrift.lab import Lab
-from numdrift.notebook.parameters import Parameters
+from numdrift.notebook.parameters import AgainstParameters, ModelParameters, Parameters
 from numdrift.protocol.inputs import Given, Input, as_given
-from numdrift.records import logprob_captures
+from numdrift.records.captures import LOGPROBS, load_logprob_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
-from numdrift.records.inputs import Inputs
-from numdrift.records.spec import EngineSpec
+from numdrift.records.public_names import marked_setting
+from numdrift.records.results import Inputs
+from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import count, listing
+
+P = TypeVar("P", bound=ModelParameters, covariant=True)
 
 
 @dataclass(frozen=True, repr=False)
-class NotebookInputs:
+class NotebookInputs(Generic[P]):
     """`engines` are those that can answer the notebook's question, and `texts` those that it uses.
 
     `parameters` holds every parameter, converted to its type. `table` has a row for each text.
     """
 
-    parameters: Any
+    parameters: P
     engines: list[EngineSpec]
     used: list[Input]
     folder: Path
@@ -41,9 +45,9 @@ class NotebookInputs:
     queries: list[Given] = field(default_factory=list)
     models: list[str] = field(default_factory=list)  # that servers are asked for
     saved: list[dict[str, Any]] = field(default_factory=list)  # results of earlier load runs
-    unsuited: dict[str, str] = field(default_factory=dict)  # by engine, why the notebook cannot use it
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    unsuited: dict[Sentence, Sentence] = field(default_factory=dict)  # by engine, why the notebook cannot use it
+    notes: list[Sentence] = field(default_factory=list)
+    warnings: list[Sentence] = field(default_factory=list)
 
     @functools.cached_property
     def texts(self) -> list[Given]:
@@ -52,31 +56,35 @@ class NotebookInputs:
 
     @property
     def expect(self) -> str:
-        return getattr(self.parameters, "expect", "")
-
-    @property
-    def is_asked_for(self) -> bool:
-        """Whether the user has named what to judge, so that this is no tour of the defaults."""
-        given = self.parameters
-        is_range = isinstance(getattr(given, "releases", None), str) and given.releases
-        return bool(given.engines or getattr(given, "against", "") or is_range)
+        return self.parameters.expect if isinstance(self.parameters, AgainstParameters) else ""
 
     @property
     def runs_control(self) -> bool:
         """Planted faults run only when no engine is named."""
-        return bool(self.engines) and not self.is_asked_for
+        return bool(self.engines) and not self.parameters.is_asked_for
 
     @property
     def are_bundled(self) -> bool:
         """Whether nothing of the user's is in the texts, so that a figure may spell them."""
-        return not (self.parameters.texts or getattr(self.parameters, "prompt", ""))
+        return not any(self.parameters.model_dump(include={"texts", "prompt"}).values())
 
     @property
-    def servers(self) -> list[tuple[EngineSpec, str, str]]:
+    def servers(self) -> list[tuple[EngineSpec, str, Sentence]]:
         """Each engine with each model, and the part of its name that tells those apart, if there are several."""
-        return [
-            (engine, model, model if len(self.models) > 1 else "") for model in self.models for engine in self.engines
-        ]
+        servers = []
+        for model in self.models:
+            part = marked_setting("model", model) if len(self.models) > 1 else say("")
+            servers += [(engine, model, part) for engine in self.engines]
+        return servers
+
+    def noting(self, *notes: Sentence) -> Self:
+        return replace(self, notes=[*self.notes, *notes])
+
+    def warning(self, *warnings: Sentence) -> Self:
+        return replace(self, warnings=[*self.warnings, *warnings])
+
+    def without_engines(self, reason: Sentence) -> Self:
+        return replace(self, engines=[], unsuited=self.unsuited | {engine.subject: reason for engine in self.engines})
 
     @property
     def table(self) -> pd.DataFrame:
@@ -87,14 +95,14 @@ class NotebookInputs:
         return f"<Inputs: {count(len(self.used), 'text')} for {engines}>"
 
 
-def described(model: Inputs, inputs: NotebookInputs, kind: str) -> Inputs:
+def described(model: Inputs, inputs: NotebookInputs[ModelParameters], kind: str) -> Inputs:
     """The inputs as every summary states them. `model` has the model's part, and `kind` is that of the captures."""
     parameters = inputs.parameters
     if inputs.models:  # servers are asked for these, and no reference is loaded
         model = Inputs(" and ".join(inputs.models), parameters.revision)
     if not (model.model and inputs.engines):
         return Inputs()
-    if kind == logprob_captures.KIND and not any(spec.is_live for spec in inputs.engines):
+    if kind == LOGPROBS and not any(spec.is_live for spec in inputs.engines):
         return replace(model, source="capture", texts=_prompts_held(inputs.engines) or None)
     if not isinstance(parameters, Parameters):  # the findings count the rollouts
         return replace(model, source="rollouts")
@@ -102,9 +110,10 @@ def described(model: Inputs, inputs: NotebookInputs, kind: str) -> Inputs:
         return replace(model, source="synthetic")
     origin, given = parameters.texts_origin(), parameters.texts
     is_another_set = not given and not set(inputs.texts) <= set(parameters.read_texts())
+    source = "file" if given else "bundled"
     return replace(
         model,
-        source="list" if isinstance(given, list) else "file" if given else "bundled",
+        source="list" if isinstance(given, list) else source,
         file=origin["file"],
         column=origin["column"],
         encoding=origin["encoding"],
@@ -118,5 +127,5 @@ def _prompts_held(captures: list[EngineSpec]) -> int:
     prompts: set[Input] = set()
     for spec in captures:
         with contextlib.suppress(InputError):  # its finding says what is wrong
-            prompts.update(logprob_captures.load_logprob_capture(user_path(spec.get("path"))).inputs)
+            prompts.update(load_logprob_capture(user_path(spec.get("path"))).inputs)
     return len(prompts)

@@ -11,6 +11,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from numdrift.causes.deadline import SEARCH_MINUTES
+from numdrift.engines.keys import DTYPES, parse_dtype, parse_version
+from numdrift.engines.spec import EngineSpec, parse_spec, with_unique_subjects
 from numdrift.experiments import reindex, switches
 from numdrift.experiments.batch_effects import chosen_factors
 from numdrift.experiments.bisect.releases import parse_range
@@ -36,12 +38,12 @@ from numdrift.outputs.rollouts.saved import Sampling
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, bundled
-from numdrift.records.spec import EngineSpec, parse_dtype, parse_spec, parse_version, with_unique_subjects
 from numdrift.samplers.grid import LOGITS
 
 LogprobMode = Literal["", "raw", "tempered", "processed"]
 
 
+LAB_OPTIONS = {"revision", "trust_remote_code", "prompt", "prompt_name", "logprob_mode", "adapter"}
 INJECTED_CELL = "# Parameters\n"
 
 
@@ -57,10 +59,10 @@ class NotebookParameters(Checked):
         return self._guard
 
     @classmethod
-    def from_notebook(cls, namespace: Mapping[str, Any], strict: bool = False) -> Self:
+    def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
         """Collect the parameters from a notebook's `globals()`, with any that papermill injected.
 
-        This begins a run. `strict` makes errors of a misspelt or changed parameter, where older notebooks only warn.
+        This begins a run.
         """
         cells = [cell for cell in namespace.get("In", []) if cell.startswith(INJECTED_CELL)]
         nodes = [node for cell in cells[-1:] for node in ast.parse(cell).body if isinstance(node, ast.Assign)]
@@ -68,10 +70,15 @@ class NotebookParameters(Checked):
         names = [name for name in [*cls.model_fields, *injected] if not name.startswith("PAPERMILL_")]
         guard = guard_of(namespace) if "get_ipython" in namespace and not os.environ.get(RUN_VARIABLE) else None
         if guard:
-            guard.begin(cls.model_fields, strict)
+            guard.begin(cls.model_fields)
         parameters = cls.checked({name: namespace[name] for name in names if name in namespace})
         parameters._guard = guard
         return parameters
+
+    @classmethod
+    def is_meant_for_it(cls, name: str, value: object) -> bool:
+        """False for a value in the form that another notebook's parameter of that name takes."""
+        return True
 
 
 class ModelParameters(NotebookParameters):
@@ -81,6 +88,36 @@ class ModelParameters(NotebookParameters):
     revision: Text = ""
     trust_remote_code: bool = False
     engines: Annotated[list[str | dict[str, Any]], BeforeValidator(listed)] = []
+
+    def spelt_out(self) -> Self:
+        """With every engine that a shorthand names among the `engines`."""
+        return self
+
+    def specs(self, default_kinds: tuple[str, ...], default_dtypes: tuple[str, ...]) -> list[EngineSpec]:
+        return with_unique_subjects([parse_spec(engine) for engine in self.engines or default_kinds])
+
+    @property
+    def baseline(self) -> EngineSpec | None:
+        """The engine that the others are compared with."""
+        return None
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Whether the user has named what to judge, so that this is no tour of the defaults."""
+        return bool(self.engines or self.baseline)
+
+    @property
+    def wants_reference(self) -> bool:
+        return True
+
+    @property
+    def truncates(self) -> bool:
+        return True
+
+    @property
+    def lab_options(self) -> dict[str, Any]:
+        """As `Lab` takes them."""
+        return self.model_dump(include=LAB_OPTIONS) | {"truncate": self.truncates}
 
 
 class Parameters(ModelParameters):
@@ -95,6 +132,11 @@ class Parameters(ModelParameters):
     bundled_texts: ClassVar[str] = "texts.jsonl"
 
     _origin: Origin | None = PrivateAttr(None)
+
+    @property
+    def truncates(self) -> bool:
+        """The bundled texts must suit any model."""
+        return not self.texts
 
     def read_texts(self) -> list[Given]:
         if isinstance(self.texts, list):
@@ -128,6 +170,10 @@ class EmbeddingParameters(Parameters):
     prompt_name: Text = ""
     truncate: bool = False
 
+    @property
+    def truncates(self) -> bool:
+        return self.truncate or super().truncates
+
     def check(self) -> None:
         if self.prompt and self.prompt_name:
             raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
@@ -150,6 +196,21 @@ class BaselineParameters(Parameters):
 
     against: Annotated[str | dict[str, Any], BeforeValidator(_one_spec)] = ""
     reference: Annotated[Literal["", "none"], BeforeValidator(lambda value: str(value).lower())] = ""
+
+    @property
+    def baseline(self) -> EngineSpec | None:
+        return parse_spec(self.against) if self.against else None
+
+    @property
+    def wants_reference(self) -> bool:
+        return self.reference != "none"
+
+    def specs(self, default_kinds: tuple[str, ...], default_dtypes: tuple[str, ...]) -> list[EngineSpec]:
+        """With only a baseline named, the question is about today's vLLM in the same dtype."""
+        if self.engines or not self.baseline:
+            return super().specs(default_kinds, default_dtypes)
+        stated = self.baseline.get("dtype")
+        return super().specs(("vllm",), (stated,) if stated in DTYPES else ())
 
 
 class AgainstParameters(BaselineParameters):
@@ -178,6 +239,12 @@ class SearchParameters(NotebookParameters):
     search_minutes: float = Field(SEARCH_MINUTES, ge=0, allow_inf_nan=False)
 
 
+class AdapterParameters(NotebookParameters):
+    """Of the notebooks that can put a LoRA adapter on the reference and on the default engine."""
+
+    adapter: Text = ""
+
+
 class ParityParameters(AgainstParameters, BatchParameters):
     pairs: Text = ""
 
@@ -195,11 +262,10 @@ class BatchEffectsParameters(EmbeddingParameters):
         chosen_factors(self.factors)
 
 
-class LayerTraceParameters(AgainstParameters, BatchParameters):
+class LayerTraceParameters(AgainstParameters, BatchParameters, AdapterParameters):
     follow: int = Field(3, ge=1, le=32)
     rows: Words = []
     new_tokens: int = Field(DECODED, ge=0, le=4096)
-    adapter: Text = ""
 
 
 class GemmKernelsParameters(BatchParameters):
@@ -220,15 +286,20 @@ class SamplerParameters(GeneratorParameters):
         if not all(256 <= size <= 2**20 for size in self.vocabularies):
             raise InputError("`vocabularies` must lie between 256 and 1,048,576, so that every k filters something.")
 
+    def specs(self, default_kinds: tuple[str, ...], default_dtypes: tuple[str, ...]) -> list[EngineSpec]:
+        """Filters always get float32, so `dtypes` has no effect."""
+        return ModelParameters.specs(self, default_kinds, default_dtypes)
+
     @property
     def grid(self) -> dict[str, Any]:
         """As `experiments.sampler_cases` takes them."""
         return self.model_dump(include={"logits", "seed", "temperatures", "vocabularies", "full"})
 
 
-class LogprobParameters(GenerationSettings, GeneratorParameters, AgainstParameters, SearchParameters):
+class LogprobParameters(
+    GenerationSettings, GeneratorParameters, AgainstParameters, SearchParameters, AdapterParameters
+):
     logprob_mode: LogprobMode = ""
-    adapter: Text = ""
 
     @property
     def generation(self) -> dict[str, Any]:
@@ -236,9 +307,8 @@ class LogprobParameters(GenerationSettings, GeneratorParameters, AgainstParamete
         return self.model_dump(include=set(GenerationSettings.model_fields))
 
 
-class RolloutParameters(Sampling, ModelParameters, SearchParameters):
+class RolloutParameters(Sampling, ModelParameters, SearchParameters, AdapterParameters):
     model: Text = Field(GENERATOR, min_length=1)
-    adapter: Text = ""
     logprob_mode: LogprobMode = ""
     try_checkpoints: Texts = []
 
@@ -252,10 +322,19 @@ class EndpointParameters(LoadSettings, Parameters):
     url: Text = ""
     results: Texts = []
 
+    def spelt_out(self) -> Self:
+        if not self.url:
+            return self
+        return self.model_copy(update={"engines": [*self.engines, {"kind": "openai", "url": self.url}]})
+
     @property
     def load(self) -> dict[str, Any]:
         """As `experiments.load_server` takes them."""
         return self.model_dump(include=set(LoadSettings.model_fields))
+
+
+def _is_range(releases: object) -> bool:
+    return ".." in str(releases)
 
 
 class RemediesParameters(EmbeddingParameters):
@@ -271,20 +350,31 @@ class RemediesParameters(EmbeddingParameters):
         for version in self.releases:
             parse_version(version)
 
+    @classmethod
+    def is_meant_for_it(cls, name: str, value: object) -> bool:
+        return name != "releases" or not _is_range(value)
 
-class BisectParameters(AgainstParameters, EmbeddingParameters):
+
+class BisectParameters(AgainstParameters, EmbeddingParameters, AdapterParameters):
     releases: Text = ""
     switches: Words = []
     repeats: int = Field(0, ge=0, le=1000)
     chat: bool = False
     new_tokens: int = Field(16, ge=1, le=4096)
-    adapter: Text = ""
 
     def check(self) -> None:
         super().check()
         check_choices("switches", self.switches, switches.NAMES)
         if self.releases:
             parse_range(self.releases)
+
+    @classmethod
+    def is_meant_for_it(cls, name: str, value: object) -> bool:
+        return name != "releases" or _is_range(value)
+
+    @property
+    def is_asked_for(self) -> bool:
+        return super().is_asked_for or bool(self.releases)
 
     @property
     def search(self) -> dict[str, Any]:

@@ -9,17 +9,24 @@ from typing import Any
 import pandas as pd
 
 from numdrift.engines import pool
-from numdrift.engines.saved import require_file
+from numdrift.engines.kinds.file import require_file
+from numdrift.engines.spec import EngineSpec, with_unique_subjects
 from numdrift.inputs.sides import like
+from numdrift.lab import Lab
 from numdrift.notebook.captured import as_captured, with_captured_texts
-from numdrift.notebook.definitions import CASES, DEFINITIONS, Definition
+from numdrift.notebook.definitions import Notebook, find_notebooks
 from numdrift.notebook.inputs import NotebookInputs, described
-from numdrift.notebook.parameters import Parameters
+from numdrift.notebook.parameters import (
+    AdapterParameters,
+    CaseParameters,
+    ModelParameters,
+    NotebookParameters,
+    Parameters,
+)
 from numdrift.protocol.inputs import as_inputs
-from numdrift.records.errors import InputError, suggestion
+from numdrift.records.errors import InputError
 from numdrift.records.files import digest, output_folder
 from numdrift.records.results import Finding, results_in
-from numdrift.records.spec import DTYPES, EngineSpec, parse_spec, with_unique_subjects
 from numdrift.report.case_report import CaseReport
 from numdrift.report.report import Report
 
@@ -27,90 +34,92 @@ WIDEST_CELL = 500  # characters; pandas would cut a table's sentences off at 50
 _last: dict[str, tuple[Path, str]] = {}  # by notebook, the folder that this kernel made, and its parameters
 
 
-def start(name: str, namespace: Mapping[str, Any]) -> tuple[Any, Report, NotebookInputs]:
+def start(name: str, namespace: Mapping[str, Any]) -> tuple[Lab | None, Report, NotebookInputs[Any]]:
     """Check the parameters of the notebook `name`, which are in its `globals()`, before any engine starts.
 
     This begins a new run, and clears the variables that hold values of an earlier one.
     Returns the `Lab` (None where no model is needed), the `Report`, and the engines and texts to work on.
     """
-    if name not in DEFINITIONS:
-        raise InputError(f"There is no notebook `{name}`. {suggestion(name, DEFINITIONS)}")
-    return start_with(name, DEFINITIONS[name].parameters.from_notebook(namespace, strict=True))
-
-
-def start_with(name: str, parameters: Any) -> tuple[Any, Report, NotebookInputs]:
-    definition = DEFINITIONS[name]
-    if getattr(parameters, "url", ""):
-        server = {"kind": "openai", "url": parameters.url}
-        parameters = parameters.model_copy(update={"engines": [*parameters.engines, server]})
-    parameters, notes = as_captured(parameters, definition.capture_kind, not definition.takes_other_models)
-    specs, against = _with_baseline(_specs(definition, parameters), getattr(parameters, "against", ""))
-    unsuited = {spec.subject: reason for spec in specs if (reason := definition.why_not(spec, against))}
-    engines = [spec for spec in specs if spec.subject not in unsuited]
-    for spec in specs:
-        if spec.subject in unsuited:
-            require_file(spec)
-            require_file(against)
-    parameters = with_captured_texts(parameters, engines, against)
-    texts = parameters.read_texts() if isinstance(parameters, Parameters) else []
-    folder = folder_for(name, parameters)
-    warnings = []
-    if texts and parameters.texts:
-        origin = parameters.texts_origin()
-        notes, warnings = notes + origin["notes"], origin["warnings"]
+    (notebook,) = find_notebooks([name])
+    parameters = notebook.parameters.from_notebook(namespace)
+    if not isinstance(parameters, ModelParameters):
+        raise InputError(f"`{name}` is a case study. Begin it with `start_case`.")
+    inputs = _gathered(notebook, parameters)
     pool.close_outdated()
-    inputs = definition.prepare(
-        NotebookInputs(
-            parameters,
-            engines,
-            like(texts, as_inputs(texts)),
-            folder,
-            against=against,
-            unsuited=unsuited,
-            notes=notes,
-            warnings=warnings,
-        )
+    inputs = notebook.prepare(inputs)
+    return inputs.lab, _report(notebook, inputs), inputs
+
+
+def start_case(name: str, namespace: Mapping[str, Any]) -> tuple[CaseReport, CaseParameters]:
+    """The report of the case study `name`, and its checked parameters."""
+    (notebook,) = find_notebooks([name])
+    parameters = notebook.parameters.from_notebook(namespace)
+    if not isinstance(parameters, CaseParameters):
+        raise InputError(f"`{name}` is no case study. Begin it with `start`.")
+    report = CaseReport(_folder_for(notebook.name, parameters), notebook.name, parameters.record)
+    _attach(report, parameters)
+    return report, parameters
+
+
+def _gathered(notebook: Notebook, parameters: ModelParameters) -> NotebookInputs[ModelParameters]:
+    """The engines and the texts that the parameters name, before the notebook has chosen among them."""
+    parameters, notes = as_captured(parameters.spelt_out(), notebook.capture_kind, notebook.takes_other_models)
+    specs, against = _specs(notebook, parameters)
+    engines, unsuited = [], {}
+    for spec in specs:
+        if reason := notebook.why_not(spec, against):
+            require_file(spec)  # a missing file is to be called missing, and not unsuited
+            require_file(against)
+            unsuited[spec.subject] = reason
+        else:
+            engines.append(spec)
+    parameters = with_captured_texts(parameters, engines, against)
+    texts, warnings = [], []
+    if isinstance(parameters, Parameters):
+        texts = parameters.read_texts()
+        if parameters.texts:
+            origin = parameters.texts_origin()
+            notes, warnings = notes + origin["notes"], origin["warnings"]
+    return NotebookInputs(
+        parameters,
+        engines,
+        like(texts, as_inputs(texts)),
+        _folder_for(notebook.name, parameters),
+        against=against,
+        unsuited=unsuited,
+        notes=notes,
+        warnings=warnings,
     )
-    return inputs.lab, _report(definition, inputs), inputs
 
 
-def _with_baseline(specs: list[EngineSpec], against: Any) -> tuple[list[EngineSpec], EngineSpec | None]:
-    if not against:
+def _specs(notebook: Notebook, parameters: ModelParameters) -> tuple[list[EngineSpec], EngineSpec | None]:
+    """The engines, and the one that they are compared with. Named engines run as they are written."""
+    specs = parameters.specs(notebook.default_engines, notebook.default_dtypes)
+    if isinstance(parameters, AdapterParameters) and parameters.adapter and not parameters.engines:
+        specs = [spec.changed(adapter=parameters.adapter) for spec in specs]
+    if not parameters.baseline:
         return specs, None
-    *engines, baseline = with_unique_subjects([*specs, parse_spec(against)])
+    *engines, baseline = with_unique_subjects([*specs, parameters.baseline])
     return engines, baseline
 
 
-def _specs(definition: Definition, parameters: Any) -> list[EngineSpec]:
-    if not isinstance(parameters, Parameters):
-        return with_unique_subjects([parse_spec(engine) for engine in parameters.engines])
-    if not definition.default_dtypes:  # then `dtypes` has no effect
-        parameters = parameters.model_copy(update={"dtypes": []})
-    specs = parameters.specs(definition.default_engines, definition.default_dtypes)
-    if getattr(parameters, "against", "") and not parameters.engines:  # the question is then about today's vLLM
-        stated = parse_spec(parameters.against).get("dtype")
-        specs = parameters.specs(("vllm",), (stated,) if stated in DTYPES else ())
-    if getattr(parameters, "adapter", "") and not parameters.engines:  # named engines run as they are written
-        return [spec.changed(adapter=parameters.adapter) for spec in specs]
-    return specs
-
-
-def _report(definition: Definition, inputs: NotebookInputs) -> Report:
-    report, is_named = Report(inputs.folder, definition.name), inputs.is_asked_for
+def _report(notebook: Notebook, inputs: NotebookInputs[ModelParameters]) -> Report:
+    report = Report(inputs.folder, notebook.name)
     _attach(report, inputs.parameters, inputs, inputs.lab)
-    report.failures_count = is_named
+    report.failures_count = inputs.parameters.is_asked_for
     report.expect(inputs.engines)
-    report.result.unused_engines = list(inputs.unsuited) if is_named else []
+    if inputs.parameters.is_asked_for:
+        report.result.unused_engines = list(inputs.unsuited)
     if inputs.lab:
         report.use(inputs.lab.reference)
-    report.result.inputs = described(report.result.known_inputs(), inputs, definition.capture_kind)
+    report.result.inputs = described(report.result.known_inputs(), inputs, notebook.capture_kind)
     report.add(*(Finding(subject, "not-run", reason) for subject, reason in inputs.unsuited.items()))
     report.note(*inputs.notes)
     report.warn(*inputs.warnings)
     return report
 
 
-def _attach(report: Report, parameters: Any, *values: Any) -> None:
+def _attach(report: Report, parameters: NotebookParameters, *values: object) -> None:
     """Make `report` the notebook's. In a live kernel, it and `values` belong to the run that has just begun."""
     report.guard, report.writes_pages = parameters.guard, bool(parameters.guard)
     report.result.parameters = parameters.model_dump()
@@ -119,19 +128,7 @@ def _attach(report: Report, parameters: Any, *values: Any) -> None:
     pd.set_option("display.max_colwidth", WIDEST_CELL)
 
 
-def start_case(name: str, namespace: Mapping[str, Any]) -> tuple[CaseReport, Any]:
-    """The report of the case study `name`, and its checked parameters."""
-    parameters = CASES[name].from_notebook(namespace, strict=True)
-    return case_report(name, parameters), parameters
-
-
-def case_report(name: str, parameters: Any) -> CaseReport:
-    report = CaseReport(folder_for(name, parameters), name, parameters.record)
-    _attach(report, parameters)
-    return report
-
-
-def folder_for(name: str, parameters: Any) -> Path:
+def _folder_for(name: str, parameters: NotebookParameters) -> Path:
     """Without `out`, a set-up that runs again keeps its folder, unless that holds verdicts on other parameters."""
     if parameters.out or not parameters.guard:
         return output_folder(parameters.out)

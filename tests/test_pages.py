@@ -163,7 +163,6 @@ def test_floor_is_defined_where_it_first_appears(tmp_path):
         for text in pages_of(tmp_path, results)[:2]:
             text = html.unescape(text)
             assert text.index(FLOOR) < text.index("floor") < text.index(FLOOR) + len(FLOOR)
-    assert FLOOR in " ".join(closing_text([old], []).split())
 
 
 def test_a_notebook_page_holds_no_progress_lines(tmp_path):

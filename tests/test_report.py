@@ -5,9 +5,9 @@ import pytest
 from support import FIXTURES
 
 from numdrift import load_result
-from numdrift.batch.kernel import Outcome
+from numdrift.batch.kernel import NotebookOutcome
 from numdrift.batch.notebooks import find_notebooks
-from numdrift.batch.run import Run
+from numdrift.batch.run import BatchRun
 from numdrift.cli import main
 from numdrift.records.results import Finding, Result
 from numdrift.report.pages import write_report
@@ -28,7 +28,7 @@ from numdrift.report.pages import write_report
 def test_exit_status(tmp_path, verdicts, failed, trouble, plain, checked):
     findings, controls = [Finding("s", verdict, "") for verdict in verdicts], [Finding("planted", "defect", "")]
     result = Result("n", findings=findings, controls=controls, failed_engines=failed)
-    run = Run(tmp_path, [Outcome(find_notebooks([])[0], **trouble)], [result])
+    run = BatchRun(tmp_path, [NotebookOutcome(find_notebooks([])[0], **trouble)], [result])
     assert (run.exit_status(False), run.exit_status(True)) == (plain, checked)
 
 

@@ -21,7 +21,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.files import digest, inside, slug, write_atomically, write_json
 from numdrift.records.results import Result, is_result, load_result, results_in
 from numdrift.records.sampler_captures import SamplerCapture, save_sampler_capture
-from numdrift.records.sentences import Sentence, say, with_marks, with_sentences
+from numdrift.records.sentences import Private, Sentence, say, with_marks, with_sentences
 
 AnyCapture = Capture | LogprobCapture | SamplerCapture
 MANIFEST = ".numdrift-report.json"
@@ -37,7 +37,7 @@ class Journal:
         self.path, self.work = folder / JOURNAL, work
         self.lock = FileLock(folder / ".numdrift.lock")
         self.done: list[str] = []
-        self.how_to_start_afresh = f"To start afresh, delete {self.path}."
+        self.how_to_start_afresh = say("To start afresh, delete {}.", Private(self.path, f"…/{JOURNAL}"))
 
     def __enter__(self) -> Self:
         try:

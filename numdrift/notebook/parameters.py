@@ -38,6 +38,7 @@ from numdrift.outputs.rollouts.saved import Sampling
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, bundled
+from numdrift.records.sentences import Sentence
 from numdrift.samplers.grid import LOGITS
 
 LogprobMode = Literal["", "raw", "tempered", "processed"]
@@ -145,7 +146,7 @@ class Parameters(ModelParameters):
             texts, origin = read_with_origin(self.texts, self.column, self.encoding, self.header)
         else:
             texts, origin = read_with_origin(bundled("data") / self.bundled_texts)
-            origin = replace(origin, file="", column="")
+            origin = replace(origin, file="", column=Sentence())
         self._origin = origin
         return texts
 

@@ -16,7 +16,6 @@ from numdrift.engines.reference import Reference
 from numdrift.inputs.model import read_model
 from numdrift.notebook.definitions import Notebook
 from numdrift.records.errors import ENGINE_FAILURES, InputError
-from numdrift.report import pages
 
 BAR_IN_A_LOG = {"bar_format": "{l_bar}{bar:20}{r_bar}\n", "mininterval": 10}
 QUIET = ["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"]
@@ -79,7 +78,6 @@ class Kernel:
         thread = threading.Thread(target=lambda: outcomes.append(self._execute(notebook, parameters, out)), daemon=True)
         thread.start()
         try:
-            pages.prepare()
             thread.join()
         except KeyboardInterrupt:
             self._stop()  # so that its result stays as the report will show it

@@ -5,8 +5,8 @@ import openpyxl
 import pytest
 
 from numdrift import InputError, read_texts
-from numdrift.inputs.parameters import EmbeddingParameters
 from numdrift.inputs.texts import read_with_origin
+from numdrift.notebook.parameters import EmbeddingParameters
 
 
 @pytest.fixture(params=["csv", "xlsx"])

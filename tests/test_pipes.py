@@ -9,7 +9,7 @@ import pytest
 from numdrift import InputError, read_texts
 from numdrift.cli.piped import with_pipes_copied
 from numdrift.engines.saved import read_saved
-from numdrift.inputs.parameters import EmbeddingParameters
+from numdrift.notebook.parameters import EmbeddingParameters
 
 TEXTS = ["Hello, world", "[1] Hi, there"]
 FRAME = pd.DataFrame({"id": [1, 2], "review": TEXTS})

@@ -111,7 +111,6 @@ def copy_with(model, folder, name, **changes):
     return folder
 
 
-@slow
 def test_real_vllm_with_the_wrong_pooling(fails):
     scripts = scripts_of(compared(MINILM, "vllm:dtype=float32,pooler_config.pooling_type=CLS", AWKWARD))
     assert len(scripts.inline.splitlines()) < 50 and "SystemExit" not in scripts.inline

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.engines.engine import Facts
+from numdrift.engines.kinds import engine_named, made_by
 from numdrift.experiments.bisect.result import Bisection
 from numdrift.experiments.endpoint_profile import LoadRun
 from numdrift.experiments.sampler_paths import SamplerRun
@@ -16,17 +18,17 @@ from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.logprobs.defaults import shipped_defaults
 from numdrift.outputs.measurement import Measurement
-from numdrift.protocol.inputs import are_pairs, as_given
+from numdrift.protocol.inputs import are_pairs
 from numdrift.records.files import REPRO_HEADER, slug
 from numdrift.records.results import Finding
 from numdrift.report import script_facts
-from numdrift.report.script_facts import Facts, rounded
-from numdrift.report.script_text import script_text
+from numdrift.report.script_facts import rounded
+from numdrift.report.script_text import has_part, script_text
 
-ONLY_IN_PYTHON = ("array", "python", "replay", "planted")  # engines that no script can start
 FLOAT32_REFERENCE = 3e-6  # the script's own reference is float32, not float64
 SAMPLED_LOGPROBS = 1e-3  # a temperature below 1 magnifies the error of the logits
-MOST_TEXTS, SAVED_ROWS = 512, 4
+MOST_TEXTS = 512
+SAVED_ROWS = 4  # of vectors that a script spells out
 STAND_IN_TOKENS = 9  # about, in the sentence that a short script repeats
 # By question: the generation that shows a defect, and what the script checks.
 LOGPROB_CHECKS = {
@@ -46,7 +48,7 @@ class Script:
 
 def script_for(value: Measurement, finding: Finding) -> Script | None:
     """`finding` is one of the value's defects. None where no script could show it."""
-    if value.spec.kind in ONLY_IN_PYTHON or value.is_pair:
+    if value.spec.engine.is_given or value.is_pair:
         return None
     if isinstance(value, Bisection):
         is_embedder = isinstance(value.first, Comparison) and not value.first.is_pair
@@ -75,49 +77,51 @@ def _script(finding: Finding, facts: Facts, **metrics: Any) -> Script:
     return Script(f"{header}\n{script_text(facts, whole=True)}", metrics)
 
 
+def _facts_for(template: str, comparison: Comparison | LogprobComparison) -> Facts | None:
+    """What every script about a model begins with. None if the engine does not say how that script is to run it."""
+    facts = script_facts.engine(comparison.spec, comparison.reference.model, comparison.capture)
+    return facts | {"template": template} if has_part(engine_named(facts["kind"]), template) else None
+
+
 def _for_sampler(run: SamplerRun, finding: Finding) -> Script | None:
     record = next(path.record for path in run.paths if path.finding.subject == finding.subject)
-    if run.origin["kind"] in ONLY_IN_PYTHON or not record.of("smallest"):
+    if not (has_part(made_by(run.origin), "filter") and record.of("smallest")):
         return None
     return _script(finding, script_facts.sampler(run.spec, run.capture, record))
 
 
-def _engine_and_recipe(comparison: Comparison) -> Facts:
-    capture, reference = comparison.capture, comparison.reference
-    facts = script_facts.engine(comparison.spec, reference.model, capture)
-    facts |= script_facts.recipe(reference.recipe, reference.max_length)
-    return facts | {"engine_prompt": capture.settings.get("prompt", "")}
-
-
 def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Finding) -> Script | None:
-    """`rows` are the fewest that show the defect, if those are known."""
+    """For embeddings and for scores. `rows` are the fewest that show the defect, if those are known."""
     capture, reference = comparison.capture, comparison.reference
+    are_scores = reference.model.is_scorer
     repeats = any(cause.id == "state" for cause in finding.causes) or finding.metrics.get("curve") == "unrepeatable"
     if comparison.are_logits or not (comparison.failing.any() or repeats):
         return None
-    if reference.model.is_scorer:
-        return _for_scores(comparison, rows, finding)
-    facts = _engine_and_recipe(comparison)
+    if are_scores and not _one_score_shows_it(comparison, rows):
+        return None
+    if not (facts := _facts_for("scores" if are_scores else "embeddings", comparison)):
+        return None
+    engine = engine_named(facts["kind"])
     badness = np.where(comparison.failing, np.nan_to_num(comparison.ratios, nan=np.inf), 0)
-    if facts["kind"] == "file":
+    if are_scores:
+        rows = rows or [int(badness.argmax())]
+    elif not engine.is_live:
         rows = sorted(np.argsort(-badness)[:SAVED_ROWS].tolist())
-        facts["vectors"] = capture.vectors[rows].tolist()
     elif not rows:
         first = max(0, int(badness.argmax()) - MOST_TEXTS // 2)
         rows = list(range(len(badness)))[first : first + MOST_TEXTS]
     worst, texts = rows[int(badness[rows].argmax())], [capture.inputs[row] for row in rows]
-    limit = capture.settings.get("max_length")
+    limit = None if engine.cuts_long_texts else capture.settings.get("max_length")
+    facts |= script_facts.recipe(reference.recipe, reference.max_length) | _allowance(comparison, rows)
     facts |= {
-        "template": "embeddings",
-        "texts": as_given(texts),
+        "texts": [text.to_json() for text in texts],
         "row": rows.index(worst),
-        "tolerances": [
-            rounded(error + FLOAT32_REFERENCE) for error in np.nan_to_num(comparison.allowed[rows], nan=0.1)
-        ],
-        "truncates": bool(facts["kind"] == "vllm" and limit and reference.uncut_lengths(texts).max() > limit),
+        "truncates": bool(limit and reference.uncut_lengths(texts).max() > limit),
         "repeats": repeats,
         "all_fail": bool(comparison.failing[rows].all()),
     }
+    if not engine.is_live:
+        facts["vectors"] = capture.vectors[rows].tolist()
     smallest = {
         "text": capture.inputs[worst].to_json(),
         "reference_ids": reference.token_ids(capture.inputs)[worst].tolist(),
@@ -126,30 +130,25 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
     return _script(finding, facts, smallest_input=smallest)
 
 
-def _for_scores(comparison: Comparison, rows: list[int] | None, finding: Finding) -> Script | None:
-    """For a classification head on plain pairs or texts. One input must be enough to show the defect."""
-    capture, reference, metric = comparison.capture, comparison.reference, comparison.metric
-    is_plain = reference.model.source.classifies and not (reference.recipe.chat and are_pairs(capture.inputs))
-    if not (is_plain and comparison.same_width and comparison.failing.any()) or len(rows or []) > 1:
-        return None
-    (row,) = rows or [int(np.nan_to_num(comparison.ratios, nan=np.inf).argmax())]
-    text = capture.inputs[row]
-    assert isinstance(metric, ScoreMetric)
-    facts = _engine_and_recipe(comparison) | {
-        "template": "scores",
-        "are_pairs": text.is_pair,
-        "texts": [text.to_json()],
-        "vectors": capture.vectors[[row]].tolist(),
-        "activations": list(reference.recipe.score_activations),
-        "tolerances": [rounded(comparison.allowed[row] + 10 * FLOAT32_REFERENCE)],
+def _one_score_shows_it(comparison: Comparison, rows: list[int] | None) -> bool:
+    """The script for scores knows only a classification head, on one plain pair or text."""
+    reference = comparison.reference
+    is_templated = reference.recipe.chat and are_pairs(comparison.capture.inputs)
+    is_plain = reference.model.source.classifies and not is_templated
+    return bool(is_plain and comparison.same_width and comparison.failing.any()) and len(rows or []) <= 1
+
+
+def _allowance(comparison: Comparison, rows: list[int]) -> Facts:
+    """How the script measures the error of these rows, and how much of it rounding can explain."""
+    metric, allowed = comparison.metric, np.nan_to_num(comparison.allowed[rows], nan=0.1)
+    if not isinstance(metric, ScoreMetric):
+        return {"tolerances": [rounded(error + FLOAT32_REFERENCE) for error in allowed]}
+    return {
+        "tolerances": [rounded(error + 10 * FLOAT32_REFERENCE) for error in allowed],
+        "are_pairs": are_pairs(comparison.capture.inputs),
+        "activations": list(comparison.reference.recipe.score_activations),
         "storing": [rounded(metric.relative), rounded(metric.absolute)],
-        "truncates": bool(reference.uncut_lengths([text])[0] > (capture.settings.get("max_length") or np.inf)),
     }
-    if facts["kind"] == "openai":
-        facts |= script_facts.scoring_request(comparison.spec, capture.settings)
-    ids = {"reference_ids": reference.token_ids(capture.inputs)[row].tolist()}
-    ids["engine_ids"] = capture.token_ids[row].tolist() if capture.token_ids else None
-    return _script(finding, facts, smallest_input={"text": text.to_json(), **ids})
 
 
 def _for_trace(trace: Trace, finding: Finding) -> Script | None:
@@ -163,23 +162,26 @@ def _for_trace(trace: Trace, finding: Finding) -> Script | None:
 
 
 def _for_stage(trace: Trace, finding: Finding) -> Script | None:
-    facts = _engine_and_recipe(trace.comparison)
-    if not trace.culprit or finding.where != trace.culprit.name or facts["kind"] not in ("vllm", "hf"):
+    reference = trace.reference
+    if not trace.culprit or finding.where != trace.culprit.name or reference.model.is_scorer:
         return None
-    if trace.reference.model.is_scorer:
+    if not (facts := _facts_for("stage", trace.comparison)):
         return None
+    facts |= script_facts.recipe(reference.recipe, reference.max_length)
     if trace.only_in_decode or facts["adapter"] or trace.settings.get("tensor_parallel_size", 1) > 1:
         return None  # the script hooks one process, in one pass
-    if finding.where == "pooler" and (facts["kind"] == "hf" or facts["needs_modules"] or trace.comparison.are_logits):
-        return None  # the script can only compare vLLM's pooler with a plain pooling
+    has_own_pooler = not engine_named(facts["kind"]).is_hugging_face
+    if finding.where == "pooler" and (not has_own_pooler or facts["needs_modules"] or trace.comparison.are_logits):
+        return None  # the script can only compare an engine's own pooler with a plain pooling
     facts |= script_facts.stage(trace.stages, trace.culprit.name)
     return _script(finding, facts | {"texts": trace.capture.texts, "generates": trace.comparison.are_logits})
 
 
 def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | None:
     capture, metrics = comparison.capture, finding.metrics
-    facts = script_facts.engine(comparison.spec, comparison.reference.model, capture)
-    if facts["kind"] == "file" or (metrics["question"] == "logprobs" and comparison.only_when_cached):
+    if not (facts := _facts_for("token_ids" if metrics["question"] == "token ids" else "logprobs", comparison)):
+        return None
+    if metrics["question"] == "logprobs" and comparison.only_when_cached:
         return None  # the script sends each prompt once
     if metrics.get("shown_by") == "single tokens":
         return None  # the script asserts on the mean error, in which this fault does not show
@@ -187,7 +189,7 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
         return None  # the script allows no defaults, so it would fail on a right engine too
     if metrics["question"] == "token ids":
         text = capture.inputs[metrics["row"]]
-        return _script(finding, facts | {"template": "token_ids", "texts": [text.text], "chat": metrics["chat"]})
+        return _script(finding, facts | {"texts": [text.text], "chat": metrics["chat"]})
     name, check = LOGPROB_CHECKS[metrics["question"]]
     if metrics.get("shown_by") == "greedy":
         name, check = "greedy unstated", "greedy"
@@ -198,12 +200,11 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
     request = {
         key: value for key, value in generation.settings.items() if not key.startswith(("presence", "frequency"))
     }
-    if request.get("top_k") == 0 and facts["kind"] != "hf":
-        request["top_k"] = -1  # older releases of vLLM refuse 0
+    if request.get("top_k") == 0:
+        request["top_k"] = engine_named(facts["kind"]).no_top_k
     tolerance = comparison.tolerance or comparison.limits.rounding * float(comparison.tokens["floor"].mean())
     texts = capture.inputs[: script_facts.SHORT_TEXTS]
     facts |= {
-        "template": "logprobs",
         "check": check,
         "prompts": generation.prompts,
         "texts": [len(ids) // STAND_IN_TOKENS + 1 for ids in generation.prompts] if name == "long" else capture.texts,

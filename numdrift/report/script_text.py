@@ -10,20 +10,35 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import jinja2.nodes
 
+from numdrift.engines.engine import Engine, Facts
+from numdrift.engines.kinds import engine_named
 from numdrift.engines.process import DEFAULT_ENVIRONMENT
 
+SCRIPTS = Path(__file__).parent / "scripts"
 
-def script_text(facts: dict[str, Any], whole: bool) -> str:
+
+def script_text(facts: Facts, whole: bool) -> str:
     """`whole` is the script that is saved to a file. The other form is the short one in issue.md."""
     template = _templates().get_template(f"{facts['template']}.py.jinja")
     return template.render({**facts, "whole": whole, "quiet": DEFAULT_ENVIRONMENT})
 
 
+def has_part(engine: Engine, template: str) -> bool:
+    """Whether the engine says how that script is to run it."""
+    return any(macro.name == template for macro in _templates().parse(engine.script).find_all(jinja2.nodes.Macro))
+
+
+def _part_of(kind: str) -> str:
+    return (SCRIPTS / "engine.jinja").read_text("utf-8") + engine_named(kind).script
+
+
 @functools.cache
 def _templates() -> jinja2.Environment:
+    engines = jinja2.PrefixLoader({"engine": jinja2.FunctionLoader(_part_of)})
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "scripts"),
+        loader=jinja2.ChoiceLoader([engines, jinja2.FileSystemLoader(SCRIPTS)]),
         trim_blocks=True,
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,

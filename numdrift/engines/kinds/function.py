@@ -50,7 +50,8 @@ class FilterFunction(Engine):
 
     def filter_facts(self, spec: EngineSpec, capture: SamplerCapture, path: str) -> Facts:
         file = str(Path(spec.get("path")).absolute()) if spec.is_live else ""
-        return {"file": file, "by_count": False}  # a count alone would miss a filter that works in place
+        # The path is named after the user's function. A count alone would miss a filter that works in place.
+        return {"file": file, "path": path, "by_count": False}
 
 
 def _file_of(spec: EngineSpec) -> Path:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from numdrift.engines.engine import Facts, Settings, Switch, as_set
+from numdrift.engines.engine import Settings, Switch, as_set
 from numdrift.engines.keys import COUNT, DTYPES, LOCAL_KEYS, TEXT, TRUE_OR_FALSE, dtype_key, one_of
 from numdrift.engines.kinds import script_beside
 from numdrift.engines.local import WorkerEngine
-from numdrift.engines.spec import EngineSpec
 from numdrift.protocol.recipe import POOLING_MODES
-from numdrift.records.sampler_captures import SamplerCapture
 from numdrift.records.sentences import Sentence, say
 
 
@@ -57,9 +55,6 @@ class Transformers(HuggingFaceLibrary):
 
     def filter_name(self, path: str) -> Sentence:
         return say("the filter made of `TopKLogitsWarper` and `TopPLogitsWarper`")
-
-    def filter_facts(self, spec: EngineSpec, capture: SamplerCapture, path: str) -> Facts:
-        return {"function": "TopPLogitsWarper"}
 
 
 TRANSFORMERS = Transformers()

@@ -5,6 +5,7 @@ NaN and infinity are data here, and null becomes NaN. Each caller decides what t
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from typing import Any, NamedTuple
@@ -114,8 +115,8 @@ def parse_generated(reply: Any) -> tuple[list[TokenLogprobs], bool]:
     generated = parse_logprobs(choice, by_id=True)
     if len(generated) >= (parse_usage(reply.get("usage")).completion or 0):
         return generated, True
-    is_plain = [str(entry.token).isascii() for entry in parse_logprobs(choice)]
-    return generated[: [*is_plain, False].index(False)], False
+    in_front = list(itertools.takewhile(lambda entry: str(entry.token).isascii(), parse_logprobs(choice)))
+    return generated[: len(in_front)], False
 
 
 def parse_prompt_logprobs(choice: dict[str, Any], length: int) -> list[float]:

@@ -11,25 +11,22 @@ from typing import Any
 import numpy as np
 
 from numdrift.protocol.capture import Capture, schedule_of
-from numdrift.protocol.channel import Message, Refusal
+from numdrift.protocol.channel import Message, PublicRefusal
 from numdrift.protocol.devices import ModelSize, as_recorded, vllm_arithmetic, vllm_defaults, vllm_gives_memory_back
-from numdrift.protocol.inputs import Input, as_inputs
-from numdrift.workers import progress
-from numdrift.workers.generation import Generation
-from numdrift.workers.serving import describe_environment, dtype_name
-from numdrift.workers.tracing.inspection import Inspection
-from numdrift.workers.vllm.generating import Generator
+from numdrift.protocol.inputs import Input, are_pairs, as_given, as_inputs
+from numdrift.workers.serving import describe_environment, dtype_name, report_progress
+from numdrift.workers.shared_requests import GenerationRequests, InspectionRequests
+from numdrift.workers.vllm.generating import VllmGenerator
 from numdrift.workers.vllm.invariance import extension_arguments
-from numdrift.workers.vllm.scoring import scored, scoring_arguments
 
 SCHEDULER_SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill")
 TEXTS_PER_CALL = 1024  # vLLM holds all requests of a call, and returns each number as a Python float
 
 
-class Worker(Inspection, Generation):
+class VllmWorker(InspectionRequests, GenerationRequests):
     def __init__(self) -> None:
         if importlib.util.find_spec("vllm") is None:
-            raise Refusal("that interpreter has no vLLM. Point `python=` at one that has it.")
+            raise PublicRefusal("that interpreter has no vLLM. Point `python=` at one that has it.")
         importlib.import_module("numdrift.workers.vllm.releases")
 
     def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
@@ -38,8 +35,8 @@ class Worker(Inspection, Generation):
         gc.unfreeze()
         gc.collect()
         gc.freeze()  # or each of vLLM's own collections walks all its modules again
-        self.engine = Engine(source, recipe, options, job)
-        self.generator = Generator(self.engine) if job.get("generator") else None
+        self.engine = VllmModel(source, recipe, options, job)
+        self.generator = VllmGenerator(self.engine) if job.get("generator") else None
         device = self.engine.settings["device"]
         return Message({"device": device, "reusable": vllm_gives_memory_back(device)})
 
@@ -51,7 +48,7 @@ class Worker(Inspection, Generation):
         return Message({name: self.engine.releases.resolved_argument(config, name) for name in names})
 
 
-class Engine:
+class VllmModel:
     """Gives an embedder's vectors, a scorer's scores, or a generator's logits after each text's last token."""
 
     def __init__(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> None:
@@ -66,10 +63,12 @@ class Engine:
         for name in set(options) - known:
             nearest = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean `{nearest[0]}`?" if nearest else "Use the names that vLLM's `LLM` takes."
-            raise Refusal(f"this vLLM has no argument `{name}`. {hint}")
+            raise PublicRefusal(f"this vLLM has no argument `{name}`. {hint}")
         device = current_platform.device_type
         if not device:
-            raise Refusal("this vLLM build finds no device. A CUDA build needs a GPU; see docs/engines.md for CPUs.")
+            raise PublicRefusal(
+                "this vLLM build finds no device. A CUDA build needs a GPU; see docs/engines.md for CPUs."
+            )
         defaults, variables = vllm_defaults(device, ModelSize(**job["size"]), options, known, recipe["max_length"])
         os.environ.update(variables, **(releases.thread_variables() if device == "cpu" else {}))
         self.adapter: dict[str, Any] = {}
@@ -82,7 +81,7 @@ class Engine:
             **defaults,
             **extension_arguments(known, options),
             **options,
-            **(for_scores := scoring_arguments(source, recipe, options)),
+            **(for_scores := _scoring_arguments(source, recipe, options)),
         }
         try:
             self.llm = LLM(
@@ -122,7 +121,7 @@ class Engine:
     def network(self) -> Any:
         model = self.releases.model_of(self.llm)
         if model is None:
-            raise Refusal(
+            raise PublicRefusal(
                 "the model runs in another process, where it cannot be traced. Run it on one device, in process."
             )
         return model
@@ -157,7 +156,7 @@ class Engine:
         size = max(TEXTS_PER_CALL, self.settings["max_num_seqs"] or 0)
         parts = []
         for start in range(0, len(texts), size):
-            progress.report(start, len(texts), "texts")
+            report_progress(start, len(texts), "texts")
             parts.append(self._call(prompts[start : start + size], truncation, new_tokens))
         vectors, token_ids = zip(*parts)
         batches = [[(self._row(request), tokens) for request, tokens in batch] for batch in self.batches if batch]
@@ -175,7 +174,7 @@ class Engine:
         from vllm import SamplingParams
 
         if self.scores:
-            return scored(self.llm, as_inputs(prompts), self.job["labels"], self.is_templated, truncation)
+            return _scored(self.llm, as_inputs(prompts), self.job["labels"], self.is_templated, truncation)
         if self.generates:
             self.logits.clear()
             greedy = SamplingParams(temperature=0, max_tokens=1 + new_tokens, ignore_eos=True)
@@ -190,10 +189,43 @@ class Engine:
         return np.array(vectors, np.float32), [np.array(ids, np.int32) for ids in token_ids]
 
 
+def _scoring_arguments(source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """What makes vLLM read a language model as a reranker. It does not find that in the model's files."""
+    if not recipe["score_tokens"] or "classifier_from_token" in options.get("hf_overrides", {}):
+        return {}
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(source["name"], revision=source["revision"])
+    tokens = tokenizer.convert_ids_to_tokens(recipe["score_tokens"][::-1])
+    method = "from_2_way_softmax" if len(tokens) == 2 else "no_post_processing"
+    overrides = {"classifier_from_token": tokens, "method": method, **options.get("hf_overrides", {})}
+    return {"convert": "classify", "hf_overrides": overrides}
+
+
+def _scored(
+    llm: Any, texts: list[Input], labels: int, is_templated: bool, truncation: dict[str, Any]
+) -> tuple[np.ndarray, list]:
+    """The scores, and the token ids."""
+    if not are_pairs(texts):
+        outputs = llm.classify(as_given(texts), use_tqdm=False, **truncation)
+        scores = [output.outputs.probs for output in outputs]
+    elif labels > 1:
+        raise PublicRefusal(
+            "vLLM scores pairs only for a model with one label. Use `hf` or `st`, or give single texts."
+        )
+    else:
+        queries, documents = [text.query for text in texts], [text.document for text in texts]
+        # It applies a template to pairs only when it is handed one, as its documentation tells users to do.
+        template = {"chat_template": llm.get_tokenizer().chat_template} if is_templated else {}
+        outputs = llm.score(queries, documents, use_tqdm=False, **template, **truncation)
+        scores = [[output.outputs.score] for output in outputs]
+    return np.array(scores, np.float32), [np.array(output.prompt_token_ids, np.int32) for output in outputs]
+
+
 def _explained(error: Exception, architecture: str) -> Exception:
     text = str(error)
     if "failed to be inspected" in text and importlib.util.find_spec("torchvision") is None:
-        return Refusal(
+        return PublicRefusal(
             f"this vLLM cannot import its code for {architecture}. For a vision-language model it needs"
             " torchvision, which is missing: install the one that matches its torch."
         )
@@ -205,8 +237,11 @@ def _explained(error: Exception, architecture: str) -> Exception:
         "Transformers attention interface",
     )
     if any(phrase in text for phrase in phrases):
-        return Refusal(
+        return PublicRefusal(
             f"this vLLM does not support the architecture {architecture}. "
             "Choose a model from vLLM's list of supported models, or compare with the `hf` and `st` engines."
         )
     return error
+
+
+Worker = VllmWorker

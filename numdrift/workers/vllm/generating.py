@@ -10,7 +10,7 @@ from numdrift.protocol.generation import NEUTRAL, TOP, Continuation, active
 from numdrift.protocol.inputs import Input, as_given
 
 
-class Generator:
+class VllmGenerator:
     def __init__(self, engine: Any) -> None:
         self.llm, self.environment = engine.llm, engine.environment
         self.network, self.adapter = engine.network, engine.adapter

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 from test_devices import LLAMA_8B, card, machine  # noqa: F401
 
+from numdrift.engines.local import served
 from numdrift.engines.process import reason_in
-from numdrift.engines.vllm_server import served
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.model import read_model
 from numdrift.inputs.model_size import model_size
 from numdrift.protocol import devices
 from numdrift.protocol.devices import GB
 from numdrift.records.errors import EngineError
-from numdrift.records.spec import parse_spec
 
 MIXTURE_30B = model_size(
     {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_hidden_layers": 48, "head_dim": 128}

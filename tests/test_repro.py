@@ -20,15 +20,15 @@ from scripted_load import Script, serving
 from support import BUNDLED, MINILM, ROOT, SHORT
 
 from numdrift import Lab, Report, load_result
+from numdrift.engines.local import served
 from numdrift.engines.process import DEFAULT_ENVIRONMENT
-from numdrift.engines.vllm_server import served
+from numdrift.engines.spec import parse_spec
 from numdrift.experiments.endpoint_profile import load_server
 from numdrift.experiments.layer_trace import trace_layers
 from numdrift.experiments.sampler_paths import run_sampler
 from numdrift.inputs.model import read_model
 from numdrift.records.files import cache_folder
 from numdrift.records.public_names import file_name
-from numdrift.records.spec import parse_spec
 from numdrift.report.issue import issue_text
 from numdrift.report.repro import script_for
 from numdrift.samplers.grid import build_grid

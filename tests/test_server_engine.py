@@ -11,11 +11,11 @@ from servers import free_port, reply_of, scripted
 from numdrift import InputError
 from numdrift.engines import connection, server
 from numdrift.engines.replies import parse_logprobs
+from numdrift.engines.spec import parse_spec
 from numdrift.load.replies import Failure, read_completion, read_embeddings
 from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import ModelSource
 from numdrift.records.errors import EngineError
-from numdrift.records.spec import parse_spec
 
 TEXTS = ["a", "bb", "ccc"]
 EXPECTED = [[1, 0.5], [2, 0.5], [3, 0.5]]

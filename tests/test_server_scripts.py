@@ -14,9 +14,9 @@ from test_repro import scripts_of
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from numdrift import Lab, Report
-from numdrift.engines.vllm_server import served
+from numdrift.engines.local import served
+from numdrift.engines.spec import parse_spec
 from numdrift.experiments.endpoint_profile import load_server
-from numdrift.records.spec import parse_spec
 from numdrift.report.sharing import share
 
 pytestmark = pytest.mark.engine

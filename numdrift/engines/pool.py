@@ -12,7 +12,7 @@ import psutil
 from numdrift.engines.process import WorkerProcess
 from numdrift.protocol import devices
 from numdrift.protocol.channel import Message
-from numdrift.protocol.machine import memory_limit
+from numdrift.protocol.devices import memory_limit
 from numdrift.records.errors import EngineError
 
 MOST_IDLE = 5

@@ -82,7 +82,8 @@ class EngineSpec:
     @property
     def name(self) -> Sentence:
         """Short and public, for prose and figures: "vLLM", "vLLM 0.8.5 (float32)"."""
-        name, options, details = self._stem, flattened(self.options), []
+        name, options = self._stem, flattened(self.options)
+        details: list[Sentence] = []
         for key in self.telling:
             if key not in options:
                 continue

@@ -1,24 +1,26 @@
-"""Every decision that depends on the device: which build, which card, how much memory, and which arithmetic.
+"""This machine, and every decision that depends on it: which build, which card, how much memory, which arithmetic.
 
-Each is a function of a description of the cards, so that it can be tested without one. run_all.py imports this module
-before anything is installed, so it needs only the standard library.
+A decision is a function of a description of the cards, so that it can be tested without one. run_all.py imports this
+module before anything is installed, so it needs only the standard library.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.metadata
 import importlib.util
 import json
 import math
 import os
+import platform
+import resource
 import shutil
 import subprocess
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
-
-from numdrift.protocol.machine import memory_limit
 
 GB = 2**30
 FIELDS = ("index", "uuid", "name", "driver_version", "memory.total", "memory.free")
@@ -30,6 +32,8 @@ WIDENED_COPIES = 4  # of the weights, which the reference keeps for float64 and 
 SMALLEST_CPU_CACHE = 2**28
 DEFAULT_NVCC = "/usr/local/cuda/bin/nvcc"
 SHORTEST_CONTEXT = 4096  # numdrift lowers no context below this
+# The extensions that decide which GEMM kernels a CPU gets.
+KERNEL_FLAGS = ("avx2", "avx512f", "avx512_bf16", "avx512_fp16", "amx_bf16", "asimdhp", "bf16", "sve")
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,40 @@ class ModelSize:
     def reference_bytes(self) -> int:
         """The least that the reference needs: it can cast one layer at a time to float64."""
         return 8 * (self.layer_weights + self.table_weights) + WORKING_ROOM
+
+
+def versions(*distributions: str) -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in distributions:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def processor() -> dict[str, Any]:
+    """Without host or user names."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    flags = facts.get("flags", facts.get("Features", "")).split()
+    return {
+        "cpu": facts.get("model name", platform.machine()),
+        "cpu_flags": [flag for flag in KERNEL_FLAGS if flag in flags],
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def memory_limit() -> int:
+    """Bytes that this process may use: the machine's, a container's, or its own limit."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limit for limit in limits if limit > 0)
 
 
 def installed_cards() -> list[Card]:

@@ -14,7 +14,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-MOST_REQUESTS, MOST_TOKENS = 10**7, 10**7
+from numdrift.records.sentences import Public
+
+MOST_REQUESTS = 10**7
+MOST_TOKENS = 10**7
 
 
 def _number(kind: type, least: float, most: float = math.inf, *, above: bool = False) -> Callable[[str], Any]:
@@ -34,11 +37,9 @@ def _number(kind: type, least: float, most: float = math.inf, *, above: bool = F
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    positive, requests, tokens = (
-        _number(float, 0, above=True),
-        _number(int, 1, MOST_REQUESTS),
-        _number(int, 1, MOST_TOKENS),
-    )
+    positive = _number(float, 0, above=True)
+    requests = _number(int, 1, MOST_REQUESTS)
+    tokens = _number(int, 1, MOST_TOKENS)
     add = parser.add_argument_group("server").add_argument
     add("-m", "--model", required=True, help="the model's name, on the server and on Hugging Face")
     add("--served-model-name", help="its name on the server, if that differs")
@@ -153,7 +154,7 @@ def main(arguments: argparse.Namespace) -> int:
     folder = output_folder(arguments.artifact_dir or arguments.result_dir) if saves else None
     found = run_load(plan)
     figures = summary.summarize(found)
-    finding = summary.finding_of(plan.endpoint, found, figures)
+    finding = summary.finding_of(Public(plan.endpoint), found, figures)
     if found.completed or found.failures:
         print(tables(plan, figures), end="\n\n")
     print(f"{finding.verdict}: {finding.summary}", file=sys.stdout if found.duration else sys.stderr)

@@ -10,12 +10,24 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from numdrift.load.plan import BACKENDS, PATHS, QUEUE_TIMINGS, TIMINGS, Endpoint, LoadPlan, queries_and_texts
+from numdrift.load.plan import (
+    BACKENDS,
+    GENERATING,
+    PATHS,
+    QUEUE_TIMINGS,
+    TIMINGS,
+    Endpoint,
+    LoadPlan,
+    endpoint_at,
+    key_header,
+    queries_and_texts,
+)
 from numdrift.load.workload import logprob_fields
 from numdrift.records.errors import InputError
-from numdrift.records.urls import SECRET_NAME, api_key, check_url, endpoint_path
+from numdrift.records.urls import SECRET_NAME, check_url, endpoint_path
 
 GOODPUT_NAMES = {"time_to_first_token": "ttft", "inter_token_latency": "tpot", "request_latency": "e2el"}
+API_PATH = re.compile(r"/v\d|/embeddings|/completions|/rerank")
 MOST_TEXTS = 10**7
 
 
@@ -37,10 +49,10 @@ def _extra(arguments: argparse.Namespace) -> dict[str, Any]:
         name: value for name in ("temperature", "top_p", "top_k") if (value := getattr(arguments, name)) is not None
     }
     for item in arguments.extra_inputs:
-        whole = value_of(item)
-        extra |= (
-            whole if isinstance(whole, dict) else {k: value_of(v) for k, v in _pairs("--extra-inputs", [item]).items()}
-        )
+        if isinstance(fields := value_of(item), dict):
+            extra |= fields
+        else:
+            extra |= {name: value_of(text) for name, text in _pairs("--extra-inputs", [item]).items()}
     body = {} if arguments.extra_body is None else value_of(arguments.extra_body)
     if not isinstance(body, dict):
         raise InputError("""--extra-body takes a JSON object, such as '{"min_p": 0.1}'.""")
@@ -55,30 +67,28 @@ def _shown_timings(named: str | None) -> tuple[str, ...]:
 
 
 def _url(arguments: argparse.Namespace, endpoint: Endpoint) -> str:
-    base = arguments.url or f"{f'[{arguments.host}]' if ':' in arguments.host else arguments.host}:{arguments.port}"
+    host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host  # IPv6
+    base = arguments.url or f"{host}:{arguments.port}"
     base = base if "://" in base else f"http://{base}"
     check_url(base)
     parts = urlsplit(base)
     path = endpoint_path(parts, PATHS[endpoint])
     if arguments.endpoint:
         path = f"{parts.path.rstrip('/').removesuffix('/v1')}/{arguments.endpoint.lstrip('/')}"
-    elif not re.search(
-        r"/v\d|/embeddings|/completions|/rerank", parts.path
-    ):  # a gateway's prefix, as both tools read it
+    elif not API_PATH.search(parts.path):  # then it is a gateway's prefix, as both tools read it
         path = endpoint_path(parts._replace(path=parts.path.rstrip("/") + "/v1"), PATHS[endpoint])
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
 def _endpoint(arguments: argparse.Namespace) -> Endpoint:
-    named: set[Any] = {
-        arguments.endpoint_type,
-        BACKENDS.get(arguments.backend) if arguments.backend != "vllm" else None,
-    } - {None}
-    if len(named) > 1:
+    # To GenAI-Perf, `--backend vllm` names the server's software and not an endpoint.
+    of_backend = BACKENDS.get(arguments.backend) if arguments.backend != "vllm" else None
+    if of_backend and arguments.endpoint_type not in (None, of_backend):
         raise InputError("--endpoint-type and --backend name different endpoints. Keep one.")
     path = (arguments.endpoint or arguments.url or "").rstrip("/")
-    guessed = [endpoint for endpoint, ending in reversed(PATHS.items()) if path.endswith(ending)]
-    return next(iter([*named, *guessed]), "rankings" if path.endswith("/ranking") else "completions")
+    if endpoint := arguments.endpoint_type or of_backend or endpoint_at(path):
+        return endpoint
+    return "rankings" if path.endswith("/ranking") else "completions"
 
 
 def _numbers(flag: str, texts: list[str], most: float) -> list[float]:
@@ -94,7 +104,7 @@ def metadata_of(arguments: argparse.Namespace) -> dict[str, str]:
     metadata = _pairs("--metadata", arguments.metadata)
     if any(SECRET_NAME.search(name) for name in metadata):
         raise InputError("--metadata is saved with the result, so it cannot hold a secret.")
-    return {**({"dtype": arguments.dtype} if arguments.dtype else {}), **metadata}
+    return {"dtype": arguments.dtype, **metadata} if arguments.dtype else metadata
 
 
 def _texts(arguments: argparse.Namespace, endpoint: Endpoint) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -112,7 +122,7 @@ def _texts(arguments: argparse.Namespace, endpoint: Endpoint) -> tuple[tuple[str
 
 def plan_of(arguments: argparse.Namespace) -> LoadPlan:
     endpoint, like_genai_perf = _endpoint(arguments), bool(arguments.endpoint_type)
-    generates = endpoint in ("completions", "chat")
+    generates = endpoint in GENERATING
     if generates and arguments.batch_size > 1:
         raise InputError("--batch-size is for embeddings and rankings. For generation, raise --concurrency.")
     if not generates and arguments.stream:
@@ -127,7 +137,6 @@ def plan_of(arguments: argparse.Namespace) -> LoadPlan:
     requests = arguments.num_prompts or (100 if like_genai_perf else 1000)
     if requests * arguments.batch_size > MOST_TEXTS:
         raise InputError(f"A run sends at most {MOST_TEXTS:,} texts. Lower the request count or the batch size.")
-    variable = arguments.api_key_env
     headers = {name.title(): value for name, value in _pairs("--header", arguments.header).items()}
     one_at_a_time = like_genai_perf and math.isinf(arguments.request_rate)
     plan = LoadPlan(
@@ -136,7 +145,7 @@ def plan_of(arguments: argparse.Namespace) -> LoadPlan:
         model=arguments.served_model_name or arguments.model,
         tokenizer=arguments.tokenizer or arguments.model,
         stream=stream,
-        headers={**({"Authorization": f"Bearer {api_key(variable)}"} if variable else {}), **headers},
+        headers=key_header(arguments.api_key_env) | headers,
         requests=requests,
         texts=texts,
         queries=queries,

@@ -23,11 +23,13 @@ from numdrift.load.plan import TIMINGS, LoadPlan
 from numdrift.load.replies import Failure, Reply
 from numdrift.load.values import Values
 from numdrift.load.workload import KNOWN_TOKENS, Request, Workload, logprob_fields
+from numdrift.records.sentences import OutsideText, Public, Sentence, said_by, say
 from numdrift.records.wording import excerpt
 
 TICK = 0.02  # seconds between measurements of the client's own lag
-IDLE_TRIES, DEAD_AFTER = 3, 8
-INTERRUPTED = "interrupted"
+IDLE_TRIES = 3
+DEAD_AFTER = 8  # requests in a row without an answer
+INTERRUPTED = say("interrupted")
 # A model may ship a penalty as its default. Under one, two tokens can be tied although their logprobs are far apart.
 NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 CLIENT_TIMINGS = ("wait", "wait and e2el", "lag")  # these depend on the client too
@@ -45,22 +47,22 @@ class Measurements:
         default_factory=lambda: {name: _numbers() for name in (*TIMINGS, *CLIENT_TIMINGS)}
     )
     failures: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, str] = field(default_factory=dict)  # by kind of failure
+    examples: dict[str, Sentence] = field(default_factory=dict)  # by kind of failure
     completed: int = 0
     good: int = 0  # right, and within the goodput limits
     input_tokens: int = 0
     output_tokens: int = 0
     without_usage: int = 0
-    short: int = 0
-    sparse: int = 0
+    short: int = 0  # replies with fewer tokens than were asked for
+    sparse: int = 0  # replies that streamed far less than `usage` counts
     hidden_tokens: int = 0
     duration: float = 0
     client_cpu: float = 0  # seconds
-    ending: str = ""  # why the run stopped early
-    notes: list[str] = field(default_factory=list)
+    ending: Sentence | None = None  # why the run stopped early
+    notes: list[Sentence] = field(default_factory=list)
 
 
-class _Run:
+class _Driver:
     def __init__(self, plan: LoadPlan) -> None:
         self.plan, self.workload = plan, Workload(plan)
         self.found = Measurements(plan, Values(plan), notes=self.workload.notes)
@@ -71,13 +73,21 @@ class _Run:
 
     def _fields_of_known(self) -> dict[str, Any]:
         # A fresh salt keeps vLLM's prefix cache from serving a known prompt, which would make it look faster.
-        return {**self.known_fields, **({"cache_salt": uuid.uuid4().hex} if "cache_salt" in self.known_fields else {})}
+        if "cache_salt" in self.known_fields:
+            return {**self.known_fields, "cache_salt": uuid.uuid4().hex}
+        return self.known_fields
 
     def _note_failure(self, failure: Failure) -> None:
-        detail = " ".join(str(failure).split())
+        self.found.examples.setdefault(failure.kind, self._detail_of(failure))
+
+    def _detail_of(self, failure: Failure) -> Sentence:
+        detail = said_by(failure)
+        if not isinstance(detail, OutsideText):
+            return detail
+        text = " ".join(detail.split())
         for secret in (word for value in self.plan.headers.values() for word in value.split() if len(word) > 7):
-            detail = detail.replace(secret, "[key]")  # servers sometimes echo what they refuse
-        self.found.examples.setdefault(failure.kind, excerpt(detail, 240))
+            text = text.replace(secret, "[key]")  # servers sometimes echo what they refuse
+        return OutsideText(excerpt(text, 240))
 
     async def _ask_idle(self, request: Request, fields: dict[str, Any]) -> Reply | None:
         for _ in range(IDLE_TRIES):
@@ -87,7 +97,9 @@ class _Run:
             except Failure as failure:
                 self._note_failure(failure)
                 if failure.kind == REFUSED:
-                    self.found.ending = f"cannot connect to the server ({failure}). Check that it runs, and the URL"
+                    self.found.ending = say(
+                        "cannot connect to the server ({}). Check that it runs, and the URL", self._detail_of(failure)
+                    )
                 if failure.kind in (REFUSED, TIMED_OUT):
                     break
             finally:
@@ -95,33 +107,48 @@ class _Run:
         return None
 
     async def _record_idle(self) -> None:
+        """Ask for each known input by itself. The answers are what replies under load are compared with."""
         plan, values = self.plan, self.found.values
         tokens = min(KNOWN_TOKENS, int(self.workload.output_lengths.max()))
-        greedy, logprobs = {"temperature": 0}, logprob_fields(plan)
-        # Not every server takes logprobs, or vLLM's own fields.
-        in_full = {**greedy, **logprobs, **NO_PENALTIES, "cache_salt": ""}
-        options = [in_full, {**greedy, **logprobs}, greedy] if plan.generates else [{}]
+        choices_of_fields: list[dict[str, Any]] = [{}]
+        if plan.generates:  # not every server takes vLLM's own fields, or logprobs
+            greedy = {"temperature": 0}
+            with_logprobs = {**greedy, **logprob_fields(plan)}
+            choices_of_fields = [{**with_logprobs, **NO_PENALTIES, "cache_salt": ""}, with_logprobs, greedy]
         for text in self.workload.known:
-            for self.known_fields in options:
+            for fields in choices_of_fields:
+                self.known_fields = fields
                 reply = await self._ask_idle(Request([text], tokens), self._fields_of_known())
                 if reply or self.found.ending or TIMED_OUT in self.found.examples:
                     break
             if reply is None and (not values.idle or self.found.ending):
-                values.remark = "the idle server gave no usable answer"
+                values.remark = say("the idle server gave no usable answer")
                 return
-            options = [self.known_fields]
-            if reply and plan.generates and not (any(reply.pieces) or reply.places):  # any text would agree with it
-                values.remark = (
-                    f"the idle server showed nothing in its first {tokens} tokens, as when it hides reasoning"
-                )
-            elif reply and (reply.vectors is None or reply.vectors.any() or plan.ranks):
-                values.width = values.width or (0 if reply.vectors is None else reply.vectors.shape[1])
-                if reply.vectors is None or reply.vectors.shape[1] == values.width:
-                    values.idle[text] = reply
-        answers = {"".join(r.pieces) if r.vectors is None else r.vectors.tobytes() for r in values.idle.values()}
+            choices_of_fields = [self.known_fields]
+            if reply:
+                self._keep_idle(text, reply, tokens)
+        answers = {
+            "".join(reply.pieces) if reply.vectors is None else reply.vectors.tobytes()
+            for reply in values.idle.values()
+        }
         if len(values.idle) > 1 and len(answers) == 1:
             self.found.notes.append(
-                "The idle server gave the same answer to every input, so swapped replies would go unnoticed."
+                say("The idle server gave the same answer to every input, so swapped replies would go unnoticed.")
+            )
+
+    def _keep_idle(self, text: str, reply: Reply, tokens: int) -> None:
+        """Only an answer that others can be compared with."""
+        values = self.found.values
+        if reply.vectors is not None:
+            if reply.vectors.any() or self.plan.ranks:  # a score may be zero, but not a vector
+                values.width = values.width or reply.vectors.shape[1]
+                if reply.vectors.shape[1] == values.width:
+                    values.idle[text] = reply
+        elif any(reply.pieces) or reply.places:
+            values.idle[text] = reply
+        else:  # any text would agree with it
+            values.remark = say(
+                "the idle server showed nothing in its first {} tokens, as when it hides reasoning", tokens
             )
 
     async def _send(self, request: Request, due: float) -> None:
@@ -137,13 +164,15 @@ class _Run:
             self.unanswered = self.unanswered + 1 if failure.kind in (REFUSED, TIMED_OUT, LOST) else 0
             gone = failure.kind == REFUSED or perf_counter() - self.client.last_heard > min(2 * plan.timeout, 10)
             if self.unanswered >= DEAD_AFTER and gone:
-                found.ending = f"the server is gone: {self.unanswered} requests in a row got no answer ({failure.kind})"
+                found.ending = say(
+                    "the server is gone: {} requests in a row got no answer ({})", self.unanswered, Public(failure.kind)
+                )
             return
         finally:
             self.in_flight -= 1
         self.unanswered = 0
         timings = {"e2el": end - start, "wait": start - due, "wait and e2el": end - due}
-        tokens = len(reply.pieces) if reply.output_tokens is None else reply.output_tokens
+
         if plan.stream and (times := reply.times):
             timings["ttft"] = times[0] - start
             if reply.shown_tokens > 1 and not reply.sparse:  # hidden tokens were made before the first chunk
@@ -154,10 +183,10 @@ class _Run:
         found.completed += 1
         found.good += not wrong and all(timings.get(name, 0) * 1000 <= most for name, most in plan.goodput.items())
         found.input_tokens += reply.input_tokens or 0
-        found.output_tokens += tokens
+        found.output_tokens += reply.tokens
         found.short += reply.short
         found.sparse += reply.sparse
-        found.hidden_tokens += tokens - reply.shown_tokens
+        found.hidden_tokens += reply.tokens - reply.shown_tokens
         found.without_usage += reply.input_tokens is None
 
     async def _load(self) -> None:
@@ -211,8 +240,8 @@ class _Run:
                 if self.interrupt.is_set():
                     found.ending = INTERRUPTED
                 elif self.in_flight and before - self.client.last_heard > self.plan.silence:
-                    found.ending = (
-                        f"the server has been silent for {self.plan.silence:g} s. If it is only slow, raise --silence"
+                    found.ending = say(
+                        "the server has been silent for {:g} s. If it is only slow, raise --silence", self.plan.silence
                     )
             if self.started:
                 found.duration, found.client_cpu = perf_counter() - self.started, time.thread_time() - self.cpu_before
@@ -226,7 +255,7 @@ def run_load(plan: LoadPlan) -> Measurements:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    run = _Run(plan)
+    run = _Driver(plan)
     with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
         done = thread.submit(lambda: uvloop.run(run.watched()))
         try:

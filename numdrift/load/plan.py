@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from numdrift.protocol.inputs import Given, as_inputs
 from numdrift.records.errors import InputError
+from numdrift.records.urls import api_key
 
 Endpoint = Literal["embeddings", "completions", "chat", "rankings"]
 PATHS: dict[Endpoint, str] = {
@@ -26,6 +27,7 @@ BACKENDS: dict[str, Endpoint] = {
 }
 TIMINGS = ("ttft", "tpot", "itl", "e2el")
 QUEUE_TIMINGS = {"client_queue_time": "wait", "e2el_including_client_queue": "wait and e2el"}  # by vLLM's names
+GENERATING: tuple[Endpoint, ...] = ("completions", "chat")
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,22 @@ class LoadPlan:
 
     @property
     def generates(self) -> bool:
-        return self.endpoint in ("completions", "chat")
+        return self.endpoint in GENERATING
 
     @property
     def ranks(self) -> bool:
         return self.endpoint == "rankings"
+
+
+def endpoint_at(url: str) -> Endpoint | None:
+    """The endpoint that a URL or a path ends in."""
+    longest_first = sorted(PATHS, key=lambda endpoint: -len(PATHS[endpoint]))  # chat's path ends in `completions` too
+    return next((endpoint for endpoint in longest_first if url.rstrip("/").endswith(PATHS[endpoint])), None)
+
+
+def key_header(variable: str | None) -> dict[str, str]:
+    """Only a key whose variable the user has named is sent."""
+    return {"Authorization": f"Bearer {api_key(variable)}"} if variable else {}
 
 
 def queries_and_texts(given: Sequence[Given], endpoint: Endpoint) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from numdrift.engines.replies import TokenLogprobs, parse_json, parse_logprobs, parse_usage, parse_vectors
 from numdrift.inputs.scores import scores_in
+from numdrift.records.sentences import say
 
 NAN_LOGPROBS = "NaN logprobs"
 # Kinds of failure in which the server did answer, and the answer is broken.
@@ -26,6 +27,8 @@ MARKERS = 16  # tokens around reasoning and tool calls, which a parser swallows 
 
 
 class Failure(Exception):
+    """Of one request. A `detail` that is no `Sentence` may quote the server."""
+
     def __init__(self, kind: str, detail: str = "") -> None:
         super().__init__(detail)
         self.kind = kind
@@ -48,17 +51,23 @@ class Reply:
     sparse: bool = False  # far less was streamed than `usage` counts, and it does not say why
 
     @property
+    def tokens(self) -> int:
+        """The output tokens. Without `usage`, each chunk counts as one."""
+        return len(self.pieces) if self.output_tokens is None else self.output_tokens
+
+    @property
     def shown_tokens(self) -> int:
         """The output tokens without hidden reasoning."""
-        total = len(self.pieces) if self.output_tokens is None else self.output_tokens
-        return total - (0 if self.shows_reasoning else self.reasoning_tokens or 0)
+        return self.tokens if self.shows_reasoning else self.tokens - (self.reasoning_tokens or 0)
 
 
 def server_error(status: int, said: str) -> Failure:
     """Status 200 stands for an error that came inside a reply."""
     if "not JSON compliant" in said:
         return Failure(NAN_LOGPROBS, said)
-    return Failure("error in the reply" if status == 200 else f"HTTP {'5xx' if status >= 500 else status}", said)
+    if status == 200:
+        return Failure("error in the reply", said)
+    return Failure("HTTP 5xx" if status >= 500 else f"HTTP {status}", said)
 
 
 def _read_usage(reply: Reply, usage: Any) -> None:
@@ -71,12 +80,12 @@ def read_embeddings(body: bytes, rows: int) -> Reply:
         raise server_error(200, str(content["error"]))
     vectors = [vector for vector in parse_vectors(content, rows, needs_indices=True) if vector is not None]
     if len(vectors) < rows:
-        raise Failure("non-finite value", "a vector is null")
+        raise Failure("non-finite value", say("a vector is null"))
     if len(set(map(len, vectors))) > 1 or not len(vectors[0]):
-        raise Failure("wrong width", "vectors that are empty or of unequal widths")
+        raise Failure("wrong width", say("vectors that are empty or of unequal widths"))
     matrix = np.array(vectors, np.float64)
     if not np.isfinite(matrix).all():
-        raise Failure("non-finite value", "a vector holds null, NaN or infinity")
+        raise Failure("non-finite value", say("a vector holds null, NaN or infinity"))
     reply = Reply(matrix)
     _read_usage(reply, content.get("usage"))
     return reply
@@ -88,9 +97,9 @@ def read_rankings(body: bytes, rows: int) -> Reply:
         raise server_error(200, str(content["error"]))
     scores = scores_in(content, ["score"])
     if scores.shape != (rows, 1):
-        raise Failure("wrong row count", f"{scores.size} scores for {rows} documents")
+        raise Failure("wrong row count", say("{} scores for {} documents", scores.size, rows))
     if not np.isfinite(scores).all():
-        raise Failure("non-finite value", "a score is null, NaN or infinite")
+        raise Failure("non-finite value", say("a score is null, NaN or infinite"))
     reply = Reply(scores)
     usage = content.get("usage") if isinstance(content, dict) else None
     reply.input_tokens = usage.get("prompt_tokens", usage.get("total_tokens")) if isinstance(usage, dict) else None
@@ -101,9 +110,9 @@ def _read_logprobs(reply: Reply, choice: dict[str, Any]) -> None:
     found = parse_logprobs(choice)
     for _, logprob, top in found:
         if not math.isfinite(logprob):
-            raise Failure(NAN_LOGPROBS, "a token's logprob is null, NaN or infinite")
+            raise Failure(NAN_LOGPROBS, say("a token's logprob is null, NaN or infinite"))
         if not all(map(math.isfinite, top.values())):
-            raise Failure("non-finite value", "a list of top logprobs holds NaN or infinity")
+            raise Failure("non-finite value", say("a list of top logprobs holds NaN or infinity"))
     reply.places += found
 
 
@@ -151,25 +160,33 @@ def read_completion(body: bytes, now: float) -> Reply:
     content, reply = parse_json(body), Reply(done=True)
     take_events(reply, [content], now)
     if not content["choices"]:
-        raise Failure("wrong row count", "no choices")
+        raise Failure("wrong row count", say("no choices"))
     return reply
 
 
 def check_complete(reply: Reply, wanted: int, ignores_eos: bool, streamed: bool) -> None:
     """`wanted` is the request's limit on tokens."""
-    got = len(reply.pieces) if reply.output_tokens is None else reply.output_tokens
+    got = reply.tokens
     kind = "stream cut short" if streamed else "malformed reply"
-    counted = streamed or reply.output_tokens is not None
     if not (reply.finish or (reply.done and (got >= wanted or not streamed))):
-        raise Failure(kind, f"it ended after {got} of {wanted} tokens, without a reason")
+        raise Failure(kind, say("it ended after {} of {} tokens, without a reason", got, wanted))
     if reply.finish in ("abort", "error"):
-        raise Failure(kind, f"the server gave up after {got} of {wanted} tokens")
-    # Without usage a chunk may hold several tokens, so only a gross shortfall is sure.
-    reply.short = ignores_eos and counted and got < (wanted / 4 if reply.output_tokens is None else wanted)
+        raise Failure(kind, say("the server gave up after {} of {} tokens", got, wanted))
+    if ignores_eos and reply.output_tokens is not None:
+        reply.short = got < wanted
+    elif ignores_eos and streamed:  # a chunk may hold several tokens, so only a gross shortfall is sure
+        reply.short = got < wanted / 4
     if reply.short and reply.finish != "stop":  # which may only mean that the server does not know `ignore_eos`
-        raise Failure(kind, f"{got} of {wanted} tokens, although `ignore_eos` was set")
-    arrived = len("".join(reply.pieces)) + len(reply.pieces) + reply.tool_characters
-    if streamed and arrived < (reply.shown_tokens - MARKERS * bool(reply.reasoning_tokens)) / 4:
+        raise Failure(kind, say("{} of {} tokens, although `ignore_eos` was set", got, wanted))
+    if streamed and _is_sparse(reply):
         if reply.reasoning_tokens is not None:
-            raise Failure(kind, f"usage counts {reply.shown_tokens} tokens, but only {len(reply.pieces)} chunks came")
+            counts = reply.shown_tokens, len(reply.pieces)
+            raise Failure(kind, say("usage counts {} tokens, but only {} chunks came", *counts))
         reply.sparse = True  # hidden reasoning and lost chunks look alike
+
+
+def _is_sparse(reply: Reply) -> bool:
+    """Whether far less arrived than `usage` counts, even if every character and every chunk were a token."""
+    at_most_arrived = len("".join(reply.pieces)) + len(reply.pieces) + reply.tool_characters
+    swallowed = MARKERS if reply.reasoning_tokens else 0
+    return at_most_arrived < (reply.shown_tokens - swallowed) / 4

@@ -1,8 +1,9 @@
-"""From measurements to figures under `vllm bench serve`'s names, and to a finding."""
+"""From measurements to figures under `vllm bench serve`'s names, to a finding, and to tables for the terminal."""
 
 from __future__ import annotations
 
 import math
+from array import array
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -14,22 +15,25 @@ from numdrift.load.client import CLIENT_OUT_OF_SOCKETS
 from numdrift.load.driver import Measurements
 from numdrift.load.plan import BACKENDS, QUEUE_TIMINGS, TIMINGS, LoadPlan
 from numdrift.load.replies import BROKEN
-from numdrift.load.values import SWAPPED, TEXT_MISMATCH, TOO_FAR, UNDECIDED, ZERO_VECTOR
+from numdrift.load.values import SWAPPED, TEXT_MISMATCH, TOO_FAR, UNDECIDED, ZERO_VECTOR, Values
 from numdrift.records.results import Finding, Verdict, unjudged
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, listing, size
 
-BUSY = 0.8  # of one core
-LAG_SHARE, LEAST_LAG = 0.1, 0.002
+BUSY = 0.8  # of one core; a client that uses more is the bottleneck
+# It is also the bottleneck if its timers are late by this share of the time to a reply, and by this many seconds.
+LAG_SHARE = 0.1
+LEAST_LAG = 0.002
 BLOCK = 2**20
 WRONG_IN_WORDS = {
-    TOO_FAR: "differed too much from the idle server's answer to the same input",
-    SWAPPED: "held the answer to another input",
-    ZERO_VECTOR: "held a vector of zeros",
-    TEXT_MISMATCH: "had text that does not match the tokens in its logprobs",
+    TOO_FAR: say("differed too much from the idle server's answer to the same input"),
+    SWAPPED: say("held the answer to another input"),
+    ZERO_VECTOR: say("held a vector of zeros"),
+    TEXT_MISMATCH: say("had text that does not match the tokens in its logprobs"),
 }
 
 
-def _statistics(name: str, seconds: Any, percentiles: set[float]) -> dict[str, float | None]:
+def _statistics(name: str, seconds: array, percentiles: set[float]) -> dict[str, float | None]:
     values = np.frombuffer(seconds, np.float32)
     keys = ["mean", "std", "min", "max", "median", *(f"p{p:g}" for p in sorted(percentiles))]
     if not len(values):
@@ -45,14 +49,14 @@ def _statistics(name: str, seconds: Any, percentiles: set[float]) -> dict[str, f
 def summarize(found: Measurements) -> dict[str, Any]:
     plan, values, duration = found.plan, found.values, found.duration or math.inf
     figures: dict[str, Any] = {
-        "date": datetime.now().strftime("%Y%m%d-%H%M%S"),
-        "backend": next(name for name, endpoint in reversed(BACKENDS.items()) if endpoint == plan.endpoint),
+        "date": Public(datetime.now().strftime("%Y%m%d-%H%M%S")),
+        "backend": next(Public(name) for name, endpoint in reversed(BACKENDS.items()) if endpoint == plan.endpoint),
         "label": None,
         "model_id": plan.model,
         "tokenizer_id": plan.tokenizer or plan.model,
         "num_prompts": plan.requests,
-        "request_rate": plan.rate if math.isfinite(plan.rate) else "inf",
-        "burstiness": plan.burstiness if math.isfinite(plan.burstiness) else "inf",
+        "request_rate": plan.rate if math.isfinite(plan.rate) else Public("inf"),
+        "burstiness": plan.burstiness if math.isfinite(plan.burstiness) else Public("inf"),
         "max_concurrency": plan.concurrency,
         "batch_size": plan.batch_size,
         "duration": found.duration,
@@ -67,9 +71,8 @@ def summarize(found: Measurements) -> dict[str, Any]:
     }
     for name in dict.fromkeys((*TIMINGS, *plan.shown_timings)):
         figures |= _statistics(name, found.seconds[QUEUE_TIMINGS.get(name, name)], {75, 90, 99, *plan.percentiles})
-    figures |= _statistics("client_wait", found.seconds["wait"], {99}) | _statistics(
-        "client_lag", found.seconds["lag"], {99}
-    )
+    figures |= _statistics("client_wait", found.seconds["wait"], {99})
+    figures |= _statistics("client_lag", found.seconds["lag"], {99})
     busy, lag = found.client_cpu / duration, (figures["mean_client_lag_ms"] or 0) / 1000
     fastest = (figures["median_ttft_ms"] or figures["median_e2el_ms"] or math.inf) / 1000
     errors = np.frombuffer(values.errors, np.float32)
@@ -90,7 +93,7 @@ def summarize(found: Measurements) -> dict[str, Any]:
         "client_limited": (
             busy > BUSY or lag > max(LAG_SHARE * fastest, LEAST_LAG) or CLIENT_OUT_OF_SOCKETS in found.failures
         ),
-        "ended_early": found.ending or None,
+        "ended_early": found.ending,
     }
 
 
@@ -98,9 +101,9 @@ def _may_have_lost_chunks(found: Measurements) -> bool:
     return found.sparse > 0 and found.plan.extra.get("include_reasoning") is not False
 
 
-def finding_of(subject: str, found: Measurements, figures: dict[str, Any]) -> Finding:
-    sentences = [_values_in_words(found, figures), *_incomplete_in_words(found)]
-    verdict, summary = _verdict(found, figures), " ".join(filter(None, sentences))
+def finding_of(subject: Sentence, found: Measurements, figures: dict[str, Any]) -> Finding:
+    verdict = _verdict(found, figures)
+    summary = paragraph(_values_in_words(found, figures), _incomplete_in_words(found))
     if verdict == "not-run":
         finding = unjudged(subject, summary)
         return replace(finding, metrics=figures | finding.metrics)
@@ -123,105 +126,139 @@ def _verdict(found: Measurements, figures: dict[str, Any]) -> Verdict:
     return "identical" if _is_identical(found, figures) else "rounding"
 
 
-def _values_in_words(found: Measurements, figures: dict[str, Any]) -> str:
-    values, checked = found.values, count(found.values.checked, "checked reply", "checked replies")
-    difference = ""
-    if figures["max_value_error"] is not None:
-        measure = (
-            "in a logprob" if found.plan.generates else "in a logit" if found.plan.ranks else "(relative L2 error)"
-        )
-        difference = (
-            f"The largest difference is {size(figures['max_value_error'])} {measure}, and up to {size(values.limit)}"
-            " counts as rounding."
-        )
+def _replies(number: int) -> Sentence:
+    return count(number, "reply", "replies")
+
+
+def _difference_in_words(found: Measurements, figures: dict[str, Any]) -> Sentence | None:
+    if figures["max_value_error"] is None:
+        return None
+    if found.plan.generates:
+        measure = say("in a logprob")
+    elif found.plan.ranks:
+        measure = say("in a logit")
+    else:
+        measure = say("(relative L2 error)")
+    largest, limit = size(figures["max_value_error"]), size(found.values.limit)
+    return say("The largest difference is {} {}, and up to {} counts as rounding.", largest, measure, limit)
+
+
+def _values_in_words(found: Measurements, figures: dict[str, Any]) -> Sentence | None:
+    values = found.values
+    checked = count(values.checked, "checked reply", "checked replies")
+    difference = _difference_in_words(found, figures)
     if values.wrong:
         kinds = [
-            f"{count(number, 'reply', 'replies')} {WRONG_IN_WORDS[kind]}"
-            for kind, number in figures["wrong_by_kind"].items()
+            say("{} {}", _replies(number), WRONG_IN_WORDS[kind]) for kind, number in figures["wrong_by_kind"].items()
         ]
-        said = (
-            f"Under load, the server gave wrong answers without reporting an error: {listing(kinds)}."
-            f" {values.checked:,} of {count(found.completed, 'reply', 'replies')} could be compared with an answer of"
-            " the idle server."
+        return paragraph(
+            say("Under load, the server gave wrong answers without reporting an error: {}.", listing(kinds)),
+            say(
+                "{:,} of {} could be compared with an answer of the idle server.",
+                values.checked,
+                _replies(found.completed),
+            ),
+            difference if values.outcomes[TOO_FAR] else None,
         )
-        return f"{said} {difference}" if values.outcomes[TOO_FAR] else said
     if undecided := values.outcomes[UNDECIDED]:
-        said = f"Under load, {undecided:,} of {checked} differed from the idle server's answer to the same input."
-        if difference and values.limit < values.widest_limit:
-            return (
-                f"{said} {difference} Half precision rounds by more, and the server's dtype is not known. State it with"
-                " `--dtype`, or with `dtype` in the engine's spec."
-            )
-        if difference:
-            return f"{said} {difference} The excess is too small to call a defect."
-        return f"{said} The server returns no logprobs, so numdrift cannot tell a near tie from a fault."
+        said = say(
+            "Under load, {:,} of {} differed from the idle server's answer to the same input.", undecided, checked
+        )
+        return paragraph(said, difference, _why_undecided(values, is_measured=difference is not None))
     if not values.checked:
-        reason = values.remark or "no request that was sent to the idle server was answered again under load"
-        return f"No value was checked: {reason}." if found.completed else ""
-    if figures["max_value_error"] is None:
-        return (
-            f"Under load, the server wrote the same text as when idle ({checked}). It returns no logprobs to compare."
+        reason = values.remark or say("no request that was sent to the idle server was answered again under load")
+        return say("No value was checked: {}.", reason) if found.completed else None
+    if difference is None:
+        return say(
+            "Under load, the server wrote the same text as when idle ({}). It returns no logprobs to compare.", checked
         )
     if _is_identical(found, figures):
-        return f"Under load, the server gave exactly the same values as when idle ({checked})."
-    said = f"Under load, the server gave the same values as when idle, up to rounding ({checked}). {difference}"
+        return say("Under load, the server gave exactly the same values as when idle ({}).", checked)
+    sentences = [
+        say("Under load, the server gave the same values as when idle, up to rounding ({}).", checked),
+        difference,
+    ]
     if values.forks:
-        said += f" In {count(values.forks, 'reply', 'replies')} it chose another token where two were nearly tied."
-    return said
+        sentences.append(say("In {} it chose another token where two were nearly tied.", _replies(values.forks)))
+    return paragraph(*sentences)
 
 
-def _incomplete_in_words(found: Measurements) -> list[str]:
-    """Those that quote the server come last, so that a shared report keeps the others."""
+def _why_undecided(values: Values, is_measured: bool) -> Sentence:
+    if not is_measured:
+        return say("The server returns no logprobs, so numdrift cannot tell a near tie from a fault.")
+    if values.limit < values.widest_limit:
+        return say(
+            "Half precision rounds by more, and the server's dtype is not known. State it with `--dtype`, or with"
+            " `dtype` in the engine's spec."
+        )
+    return say("The excess is too small to call a defect.")
+
+
+def _incomplete_in_words(found: Measurements) -> Sentence:
     sentences = []
     if found.short:
         sentences.append(
-            f"{count(found.short, 'reply', 'replies')} stopped before the requested length, despite `ignore_eos`."
-            " Either the server does not support that field, or it cut the replies short."
+            say(
+                "{} stopped before the requested length, despite `ignore_eos`. Either the server does not support that"
+                " field, or it cut the replies short.",
+                _replies(found.short),
+            )
         )
     if _may_have_lost_chunks(found):
         sentences.append(
-            f"{count(found.sparse, 'reply', 'replies')} streamed far fewer tokens than `usage` reports. Either the"
-            " server hides tokens, such as reasoning, without reporting how many, or chunks were lost."
+            say(
+                "{} streamed far fewer tokens than `usage` reports. Either the server hides tokens, such as reasoning,"
+                " without reporting how many, or chunks were lost.",
+                _replies(found.sparse),
+            )
         )
     if found.failures["HTTP 401"]:
         sentences.append(
-            "The server wants a key, and only one that you name is sent. Export it, and name its variable with"
-            " `--api-key-env`, or with `api_key_env` in the engine's spec."
+            say(
+                "The server wants a key, and only one that you name is sent. Export it, and name its variable with"
+                " `--api-key-env`, or with `api_key_env` in the engine's spec."
+            )
         )
     if failed := found.failures.total():
-        kinds = "; ".join(
-            f"{kind} ({number:,}): {found.examples[kind]}" for kind, number in found.failures.most_common()
+        kinds = say("; ").join(
+            say("{} ({:,}): {}", Public(kind), number, found.examples[kind])
+            for kind, number in found.failures.most_common()
         )
-        sentences.append(f"{failed:,} of {failed + found.completed:,} requests failed. {kinds}.")
+        sentences.append(say("{:,} of {:,} requests failed. {}.", failed, failed + found.completed, kinds))
     if found.ending:
-        sentences.append(f"The run ended early: {found.ending}.")
-    return sentences
+        sentences.append(say("The run ended early: {}.", found.ending))
+    return paragraph(*sentences)
 
 
-def client_warnings(figures: dict[str, Any]) -> list[str]:
+def client_warnings(figures: dict[str, Any]) -> list[Sentence]:
     if not figures["client_limited"]:
         return []
-    warning = (
-        f"The client, not the server, was the bottleneck: it used {figures['client_cpu_share']:.0%} of a core and its"
-        f" timers fired {figures['mean_client_lag_ms'] or 0:.1f} ms late on average. Lower the load, or run the"
-        " client on another machine."
+    warning = say(
+        "The client, not the server, was the bottleneck: it used {:.0%} of a core and its timers fired {:.1f} ms late"
+        " on average. Lower the load, or run the client on another machine.",
+        figures["client_cpu_share"],
+        figures["mean_client_lag_ms"] or 0,
     )
     return [warning]
 
 
-def remarks(found: Measurements) -> list[str]:
+def remarks(found: Measurements) -> list[Sentence]:
     """Those that hold for the server at any load."""
     notes = list(found.notes)
     if found.plan.stream and (found.hidden_tokens or found.sparse):
         notes.append(
-            "Some generated tokens were not streamed. The throughput includes them. Time to first token (TTFT) and time"
-            " per output token (TPOT) count only streamed tokens, and TPOT leaves out replies whose `usage` does not"
-            " say how many those are."
+            say(
+                "Some generated tokens were not streamed. The throughput includes them. Time to first token (TTFT) and"
+                " time per output token (TPOT) count only streamed tokens, and TPOT leaves out replies whose `usage`"
+                " does not say how many those are."
+            )
         )
     if found.without_usage:
         notes.append(
-            f"{count(found.without_usage, 'reply', 'replies')} had no `usage`, so input tokens are missing and output"
-            " tokens are counted as chunks."
+            say(
+                "{} had no `usage`, so input tokens are missing and output tokens are counted as chunks.",
+                _replies(found.without_usage),
+            )
         )
     return notes
 
@@ -249,7 +286,7 @@ TOTAL_TITLES = {
 }
 
 
-def _cell(value: Any) -> str:
+def _cell(value: float) -> str:
     return f"{value:,.2f}" if isinstance(value, float) else f"{value:,}"
 
 

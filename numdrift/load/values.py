@@ -13,6 +13,7 @@ from numdrift.load.plan import LoadPlan
 from numdrift.load.replies import Failure, Reply
 from numdrift.measure.metrics import ScoreMetric, score_metric
 from numdrift.measure.verdict import Limits, judge
+from numdrift.records.sentences import Sentence, say
 
 # The most that rounding in another batch may change: a vector's relative L2, and a logprob's or logit's error.
 # Twice as much is wrong, and between the two it is undecided. Float32's allow for TF32.
@@ -22,8 +23,10 @@ FURTHEST_LOGIT = 100.0  # stands for a score outside 0 to 1
 SWAP = 4  # how much nearer to another input's answer an answer must be, to count as that one
 UNDECIDED = "undecided"
 # How a well-formed reply can be wrong. These are the keys of a result's `wrong_by_kind`.
-TOO_FAR, SWAPPED = "far from the idle answer", "another input's answer"
-ZERO_VECTOR, TEXT_MISMATCH = "zero vector", "text that is not its tokens"
+TOO_FAR = "far from the idle answer"
+SWAPPED = "another input's answer"
+ZERO_VECTOR = "zero vector"
+TEXT_MISMATCH = "text that is not its tokens"
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Values:
     forks: int = 0  # replies that chose another token where two were nearly tied
     outcomes: Counter[str] = field(default_factory=Counter)  # of requests that were not right
     errors: array = field(default_factory=lambda: array("f"))  # the largest of each checked request
-    remark: str = ""  # why nothing could be checked, if so
+    remark: Sentence | None = None  # why nothing could be checked, if so
 
     def _limit_in(self, assumed_dtype: str) -> float:
         limits = VECTOR_LIMITS if self.plan.endpoint == "embeddings" else LOGPROB_LIMITS
@@ -61,8 +64,12 @@ class Values:
 
     def is_wrong(self, texts: list[str], reply: Reply) -> bool:
         """Judge one well-formed reply, and count it."""
-        of_rows = self._score_outcome if self.plan.ranks else self._vector_outcome
-        outcome = self.text_outcome(texts[0], reply) if self.plan.generates else of_rows(texts, reply)
+        if self.plan.generates:
+            outcome = self._text_outcome(texts[0], reply)
+        elif self.plan.ranks:
+            outcome = self._score_outcome(texts, reply)
+        else:
+            outcome = self._vector_outcome(texts, reply)
         if outcome:
             self.outcomes[outcome] += 1
         return outcome not in ("", UNDECIDED)
@@ -71,7 +78,8 @@ class Values:
     def _score_metric(self) -> ScoreMetric:
         """Scores that all lie from 0 to 1 are taken for a sigmoid's, and compared as logits."""
         idle = np.concatenate([answer.vectors for answer in self.idle.values()])
-        return score_metric(("sigmoid",) * bool(0 <= idle.min() <= idle.max() <= 1), [(idle, self.plan.dtype)] * 2)
+        activations = ("sigmoid",) if 0 <= idle.min() <= idle.max() <= 1 else ()
+        return score_metric(activations, [(idle, self.plan.dtype)] * 2)
 
     def _score_outcome(self, texts: list[str], reply: Reply) -> str:
         if not (rows := [row for row, text in enumerate(texts) if text in self.idle]):
@@ -88,7 +96,7 @@ class Values:
         assert vectors is not None
         self.width = self.width or vectors.shape[1]
         if vectors.shape[1] != self.width:
-            raise Failure("wrong width", f"{vectors.shape[1]} dimensions after {self.width}")
+            raise Failure("wrong width", say("{} dimensions after {}", vectors.shape[1], self.width))
         if not vectors.any(1).all():
             return ZERO_VECTOR
         rows = [row for row, text in enumerate(texts) if text in self.idle]
@@ -105,7 +113,7 @@ class Values:
                 return SWAPPED
         return self._by_size(error)
 
-    def text_outcome(self, prompt: str, reply: Reply) -> str:
+    def _text_outcome(self, prompt: str, reply: Reply) -> str:
         if (idle := self.idle.get(prompt)) is None:
             return ""
         self.checked += 1
@@ -130,8 +138,10 @@ class Values:
                 break
             error = max(error, abs(value - best))
         self.errors.append(error)
-        if swapped or not (forked or agrees(idle)):
-            return SWAPPED if swapped else TEXT_MISMATCH
+        if swapped:
+            return SWAPPED
+        if not (forked or agrees(idle)):
+            return TEXT_MISMATCH
         if forked and error <= self.limit:
             self.forks += 1
         return self._by_size(error)

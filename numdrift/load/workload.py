@@ -16,8 +16,10 @@ from numdrift.inputs.scores import rerank_fields
 from numdrift.load.plan import LoadPlan
 from numdrift.load.vocabulary import in_chat_template, read_vocabulary
 from numdrift.protocol.generation import TOP
+from numdrift.records.sentences import Private, Sentence, say
 
-KNOWN_TEXTS, KNOWN_PROMPTS = 24, 6
+KNOWN_TEXTS = 24  # to embed or rank
+KNOWN_PROMPTS = 6
 KNOWN_TOKENS = 24  # of a known prompt's answer are compared
 QUERY = "Which of these texts is about the weather?"
 STREAM = 2**16  # random words, of which a synthetic text is a slice
@@ -31,7 +33,8 @@ class Request(NamedTuple):
 
 class Workload:
     def __init__(self, plan: LoadPlan) -> None:
-        self.plan, self.notes = plan, list[str]()
+        self.plan = plan
+        self.notes: list[Sentence] = []
         self.random = random.Random(plan.seed)
         self.texts = list(plan.texts)
         total = plan.requests * plan.batch_size
@@ -43,18 +46,25 @@ class Workload:
                 self.texts = in_chat_template(plan.tokenizer or plan.model, self.texts) or self.texts
         else:
             self._prepare_synthetic(total)
+        # The known inputs are pinned to slots spread over the run. A slot is the place of one text in it.
         most = KNOWN_PROMPTS if plan.generates else KNOWN_TEXTS
         slots = np.unique(np.linspace(0, min(total, len(self.texts) or total) - 1, min(most, total)).astype(int))
         self._pinned = {int(slot): self._fresh(int(slot)) for slot in slots}
         self.known = list(dict.fromkeys(self._pinned.values()))
+        self._known_by_length: dict[int, list[str]] = {}
+        if self.lengths is not None:
+            for slot, text in self._pinned.items():
+                self._known_by_length.setdefault(self.lengths[slot], []).append(text)
 
     def _prepare_synthetic(self, total: int) -> None:
         plan = self.plan
         self.vocabulary = read_vocabulary(plan.tokenizer or plan.model)
         if not self.vocabulary.exact:
             self.notes.append(
-                f"No tokenizer.json was found for {plan.tokenizer or plan.model}, so input lengths are in words. Name"
-                " one with --tokenizer."
+                say(
+                    "No tokenizer.json was found for {}, so input lengths are in words. Name one with --tokenizer.",
+                    Private(plan.tokenizer or plan.model, "the model"),
+                )
             )
         # Lengths are drawn as vLLM's benchmark draws them, so that one seed gives both the same token counts.
         numbers = np.random.default_rng(plan.seed)
@@ -77,29 +87,30 @@ class Workload:
 
     def requests(self) -> Iterator[Request]:
         plan = self.plan
-        every = 10 if plan.generates else 4
+        check_every = 10 if plan.generates else 4  # so often, a request is made of known inputs
         queries = itertools.cycle(reversed(range(len(plan.queries) or 1)))
-        by_length: dict[int, list[str]] = {}
-        for slot, text in self._pinned.items() if self.lengths is not None else ():
-            by_length.setdefault(self.lengths[slot], []).append(text)  # type: ignore[index]
         for number, output_tokens in enumerate(self.output_lengths.tolist()):
+            is_check = number % check_every == 0
             slots = range(number * plan.batch_size, (number + 1) * plan.batch_size)
             if self.texts and not plan.generates:
-                pool = self.known if number % every == 0 else self.texts
-                distinct = len(pool) >= plan.batch_size
-                texts = (self.random.sample if distinct else self.random.choices)(pool, k=plan.batch_size)
+                texts = self._drawn_from(self.known if is_check else self.texts)
+            elif is_check:
+                texts = [self._pinned.get(slot) or self._known_like(slot, number // check_every) for slot in slots]
             else:
-                texts = []
-                for slot in slots:
-                    # A known input replaces only one of the same length, so the token counts stay as requested.
-                    alike = (
-                        by_length.get(self.lengths[slot]) if self.lengths is not None and number % every == 0 else None
-                    )
-                    texts.append(
-                        self._pinned.get(slot)
-                        or (alike[(slot + number // every) % len(alike)] if alike else self._fresh(slot))
-                    )
-            yield Request(texts, output_tokens, next(queries) if number % every else 0)
+                texts = [self._pinned.get(slot) or self._fresh(slot) for slot in slots]
+            yield Request(texts, output_tokens, 0 if is_check else next(queries))
+
+    def _drawn_from(self, pool: list[str]) -> list[str]:
+        """A batch, without repeats if the pool is large enough."""
+        if len(pool) >= self.plan.batch_size:
+            return self.random.sample(pool, k=self.plan.batch_size)
+        return self.random.choices(pool, k=self.plan.batch_size)
+
+    def _known_like(self, slot: int, turn: int) -> str:
+        """A known input replaces only a synthetic one of the same length, so the token counts stay as requested."""
+        if self.lengths is not None and (alike := self._known_by_length.get(self.lengths[slot])):
+            return alike[(slot + turn) % len(alike)]
+        return self._fresh(slot)
 
     def warm_up(self) -> Request:
         """Of the real shape, and where possible of texts that the run will not send."""

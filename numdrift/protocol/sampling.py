@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,14 @@ from numdrift.protocol.channel import Message
 
 LAYOUTS = ("contiguous", "padded rows", "storage offset", "column stride", "transposed")
 GUARD = 16  # spare cells after every matrix, which catch stray writes
+
+
+class Geometry(NamedTuple):
+    """Of a matrix in its storage, in cells."""
+
+    offset: int
+    row_stride: int
+    column_stride: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +41,14 @@ class FilterCase:
         return self.logits.shape[1]
 
     @property
-    def geometry(self) -> tuple[int, int, int]:
-        """Storage offset, row stride and column stride, in cells."""
+    def geometry(self) -> Geometry:
         width = self.vocabulary
         return {
-            "contiguous": (0, width, 1),
-            "padded rows": (0, width + self.padding, 1),
-            "storage offset": (self.padding + 1, width, 1),  # odd, so that no row is aligned
-            "column stride": (0, 2 * width, 2),
-            "transposed": (0, 1, self.rows),
+            "contiguous": Geometry(0, width, 1),
+            "padded rows": Geometry(0, width + self.padding, 1),
+            "storage offset": Geometry(self.padding + 1, width, 1),  # odd, so that no row is aligned
+            "column stride": Geometry(0, 2 * width, 2),
+            "transposed": Geometry(0, 1, self.rows),
         }[self.layout]
 
     def addresses(self) -> np.ndarray:
@@ -64,9 +71,10 @@ class FilterCase:
     def settings_of(self, row: int) -> tuple[int | None, float | None]:
         """The row's k and p as a path sees them, or None for one that filters nothing."""
         k = self.k[row] if self.k and self.k[row] < self.vocabulary else None
-        return k, float(np.float32(self.p[row])) if self.p and self.p[row] < 1 else None
+        p = float(np.float32(self.p[row])) if self.p and self.p[row] < 1 else None
+        return k, p
 
-    def part(self, rows: list[int], columns: Any = slice(None)) -> FilterCase:
+    def part(self, rows: list[int], columns: slice | np.ndarray = slice(None)) -> FilterCase:
         logits = self.logits[rows][:, columns]
         k = self.k and [min(self.k[row], logits.shape[1]) for row in rows]
         return replace(self, logits=logits, k=k, p=self.p and [self.p[row] for row in rows])

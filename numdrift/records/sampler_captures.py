@@ -18,12 +18,16 @@ KIND = "sampler"
 
 @dataclass
 class FilterTrial:
-    """One case on one path. Roles: `grid`, `smallest` (a shrunk failure), `memory`, and `pytorch` (a cure)."""
+    """One case on one path.
+
+    Its `role` is `grid` for a test case, `smallest` for a shrunk failure, `memory` for the probe of which cells each
+    row uses, or `pytorch` for a failing case that was run again on the PyTorch path.
+    """
 
     role: str
     case: FilterCase
     outcome: FilterOutcome
-    copied: FilterOutcome | None = None  # on a fresh contiguous copy of the view, where the strided result was in doubt
+    copied: FilterOutcome | None = None  # on a contiguous copy of the view, where the strided result was in doubt
     used: np.ndarray | None = None  # role `memory`: (rows, cells) that each row really used
 
 
@@ -32,6 +36,7 @@ class PathRecord:
     name: str
     how: str = ""  # "interpreted on a CPU", "planted"; or why it could not run
     trials: list[FilterTrial] = field(default_factory=list)
+    error: str = ""  # the exception that kept it from running; unlike `how`, it may quote anything
 
     def of(self, role: str) -> list[FilterTrial]:
         return [trial for trial in self.trials if trial.role == role]
@@ -80,6 +85,12 @@ def load_sampler_capture(path: Path) -> SamplerCapture:
                 raise ValueError("a kept set does not fit its logits")
             return FilterTrial(fields["role"], case, outcome, copied, fields["used"] and tensor(fields["used"]))
 
+        def record(fields: dict[str, Any]) -> PathRecord:
+            trials = [trial(each) for each in fields["trials"]]
+            if not trials and "error" not in fields:  # earlier releases put the exception into `how`
+                return PathRecord(fields["name"], error=fields["how"])
+            return PathRecord(fields["name"], fields["how"], trials, fields.get("error", ""))
+
         body = message.body
-        paths = [PathRecord(p["name"], p["how"], [trial(fields) for fields in p["trials"]]) for p in body["paths"]]
+        paths = [record(fields) for fields in body["paths"]]
         return SamplerCapture(paths, body["production"], body["environment"], body["origin"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,16 @@ from numdrift.measure.verdict import Limits
 from numdrift.protocol.sampling import FilterCase
 from numdrift.records.results import Finding, Verdict
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture
+from numdrift.records.sentences import OutsideText, Public, Sentence, paragraph, say
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, listing, size
+from numdrift.records.wording import code, count, listing, size
 from numdrift.samplers import judging
 from numdrift.samplers.grid import filters_in_words
 from numdrift.samplers.judging import PROBLEMS_IN_WORDS, JudgedTrial
 
 FEW_DRAWS = 20  # per row
+MOST_STORED_LOGITS = 256
+MOST_LOGITS_IN_A_SENTENCE = 8
 # The code behind each of vLLM's paths, under names that hold for every release that has the path.
 VLLM_FUNCTIONS = {
     "pytorch": "the PyTorch version of vLLM's `apply_top_k_top_p`",
@@ -43,39 +47,47 @@ class PathResult:
 
     def worst_layout_case(self) -> JudgedTrial | None:
         """A case that the layout spoils, preferably one that gives NaN, and then the input of vLLM's bug report."""
-        hit = [item for item in self.judged if item.hurt_by_layout]
-        return max(hit, key=lambda i: (bool(i.trial.outcome.nan_rows), i.trial.case.kind == "reported"), default=None)
+        return max(
+            (item for item in self.judged if item.hurt_by_layout),
+            key=lambda item: (bool(item.trial.outcome.nan_rows), item.trial.case.kind == "reported"),
+            default=None,
+        )
 
 
 def edge_of(spec: EngineSpec) -> Limits:
     return Limits(spec.get("tolerance"), spec.get("tolerance")) if spec.get("tolerance") else EDGE
 
 
-def production_note(spec: EngineSpec, capture: SamplerCapture, place: str) -> str:
+def production_note(spec: EngineSpec, capture: SamplerCapture, place: str) -> Sentence:
     """Which paths the engine itself chooses, `place` being "on a GPU" or "on this CPU"."""
     taken = _choices_in_words(capture.production[place])
-    start = f"When serving top-p requests {place}, {spec.subject} uses"
+    start = say("When serving top-p requests {}, {} uses", Public(place), spec.name)
     if place != "on a GPU":
-        return f"{start} {taken}."
+        return say("{} {}.", start, taken)
     if not capture.environment.get("flashinfer_by_default"):  # it is off unless asked for, or the capture does not say
-        return f"{start} {taken}, unless it samples with FlashInfer."
-    return (
-        f"{start} FlashInfer by default. Otherwise it uses {taken}. That happens when FlashInfer is off or unusable,"
-        " or when a batch has a seeded request or returns processed logprobs (in the V2 runner, also when it has a"
-        " greedy request)."
+        return say("{} {}, unless it samples with FlashInfer.", start, taken)
+    return say(
+        "{} FlashInfer by default. Otherwise it uses {}. That happens when FlashInfer is off or unusable, or when a"
+        " batch has a seeded request or returns processed logprobs (in the V2 runner, also when it has a greedy"
+        " request).",
+        start,
+        taken,
     )
 
 
-def _choices_in_words(choices: list[tuple[int, str]]) -> str:
+def _choices_in_words(choices: list[tuple[int, str]]) -> Sentence:
+    """Each choice is a number of rows, and the path that is taken from there on."""
     if not choices:
-        return "a path that numdrift could not determine"
-    *smaller, (start, last) = choices
-    if not smaller:
-        return f"the path `{last}`"
-    parts = [
-        f"`{name}` for batches of up to {count(end - 1, 'row')}" for (_, name), (end, _) in zip(smaller, choices[1:])
+        return say("a path that numdrift could not determine")
+    last_start, last_path = choices[-1]
+    if len(choices) == 1:
+        return say("the path {}", code(last_path))
+    ranges = [
+        say("{} for batches of up to {}", code(path), count(next_start - 1, "row"))
+        for (_, path), (next_start, _) in itertools.pairwise(choices)
     ]
-    return f"the path {listing([*parts, f'`{last}` from {start:,} rows on'])}"
+    ranges.append(say("{} from {:,} rows on", code(last_path), last_start))
+    return say("the path {}", listing(ranges))
 
 
 def concluded(spec: EngineSpec, capture: SamplerCapture, record: PathRecord) -> PathResult:
@@ -84,29 +96,35 @@ def concluded(spec: EngineSpec, capture: SamplerCapture, record: PathRecord) -> 
 
 
 def _finding(spec: EngineSpec, capture: SamplerCapture, record: PathRecord, judged: list[JudgedTrial]) -> Finding:
-    subject = f"{spec.subject} / {record.name}"
-    if not judged:
-        return Finding(subject, "not-run", record.how or "None of the test cases uses this path.")
+    subject = say("{} / {}", spec.subject, Public(record.name))
     if not any(item.plain for item in judged):
-        return Finding(subject, "not-run", f"It raised an error on every test case: {judged[0].plain_outcome.error}")
-    rows, tally = [row for item in judged for row in item.rows or item.plain], judging.tally_of(judged)
+        return Finding(subject, "not-run", _why_not_run(record, judged))
+    rows = [row for item in judged for row in item.rows or item.plain]
+    tally = judging.tally_of(judged)
     shrunk = [JudgedTrial(trial, edge_of(spec)) for trial in record.of("smallest")]
-    metrics = {**_metrics(judged, rows, tally), "smallest_cases": [as_metrics(item) for item in shrunk]}
+    metrics = {**_metrics(judged, rows, tally), "smallest_cases": [_smallest_case_metrics(item) for item in shrunk]}
     function = _function(capture, record)
-    verdict, outcome = _faults(function, rows, tally, metrics) or _without_faults(rows, tally)
-    if verdict != "defect" and not all(item.plain for item in judged):
-        verdict = "inconclusive"
-    sentences = [
-        as_sentence(function, shrunk),
-        outcome,
-        *_how_measured(spec, capture, record),
-        _errors(judged),
-    ]
+    if fault := _fault_in_words(function, rows, tally, metrics):
+        verdict: Verdict = "defect"
+        outcome = fault
+    else:
+        verdict, outcome = _without_faults(rows, tally)
+        if not all(item.plain for item in judged):
+            verdict = "inconclusive"
+    summary = paragraph(
+        _smallest_failure_in_words(function, shrunk), outcome, _how_measured(spec, capture, record), _errors(judged)
+    )
     causes = [*judging.layout_cause(judged), *judging.filter_causes(judged)]
     if verdict == "rounding":
         causes += judging.ties_cause(judged)
     where = "sampler" if verdict == "defect" else None
-    return Finding(subject, verdict, " ".join(filter(None, sentences)), where, metrics, causes)
+    return Finding(subject, verdict, summary, where, metrics, causes)
+
+
+def _why_not_run(record: PathRecord, judged: list[JudgedTrial]) -> Sentence:
+    if judged:
+        return say("It raised an error on every test case: {}", OutsideText(judged[0].plain_outcome.error))
+    return paragraph(Public(record.how), OutsideText(record.error)) or say("None of the test cases uses this path.")
 
 
 def _function(capture: SamplerCapture, record: PathRecord) -> str:
@@ -139,101 +157,115 @@ def _metrics(judged: list[JudgedTrial], rows: list[RowVerdict], tally: Tally) ->
     }
 
 
-def _tested(rows: list[RowVerdict]) -> str:
+def _tested(rows: list[RowVerdict]) -> Sentence:
     return count(len(rows), "tested row")
 
 
-def _faults(function: str, rows: list[RowVerdict], tally: Tally, metrics: dict[str, Any]) -> tuple[Verdict, str] | None:
+def _fault_in_words(
+    function: Sentence, rows: list[RowVerdict], tally: Tally, metrics: dict[str, Any]
+) -> Sentence | None:
     if problems := Counter(row.problem for row in rows if row.state == "wrong"):
-        kinds = [f"{PROBLEMS_IN_WORDS[problem]} ({number:,})" for problem, number in problems.most_common()]
         if len(problems) == 1:
             kinds = [PROBLEMS_IN_WORDS[problem] for problem in problems]
-        said = f"In {problems.total():,} of {_tested(rows)}, it {listing(kinds, len(kinds))}."
+        else:
+            kinds = [say("{} ({:,})", PROBLEMS_IN_WORDS[problem], number) for problem, number in problems.most_common()]
+        sentences = [say("In {:,} of {}, it {}.", problems.total(), _tested(rows), listing(kinds, len(kinds)))]
         if not tally.draws:
-            said += (
-                f" The distribution to sample from is off by up to {size(metrics['total_variation'])} (total"
-                " variation, at most 1)."
+            gap = size(metrics["total_variation"])
+            sentences.append(
+                say("The distribution to sample from is off by up to {} (total variation, at most 1).", gap)
             )
-        if cases := metrics["invalid_json_cases"]:
-            said += f" In {count(cases, 'test case')} the logprobs become NaN, which is not valid in a JSON reply."
-        return "defect", said
+        if invalid := metrics["invalid_json_cases"]:
+            cases = count(invalid, "test case")
+            sentences.append(say("In {} the logprobs become NaN, which is not valid in a JSON reply.", cases))
+        return paragraph(*sentences)
     if strays := metrics["stray_writes"]:
-        return (
-            "defect",
-            f"It keeps the right tokens, but overwrote {count(strays, 'value')} outside the tested tensors.",
-        )
+        return say("It keeps the right tokens, but overwrote {} outside the tested tensors.", count(strays, "value"))
     if not tally.fits:
-        return "defect", f"With {function}, {tally.complaint()}."
+        return say("With {}, {}.", function, tally.complaint())
     return None
 
 
-def _without_faults(rows: list[RowVerdict], tally: Tally) -> tuple[Verdict, str]:
-    states, edge = Counter(row.state for row in rows), max(row.edge_error for row in rows)
-    miss = f"by up to {size(100 * edge)}% of the probability that it should remove"
+def _without_faults(rows: list[RowVerdict], tally: Tally) -> tuple[Verdict, Sentence]:
+    states = Counter(row.state for row in rows)
+    edge_error = max(row.edge_error for row in rows)
+    by_how_much = say("by up to {}% of the probability that it should remove", size(100 * edge_error))
     if states["unsure"]:
-        return "inconclusive", (
-            f"In {states['unsure']:,} of {_tested(rows)}, top-p misses its cut-off {miss}. That is more than rounding"
-            " explains, but too little to call a defect."
+        return "inconclusive", say(
+            "In {:,} of {}, top-p misses its cut-off {}. That is more than rounding explains, but too little to call a"
+            " defect.",
+            states["unsure"],
+            _tested(rows),
+            by_how_much,
         )
     if tally.draws:
-        said = (
-            f"All {tally.draws:,} tokens sampled from {_tested(rows)} are allowed by top-k and top-p, and their"
-            f" frequencies are as expected (p-value {tally.p_value:.2g}; the test fails below {FALSE_ALARM:g})."
-        )
-        if tally.draws < FEW_DRAWS * len(rows):
-            said += " With so few samples per row, only large faults would show."
-        return "rounding", said
-    exactly = "This path keeps the same tokens as an exact float64 filter in"
+        return "rounding", _right_draws_in_words(rows, tally)
+    same = say("This path keeps the same tokens as an exact float64 filter")
     if states["exact"] == len(rows):
-        return "identical", f"{exactly} all {_tested(rows)}."
+        return "identical", say("{} in all {}.", same, _tested(rows))
     others = []
     if states["ties"]:
-        others.append(f"in {states['ties']:,} it breaks a tie differently")
+        others.append(say("in {:,} it breaks a tie differently", states["ties"]))
     if states["edge"]:
-        others.append(f"in {states['edge']:,} rounding moves the top-p cut-off {miss if edge else 'slightly'}")
-    return "rounding", f"{exactly} {states['exact']:,} of {_tested(rows)}. The rest are valid too: {listing(others)}."
+        moves = by_how_much if edge_error else say("slightly")
+        others.append(say("in {:,} rounding moves the top-p cut-off {}", states["edge"], moves))
+    exact = say("{} in {:,} of {}.", same, states["exact"], _tested(rows))
+    return "rounding", paragraph(exact, say("The rest are valid too: {}.", listing(others)))
 
 
-def _how_measured(spec: EngineSpec, capture: SamplerCapture, record: PathRecord) -> list[str]:
+def _right_draws_in_words(rows: list[RowVerdict], tally: Tally) -> Sentence:
+    said = say(
+        "All {draws:,} tokens sampled from {rows} are allowed by top-k and top-p, and their frequencies are as expected"
+        " (p-value {p_value:.2g}; the test fails below {limit:g}).",
+        draws=tally.draws,
+        rows=_tested(rows),
+        p_value=tally.p_value,
+        limit=FALSE_ALARM,
+    )
+    if tally.draws < FEW_DRAWS * len(rows):
+        return paragraph(said, say("With so few samples per row, only large faults would show."))
+    return said
+
+
+def _how_measured(spec: EngineSpec, capture: SamplerCapture, record: PathRecord) -> Sentence:
     sentences = []
     starts = {name: rows for rows, name in capture.production.get("on a GPU", [])}
     if record.name == "triton" and "triton small-batch" in starts and "triton" in starts:
         sentences.append(
-            f"numdrift forced vLLM's main kernel at every batch size. In batches of under {starts['triton']:,} rows,"
-            " vLLM sends rows without top-k to another kernel."
+            say(
+                "numdrift forced vLLM's main kernel at every batch size. In batches of under {:,} rows, vLLM sends rows"
+                " without top-k to another kernel.",
+                starts["triton"],
+            )
         )
     if record.how:
-        sentences.append(f"This path was {record.how}.")
+        sentences.append(say("This path was {}.", Public(record.how)))
     if not spec.is_live:
-        sentences.append(f"These results were recorded on {capture.origin['recorded']}.")
-    return sentences
+        sentences.append(say("These results were recorded on {}.", Public(capture.origin["recorded"])))
+    return paragraph(*sentences)
 
 
-def _errors(judged: list[JudgedTrial]) -> str:
-    """Ends with the engine's own message, so it must come last in a summary."""
+def _errors(judged: list[JudgedTrial]) -> Sentence | None:
     raised = [item for item in judged if item.trial.outcome.error]
     if not raised:
-        return ""
-    start = f"It raised an error in {count(len(raised), 'test case')}"
-    if unanswered := [item for item in raised if not item.plain]:
-        return f"{start}, of which {len(unanswered):,} went unchecked: {unanswered[0].trial.outcome.error}"
-    return (
-        f"{start} with non-contiguous logits, so a contiguous copy was checked instead: {raised[0].trial.outcome.error}"
-    )
+        return None
+    start = say("It raised an error in {}", count(len(raised), "test case"))
+    if unchecked := [item for item in raised if not item.plain]:
+        error = OutsideText(unchecked[0].trial.outcome.error)
+        return say("{}, of which {:,} went unchecked: {}", start, len(unchecked), error)
+    error = OutsideText(raised[0].trial.outcome.error)
+    return say("{} with non-contiguous logits, so a contiguous copy was checked instead: {}", start, error)
 
 
-MOST_STORED, MOST_IN_A_SENTENCE = 256, 8  # logits
-
-
-def as_metrics(judged: JudgedTrial) -> dict[str, Any]:
+def _smallest_case_metrics(judged: JudgedTrial) -> dict[str, Any]:
     case, logits = judged.trial.case, None
-    if case.logits.size <= MOST_STORED:
+    if case.logits.size <= MOST_STORED_LOGITS:
         logits = [[float(str(value)) for value in row] for row in case.logits]  # float32's shortest digits
     return {
         "failure": next(iter(judged.failures()), ""),
         "problem": next((row.problem for row in judged.rows if row.state == "wrong"), "writes outside the matrix"),
         "shape": list(case.logits.shape),
-        "strides": list(case.geometry[1:]),
+        "strides": [case.geometry.row_stride, case.geometry.column_stride],
         "k": case.k,
         "p": case.p,
         "kept": [row.kept for row in judged.rows],
@@ -242,33 +274,33 @@ def as_metrics(judged: JudgedTrial) -> dict[str, Any]:
     }
 
 
-def as_sentence(function: str, shrunk: list[JudgedTrial]) -> str:
-    """The smallest failure, or one of memory layout if there is any, since that can spoil every row. Else empty."""
+def _smallest_failure_in_words(function: Sentence, shrunk: list[JudgedTrial]) -> Sentence | None:
+    """A failure of memory layout is preferred, since that can spoil every row."""
     failing = [item for item in shrunk if item.failures()]
     if not failing:
-        return ""
+        return None
     judged = min(failing, key=lambda item: (not item.has_layout_fault, item.trial.case.logits.size))
     case, row = judged.trial.case, next(iter(judged.failures().values()))
-    given = _logits_in_words(case)
+    logits = _logits_in_words(case)
     if judged.has_layout_fault and case.layout != "contiguous":
-        offset, *strides = case.geometry
-        given += (
-            f" in a tensor with storage offset {offset}" if offset else f" in a tensor with strides {tuple(strides)}"
-        )
-    return f"For {given}, with {filters_in_words(case, row)}, {function} {_what_it_does(judged, row)}."
+        offset, row_stride, column_stride = case.geometry
+        view = say("storage offset {}", offset) if offset else say("strides ({}, {})", row_stride, column_stride)
+        logits = say("{} in a tensor with {}", logits, view)
+    return say("For {}, with {}, {} {}.", logits, filters_in_words(case, row), function, _what_it_does(judged, row))
 
 
-def _logits_in_words(case: FilterCase) -> str:
-    if case.rows == 1 and case.vocabulary <= MOST_IN_A_SENTENCE:
-        return f"the logits [{', '.join(np.format_float_positional(value, trim='-') for value in case.logits[0])}]"
-    return f"{count(case.rows, 'row')} of {case.vocabulary:,} logits"
+def _logits_in_words(case: FilterCase) -> Sentence:
+    if case.rows == 1 and case.vocabulary <= MOST_LOGITS_IN_A_SENTENCE:
+        values = [Public(np.format_float_positional(value, trim="-")) for value in case.logits[0]]
+        return say("the logits [{}]", say(", ").join(values))
+    return say("{} of {:,} logits", count(case.rows, "row"), case.vocabulary)
 
 
-def _what_it_does(judged: JudgedTrial, row: int) -> str:
+def _what_it_does(judged: JudgedTrial, row: int) -> Sentence:
     if judged.has_layout_fault and not judged.hurt_by_layout:
-        return "writes to memory outside the tensor"
+        return say("writes to memory outside the tensor")
     verdict = judged.rows[row] if judged.hurt_by_layout else judged.plain[row]
     action = PROBLEMS_IN_WORDS[verdict.problem]
     if verdict.problem in (TOO_MANY, TOO_FEW, EMPTIED):
-        action = f"keeps {count(verdict.kept, 'token')} instead of {verdict.expected:,}"
-    return f"{action} in row {row}" if judged.trial.case.rows > 1 else action
+        action = say("keeps {} instead of {:,}", count(verdict.kept, "token"), verdict.expected)
+    return say("{} in row {}", action, row) if judged.trial.case.rows > 1 else action

@@ -10,31 +10,33 @@ from typing import Any
 import numpy as np
 
 from numdrift.protocol.sampling import LAYOUTS, FilterCase
+from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import count, listing
 
 CRAFTED = ("bell", "ties", "flat", "one peak", "masked")
 LOGITS = ("real", *CRAFTED, "reported")
 LOGITS_IN_WORDS = {
-    "real": "the model's logits",
-    "bell": "random logits",
-    "ties": "heavily tied logits",
-    "flat": "nearly equal logits",
-    "one peak": "single-peak logits",
-    "masked": "mostly masked logits",
-    "reported": "evenly spaced logits",
+    "real": say("the model's logits"),
+    "bell": say("random logits"),
+    "ties": say("heavily tied logits"),
+    "flat": say("nearly equal logits"),
+    "one peak": say("single-peak logits"),
+    "masked": say("mostly masked logits"),
+    "reported": say("evenly spaced logits"),
 }
 LAYOUTS_IN_WORDS = {
-    "contiguous": "contiguous in memory",
-    "padded rows": "sliced from a wider tensor",
-    "storage offset": "viewed at a storage offset",
-    "column stride": "viewed with a column stride of 2",
-    "transposed": "stored transposed",
+    "contiguous": say("contiguous in memory"),
+    "padded rows": say("sliced from a wider tensor"),
+    "storage offset": say("viewed at a storage offset"),
+    "column stride": say("viewed with a column stride of 2"),
+    "transposed": say("stored transposed"),
 }
 TEMPERATURES = (0.1, 0.7, 1.0, 1.5)
 FILTERS = ("k", "p", "k and p", "mixed")
 ROWS = (1, 7, 8)  # 0.17 to 0.21 change to Triton at 8 rows; an engine's other thresholds are added to its grid
 VOCABULARIES = (1024, 1031, 8209)  # a power of two, a prime, and just over one GPU tile
-KS, PS = (1, 5, 20, 50, 200), (0.5, 0.8, 0.9, 0.95, 0.99)
+TOP_KS = (1, 5, 20, 50, 200)
+TOP_PS = (0.5, 0.8, 0.9, 0.95, 0.99)
 
 
 def covering_pairs(factors: Sequence[Sequence[Any]], random: np.random.Generator) -> list[tuple[Any, ...]]:
@@ -72,14 +74,18 @@ def reported() -> FilterCase:
 
 
 def _settings(filters: str, rows: int, vocabulary: int, random: np.random.Generator) -> dict[str, Any]:
+    """Each row's `k` and `p`, for one of the `FILTERS`."""
     if filters == "mixed":
         turn = np.arange(rows) % 4  # both, k alone, p alone, neither
-        k, p = random.choice(KS, rows), random.choice(PS, rows)
+        k, p = random.choice(TOP_KS, rows), random.choice(TOP_PS, rows)
         return {"k": np.where(turn < 2, k, vocabulary).tolist(), "p": np.where(turn % 2 == 0, p, 1.0).tolist()}
-    return {
-        "k": [int(random.choice(KS if filters == "k" else KS[1:]))] * rows if filters != "p" else None,
-        "p": [float(random.choice(PS))] * rows if filters != "k" else None,
-    }
+    settings: dict[str, Any] = {}
+    if filters != "p":
+        choices = TOP_KS if filters == "k" else TOP_KS[1:]  # k = 1 would leave top-p nothing to do
+        settings["k"] = [int(random.choice(choices))] * rows
+    if filters != "k":
+        settings["p"] = [float(random.choice(TOP_PS))] * rows
+    return settings
 
 
 def build_grid(
@@ -92,28 +98,37 @@ def build_grid(
 ) -> list[FilterCase]:
     """`real` holds a model's logits, a row for each prompt."""
     random = np.random.default_rng(seed)
-    factors: list[Sequence[Any]] = [[kind for kind in kinds if kind != "reported"]]
     vocabularies = vocabularies or VOCABULARIES
-    factors += [temperatures or TEMPERATURES, FILTERS, LAYOUTS, ROWS, vocabularies]
+    varied_kinds = [kind for kind in kinds if kind != "reported"]
+    factors: list[Sequence[Any]] = [varied_kinds, temperatures or TEMPERATURES, FILTERS, LAYOUTS, ROWS, vocabularies]
+    combinations = itertools.product(*factors) if full else covering_pairs(factors, random)
     cases = []
-    for kind, temperature, filters, layout, rows, vocabulary in (
-        itertools.product(*factors) if full else covering_pairs(factors, random)
-    ):
+    for kind, temperature, filters, layout, rows, vocabulary in combinations:
         if kind != "real":
             logits = crafted(kind, rows, vocabulary, random)
-        elif real is not None and (not full or vocabulary == vocabularies[0]):
-            logits = real[random.choice(len(real), rows, replace=rows > len(real))]
-        else:
+        elif real is None or (full and vocabulary != vocabularies[0]):  # real logits have only one vocabulary
             continue
+        else:
+            logits = real[random.choice(len(real), rows, replace=rows > len(real))]
         tempered = logits.astype(np.float32) / np.float32(temperature)
         settings = _settings(filters, rows, logits.shape[1], random)
         cases.append(FilterCase(tempered, layout=layout, kind=kind, temperature=temperature, **settings))
-    for kind in (kind for kind in CRAFTED if kind in kinds):  # top-p has the most ways to fail, so it gets every p
-        logits = np.repeat(crafted(kind, 2, vocabularies[0], random)[1:], len(PS), 0).astype(np.float32)
-        cases += [FilterCase(logits, p=list(PS), kind=kind), FilterCase(logits[:2], [5, 20], [max(PS)] * 2, kind=kind)]
+    for kind in CRAFTED:
+        if kind in kinds:
+            cases += _top_p_cases(kind, vocabularies[0], random)
     if "reported" in kinds:
         cases.append(reported())
     return cases
+
+
+def _top_p_cases(kind: str, vocabulary: int, random: np.random.Generator) -> list[FilterCase]:
+    """Top-p has the most ways to fail, so one row of logits gets every p, and the largest p after top-k."""
+    row = crafted(kind, 2, vocabulary, random)[1:]  # the second, since a first `flat` row is all ties
+    logits = np.repeat(row, len(TOP_PS), 0).astype(np.float32)
+    return [
+        FilterCase(logits, p=list(TOP_PS), kind=kind),
+        FilterCase(logits[:2], k=[5, 20], p=[max(TOP_PS)] * 2, kind=kind),
+    ]
 
 
 def around(threshold: int, seed: int) -> list[FilterCase]:
@@ -137,22 +152,22 @@ def filters_of(case: FilterCase) -> str:
     return " ".join(f"{name}={value:.4g}" for name, value in settings if value) or "no filter"
 
 
-def filters_in_words(case: FilterCase, row: int) -> str:
-    settings = zip(("top-k", "top-p"), case.settings_of(row))
-    return listing([f"{name} {value:.6g}" for name, value in settings if value]) or "no filter"
+def filters_in_words(case: FilterCase, row: int) -> Sentence:
+    settings = zip((say("top-k"), say("top-p")), case.settings_of(row))
+    return listing([say("{} {:.6g}", name, value) for name, value in settings if value]) or say("no filter")
 
 
-def described(case: FilterCase) -> str:
+def described(case: FilterCase) -> Sentence:
     """Such as "top-p 0.9, temperature 0.1, 8 rows of 1,024 tokens, random logits sliced from a wider tensor"."""
     filters = filters_in_words(case, 0)
     if _is_mixed(case):
-        used = [name for name, values in (("top-k", case.k), ("top-p", case.p)) if values is not None]
-        filters = f"per-row {listing(used)}"
-    logits = LOGITS_IN_WORDS.get(case.kind, "logits")
+        used = [name for name, values in ((say("top-k"), case.k), (say("top-p"), case.p)) if values is not None]
+        filters = say("per-row {}", listing(used))
+    logits = LOGITS_IN_WORDS.get(case.kind, say("logits"))
     if case.layout != "contiguous":
-        logits += f" {LAYOUTS_IN_WORDS[case.layout]}"
-    shape = f"{count(case.rows, 'row')} of {case.vocabulary:,} tokens"
-    return f"{filters}, temperature {case.temperature:g}, {shape}, {logits}"
+        logits = say("{} {}", logits, LAYOUTS_IN_WORDS[case.layout])
+    shape = say("{} of {:,} tokens", count(case.rows, "row"), case.vocabulary)
+    return say(", ").join([filters, say("temperature {:g}", case.temperature), shape, logits])
 
 
 def label_of(case: FilterCase) -> str:

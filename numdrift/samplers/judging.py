@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,26 +27,35 @@ from numdrift.measure.verdict import Limits
 from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.records.results import Cause
 from numdrift.records.sampler_captures import FilterTrial
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, listing
 from numdrift.samplers.grid import LAYOUTS_IN_WORDS
 
-RULED_OUT, ALTERED = "samples tokens that the settings rule out", "returns values that are not the row's own"
+RULED_OUT = "samples tokens that the settings rule out"
+ALTERED = "returns values that are not the row's own"
 PROBLEMS_IN_WORDS = {
-    TOO_MANY: "keeps tokens that it should drop",
-    TOO_FEW: "drops tokens that it should keep",
-    EMPTIED: "drops every token",
-    BEST_LOST: "drops the most likely token",
-    OUT_OF_ORDER: "keeps less likely tokens than it drops",
-    RULED_OUT: "samples tokens that it should have dropped",
-    ALTERED: "changes the values of the logits",
+    TOO_MANY: say("keeps tokens that it should drop"),
+    TOO_FEW: say("drops tokens that it should keep"),
+    EMPTIED: say("drops every token"),
+    BEST_LOST: say("drops the most likely token"),
+    OUT_OF_ORDER: say("keeps less likely tokens than it drops"),
+    RULED_OUT: say("samples tokens that it should have dropped"),
+    ALTERED: say("changes the values of the logits"),
 }
 COUNT_PROBLEMS = (TOO_MANY, TOO_FEW, EMPTIED, RULED_OUT)
-MOST_IMPLICIT_K = 1025
-OFFSET_REMEDY = (
+LARGEST_HIDDEN_K = 1024  # that is looked for as a filter's unstated default
+HIDDEN_K_GUESSES = 5
+OFFSET_REMEDY = say(
     "Give the kernel the view's own start and strides, or pass `logits.clone(memory_format=torch.contiguous_format)`."
     " `.contiguous()` does not help: it returns a view with a storage offset unchanged."
 )
 Rule = Callable[[FilterCase, int], ExactFilter]
+
+
+class WrongRow(NamedTuple):
+    case: FilterCase
+    row: int
+    problem: str
 
 
 def as_stated(case: FilterCase, row: int) -> ExactFilter:
@@ -97,14 +107,16 @@ class JudgedTrial:
 
     @cached_property
     def hurt_by_layout(self) -> list[int]:
-        pairs = enumerate(zip(self.rows, self.plain))
-        if self.trial.outcome.draws is not None:
-            return [row for row, (strided, plain) in pairs if strided.state == "wrong" != plain.state]
-        return [
-            row
-            for row, (strided, plain) in pairs
-            if strided.state == "wrong" and (strided.kept, strided.problem) != (plain.kept, plain.problem)
-        ]
+        """The wrong rows that come out otherwise on a contiguous copy."""
+        hurt = []
+        for row, (strided, plain) in enumerate(zip(self.rows, self.plain)):
+            if self.trial.outcome.draws is not None:  # two runs draw different tokens anyway
+                differs = plain.state != "wrong"
+            else:
+                differs = (strided.kept, strided.problem) != (plain.kept, plain.problem)
+            if strided.state == "wrong" and differs:
+                hurt.append(row)
+        return hurt
 
     @property
     def has_layout_fault(self) -> bool:
@@ -151,52 +163,64 @@ def tally_of(judged: list[JudgedTrial]) -> Tally:
 
 
 def layout_cause(judged: list[JudgedTrial]) -> list[Cause]:
-    hit = [item for item in judged if item.has_layout_fault]
-    if not hit:
+    faulty = [item for item in judged if item.has_layout_fault]
+    if not faulty:
         return []
-    rows, strays = sum(len(item.hurt_by_layout) for item in hit), sum(item.trial.outcome.stray_writes for item in hit)
-    cured = sum(item.plain[row].state != "wrong" for item in hit for row in item.hurt_by_layout)
+    hurt = [item for item in faulty if item.hurt_by_layout]
+    wrong_rows = sum(len(item.hurt_by_layout) for item in hurt)
+    cured_rows = sum(item.plain[row].state != "wrong" for item in hurt for row in item.hurt_by_layout)
+    stray_writes = sum(item.trial.outcome.stray_writes for item in faulty)
     sentences = []
-    if rows:
-        layouts = dict.fromkeys(LAYOUTS_IN_WORDS[item.trial.case.layout] for item in hit if item.hurt_by_layout)
+    if wrong_rows:
+        layouts = dict.fromkeys(LAYOUTS_IN_WORDS[item.trial.case.layout] for item in hurt)
         sentences.append(
-            f"The filter gets {count(rows, 'row')} wrong when the logits are {', or '.join(layouts)}. With a contiguous"
-            f" copy of the same values, {'all' if cured == rows else f'{cured:,}'} of them are right."
+            say(
+                "The filter gets {wrong} wrong when the logits are {layouts}. With a contiguous copy of the same"
+                " values, {cured} of them are right.",
+                wrong=count(wrong_rows, "row"),
+                layouts=say(", or ").join(layouts),
+                cured=say("all") if cured_rows == wrong_rows else say("{:,}", cured_rows),
+            )
         )
-    if strays:
-        sentences.append(f"The filter overwrote {count(strays, 'value')} in the memory around the logits.")
-    found = cause("layout", "confirmed" if cured or strays else "suspected", " ".join(sentences))
-    offset_hurts = any(item.hurt_by_layout and item.trial.case.geometry[0] for item in hit)
-    return [replace(found, remedy=OFFSET_REMEDY) if offset_hurts else found]
+    if stray_writes:
+        sentences.append(say("The filter overwrote {} in the memory around the logits.", count(stray_writes, "value")))
+    found = cause("layout", "confirmed" if cured_rows or stray_writes else "suspected", paragraph(*sentences))
+    if any(item.trial.case.geometry.offset for item in hurt):
+        return [replace(found, remedy=OFFSET_REMEDY)]
+    return [found]
 
 
-def _rules(judged: list[JudgedTrial]) -> list[tuple[str, str, Rule]]:
-    """Other filters that the path might implement: the cause, what the filter does, and its rule."""
+def _top_p_first(case: FilterCase, row: int) -> ExactFilter:
+    return ExactFilter(case.logits[row], *case.settings_of(row), p_first=True)
 
-    def p_first(case: FilterCase, row: int) -> ExactFilter:
-        return ExactFilter(case.logits[row], *case.settings_of(row), p_first=True)
 
-    def implicit(k: int, also_when_off: bool) -> Rule:
-        def rule(case: FilterCase, row: int) -> ExactFilter:
-            stated, p = case.settings_of(row)
-            return ExactFilter(case.logits[row], k if case.k is None or (also_when_off and not stated) else stated, p)
+def _with_hidden_k(hidden: int, also_when_off: bool, case: FilterCase, row: int) -> ExactFilter:
+    """A default for k in requests that have none, and perhaps also in rows that turn top-k off."""
+    stated, p = case.settings_of(row)
+    is_defaulted = case.k is None or (also_when_off and not stated)
+    return ExactFilter(case.logits[row], hidden if is_defaulted else stated, p)
 
-        return rule
 
-    # Each row that had no k and keeps too few votes for every k that would give its count.
+def _likely_hidden_ks(judged: list[JudgedTrial]) -> list[int]:
+    """Each row that had no k and keeps too few tokens votes for every k that would give its count."""
     votes: Counter[int] = Counter()
     for item in judged:
         for row, verdict in enumerate(item.plain):
-            if verdict.problem == TOO_FEW and item.trial.case.settings_of(row)[0] is None:
+            stated_k, _ = item.trial.case.settings_of(row)
+            if verdict.problem == TOO_FEW and stated_k is None:
                 exact = as_stated(item.trial.case, row)
-                counts = np.searchsorted(exact.sums, (exact.p or 1) * exact.sums[1:MOST_IMPLICIT_K]).clip(1)
-                votes.update((np.flatnonzero(counts == verdict.kept) + 1).tolist())
-    guesses = [k for k, _ in votes.most_common(5)]
-    return [("filter-order", "applies top-p before top-k", p_first)] + [
-        ("defaults", f"applies top-k {k} when no k is given", implicit(k, also_when_off))
-        for k in guesses
-        for also_when_off in (False, True)
-    ]
+                mass_by_k = exact.sums[1 : LARGEST_HIDDEN_K + 1]
+                kept_by_k = np.searchsorted(exact.sums, (exact.p or 1) * mass_by_k).clip(1)
+                votes.update((np.flatnonzero(kept_by_k == verdict.kept) + 1).tolist())
+    return [k for k, _ in votes.most_common(HIDDEN_K_GUESSES)]
+
+
+def _rules(judged: list[JudgedTrial]) -> Iterator[tuple[str, Sentence, Rule]]:
+    """Other filters that the path might implement: the cause, what the filter does, and its rule."""
+    yield "filter-order", say("applies top-p before top-k"), _top_p_first
+    for k in _likely_hidden_ks(judged):
+        for also_when_off in (False, True):
+            yield "defaults", say("applies top-k {} when no k is given", k), partial(_with_hidden_k, k, also_when_off)
 
 
 def _fits(judged: list[JudgedTrial], rule: Rule) -> bool:
@@ -210,47 +234,66 @@ def _fits(judged: list[JudgedTrial], rule: Rule) -> bool:
 
 def filter_causes(judged: list[JudgedTrial]) -> list[Cause]:
     """For rows that are wrong in a contiguous layout too."""
-    wrong = [(item.trial.case, row, v) for item in judged for row, v in enumerate(item.plain) if v.state == "wrong"]
-    miscounted = [(case, row, verdict) for case, row, verdict in wrong if verdict.problem in COUNT_PROBLEMS]
-    if not miscounted:
+    wrong = [
+        WrongRow(item.trial.case, row, verdict.problem)
+        for item in judged
+        for row, verdict in enumerate(item.plain)
+        if verdict.state == "wrong"
+    ]
+    if not any(each.problem in COUNT_PROBLEMS for each in wrong):
         return []
     for name, action, rule in _rules(judged):
         if _fits(judged, rule):
-            detail = (
-                f"The filter {action}. An exact filter that does the same agrees with it on every tested row,"
-                f" including the {count(len(wrong), 'wrong row')}."
+            detail = say(
+                "The filter {}. An exact filter that does the same agrees with it on every tested row, including the"
+                " {}.",
+                action,
+                count(len(wrong), "wrong row"),
             )
-            return [cause(name, "confirmed" if len({id(case) for case, _, _ in wrong}) > 1 else "suspected", detail)]
-    groups: dict[tuple[str, str], list[FilterCase]] = {}
-    for case, row, verdict in miscounted:
-        filters = " combined with ".join(active_filters(case, row)) or "the filter, even when turned off,"
-        groups.setdefault((filters, verdict.problem), []).append(case)
-    tested = {item.trial.case.temperature for item in judged}
-    sentences = [_miscount_in_words(filters, problem, cases, tested) for (filters, problem), cases in groups.items()]
-    sentences.append(
-        "Memory layout plays no part. Applying top-p before top-k, or a hidden default for k, does not explain it."
+            explained_cases = {each.case for each in wrong}
+            return [cause(name, "confirmed" if len(explained_cases) > 1 else "suspected", detail)]
+    return [_miscount_cause(wrong, {item.trial.case.temperature for item in judged})]
+
+
+def _miscount_cause(wrong: list[WrongRow], tested_temperatures: set[float]) -> Cause:
+    groups: defaultdict[tuple[Sentence, str], list[FilterCase]] = defaultdict(list)
+    for case, row, problem in wrong:
+        if problem in COUNT_PROBLEMS:
+            filters = say(" combined with ").join(map(Public, active_filters(case, row)))
+            groups[filters or say("the filter, even when turned off,"), problem].append(case)
+    detail = paragraph(
+        *(_miscount_in_words(*kind, cases, tested_temperatures) for kind, cases in groups.items()),
+        say(
+            "Memory layout plays no part. Applying top-p before top-k, or a hidden default for k, does not explain it."
+        ),
     )
     # Tokens out of order mean that something else is broken, and the wrong counts may be only its symptom.
-    in_order = len(miscounted) == len(wrong) and all(verdict.problem != RULED_OUT for _, _, verdict in wrong)
-    return [cause("filter-mass", "confirmed" if in_order else "suspected", " ".join(sentences))]
+    is_in_order = all(each.problem in (TOO_MANY, TOO_FEW, EMPTIED) for each in wrong)
+    return cause("filter-mass", "confirmed" if is_in_order else "suspected", detail)
 
 
-def _miscount_in_words(filters: str, problem: str, cases: list[FilterCase], tested_temperatures: set[float]) -> str:
+def _miscount_in_words(
+    filters: Sentence, problem: str, cases: list[FilterCase], tested_temperatures: set[float]
+) -> Sentence:
     """`cases` has an entry for each wrong row."""
-    temperatures = sorted({case.temperature for case in cases})
-    when = f"{'temperatures' if len(temperatures) > 1 else 'temperature'} {listing([f'{t:g}' for t in temperatures])}"
-    if len(temperatures) == len(tested_temperatures) > 1:
-        when = "every tested temperature"
-    return f"At {when}, {filters} {PROBLEMS_IN_WORDS[problem]} ({count(len(cases), 'row')})."
+    temperatures = [say("{:g}", value) for value in sorted({case.temperature for case in cases})]
+    if len(temperatures) == 1:
+        when = say("temperature {}", temperatures[0])
+    elif len(temperatures) == len(tested_temperatures):
+        when = say("every tested temperature")
+    else:
+        when = say("temperatures {}", listing(temperatures))
+    return say("At {}, {} {} ({}).", when, filters, PROBLEMS_IN_WORDS[problem], count(len(cases), "row"))
 
 
 def ties_cause(judged: list[JudgedTrial]) -> list[Cause]:
     tied = sum(row.state == "ties" for item in judged for row in item.plain)
     if not tied:
         return []
-    detail = (
-        f"In {count(tied, 'row')}, several tokens at the cut-off are equally likely, and the filter chooses among them"
-        " differently from the exact filter."
+    detail = say(
+        "In {}, several tokens at the cut-off are equally likely, and the filter chooses among them differently from"
+        " the exact filter.",
+        count(tied, "row"),
     )
     return [cause("ties", "confirmed", detail)]
 

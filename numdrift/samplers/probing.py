@@ -13,9 +13,10 @@ from numdrift.protocol.sampling import FilterCase
 from numdrift.records.sampler_captures import FilterTrial, PathRecord
 from numdrift.samplers.judging import JudgedTrial
 
-TRIES = 40  # runs to shrink one failure
-MOST_FAILURES = 4
-PICTURE_ROWS, PICTURE_COLUMNS = 8, 24
+MOST_SHRINKING_RUNS = 40  # for one failure
+MOST_FAILURES = 4  # kinds of failure that are shrunk, for one path
+PICTURE_ROWS = 8
+PICTURE_COLUMNS = 24
 
 
 @dataclass
@@ -33,32 +34,30 @@ class Prober:
 
     def record(self, how: str, grid: list[FilterCase]) -> PathRecord:
         judged = [self.attempt("grid", case) for case in grid]
-        first: dict[str, JudgedTrial] = {}
+        examples: dict[str, JudgedTrial] = {}  # by kind of failure
         for item in sorted(judged, key=lambda item: (not item.hurt_by_layout, item.trial.case.logits.size)):
-            first |= {name: item for name in item.failures() if name not in first}
+            for failure in item.failures():
+                examples.setdefault(failure, item)
         trials = [item.trial for item in judged]
-        trials += [self.shrunk(name, item).trial for name, item in list(first.items())[:MOST_FAILURES]]
-        if "layout" in first and first["layout"].trial.outcome.kept is not None:
-            hit = [item.trial.case for item in judged if item.has_layout_fault]
-            trials += self.memory(min(hit, key=lambda case: (case.layout != "padded rows", -case.rows)))
+        trials += [self.shrunk(failure, examples[failure]) for failure in list(examples)[:MOST_FAILURES]]
+        if "layout" in examples and examples["layout"].trial.outcome.kept is not None:
+            faulty = [item.trial.case for item in judged if item.has_layout_fault]
+            trials += self.memory(min(faulty, key=lambda case: (case.layout != "padded rows", -case.rows)))
         return PathRecord(self.path, how, trials)
 
-    def shrunk(self, failure: str, judged: JudgedTrial) -> JudgedTrial:
+    def shrunk(self, failure: str, smallest: JudgedTrial) -> FilterTrial:
         """The smallest case found that fails in the same way."""
-        tries = 0
-        while tries < TRIES:
-            for case in _smaller(judged.trial.case, judged.failures()[failure], failure == "layout"):
-                tries += 1
-                attempt = self.attempt("smallest", case)
-                as_bad = failure != "layout" or attempt.hurt_by_layout or not judged.hurt_by_layout
-                if failure in attempt.failures() and as_bad:
-                    judged = attempt
-                    break
-                if tries >= TRIES:
-                    break
-            else:
+        candidates = _smaller(smallest, failure)
+        for _ in range(MOST_SHRINKING_RUNS):
+            case = next(candidates, None)
+            if case is None:
                 break
-        return JudgedTrial(replace(judged.trial, role="smallest"), self.edge)
+            attempt = self.attempt("smallest", case)
+            # Stray writes alone are a layout fault too, but a lesser one than wrong rows.
+            is_milder = failure == "layout" and smallest.hurt_by_layout and not attempt.hurt_by_layout
+            if failure in attempt.failures() and not is_milder:
+                smallest, candidates = attempt, _smaller(attempt, failure)
+        return replace(smallest.trial, role="smallest")
 
     def memory(self, failing: FilterCase) -> list[FilterTrial]:
         """Which cells each row used: on a matrix small enough to draw, if the fault shows there too."""
@@ -74,12 +73,14 @@ class Prober:
         return []
 
 
-def _smaller(case: FilterCase, row: int, keeps_layout: bool) -> Iterator[FilterCase]:
-    """Simpler cases, those that remove most first."""
+def _smaller(failing: JudgedTrial, failure: str) -> Iterator[FilterCase]:
+    """Simpler cases, those that remove most first: a plain layout, fewer rows, fewer tokens, rounder logits."""
+    case, row = failing.trial.case, failing.failures()[failure]
     rows = list(range(case.rows))
-    if not keeps_layout and case.layout != "contiguous":
+    if failure != "layout" and case.layout != "contiguous":
         yield replace(case, layout="contiguous")
-    for some in dict.fromkeys(map(tuple, ([row], [0, row], rows[: row + 1], rows[: case.rows // 2], rows[:-1]))):
+    subsets = ([row], [0, row], rows[: row + 1], rows[: case.rows // 2], rows[:-1])
+    for some in dict.fromkeys(map(tuple, subsets)):
         if 0 < len(some) < case.rows:
             yield case.part(list(some))
     best_first = np.argsort(-case.logits[row], kind="stable")
@@ -98,5 +99,7 @@ def _smaller(case: FilterCase, row: int, keeps_layout: bool) -> Iterator[FilterC
 
 def _with_k_active(whole: FilterCase, part: FilterCase) -> FilterCase:
     """A smaller vocabulary must not turn top-k off."""
-    k = whole.k and [part.vocabulary if k >= whole.vocabulary else min(k, part.vocabulary // 2 + 1) for k in whole.k]
-    return replace(part, k=k)
+    if not whole.k:
+        return part
+    largest_active = part.vocabulary // 2 + 1
+    return replace(part, k=[part.vocabulary if k >= whole.vocabulary else min(k, largest_active) for k in whole.k])

@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -24,18 +24,26 @@ from numdrift.workers.tracing.stages import StageMap, Tap, tapped
 
 EVERY_COUNT_UP_TO = 32
 MOST_PROBES = 160
-MOST_NAMED = 6
+MOST_NAMED = 6  # runs of row counts whose kernel is profiled, besides the last
 MATRIX_ROWS = 64
 # Rounding the output to half precision hides most differences in the sum, so one row is not enough.
 COMPARED_ROWS = 4
+PRODUCT = re.compile(r"mm|gemm|gemv|linear|matmul|addmv", re.IGNORECASE)  # in the name of an operator
 
 
-def boundaries(signature: Callable[[int], Hashable], most: int) -> tuple[list[tuple[int, int, Hashable]], bool]:
-    """Runs (first, last, signature) of row counts, and whether each boundary was narrowed down to the row."""
+class RowCounts(NamedTuple):
+    """A run of row counts that all give the same result."""
+
+    first: int
+    last: int
+    signature: Hashable
+
+
+def boundaries(signature: Callable[[int], Hashable], most: int) -> tuple[list[RowCounts], bool]:
+    """The runs of row counts up to `most`, and whether each boundary was narrowed down to the row."""
     grid = {most, *range(1, min(most, EVERY_COUNT_UP_TO) + 1)}
-    grid |= {
-        count for power in range(5, most.bit_length()) for count in (2**power, 3 * 2 ** (power - 1)) if count < most
-    }
+    for power in range(5, most.bit_length()):  # 32, 48, 64, 96, ...
+        grid.update(count for count in (2**power, 3 * 2 ** (power - 1)) if count < most)
     seen = {count: signature(count) for count in sorted(grid)}
     while True:
         counts = sorted(seen)
@@ -43,10 +51,12 @@ def boundaries(signature: Callable[[int], Hashable], most: int) -> tuple[list[tu
         if not gaps or len(seen) >= MOST_PROBES:
             break
         seen.update((count, signature(count)) for count in gaps)
-    runs: list[tuple[int, int, Hashable]] = []
+    runs: list[RowCounts] = []
     for count in counts:
-        first = runs.pop()[0] if runs and runs[-1][2] == seen[count] else count
-        runs.append((first, count, seen[count]))
+        if runs and runs[-1].signature == seen[count]:
+            runs[-1] = runs[-1]._replace(last=count)
+        else:
+            runs.append(RowCounts(count, count, seen[count]))
     return runs, not gaps
 
 
@@ -116,53 +126,63 @@ def survey(engine: Inspectable, stages: StageMap, texts: list[Input], most: int)
             for path, linear in paths.items():
                 common = {"stage": name, "path": path, "shape": f"{weight.shape[1]} to {weight.shape[0]}"}
                 classes += [{**common, **found} for found in _classes(linear, rows, exact, most)]
-            factors += [{"stage": name, **found} for found in _factors(tap, rows, exact)]
+            factors += [{"stage": name, **found} for found in _factors(tap, rows[:MATRIX_ROWS], exact)]
     return {"classes": classes, "factors": factors}
 
 
-def _factors(tap: Tap, all_rows: torch.Tensor, exact: torch.Tensor) -> list[dict[str, Any]]:
-    rows, module = all_rows[:MATRIX_ROWS], tap.modules[0]
-    found: list[dict[str, Any]] = []
-    own = as_function(module)
+def _factor(
+    name: str,
+    before: torch.Tensor,
+    after: torch.Tensor | None,
+    exact: torch.Tensor,
+    emulated: torch.dtype | None = None,
+) -> dict[str, Any]:
+    """A row of the table of factors. `after` is None if it could not be tried, and `emulated` is an emulation's dtype."""
+    row = {"factor": name, "emulated": bool(emulated), "changed": None, "ulps_before": None, "ulps_after": None}
+    if after is None:
+        return row
+    dtype = emulated or before.dtype
+    changed = float((before != after).float().mean())
+    return {
+        **row,
+        "changed": changed,
+        "ulps_before": ulps(before, exact, dtype),
+        "ulps_after": ulps(after, exact, dtype),
+    }
 
-    def add(
-        factor: str, base: torch.Tensor, other: torch.Tensor | None, reference: torch.Tensor, emulated: bool = False
-    ) -> None:
-        row: dict[str, Any] = {
-            "factor": factor,
-            "emulated": emulated,
-            "changed": None,
-            "ulps_before": None,
-            "ulps_after": None,
-        }
-        if other is not None:
-            dtype = narrow if emulated else rows.dtype
-            row.update(changed=float((base != other).float().mean()))
-            row.update(ulps_before=ulps(base, reference, dtype), ulps_after=ulps(other, reference, dtype))
-        found.append(row)
 
-    narrow = torch.bfloat16 if rows.dtype == torch.float32 else rows.dtype
-    add("row position", own(rows), own(rows.roll(MATRIX_ROWS // 2 + 1, 0)).roll(-MATRIX_ROWS // 2 - 1, 0), exact)
-    pieces = [weights_of(part, rows)[0] for part in tap.modules]
-    fused = torch.cat(pieces)
-    unbiased = functional.linear(rows.double(), fused.double())
-    sizes = [len(piece) for piece in pieces] if len(pieces) > 1 else getattr(module, "output_sizes", None)
-    sizes = sizes or ([len(fused) // 3] * 3 if tap.stage.endswith("qkv") else [])
+def _fused_sizes(tap: Tap, weights: list[torch.Tensor]) -> list[int]:
+    """The widths of the layers that this one is made of, or could be split into."""
+    if len(weights) > 1:
+        return [len(weight) for weight in weights]
+    if declared := getattr(tap.modules[0], "output_sizes", None):
+        return declared
+    return [len(weights[0]) // 3] * 3 if tap.stage.endswith("qkv") else []
+
+
+def _factors(tap: Tap, rows: torch.Tensor, exact: torch.Tensor) -> Iterator[dict[str, Any]]:
+    """What else changes the bits of this layer's product, at a fixed number of rows."""
+    module = tap.modules[0]
+    linear, shift = as_function(module), MATRIX_ROWS // 2 + 1
+    yield _factor("row position", linear(rows), linear(rows.roll(shift, 0)).roll(-shift, 0), exact)
+
+    weights = [weights_of(part, rows)[0] for part in tap.modules]
+    fused, sizes = torch.cat(weights), _fused_sizes(tap, weights)
+    exact_without_bias = functional.linear(rows.double(), fused.double())
     if len(sizes) > 1:
-        separate = torch.cat([functional.linear(rows, piece) for piece in fused.split(sizes)], 1)
-        add("fused against separate", separate, functional.linear(rows, fused), unbiased)
-    if tap.stage.endswith("mlp.down"):  # the longest sums
-        for name, product in under_switches(rows, fused).items():
-            add(name, functional.linear(rows, fused), product, unbiased)
-        label = str(narrow).removeprefix("torch.")
-        whole = split_k(module, rows, 1, narrow)
-        add(f"split-K in 4, {label} partial sums", whole, split_k(module, rows, 4, narrow), exact, emulated=True)
-        blocks = min(64, max(2, rows.shape[1] // 16))
-        add(f"{label} accumulator, {blocks} blocks", whole, split_k(module, rows, blocks, narrow), exact, emulated=True)
-    return found
+        separate = torch.cat([functional.linear(rows, weight) for weight in fused.split(sizes)], 1)
+        yield _factor("fused against separate", separate, functional.linear(rows, fused), exact_without_bias)
 
-
-PRODUCT = re.compile(r"mm|gemm|gemv|linear|matmul|addmv", re.IGNORECASE)
+    if not tap.stage.endswith("mlp.down"):  # the rest is tried only on the longest sums
+        return
+    for name, product in under_switches(rows, fused).items():
+        yield _factor(name, functional.linear(rows, fused), product, exact_without_bias)
+    narrow = torch.bfloat16 if rows.dtype == torch.float32 else rows.dtype
+    label = str(narrow).removeprefix("torch.")
+    blocks = min(64, max(2, rows.shape[1] // 16))
+    whole = split_k(module, rows, 1, narrow)
+    yield _factor(f"split-K in 4, {label} partial sums", whole, split_k(module, rows, 4, narrow), exact, narrow)
+    yield _factor(f"{label} accumulator, {blocks} blocks", whole, split_k(module, rows, blocks, narrow), exact, narrow)
 
 
 @contextlib.contextmanager

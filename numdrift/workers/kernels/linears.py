@@ -42,16 +42,17 @@ def weights_of(module: Any, like: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
 def in_groups(linear: Linear, rows: torch.Tensor, group: int, shape: int) -> torch.Tensor:
     """Multiply `group` rows at a time, each time in a matrix padded to `shape` rows."""
-    padded = ((torch.nn.functional.pad(part, (0, 0, 0, shape - len(part))), len(part)) for part in rows.split(group))
-    return torch.cat([linear(matrix)[:real] for matrix, real in padded])
+    products = []
+    for part in rows.split(group):
+        padded = torch.nn.functional.pad(part, (0, 0, 0, shape - len(part)))
+        products.append(linear(padded)[: len(part)])
+    return torch.cat(products)
 
 
 def split_k(module: Any, rows: torch.Tensor, splits: int, narrow: torch.dtype) -> torch.Tensor:
     """Emulated: the inner dimension in `splits` parts, each rounded to `narrow` and summed in it."""
-    rows, part_of = (
-        rows.to(narrow).to(rows.dtype),
-        torch.arange(rows.shape[1], device=rows.device) * splits // rows.shape[1],
-    )
+    rows = rows.to(narrow).to(rows.dtype)
+    part_of = torch.arange(rows.shape[1], device=rows.device) * splits // rows.shape[1]  # by column
     with without_bias(module) as bias:
         parts = [as_function(module)(rows * (part_of == part)).to(narrow) for part in range(splits)]
     total = sum(parts[1:], parts[0])

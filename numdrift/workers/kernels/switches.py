@@ -46,10 +46,10 @@ def _changed(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -
 
 
 def _flipped(owner: Any, name: str) -> tuple[str, contextlib.AbstractContextManager]:
-    now = bool(getattr(owner, name))
-    return f"{name}={not now}", _changed(
-        lambda: _full_value(owner, name), functools.partial(setattr, owner, name), not now
-    )
+    """A label, and a context in which the flag has its other value."""
+    other = not getattr(owner, name)
+    read, write = functools.partial(_full_value, owner, name), functools.partial(setattr, owner, name)
+    return f"{name}={other}", _changed(read, write, other)
 
 
 def _full_value(owner: Any, name: str) -> Any:

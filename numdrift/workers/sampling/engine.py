@@ -142,8 +142,10 @@ def _read_mask(logits: np.ndarray, returned: np.ndarray) -> FilterOutcome:
     unmoved = ((returned == logits) & finite).any(1, keepdims=True)
     best = logits.max(1, keepdims=True)
     with np.errstate(invalid="ignore"):
-        # A filter may also renormalize its rows, or mask with a large finite number.
-        shift = np.where(unmoved | (returned.max(1, keepdims=True) < -1e3), 0, returned.max(1, keepdims=True) - best)
+        # A filter may renormalize a row, which shifts all its values alike, or mask with a large finite number.
+        best_returned = returned.max(1, keepdims=True)
+        is_all_masked = best_returned < -1e3
+        shift = np.where(unmoved | is_all_masked, 0, best_returned - best)
         values = returned - shift
         kept = finite & (np.abs(values - logits) <= 1e-5 * (1 + np.abs(logits) + np.abs(shift)))
         altered = ~kept & ~(values < best - NEGLIGIBLE)

@@ -7,7 +7,6 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import itertools
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,11 +19,14 @@ import torch
 
 from numdrift.protocol.devices import interprets_triton, why_no_flashinfer
 from numdrift.workers.sampling import triton_kernel
-from numdrift.workers.sampling.paths import OPS, FilterPath, exact_filter
+from numdrift.workers.sampling.paths import OPS, FilterPath, PerRow, exact_filter
 from numdrift.workers.serving import short_message
 
 GUMBEL = Path("v1/worker/gpu/sample/gumbel.py")
 INTERPRETED = "interpreted on a CPU"
+DISPATCHER = "apply_top_k_top_p"  # the function of vLLM that chooses a path
+MOST_DISPATCHED_ROWS = 256  # up to which its thresholds are looked for
+GPU = {"HAS_TRITON": True, "current_platform": SimpleNamespace(is_cpu=lambda: False)}  # its globals on a GPU
 
 
 def installed_ops() -> ModuleType:
@@ -61,7 +63,7 @@ def _or_reason(name: str, find: Callable[[], list[FilterPath]]) -> list[FilterPa
         return find()
     except Exception as error:
         traceback.print_exc()
-        return [FilterPath(name, how=f"It cannot be loaded: {short_message(error)}")]
+        return [FilterPath(name, how="It cannot be loaded:", error=short_message(error))]
 
 
 def _kernel_module(package: Path, file: Path, device: str, installed: bool) -> ModuleType:
@@ -79,11 +81,10 @@ def _plain(device: str) -> list[FilterPath]:
     if "allow_cpu_sync" in inspect.signature(plain).parameters:
         paths.append(FilterPath("cpu", functools.partial(plain, allow_cpu_sync=True)))
     if device == "cpu" and hasattr(ops, "apply_top_k_top_p_cpu"):
-        built = hasattr(torch.ops._C, "cpu_topk_topp_sampling")
-        why = "This build of vLLM lacks its C++ top-k/top-p kernel."
-        paths.append(
-            FilterPath("cpu kernel", ops.apply_top_k_top_p_cpu) if built else FilterPath("cpu kernel", how=why)
-        )
+        if hasattr(torch.ops._C, "cpu_topk_topp_sampling"):
+            paths.append(FilterPath("cpu kernel", ops.apply_top_k_top_p_cpu))
+        else:
+            paths.append(FilterPath("cpu kernel", how="This build of vLLM lacks its C++ top-k/top-p kernel."))
     return paths
 
 
@@ -96,9 +97,12 @@ def _triton(package: Path, device: str, installed: bool) -> list[FilterPath]:
     limit = getattr(module, "_SPLIT_MAX_BATCH", 0)
     takes_hint = "has_topp_only_rows" in inspect.signature(module.apply_top_k_top_p_triton).parameters
 
-    def as_the_runner_calls_it(logits: torch.Tensor, k: Any, p: Any) -> Any:
-        only_p = p is not None and bool(((p < 1) & (True if k is None else k >= logits.shape[1])).any())
-        return module.apply_top_k_top_p_triton(logits, k, p, **({"has_topp_only_rows": only_p} if takes_hint else {}))
+    def as_the_runner_calls_it(logits: torch.Tensor, k: PerRow, p: PerRow) -> Any:
+        if not takes_hint:
+            return module.apply_top_k_top_p_triton(logits, k, p)
+        top_k_is_off = True if k is None else k >= logits.shape[1]
+        has_top_p_alone = p is not None and bool(((p < 1) & top_k_is_off).any())
+        return module.apply_top_k_top_p_triton(logits, k, p, has_topp_only_rows=has_top_p_alone)
 
     def as_for_large_batches(*arguments: Any) -> Any:
         with mock.patch.object(module, "_SPLIT_MAX_BATCH", 0):
@@ -116,7 +120,7 @@ def _gumbel(package: Path, device: str, installed: bool) -> list[FilterPath]:
         return []
     sample = _kernel_module(package, GUMBEL, device, installed).gumbel_sample
 
-    def run(logits: torch.Tensor, k: Any, p: Any) -> torch.Tensor:
+    def run(logits: torch.Tensor, k: PerRow, p: PerRow) -> torch.Tensor:
         # The draw takes a row stride only. vLLM's filter, which runs before it, copies any other layout.
         filtered = exact_filter(logits, k, p)
         return logits.copy_(filtered) if logits.stride(1) == 1 else filtered.contiguous()
@@ -129,7 +133,7 @@ def _gumbel(package: Path, device: str, installed: bool) -> list[FilterPath]:
 
 
 def _drawing(name: str, forward: Callable[..., Any]) -> FilterPath:
-    def run(logits: torch.Tensor, k: Any, p: Any) -> Any:
+    def run(logits: torch.Tensor, k: PerRow, p: PerRow) -> Any:
         drawn = forward(logits, {}, k, p)
         return drawn[0] if isinstance(drawn, tuple) else drawn
 
@@ -166,11 +170,6 @@ def _flashinfer(device: str) -> list[FilterPath]:
     return [FilterPath("flashinfer", how="vLLM does not use FlashInfer on this machine.")]
 
 
-MOST_ROWS = 256  # searched for dispatch thresholds
-DISPATCHER = "apply_top_k_top_p"
-GPU = {"HAS_TRITON": True, "current_platform": SimpleNamespace(is_cpu=lambda: False)}
-
-
 def declared_default(package: Path, variable: str) -> Any:
     """The default that the release declares for an environment variable, or None."""
     try:
@@ -200,8 +199,12 @@ def dispatch(package: Path, module_globals: dict[str, Any], small_batch: int) ->
         tree = ast.parse((package / OPS / "topk_topp_sampler.py").read_text("utf-8"))
         (function,) = (node for node in tree.body if getattr(node, "name", "") == DISPATCHER)
         exec(compile(ast.Module([function], []), "dispatcher", "exec"), names)
-        taken = [names[DISPATCHER](torch.zeros(n, 2), None, torch.ones(n)) for n in range(1, MOST_ROWS + 1)]
+        taken = [names[DISPATCHER](torch.zeros(n, 2), None, torch.ones(n)) for n in range(1, MOST_DISPATCHED_ROWS + 1)]
     except Exception:  # another release's code, which may need anything
         return []
     taken = [name if isinstance(name, str) else "pytorch" for name in taken]  # older releases filter in place
-    return [(next(run)[0], name) for name, run in itertools.groupby(enumerate(taken, 1), lambda item: item[1])]
+    choices: list[tuple[int, str]] = []
+    for rows, name in enumerate(taken, 1):
+        if not choices or choices[-1][1] != name:
+            choices.append((rows, name))
+    return choices

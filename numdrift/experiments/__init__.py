@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from numdrift.experiments.batch_effects import batch_size_answers, short_texts, sweep_batches
 from numdrift.experiments.bisect import bisect_control, bisect_engine
-from numdrift.experiments.control import NO_CONTROL, logprob_control, rollout_control, triage_control, wrong_side
-from numdrift.experiments.cost import between_two, pairs_and_engines, search_cost
+from numdrift.experiments.control import NO_CONTROL, logprob_control, rollout_control, triage_control
+from numdrift.experiments.cost import between_two, pairs_and_engines, search_cost, wrong_side
 from numdrift.experiments.endpoint_profile import load_server
 from numdrift.experiments.gemm_kernels import survey_kernels
 from numdrift.experiments.layer_trace import trace_control, trace_layers
@@ -14,6 +14,7 @@ from numdrift.experiments.remedies import advise, time_engine, variants_of
 from numdrift.experiments.sampler_paths import real_logits, run_sampler, sampler_cases, sampler_control
 from numdrift.inputs.pairs import read_pairs
 from numdrift.outputs.embeddings.diagnosis import explain
+from numdrift.records.sentences import OutsideText, Private, Public, Sentence, UserText, paragraph, said_by, say
 
 __all__ = [
     "NO_CONTROL",

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from numdrift.engines.bench import Bench
+from numdrift.engines.spec import short_names
 from numdrift.inputs.sides import check_sides
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
@@ -23,6 +24,7 @@ from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Given, Input, are_pairs, as_given
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size
 
@@ -37,24 +39,37 @@ LEVEL_NAMES = {
     "repetition": "run of the\nsame request",
 }
 IN_WORDS = {
-    "slot": "the number of texts before it in the batch",
-    "tokens in front": "the number of tokens before it in the batch",
-    "batch size": "the batch size",
-    "max_num_seqs": "max_num_seqs",
-    "padding": "the length of the longest other text",
-    "neighbours": "the words of the other texts",
+    "slot": say("the number of texts before it in the batch"),
+    "tokens in front": say("the number of tokens before it in the batch"),
+    "batch size": say("the batch size"),
+    "max_num_seqs": say("max_num_seqs"),
+    "padding": say("the length of the longest other text"),
+    "neighbours": say("the words of the other texts"),
 }
+SHAPES = {
+    "growing": say("The error grows with it."),
+    "stepped": say("The change comes in steps, as when another kernel is chosen."),
+    "unrepeatable": say("The same request gives other bits each time."),
+}
+NEEDS_LIVE_ENGINE = "Saved vectors cannot be sent again in other batches. Name a live engine."
+FOLLOWED_LENGTH = 12  # tokens; short texts show batch effects most
 FRONT_TEXTS = 8
+ROOMY_BATCH = 64  # holds the largest request
+FLOOR_TEXTS = 12
 
 
 @dataclass
 class BatchLayout:
+    """The requests for one level of a factor."""
+
     level: int
     requests: list[tuple[list[Input], list[int]]]  # texts, and the rows among them that are followed
     most_sequences: int | None = None
 
 
 class BatchLayouts:
+    """Batches around the followed texts, in which one factor changes and the others are held."""
+
     def __init__(self, bench: Bench, followed: list[Input]) -> None:
         self.followed = followed
         self.lengths = bench.reference.lengths(followed).tolist()
@@ -66,7 +81,16 @@ class BatchLayouts:
         self.unit = max(8, int(bench.reference.lengths([("a", "a") if are_pairs(followed) else "a"])[0]) + 2)
 
     def of(self, factor: str) -> list[BatchLayout]:
-        return list(getattr(self, "_" + factor.replace(" ", "_"))())
+        layouts = {
+            "slot": self._slot,
+            "tokens in front": self._tokens_in_front,
+            "batch size": self._batch_size,
+            "max_num_seqs": self._max_num_seqs,
+            "padding": self._padding,
+            "neighbours": self._neighbours,
+            "repetition": self._repetition,
+        }
+        return list(layouts[factor]())
 
     def _around(self, level: int, front: list[Input], behind: list[Input], most: int | None = None) -> BatchLayout:
         rows = list(range(len(front), len(front) + len(self.followed)))
@@ -82,9 +106,8 @@ class BatchLayouts:
             number: self._fillers(number, total // number) for number in (1, 2, 4, 8) if total // number >= self.unit
         }
         for number, front in groups.items():
-            yield self._around(
-                number, front, [text for other, group in groups.items() if other != number for text in group]
-            )
+            behind = [text for other, group in groups.items() if other != number for text in group]
+            yield self._around(number, front, behind)
 
     def _tokens_in_front(self) -> Iterator[BatchLayout]:
         """Long and short texts trade places between front and back, so every batch holds the same texts."""
@@ -122,18 +145,7 @@ class BatchLayouts:
             yield self._around(run + 1, self._fillers(2, 2 * self.unit), [self.filler(3 * self.unit, 2)])
 
 
-FOLLOWED_LENGTH = 12  # short texts show batch effects most
-ROOMY_BATCH = 64
-FLOOR_TEXTS = 12
-NEEDS_LIVE_ENGINE = "Saved vectors cannot be sent again in other batches. Name a live engine."
-SHAPES = {
-    "growing": "The error grows with it.",
-    "stepped": "The change comes in steps, as when another kernel is chosen.",
-    "unrepeatable": "The same request gives other bits each time.",
-}
-
-
-class Answer(NamedTuple):
+class BatchAnswer(NamedTuple):
     """One followed text in one request."""
 
     capture: Capture
@@ -152,7 +164,7 @@ class BatchSweep(Analysis):
     comparison: Comparison  # of a plain request, which gives the floor
     curve: Curve
     shape: str
-    answers: list[list[Answer]]  # by level and text
+    answers: list[list[BatchAnswer]]  # by level and text
 
     @property
     def factor(self) -> str:
@@ -194,9 +206,11 @@ class BatchSweep(Analysis):
         return [] if len(set(real)) > len(real) / 2 else real
 
     def _findings(self) -> list[Finding]:
-        curve, subject = self.curve, f"{self.subject} / {self.factor}"
+        curve, subject = self.curve, say("{} / {}", self.subject, Public(self.factor))
         if real := self._real_levels():
-            reason = f"The engine reorders or splits the batch, so {IN_WORDS[self.factor]} stayed at {listing(real)}."
+            reason = say(
+                "The engine reorders or splits the batch, so {} stayed at {}.", IN_WORDS[self.factor], listing(real)
+            )
             return [Finding(subject, "not-run", reason)]
         metrics = {
             "curve": self.name,
@@ -208,36 +222,43 @@ class BatchSweep(Analysis):
         }
         return [Finding(subject, curve.verdict, self._summary(), metrics=metrics)]
 
-    def _summary(self) -> str:
-        curve, noun, unit = self.curve, self.curve.metric.noun, self.curve.metric.unit
+    def _when(self) -> Sentence:
+        levels = self.curve.levels
         if self.factor == "repetition":
-            when = f"over {count(len(curve.levels), 'run')} of the same request"
-        elif self.factor == "neighbours":
-            when = f"when {IN_WORDS[self.factor]} change"
-        else:
-            when = f"as {IN_WORDS[self.factor]} goes from {curve.levels[0]} to {curve.levels[-1]}"
+            return say("over {} of the same request", count(len(levels), "run"))
+        if self.factor == "neighbours":
+            return say("when {} change", IN_WORDS[self.factor])
+        return say("as {} goes from {} to {}", IN_WORDS[self.factor], levels[0], levels[-1])
+
+    def _summary(self) -> Sentence:
+        curve, noun, when = self.curve, Public(self.curve.metric.noun), self._when()
         if curve.verdict == "identical":
-            return f"A text's {noun} keeps the same bits {when}."
+            return say("A text's {} keeps the same bits {}.", noun, when)
         if np.isinf(curve.largest_move):
-            return f"A text's {noun} becomes NaN, infinite or zero in some requests, {when}."
-        rounding = largest(curve.floor) * np.sqrt(2)
-        sentences = [
-            f"A text's {noun} moves by up to {size(curve.largest_move)} {unit} {when}, and"
-            f" {rounding_in(self.comparison.precision)} explains about {size(rounding)}."
-        ]
-        if self.name in SHAPES:
-            sentences.append(SHAPES[self.name])
+            return say("A text's {} becomes NaN, infinite or zero in some requests, {}.", noun, when)
+        floor = largest(curve.floor) * np.sqrt(2)  # both vectors are rounded
+        moves = say(
+            "A text's {noun} moves by up to {move} {unit} {when}, and {rounding} explains about {floor}.",
+            noun=noun,
+            move=size(curve.largest_move),
+            unit=Public(curve.metric.unit),
+            when=when,
+            rounding=rounding_in(self.comparison.precision),
+            floor=size(floor),
+        )
+        sentences = [moves, SHAPES.get(self.name)]
         if curve.verdict == "rounding":
-            visible = curve.tolerance or rounding * curve.limits.rounding
-            sentences.append(f"A move smaller than {size(visible)} would not show.")
-        return " ".join(sentences)
+            visible = curve.tolerance or floor * curve.limits.rounding
+            sentences.append(say("A move smaller than {} would not show.", size(visible)))
+        return paragraph(*sentences)
 
 
 def chosen_factors(words: Sequence[str]) -> list[str]:
     known = {factor.replace("_", " "): factor for factor in FACTORS}
     wanted = [word.replace("_", " ").replace("-", " ") for word in words]
-    for word in set(wanted) - known.keys():
-        raise InputError(f"There is no factor `{word}`. {suggestion(word, FACTORS)}")
+    for word in wanted:
+        if word not in known:
+            raise InputError(f"There is no factor `{word}`. {suggestion(word, FACTORS)}")
     return [factor for word, factor in known.items() if word in wanted or not wanted]
 
 
@@ -262,7 +283,9 @@ def sweep_batches(
     if spec.function and factors and "max_num_seqs" in chosen_factors(factors):
         raise InputError("A function has no `max_num_seqs` to change. Leave that factor out.")
     # One request must be one batch, whatever the engine's default.
-    whole = spec if spec.kind == "vllm" else replace(spec, options={**spec.options, "batch_size": ROOMY_BATCH})
+    whole = spec
+    if not spec.engine.makes_own_batches:
+        whole = replace(spec, options={**spec.options, spec.engine.batch_key: ROOMY_BATCH})
     # Repetition first, since it qualifies the others; max_num_seqs last, since it restarts the engine.
     order = sorted(chosen_factors(factors), key=lambda factor: (factor != "repetition", factor == "max_num_seqs"))
     planned = {factor: layouts.of(factor) for factor in order if not (spec.function and factor == "max_num_seqs")}
@@ -271,7 +294,8 @@ def sweep_batches(
         text_of_length(bench, FOLLOWED_LENGTH, 30 * number, are_pairs(inputs)) for number in range(FLOOR_TEXTS)
     ]
     plain = compare(lab.reference, replace(bench.capture(whole, sample), spec=spec))
-    truth, floor, repeats = plain.truth[: len(inputs)], plain.floor[: len(inputs)], None
+    truth, floor = plain.truth[: len(inputs)], plain.floor[: len(inputs)]
+    repeats = None
     for factor, levels in planned.items():
         answers = [_send(bench, whole, layout, keep_caches=factor == "repetition") for layout in levels]
         vectors = np.array([[answer.capture.vectors[answer.row] for answer in level] for level in answers])
@@ -284,32 +308,34 @@ def sweep_batches(
         yield BatchSweep(plain, curve, curve.name(repeats), answers)
 
 
-def _send(bench: Bench, spec: EngineSpec, layout: BatchLayout, keep_caches: bool) -> list[Answer]:
+def _send(bench: Bench, spec: EngineSpec, layout: BatchLayout, keep_caches: bool) -> list[BatchAnswer]:
     if layout.most_sequences:
-        spec = spec.changed(**{"max_num_seqs" if spec.kind == "vllm" else "batch_size": layout.most_sequences})
+        spec = spec.changed(**{spec.engine.batch_key: layout.most_sequences})
     engine = bench.engine(spec)
     captures = [(replace(engine.embed(texts, keep_caches), spec=spec), rows) for texts, rows in layout.requests]
-    return [Answer(capture, row) for capture, rows in captures for row in rows]
+    return [BatchAnswer(capture, row) for capture, rows in captures for row in rows]
 
 
-def batch_size_answers(sweeps: Sequence[BatchSweep]) -> list[str]:
+def batch_size_answers(sweeps: Sequence[BatchSweep]) -> list[Sentence]:
     """For each engine, the answer to the usual question."""
-    answers = []
-    for own in (sweep for sweep in sweeps if sweep.factor == "batch size"):
-        growing = [sweep.factor for sweep in sweeps if sweep.subject == own.subject and sweep.name == "growing"]
-        through = [IN_WORDS[factor] for factor in growing if factor in ("slot", "tokens in front", "padding")]
-        moved = f"a {own.curve.metric.noun} moves by {size(own.curve.largest_move)} {own.curve.metric.unit}"
-        most = own.curve.levels[-1]
-        if own.name == "growing":
-            reply = f"Yes. From 1 to {most} texts, {moved}."
-        elif through:
-            reply = f"Not by itself, but it grows with {listing(through)}, which is larger in larger batches."
-        elif own.verdict in HEALTHY:
-            reply = f"No. From 1 to {most} texts it stays within rounding error."
-        else:
-            reply = f"Not steadily, but between batch sizes {moved}."
-        answers.append(f"Does the error of {own.subject} grow with batch size? {reply}")
-    return answers
+    by_size = [sweep for sweep in sweeps if sweep.factor == "batch size"]
+    return [
+        say("Does the error of {} grow with batch size? {}", name, _growth_in_words(own, sweeps))
+        for own, name in zip(by_size, short_names([sweep.spec for sweep in by_size]))
+    ]
+
+
+def _growth_in_words(by_size: BatchSweep, sweeps: Sequence[BatchSweep]) -> Sentence:
+    curve = by_size.curve
+    moves = say("a {} moves by {} {}", Public(curve.metric.noun), size(curve.largest_move), Public(curve.metric.unit))
+    if by_size.name == "growing":
+        return say("Yes. From 1 to {} texts, {}.", curve.levels[-1], moves)
+    growing = [sweep.factor for sweep in sweeps if sweep.subject == by_size.subject and sweep.name == "growing"]
+    if indirect := [IN_WORDS[factor] for factor in growing if factor in ("slot", "tokens in front", "padding")]:
+        return say("Not by itself, but it grows with {}, which is larger in larger batches.", listing(indirect))
+    if by_size.verdict in HEALTHY:
+        return say("No. From 1 to {} texts it stays within rounding error.", curve.levels[-1])
+    return say("Not steadily, but between batch sizes {}.", moves)
 
 
 from numdrift.experiments.batch_effects import BatchSweep as Sweep  # noqa: E402, F401  # MOVED

@@ -1,4 +1,4 @@
-"""What an engine's error costs in search, and whether two engines differ from each other."""
+"""What more the comparisons tell: what an error costs in search, and how several engines stand to each other."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.engines.spec import told_apart
 from numdrift.inputs.pairs import Pairs
 from numdrift.lab import Lab
 from numdrift.measure.cost import neighbour_changes, similarity_score
@@ -20,8 +21,9 @@ from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.records.errors import ENGINE_FAILURES, InputError
-from numdrift.records.results import Finding, unjudged
-from numdrift.records.wording import cosine, count, size
+from numdrift.records.results import HEALTHY, Finding, unjudged
+from numdrift.records.sentences import Sentence, paragraph, said_by, say
+from numdrift.records.wording import cosine, count, listing, size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,27 +32,27 @@ class SearchCost(Analysis):
 
     comparison: Comparison
     figures: dict[str, float]
-    unscored: str = ""  # why the pairs have no score
+    unscored: Sentence | None = None  # why the pairs have no score
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Sentence]:
         return self.comparison.warnings
 
     def _findings(self) -> list[Finding]:
-        figures, (found, *others) = self.figures, self.comparison.findings
-        sentences = [found.summary]
+        figures = self.figures
+        own, *others = self.comparison.findings
+        sentences = [own.summary]
         gap = self.comparison.between if isinstance(self.comparison, VectorPair) else self.comparison
         if "nearest_changed" in figures and not names_neighbours(gap):
-            sentences.append(
-                f"{figures['nearest_changed']} of {figures['neighbour_queries']} nearest neighbours change."
-            )
+            changed, queries = figures["nearest_changed"], figures["neighbour_queries"]
+            sentences.append(say("{} of {} nearest neighbours change.", changed, queries))
         if "spearman" in figures:
-            sentences.append(
-                f"The Spearman score goes from {figures['spearman_truth']:.4f} to {figures['spearman']:.4f}."
-            )
+            expected, found = figures["spearman_truth"], figures["spearman"]
+            sentences.append(say("The Spearman score goes from {:.4f} to {:.4f}.", expected, found))
         if self.unscored:
-            others.append(unjudged(f"{self.subject} / pairs", f"It has no Spearman score: {self.unscored}"))
-        return [replace(found, summary=" ".join(sentences), metrics=found.metrics | figures), *others]
+            why = say("It has no Spearman score: {}", self.unscored)
+            others.append(unjudged(say("{} / pairs", self.subject), why))
+        return [replace(own, summary=paragraph(*sentences), metrics=own.metrics | figures), *others]
 
 
 def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, seed: int = 0) -> SearchCost:
@@ -64,13 +66,12 @@ def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, se
         against = comparison.against
         truth = _vectors_of(lab, against, sentences) if against else lab.reference.truth(sentences)
     except ENGINE_FAILURES as error:
-        return SearchCost(comparison, figures, str(error))
+        return SearchCost(comparison, figures, said_by(error))
     rows = {text: row for row, text in enumerate(pairs.texts)}
     first, second = [rows[text] for text in pairs.first], [rows[text] for text in pairs.second]
     score, exact = (similarity_score(side[first], side[second], pairs.scores) for side in (vectors, truth))
-    return SearchCost(
-        comparison, figures | {"spearman": score, "spearman_truth": exact, "spearman_change": score - exact}
-    )
+    figures |= {"spearman": score, "spearman_truth": exact, "spearman_change": score - exact}
+    return SearchCost(comparison, figures)
 
 
 def _vectors_of(lab: Lab, capture: Capture, texts: list[Input]) -> np.ndarray:
@@ -80,23 +81,48 @@ def _vectors_of(lab: Lab, capture: Capture, texts: list[Input]) -> np.ndarray:
         return lab.bench.capture(capture.spec, texts).vectors
     rows = {text: row for row, text in enumerate(capture.inputs)}
     if not rows.keys() >= set(texts):
-        raise InputError("it holds no vectors for the pairs.")
+        raise InputError(say("it holds no vectors for the pairs."))
     return capture.vectors[[rows[text] for text in texts]]
 
 
-def between_two(comparisons: Sequence[Comparison]) -> str:
-    """With exactly two engines, the question is usually whether an upgrade changed the vectors."""
+def between_two(comparisons: Sequence[Comparison]) -> Sentence:
+    """With exactly two engines, the question is usually whether an upgrade changed the vectors. Else empty."""
     if len(comparisons) != 2 or comparisons[0].is_pair:
-        return ""
+        return Sentence()
     first, second = (comparison.vectors for comparison in comparisons)
-    names = " and ".join(comparison.subject for comparison in comparisons)
+    one, other = told_apart([comparison.spec for comparison in comparisons])
+    names = say("{} and {}", one.capitalized_name, other.name)
     if first.shape != second.shape:
-        return f"{names} return vectors of different widths."
-    changed = int(((first != second) & ~(np.isnan(first) & np.isnan(second))).any(1).sum())
-    if not changed:
-        return f"{names} give the same bits for every text."
-    gap, lowest = size(largest(relative_error(first, second))), cosine(1 - largest(cosine_gap(first, second)))
-    return f"{names} differ on {changed} of {count(len(first), 'text')}, by up to {gap} (cosine {lowest})."
+        return say("{} return vectors of different widths.", names)
+    differs = (first != second) & ~(np.isnan(first) & np.isnan(second))
+    if not differs.any():
+        return say("{} give the same bits for every text.", names)
+    return say(
+        "{names} differ on {changed} of {texts}, by up to {error} (cosine {cosine}).",
+        names=names,
+        changed=int(differs.any(1).sum()),
+        texts=count(len(first), "text"),
+        error=size(largest(relative_error(first, second))),
+        cosine=cosine(1 - largest(cosine_gap(first, second))),
+    )
+
+
+def wrong_side(diagnoses: Sequence[Analysis]) -> Sentence:
+    """People blame the new engine. This says so if their Hugging Face code is what differs from the model's files."""
+    wrong: list[Sentence] = []
+    right: list[Sentence] = []
+    for diagnosis, spec in zip(diagnoses, told_apart([diagnosis.spec for diagnosis in diagnoses])):
+        if spec.engine.is_hugging_face and diagnosis.verdict == "defect":
+            wrong.append(spec.name)
+        if not spec.engine.is_hugging_face and diagnosis.verdict in HEALTHY:
+            right.append(spec.name if right else spec.capitalized_name)
+    if not (wrong and right and diagnoses[0].reference.model.declares_pooling):
+        return Sentence()
+    return say(
+        "{} follows the model's declared configuration and the Hugging Face side ({}) does not: fix that side.",
+        listing(right),
+        listing(wrong),
+    )
 
 
 def pairs_and_engines(results: Sequence[Measurement]) -> tuple[list[Any], list[Any]]:

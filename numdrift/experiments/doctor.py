@@ -17,6 +17,7 @@ import psutil
 
 import numdrift
 from numdrift.engines import pool
+from numdrift.engines.kinds import kinds_that
 from numdrift.engines.local import interpreter_of, start_early
 from numdrift.inputs.tiny_model import write_tiny_model
 from numdrift.lab import Lab
@@ -30,9 +31,9 @@ from numdrift.records.results import HEALTHY
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, listing, progress, size
 
-ENGINES = ("hf", "st", "vllm")
 WORDS = [f"w{number}" for number in range(250)]
-TEXTS, PREFIX = 16, "query: "
+TEXTS = 16
+PREFIX = "query: "  # the planted fault
 LEAST_MEMORY = 4 * devices.GB  # for the reference and vLLM on a small model
 FIND_HEADERS = "import sysconfig; print(sysconfig.get_path('include'))"
 
@@ -44,9 +45,10 @@ class DoctorCheck(NamedTuple):
 
 
 def examine(engines: list[str], folder: Path) -> list[DoctorCheck]:
-    specs = [parse_spec(engine) for engine in engines or ENGINES]
+    local_kinds = kinds_that(lambda engine: engine.is_local)
+    specs = [parse_spec(engine) for engine in engines or local_kinds]
     if not all(spec.is_local for spec in specs):
-        raise InputError(f"`doctor` starts each engine on its own model, so it takes only {listing(ENGINES)}.")
+        raise InputError(f"`doctor` starts each engine on its own model, so it takes only {listing(local_kinds)}.")
     found, missing = [], []
     for spec in specs:
         try:
@@ -54,7 +56,7 @@ def examine(engines: list[str], folder: Path) -> list[DoctorCheck]:
             found.append(spec)
         except EngineError as error:
             missing.append(DoctorCheck("FAILED" if engines else "not-run", spec.subject, str(error)))
-    python = next((interpreter_of(spec) for spec in found if spec.kind == "vllm"), sys.executable)
+    python = next((interpreter_of(spec) for spec in found if spec.engine.has_releases), sys.executable)
     checks = [*machine_checks(), tools_check(python)]
     shutil.rmtree(folder / "logs", ignore_errors=True)
     with tempfile.TemporaryDirectory() as model:  # a new one, so that nothing comes from the reference's cache
@@ -73,9 +75,10 @@ def machine_checks() -> Iterator[DoctorCheck]:
     free = min(psutil.virtual_memory().available, memory_limit())
     yield DoctorCheck("ok" if free >= LEAST_MEMORY else "warning", "memory", _room(free, memory_limit()))
     if not cards:
-        is_mute = shutil.which("nvidia-smi") and not devices.installed_cards()
-        reason = "nvidia-smi lists no card; see whether its driver is loaded" if is_mute else "no NVIDIA GPU is visible"
-        yield DoctorCheck("warning" if is_mute else "not-run", "GPU", reason)
+        if shutil.which("nvidia-smi") and not devices.installed_cards():
+            yield DoctorCheck("warning", "GPU", "nvidia-smi lists no card; see whether its driver is loaded")
+        else:
+            yield DoctorCheck("not-run", "GPU", "no NVIDIA GPU is visible")
         return
     problem = devices.driver_problem(cards)
     yield DoctorCheck("FAILED" if problem else "ok", "driver", problem or cards[0].driver)
@@ -114,10 +117,10 @@ def _engine_checks(model: str, specs: list[EngineSpec], folder: Path) -> Iterato
     except InputError as error:
         yield DoctorCheck("FAILED", "reference", str(error))
         return
-    place = lab.reference.why_on_cpu or f"On {lab.reference.facts['device']}."
-    yield DoctorCheck(
-        "warning" if lab.reference.why_on_cpu else "ok", "reference", f"{_versions(environment)}. {place}"
-    )
+    if why := lab.reference.why_on_cpu:
+        yield DoctorCheck("warning", "reference", f"{_versions(environment)}. {why}")
+    else:
+        yield DoctorCheck("ok", "reference", f"{_versions(environment)}. On {lab.reference.facts['device']}.")
     for spec in specs:
         try:
             yield from _cases(lab, spec, texts)
@@ -134,9 +137,9 @@ def _cases(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Iterator[DoctorChe
     """The fault is planted in the request, which spares a second start of the engine."""
     progress(f"{spec.subject}: a healthy and a planted case")
     lab.bench.prepare(spec, texts)
-    healthy, planted = (
-        lab.bench.engine(spec).embed([text.with_prefix(prefix) for text in texts]) for prefix in ("", PREFIX)
-    )
+    engine = lab.bench.engine(spec)
+    healthy = engine.embed(texts)
+    planted = engine.embed([text.with_prefix(PREFIX) for text in texts])
     settings, origin = healthy.settings, {"kind": spec.kind}
     yield DoctorCheck("ok", spec.subject, f"{_versions(healthy.environment)}. On {settings['device']}.")
     comparison = lab.compare(replace(healthy, origin=origin, spec=spec))

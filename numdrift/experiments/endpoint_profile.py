@@ -22,17 +22,20 @@ from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Checked, Counts, Text
 from numdrift.load import summary
 from numdrift.load.driver import INTERRUPTED, Measurements, run_load
-from numdrift.load.plan import PATHS, Endpoint, LoadPlan, queries_and_texts
+from numdrift.load.plan import GENERATING, PATHS, Endpoint, LoadPlan, endpoint_at, key_header, queries_and_texts
 from numdrift.outputs.measurement import Measurement
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder
+from numdrift.records.public_names import marked_setting
 from numdrift.records.results import Finding
+from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.spec import EngineSpec, parse_spec
-from numdrift.records.urls import api_key, endpoint_path
+from numdrift.records.urls import endpoint_path
 from numdrift.records.wording import progress
 
-CONCURRENCY, BATCH_SIZES = (1, 4, 16), (1, 4)
+CONCURRENCY = (1, 4, 16)
+BATCH_SIZES = (1, 4)
 SPEED = (
     "request_throughput",
     "output_throughput",
@@ -66,7 +69,7 @@ class LoadRun(Measurement):
     model: str
     server: dict[str, Any]
     measurements: Measurements
-    assumptions: list[str]
+    assumptions: list[Sentence]
     capture = reference = None  # the server is compared with itself when idle
 
     @property
@@ -94,19 +97,20 @@ class LoadRun(Measurement):
         return summary.summarize(self.measurements)
 
     def _findings(self) -> list[Finding]:
-        subject = f"{self.subject} / {self.plan.endpoint}, concurrency {self.plan.concurrency}"
-        if not self.plan.generates:
-            subject += f", batch {self.plan.batch_size}"
+        plan = self.plan
+        subject = say("{} / {}, concurrency {}", self.subject, Public(plan.endpoint), Public(plan.concurrency))
+        if not plan.generates:
+            subject += say(", batch {}", plan.batch_size)
         return [summary.finding_of(subject, self.measurements, self.figures)]
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Sentence]:
         """Those that hold for the server at any load."""
         return self.assumptions + summary.remarks(self.measurements)
 
     @property
-    def warnings(self) -> list[str]:
-        return [f"{self.finding.subject}: {warning}" for warning in summary.client_warnings(self.figures)]
+    def warnings(self) -> list[Sentence]:
+        return [say("{}: {}", self.finding.subject, warning) for warning in summary.client_warnings(self.figures)]
 
     @property
     def table(self) -> pd.DataFrame:
@@ -126,18 +130,19 @@ def load_server(
 
     Without `texts` the load is synthetic. `settings` are parameters of `endpoint_profile`. Logs go into `folder`.
     """
-    spec, asked = engine if isinstance(engine, EngineSpec) else parse_spec(engine), LoadSettings.checked(settings or {})
+    spec = engine if isinstance(engine, EngineSpec) else parse_spec(engine)
+    asked = LoadSettings.checked(settings or {})
     with contextlib.ExitStack() as stack:
-        if spec.kind == "openai":
+        if spec.engine.is_server:
             server = {"environment": {}, "defaults": {}, "served_model": model, **spec.options}
         else:
-            progress(f"{spec.subject}: starting vLLM's server for {model} on loopback")
+            progress(f"{spec.name}: starting its server for {model} on loopback")
             described = read_model(model, asked.revision, asked.trust_remote_code)
             server = stack.enter_context(served(spec, described, (folder or cache_folder()) / "logs"))
         endpoint, assumptions = _endpoint(model, server["url"], asked)
         for plan in _plans(spec, model, server, endpoint, texts, asked):
             found = run_load(plan)
-            if spec.kind == "openai" and not found.ending:  # a server that hangs would hang on this question too
+            if spec.engine.is_server and not found.ending:  # a server that hangs would hang on this question too
                 server = {**server, "environment": server_environment(Connection(spec, model))}
             run = LoadRun(spec, model, server, found, assumptions)
             if run.verdict == "not-run" and found.ending != INTERRUPTED:
@@ -146,32 +151,26 @@ def load_server(
             if found.ending == INTERRUPTED:
                 raise KeyboardInterrupt
             if found.ending:
-                raise EngineError(f"{found.ending}.")
+                raise EngineError(say("{}.", found.ending))
 
 
-def _endpoint(model: str, url: str, asked: LoadSettings) -> tuple[Endpoint, list[str]]:
+def _endpoint(model: str, url: str, asked: LoadSettings) -> tuple[Endpoint, list[Sentence]]:
     """The endpoint, and a note if it is a guess."""
-    if asked.endpoint:
-        return asked.endpoint, []
-    for endpoint, path in reversed(PATHS.items()):
-        if url.rstrip("/").endswith(path):
-            return endpoint, []
+    if endpoint := asked.endpoint or endpoint_at(url):
+        return endpoint, []
+    name = marked_setting("model", model)
     try:
         found = read_model(model, asked.revision)
     except InputError:
-        return "embeddings", [
-            f"{model} is not on Hugging Face, so it is taken for an embedder. If it is not, set `endpoint`."
-        ]
-    if found.is_scorer and len(found.labels) > 1:
-        raise InputError(f"{model} is a classifier, and no load is made for those. `triage` judges a server's scores.")
-    return "rankings" if found.is_scorer else "completions" if found.is_generator else "embeddings", []
-
-
-def _dtype_of(spec: EngineSpec) -> str:
-    """Left to choose, vLLM always takes half precision, and the coarser of the two covers both."""
-    if spec.kind == "vllm" and spec.get("dtype", "auto") == "auto":
-        return "bfloat16"
-    return spec.get("dtype", "")
+        guess = say("{} is not on Hugging Face, so it is taken for an embedder. If it is not, set `endpoint`.", name)
+        return "embeddings", [guess]
+    if not found.is_scorer:
+        return "completions" if found.is_generator else "embeddings", []
+    if len(found.labels) > 1:
+        raise InputError(
+            say("{} is a classifier, and no load is made for those. `triage` judges a server's scores.", name)
+        )
+    return "rankings", []
 
 
 def _plans(
@@ -182,7 +181,7 @@ def _plans(
     texts: Sequence[Given],
     asked: LoadSettings,
 ) -> Iterator[LoadPlan]:
-    url, generates, variable = urlsplit(server["url"]), endpoint in ("completions", "chat"), spec.get("api_key_env")
+    url, generates = urlsplit(server["url"]), endpoint in GENERATING
     queries, documents = queries_and_texts(texts, endpoint)
     plan = LoadPlan(
         f"{url.scheme}://{url.netloc}{endpoint_path(url, PATHS[endpoint])}",
@@ -190,18 +189,19 @@ def _plans(
         server["served_model"],
         tokenizer=model,
         stream=generates,
-        headers={"Authorization": f"Bearer {api_key(variable)}"} if variable else {},
+        headers=key_header(spec.get("api_key_env")),
         extra={"ignore_eos": True} if generates else {},
         texts=documents,
         queries=queries,
         input_tokens=asked.input_tokens,
         output_tokens=asked.output_tokens,
         timeout=spec.get("timeout", LoadPlan.timeout),
-        dtype=_dtype_of(spec),
+        dtype=spec.engine.coarsest_dtype(spec),
         tolerance=spec.get("tolerance"),
     )
     sizes = [1] if generates else sorted(set(asked.batch_sizes or BATCH_SIZES))
-    for turn, (size, at_once) in enumerate(itertools.product(sizes, sorted(set(asked.concurrency or CONCURRENCY)))):
+    concurrencies = sorted(set(asked.concurrency or CONCURRENCY))
+    for turn, (size, at_once) in enumerate(itertools.product(sizes, concurrencies)):
         seed = asked.seed + turn  # a new one each time, or the server's prefix cache would know the prompts
         requests = max(asked.requests, 2 * at_once)
         yield replace(plan, requests=requests, batch_size=size, concurrency=at_once, warmups=at_once, seed=seed)

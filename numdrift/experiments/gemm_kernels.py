@@ -16,18 +16,21 @@ from numdrift.experiments.inside import family_of, open_engine, recorded, worst_
 from numdrift.lab import Lab
 from numdrift.measure.verdict import judge, largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
-from numdrift.outputs.embeddings.sentences import impact_of, precision_causes
+from numdrift.outputs.embeddings.sentences import precision_causes
 from numdrift.outputs.setup import rounding_in, when_recorded
 from numdrift.protocol.channel import Message
 from numdrift.protocol.inputs import Given
 from numdrift.records.results import Cause, Finding
+from numdrift.records.sentences import Sentence, paragraph, say
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, progress, size
 
 KIND = "gemm_kernels"
-FOLLOWED, INPUT_TEXTS = 2, 8
-MOST_CLASSES, BATCH_LIKE_ROWS = 5, 64
-FAR_TOO_SMALL = 0.2
+FOLLOWED = 2  # texts whose vectors are watched while the kernel changes
+INPUT_TEXTS = 8  # whose activations are multiplied to map the kernels
+MOST_CLASSES = 5  # of row counts, for which the whole model is run
+BATCH_LIKE_ROWS = 64
+FAR_TOO_SMALL = 0.2  # a kernel's effect, as a share of the engine's error
 
 
 def verbose(spec: EngineSpec) -> EngineSpec:
@@ -36,7 +39,16 @@ def verbose(spec: EngineSpec) -> EngineSpec:
 
 
 def _engines_own(classes: pd.DataFrame) -> pd.DataFrame:
+    """Without those of transformers, which are listed after another engine's for comparison."""
     return classes[classes["path"] == classes["path"][0]]
+
+
+def _row_counts_to_try(classes: pd.DataFrame, most_rows: int) -> list[int]:
+    """The first row count of a few classes, spread over all, and last one that a large batch would have."""
+    *smaller, last = sorted({1, *_engines_own(classes)["first_rows"].tolist()})
+    smaller = smaller or [1]
+    spread = np.unique(np.linspace(0, len(smaller) - 1, MOST_CLASSES).astype(int))
+    return [*(smaller[index] for index in spread), max(last, min(BATCH_LIKE_ROWS, most_rows))]
 
 
 def survey_kernels(lab: Lab, engine: Any, texts: Sequence[Given] | None = None, most_rows: int = 512) -> Survey:
@@ -51,14 +63,12 @@ def survey_kernels(lab: Lab, engine: Any, texts: Sequence[Given] | None = None, 
     comparison, family = compare(lab.reference, capture), family_of(lab)
     rows = worst_rows(comparison, FOLLOWED)
     hooked = lab.bench.local_engine(spec_for_hooks(verbose(spec), capture.settings)[0])
-    progress(f"{spec.subject}: sweeping row counts")
+    progress(f"{spec.name}: sweeping row counts")
     found = hooked.call("kernel_map", family=family, texts=inputs[:INPUT_TEXTS], most_rows=most_rows).body
-    firsts = sorted({1, *_engines_own(pd.DataFrame(found["classes"]))["first_rows"].tolist()})
-    others, usual = firsts[:-1] or [1], max(firsts[-1], min(BATCH_LIKE_ROWS, most_rows))
-    counts = [others[index] for index in np.unique(np.linspace(0, len(others) - 1, MOST_CLASSES).astype(int))]
-    progress(f"{spec.subject}: changing only the kernel")
+    row_counts = _row_counts_to_try(pd.DataFrame(found["classes"]), most_rows)
+    progress(f"{spec.name}: changing only the kernel")
     followed = [inputs[row] for row in rows]
-    effect = hooked.call("kernel_effect", family=family, texts=followed, row_counts=[*counts, usual]).body
+    effect = hooked.call("kernel_effect", family=family, texts=followed, row_counts=row_counts).body
     body = {"kind": KIND, "rows": rows, "most_rows": most_rows, "effect": effect, **found}
     return Survey(replace(comparison, capture=replace(capture, inside=Message(body), path=None)))
 
@@ -129,6 +139,7 @@ class Survey(Analysis):
         return min(map(len, self.capture.token_ids or []))
 
     def _share(self, name: str) -> float | None:
+        """How much of the engine's error that change of kernel would explain. None if it does not apply."""
         if name == "emulated" and self.effect["emulated_dtype"] != self.comparison.precision:
             return None
         return min(1.0, self.moved(name) / self.observed) if self.observed > 0 else np.nan
@@ -156,52 +167,64 @@ class Survey(Analysis):
             "emulated_share": self._share("emulated"),
         }
 
-    def _measured(self) -> list[str]:
+    def _measured(self) -> Sentence:
         few, many = self.effect["rows"]
-        effect = (
-            f"moves the final vector by {size(self.moved())}" if self.moved() else "changes no bit of the final vector"
-        )
+        if self.moved():
+            effect = say("moves the final vector by {}", size(self.moved()))
+        else:
+            effect = say("changes no bit of the final vector")
         sentences = [
-            f"Running every matrix product with {count(few, 'row')} in place of {many}, and so with the kernel for"
-            f" that size, {effect}."
+            say(
+                "Running every matrix product with {} in place of {}, and so with the kernel for that size, {}.",
+                count(few, "row"),
+                many,
+                effect,
+            )
         ]
         if self._share("emulated") is not None:
-            sentences.append(f"Emulated split-K, as on a GPU, moves it by {size(self.moved('emulated'))}.")
+            sentences.append(say("Emulated split-K, as on a GPU, moves it by {}.", size(self.moved("emulated"))))
         if self.boundaries and not self.varies:
             sentences.append(
-                f"But every batch of these texts has at least {self._shortest} rows, which all get the same bits, so"
-                " batching does not change the kernel here."
+                say(
+                    "But every batch of these texts has at least {} rows, which all get the same bits, so batching does"
+                    " not change the kernel here.",
+                    self._shortest,
+                )
             )
-        return sentences
+        return paragraph(*sentences)
+
+    def _summary(self) -> Sentence:
+        whole = self.comparison
+        if not self.observed > 0:
+            return paragraph(whole.summary, self._measured())
+        observed = say(
+            "The engine's relative error is {}, and {} explains about {}.",
+            size(self.observed),
+            rounding_in(whole.precision),
+            size(largest(whole.floor[self.rows])),
+        )
+        summary = paragraph(
+            whole.impact if whole.verdict == "defect" else None,
+            observed,
+            self._measured(),
+            say("So the choice of kernel is far too small to explain the error.") if self.is_ruled_out else None,
+        )
+        return summary + when_recorded(self.capture)
 
     def _findings(self) -> list[Finding]:
         whole = self.comparison
-        if not self.observed > 0:
-            sentences = [whole.summary, *self._measured()]
-        else:
-            observed = (
-                f"The engine's relative error is {size(self.observed)}, and {rounding_in(whole.precision)} explains"
-                f" about {size(largest(whole.floor[self.rows]))}."
-            )
-            sentences = [impact_of(whole)] if whole.verdict == "defect" else []
-            sentences += [observed, *self._measured()]
-            if self.is_ruled_out:
-                sentences.append("So the choice of kernel is far too small to explain the error.")
-            sentences[-1] += when_recorded(self.capture)
         metrics = whole.metrics | self._metrics() | {"ruled_out": ["kernel-choice"] if self.is_ruled_out else []}
-        return [Finding(self.subject, whole.verdict, " ".join(sentences), None, metrics, self._causes())]
+        causes = [*precision_causes(whole), *self._kernel_cause()]
+        return [Finding(self.subject, whole.verdict, self._summary(), None, metrics, causes)]
 
-    def _causes(self) -> list[Cause]:
-        causes, pinned = precision_causes(self.comparison), self.moved("pinned")
-        if self.observed > 0 and self.moved() and self.varies and self.comparison.verdict == "rounding":
-            after = (
-                "a fixed row count removes that" if pinned == 0 else f"with a fixed row count {size(pinned)} remains"
-            )
-            detail = (
-                f"Changing only the row count of every product moves the vector by {size(self.moved())}, and {after}."
-            )
-            causes.append(cause("kernel-choice", "confirmed" if pinned == 0 else "suspected", detail))
-        return causes
+    def _kernel_cause(self) -> list[Cause]:
+        if not (self.observed > 0 and self.moved() and self.varies and self.comparison.verdict == "rounding"):
+            return []
+        moves = say("Changing only the row count of every product moves the vector by {}", size(self.moved()))
+        if remains := self.moved("pinned"):
+            detail = say("{}, and with a fixed row count {} remains.", moves, size(remains))
+            return [cause("kernel-choice", "suspected", detail)]
+        return [cause("kernel-choice", "confirmed", say("{}, and a fixed row count removes that.", moves))]
 
 
 class KernelEffect(Survey):
@@ -210,8 +233,11 @@ class KernelEffect(Survey):
     def _findings(self) -> list[Finding]:
         ratio = self.moved() / (np.sqrt(2) * largest(self.comparison.floor[self.rows]))
         verdict = judge(ratio, self.comparison.limits, same_bits=self.moved() == 0)
-        start = "The choice of kernel is ruled out." if self.is_ruled_out else "The choice of kernel is not ruled out."
-        sentences = [start, *self._measured(), f"The error to explain is {size(self.observed)}."]
-        summary = " ".join(sentences) + when_recorded(self.capture)
+        if self.is_ruled_out:
+            answer = say("The choice of kernel is ruled out.")
+        else:
+            answer = say("The choice of kernel is not ruled out.")
+        to_explain = say("The error to explain is {}.", size(self.observed))
+        summary = paragraph(answer, self._measured(), to_explain) + when_recorded(self.capture)
         metrics = self.comparison.metrics | self._metrics() | {"noise_ratio": ratio}
         return [Finding(self.subject, verdict, summary, None, metrics)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.engines.kinds import kinds_that
 from numdrift.engines.saved import require_file, texts_of
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
@@ -16,28 +17,35 @@ from numdrift.protocol.inputs import Given, Input
 from numdrift.records.captures import inside_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
+from numdrift.records.sentences import Sentence, say
 from numdrift.records.spec import EngineSpec
+from numdrift.records.wording import code
 
-PARALLEL_KEYS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+SHORT_TEXT = 12  # tokens; following a shorter text is no cheaper
 
 
 def family_of(lab: Lab) -> str:
     return str(lab.model.config.get("model_type"))
 
 
-def why_closed(spec: EngineSpec, kind: str) -> str:
-    """Why the experiment `kind` cannot look inside this engine; empty if it can."""
-    if spec.kind == "file" and inside_kind(user_path(spec.get("path"))) == kind:
-        return ""
-    if spec.kind not in ("vllm", "hf"):
-        return (
-            f"The inside of a `{spec.kind}` engine cannot be seen. Name a `vllm` or `hf` engine, or a capture that"
-            f" `{kind}` has made."
+def why_closed(spec: EngineSpec, kind: str) -> Sentence | None:
+    """Why the experiment `kind` cannot look inside this engine."""
+    if spec.engine.reads_file and inside_kind(user_path(spec.get("path"))) == kind:
+        return None
+    if not spec.engine.can_trace:
+        return say(
+            "The inside of a {} engine cannot be seen. Name a {} engine, or a capture that {} has made.",
+            code(spec.kind),
+            say(" or ").join(map(code, kinds_that(lambda engine: engine.can_trace))),
+            code(kind),
         )
-    for key in PARALLEL_KEYS:
-        if spec.get(key, 1) != 1 and (key, kind) != ("tensor_parallel_size", "layer_trace"):
-            return f"With `{key}` above 1 the model is split over processes that hooks cannot follow. Set it to 1."
-    return ""
+    for key in spec.engine.parallel_keys:
+        is_followed = (key, kind) == ("tensor_parallel_size", "layer_trace")
+        if spec.get(key, 1) != 1 and not is_followed:
+            return say(
+                "With {} above 1 the model is split over processes that hooks cannot follow. Set it to 1.", code(key)
+            )
+    return None
 
 
 def open_engine(
@@ -62,6 +70,6 @@ def recorded(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Capture:
 def worst_rows(comparison: Comparison, count: int) -> list[int]:
     """The worst text, then bad ones that are cheap to follow."""
     badness = np.where(comparison.broken, 1e30, np.nan_to_num(comparison.ratios, nan=1))
-    cheap = np.argsort(-badness / np.sqrt(np.maximum(comparison.lengths, 12)), kind="stable").tolist()
+    cheap = np.argsort(-badness / np.sqrt(np.maximum(comparison.lengths, SHORT_TEXT)), kind="stable").tolist()
     worst = [int(badness.argmax())] if comparison.failing.any() else []
     return list(dict.fromkeys(worst + cheap))[:count]

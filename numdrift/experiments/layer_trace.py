@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from numdrift.engines.hooks import spec_for_hooks
-from numdrift.engines.local import LocalEngine
 from numdrift.engines.reference import Reference
-from numdrift.experiments.control import Control, failed, marked
+from numdrift.experiments.control import Control, control_of, failed
 from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
-from numdrift.experiments.trace import KIND, Trace
+from numdrift.experiments.trace import KIND, StoredTrace, Trace
 from numdrift.experiments.trace_pair import TracePair
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import as_texts
@@ -29,11 +28,13 @@ from numdrift.protocol.devices import repeats_its_bits
 from numdrift.protocol.inputs import Given, Input
 from numdrift.protocol.stage_modules import TOWARD_ZERO
 from numdrift.records.errors import ENGINE_FAILURES, InputError
+from numdrift.records.sentences import say
 from numdrift.records.spec import parse_spec
 from numdrift.records.wording import listing, progress
 
-CONTROL_FACTOR, CONTROL_TEXTS = 1.01, 4
-DECODED = 4
+CONTROL_FACTOR = 1.01
+CONTROL_TEXTS = 4
+DECODED = 4  # decode steps of a generator, by default
 
 
 def checked_rows(rows: Sequence[int | str], texts: Sequence[Input]) -> list[int]:
@@ -61,7 +62,8 @@ def trace_layers(
     if expect and not against:
         raise InputError("With `expect`, name the engine to compare `against`.")
     spec, inputs = open_engine(lab, engine, texts, KIND)
-    chosen, baseline = checked_rows(rows, inputs), against and open_engine(lab, against, inputs, KIND)[0]
+    chosen = checked_rows(rows, inputs)
+    baseline = open_engine(lab, against, inputs, KIND)[0] if against else None
     capture = lab.bench.capture(spec, inputs) if spec.is_live else recorded(lab, spec, inputs)
     if baseline:
         pair = vectors_against(lab.bench, capture, baseline, bool(expect))
@@ -77,10 +79,13 @@ def trace_layers(
 
 def _refuse_other_rows(chosen: list[int], *captures: Capture) -> None:
     for capture in captures:
-        if capture.inside and not set(chosen) <= set(followed := capture.inside.body["rows"]):
+        if capture.inside and not set(chosen) <= set(followed := StoredTrace(capture).rows):
             raise InputError(
-                f"{capture.spec.subject} is a saved trace of rows {listing(followed)}. Leave `rows` out, or trace the"
-                " engine again."
+                say(
+                    "{} is a saved trace of rows {}. Leave `rows` out, or trace the engine again.",
+                    capture.spec.capitalized_name,
+                    listing(followed),
+                )
             )
 
 
@@ -94,58 +99,70 @@ def _room_to_decode(comparison: Comparison, wanted: int) -> int:
 
 def _trace_pair(lab: Lab, pair: VectorPair, rows: list[int], new_tokens: int) -> TracePair:
     """A side that was traced earlier decides which rows are followed, and how far."""
-    captures, steps = [pair.capture, pair.against], _room_to_decode(pair, new_tokens)
-    for earlier in (capture.inside.body for capture in captures if capture.inside):
-        rows, steps = earlier["rows"], len((earlier.get("decoded") or [[]])[0])
-    for number in (1, 0):  # the baseline ran last, and may still be loaded
-        if captures[number].spec.is_live:
-            own = pair.judged[number] if pair.judged else replace(pair, capture=captures[number])
-            captures[number] = _trace(lab, own, rows, new_tokens=steps, moves=number == 1 and not pair.judged).capture
-    judged = [replace(side, capture=capture) for side, capture in zip(pair.judged, captures)]
-    traced = TracePair(replace(pair, capture=captures[0], against=captures[1], judged=judged))
-    _ = traced.findings  # any error belongs to this call
-    return traced
+    capture, against = pair.capture, pair.against
+    steps = _room_to_decode(pair, new_tokens)
+    for earlier in (StoredTrace(side) for side in (capture, against) if side.inside):
+        rows, steps = earlier.rows, earlier.decode_steps
+    own, baseline = pair.judged or (pair, replace(pair, capture=against))
+    if against.spec.is_live:  # first, since it ran last and may still be loaded
+        against = _trace(lab, baseline, rows, new_tokens=steps).capture
+        if not pair.judged:
+            against = _with_movement(lab, against)
+    if capture.spec.is_live:
+        capture = _trace(lab, own, rows, new_tokens=steps).capture
+    judged = [replace(side, capture=traced) for side, traced in zip(pair.judged, (capture, against))]
+    result = TracePair(replace(pair, capture=capture, against=against, judged=judged))
+    _ = result.findings  # any error belongs to this call
+    return result
 
 
 def _trace(
-    lab: Lab,
-    comparison: Comparison,
-    rows: list[int],
-    plant: tuple[str, float] | None = None,
-    new_tokens: int = 0,
-    moves: bool = False,
+    lab: Lab, comparison: Comparison, rows: list[int], plant: tuple[str, float] | None = None, new_tokens: int = 0
 ) -> Trace:
-    """With `moves`, it also measures how far each stage moves when the followed texts are sent by themselves."""
-    users, setup, family, reference = comparison.capture, comparison.setup, family_of(lab), lab.reference
-    hooked, changes = spec_for_hooks(users.spec, users.settings)
+    """Run the comparison's batch again under hooks. `plant` names a stage, and a factor to spoil it with."""
+    original, setup, reference, family = comparison.capture, comparison.setup, lab.reference, family_of(lab)
+    inputs, precision = original.inputs, setup.tf32 or setup.dtype or "float32"
+    hooked, changes = spec_for_hooks(original.spec, original.settings)
     engine = lab.bench.local_engine(hooked)
-    untraced = prefilled = engine.embed(users.inputs) if changes else users
+
+    # What the engine gives without hooks: once it has been changed to allow them, and after the decode steps.
+    arrays: dict[str, np.ndarray] = {}
+    untraced = original
+    if changes:
+        untraced = engine.embed(inputs)
+        arrays["hooked_vectors"] = untraced.vectors
     if new_tokens:
-        untraced = Capture.from_message(engine.call("decode", texts=users.inputs, new_tokens=new_tokens), users.inputs)
-    progress(f"{users.spec.subject}: tracing rows {listing(rows)} inside the batch of {len(users.inputs)}")
-    precision = setup.tf32 or setup.dtype or "float32"
-    with tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-") as folder:
-        request = {"texts": users.inputs, "keep": rows, "folder": folder, "plant": plant, "new_tokens": new_tokens}
-        reply = engine.call("trace", family=family, **request)
-        traced, report = Capture.from_message(reply, users.inputs), reply.body["trace"]
-        # A layer that is split over ranks, or holds an adapter, cannot be called by itself.
-        theirs = (
-            {} if report["left_out"] or hooked.get("adapter") else engine.call("fingerprints", family=family).arrays
+        untraced = Capture.from_message(engine.call("decode", texts=inputs, new_tokens=new_tokens), inputs)
+
+    progress(f"{original.spec.name}: tracing rows {listing(rows)} inside the batch of {len(inputs)}")
+    stages: list[str] = []
+    engines_weights: dict[str, np.ndarray] = {}
+    expected_weights: dict[str, np.ndarray] = {}
+    with _activations_folder(lab) as folder:
+        reply = engine.call(
+            "trace", family=family, texts=inputs, keep=rows, folder=folder, plant=plant, new_tokens=new_tokens
         )
+        traced, report = Capture.from_message(reply, inputs), reply.body["trace"]
+        is_split = bool(report["left_out"])
+        if not (is_split or hooked.get("adapter")):  # such a layer cannot be called by itself
+            engines_weights = engine.call("fingerprints", family=family).arrays
         sketched = list(report["tokens_by_stage"])
         checks = self_checks(traced, rows, report, sketched)
         if not plant:
             checks["the hooks leave the output unchanged"] = _is_unchanged(traced, untraced, comparison)
-        arrays = engine.call("sketch", folder=folder, rows=rows, stages=sketched).arrays if all(checks.values()) else {}
-        stages, weights = list[str](), dict[str, np.ndarray]()
+        if all(checks.values()):
+            arrays |= engine.call("sketch", folder=folder, rows=rows, stages=sketched).arrays
         if reference.runs:
-            place = {"precision": precision, "device": reference.device_for(setup.device)}
-            ours = reference.cached("fingerprints", **place)
-            checks, weights = checks | self_checks(traced, rows, report, ours.body["stages"]), ours.arrays
+            device = reference.device_for(setup.device)
+            expected = reference.cached("fingerprints", precision=precision, device=device)
+            expected_weights = expected.arrays
+            checks |= self_checks(traced, rows, report, expected.body["stages"])
             if all(checks.values()):
-                cuts = TOWARD_ZERO if traced.settings.get("cuts_toward_zero") else ""
-                stages, errors = _stage_errors(reference, traced, rows, folder, place | {"precision": precision + cuts})
+                stages, errors = _stage_errors(reference, traced, rows, folder, precision, device)
                 arrays |= errors
+
+    prompts = [ids[: len(ids) - new_tokens] for ids in traced.token_ids or []]
+    decoded = [ids[len(ids) - new_tokens :] for ids in traced.token_ids or []]
     body = {
         "kind": KIND,
         "rows": rows,
@@ -154,43 +171,53 @@ def _trace(
         "stages": stages,
         "sketched": sketched,
         "detailed": report["detailed"],
-        "differing_weights": differing_weights(weights, theirs, precision),
-        "weights_compared": len(weights.keys() & theirs.keys()),
+        "differing_weights": differing_weights(expected_weights, engines_weights, precision),
+        "weights_compared": len(expected_weights.keys() & engines_weights.keys()),
         "changes": changes,
         "planted": bool(plant),
-        "is_split": bool(report["left_out"]),
-        "decoded": [ids[len(ids) - new_tokens :].tolist() for ids in ((traced.token_ids or [])[row] for row in rows)],
+        "is_split": is_split,
+        "decoded": [decoded[row].tolist() for row in rows],
     }
-    if changes:
-        arrays["hooked_vectors"] = prefilled.vectors
-    token_ids = [ids[: len(ids) - new_tokens] for ids in traced.token_ids or []]
-    capture = replace(users, token_ids=token_ids, inside=Message(body, arrays), path=None)
-    if moves and all(checks.values()):
-        arrays["movement"] = _movement(lab, engine, capture, new_tokens)
+    capture = replace(original, token_ids=prompts, inside=Message(body, arrays), path=None)
     return Trace(replace(comparison, capture=capture))
 
 
-def _movement(lab: Lab, engine: LocalEngine, traced: Capture, new_tokens: int) -> np.ndarray:
-    """By stage, the mean gap of the prompts' tokens."""
-    assert traced.inside and traced.token_ids
-    body, before = traced.inside.body, traced.inside.arrays
-    texts, keep = [traced.inputs[row] for row in reversed(body["rows"])], list(range(len(body["rows"])))
-    with tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-") as folder:
-        request = {"texts": texts, "keep": keep, "folder": folder, "plant": None, "new_tokens": new_tokens}
-        engine.call("trace", family=family_of(lab), **request)
-        after = engine.call("sketch", folder=folder, rows=keep, stages=body["sketched"]).arrays
+def _activations_folder(lab: Lab) -> tempfile.TemporaryDirectory[str]:
+    """Activations are large, so the workers hand them to each other in files."""
+    return tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-")
+
+
+def _with_movement(lab: Lab, traced: Capture) -> Capture:
+    """Adds how far each stage moves, on average over the prompts' tokens, when only the batch changes.
+
+    Without a reference, that is the estimate of rounding error. The followed texts are sent by themselves, reversed.
+    """
+    before = StoredTrace(traced)
+    if before.failed_checks:
+        return traced
+    engine = lab.bench.local_engine(spec_for_hooks(traced.spec, traced.settings)[0])
+    rows = before.rows[::-1]
+    places = list(range(len(rows)))
+    with _activations_folder(lab) as folder:
+        request = {"texts": [traced.inputs[row] for row in rows], "keep": places, "new_tokens": before.decode_steps}
+        engine.call("trace", family=family_of(lab), folder=folder, plant=None, **request)
+        after = engine.call("sketch", folder=folder, rows=places, stages=before.sketched).arrays
     gaps = []
-    for number, row in enumerate(reversed(body["rows"])):
-        in_prompt = before[f"positions/{row}"] < len(traced.token_ids[row])
-        gaps.append(sketch_gaps(after[f"sketch/{number}"], before[f"sketch/{row}"])[:, in_prompt])
-    return np.concatenate(gaps, 1).mean(1)
+    for place, row in enumerate(rows):
+        in_prompt = before.arrays[f"positions/{row}"] < len(before.tokens_of(row)) - before.decode_steps
+        gaps.append(sketch_gaps(after[f"sketch/{place}"], before.arrays[f"sketch/{row}"])[:, in_prompt])
+    movement = np.concatenate(gaps, 1).mean(1)
+    return replace(traced, inside=Message(before.body, {**before.arrays, "movement": movement}))
 
 
 def _stage_errors(
-    reference: Reference, traced: Capture, rows: list[int], folder: str, place: dict[str, str]
+    reference: Reference, traced: Capture, rows: list[int], folder: str, precision: str, device: str
 ) -> tuple[list[str], dict[str, np.ndarray]]:
     """The activations are large and stay behind; the capture keeps five numbers for each stage and token."""
-    ids, request = traced.token_ids or [], {"recipe": asdict(reference.recipe), "folder": folder, **place}
+    if traced.settings.get("cuts_toward_zero"):
+        precision += TOWARD_ZERO
+    request = {"recipe": asdict(reference.recipe), "folder": folder, "precision": precision, "device": device}
+    ids = traced.token_ids or []
     replies = [
         reference.call(
             "stage_errors",
@@ -238,7 +265,8 @@ def trace_control(lab: Lab, texts: Sequence[Given], seed: int = 0) -> Control:
     """Scale one stage of transformers a little, and see whether the trace finds it."""
     reference = lab.reference
     stages = reference.cached("fingerprints", precision="float32", device=reference.device_for(None)).body["stages"]
-    stage = str(np.random.default_rng(seed).choice(stages[len(stages) // 4 : -len(stages) // 4]))
+    middle_half = stages[len(stages) // 4 : -len(stages) // 4]
+    stage = str(np.random.default_rng(seed).choice(middle_half))
     spec = parse_spec({"kind": "hf", "dtype": "float32", "label": f"planted control: {stage} times {CONTROL_FACTOR}"})
     shortest = sorted(as_texts(texts[:20]), key=lambda text: text.characters)[:CONTROL_TEXTS]
     try:
@@ -246,7 +274,9 @@ def trace_control(lab: Lab, texts: Sequence[Given], seed: int = 0) -> Control:
         trace = _trace(lab, comparison, worst_rows(comparison, 3), (stage, CONTROL_FACTOR))
     except ENGINE_FAILURES as error:
         return failed(spec.subject, error)
-    caught = trace.finding.where == stage and trace.verdict == "defect"
-    return Control(
-        f"The planted fault was {'' if caught else 'NOT '}located.", [marked(trace.finding, caught)], [trace]
+    return control_of(
+        trace,
+        trace.finding.where == stage and trace.verdict == "defect",
+        if_caught=say("The planted fault was located."),
+        if_missed=say("The planted fault was NOT located."),
     )

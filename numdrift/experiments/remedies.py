@@ -1,4 +1,4 @@
-"""Time an engine's settings, and judge the accuracy of each."""
+"""Time an engine's settings, judge the accuracy of each, and recommend the cheapest that is accurate enough."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from numdrift.engines.spec import told_apart
 from numdrift.experiments import switches
-from numdrift.experiments.switches import to_paste
 from numdrift.inputs.sides import check_sides
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
@@ -19,6 +19,7 @@ from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.verdicts import Verdicts
 from numdrift.records.wording import count, progress, size
@@ -59,7 +60,8 @@ class Timed(Analysis):
             "share_in_model": self.in_model,
             "read_back": self.read_back,
         }
-        summary = f"{self.speed:,.1f} texts a second ({slowest:,.1f} to {fastest:,.1f}). {found.summary}"
+        speed = say("{:,.1f} texts a second ({:,.1f} to {:,.1f}).", self.speed, slowest, fastest)
+        summary = paragraph(speed, found.summary)
         return [replace(found, summary=summary, metrics=found.metrics | metrics | self.recommendation)]
 
 
@@ -77,13 +79,16 @@ def time_engine(lab: Lab, engine: Any, texts: Sequence[Given], repeats: int = 3,
         spec = replace(spec, options={**spec.options, "tolerance": tolerance})
     capture = lab.bench.capture(spec, inputs)  # which also warms the engine up
     read_back = switches.read_back(capture, variant.expected)
-    running, speeds, in_model = lab.bench.engine(spec), [], None
-    progress(f"{spec.subject}: timing {count(repeats, 'repeat')}")
+    running = lab.bench.engine(spec)
+    progress(f"{spec.name}: timing {count(repeats, 'repeat')}")
+    speeds = []
     for _ in range(repeats):
         start = time.perf_counter()
         running.embed(inputs)
         speeds.append(len(inputs) / (time.perf_counter() - start))
-    if spec.is_local and capture.schedule is not None and (not variant.expected or spec.kind == "st"):
+    in_model = None
+    is_set_against_yardstick = not variant.expected or spec.engine.is_yardstick
+    if spec.is_local and capture.schedule is not None and is_set_against_yardstick:
         in_model = lab.bench.local_engine(spec).call("forward_share", texts=inputs).body["share"]
     return Timed(lab.compare(capture), speeds, in_model, read_back, not variant.is_yardstick, variant.spec)
 
@@ -93,11 +98,9 @@ def variants_of(
 ) -> list[switches.Variant]:
     """The timed engines with one switch changed at a time, and sentence-transformers as a yardstick."""
     found = [
-        variant
-        for timed in timings
-        for variant in switches.variants(timed.as_written, timed.settings, list(names), list(releases))
+        variant for timed in timings for variant in switches.variants(timed.as_written, timed.settings, names, releases)
     ]
-    if timings and not any(timed.spec.kind == "st" for timed in timings):
+    if timings and not any(timed.spec.engine.is_yardstick for timed in timings):
         precision = timings[0].comparison.precision
         for dtype in ("float32" if precision in EMULATED else precision, "float32"):
             found.append(switches.Variant(parse_spec(f"st:dtype={dtype}"), {"dtype": dtype}, is_yardstick=True))
@@ -111,7 +114,7 @@ class Advice:
 
     timings: list[Timed]
     best: Timed | None
-    notes: list[str]
+    notes: list[Sentence]
 
     def __repr__(self) -> str:
         return "\n".join(self.notes)
@@ -126,73 +129,92 @@ def best_of(timings: Sequence[Timed]) -> Timed | None:
     if not accurate:
         return None
     fastest = max(accurate, key=lambda timed: timed.speed)
-    level = [timed for timed in accurate if max(timed.speeds) >= min(fastest.speeds)]
-    return min(level, key=lambda timed: (float(f"{timed.error:.0e}"), -timed.speed))
+    as_fast = [timed for timed in accurate if max(timed.speeds) >= min(fastest.speeds)]
+    # Errors that agree to one digit count as equal.
+    return min(as_fast, key=lambda timed: (float(f"{timed.error:.0e}"), -timed.speed))
 
 
 def advise(timings: Sequence[Timed]) -> Advice:
     """The recommendation, and the answers to the two usual questions."""
-    answers = [answer for answer in (_price_of_float32(timings), _against_sentence_transformers(timings)) if answer]
+    named = dict(zip(timings, told_apart([timed.spec for timed in timings])))
+    answers = [answer for answer in (_price_of_float32(named), _against_yardstick(timings)) if answer]
     found = best_of(timings)
     if not found:
-        notes = ["No setting of your engine was accurate. Run `triage` for the cause."] if timings else []
+        notes = [say("No setting of your engine was accurate. Run `triage` for the cause.")] if timings else []
         return Advice(list(timings), None, notes + answers)
-    pasted = to_paste(found.spec, found.settings, found.reference.model.source.name)
+    pasted = found.spec.engine.to_paste(found.spec, found.settings, found.reference.model.source.name)
     best = replace(found, recommendation={"recommended": True, **pasted})
-    notes = [
-        f"No accurate setting is clearly faster than {best.subject}: {best.speed:,.1f} texts a second, worst error"
-        f" {size(best.error)}.",
-        *(f"{name.capitalize()}: `{text}`" for name, text in pasted.items()),
-    ]
-    return Advice([best if timed is found else timed for timed in timings], best, notes + answers)
-
-
-def _price_of_float32(timings: Sequence[Timed]) -> str:
-    by_speed = sorted((timed for timed in timings if timed.is_users), key=lambda timed: -timed.speed)
-    in_half = [timed for timed in by_speed if timed.settings.get("dtype") != "float32"]
-    wide = next((timed for timed in by_speed if timed.accurate and timed not in in_half), None)
-    half = next((timed for timed in in_half if timed.accurate), None)
-    if not (wide and in_half):
-        return ""
-    question = "How do I avoid paying for float32?"
-    if not half:
-        return f"{question} Not with these settings: none in half precision was accurate."
-    if min(half.speeds) > max(wide.speeds):
-        return (
-            f"{question} {half.subject} is accurate and {half.speed / wide.speed:.1f} times as fast, with a worst error"
-            f" of {size(half.error)} in place of {size(wide.error)}."
-        )
-    return (
-        f"{question} You do not pay for it on this device: float32 runs at {wide.speed / half.speed:.1f} times the"
-        " speed of the best accurate half-precision setting."
+    recommendation = say(
+        "No accurate setting is clearly faster than {}: {:,.1f} texts a second, worst error {}.",
+        named[found].name,
+        best.speed,
+        size(best.error),
     )
+    commands = [say("{}: `{}`", Public(way).capitalize(), command) for way, command in pasted.items()]
+    return Advice([best if timed is found else timed for timed in timings], best, [recommendation, *commands, *answers])
 
 
-def _against_sentence_transformers(timings: Sequence[Timed]) -> str:
+def _price_of_float32(named: dict[Timed, EngineSpec]) -> Sentence | None:
+    by_speed = sorted((timed for timed in named if timed.is_users), key=lambda timed: -timed.speed)
+    in_half = [timed for timed in by_speed if timed.settings.get("dtype") != "float32"]
+    full = next((timed for timed in by_speed if timed.accurate and timed not in in_half), None)
+    half = next((timed for timed in in_half if timed.accurate), None)
+    if not (full and in_half):
+        return None
+    if not half:
+        answer = say("Not with these settings: none in half precision was accurate.")
+    elif min(half.speeds) > max(full.speeds):
+        answer = say(
+            "{name} is accurate and {gain:.1f} times as fast, with a worst error of {error} in place of {before}.",
+            name=named[half].capitalized_name,
+            gain=half.speed / full.speed,
+            error=size(half.error),
+            before=size(full.error),
+        )
+    else:
+        answer = say(
+            "You do not pay for it on this device: float32 runs at {:.1f} times the speed of the best accurate"
+            " half-precision setting.",
+            full.speed / half.speed,
+        )
+    return say("How do I avoid paying for float32? {}", answer)
+
+
+def _against_yardstick(timings: Sequence[Timed]) -> Sentence | None:
     pairs = [
-        (ours, theirs)
-        for ours in timings
-        for theirs in timings
-        if (ours.spec.kind, theirs.spec.kind) == ("vllm", "st") and ours.settings["dtype"] == theirs.settings["dtype"]
+        (own, yardstick)
+        for own in timings
+        for yardstick in timings
+        if own.spec.engine.makes_own_batches
+        and yardstick.spec.engine.is_yardstick
+        and own.settings["dtype"] == yardstick.settings["dtype"]
     ]
     if not pairs:
-        return ""
-    ours, theirs = pairs[0]  # the engine as the user runs it
-    speeds = f"in {ours.settings['dtype']} vLLM runs at {ours.speed / theirs.speed:.2f} times its speed"
-    is_slower = max(ours.speeds) < min(theirs.speeds)
-    answer = f"Here {speeds}." if is_slower else f"It is not measurably slower here: {speeds}."
-    if ours.in_model and theirs.in_model:
-        our_ms, their_ms = 1000 / ours.speed, 1000 / theirs.speed
-        our_model, their_model = ours.in_model * our_ms, theirs.in_model * their_ms
-        answer += (
-            f" For each text the forward pass takes {our_model:.2f} ms against {their_model:.2f}, and the work around"
-            " it"
-            f" (tokenizing, scheduling, pooling, outputs) {our_ms - our_model:.2f} ms against"
-            f" {their_ms - their_model:.2f}."
+        return None
+    own, yardstick = pairs[0]  # the engine as the user runs it
+    name, other = own.spec.engine.name, yardstick.spec.engine.name
+    ratio = say(
+        "in {} {} runs at {:.2f} times its speed", Public(own.settings["dtype"]), name, own.speed / yardstick.speed
+    )
+    sentences = [say("Why is {} slower than {}?", name, other)]
+    if max(own.speeds) < min(yardstick.speeds):
+        sentences.append(say("Here {}.", ratio))
+    else:
+        sentences.append(say("It is not measurably slower here: {}.", ratio))
+    if own.in_model and yardstick.in_model:
+        own_ms, other_ms = 1000 / own.speed, 1000 / yardstick.speed
+        sentences.append(
+            say(
+                "For each text the forward pass takes {own_pass:.2f} ms against {other_pass:.2f}, and the work around"
+                " it (tokenizing, scheduling, pooling, outputs) {own_rest:.2f} ms against {other_rest:.2f}.",
+                own_pass=own_ms * own.in_model,
+                other_pass=other_ms * yardstick.in_model,
+                own_rest=own_ms * (1 - own.in_model),
+                other_rest=other_ms * (1 - yardstick.in_model),
+            )
         )
-    if theirs.capture.schedule is not None:
-        tokens, padding = theirs.capture.schedule[:, 4:].sum(0)
-        answer += (
-            f" Padding is {padding / (tokens + padding):.0%} of what sentence-transformers computes; vLLM has none."
-        )
-    return f"Why is vLLM slower than sentence-transformers? {answer}"
+    if yardstick.capture.schedule is not None:
+        tokens, padding = yardstick.capture.schedule[:, 4:].sum(0)
+        share = padding / (tokens + padding)
+        sentences.append(say("Padding is {:.0%} of what {} computes; {} has none.", share, other, name))
+    return paragraph(*sentences)

@@ -15,7 +15,8 @@ from numdrift.engines import pool
 from numdrift.engines.bench import origin_of
 from numdrift.engines.sampler import Sampler
 from numdrift.engines.saved import read_recorded
-from numdrift.experiments.control import Control, marked
+from numdrift.engines.spec import labelled_spec
+from numdrift.experiments.control import Control, confirmed_in, marked, number_caught
 from numdrift.lab import Lab
 from numdrift.outputs.measurement import Measurement
 from numdrift.protocol.inputs import Given
@@ -24,13 +25,14 @@ from numdrift.records.errors import EngineError
 from numdrift.records.files import cache_folder
 from numdrift.records.results import Finding
 from numdrift.records.sampler_captures import FilterTrial, PathRecord, SamplerCapture, load_sampler_capture
+from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.wording import count, listing, progress
 from numdrift.samplers import grid
 from numdrift.samplers.findings import PathResult, concluded, edge_of, production_note
 from numdrift.samplers.probing import Prober
 
-PLANTED = EngineSpec("planted", subject="planted control")
+PLANTED = labelled_spec("planted", "planted control")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +63,7 @@ class SamplerRun(Measurement):
         return self.verdict != "not-run"
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Sentence]:
         return [production_note(self.spec, self.capture, place) for place in self.capture.production]
 
     @property
@@ -117,7 +119,7 @@ def run_sampler(
     described = sampler.describe()
     names = [path["name"] for path in described["paths"]]
     if paths and not set(paths) & set(names):
-        raise EngineError(f"it has none of these `paths`. It has {listing(names, 9)}.")
+        raise EngineError(say("it has none of these `paths`. It has {}.", listing([Public(name) for name in names], 9)))
     if any(case.kind != "reported" for case in cases):
         thresholds = {rows for choices in described["production"].values() for rows, _ in choices}
         cases = cases + [case for rows in sorted(thresholds) for case in grid.around(rows, seed)]
@@ -126,22 +128,27 @@ def run_sampler(
     ]
     origin = origin_of(spec) | ({"logits_of": logits_of.model.source.name} if logits_of else {})
     capture = SamplerCapture(records, described["production"], described["environment"], origin)
-    for record in records if "pytorch" in names else []:  # does the plain path take the same view?
-        if failing := concluded(spec, capture, record).worst_layout_case():
-            record.trials.append(FilterTrial("pytorch", failing.trial.case, sampler.run("pytorch", failing.trial.case)))
+    if "pytorch" in names:  # does the plain path cope with a view that spoils another?
+        for record in records:
+            if failing := concluded(spec, capture, record).worst_layout_case():
+                case = failing.trial.case
+                record.trials.append(FilterTrial("pytorch", case, sampler.run("pytorch", case)))
     return SamplerRun(spec, capture)
 
 
 def _run_path(sampler: Sampler, spec: EngineSpec, path: dict[str, Any], cases: list[FilterCase]) -> PathRecord:
-    name, most = path["name"], path["most_rows"]
-    own = [case for case in cases if not most or (case.p and case.rows <= most)] if path["run"] else []
-    own = [case for case in own if sampler.affords(name, case)]
-    if own:
-        progress(f"{spec.subject} / {name}: {count(len(own), 'case')}")
+    name = path["name"]
+    if not path["run"]:
+        return PathRecord(name, path["how"], error=path["error"])
+    if path["most_rows"]:  # the engine takes this path only for small batches with top-p
+        cases = [case for case in cases if case.p and case.rows <= path["most_rows"]]
+    cases = [case for case in cases if sampler.affords(name, case)]
+    if cases:
+        progress(f"{spec.name} / {name}: {count(len(cases), 'case')}")
     try:
-        return Prober(sampler, name, edge_of(spec)).record(path["how"], own)
+        return Prober(sampler, name, edge_of(spec)).record(path["how"], cases)
     except EngineError as error:  # a kernel can take its process down; the other paths still run
-        return PathRecord(name, f"Could not run: {error}")
+        return PathRecord(name, "Could not run:", error=str(error))
 
 
 def sampler_control(seed: int = 0, folder: Path | None = None) -> Control:
@@ -149,9 +156,10 @@ def sampler_control(seed: int = 0, folder: Path | None = None) -> Control:
     run = run_sampler(PLANTED, grid.build_grid([*grid.CRAFTED, "reported"], seed), (), seed, folder)
     findings = []
     for path in run.paths:
-        confirmed = {cause.id for cause in path.finding.causes if cause.evidence == "confirmed"}
-        has_own_cause = confirmed | {"ties"} == {path.record.name, "ties"}
-        has_own_verdict = (path.record.name == "ties") == (path.finding.verdict == "rounding")
+        is_healthy = path.record.name == "ties"
+        # Any of them may break ties in its own way.
+        has_own_cause = confirmed_in(path.finding) - {"ties"} == {path.record.name} - {"ties"}
+        has_own_verdict = is_healthy == (path.finding.verdict == "rounding")
         findings.append(marked(path.finding, has_own_cause and has_own_verdict))
-    caught = sum(finding.metrics["caught"] for finding in findings)
-    return Control(f"{caught} of {len(findings)} planted filters got their own cause and no other.", findings, [run])
+    outcome = say("{} of {} planted filters got their own cause and no other.", number_caught(findings), len(findings))
+    return Control(outcome, findings, [run])

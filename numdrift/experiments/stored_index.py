@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,12 +20,13 @@ from numdrift.outputs.measurement import Measurement
 from numdrift.outputs.pairs.vectors import VectorPair, compare_engines
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import HEALTHY, Finding, Verdict
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import cosine, count, excerpt, listing, size
 
 # A vector this far off is wrong in any dtype, however few searches it has spoilt so far.
 GROSS = wide_limits("bfloat16").defect * usual_between(USUAL_IN_VECTORS, "bfloat16", "bfloat16")
 DOCUMENTS_PER_HIT = 5  # at least, or any index would return the same few documents
-UNIT_LENGTH = 0.02  # from 1, which half precision reaches
+UNIT_LENGTH = 0.02  # how far from 1 the length of a normalized vector may be, in half precision
 EXAMPLES = 10
 VERDICTS: dict[str, Verdict] = {
     "keep": "rounding",
@@ -32,9 +34,15 @@ VERDICTS: dict[str, Verdict] = {
     "normalize": "defect",
     "re-index": "defect",
 }
+ADVICE_IN_WORDS = {
+    "keep": say("Keep the stored vectors."),
+    "undecided": say("A sample of the documents cannot show that the stored vectors may stay."),
+    "normalize": say("Normalize the stored vectors."),
+    "re-index": say("Re-index, since the stored vectors do not fit this engine."),
+}
 
 
-class View(NamedTuple):
+class IndexView(NamedTuple):
     """Some of the queries, and the rows of the documents that they search."""
 
     queries: np.ndarray
@@ -42,7 +50,7 @@ class View(NamedTuple):
 
 
 class IndexSearch(NamedTuple):
-    view: View
+    view: IndexView
     overlap: Overlap
 
 
@@ -53,14 +61,14 @@ class IndexCheck(Measurement):
     capture: Capture  # the new engine's vectors for some or all of the documents
     stored: Capture  # for the same documents
     queries: Capture
-    views: list[View]
+    views: list[IndexView]
     reference: Reference
     broken: list[int]  # the rows of the whole index whose vectors are NaN, infinite or zero
     documents: int  # in the whole index
     given_queries: int
     top_k: int
     min_overlap: float
-    which_side: str = ""  # what the reference says
+    which_side: Sentence | None = None  # what the reference says
 
     keeps_capture = False
     is_in_doubt = False  # its verdict does not rest on the reference
@@ -79,7 +87,7 @@ class IndexCheck(Measurement):
 
     @property
     def hidden_share(self) -> float:
-        """Of wrong rows, the share that the random part of the sample, which is the last view, misses 1 time in 20."""
+        """The largest share of wrong rows that the random sample (the last view) could miss, at 95% confidence."""
         return 1 - 0.05 ** (1 / max(1, len(self.views[-1].rows)))
 
     @cached_property
@@ -118,7 +126,11 @@ class IndexCheck(Measurement):
 
     @cached_property
     def fits(self) -> bool:
-        """Within rounding the search must not be surely worse. Beyond it, the whole index must surely be as good."""
+        """Whether the stored vectors may stay as they are.
+
+        Vectors within rounding error may, unless their dtype is a guess and a search is surely worse. Others may only
+        if a search of the whole index is surely good enough.
+        """
         if not self.same_width:
             return False
         lows, highs = zip(*(search.overlap.interval for search in self.searches.values()))
@@ -149,7 +161,7 @@ class IndexCheck(Measurement):
         return replace(self, stored=replace(self.stored, vectors=vectors))
 
     @property
-    def advice_for_the_sound(self) -> str:
+    def advice_for_unbroken(self) -> str:
         """For the stored vectors that are not broken."""
         check = self.mended
         if check.fits:
@@ -161,7 +173,7 @@ class IndexCheck(Measurement):
 
     @property
     def advice(self) -> str:
-        return "re-index" if self.broken else self.advice_for_the_sound
+        return "re-index" if self.broken else self.advice_for_unbroken
 
     @property
     def all_searches(self) -> dict[str, IndexSearch]:
@@ -185,86 +197,104 @@ class IndexCheck(Measurement):
             changed = sorted(np.flatnonzero(found.best_changed), key=lambda query: found.kept[query].sum())
             for query in changed[:EXAMPLES]:
                 hits = [self.capture.inputs[view.rows[side[query, 0]]] for side in (found.expected, found.found)]
-                rows.append(
-                    [name, *(excerpt(text.text, 120) for text in (self.queries.inputs[view.queries[query]], *hits))]
-                )
+                asked = self.queries.inputs[view.queries[query]]
+                rows.append([name, *(excerpt(each.text, 120) for each in (asked, *hits))])
         return pd.DataFrame(rows, columns=["index", "query", "best hit when fresh", "best hit in this index"])
 
-    def _about_search(self) -> list[str]:
+    def _about_search(self) -> Sentence:
         if not self.same_width:
             old_width, width = (side.vectors.shape[1] for side in (self.stored, self.capture))
-            return [f"They have {old_width} dimensions, and the engine's have {width}."]
+            return say("They have {} dimensions, and the engine's have {}.", old_width, width)
         old, mixed = (self.searches[name].overlap for name in ("old", "mixed"))
-        (low, high), changed = old.interval, int(old.best_changed.sum())
-        searched, queries = len(old.kept), "The engine's queries"
+        searched = len(old.kept)
+        queries = say("The engine's queries")
         if searched < self.given_queries:
-            queries = f"{searched:,} of the {self.given_queries:,} queries"
-        return [
-            f"{queries} find {old.share:.1%} of a fresh index's top {self.k} in the old one (95% interval"
-            f" {low:.1%} to {high:.1%}), and {changed:,} of {count(searched, 'best hit')} change.",
-            f"With half of the documents embedded anew they find {mixed.share:.1%}.",
-        ]
+            queries = say("{:,} of the {:,} queries", searched, self.given_queries)
+        return say(
+            "{queries} find {share:.1%} of a fresh index's top {k} in the old one (95% interval {low:.1%} to"
+            " {high:.1%}), and {changed:,} of {hits} change. With half of the documents embedded anew they find"
+            " {mixed:.1%}.",
+            queries=queries,
+            share=old.share,
+            k=self.k,
+            low=old.interval[0],
+            high=old.interval[1],
+            changed=int(old.best_changed.sum()),
+            hits=count(searched, "best hit"),
+            mixed=mixed.share,
+        )
 
-    def _about_vectors(self) -> list[str]:
-        pair = self.pair
+    def _about_vectors(self) -> Sentence | None:
+        pair, advice = self.pair, self.advice_for_unbroken
         if not self.same_width or pair.broken.all():
-            return []
-        advice, which = self.advice_for_the_sound, "The other stored vectors" if self.broken else "The stored vectors"
+            return None
         if self.is_sampled:
-            which = f"The {len(pair.errors):,} sampled vectors that were compared"
+            vectors = say("The {:,} sampled vectors that were compared", len(pair.errors))
+        elif self.broken:
+            vectors = say("The other stored vectors")
+        else:
+            vectors = say("The stored vectors")
         if advice == "normalize":
-            lengths = norms(pair.truth) / norms(pair.vectors)
-            factor = " to ".join(dict.fromkeys(f"{value:.3g}" for value in (lengths.min(), lengths.max())))
-            sentences = [f"{which} point the right way, and are {factor} times as long as the engine's."]
-            if largest(np.abs(norms(pair.vectors) - 1)) <= UNIT_LENGTH:
-                return [*sentences, "Divide each by its length."]
-            return [*sentences, "Divide the engine's vectors by their lengths too. Search then ranks by cosine."]
+            return self._about_lengths(vectors)
         if pair.same_bits:
-            return [f"{which} have the same bits as the engine's."]
-        extent = f"by up to {size(largest(pair.errors))} (cosine {cosine(1 - largest(pair.gaps))})"
+            return say("{} have the same bits as the engine's.", vectors)
+        error, lowest = size(largest(pair.errors)), cosine(1 - largest(pair.gaps))
+        differ = say("{} differ from the engine's by up to {} (cosine {})", vectors, error, lowest)
+        if pair.verdict in HEALTHY and pair.tolerance:
+            return say("{}, which is within your tolerance.", differ)
         if pair.verdict in HEALTHY:
-            limit = "your tolerance" if pair.tolerance else f"what is usual for {pair.precision} rounding"
-            return [f"{which} differ from the engine's {extent}, which is within {limit}."]
-        ending = ", but too little for this search to show it" if advice == "keep" else ""
-        sentences = [f"{which} differ from the engine's {extent}, which is more than rounding{ending}."]
+            return say("{}, which is within what is usual for {} rounding.", differ, Public(pair.precision))
+        if advice == "keep":
+            return say("{}, which is more than rounding, but too little for this search to show it.", differ)
+        said = say("{}, which is more than rounding.", differ)
         if advice == "re-index" and self.mended.might_fit:
-            sentences.append("With more queries, the overlap might prove high enough to keep them.")
-        return sentences
+            return paragraph(said, say("With more queries, the overlap might prove high enough to keep them."))
+        return said
 
-    def _opening(self) -> str:
-        if self.broken:
-            lost = count(len(self.broken), "stored vector is", "stored vectors are")
-            what = "Embed those documents again" if self.advice_for_the_sound == "keep" else "Re-index"
-            return f"{lost} NaN, infinite or zero (rows, from 0: {listing(self.broken)}). {what}."
-        return {
-            "keep": "Keep the stored vectors.",
-            "normalize": "Normalize the stored vectors.",
-            "re-index": "Re-index, since the stored vectors do not fit this engine.",
-            "undecided": "A sample of the documents cannot show that the stored vectors may stay.",
-        }[self.advice]
+    def _about_lengths(self, vectors: Sentence) -> Sentence:
+        stored, fresh = norms(self.pair.truth), norms(self.pair.vectors)
+        factors = stored / fresh
+        extent = say(" to ").join(dict.fromkeys(say("{:.3g}", factor) for factor in (factors.min(), factors.max())))
+        said = say("{} point the right way, and are {} times as long as the engine's.", vectors, extent)
+        if largest(np.abs(fresh - 1)) <= UNIT_LENGTH:
+            return paragraph(said, say("Divide each by its length."))
+        return paragraph(said, say("Divide the engine's vectors by their lengths too. Search then ranks by cosine."))
 
-    def _about_sample(self) -> list[str]:
+    def _opening(self) -> Sentence:
+        if not self.broken:
+            return ADVICE_IN_WORDS[self.advice]
+        lost = count(len(self.broken), "stored vector is", "stored vectors are")
+        advice = say("Embed those documents again.") if self.advice_for_unbroken == "keep" else say("Re-index.")
+        return say("{} NaN, infinite or zero (rows, from 0: {}). {}", lost, listing(self.broken), advice)
+
+    def _about_sample(self) -> Sentence | None:
         if not self.is_sampled:
-            return []
-        sentences = [f"This rests on {len(self.capture.inputs):,} of the {self.documents:,} documents."]
+            return None
+        sentences = [say("This rests on {:,} of the {:,} documents.", len(self.capture.inputs), self.documents)]
         if self.same_width and not self.pair.same_bits:
-            sentences.append("In the whole index the overlap may be lower.")
-        if self.advice_for_the_sound in ("keep", "normalize"):
-            share = math.ceil(10_000 * self.hidden_share) / 100
+            sentences.append(say("In the whole index the overlap may be lower."))
+        if self.advice_for_unbroken in ("keep", "normalize"):
             sentences.append(
-                f"Up to {share:g}% of the rows could be wrong unseen (95% confidence). Raise `most_texts` to compare"
-                f" more, or set it to {self.documents} for all."
+                say(
+                    "Up to {:g}% of the rows could be wrong unseen (95% confidence). Raise `most_texts` to compare"
+                    " more, or set it to {} for all.",
+                    math.ceil(10_000 * self.hidden_share) / 100,
+                    self.documents,
+                )
             )
         if self.advice == "undecided":
-            sentences.append(f"Re-index, or set `most_texts` to {self.documents} to search the whole index.")
-        return sentences
+            sentences.append(say("Re-index, or set `most_texts` to {} to search the whole index.", self.documents))
+        return paragraph(*sentences)
 
     def _findings(self) -> list[Finding]:
         advice = self.advice
-        sentences = [self._opening(), *self._about_search(), *self._about_vectors(), self.which_side]
-        sentences += self._about_sample()
-        metrics: dict[str, Any] = {"advice": advice, "top_k": self.k, "min_overlap": self.min_overlap}
-        metrics |= {
+        summary = paragraph(
+            self._opening(), self._about_search(), self._about_vectors(), self.which_side, self._about_sample()
+        )
+        metrics: dict[str, Any] = {
+            "advice": advice,
+            "top_k": self.k,
+            "min_overlap": self.min_overlap,
             "documents": self.documents,
             "embedded": len(self.capture.inputs),
             "queries": len(self.queries.inputs),
@@ -277,14 +307,14 @@ class IndexCheck(Measurement):
         metrics |= {"max_error": largest(self.pair.errors), "median_error": median(self.pair.errors)}
         is_identical = advice == "keep" and self.pair.same_bits and not self.is_sampled
         verdict = "identical" if is_identical else VERDICTS[advice]
-        return [Finding(self.subject, verdict, " ".join(filter(None, sentences)), None, metrics)]
+        return [Finding(self.subject, verdict, summary, None, metrics)]
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Sentence]:
         """A result that passes is not described at the end of a run, and here it is the answer."""
-        return [f"For {self.subject}: {self.finding.summary}"] if self.advice == "keep" else []
+        return [say("For {}: {}", self.spec.name, self.finding.summary)] if self.advice == "keep" else []
 
 
-def only_rows(capture: Capture, rows: Any) -> Capture:
+def only_rows(capture: Capture, rows: Sequence[int] | np.ndarray) -> Capture:
     texts = [capture.inputs[row] for row in rows]
     return replace(capture, vectors=capture.vectors[rows], inputs=texts, token_ids=None, schedule=None, path=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,11 +16,82 @@ from numdrift.measure.stages import StageErrors, first_out_of_bounds, stage_limi
 from numdrift.measure.verdict import Limits, judge, largest
 from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.outputs.setup import rounding_in, when_recorded
-from numdrift.protocol.channel import Message
+from numdrift.protocol.capture import Capture
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, listing, size
 
 KIND = "layer_trace"
+
+
+@dataclass(frozen=True)
+class StoredTrace:
+    """The trace in a capture."""
+
+    capture: Capture
+
+    @property
+    def body(self) -> dict[str, Any]:
+        assert self.capture.inside
+        return self.capture.inside.body
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        assert self.capture.inside
+        return self.capture.inside.arrays
+
+    @property
+    def rows(self) -> list[int]:
+        return self.body["rows"]
+
+    @property
+    def decoded(self) -> dict[int, list[int]]:
+        return dict(zip(self.rows, self.body.get("decoded") or [[] for _ in self.rows]))
+
+    @property
+    def decode_steps(self) -> int:
+        return len(self.decoded[self.rows[0]])
+
+    def tokens_of(self, row: int) -> list[int]:
+        return (self.capture.token_ids or [])[row].tolist() + self.decoded[row]
+
+    @property
+    def sketched(self) -> list[str]:
+        """The stages of which a few numbers for each token were kept, to compare with another trace."""
+        return self.body.get("sketched", [])
+
+    @property
+    def failed_checks(self) -> list[Sentence]:
+        return [Public(name) for name, held in self.body["checks"].items() if not held]
+
+    @property
+    def changes(self) -> list[Sentence]:
+        """What had to be changed about the engine, so that hooks fire."""
+        return [Public(change) for change in self.body["changes"]]
+
+
+def verdict_by_stages(ratio: float, limits: Limits, outputs: Comparison, same_bits: bool = False) -> Verdict:
+    """From the worst stage's noise `ratio`. Right stages pass only if the final `outputs` do too.
+
+    What the user chose or accepts (quantization, a tolerance) is located, and not called a defect.
+    """
+    return judge(
+        ratio,
+        limits,
+        error=largest(outputs.errors),
+        tolerance=outputs.tolerance,
+        quantized=outputs.quantized,
+        broken=not outputs.same_width or bool(outputs.broken.any()),
+        same_bits=same_bits,
+        complete=outputs.verdict in HEALTHY,
+        exact=outputs.must_be_identical,
+    )
+
+
+def untrusted(trace: Sentence, failed_checks: list[Sentence]) -> Sentence:
+    return say(
+        "{} failed its own checks, so it locates nothing. It is not true that {}.", trace, listing(failed_checks)
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,22 +105,21 @@ class Trace(Analysis):
     comparison: Comparison
 
     @property
-    def _recorded(self) -> Message:
-        assert self.capture.inside
-        return self.capture.inside
+    def _stored(self) -> StoredTrace:
+        return StoredTrace(self.capture)
 
     @property
     def rows(self) -> list[int]:
         """The texts that were followed."""
-        return self._recorded.body["rows"]
+        return self._stored.rows
 
     @property
     def decoded(self) -> dict[int, list[int]]:
         """By followed row, the tokens that a generator fed back in its decode steps."""
-        return dict(zip(self.rows, self._recorded.body.get("decoded") or [[]] * len(self.rows)))
+        return self._stored.decoded
 
     def tokens_of(self, row: int) -> list[int]:
-        return (self.capture.token_ids or [])[row].tolist() + self.decoded[row]
+        return self._stored.tokens_of(row)
 
     @property
     def only_in_decode(self) -> bool:
@@ -61,7 +132,7 @@ class Trace(Analysis):
 
     @property
     def precision(self) -> str:
-        return self._recorded.body["precision"]
+        return self._stored.body["precision"]
 
     @property
     def limits(self) -> Limits:
@@ -70,17 +141,17 @@ class Trace(Analysis):
     @property
     def checks(self) -> dict[str, bool]:
         """All must hold for the trace to mean anything."""
-        return self._recorded.body["checks"]
+        return self._stored.body["checks"]
 
     @property
     def other_weights(self) -> dict[str, float]:
         """By tensor, how far its fingerprint is from the reference's."""
-        return {name: np.inf if gap is None else gap for name, gap in self._recorded.body["differing_weights"].items()}
+        return {name: np.inf if gap is None else gap for name, gap in self._stored.body["differing_weights"].items()}
 
     @cached_property
     def stages(self) -> list[StageErrors]:
-        arrays, stages = self._recorded.arrays, []
-        for name in self._recorded.body["stages"]:
+        arrays, stages = self._stored.arrays, []
+        for name in self._stored.body["stages"]:
             accumulated, accumulated_floor, own, own_floor, peak = arrays[f"errors/{name}"].astype(np.float64)
             rows = np.repeat(self.rows, arrays[f"counts/{name}"])
             stages.append(StageErrors(name, rows, accumulated, accumulated_floor, own, own_floor, peak, self.precision))
@@ -121,11 +192,12 @@ class Trace(Analysis):
     @property
     def _is_in_the_head(self) -> bool:
         """A scorer's head is no traced stage. It is at fault if a followed input is right until then."""
-        if not self.reference.model.is_scorer or self.culprit or self.comparison.verdict != "defect":
+        whole = self.comparison
+        if not self.reference.model.is_scorer or self.culprit or whole.verdict != "defect":
             return False
-        is_followed = self.comparison.failing[self.rows].any()
-        is_followed &= not self._recorded.body["changes"] or self._hooked_ratio <= self.comparison.limits.defect
-        return bool(is_followed) and largest(self.stages[-1].accumulated_ratios) <= self.limits.defect
+        if not whole.failing[self.rows].any() or self._tracing_changed_outputs:  # the fault was not traced
+            return False
+        return largest(self.stages[-1].accumulated_ratios) <= self.limits.defect
 
     @property
     def _out_of_bounds(self) -> list[str]:
@@ -134,107 +206,97 @@ class Trace(Analysis):
     @property
     def _hooked_ratio(self) -> float:
         """How far the engine moved when it was changed for tracing, as a multiple of the floor."""
-        moved = self.comparison.metric.distance(self._recorded.arrays["hooked_vectors"], self.comparison.vectors)
+        moved = self.comparison.metric.distance(self._stored.arrays["hooked_vectors"], self.comparison.vectors)
         return largest(moved / (np.sqrt(2) * self.comparison.floor))
 
+    @property
+    def _tracing_changed_outputs(self) -> bool:
+        return bool(self._stored.changes) and not self._hooked_ratio <= self.comparison.limits.defect
+
     def _findings(self) -> list[Finding]:
-        if failed := [name for name, held in self.checks.items() if not held]:
-            summary = f"The trace failed its own checks, so it locates nothing. It is not true that {listing(failed)}."
-            metrics = {"weights_compared": self._recorded.body["weights_compared"]}
-            return [Finding(self.subject, "inconclusive", summary, metrics=metrics)]
+        if failed := self._stored.failed_checks:
+            metrics = {"weights_compared": self._stored.body["weights_compared"]}
+            return [Finding(self.subject, "inconclusive", untrusted(say("The trace"), failed), metrics=metrics)]
         if not self.stages:
-            summary = "This trace was made without a reference. Compare it with another one, using `--against`."
+            summary = say("This trace was made without a reference. Compare it with another one, using `--against`.")
             return [Finding(self.subject, "not-run", summary)]
-        verdict, (where, located) = self._verdict(), self._location()
-        sentences = [located, *self._remarks(where)]
-        if verdict == "defect" and not (
-            self._recorded.body["planted"] or self.only_in_decode
-        ):  # a planted fault is in the traced pass only
-            is_hidden = self.comparison.verdict in HEALTHY
-            sentences.insert(
-                0,
-                "The final outputs are within rounding error, but one stage is not."
-                if is_hidden
-                else self.comparison.impact,
-            )
-        summary = " ".join(sentences) + when_recorded(self.capture)
+        ratio = np.inf if self._retokenized or self._is_in_the_head else self.worst.own_ratio
+        verdict = verdict_by_stages(ratio, self.limits, self.comparison)
+        where, located = self._location()
+        impact = self._impact() if verdict == "defect" else None
+        summary = paragraph(impact, located, *self._remarks(where)) + when_recorded(self.capture)
         return [Finding(self.subject, verdict, summary, where, self._metrics(), self._causes())]
 
-    def _verdict(self) -> Verdict:
-        """What the user chose or accepts (quantization, a tolerance) is located, and not called a defect."""
-        whole = self.comparison
-        return judge(
-            np.inf if self._retokenized or self._is_in_the_head else self.worst.own_ratio,
-            self.limits,
-            error=largest(whole.errors),
-            tolerance=whole.tolerance,
-            quantized=whole.quantized,
-            broken=not whole.same_width or bool(whole.broken.any()),
-            complete=whole.verdict in HEALTHY,
-        )
+    def _impact(self) -> Sentence | None:
+        """The compared outputs are of an untraced prefill, which shows no planted fault and none of decoding."""
+        if self._stored.body["planted"] or self.only_in_decode:
+            return None
+        if self.comparison.verdict in HEALTHY:
+            return say("The final outputs are within rounding error, but one stage is not.")
+        return self.comparison.impact
 
-    def _location(self) -> tuple[str | None, str]:
+    def _location(self) -> tuple[str | None, Sentence]:
         if self._retokenized:
-            return "tokenizer", (
-                f"The engine's token ids differ from Hugging Face's for {count(self._retokenized, 'text')}, before any"
-                " layer runs. `triage` names the cause."
+            return "tokenizer", say(
+                "The engine's token ids differ from Hugging Face's for {}, before any layer runs. `triage` names the"
+                " cause.",
+                count(self._retokenized, "text"),
             )
         if self.culprit:
             return self.culprit.name, self._blame(self.culprit)
         if self._is_in_the_head:
-            return "head", "Every layer matches, so the error is created in the head or its activation."
+            return "head", say("Every layer matches, so the error is created in the head or its activation.")
         if not self.comparison.same_width:
-            return "pooler", "Every layer matches, so the width changes in the pooler."
+            return "pooler", say("Every layer matches, so the width changes in the pooler.")
         if self.comparison.verdict not in HEALTHY:
-            advice = (
-                "Trace other `rows`." if self.precision == "float32" else "Trace in float32, where small faults show."
-            )
+            if self.precision == "float32":
+                advice = say("Trace other `rows`.")
+            else:
+                advice = say("Trace in float32, where small faults show.")
             error = size(largest(self.comparison.errors))
-            return None, f"No single stage stands out, yet the final outputs have an error of {error}. {advice}"
-        return None, (
-            f"All {len(self.stages)} stages match Hugging Face's within {rounding_in(self.precision)}. Closest to the"
-            f" limit is {self.worst.name}, which {self._adds(self.worst)}."
+            return None, say("No single stage stands out, yet the final outputs have an error of {}. {}", error, advice)
+        return None, say(
+            "All {} stages match Hugging Face's within {}. Closest to the limit is {}.",
+            len(self.stages),
+            rounding_in(self.precision),
+            _with_its_error(self.worst),
         )
 
-    def _adds(self, stage: StageErrors) -> str:
-        error, floor = stage.worst_token
-        return f"adds a relative error of {size(error)} where rounding explains about {size(floor)}"
-
-    def _blame(self, culprit: StageErrors) -> str:
-        sentences = [f"The error is created at {culprit.name}, which {self._adds(culprit)}."]
+    def _blame(self, culprit: StageErrors) -> Sentence:
+        sentences = [say("The error is created at {}.", _with_its_error(culprit))]
         earlier = self.stages[: [stage.name for stage in self.stages].index(culprit.name)]
-        if doubtful := [stage.name for stage in earlier if stage.own_ratio > self.limits.rounding]:
-            sentences.append(f"Before it, {listing(doubtful, 3)} may be off too.")
+        if doubtful := [Public(stage.name) for stage in earlier if stage.own_ratio > self.limits.rounding]:
+            sentences.append(say("Before it, {} may be off too.", listing(doubtful, 3)))
         elif earlier:
-            sentences.append("Everything before this step matches.")
+            sentences.append(say("Everything before this step matches."))
         if self.only_in_decode:
-            sentences.append("Only decode steps are affected; prefill is right.")
+            sentences.append(say("Only decode steps are affected; prefill is right."))
         if later := len(set(self._out_of_bounds) - {culprit.name}):
-            sentences.append(f"{count(later, 'later stage adds', 'later stages add')} too much error as well.")
-        return " ".join(sentences)
+            sentences.append(say("{} too much error as well.", count(later, "later stage adds", "later stages add")))
+        return paragraph(*sentences)
 
-    def _remarks(self, where: str | None) -> list[str]:
-        body, remarks = self._recorded.body, []
+    def _remarks(self, where: str | None) -> Iterator[Sentence]:
+        stored = self._stored
         if self.other_weights:
-            remarks.append(f"The weights differ from Hugging Face's at {listing(sorted(self.other_weights), 3)}.")
+            tensors = [Public(name) for name in sorted(self.other_weights)]
+            yield say("The weights differ from Hugging Face's at {}.", listing(tensors, 3))
         if (peak := largest(self._loudest.peak)) > FLOAT16_MAX / 10:
-            remarks.append(f"The largest activation is {peak:,.0f}, and float16 overflows at {FLOAT16_MAX:,.0f}.")
-        if (steps := len(self.decoded[self.rows[0]])) and where is None:
-            remarks.append(f"That covers prefill and {count(steps, 'decode step')}.")
-        if body.get("is_split") and body["detailed"]:
-            remarks.append(
+            yield say("The largest activation is {:,.0f}, and float16 overflows at {:,.0f}.", peak, FLOAT16_MAX)
+        if stored.decode_steps and where is None:
+            yield say("That covers prefill and {}.", count(stored.decode_steps, "decode step"))
+        if not stored.body["detailed"]:
+            yield say("The layers of this model family are not mapped, so only block boundaries were traced.")
+        elif stored.body.get("is_split"):
+            yield say(
                 "Under tensor parallelism, attention is judged as a whole at attention.out, and the MLP at mlp.down."
                 " Weights are not compared."
             )
-        if not body["detailed"]:
-            remarks.append("The layers of this model family are not mapped, so only block boundaries were traced.")
-        if body["changes"] and self._hooked_ratio <= self.comparison.limits.defect:
-            remarks.append(f"Tracing needed {listing(body['changes'])}, which left the outputs within rounding error.")
-        elif body["changes"]:
-            remarks.append(f"Tracing needed {listing(body['changes'])}, which changed the outputs.")
+        if self._tracing_changed_outputs:
+            yield say("Tracing needed {}, which changed the outputs.", listing(stored.changes))
             if where is None:
-                remarks.append("So the error lies in what had to be turned off.")
-        return remarks
+                yield say("So the error lies in what had to be turned off.")
+        elif stored.changes:
+            yield say("Tracing needed {}, which left the outputs within rounding error.", listing(stored.changes))
 
     @property
     def _loudest(self) -> StageErrors:
@@ -246,28 +308,38 @@ class Trace(Analysis):
             "end_to_end_ratio": self.comparison.ratio,
             "rows": self.rows,
             "stages": len(self.stages),
-            "decode_steps": len(self.decoded[self.rows[0]]),
+            "decode_steps": self._stored.decode_steps,
             "stages_out_of_bounds": self._out_of_bounds,
             "differing_weights": sorted(self.other_weights),
-            "weights_compared": self._recorded.body["weights_compared"],
+            "weights_compared": self._stored.body["weights_compared"],
             "largest_activation": largest(self._loudest.peak),
             "largest_activation_at": self._loudest.name,
         }
-        if self._recorded.body["changes"]:
+        if self._stored.changes:
             metrics["traced_against_users_ratio"] = self._hooked_ratio
         return metrics
 
     def _causes(self) -> list[Cause]:
-        if self.culprit and self.only_in_decode and self.culprit.name.endswith("attention.core"):
-            detail = "Attention is right over a whole prompt, and wrong where it reads earlier tokens from the cache."
-            return [
-                cause("kv-cache", "suspected", detail, "Run `logprob_parity`, which tries the cache's known faults.")
-            ]
-        gaps = self._weight_gaps(self.culprit) if self.culprit and not self._retokenized else []
-        if not gaps or self.comparison.quantized:  # quantized weights differ by design
+        if not self.culprit:
             return []
-        return [
-            cause(
-                "weights", "suspected", f"That stage's weights differ from Hugging Face's by about {size(max(gaps))}."
+        if self.only_in_decode and self.culprit.name.endswith("attention.core"):
+            detail = say(
+                "Attention is right over a whole prompt, and wrong where it reads earlier tokens from the cache."
             )
-        ]
+            remedy = say("Run `logprob_parity`, which tries the cache's known faults.")
+            return [cause("kv-cache", "suspected", detail, remedy)]
+        gaps = self._weight_gaps(self.culprit)
+        if not gaps or self._retokenized or self.comparison.quantized:  # quantized weights differ by design
+            return []
+        detail = say("That stage's weights differ from Hugging Face's by about {}.", size(max(gaps)))
+        return [cause("weights", "suspected", detail)]
+
+
+def _with_its_error(stage: StageErrors) -> Sentence:
+    error, floor = stage.worst_token
+    return say(
+        "{}, which adds a relative error of {} where rounding explains about {}",
+        Public(stage.name),
+        size(error),
+        size(floor),
+    )

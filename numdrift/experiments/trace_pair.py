@@ -9,20 +9,20 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from numdrift.experiments.trace import Trace
+from numdrift.experiments.trace import StoredTrace, Trace, untrusted, verdict_by_stages
 from numdrift.measure.logprobs import mean_and_worst
 from numdrift.measure.scale import TAIL, USUAL_IN_VECTORS, Scale, usual_between, wide_stage_limits
 from numdrift.measure.stages import sketch_gaps, stage_limits
-from numdrift.measure.verdict import Limits, judge, largest
+from numdrift.measure.verdict import Limits, largest
 from numdrift.outputs.embeddings.comparison import Analysis
 from numdrift.outputs.logprobs.errors import shared_length
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.pairs import sides
 from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.outputs.setup import rounding_in, when_recorded
-from numdrift.protocol.channel import Message
 from numdrift.records.errors import InputError
 from numdrift.records.results import HEALTHY, Finding, Verdict
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, listing, size
 
 
@@ -33,8 +33,10 @@ class TracePair(Analysis):
     comparison: VectorPair
 
     @property
-    def _recorded(self) -> list[Message]:
-        return [capture.inside for capture in (self.capture, self.against) if capture and capture.inside]
+    def _sides(self) -> tuple[StoredTrace, StoredTrace]:
+        """The engine's, and the baseline's."""
+        assert self.against
+        return StoredTrace(self.capture), StoredTrace(self.against)
 
     @cached_property
     def by_engine(self) -> Sequence[Trace]:
@@ -48,36 +50,39 @@ class TracePair(Analysis):
 
     @cached_property
     def rows(self) -> list[int]:
-        one, other = (side.body for side in self._recorded)
-        if not (one.get("sketched") and other.get("sketched")):
-            raise InputError(f"In {self.subject}, one trace is from an earlier numdrift. Trace that engine again.")
-        if not (rows := [row for row in one["rows"] if row in other["rows"]]):
+        """The texts that both traces followed."""
+        one, other = self._sides
+        if not (one.sketched and other.sketched):
             raise InputError(
-                f"In {self.subject}, the traces followed different texts. Trace both with the same `rows`."
+                say("In {}, one trace is from an earlier numdrift. Trace that engine again.", self.subject)
+            )
+        if not (rows := [row for row in one.rows if row in other.rows]):
+            raise InputError(
+                say("In {}, the traces followed different texts. Trace both with the same `rows`.", self.subject)
             )
         return rows
 
-    def _gaps(self, row: int, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    def _gaps(self, row: int, stages: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """By stage, the gaps of the tokens that both sides computed from the same text, and whether all bits agree."""
-        ids, picked = [], []
-        for capture, side in zip((self.capture, self.comparison.against), self._recorded):
-            ids.append((capture.token_ids or [])[row].tolist() + side.body["decoded"][side.body["rows"].index(row)])
-            stages = [side.body["sketched"].index(name) for name in names]
-            picked.append([side.arrays[f"{part}/{row}"][stages] for part in ("sketch", "checksums")])
-        first, second = (side.arrays[f"positions/{row}"] for side in self._recorded)
-        positions, one, other = np.intersect1d(first, second, return_indices=True)
-        is_shared = positions < shared_length(*ids)
-        gaps = sketch_gaps(picked[0][0][:, one[is_shared]], picked[1][0][:, other[is_shared]])
-        return gaps, picked[0][1] == picked[1][1]
+        one, other = self._sides
+
+        def stored(side: StoredTrace, name: str) -> np.ndarray:
+            return side.arrays[f"{name}/{row}"][[side.sketched.index(stage) for stage in stages]]
+
+        name = f"positions/{row}"
+        positions, in_one, in_other = np.intersect1d(one.arrays[name], other.arrays[name], return_indices=True)
+        is_shared = positions < shared_length(one.tokens_of(row), other.tokens_of(row))  # greedy texts may fork
+        gaps = sketch_gaps(stored(one, "sketch")[:, in_one[is_shared]], stored(other, "sketch")[:, in_other[is_shared]])
+        return gaps, stored(one, "checksums") == stored(other, "checksums")
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row for each stage that both sides have: the gap between their activations, and what rounding explains."""
         if self._failed_checks or self.comparison.retokenized:
             return pd.DataFrame(columns=["stage", "gap", "largest_gap", "floor", "ratio", "same_bits"])
-        rows, (one, other) = self.rows, (side.body["sketched"] for side in self._recorded)
-        names = [name for name in one if name in other]
-        by_row, same = zip(*(self._gaps(row, names) for row in rows))
+        one, other = self._sides
+        names = [name for name in one.sketched if name in other.sketched]
+        by_row, same = zip(*(self._gaps(row, names) for row in self.rows))
         gaps = np.concatenate(by_row, 1)
         table = pd.DataFrame({"stage": names, "gap": gaps.mean(1), "largest_gap": gaps.max(1)})
         floors = self._measured_floors(names) if self.by_engine else self._estimated_floors(table)
@@ -91,20 +96,25 @@ class TracePair(Analysis):
 
     def _estimated_floors(self, table: pd.DataFrame) -> list[tuple[float, float]]:
         """Rounding error grows with depth, so a stage may also be as far apart as the healthy ones before it."""
-        baseline = self._recorded[1]
-        movements = dict(zip(baseline.body["sketched"], baseline.arrays.get("movement", [])))
+        _, baseline = self._sides
+        movements = dict(zip(baseline.sketched, baseline.arrays.get("movement", [])))
         precisions, _ = sides.precisions_of((self.capture, self.against), self.reference, "bfloat16")
-        usual, floors, earlier, is_healthy = usual_between(USUAL_IN_VECTORS, *precisions), [], (0.0, 0.0), True
-        for name, gap, worst in table[["stage", "gap", "largest_gap"]].to_numpy():
-            floor = max(Scale(usual, movements.get(name), self.limits).floor, earlier[0])
-            floors.append((floor, max(TAIL * floor, earlier[1])))
-            is_healthy &= mean_and_worst(gap, worst, *floors[-1]) <= self.limits.rounding
-            earlier = (max(earlier[0], gap), max(earlier[1], worst)) if is_healthy else earlier
+        usual = usual_between(USUAL_IN_VECTORS, *precisions)
+        floors = []
+        healthy_mean = healthy_worst = 0.0  # the largest gaps before the first stage that stands out
+        is_healthy = True
+        for name, mean, worst in table[["stage", "gap", "largest_gap"]].to_numpy():
+            mean_floor = max(Scale(usual, movements.get(name), self.limits).floor, healthy_mean)
+            worst_floor = max(TAIL * mean_floor, healthy_worst)
+            floors.append((mean_floor, worst_floor))
+            is_healthy &= mean_and_worst(mean, worst, mean_floor, worst_floor) <= self.limits.rounding
+            if is_healthy:
+                healthy_mean, healthy_worst = max(healthy_mean, mean), max(healthy_worst, worst)
         return floors
 
     @property
-    def _failed_checks(self) -> list[str]:
-        return list({name: None for side in self._recorded for name, held in side.body["checks"].items() if not held})
+    def _failed_checks(self) -> list[Sentence]:
+        return list(dict.fromkeys(name for side in self._sides for name in side.failed_checks))
 
     @property
     def _wrong_alone(self) -> list[Trace]:
@@ -119,59 +129,61 @@ class TracePair(Analysis):
     @cached_property
     def parting(self) -> pd.Series | None:
         """The table's row for the stage that creates the difference."""
-        table, whole = self.table, self.comparison
-        own = table["stage"].isin([trace.finding.where for trace in self._wrong_alone])
-        tests = [~table["same_bits"]] * whole.must_be_identical
-        tests += [own | (table["ratio"] > self.limits.defect), table["ratio"] > self.limits.rounding]
-        return next((table[test].iloc[0] for test in tests if test.any()), None)
+        table = self.table
+        is_wrong_alone = table["stage"].isin([trace.finding.where for trace in self._wrong_alone])
+        surest_first = [is_wrong_alone | (table["ratio"] > self.limits.defect), table["ratio"] > self.limits.rounding]
+        if self.comparison.must_be_identical:
+            surest_first.insert(0, ~table["same_bits"])
+        return next((table[differs].iloc[0] for differs in surest_first if differs.any()), None)
 
     @cached_property
     def gap_verdict(self) -> Verdict:
         """About the two sides alone, whatever the reference says of each."""
-        whole = self.comparison.between
-        return judge(
-            np.inf if whole.retokenized or whole.verdict == "defect" else self.ratio,
-            self.limits,
-            error=largest(whole.errors),
-            tolerance=whole.tolerance,
-            quantized=whole.quantized,
-            broken=not whole.same_width or bool(whole.broken.any()),
-            same_bits=whole.same_bits and bool(self.table["same_bits"].all()),
-            complete=whole.verdict in HEALTHY,
-            exact=whole.must_be_identical,
-        )
+        outputs = self.comparison.between
+        ratio = np.inf if outputs.retokenized or outputs.verdict == "defect" else self.ratio
+        same_bits = outputs.same_bits and bool(self.table["same_bits"].all())
+        return verdict_by_stages(ratio, self.limits, outputs, same_bits)
 
-    def _location(self, verdict: Verdict) -> tuple[str | None, str]:
-        whole, table, stage = self.comparison.between, self.table, self.parting
-        stages = count(len(table), "stage")
-        if whole.retokenized:
-            return "tokenizer", f"The token ids differ for {count(whole.retokenized, 'text')}, before any layer runs."
-        if stage is not None:
-            earlier = table["ratio"].iloc[: table["stage"].tolist().index(stage["stage"])]
-            before = " Everything before it matches." if earlier.max() <= self.limits.rounding else ""
-            return stage["stage"], (
-                f"The two sides part at {stage['stage']}, where their activations are {size(stage['gap'])} apart on"
-                f" average and {rounding_in(whole.precision)} explains about {size(stage['floor'])}.{before}"
-            )
-        alike = "have the same bits" if table["same_bits"].all() else "agree within rounding error"
-        if verdict in HEALTHY:
-            changed = table["stage"][~table["same_bits"]]
-            return None, f"All {stages} {alike}." + "".join(
-                f" The bits first differ at {name}." for name in changed[:1]
-            )
-        if changes := list(dict.fromkeys(change for side in self._recorded for change in side.body["changes"])):
-            return None, f"All {stages} {alike}, but tracing needed {listing(changes)}, which may hide the difference."
-        if whole.verdict != "defect":
-            return None, f"All {stages} {alike}."
-        last = "head" if self.reference.recipe.output != "embedding" else "pooler"
-        return last, f"All {stages} {alike} for the followed texts, so the difference is created in the {last}."
+    def _location(self, verdict: Verdict) -> tuple[str | None, Sentence]:
+        outputs, table = self.comparison.between, self.table
+        if outputs.retokenized:
+            texts = count(outputs.retokenized, "text")
+            return "tokenizer", say("The token ids differ for {}, before any layer runs.", texts)
+        if self.parting is not None:
+            return self.parting["stage"], self._parting_in_words(self.parting)
+        with_other_bits = table["stage"][~table["same_bits"]].tolist()
+        how = say("agree within rounding error") if with_other_bits else say("have the same bits")
+        alike = say("All {} {}", count(len(table), "stage"), how)
+        if verdict in HEALTHY and with_other_bits:
+            return None, say("{}. The bits first differ at {}.", alike, Public(with_other_bits[0]))
+        changes = list(dict.fromkeys(change for side in self._sides for change in side.changes))
+        if verdict not in HEALTHY and changes:
+            return None, say("{}, but tracing needed {}, which may hide the difference.", alike, listing(changes))
+        if verdict in HEALTHY or outputs.verdict != "defect":
+            return None, say("{}.", alike)
+        last = "pooler" if self.reference.recipe.output == "embedding" else "head"
+        return last, say("{} for the followed texts, so the difference is created in the {}.", alike, Public(last))
+
+    def _parting_in_words(self, stage: pd.Series) -> Sentence:
+        parting = say(
+            "The two sides part at {stage}, where their activations are {gap} apart on average and {rounding} explains"
+            " about {floor}.",
+            stage=Public(stage["stage"]),
+            gap=size(stage["gap"]),
+            rounding=rounding_in(self.comparison.precision),
+            floor=size(stage["floor"]),
+        )
+        earlier = self.table["ratio"].iloc[: self.table["stage"].tolist().index(stage["stage"])]
+        if earlier.max() <= self.limits.rounding:
+            return paragraph(parting, say("Everything before it matches."))
+        return parting
 
     def _findings(self) -> list[Finding]:
         whole, captures = self.comparison, (self.capture, self.against)
         verdicts = [trace.verdict for trace in self.by_engine] or whole.side_verdicts
         metrics = {"end_to_end_ratio": whole.ratio, **sides.metrics_of(captures, verdicts)}
         if failed := self._failed_checks:
-            summary = f"A trace failed its own checks, so it locates nothing. It is not true that {listing(failed)}."
+            summary = untrusted(say("A trace"), failed)
             return [Finding(self.subject, "inconclusive", summary, metrics=metrics), *self._hidden("inconclusive")]
         verdict = self.gap_verdict
         where, located = self._location(verdict)
@@ -183,7 +195,7 @@ class TracePair(Analysis):
         out_of_bounds = self.table["stage"][self.table["ratio"] > self.limits.defect].tolist()
         metrics |= {"noise_ratio": self.ratio, "rows": self.rows, "stages": len(self.table)}
         causes = [] if verdict in HEALTHY else sides.causes_of([(t.subject, t.finding) for t in self.by_engine])
-        summary = " ".join(sentences) + (when_recorded(self.capture) or when_recorded(whole.against))
+        summary = paragraph(*sentences) + (when_recorded(self.capture) or when_recorded(whole.against))
         metrics["stages_out_of_bounds"] = out_of_bounds
         return [Finding(self.subject, verdict, summary, where, metrics, causes), *self._hidden(verdict)]
 
@@ -191,7 +203,7 @@ class TracePair(Analysis):
         """Each side's own finding, if it is worse: that of its trace, or else that of its outputs."""
         found = []
         for number, side in enumerate(self.comparison.judged):
-            own = [result.finding for result in (*self.by_engine[number : number + 1], side)]
+            own = [self.by_engine[number].finding, side.finding] if self.by_engine else [side.finding]
             worst = min(own, key=lambda finding: WORST_FIRST.index(finding.verdict))
             if sides.hidden_by_agreement(verdict, worst, side.quantized):
                 found.append(worst)

@@ -16,7 +16,8 @@ from numdrift.inputs.scores import rerank_fields
 from numdrift.load.plan import LoadPlan
 from numdrift.load.vocabulary import in_chat_template, read_vocabulary
 from numdrift.protocol.generation import TOP
-from numdrift.records.sentences import Private, Sentence, say
+from numdrift.records.public_names import marked_setting
+from numdrift.records.sentences import Sentence, say
 
 KNOWN_TEXTS = 24  # to embed or rank
 KNOWN_PROMPTS = 6
@@ -63,7 +64,7 @@ class Workload:
             self.notes.append(
                 say(
                     "No tokenizer.json was found for {}, so input lengths are in words. Name one with --tokenizer.",
-                    Private(plan.tokenizer or plan.model, "the model"),
+                    marked_setting("tokenizer", plan.tokenizer or plan.model),
                 )
             )
         # Lengths are drawn as vLLM's benchmark draws them, so that one seed gives both the same token counts.

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.engines.kinds import made_by
 from numdrift.measure.filters import BEST_LOST, EDGE, EMPTIED, TOO_FEW, TOO_MANY, RowVerdict
 from numdrift.measure.frequencies import FALSE_ALARM, Tally
 from numdrift.measure.verdict import Limits
@@ -25,16 +26,6 @@ from numdrift.samplers.judging import PROBLEMS_IN_WORDS, JudgedTrial
 FEW_DRAWS = 20  # per row
 MOST_STORED_LOGITS = 256
 MOST_LOGITS_IN_A_SENTENCE = 8
-# The code behind each of vLLM's paths, under names that hold for every release that has the path.
-VLLM_FUNCTIONS = {
-    "pytorch": "the PyTorch version of vLLM's `apply_top_k_top_p`",
-    "cpu": "the CPU shortcut of vLLM's `apply_top_k_top_p`",
-    "cpu kernel": "vLLM's `apply_top_k_top_p_cpu`",
-    "triton": "vLLM's `apply_top_k_top_p_triton`",
-    "triton small-batch": "vLLM's `apply_top_k_top_p_triton`",
-    "gumbel": "vLLM's `gumbel_sample`",
-    "flashinfer": "vLLM's `flashinfer_sample`",
-}
 
 
 @dataclass
@@ -103,7 +94,7 @@ def _finding(spec: EngineSpec, capture: SamplerCapture, record: PathRecord, judg
     tally = judging.tally_of(judged)
     shrunk = [JudgedTrial(trial, edge_of(spec)) for trial in record.of("smallest")]
     metrics = {**_metrics(judged, rows, tally), "smallest_cases": [_smallest_case_metrics(item) for item in shrunk]}
-    function = _function(capture, record)
+    function = made_by(capture.origin).filter_name(record.name)
     if fault := _fault_in_words(function, rows, tally, metrics):
         verdict: Verdict = "defect"
         outcome = fault
@@ -125,13 +116,6 @@ def _why_not_run(record: PathRecord, judged: list[JudgedTrial]) -> Sentence:
     if judged:
         return say("It raised an error on every test case: {}", OutsideText(judged[0].plain_outcome.error))
     return paragraph(Public(record.how), OutsideText(record.error)) or say("None of the test cases uses this path.")
-
-
-def _function(capture: SamplerCapture, record: PathRecord) -> str:
-    kind = capture.origin.get("kind")
-    if kind in ("vllm", "vllm-kernel"):
-        return VLLM_FUNCTIONS.get(record.name, "vLLM's sampler")
-    return "the filter made of `TopKLogitsWarper` and `TopPLogitsWarper`" if kind == "hf" else "the filter"
 
 
 def _metrics(judged: list[JudgedTrial], rows: list[RowVerdict], tally: Tally) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 from numdrift.experiments.bisect.checks import check_for
 from numdrift.experiments.bisect.cures import SwitchBisection, bisect_switches
 from numdrift.experiments.bisect.releases import ReleaseBisection, bisect_releases, parse_range
-from numdrift.experiments.bisect.trials import Tester
-from numdrift.experiments.control import Control, failed, marked
+from numdrift.experiments.bisect.trials import FaultTester
+from numdrift.experiments.control import Control, control_of, failed, marked
 from numdrift.experiments.switches import NAMES
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import as_texts
@@ -18,10 +18,12 @@ from numdrift.outputs.pairs.sides import refuse_other_models
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.results import Finding
+from numdrift.records.sentences import OutsideText, Private, Public, Sentence, UserText, paragraph, said_by, say
 from numdrift.records.spec import parse_spec
 
 NEEDS_LIVE_ENGINE = "Saved outputs have no switch to change. Name the failing engine itself."
-CONTROL_TEXTS, CONTROL_LIMIT = 6, 7
+CONTROL_TEXTS = 6
+CONTROL_LIMIT = 7  # tokens
 
 
 def bisect_engine(
@@ -43,12 +45,13 @@ def bisect_engine(
     tried. `repeats` is the number of requests that look for the fault; by default, as many as take half a minute.
     `on_fault` gets a first finding as soon as the fault shows, before the search.
     """
-    spec, good = lab.engine(engine), lab.engine(against) if against else None
+    spec = lab.engine(engine)
+    good = lab.engine(against) if against else None
     check_choices("switches", switches, NAMES)
     if not spec.is_live or spec.function:
         raise InputError(NEEDS_LIVE_ENGINE)
-    if releases and spec.kind != "vllm":
-        raise InputError(f"`releases` are those of vLLM, and {spec.subject} is another engine. Name a `vllm` one.")
+    if releases and not spec.engine.has_releases:
+        raise InputError(say("`releases` are those of vLLM, and {} is another engine. Name a `vllm` one.", spec.name))
     if releases and switches:
         raise InputError("`switches` and `releases` are two searches. Keep one, and run the other afterwards.")
     ends = parse_range(releases) if releases else None
@@ -60,22 +63,28 @@ def bisect_engine(
         if on_fault:
             on_fault(Finding(spec.subject, "defect", check.symptom(failing)))
 
-    tester = Tester(check, repeats, announce)
+    tester = FaultTester(check, repeats, announce)
     return bisect_releases(tester, spec, *ends) if ends else bisect_switches(tester, spec, good, switches)
 
 
 def bisect_control(lab: Lab, texts: Sequence[Given]) -> Control:
     """Give transformers two harmful arguments among harmless ones. Both must go before it is right."""
-    lab = lab if lab.output != "logprobs" else Lab(lab.model.source.name, "embeddings", folder=lab.bench.folder)
-    recipe = lab.reference.recipe
-    second = {"prompt": "passage: "} if lab.output == "scores" else {"normalize": not recipe.normalize}
-    harmful: dict[str, Any] = {"max_length": CONTROL_LIMIT, **second}
+    if lab.output == "logprobs":  # the planted arguments are those of an embedder
+        lab = Lab(lab.model.source.name, "embeddings", folder=lab.bench.folder)
+    harmful: dict[str, Any] = {"max_length": CONTROL_LIMIT}
+    if lab.output == "scores":
+        harmful["prompt"] = "passage: "
+    else:
+        harmful["normalize"] = not lab.reference.recipe.normalize
     harmless = {"dtype": "float32", "batch_size": 4, "attn_implementation": "eager"}
     spec = parse_spec({"kind": "hf", **harmless, **harmful, "label": "planted control: two harmful arguments"})
     try:
         found = bisect_engine(lab, spec, texts[:CONTROL_TEXTS], repeats=1)
     except ENGINE_FAILURES as error:
         return failed(spec.subject, error)
-    caught = isinstance(found, SwitchBisection) and {change.argument for change in found.cure} == harmful.keys()
-    outcome = "were found, and nothing else" if caught else "were NOT found"
-    return Control(f"The two planted arguments {outcome}.", [marked(found.finding, caught)], [found])
+    return control_of(
+        found,
+        isinstance(found, SwitchBisection) and {change.argument for change in found.cure} == harmful.keys(),
+        if_caught=say("The two planted arguments were found, and nothing else."),
+        if_missed=say("The two planted arguments were NOT found."),
+    )

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
-from numdrift.experiments.bisect.changes import RELEASE, Change, differences, own_and_usual, removals, with_changes
+from numdrift.experiments.bisect.changes import (
+    RELEASE,
+    CandidateChanges,
+    Change,
+    differences,
+    own_and_usual,
+    removals,
+    with_changes,
+)
 from numdrift.experiments.bisect.result import Bisection, could_have_hidden
-from numdrift.experiments.bisect.trials import EngineTrial, Tester
-from numdrift.experiments.switches import MAY_FALL_BACK, SWITCHES, to_paste
+from numdrift.experiments.bisect.trials import EngineTrial, FaultTester
 from numdrift.measure.subsets import smallest_subset
 from numdrift.records.errors import EngineError
 from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.sentences import Sentence, paragraph, say
 from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import listing, progress
+from numdrift.records.wording import code, listing, progress
 
-Trials = dict[frozenset[Change], EngineTrial]  # the empty set is the engine as it was given
+Trials = dict[frozenset[Change], EngineTrial]
+NO_CHANGE: frozenset[Change] = frozenset()  # the engine as it was given
+WORKAROUND_TITLES = {"spec": say("The cured engine"), "offline": say("Offline"), "serving": say("Serving")}
 OUTCOMES = {"defect": "not cured", "inconclusive": "unclear", "not-run": "could not run"}
 MOST_CURES = 3
 SAME_FAULT = 1.25  # an error within this factor of the first is taken for the same fault
@@ -28,17 +38,24 @@ def outcome_of(trial: EngineTrial) -> str:
     return OUTCOMES.get(trial.verdict, "cured")
 
 
+def _labels(changes: Sequence[Change]) -> list[Sentence]:
+    return [change.label for change in changes]
+
+
+def _named(changes: Sequence[Change], most: int = 5) -> Sentence:
+    return listing([code(label) for label in _labels(changes)], most)
+
+
 @dataclass
 class CureSearch:
-    tester: Tester
+    tester: FaultTester
     spec: EngineSpec
-    changes: list[Change]
     trials: Trials
 
     def trial(self, changes: Sequence[Change]) -> EngineTrial:
         if (key := frozenset(changes)) not in self.trials:
-            progress(f"{self.spec.subject}: trying {listing(changes, 12)}")
-            self.trials[key] = self.tester.run(with_changes(self.spec, changes), [c.setting for c in changes])
+            progress(f"{self.spec.name}: trying {listing(_labels(changes), 12)}")
+            self.trials[key] = self.tester.run(with_changes(self.spec, changes), [change.setting for change in changes])
             progress(f"  {outcome_of(self.trials[key])}")
         return self.trials[key]
 
@@ -56,8 +73,8 @@ class CureSearch:
         return []
 
     def _may_hide_a_cure(self, change: Change) -> bool:
-        """Another change of its group may have brought a new fault, unless the error stayed as it was."""
-        first = self.trials[frozenset()].ratio
+        """Whether the error changed in every trial with it: another change may then have brought a new fault."""
+        first = self.trials[NO_CHANGE].ratio
         ratios = [trial.ratio for changes, trial in self.trials.items() if change in changes]
         return not any(first / SAME_FAULT < ratio < first * SAME_FAULT for ratio in ratios)
 
@@ -65,15 +82,21 @@ class CureSearch:
         cure = smallest_subset(curing, self.cures)
         for change in list(cure):  # trials that could not run may have misled the bisection
             rest = [other for other in cure if other is not change]
-            cure = rest if rest and self.cures(rest) else cure
+            if rest and self.cures(rest):
+                cure = rest
         return cure
+
+    def _curing_changes(self, groups: Sequence[list[Change]], runnable: list[Change]) -> list[Change]:
+        """The first group that cures, or else all that can run, together."""
+        for group in groups:
+            if curing := self._curing_part(group, runnable):
+                return curing
+        return self._curing_part(list(runnable), [])
 
     def find(self, groups: Sequence[list[Change]]) -> list[list[Change]]:
         """Cures that share no change, the safest, smallest and cheapest first."""
-        runnable, curing = list[Change](), list[Change]()
-        for group in groups:
-            curing = curing or self._curing_part(group, runnable)
-        curing = curing or self._curing_part(list(runnable), [])
+        runnable: list[Change] = []
+        curing = self._curing_changes(groups, runnable)
         found: list[list[Change]] = []
         while curing and len(found) < MOST_CURES:
             found.append(self._reduced(curing))
@@ -91,7 +114,7 @@ class SwitchBisection(Bisection):
     trials: Trials
     changes: list[Change] = field(default_factory=list)
     cures: list[list[Change]] = field(default_factory=list)
-    untried: dict[str, str] = field(default_factory=dict)  # for each switch that the user named, why
+    untried: dict[str, Sentence] = field(default_factory=dict)  # for each switch that the user named, why
 
     @property
     def cure(self) -> list[Change]:
@@ -99,10 +122,10 @@ class SwitchBisection(Bisection):
 
     def took_effect(self, change: Change, trial: EngineTrial) -> bool | None:
         """None if the engine does not report it."""
-        before, after = (each.reported.get(change.setting) for each in (self.trials[frozenset()], trial))
+        before, after = (each.reported.get(change.setting) for each in (self.trials[NO_CHANGE], trial))
         if change.argument in RELEASE:
             return True
-        if change.argument in MAY_FALL_BACK:
+        if change.switch and change.switch.may_fall_back:
             return None
         return None if before is None and after is None else before != after
 
@@ -113,12 +136,14 @@ class SwitchBisection(Bisection):
         ran = [trial for trial in trials if trial.verdict != "not-run"]
         if not ran:
             return "could not run" if trials else "not tried"
-        effects = [self.took_effect(change, trial) for trial in ran if trial.verdict == "defect"]
-        if any(effects):
+        still_failed = [trial for trial in ran if trial.verdict == "defect"]
+        if any(self.took_effect(change, trial) for trial in still_failed):
             return "ruled out"
-        if False in [self.took_effect(change, trial) for trial in ran]:
+        if any(self.took_effect(change, trial) is False for trial in ran):
             return "had no effect"
-        return "not read back" if effects else "not needed" if self.cures else "unclear"
+        if still_failed:
+            return "not read back"
+        return "not needed" if self.cures else "unclear"
 
     def _in_order(self, changes: frozenset[Change]) -> list[Change]:
         return [change for change in self.changes if change in changes]
@@ -128,7 +153,7 @@ class SwitchBisection(Bisection):
         """A row for each trial, with what the engine reported for the changed arguments."""
         return pd.DataFrame(
             {
-                "changes": ", ".join(change.label for change in self._in_order(changes)) or "none",
+                "changes": ", ".join(_labels(self._in_order(changes))) or "none",
                 "outcome": outcome_of(trial) if changes else trial.verdict,
                 "noise_ratio": trial.ratio,
                 "requests": trial.requests,
@@ -139,111 +164,137 @@ class SwitchBisection(Bisection):
         ).rename_axis("trial")
 
     @property
-    def workaround(self) -> dict[str, str]:
-        """The cured engine as a spec, and for vLLM as a call and a command."""
+    def workaround(self) -> dict[str, Sentence]:
+        """The cured engine as a spec, and as a call and a command if the engine has those."""
         if not self.cure:
             return {}
         spec, settings = with_changes(self.spec, self.cure), self.trials[frozenset(self.cure)].settings
-        return {"spec": spec.written, **to_paste(spec, settings, self.reference.model.source.name)}
+        return {"spec": spec.written, **spec.engine.to_paste(spec, settings, self.reference.model.source.name)}
 
-    def _with_status(self, *statuses: str) -> list[str]:
-        return [f"`{change.label}`" for change in self.changes if self.status(change) in statuses]
+    def _with_status(self, *statuses: str) -> list[Change]:
+        return [change for change in self.changes if self.status(change) in statuses]
 
-    def _about_cures(self) -> list[str]:
-        if not self.cures:
-            ruled_out = self._with_status("ruled out")
-            tried = f"It stays with {listing(ruled_out, 20)}." if ruled_out else "No change could be ruled out."
-            next_step = "try other `releases`" if self.spec.kind == "vllm" else "try another engine"
-            return ["No change cures it.", tried, f"Next, {next_step}, or look for the cause with {self._notebook}."]
-        named = [listing([f"`{change.label}`" for change in cure], 12) for cure in self.cures]
-        size = len(self.cure)
-        sentences = [
-            f"One change cures it, {named[0]}."
-            if size == 1
-            else f"It takes {size} changes together to cure it, {named[0]}."
-        ]
-        if others := named[1:]:
-            sentences.append(
-                f"It is also cured by {', or by '.join(others)}, so the fault needs these settings together."
+    def _about_no_cure(self) -> Iterator[Sentence]:
+        yield say("No change cures it.")
+        if ruled_out := self._with_status("ruled out"):
+            yield say("It stays with {}.", _named(ruled_out, 20))
+        else:
+            yield say("No change could be ruled out.")
+        others = say("other `releases`") if self.spec.engine.has_releases else say("another engine")
+        yield say("Next, try {}, or look for the cause with {}.", others, self._notebook)
+
+    def _about_cures(self) -> Iterator[Sentence]:
+        best, *others = (_named(cure, 12) for cure in self.cures)
+        if len(self.cure) == 1:
+            yield say("One change cures it, {}.", best)
+        else:
+            yield say("It takes {} changes together to cure it, {}.", len(self.cure), best)
+        if others:
+            yield say(
+                "It is also cured by {}, so the fault needs these settings together.", say(", or by ").join(others)
             )
-        sentences += [change.risk for change in self.cure if change.risk]
+        yield from (change.risk for change in self.cure if change.risk)
         if any(change.argument in RELEASE for change in self.cure):
-            return [*sentences, "Next, set `releases` to the range between the two."]
-        return [*sentences, f"A change that cures is a lead. For a confirmed cause, run {self._notebook}."]
+            yield say("Next, set `releases` to the range between the two.")
+        else:
+            yield say("A change that cures is a lead. For a confirmed cause, run {}.", self._notebook)
 
     @property
-    def _notebook(self) -> str:
-        return "`logprob_parity`" if self.reference.recipe.output == "logits" else "`triage`"
+    def _notebook(self) -> Sentence:
+        return code("logprob_parity" if self.reference.recipe.output == "logits" else "triage")
+
+    def _summary(self, as_given: EngineTrial) -> Sentence:
+        seen = paragraph(self.symptom, *self.about_the_sides())
+        if self.fault:
+            sentences = [seen, *self.about_the_fault()]
+            sentences += self._about_cures() if self.cures else self._about_no_cure()
+            if still_open := self._with_status("had no effect", "not read back", "could not run", "unclear"):
+                sentences.append(say("The trials could not rule out {}.", _named(still_open)))
+            sentences += [
+                say("The switch {} was not tried: {}.", code(name), why) for name, why in self.untried.items()
+            ]
+            return paragraph(*sentences)
+        if as_given.verdict in HEALTHY:
+            state = say("is correct") if self.set_aside else say("does not fail")
+            opening = say("The engine {}, so there is nothing to bisect.", state)
+            return paragraph(opening, seen, could_have_hidden(as_given.requests))
+        opening = say("The engine does not clearly fail, so nothing was bisected.")
+        return paragraph(opening, seen, say("Set `tolerance` on the engine to draw the line yourself."))
+
+    def _metrics(self) -> dict[str, Any]:
+        metrics: dict[str, Any] = {
+            "cured_by": _labels(self.cure),
+            "also_cured_by": [_labels(cure) for cure in self.cures[1:]],
+            "changes": _labels(self.changes),
+            "status_by_change": [self.status(change) for change in self.changes],
+            "trials": [
+                {"changes": _labels(self._in_order(changes)), "outcome": outcome_of(trial), "noise_ratio": trial.ratio}
+                for changes, trial in self.trials.items()
+                if changes
+            ],
+        }
+        if self.cure:
+            metrics["workaround"] = self.workaround
+        return self.fault_metrics() | metrics
 
     def _findings(self) -> list[Finding]:
-        first = self.trials[frozenset()]
-        if self.fault:
-            sentences = [self.symptom, *self.about_the_sides(), *self.about_the_fault(), *self._about_cures()]
-            if open_ones := self._with_status("had no effect", "not read back", "could not run", "unclear"):
-                sentences.append(f"The trials could not rule out {listing(open_ones)}.")
-            sentences += [f"The switch `{name}` was not tried: {why}." for name, why in self.untried.items()]
-        elif first.verdict in HEALTHY:
-            state = "is correct" if self.set_aside else "does not fail"
-            sentences = [f"The engine {state}, so there is nothing to bisect.", self.symptom]
-            sentences += [*self.about_the_sides(), could_have_hidden(first.requests)]
-        else:
-            sentences = ["The engine does not clearly fail, so nothing was bisected.", self.symptom]
-            sentences += self.about_the_sides()
-            sentences.append("Set `tolerance` on the engine to draw the line yourself.")
-        labels = [[change.label for change in cure] for cure in self.cures]
-        metrics: dict[str, Any] = {"cured_by": labels[0] if labels else [], "also_cured_by": labels[1:]}
-        metrics["changes"] = [change.label for change in self.changes]
-        metrics["status_by_change"] = [self.status(change) for change in self.changes]
-        metrics["trials"] = [
-            {
-                "changes": [c.label for c in self._in_order(changes)],
-                "outcome": outcome_of(trial),
-                "noise_ratio": trial.ratio,
-            }
-            for changes, trial in self.trials.items()
-            if changes
-        ]
-        metrics |= {"workaround": self.workaround} if self.cure else {}
-        own = Finding(self.subject, first.verdict, " ".join(sentences), None, self.fault_metrics() | metrics)
+        as_given = self.trials[NO_CHANGE]
+        own = Finding(self.subject, as_given.verdict, self._summary(as_given), None, self._metrics())
         return [own, *self.about_the_other_side]
 
     @property
-    def notes(self) -> list[str]:
-        names = {"spec": "The cured engine", "offline": "Offline", "serving": "Serving"}
-        notes = [f"{names[name]}: `{text}`" for name, text in self.workaround.items()]
+    def notes(self) -> list[Sentence]:
+        notes = [say("{}: `{}`", WORKAROUND_TITLES[way], text) for way, text in self.workaround.items()]
         if self.set_aside and self.findings[0].verdict in HEALTHY:  # a pass is not described at the end of a run
-            notes.append(f"{self.subject} is correct, so there is nothing to cure.")
+            notes.append(say("{} is correct, so there is nothing to cure.", self.spec.capitalized_name))
         if not self.fault and self.reference.recipe.output == "logits":
-            notes.append("Sampling is not tested here.")
+            notes.append(say("Sampling is not tested here."))
         return notes
 
 
 def bisect_switches(
-    tester: Tester, spec: EngineSpec, good: EngineSpec | None, wanted: Sequence[str]
+    tester: FaultTester, spec: EngineSpec, good: EngineSpec | None, wanted: Sequence[str]
 ) -> SwitchBisection:
+    check = tester.check
     tester.prepare()
-    between = differences(spec, good) if good else []
-    settings = [change.setting for change in (*removals(spec), *between)] + [switch.setting for switch in SWITCHES]
-    first = tester.run(spec, list(dict.fromkeys(settings)))
-    if first.verdict == "not-run":
-        raise EngineError(first.reason)
+    towards_good = differences(spec, good) if good else []
+    settings = [change.setting for change in removals(spec) + towards_good]
+    settings += [switch.setting for switch in spec.engine.switches]
+    as_given = tester.run(spec, read_back=list(dict.fromkeys(settings)))
+    if as_given.verdict == "not-run":
+        raise EngineError(as_given.reason)
     seen = tester.fault.whole if tester.fault else tester.last
-    known: dict[str, Any] = {"engine": spec, "first": seen, "symptom": tester.check.symptom(seen)}
-    known["set_aside"] = tester.check.set_aside
+    unsearched = SwitchBisection(
+        engine=spec,
+        first=seen,
+        symptom=check.symptom(seen),
+        fault=None,
+        starts=tester.starts,
+        set_aside=check.set_aside,
+        trials={NO_CHANGE: as_given},
+    )
     if not tester.fault:
-        return SwitchBisection(**known, fault=None, starts=tester.starts, trials={frozenset(): first})
-    if between and not (wanted or tester.check.set_aside):
-        own, usual, skipped = between, list[Change](), dict[str, str]()
+        return unsearched
+
+    if towards_good and not (wanted or check.set_aside):
+        own, usual, skipped = CandidateChanges(towards_good, [], {})
     else:
-        own, usual, skipped = own_and_usual(spec, first.settings, wanted, tester.check.lab.output == "logprobs")
-    untried = {
-        name: skipped.get(name, "this engine has no such switch") for name in wanted if not _is_among(name, own + usual)
-    }
+        own, usual, skipped = own_and_usual(spec, as_given.settings, wanted, generates=check.lab.output == "logprobs")
+    tried = {change.switch.name for change in own + usual if change.switch}
+    untried = {name: skipped.get(name, say("this engine has no such switch")) for name in wanted if name not in tried}
 
     def searched() -> SwitchBisection:
-        search = CureSearch(tester, spec, own + usual, {frozenset(): first})
-        found: dict[str, Any] = {"cures": search.find([own, usual]), "trials": search.trials, "changes": search.changes}
-        return SwitchBisection(**known, **found, fault=tester.fault, starts=tester.starts, untried=untried)
+        search = CureSearch(tester, spec, {NO_CHANGE: as_given})
+        cures = search.find([own, usual])
+        return replace(
+            unsearched,
+            fault=tester.fault,
+            starts=tester.starts,
+            trials=search.trials,
+            changes=own + usual,
+            cures=cures,
+            untried=untried,
+        )
 
     result = searched()
     if _may_be_luck(result) and tester.run(spec).verdict in HEALTHY:
@@ -252,13 +303,11 @@ def bisect_switches(
     return result
 
 
-def _is_among(name: str, changes: Sequence[Change]) -> bool:
-    return any(switch.name == name and switch.argument == change.argument for switch in SWITCHES for change in changes)
-
-
 def _may_be_luck(result: SwitchBisection) -> bool:
-    """Whether the engine may simply have passed after some starts."""
-    failed = sum(trial.verdict == "defect" for trial in result.trials.values())
-    cured = result.trials.get(frozenset(result.cure))
-    is_idle = cured and any(result.took_effect(change, cured) is False for change in result.cure)
-    return bool(result.cures) and (failed == 1 or len(result.cures) > 1 or len(result.cure) > 2 or bool(is_idle))
+    """Whether the cure looks as it would if the engine simply passed after some of its starts."""
+    if not result.cures:
+        return False
+    failed_only_once = sum(trial.verdict == "defect" for trial in result.trials.values()) == 1
+    cured = result.trials[frozenset(result.cure)]
+    has_idle_change = any(result.took_effect(change, cured) is False for change in result.cure)
+    return failed_only_once or len(result.cures) > 1 or len(result.cure) > 2 or has_idle_change

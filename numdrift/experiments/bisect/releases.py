@@ -16,10 +16,11 @@ from numdrift.engines import releases
 from numdrift.experiments.bisect.changes import Change, with_changes
 from numdrift.experiments.bisect.checks import gap_of
 from numdrift.experiments.bisect.result import Bisection
-from numdrift.experiments.bisect.trials import EngineTrial, Tester
+from numdrift.experiments.bisect.trials import EngineTrial, FaultTester
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder, digest, write_json
 from numdrift.records.results import HEALTHY, Finding, Verdict
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.spec import EngineSpec, parse_version
 from numdrift.records.wording import count, excerpt, listing, progress
 
@@ -50,7 +51,13 @@ def between(older: str, newer: str) -> list[str]:
 
 
 def outcome_of(trial: EngineTrial) -> str:
-    return "good" if trial.verdict in HEALTHY else "bad" if trial.verdict == "defect" else "skipped"
+    if trial.verdict in HEALTHY:
+        return "good"
+    return "bad" if trial.verdict == "defect" else "skipped"
+
+
+def _listed(versions: list[str]) -> Sentence:
+    return listing([Public(version) for version in versions], 20)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -66,11 +73,10 @@ class ReleaseBisection(Bisection):
 
     @property
     def boundary(self) -> list[str]:
-        judged = self.having("good", "bad")
-        steps = (
-            [a, b] for a, b in itertools.pairwise(judged) if outcome_of(self.trials[a]) != outcome_of(self.trials[b])
-        )
-        return next(steps, [])
+        for older, newer in itertools.pairwise(self.having("good", "bad")):
+            if outcome_of(self.trials[older]) != outcome_of(self.trials[newer]):
+                return [older, newer]
+        return []
 
     @property
     def is_fix(self) -> bool:
@@ -91,70 +97,79 @@ class ReleaseBisection(Bisection):
         }
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("release")
 
-    def _about_boundary(self) -> list[str]:
-        judged, skipped = self.having("good", "bad"), self.having("skipped")
+    def _about_boundary(self) -> Sentence:
+        judged = [Public(version) for version in self.having("good", "bad")]
         if len(judged) == 1:
-            return [f"Only vLLM {judged[0]} could be judged, so nothing was bisected."]
+            return say("Only vLLM {} could be judged, so nothing was bisected.", judged[0])
         if not self.boundary and self.fault:
-            return [f"Both vLLM {judged[0]} and {judged[-1]} fail, so there is no change to find. Widen the range."]
+            return say(
+                "Both vLLM {} and {} fail, so there is no change to find. Widen the range.", judged[0], judged[-1]
+            )
         if not self.boundary:
-            return [f"Neither vLLM {judged[0]} nor {judged[-1]} fails, so there is nothing to bisect."]
-        older, newer = self.boundary
+            return say("Neither vLLM {} nor {} fails, so there is nothing to bisect.", judged[0], judged[-1])
+        older, newer = map(Public, self.boundary)
         if self.is_fix:
-            sentences = [f"The fault ends in vLLM {newer}, and {older} still has it."]
+            said = say("The fault ends in vLLM {}, and {} still has it.", newer, older)
         else:
-            sentences = [f"The fault starts in vLLM {newer}, and {older} is still right."]
-        if inside := [version for version in skipped if Version(older) < Version(version) < Version(newer)]:
-            sentences.append(f"The change may also lie in {listing(inside, 20)}.")
-        return sentences
+            said = say("The fault starts in vLLM {}, and {} is still right.", newer, older)
+        if inside := [each for each in self.having("skipped") if Version(older) < Version(each) < Version(newer)]:
+            return paragraph(said, say("The change may also lie in {}.", _listed(inside)))
+        return said
+
+    def _verdict(self) -> Verdict:
+        if self.fault:
+            return "defect"
+        return gap_of(self.first).verdict if len(self.having("good")) > 1 else "inconclusive"
 
     def _findings(self) -> list[Finding]:
         skipped, boundary = self.having("skipped"), self.boundary
-        sentences = [*self._about_boundary(), f"In vLLM {self.first.spec.get('version')}: {self.symptom}"]
-        sentences += [*self.about_the_sides(), *self.about_the_fault()]
+        seen = say("In vLLM {}: {}", Public(self.first.spec.get("version")), self.symptom)
+        sentences = [self._about_boundary(), seen, *self.about_the_sides(), *self.about_the_fault()]
         if skipped:
-            sentences.append(f"The search had to skip {listing(skipped, 20)}, as neither good nor bad.")
+            sentences.append(say("The search had to skip {}, as neither good nor bad.", _listed(skipped)))
         metrics: dict[str, Any] = {"boundary": boundary, "releases": self.versions, "skipped_releases": skipped}
         metrics["trials"] = [
             {"releases": [version], "outcome": row["outcome"], "noise_ratio": row["noise_ratio"]}
             for version, row in self.table.iterrows()
         ]
         if boundary:
-            metrics["changes_link"] = CHANGES.format(*boundary)
+            metrics["changes_link"] = Public(CHANGES.format(*boundary))
             good = next(version for version in boundary if version in self.having("good"))
             metrics["workaround"] = {"spec": _in_release(self.spec, good).written}
-            sentences.append(f"The changes between the two are at {metrics['changes_link']}")
-        verdict: Verdict = (
-            "defect" if self.fault else gap_of(self.first).verdict if len(self.having("good")) > 1 else "inconclusive"
-        )
-        own = Finding(self.subject, verdict, " ".join(sentences), None, self.fault_metrics() | metrics)
+            sentences.append(say("The changes between the two are at {}", metrics["changes_link"]))
+        own = Finding(self.subject, self._verdict(), paragraph(*sentences), None, self.fault_metrics() | metrics)
         return [own, *self.about_the_other_side]
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Sentence]:
         notes = [
-            f"vLLM {v} could not run: {self.trials[v].reason}" for v in self.having("skipped") if self.trials[v].reason
+            say("vLLM {} could not run: {}", Public(version), reason)
+            for version in self.having("skipped")
+            if (reason := self.trials[version].reason)
         ]
-        return notes + [f"The trials of {listing(self.resumed, 20)} are from the interrupted run."] * bool(self.resumed)
+        if self.resumed:
+            notes.append(say("The trials of {} are from the interrupted run.", _listed(self.resumed)))
+        return notes
 
 
 def _in_release(spec: EngineSpec, version: str) -> EngineSpec:
-    return with_changes(spec, [Change("version", version, "version")])
+    return with_changes(spec, [Change("version", version)])
 
 
-class Walk:
+class ReleaseWalk:
     """Keeps its trials on disk until it ends, since each may cost a download and a start."""
 
-    def __init__(self, tester: Tester, spec: EngineSpec, versions: list[str]) -> None:
+    def __init__(self, tester: FaultTester, spec: EngineSpec, versions: list[str]) -> None:
         self.tester, self.spec, self.versions = tester, spec, versions
-        self.trials, self.earlier, self.resumed = dict[str, EngineTrial](), dict[str, EngineTrial](), list[str]()
-        self.seen: Any = None
+        self.trials: dict[str, EngineTrial] = {}
+        self.resumed: list[str] = []
+        self.last_good: Any = None  # the comparison of a release that passed
         self.path = cache_folder() / "bisect" / f"{digest(spec.options, versions, tester.check.identity)}.json"
-        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-            stored = json.loads(self.path.read_bytes())
-            self.earlier = {
-                v: replace(EngineTrial(**each), ratio=each["ratio"] or math.nan) for v, each in stored.items()
-            }
+        self.earlier: dict[str, EngineTrial] = {}
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # no earlier run, or a damaged file
+            stored = {version: EngineTrial(**fields) for version, fields in json.loads(self.path.read_bytes()).items()}
+            # JSON has null for NaN.
+            self.earlier = {version: replace(trial, ratio=trial.ratio or math.nan) for version, trial in stored.items()}
 
     def outcome(self, version: str) -> str:
         if version not in self.trials:
@@ -169,20 +184,23 @@ class Walk:
 
     def _run(self, version: str) -> None:
         trial = self.trials[version] = self.tester.run(_in_release(self.spec, version))
-        self.seen = self.tester.last if trial.verdict in HEALTHY else self.seen
-        judged = {v: asdict(t) for v, t in (self.earlier | self.trials).items() if outcome_of(t) != "skipped"}
-        write_json(self.path, judged)
+        if trial.verdict in HEALTHY:
+            self.last_good = self.tester.last
+        known = self.earlier | self.trials
+        write_json(
+            self.path, {release: asdict(each) for release, each in known.items() if outcome_of(each) != "skipped"}
+        )
+
+    def _first_judged(self, versions: list[str]) -> str | None:
+        return next((version for version in versions if self.outcome(version) != "skipped"), None)
 
     def bisect(self) -> None:
-        ends = [
-            next((version for version in order if self.outcome(version) != "skipped"), None)
-            for order in (self.versions, self.versions[::-1])
-        ]
-        if not (ends[0] and ends[1]):
+        older, newer = self._first_judged(self.versions), self._first_judged(self.versions[::-1])
+        if not (older and newer):
             self.path.unlink(missing_ok=True)
-            reason = self.trials[self.versions[-1]].reason or "it is inconclusive"
-            raise EngineError(f"no release in the range could be judged. The newest says: {reason}")
-        older, newer, fault = ends[0], ends[1], self.tester.fault
+            reason = self.trials[self.versions[-1]].reason or say("it is inconclusive")
+            raise EngineError(say("no release in the range could be judged. The newest says: {}", reason))
+        fault = self.tester.fault
         if fault and not fault.is_steady and self.outcome(older) == "good":  # it passed before the rate was known
             self._run(older)
         while self.outcome(older) != self.outcome(newer):
@@ -200,7 +218,8 @@ class Walk:
 def _announce(versions: list[str]) -> None:
     most = 2 + math.ceil(math.log2(len(versions) - 1))
     missing = [version for version in versions if releases.needs_download(version)]
-    downloads = min(len(missing), most - len({versions[0], versions[-1]} - set(missing)))
+    installed_ends = {versions[0], versions[-1]} - set(missing)
+    downloads = min(len(missing), most - len(installed_ends))
     progress(
         f"There are {count(len(versions), 'release')} from {versions[0]} to {versions[-1]}. At most {most} are tried,"
         f" and one more for each that is skipped. Up to {downloads} must be downloaded, each with the"
@@ -209,20 +228,21 @@ def _announce(versions: list[str]) -> None:
     )
 
 
-def bisect_releases(tester: Tester, spec: EngineSpec, older: str, newer: str) -> ReleaseBisection:
+def bisect_releases(tester: FaultTester, spec: EngineSpec, older: str, newer: str) -> ReleaseBisection:
     versions = between(older, newer)
     _announce(versions)
     tester.prepare()
-    walk = Walk(tester, spec, versions)
+    walk = ReleaseWalk(tester, spec, versions)
     walk.bisect()
-    first = tester.fault.whole if tester.fault else walk.seen
-    found: dict[str, Any] = {
-        "versions": versions,
-        "trials": walk.trials,
-        "resumed": walk.resumed,
-        "fault": tester.fault,
-        "set_aside": tester.check.set_aside,
-    }
+    first = tester.fault.whole if tester.fault else walk.last_good
     return ReleaseBisection(
-        engine=spec, first=first, symptom=tester.check.symptom(first), starts=tester.starts, **found
+        engine=spec,
+        first=first,
+        symptom=tester.check.symptom(first),
+        fault=tester.fault,
+        starts=tester.starts,
+        set_aside=tester.check.set_aside,
+        versions=versions,
+        trials=walk.trials,
+        resumed=walk.resumed,
     )

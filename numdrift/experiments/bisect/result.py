@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from numdrift.engines.reference import Reference
+from numdrift.engines.spec import short_names
 from numdrift.experiments.bisect.trials import Fault
 from numdrift.measure.shares import CONFIDENCE, share_interval
 from numdrift.outputs.measurement import Measurement
 from numdrift.outputs.pairs import sides
 from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.sentences import Sentence, say
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count
 
@@ -23,7 +25,7 @@ class Bisection(Measurement):
 
     engine: EngineSpec
     first: Any
-    symptom: str
+    symptom: Sentence
     fault: Fault | None
     starts: int
     set_aside: Any = None  # the comparison with the other engine, if that proved no guide
@@ -40,19 +42,22 @@ class Bisection(Measurement):
     def reference(self) -> Reference:  # type: ignore[override]
         return self.first.reference
 
-    def about_the_sides(self) -> list[str]:
+    def about_the_sides(self) -> list[Sentence]:
         pair = self.set_aside or self.first
         if not pair.is_pair:
             return []
         if not pair.judged:
-            return ["No reference ran, so this is weaker evidence, and which side is right is not known."]
-        verdicts = [side.verdict for side in pair.judged]
-        which = sides.which_side(pair.between.verdict, (pair.capture, pair.against), verdicts)
+            return [say("No reference ran, so this is weaker evidence, and which side is right is not known.")]
+        which = sides.which_side(
+            pair.between.verdict, (pair.capture, pair.against), [side.verdict for side in pair.judged]
+        )
         if not self.set_aside:
             return [which]
-        other = pair.against.spec.subject
-        agreement = [f"It agrees with {other}."] if pair.between.verdict in HEALTHY else []
-        return [*agreement, which, f"So the engine was judged against Hugging Face, and not against {other}."]
+        _, other = short_names([pair.capture.spec, pair.against.spec])
+        so = say("So the engine was judged against Hugging Face, and not against {}.", other)
+        if pair.between.verdict in HEALTHY:
+            return [say("It agrees with {}.", other), which, so]
+        return [which, so]
 
     @property
     def about_the_other_side(self) -> list[Finding]:
@@ -60,37 +65,48 @@ class Bisection(Measurement):
         other = self.set_aside and self.set_aside.judged[1]
         return [other.finding] if other and other.verdict not in HEALTHY else []
 
-    def about_the_fault(self) -> list[str]:
+    def about_the_fault(self) -> list[Sentence]:
         if not (fault := self.fault):
             return []
-        sentences = [f"It shows with {count(len(fault.rows), 'text')}."] if fault.rows else []
+        sentences = []
+        if fault.rows:
+            sentences.append(say("It shows with {}.", count(len(fault.rows), "text")))
         if not fault.is_steady:
-            noun, (low, high) = "start" if fault.by_start else "request", share_interval(fault.failures, fault.attempts)
+            attempt = "start" if fault.by_start else "request"
+            low, high = share_interval(fault.failures, fault.attempts)
             sentences.append(
-                f"It comes and goes, and showed in {fault.failures} of {count(fault.attempts, noun)} ({low:.0%} to"
-                f" {high:.0%}). So each trial had to pass {count(fault.repeats, noun)}."
+                say(
+                    "It comes and goes, and showed in {failures} of {attempts} ({low:.0%} to {high:.0%}). So each trial"
+                    " had to pass {repeats}.",
+                    failures=fault.failures,
+                    attempts=count(fault.attempts, attempt),
+                    low=low,
+                    high=high,
+                    repeats=count(fault.repeats, attempt),
+                )
             )
         if fault.miss > SURE:
-            sentences.append(f"A trial may still have passed by luck, with a chance of up to {fault.miss:.0%}.")
+            sentences.append(say("A trial may still have passed by luck, with a chance of up to {:.0%}.", fault.miss))
         return sentences
 
     def fault_metrics(self) -> dict[str, Any]:
-        metrics = {**(self.first.findings[0] if self.first.is_pair else self.first.finding).metrics}
-        metrics["engine_starts"] = self.starts
+        finding = self.first.findings[0] if self.first.is_pair else self.first.finding  # a pair's first is its gap
+        metrics = {**finding.metrics, "engine_starts": self.starts}
+        metrics.pop("next_notebook", None)
         if pair := self.set_aside:
             metrics |= sides.metrics_of((pair.capture, pair.against), [side.verdict for side in pair.judged])
-        metrics.pop("next_notebook", None)
         if fault := self.fault:
             metrics |= {"failure_rate": fault.failures / fault.attempts, "attempts": fault.attempts}
-            metrics |= {"smallest_batch": fault.rows} if fault.rows else {}
+            if fault.rows:
+                metrics["smallest_batch"] = fault.rows
         return metrics
 
 
-def could_have_hidden(requests: int) -> str:
+def could_have_hidden(requests: int) -> Sentence:
     if requests == 1:
-        return "It was asked once, so a fault that comes and goes could have hidden."
-    rate = 1 - (1 - CONFIDENCE) ** (1 / requests)
-    return (
-        f"It passed {count(requests, 'request')}, so a fault in fewer than {rate:.0%} of them could have hidden."
-        " `repeats` raises that number."
+        return say("It was asked once, so a fault that comes and goes could have hidden.")
+    return say(
+        "It passed {}, so a fault in fewer than {:.0%} of them could have hidden. `repeats` raises that number.",
+        count(requests, "request"),
+        1 - (1 - CONFIDENCE) ** (1 / requests),
     )

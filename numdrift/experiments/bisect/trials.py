@@ -15,14 +15,24 @@ from numdrift.measure.subsets import smallest_subset
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.records.errors import EngineError
 from numdrift.records.results import Verdict
+from numdrift.records.sentences import Sentence, said_by
 from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, progress
 
-LOOK_SECONDS, FEWEST_LOOKS, MOST_LOOKS = 30, 3, 30  # for a fault that has not shown yet
+# How long an engine is asked for a fault that has not shown yet.
+LOOK_SECONDS = 30
+FEWEST_LOOKS = 3
+MOST_LOOKS = 30
 SHRINKING_TESTS = 16
+TRIES_IF_UNSTEADY = 4  # for each of those tests
 CLEARLY = 3  # times the limit for a defect, which a shrunk input must keep if the whole has it
-RATE_REQUESTS, MORE_IF_UNSTEADY, MOST_REQUESTS = 10, 30, 100
-RATE_STARTS, MOST_STARTS = 8, 12
+# How often a failing engine is asked, or started, to measure how often it fails.
+RATE_REQUESTS = 10
+MORE_IF_UNSTEADY = 30
+RATE_STARTS = 8
+# The most passes that are asked of a cured engine.
+MOST_REQUESTS = 100
+MOST_STARTS = 12
 MISS = 0.001  # the accepted chance that a trial passes by luck
 
 
@@ -61,10 +71,14 @@ class EngineTrial:
     requests: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
     reported: dict[str, Any] = field(default_factory=dict)  # for the arguments that were to be read back
-    reason: str = ""  # why it could not run
+    reason: Sentence = field(default_factory=Sentence)  # why it could not run
 
 
-class Tester:
+def _failures(readings: list[Reading]) -> list[Reading]:
+    return [reading for reading in readings if reading.verdict == "defect"]
+
+
+class FaultTester:
     """The first engine that fails has its input shrunk and its rate measured. Later ones are asked accordingly."""
 
     def __init__(self, check: OutputCheck, looks: int, on_fault: Callable[[Any], None]) -> None:
@@ -74,39 +88,36 @@ class Tester:
         self.starts = 0
 
     def prepare(self) -> None:
+        """Capture the good engine, and free its memory for the trials."""
         if self.check.baseline is not None and self.check.good:
-            self._stop(self.check.good)
+            self.check.good.engine.end_trial()
 
     def run(self, spec: EngineSpec, read_back: Sequence[str] = ()) -> EngineTrial:
         self.starts += 1
         try:
             readings = self._repeat(spec, self.fault) if self.fault else self._look(spec)
             worst = min(readings, key=lambda reading: WORST_FIRST.index(reading.verdict))
-            worst = readings[0] if worst.verdict == readings[0].verdict else worst
             reported = self._reported(spec, worst.settings, read_back)
         except EngineError as error:
-            return EngineTrial("not-run", reason=str(error))
+            return EngineTrial("not-run", reason=said_by(error))
         finally:
-            self._stop(spec)
+            spec.engine.end_trial()
         return EngineTrial(worst.verdict, worst.ratio, len(readings), worst.settings, reported)
-
-    def _stop(self, spec: EngineSpec) -> None:
-        """vLLM keeps choices such as its kernels in globals, so each trial gets a new process."""
-        if spec.kind == "vllm":
-            pool.close_module("vllm.engine")
 
     def _reported(self, spec: EngineSpec, settings: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
         others = [name for name in names if name not in settings]
-        asked = self.check.resolved(spec, others) if others and spec.kind == "vllm" else {}
+        asked = self.check.resolved(spec, others) if others and spec.engine.passes_on_any_key else {}
         return {name: settings.get(name, asked.get(name)) for name in names}
 
     def _ask(self, spec: EngineSpec, rows: list[int] | None, failing: Any) -> Reading:
+        """One request with these `rows`, or with the whole input."""
         if rows is not None:
             return self.check.part(spec, failing, rows)
         self.last, reading = self.check.whole(spec, failing)
         return reading
 
     def _look(self, spec: EngineSpec) -> list[Reading]:
+        """Ask until a fault shows, and then study it."""
         readings = [self._ask(spec, None, None)]
         deadline = time.monotonic() + LOOK_SECONDS
         while readings[-1].verdict != "defect" and len(readings) < (self.looks or MOST_LOOKS):
@@ -117,23 +128,34 @@ class Tester:
             return readings
         self.on_fault(self.last)
         self.fault = self._study(spec, self.last, readings)
-        return [readings[-1]._replace(ratio=self.fault.ratio)] * len(readings)
+        # Later trials are asked with the shrunk input, so its ratio is the one that they compare with.
+        return [*readings[:-1], readings[-1]._replace(ratio=self.fault.ratio)]
 
     def _study(self, spec: EngineSpec, failing: Any, looks: list[Reading]) -> Fault:
+        """`looks` are the requests so far, of which the last has failed."""
         shrunk = None if self.check.exact else self._shrunk(spec, failing, looks)  # bits change with the batch
-        progress(f"{spec.subject}: repeating the request, to see how often it fails")
-        for rows in [shrunk, None] if shrunk else [None]:
-            readings = [self._ask(spec, rows, failing) for _ in range(RATE_REQUESTS)]
-            if len(looks) > 1 or any(reading.verdict != "defect" for reading in readings):
-                readings += [self._ask(spec, rows, failing) for _ in range(MORE_IF_UNSTEADY)]
-            readings += looks * (rows is None)
-            if failures := [reading for reading in readings if reading.verdict == "defect"]:
-                break
-        return Fault(failing, rows, len(failures), len(readings), failures[0].ratio)
+        progress(f"{spec.name}: repeating the request, to see how often it fails")
+        has_passed = len(looks) > 1
+        if shrunk:
+            readings = self._readings_for_rate(spec, shrunk, failing, has_passed)
+            if failures := _failures(readings):
+                return Fault(failing, shrunk, len(failures), len(readings), failures[0].ratio)
+        readings = self._readings_for_rate(spec, None, failing, has_passed) + looks
+        failures = _failures(readings)
+        return Fault(failing, None, len(failures), len(readings), failures[0].ratio)
+
+    def _readings_for_rate(
+        self, spec: EngineSpec, rows: list[int] | None, failing: Any, has_passed: bool
+    ) -> list[Reading]:
+        readings = [self._ask(spec, rows, failing) for _ in range(RATE_REQUESTS)]
+        if has_passed or len(_failures(readings)) < len(readings):
+            readings += [self._ask(spec, rows, failing) for _ in range(MORE_IF_UNSTEADY)]
+        return readings
 
     def _shrunk(self, spec: EngineSpec, failing: Any, looks: list[Reading]) -> list[int] | None:
-        progress(f"{spec.subject}: shrinking the input")
-        enough, tries = min(looks[-1].ratio / 2, CLEARLY * failing.limits.defect), 1 if len(looks) == 1 else 4
+        progress(f"{spec.name}: shrinking the input")
+        enough = min(looks[-1].ratio / 2, CLEARLY * failing.limits.defect)
+        tries = 1 if len(looks) == 1 else TRIES_IF_UNSTEADY
 
         def fails(rows: list[int]) -> bool:
             readings = (self._ask(spec, sorted(rows), failing) for _ in range(tries))
@@ -145,7 +167,8 @@ class Tester:
 
     def _repeat(self, spec: EngineSpec, fault: Fault) -> list[Reading]:
         """What passes on the shrunk input must then pass on the whole."""
-        readings, rows = list[Reading](), fault.rows
+        readings: list[Reading] = []
+        rows = fault.rows
         while len(readings) < fault.repeats:
             if readings and fault.by_start:
                 self._restart(spec)
@@ -164,12 +187,12 @@ class Tester:
     def measure_by_start(self, spec: EngineSpec) -> None:
         """For a fault that is decided when the engine starts, as by a kernel that is chosen by timing."""
         assert self.fault
-        progress(f"{spec.subject}: it passed after a new start, so it is started {count(RATE_STARTS, 'more time')}")
+        progress(f"{spec.name}: it passed after a new start, so it is started {count(RATE_STARTS, 'more time')}")
         failures = 1  # of the two starts so far
         for _ in range(RATE_STARTS):
             self._restart(spec)
             failures += self._ask(spec, self.fault.rows, self.fault.whole).verdict == "defect"
-        self._stop(spec)
+        spec.engine.end_trial()
         self.fault = replace(self.fault, failures=failures, attempts=RATE_STARTS + 2, by_start=True)
 
 

@@ -137,7 +137,7 @@ def _factor(
     exact: torch.Tensor,
     emulated: torch.dtype | None = None,
 ) -> dict[str, Any]:
-    """A row of the table of factors. `after` is None if it could not be tried, and `emulated` is an emulation's dtype."""
+    """A row of the table. `after` is None if the factor could not be tried. `emulated` is an emulation's dtype."""
     row = {"factor": name, "emulated": bool(emulated), "changed": None, "ulps_before": None, "ulps_after": None}
     if after is None:
         return row

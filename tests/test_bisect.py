@@ -1,7 +1,6 @@
 """The searches run on described engines and releases here, and then on real ones."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,11 +13,11 @@ from numdrift import experiments, figures
 from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.run import _plan
 from numdrift.engines import releases
-from numdrift.engines.bench import Bench
+from numdrift.engines.kinds import engine_named
 from numdrift.experiments.bisect.changes import differences, own_and_usual, with_changes
-from numdrift.experiments.bisect.checks import OutputCheck
 from numdrift.measure.subsets import smallest_subset
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.channel import Message
 from numdrift.protocol.inputs import as_given
 from numdrift.records.errors import EngineError
 from numdrift.records.spec import parse_spec
@@ -38,26 +37,35 @@ def test_the_smallest_subset_is_found(needed):
     assert needed <= set(smallest_subset(list(range(20)), lambda items: needed <= set(items), most_tests=3))
 
 
+class DescribedVllm:
+    """Stands in for a running vLLM, which is wrong where `is_wrong(its settings, the texts)` says so."""
+
+    launch = "no process"
+
+    def __init__(self, spec, is_wrong):
+        self.settings = {**DEFAULTS, **spec.options, "async_scheduling": True}  # that switch has no effect
+        self.is_wrong = is_wrong
+
+    def embed(self, inputs, keep_caches=False):
+        texts = as_given(inputs)
+        vectors = VECTORS[[SHORT.index(text) for text in texts]]
+        if self.is_wrong(self.settings, texts):
+            vectors = 1.5 * vectors
+        return Capture(vectors, settings=self.settings, inputs=inputs)
+
+    def call(self, request, **_):
+        """It tells nothing beyond its settings."""
+        return Message({})
+
+
 @pytest.fixture
 def bisected(tmp_path, monkeypatch):
-    """Bisects a described vLLM, which is wrong where `is_wrong(its settings, the texts)` says so."""
     lab, path = nd.Lab(tmp_path, reference=False), tmp_path / "good.npy"
     np.save(path, VECTORS)
-    monkeypatch.setattr(OutputCheck, "resolved", lambda *_: {})
     monkeypatch.setattr(releases, "published", lambda: VERSIONS)
 
     def run(is_wrong, engine="vllm", against=f"file:path={path},dtype=float32", **options):
-        def described(_, spec):
-            def embed(texts, keep_caches=False):
-                settings = {**DEFAULTS, **spec.options, "async_scheduling": True}  # that switch has no effect
-                inputs, texts = texts, as_given(texts)
-                vectors = VECTORS[[SHORT.index(text) for text in texts]] * (1.5 if is_wrong(settings, texts) else 1)
-                return Capture(vectors, settings=settings, inputs=inputs)
-
-            return SimpleNamespace(embed=embed)
-
-        monkeypatch.setattr(Bench, "engine", described)
-        monkeypatch.setattr(Bench, "local_engine", lambda *_: SimpleNamespace(launch="none"))
+        monkeypatch.setattr(engine_named("vllm"), "embedder", lambda _, spec: DescribedVllm(spec, is_wrong))
         return experiments.bisect_engine(lab, engine, SHORT, against, **options)
 
     return run
@@ -173,6 +181,13 @@ def test_a_fault_that_comes_and_goes(bisected, seed):
     found = bisected(lambda s, _: "swap_space" in s and random.random() < 0.3, options)
     assert found.finding.metrics["cured_by"] == ["remove swap_space"]
     assert 0.1 < found.finding.metrics["failure_rate"] < 0.55 and "comes and goes" in found.finding.summary
+
+
+def test_the_public_form_names_the_cure_and_no_private_value(bisected):
+    found = bisected(lambda s, _: "seed" in s, "vllm:seed=1,download_dir=/srv/secret/models")
+    shown = [found.finding.summary.public(), *(note.public() for note in found.notes)]
+    assert "One change cures it, `remove seed`." in shown[0]
+    assert "/srv/secret/models" in found.workaround["offline"] and "secret" not in " ".join(shown)
 
 
 def test_an_engine_that_does_not_fail(bisected):

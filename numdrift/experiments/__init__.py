@@ -14,7 +14,6 @@ from numdrift.experiments.remedies import advise, time_engine, variants_of
 from numdrift.experiments.sampler_paths import real_logits, run_sampler, sampler_cases, sampler_control
 from numdrift.inputs.pairs import read_pairs
 from numdrift.outputs.embeddings.diagnosis import explain
-from numdrift.records.sentences import OutsideText, Private, Public, Sentence, UserText, paragraph, said_by, say
 
 __all__ = [
     "NO_CONTROL",

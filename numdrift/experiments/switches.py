@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def switches_of(spec: EngineSpec, names: Sequence[str]) -> list[Switch]:
 class Variant:
     spec: EngineSpec
     expected: dict[str, Any]  # settings that the engine must report
-    skipped: Sentence | None = None  # why it is not tried
+    skipped: Sentence = field(default_factory=Sentence)  # why it is not tried, if so
     is_yardstick: bool = False  # not the user's engine
     is_optional: bool = True  # false for a release that the user named
 
@@ -63,12 +63,12 @@ def variants(spec: EngineSpec, settings: Settings, wanted: Sequence[str], releas
         yield _not_tried(spec, "releases", say("`releases` are those of vLLM, and this is another engine."))
 
 
-def _why_skipped(switch: Switch, settings: Settings, is_turned_on_unasked: bool) -> Sentence | None:
+def _why_skipped(switch: Switch, settings: Settings, is_turned_on_unasked: bool) -> Sentence:
     if switch.name == "head" and not settings.get("head_dtype"):
         return say("this release has no `head_dtype`.")
     if is_turned_on_unasked and (reason := why_switch_is_skipped(switch.name, str(settings.get("device")))):
         return say("{}. Name {} in `switches` to have it tried.", Public(reason), code(switch.name))
-    return None
+    return Sentence()
 
 
 def _not_tried(spec: EngineSpec, name: str, why: Sentence) -> Variant:

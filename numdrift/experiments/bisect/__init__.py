@@ -9,7 +9,7 @@ from numdrift.experiments.bisect.checks import check_for
 from numdrift.experiments.bisect.cures import SwitchBisection, bisect_switches
 from numdrift.experiments.bisect.releases import ReleaseBisection, bisect_releases, parse_range
 from numdrift.experiments.bisect.trials import FaultTester
-from numdrift.experiments.control import Control, control_of, failed, marked
+from numdrift.experiments.control import Control, control_of, failed
 from numdrift.experiments.switches import NAMES
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import as_texts
@@ -18,7 +18,7 @@ from numdrift.outputs.pairs.sides import refuse_other_models
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.results import Finding
-from numdrift.records.sentences import OutsideText, Private, Public, Sentence, UserText, paragraph, said_by, say
+from numdrift.records.sentences import say
 from numdrift.records.spec import parse_spec
 
 NEEDS_LIVE_ENGINE = "Saved outputs have no switch to change. Name the failing engine itself."

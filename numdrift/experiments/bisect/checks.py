@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from numdrift.engines import pool
+from numdrift.engines.local import LocalEngine, LocalGenerator
 from numdrift.engines.reference import code_and_platform
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.sides import check_sides
@@ -28,6 +30,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.files import digest
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.results import HEALTHY, Verdict
+from numdrift.records.sentences import Sentence, paragraph, say
 from numdrift.records.spec import DTYPES, EngineSpec
 
 
@@ -98,17 +101,22 @@ class OutputCheck:
         return digest(code_and_platform(), reference.model.identity, vars(reference.recipe), reference.runs, *given)
 
     @property
-    def other(self) -> str:
-        return self.good.subject if self.good else HUGGING_FACE
+    def other(self) -> Sentence:
+        return self.good.name if self.good else HUGGING_FACE
 
     def resolved(self, spec: EngineSpec, names: list[str]) -> dict[str, Any]:
-        """What a running vLLM has made of these arguments."""
+        """What the running engine has made of these arguments."""
         return self._running(spec).call("resolved", names=names).body
 
-    def _running(self, spec: EngineSpec) -> Any:
-        return self.bench.local_engine(spec)
+    def _running(self, spec: EngineSpec) -> LocalEngine:
+        """Only for an engine that numdrift starts."""
+        return cast(LocalEngine, self.bench.engine(spec))
 
-    def _capture_baseline(self, spec: EngineSpec) -> Any:
+    def stop(self, spec: EngineSpec) -> None:
+        if spec.is_local:
+            pool.close(self._running(spec).launch)
+
+    def _capture_baseline(self, spec: EngineSpec) -> Capture | LogprobCapture:
         raise NotImplementedError
 
     def whole(self, spec: EngineSpec, failing: Any) -> tuple[Any, Reading]:
@@ -121,7 +129,7 @@ class OutputCheck:
         """All rows, those first that are most likely needed to show the fault."""
         raise NotImplementedError
 
-    def symptom(self, result: Any) -> str:
+    def symptom(self, result: Any) -> Sentence:
         raise NotImplementedError
 
 
@@ -163,7 +171,7 @@ class VectorCheck(OutputCheck):
         others = [row for row in range(len(self.texts)) if row != worst]
         return [worst, *sorted(others, key=lambda row: (row > worst, -self.texts[row].characters))]
 
-    def symptom(self, result: Any) -> str:
+    def symptom(self, result: Any) -> Sentence:
         return gap_of(result).in_words
 
 
@@ -175,11 +183,15 @@ class GeneratorCheck(OutputCheck):
     def _capture_baseline(self, spec: EngineSpec) -> LogprobCapture:
         baseline = self._capture(spec, None) if spec.is_live else self.lab.capture(spec)
         if not isinstance(baseline, LogprobCapture) or baseline.inputs != self._prompts:
-            raise InputError(f"{spec.subject} is no capture of these prompts. Leave `--texts` out, or capture it anew.")
+            raise InputError(
+                say(
+                    "{} is no capture of these prompts. Leave `--texts` out, or capture it anew.", spec.capitalized_name
+                )
+            )
         return baseline
 
-    def _running(self, spec: EngineSpec) -> Any:
-        return Asking(self.bench, spec).engine.engine  # type: ignore[union-attr]
+    def _running(self, spec: EngineSpec) -> LocalEngine:
+        return LocalGenerator(self.bench, spec).engine
 
     @property
     def _prompts(self) -> list[Input]:
@@ -212,16 +224,18 @@ class GeneratorCheck(OutputCheck):
         errors = failing.tokens["error"].fillna(np.inf).groupby(failing.tokens["row"]).mean()
         return errors.sort_values(ascending=False, kind="stable").index.tolist()
 
-    def symptom(self, result: Any) -> str:
+    def symptom(self, result: Any) -> Sentence:
         result = gap_of(result)
         error, finding = result.tokens["error"], result.findings[0]
         if finding.verdict != result.verdict and result.verdict == "defect":
             return result.finding.summary
         if not np.isfinite(error).all():
-            return "Some logprobs are NaN or infinite."
+            return say("Some logprobs are NaN or infinite.")
         floor = result.tokens["floor"].mean()
-        expected = " The same bits were expected." * (self.exact and finding.verdict == "defect")
-        return differences(finding.verdict, self.other, error.mean(), error.max(), floor, result.precision) + expected
+        said = differences(finding.verdict, self.other, error.mean(), error.max(), floor, result.precision)
+        if self.exact and finding.verdict == "defect":
+            return paragraph(said, say("The same bits were expected."))
+        return said
 
 
 def _only(capture: LogprobCapture, rows: list[int]) -> LogprobCapture:

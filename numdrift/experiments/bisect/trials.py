@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from numdrift.engines import pool
 from numdrift.experiments.bisect.checks import OutputCheck, Reading
 from numdrift.measure.shares import share_interval
 from numdrift.measure.subsets import smallest_subset
@@ -181,8 +180,7 @@ class FaultTester:
 
     def _restart(self, spec: EngineSpec) -> None:
         self.starts += 1
-        if spec.is_local:
-            pool.close(self.check.bench.local_engine(spec).launch)
+        self.check.stop(spec)
 
     def measure_by_start(self, spec: EngineSpec) -> None:
         """For a fault that is decided when the engine starts, as by a kernel that is chosen by timing."""

@@ -15,7 +15,7 @@ import torch
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
-from numdrift.protocol.channel import Refusal
+from numdrift.protocol.channel import PublicRefusal
 from numdrift.protocol.inputs import Input
 from numdrift.workers.kernels.linears import Linear, as_function, split_k, ulps, weights_of
 from numdrift.workers.kernels.switches import under_switches
@@ -97,7 +97,7 @@ def _real_inputs(engine: Inspectable, taps: list[Tap], texts: list[Input], count
     with tapped([Tap(tap.stage, tap.modules[:1], "in") for tap in taps], visit):
         engine.embed(texts)
     if not all(seen.values()):
-        raise Refusal(
+        raise PublicRefusal(
             "the engine skips forward hooks, so its linear layers cannot be probed. Set `enforce_eager=true`."
         )
     joined = {stage: torch.cat(parts) for stage, parts in seen.items()}
@@ -107,7 +107,9 @@ def _real_inputs(engine: Inspectable, taps: list[Tap], texts: list[Input], count
 def survey(engine: Inspectable, stages: StageMap, texts: list[Input], most: int) -> dict[str, list[dict[str, Any]]]:
     taps = [tap for tap in stages.taps if tap.is_linear and tap.stage.startswith("layers.0.")]
     if not taps:
-        raise Refusal("the linear layers of this family are not mapped. docs/tracing.md lists the families that are.")
+        raise PublicRefusal(
+            "the linear layers of this family are not mapped. docs/tracing.md lists the families that are."
+        )
     inputs = _real_inputs(engine, taps, texts, max(most + COMPARED_ROWS, 2 * MATRIX_ROWS))
     classes, factors = [], []
     with torch.inference_mode():

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from numdrift.protocol.channel import Message, Refusal
+from numdrift.protocol.channel import Message, PublicRefusal
 from numdrift.protocol.devices import interprets_triton, is_cpu_build
 from numdrift.protocol.generation import SERVER_FLOOR
 from numdrift.protocol.machine import versions
@@ -28,7 +28,7 @@ from numdrift.workers.serving import choose_device, describe_environment, short_
 NEGLIGIBLE = 80  # a logit this far under the best has no probability in float32, so it counts as masked
 
 
-class Worker:
+class SamplerWorker:
     def __init__(self) -> None:
         warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter computes masked lanes too
 
@@ -59,7 +59,7 @@ class Worker:
             package = Path(str(spec.origin)).parent
             found = vllm_paths.installed_paths(package, self.device)
         else:
-            raise Refusal("that interpreter has no vLLM. Point `python=` at one that has it.")
+            raise PublicRefusal("that interpreter has no vLLM. Point `python=` at one that has it.")
         small_batch = max(path.most_rows for path in found)
         self.production["on a GPU"] = vllm_paths.dispatch(package, vllm_paths.GPU, small_batch)
         self.facts["flashinfer_by_default"] = vllm_paths.declared_default(package, "VLLM_USE_FLASHINFER_SAMPLER")
@@ -164,3 +164,6 @@ def _json_error(logprobs: list[float]) -> str:
     except ValueError as error:
         return f"ValueError: {error}"
     return ""
+
+
+Worker = SamplerWorker  # the name under which serving.py starts it

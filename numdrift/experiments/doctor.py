@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import subprocess
@@ -14,12 +15,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import psutil
+import tokenizers
+from safetensors.numpy import save_file
 
 import numdrift
 from numdrift.engines import pool
 from numdrift.engines.kinds import kinds_that
 from numdrift.engines.local import interpreter_of, start_early
-from numdrift.inputs.tiny_model import write_tiny_model
 from numdrift.lab import Lab
 from numdrift.measure.verdict import largest
 from numdrift.outputs.embeddings.diagnosis import explain
@@ -36,6 +38,14 @@ TEXTS = 16
 PREFIX = "query: "  # the planted fault
 LEAST_MEMORY = 4 * devices.GB  # for the reference and vLLM on a small model
 FIND_HEADERS = "import sysconfig; print(sysconfig.get_path('include'))"
+# The tiny model.
+WIDTH = 128
+HEADS = 2
+LAYERS = 2
+POSITIONS = 128
+SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+MATRICES = (*(f"self_attn.{part}_proj" for part in "qkvo"), *(f"mlp.{part}_proj" for part in ("gate", "up", "down")))
+MODULES = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
 
 
 class DoctorCheck(NamedTuple):
@@ -150,3 +160,41 @@ def _cases(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Iterator[DoctorChe
     is_caught = (finding.verdict, causes) == ("defect", ["prompt confirmed"])
     outcome = f"{finding.verdict}, {listing(causes) or 'no cause'}"
     yield DoctorCheck("ok" if is_caught else "FAILED", f"{spec.subject}, planted prefix", outcome)
+
+
+def write_tiny_model(folder: Path, words: list[str]) -> None:
+    """A random Llama embedder, made without torch or a network. In float16, which every GPU computes in."""
+    vocabulary = {word: number for number, word in enumerate([*SPECIAL.values(), *words])}
+    random = np.random.default_rng(0)
+    tensors = {"embed_tokens": random.normal(0, 1, (len(vocabulary), WIDTH)), "norm": np.ones(WIDTH)}
+    for layer in (f"layers.{number}" for number in range(LAYERS)):
+        tensors |= {f"{layer}.{name}": random.normal(0, WIDTH**-0.5, (WIDTH, WIDTH)) for name in MATRICES}
+        tensors |= {f"{layer}.{name}_layernorm": np.ones(WIDTH) for name in ("input", "post_attention")}
+    (folder / "1_Pooling").mkdir(parents=True)
+    weights = {f"{name}.weight": values.astype(np.float16) for name, values in tensors.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, SPECIAL["unk_token"]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    files = {
+        "config.json": {
+            "architectures": ["LlamaModel"],
+            "model_type": "llama",
+            "dtype": "float16",
+            "torch_dtype": "float16",
+            "hidden_size": WIDTH,
+            "intermediate_size": WIDTH,
+            "num_attention_heads": HEADS,
+            "num_hidden_layers": LAYERS,
+            "max_position_embeddings": POSITIONS,
+            "vocab_size": len(vocabulary),
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "</s>", **SPECIAL},
+        "modules.json": [
+            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for number, (path, kind) in enumerate(MODULES.items())
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": WIDTH, "pooling_mode_lasttoken": True},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))

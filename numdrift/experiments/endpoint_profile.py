@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,15 +19,17 @@ from numdrift.engines.bench import origin_of
 from numdrift.engines.connection import Connection
 from numdrift.engines.server_software import server_environment
 from numdrift.engines.vllm_server import served
+from numdrift.inputs.json_stream import read_json_values
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Checked, Counts, Text
+from numdrift.inputs.source import existing_file
 from numdrift.load import summary
 from numdrift.load.driver import INTERRUPTED, Measurements, run_load
 from numdrift.load.plan import GENERATING, PATHS, Endpoint, LoadPlan, endpoint_at, key_header, queries_and_texts
 from numdrift.outputs.measurement import Measurement
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.files import cache_folder
+from numdrift.records.files import cache_folder, user_path
 from numdrift.records.public_names import marked_setting
 from numdrift.records.results import Finding
 from numdrift.records.sentences import Public, Sentence, say
@@ -46,6 +49,11 @@ SPEED = (
     "mean_tpot_ms",
     "mean_itl_ms",
 )
+# No saved result has these by itself; users pass them with --metadata, under any of these names.
+DESCRIPTIONS = {
+    "hardware": ("hardware", "gpu", "gpu_type", "device"),
+    "precision": ("precision", "quantization", "dtype"),
+}
 
 
 class LoadSettings(Checked):
@@ -205,3 +213,42 @@ def _plans(
         seed = asked.seed + turn  # a new one each time, or the server's prefix cache would know the prompts
         requests = max(asked.requests, 2 * at_once)
         yield replace(plan, requests=requests, batch_size=size, concurrency=at_once, warmups=at_once, seed=seed)
+
+
+def read_benchmarks(paths: list[str]) -> list[dict[str, Any]]:
+    """Results saved by `numdrift profile` or by `vllm bench serve`.
+
+    A path is a file or a folder of them. `--append-result` puts several results in one file.
+    """
+    results = []
+    for given in paths:
+        folder = user_path(given)
+        files = sorted(folder.rglob("*.json")) if folder.is_dir() else [existing_file(given, "saved results")]
+        found = [_described(file, entry) for file in files for entry in _entries(file) if _is_result(entry)]
+        if not found:
+            raise InputError(
+                f"{given} holds no result with `completed` and `request_throughput`. Give what `--save-result` wrote."
+            )
+        results += found
+    return results
+
+
+def _entries(file: Path) -> list[Any]:
+    return [entry for value in read_json_values(file) for entry in (value if isinstance(value, list) else [value])]
+
+
+def _is_result(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(
+        isinstance(entry.get(key), (int, float)) for key in ("completed", "request_throughput")
+    )
+
+
+def _described(file: Path, entry: dict[str, Any]) -> dict[str, Any]:
+    lowered = {key.lower(): value for key, value in entry.items() if not isinstance(value, (list, dict))}
+    names = " ".join([str(entry.get("label")), file.stem, file.parent.name, str(entry.get("model_id"))])
+    patterns = {"hardware": r"G?[ABHL]\d{2,3}S?|MI\d{3}X?|[TL]4", "precision": r"(?:b?float|fp|bf|int)(?:4|8|16|32)"}
+    for column, keys in DESCRIPTIONS.items():
+        guess = re.search(rf"(?<![a-z0-9])({patterns[column]})(?![a-z0-9])", names, re.IGNORECASE)
+        stated = next((str(lowered[key]) for key in keys if lowered.get(key)), "")
+        lowered[column] = stated or (f"{guess[1]} (from the name)" if guess else "not stated")
+    return {**lowered, "file": file.name}

@@ -38,6 +38,17 @@ def checked(tmp_path):
     return check
 
 
+def test_a_function_gets_the_prompt_in_front_of_each_query(tmp_path):
+    lab, asked = nd.Lab(tmp_path, reference=False), []
+
+    def encode(texts):
+        asked.extend(texts)
+        return np.array([TABLE[text.removeprefix("query: ")] for text in texts])
+
+    check = experiments.check_index(lab, encode, DOCUMENTS[:50], FRESH[:50], QUERIES[:2], query_prompt="query: ")
+    assert asked == ["query: q0", "query: q1", *DOCUMENTS[:50]] and check.advice == "keep"
+
+
 @pytest.mark.parametrize("most_texts", [4000, 1000])
 @pytest.mark.parametrize(
     ("stored", "advice", "verdict"),

@@ -5,23 +5,28 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from numdrift.causes.case import Case, Fit
-from numdrift.causes.noise import common_share
+from numdrift.causes.detectors.precision import common_share
 from numdrift.measure.cost import spearman
 from numdrift.measure.errors import unit
+from numdrift.method.fit import Fit
+from numdrift.method.outputs.embeddings import Directions
+from numdrift.method.outputs.pooled import Pooled
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.text_edits import HAN, HANGUL, KANA
-from numdrift.records.wording import listing
+from numdrift.records.sentences import Public, Sentence, say
 
 FEWEST_TEXTS = 8
-STRONG, CHANCE = 0.6, 3.0  # a rank correlation must pass the first, and the second in standard errors
+STRONG = 0.6  # a rank correlation
+STANDARD_ERRORS = 3.0
 LEAST_TREND = 1.5  # between the typical errors of the two ends
 UNLIKELY = 0.05  # that any of the patterns tried splits the rows so well by chance
-LONGEST_PERIOD, MOST_LOOKED_AT = 64, 2000
+LONGEST_PERIOD = 64
+MOST_LOOKED_AT = 2000
 COMMON_SHARE = 0.1
 
 
@@ -53,52 +58,53 @@ TEXT_FEATURES: dict[str, Callable[[str], bool]] = {
 
 class Dependence(NamedTuple):
     factor: str  # length, position, text, neighbours, history or direction
-    sentence: str
+    sentence: Sentence
 
 
 # Only a live engine can show these two.
-ON_HISTORY = Dependence("history", "The vectors change between identical requests.")
-ON_NEIGHBOURS = Dependence("neighbours", "A text's vector changes when it is sent alone.")
+ON_HISTORY = Dependence("history", say("The vectors change between identical requests."))
+ON_NEIGHBOURS = Dependence("neighbours", say("A text's vector changes when it is sent alone."))
 
 
-def rows_named(rows: Sequence[int]) -> str:
-    return f"{'rows' if len(rows) > 1 else 'row'} {listing(rows, 8)}"
-
-
-def dependences(case: Case, fit: Fit, of_vectors: bool = True) -> list[Dependence]:
-    rows = np.flatnonzero(np.isfinite(fit.errors) | ~case.judged)
-    failing = (np.isin(case.rows, fit.failing) | ~case.judged)[rows]
+def dependences(output: Pooled, fit: Fit) -> list[Dependence]:
+    rows = np.flatnonzero(np.isfinite(fit.errors) | ~output.judged)
+    failing = (np.isin(output.rows, fit.failing) | ~output.judged)[rows]
     if len(rows) < FEWEST_TEXTS or not failing.any():
         return []
     rows, failing = rows[:MOST_LOOKED_AT], failing[:MOST_LOOKED_AT]
-    splits = _splits(case, rows, failing) if 2 <= failing.sum() <= len(rows) - 2 else []
-    found = splits or list(_trends(case, fit, rows, failing))
-    return [*found, *_between_copies(case, fit), *_one_direction(case, fit)] if of_vectors else found
+    splits = _splits(output, rows, failing) if 2 <= failing.sum() <= len(rows) - 2 else []
+    found = splits or list(_trends(output, fit, rows, failing))
+    if isinstance(output, Directions):
+        found += [*_between_copies(output, fit), *_one_direction(output, fit)]
+    return found
 
 
-def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependence]:
+def _splits(output: Pooled, rows: np.ndarray, failing: np.ndarray) -> list[Dependence]:
     """Groups of texts that hold every failing one, and few others."""
-    lengths, failures = case.lengths[rows], int(failing.sum())
+    lengths, failures = output.lengths[rows], int(failing.sum())
     shortest, longest, first = lengths[failing].min(), lengths[failing].max(), rows[failing].min()
     exact = [
-        (Dependence("length", f"Only texts of {shortest} tokens or more are wrong."), lengths >= shortest),
-        (Dependence("length", f"Only texts of {longest} tokens or fewer are wrong."), lengths <= longest),
-        (Dependence("position", f"Every row from row {first} on is wrong, and none before it."), rows >= first),
+        (Dependence("length", say("Only texts of {} tokens or more are wrong.", shortest)), lengths >= shortest),
+        (Dependence("length", say("Only texts of {} tokens or fewer are wrong.", longest)), lengths <= longest),
+        (Dependence("position", say("Every row from row {} on is wrong, and none before it.", first)), rows >= first),
     ]
     groups = [(hint, members) for hint, members in exact if (members == failing).all()]
     periods = range(2, min(LONGEST_PERIOD, len(rows) // 3) + 1)
     if period := next((p for p in periods if (np.isin(rows % p, rows[failing] % p) == failing).all()), None):
-        groups.append((Dependence("position", f"The pattern of wrong rows repeats every {period} rows."), failing))
+        groups.append(
+            (Dependence("position", say("The pattern of wrong rows repeats every {} rows.", period)), failing)
+        )
     features = {
-        name: np.array([has(" ".join(case.texts[row].strings)) for row in rows]) for name, has in TEXT_FEATURES.items()
+        name: np.array([has(" ".join(output.texts[row].strings)) for row in rows])
+        for name, has in TEXT_FEATURES.items()
     }
-    if (unknown := case.facts["special_tokens"]["roles"]["unk"]) is not None:
-        token_ids = case.reference.token_ids(case.texts)
+    if (unknown := output.facts["special_tokens"]["roles"]["unk"]) is not None:
+        token_ids = output.reference.token_ids(output.texts)
         features["words that the tokenizer does not know"] = np.array([unknown in token_ids[row] for row in rows])
     shared = [name for name, has in features.items() if has[failing].all() and failing[has].mean() > STRONG]
     if shared:
         name = min(reversed(shared), key=lambda name: features[name].sum())  # the later ones are narrower
-        groups.append((Dependence("text", f"Only texts with {name} are wrong."), features[name]))
+        groups.append((Dependence("text", say("Only texts with {} are wrong.", Public(name))), features[name]))
 
     def matching_sets(size: int) -> int:
         """How many sets of that many rows some pattern would catch in a group no larger than `size`."""
@@ -110,38 +116,42 @@ def _splits(case: Case, rows: np.ndarray, failing: np.ndarray) -> list[Dependenc
     return [hint for hint, members in groups if matching_sets(int(members.sum())) / all_sets < UNLIKELY]
 
 
-def _trends(case: Case, fit: Fit, rows: np.ndarray, failing: np.ndarray) -> Iterator[Dependence]:
+def _trends(output: Pooled, fit: Fit, rows: np.ndarray, failing: np.ndarray) -> Iterator[Dependence]:
     # Rounding error grows with length too, so every text that passes counts as 0.
     errors = np.where(failing, np.nan_to_num(fit.errors[rows], nan=4), 0)
     # The factor, its values, and the texts at its low and high end.
     trends = [
-        ("length", case.lengths, "Shorter texts", "Longer texts"),
-        ("position", np.array(case.rows), "Texts earlier in the input", "Texts later in the input"),
+        ("length", output.lengths, "Shorter texts", "Longer texts"),
+        ("position", np.array(output.rows), "Texts earlier in the input", "Texts later in the input"),
     ]
-    if (offsets := case.capture.per_text("offset")) is not None:
+    if (offsets := output.capture.per_text("offset")) is not None:
         trends.append(("position", offsets, "Texts earlier in the batch", "Texts later in the batch"))
     for factor, values, low_end, high_end in trends:
         correlation = spearman(values[rows], errors)
-        if not abs(correlation) > max(STRONG, CHANCE / np.sqrt(len(rows))):
+        if not abs(correlation) > max(STRONG, STANDARD_ERRORS / np.sqrt(len(rows))):
             continue
         order = np.argsort(np.sign(correlation) * values[rows], kind="stable")
         best, worst = order[: len(rows) // 4], order[-(len(rows) // 4) :]
         if failing[worst].all() and np.median(errors[worst]) > LEAST_TREND * np.median(errors[best]):
-            yield Dependence(factor, f"{high_end if correlation > 0 else low_end} have larger errors.")
+            yield Dependence(factor, say("{} have larger errors.", Public(high_end if correlation > 0 else low_end)))
 
 
-def _between_copies(case: Case, fit: Fit) -> Iterator[Dependence]:
-    first: dict[str, int] = {}
-    pairs = [(first.setdefault(case.texts[row], row), row) for row in np.flatnonzero(case.judged).tolist()]
+def _between_copies(output: Directions, fit: Fit) -> Iterator[Dependence]:
+    first: dict[Input, int] = {}
+    pairs = [(first.setdefault(output.texts[row], row), row) for row in np.flatnonzero(output.judged).tolist()]
     for one, other in (pair for pair in pairs if pair[0] != pair[1]):
-        if np.linalg.norm(np.subtract(*unit(case.vectors[[one, other]]))) > 2 * fit.limits.defect * fit.floor[other]:
-            yield Dependence("neighbours", f"Rows {one} and {other} hold the same text but have different vectors.")
+        if (
+            np.linalg.norm(np.subtract(*unit(output.values[[one, other]])))
+            > 2 * fit.limits.defect * fit.floor.each[other]
+        ):
+            hint = say("Rows {} and {} hold the same text but have different vectors.", one, other)
+            yield Dependence("neighbours", hint)
             return
 
 
-def _one_direction(case: Case, fit: Fit) -> Iterator[Dependence]:
+def _one_direction(output: Directions, fit: Fit) -> Iterator[Dependence]:
     rows = fit.failing[np.isfinite(fit.errors[fit.failing])][:MOST_LOOKED_AT]
-    if len(rows) >= max(FEWEST_TEXTS, min(case.judged.sum(), MOST_LOOKED_AT)):
-        common = common_share(unit(case.vectors[rows]) - case.directions(fit.vectors[rows]))
+    if len(rows) >= max(FEWEST_TEXTS, min(output.judged.sum(), MOST_LOOKED_AT)):
+        common = common_share(unit(output.values[rows]) - output.directions(fit.expected[rows]))
         if common > COMMON_SHARE:
-            yield Dependence("direction", f"About {common:.0%} of the error is an offset that all vectors share.")
+            yield Dependence("direction", say("About {:.0%} of the error is an offset that all vectors share.", common))

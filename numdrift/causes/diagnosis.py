@@ -1,213 +1,196 @@
-"""From an engine's vectors to its causes, each confirmed or suspected, with the evidence in words."""
+"""From an engine's output to its causes. Every kind takes the same search and proof, and adds its own detectors."""
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
-from numdrift.causes import pooler, rows
-from numdrift.causes.case import Case, Fit
-from numdrift.causes.catalogue import CATALOGUE, cause
-from numdrift.causes.deadline import OutOfTime, check_time, stopped_after
-from numdrift.causes.edits import Edit, Hypothesis, with_edit
-from numdrift.causes.order import order_cause
-from numdrift.causes.proof import causes_of_edit
-from numdrift.causes.search import Explanation, Search, has_sound_floor, is_solved
-from numdrift.causes.trials import UNFINISHED
-from numdrift.measure.errors import norms
-from numdrift.measure.verdict import largest, limits_of, median
+from numdrift.causes.catalogue import FAMILIES, cause
+from numdrift.causes.dependence import dependences
+from numdrift.causes.detectors import lengths, precision, rows, running_sum, scores
+from numdrift.causes.evidence import causes_of, claim, merged
+from numdrift.causes.explanation import NO_CONFIG, Explanation, Trial
+from numdrift.causes.families.config import with_value_in_its_place
+from numdrift.engines.reference import Reference
+from numdrift.measure.verdict import largest
+from numdrift.method.calibration import Cost
+from numdrift.method.case import Case, Detector, Screen, Suspects
+from numdrift.method.deadline import OutOfTime, check_time, stopped_after
+from numdrift.method.edits import Hypothesis, without
+from numdrift.method.fit import Fit, fit
+from numdrift.method.outputs.embeddings import Directions
+from numdrift.method.outputs.logprobs import Logprobs
+from numdrift.method.outputs.scores import Scores
+from numdrift.method.outputs.stage import Stage
+from numdrift.method.proof import FEWEST_EXPLAINED, Evidence, proven
+from numdrift.method.search import search
+from numdrift.protocol.capture import Capture
 from numdrift.records.results import Cause
+from numdrift.records.sentences import Public, Sentence, paragraph, say
+from numdrift.records.spec import DTYPES
 
-FINISHING_ROWS = 3
-
-LONGEST_LABEL = 44
-
-
-@dataclass
-class Trial:
-    """A hypothesis and the error it leaves, as a multiple of the floor."""
-
-    cause: str
-    action: str
-    ratio: float
-    label: str  # the action in at most LONGEST_LABEL characters, without any text of the user's
+THE_ENGINE = say("The engine")
+LONG = 512  # tokens, beyond which a search of everything takes minutes on any model
+UNFINISHED = say("That matches the inputs that it was tried on, but the time ran out before the proof.")
+EMBEDDING_DETECTORS = (
+    Detector(rows.reordered),
+    Detector(precision.lower_precision),
+    Detector(running_sum.running_sum, Cost.HIGH),
+    Detector(precision.quantized_activations, Cost.HIGHEST),
+)
 
 
-@dataclass
-class Diagnosis:
-    causes: list[Cause] = field(default_factory=list)
-    solved: bool = False  # nothing is left above the floor
-    precision: str = "float32"  # of the floor that the ratios refer to
-    residual: Fit | None = None
-    left: float = np.nan  # the worst noise ratio after all causes
-    unedited: float = np.nan  # the typical ratio on the screening texts, as for the trials
-    trials: list[Trial] = field(default_factory=list)
-    by_size: str = ""  # a cause that is emulated in size only, and so has raised the floor
-    lower_precision: bool | None = None  # whether a lower dtype's signature was found; None if it was not in question
-    limit: float = 0  # the largest ratio that is a match, if not that of vectors
-    removed: float = np.nan  # the share of the error that the causes' edits remove
-    ran: dict[Edit, bool] = field(default_factory=dict)  # each edit that was put in, and whether the model could run it
-    stopped: str = ""  # why the search ended early, and what to do
-
-    @property
-    def matching(self) -> float:
-        return self.limit or limits_of(self.precision).rounding
-
-    @property
-    def model_parts(self) -> list[str]:
-        """The model's own fields, values and modules that the causes name."""
-        return sorted({name for item in (self.residual.hypothesis if self.residual else ()) for name in item.names})
-
-    @property
-    def where(self) -> str | None:
-        return next((w for c in self.causes if c.evidence == "confirmed" and (w := CATALOGUE[c.id].where)), None)
+def explain_embeddings(
+    reference: Reference, capture: Capture, stated: str | None, suspects: Suspects, quantized: bool = False
+) -> Explanation:
+    """`stated` is the precision that the engine should have, and `quantized` whether the user says that it is."""
+    case = Case(Directions(reference, capture, stated), FAMILIES, EMBEDDING_DETECTORS, suspects)
+    return within_time(case, THE_ENGINE, lambda: _of_embeddings(case, quantized))
 
 
-def within_time(case: Case, search: Callable[[], Diagnosis]) -> Diagnosis:
-    """The search's diagnosis. If its time runs out, nothing is confirmed and nothing is ruled out."""
+def _of_embeddings(case: Case[Directions], quantized: bool) -> Explanation:
+    output = case.output
+    if not output.judged.any():
+        return _unsearched(case, merged([rows.overflow(output, ())]))
+    if rows.copied_rows(output, fit(output))[1] == 1:  # no edit gives a text another text's vector
+        case.families = []
+    found, evidence = proven(case, rows.confined(case, search(case)))
+    explanation = explained(case, found, evidence, THE_ENGINE)
+    of_lengths, length_ratios = lengths.width_and_length(case, found)
+    solved = found.is_solved and not (length_ratios > found.limits.rounding).any()
+    causes = [rows.order_cause(output, solved), *explanation.causes, *of_lengths]
+    if (noise := found.noise) and noise.evidence:
+        detail = say("The engine {}. {}", noise.action, noise.proof)
+        causes.append(cause(noise.cause, noise.evidence if lengths.is_mostly_right(found) else "suspected", detail))
+    causes.append(rows.overflow(output, found.hypothesis))
+    if not solved and not (noise and noise.cause == "running-sum"):
+        causes.append(rows.signs_of_state(output, found))
+    if not (found.is_solved or any(causes) or quantized):
+        causes.append(rows.other_checkpoint(output, found))
+    follows = [] if solved and output.judged.all() else dependences(output, found)
+    left = largest(np.fmax(found.ratios, length_ratios))
+    return _ruling_out(case, replace(explanation, causes=merged(causes), solved=solved, left=left, follows=follows))
+
+
+def explain_scores(reference: Reference, capture: Capture, stated: str | None, suspects: Suspects) -> Explanation:
+    case = Case(Scores(reference, capture, (stated,) if stated else DTYPES), FAMILIES, suspects=suspects)
+    return within_time(case, THE_ENGINE, lambda: _of_scores(case))
+
+
+def _of_scores(case: Case[Scores]) -> Explanation:
+    output = case.output
+    if not output.judged.any() or output.values.shape != output.expected(()).shape:
+        return _unsearched(case, [])
+    declared, start = fit(output), Hypothesis()
+    if not declared.is_solved:
+        if causes := scores.wrong_order(output, declared) or scores.normalized_across(output, declared):
+            return Explanation(declared.precision, declared.limits.rounding, causes, solved=True)
+        start = scores.activation(case, declared)
+    found, evidence = proven(case, search(case, start))
+    explanation = explained(case, found, evidence, THE_ENGINE, start)
+    solved = found.is_solved and bool(output.judged.all())
+    follows = [] if solved else dependences(output, found)
+    return _ruling_out(case, replace(explanation, causes=merged(explanation.causes), solved=solved, follows=follows))
+
+
+def explain_logprobs(output: Logprobs, suspects: Suspects, who: Sentence, stage: Stage | None = None) -> Explanation:
+    """`who` starts the sentence of each cause, and `stage` is the engine's first wrong one."""
+    case = Case(output, FAMILIES, suspects=suspects, stage=stage if stage and stage.can_be_replayed else None)
+    return replace(within_time(case, who, lambda: _of_logprobs(case, who)), stage=stage.name if stage else "")
+
+
+def _of_logprobs(case: Case[Logprobs], who: Sentence) -> Explanation:
+    output, stopped = case.output, Sentence()
+    if not output.facts["rebuilds"]:
+        stopped = NO_CONFIG
+    if not _is_worth_searching(case):
+        case.families = [*case.families_of(Cost.LOW)]
+        stopped = say(
+            "Only the likeliest causes were tried, since these {noun}s are long, and too few to prove one. To have all"
+            " tried, give at least three different {noun}s that show the fault.",
+            noun=Public(output.noun),
+        )
+    explanation = _ruling_out(case, explained(case, *proven(case, search(case)), who))
+    return explanation if explanation.solved else replace(explanation, stopped=stopped)
+
+
+def _is_worth_searching(case: Case[Logprobs]) -> bool:
+    """Without wrong sequences to hold out, a search gives at most a lead, which is not worth a long one."""
+    output, unedited = case.output, fit(case.output)
+    screen = case.screen(unedited)
+    wrong = output.row_ratios(unedited, output.distinct(np.flatnonzero(case.held_out))) > unedited.limits.rounding
+    return bool(wrong.sum() >= FEWEST_EXPLAINED or output.furthest_position(screen.rows) <= LONG)
+
+
+@np.errstate(all="ignore")  # broken values and exact matches divide by zero, and both are expected
+def within_time(case: Case, who: Sentence, explain: Callable[[], Explanation]) -> Explanation:
+    """If the time runs out, nothing is confirmed and nothing is ruled out, since any family may be half done."""
     try:
         check_time()
-        found = search()
+        return explain()
     except OutOfTime:
-        leads: list[Cause | None] = [
-            cause(item.cause, "suspected", f"The engine {item.action}. {UNFINISHED}", item.remedy)
-            for item in case.matching
-        ]
-        return Diagnosis(merged(leads), precision=case.precision, stopped=stopped_after(sum(case.ran.values())))
-    return replace(found, ran=case.ran, removed=_share_removed(case, found.residual))
+        stopped = stopped_after(sum(case.ran.values()))
+    screens = [screen for screen in case.screens.values() if screen.trials]
+    if not screens:
+        return replace(_unsearched(case, []), stopped=stopped)
+    so_far = replace(_of_trials(screens[0], screens[0].fit), stopped=stopped)
+    for screen in screens:
+        best = min(screen.trials, key=screen.trials.__getitem__)
+        if screen.trials[best] <= so_far.limit < screen.standing:
+            edits = (*screen.hypothesis, best)
+            leads = [cause(e.cause, "suspected", paragraph(claim(e, who), UNFINISHED), e.remedy) for e in edits]
+            return replace(so_far, causes=merged(leads), hypothesis=edits, left=screen.trials[best])
+    return so_far
 
 
-def _share_removed(case: Case, fit: Fit | None) -> float:
-    if fit is None or not fit.hypothesis:
-        return np.nan
-    before = case.misfit(case.replay((), case.rows), case.rows)
-    known = np.isfinite(before) & np.isfinite(fit.errors)
-    return float(1 - fit.errors[known].sum() / before[known].sum()) if before[known].any() else np.nan
+def _unsearched(case: Case, causes: list[Cause]) -> Explanation:
+    precision = case.output.precisions[0]
+    return Explanation(precision, case.output.limits(precision).rounding, causes)
 
 
-@np.errstate(all="ignore")  # broken rows and exact matches divide by zero, and both are expected
-def diagnose(case: Case) -> Diagnosis:
-    if not case.judged.any():
-        return Diagnosis(merged([rows.overflow(case, ())]), precision=case.precision)
-    explanation, fit, of_edits = _supported(case, Search(case))
-    noise = explanation.noise
-    last_edits, norm_ratios = _width_and_norm(case, fit)
-    right_norms = not (norm_ratios > fit.limits.rounding).any()
-    right_directions = is_solved(case, explanation)
-    is_mostly_right = right_directions or (
-        has_sound_floor(case, explanation) and 2 * len(fit.failing) < case.judged.sum()
-    )
-    solved = right_directions and right_norms
-
-    found: list[Cause | None] = []
-    if explanation.order is not None:
-        found.append(order_cause(case, explanation.order, solved))
-    found += of_edits
-    is_proven = is_mostly_right and right_norms and bool(case.held_out.any() or not fit.hypothesis)
-    found += [_width_or_norm_cause(item, right_norms, is_proven) for item in last_edits]
-    if right_directions and not right_norms:
-        found.append(_unknown_scale(case, fit))
-    if noise and noise.evidence:
-        evidence = noise.evidence if is_mostly_right else "suspected"
-        found.append(cause(noise.cause, evidence, f"The engine {noise.action}. {noise.proof}"))
-    found.append(rows.overflow(case, fit.hypothesis))
-    if not solved and not (noise and noise.cause == "running-sum"):
-        found.append(rows.signs_of_state(case, fit))
-    if not (right_directions or any(found) or case.quantized):
-        found.append(rows.other_checkpoint(case, fit))
-    return Diagnosis(
-        causes=merged(found),
-        solved=solved,
-        precision=case.precision,
-        residual=fit,
-        left=largest(np.fmax(fit.ratios, norm_ratios)),
-        unedited=explanation.unedited,
-        trials=_trials(explanation),
-        by_size=noise.cause if noise and noise.evidence else "",
-        lower_precision=noise.proven if noise and noise.cause == "precision" else None,
+def explained(case: Case, found: Fit, evidence: list[Evidence], who: Sentence, start: Hypothesis = ()) -> Explanation:
+    """`start` has the edits that the search began with."""
+    output, screen, causes, named = case.output, case.screens[start], [], []
+    for each in evidence:
+        item = with_value_in_its_place(each.edit, output, screen.probe, without(found.hypothesis, each.edit))
+        causes += causes_of(replace(each, edit=item), who)
+        named.append(each.rivals.better[0] if each.rivals.better else item)
+    before = output.errors(output.expected(()), output.entries, found.hypothesis)
+    known = np.isfinite(before) & np.isfinite(found.errors)
+    removed = 1 - found.errors[known].sum() / before[known].sum() if named and before[known].any() else np.nan
+    return replace(
+        _of_trials(screen, found),
+        causes=causes,
+        hypothesis=tuple(named),
+        fit=found,
+        solved=found.is_solved,
+        left=found.ratio,
+        removed=float(removed),
+        ran=case.ran,
     )
 
 
-def merged(found: list[Cause | None]) -> list[Cause]:
-    """One cause for each id, with the details of all its edits, the confirmed ones first."""
-    by_id: dict[str, list[Cause]] = {}
-    for item in filter(None, found):
-        by_id.setdefault(item.id, []).append(item)
-    causes = []
-    for group in by_id.values():
-        confirmed = " ".join(item.detail for item in group if item.evidence == "confirmed")
-        suspected = " ".join(item.detail for item in group if item.evidence == "suspected")
-        detail = f"{confirmed} Only suspected: {suspected}" if confirmed and suspected else confirmed or suspected
-        causes.append(replace(group[0], evidence="confirmed" if confirmed else "suspected", detail=detail))
-    return causes
+def _of_trials(screen: Screen, found: Fit) -> Explanation:
+    """Each edit of the fit is among the trials, alone and on the same rows, so that they can be compared."""
+    output, probe = screen.output, screen.on_all
+    precision = found.precision if found.precision in output.precisions else output.precisions[0]
+    if precision != screen.fit.precision and screen.fit.precision in output.precisions:
+        probe = replace(probe, floor=found.floor.each)
+    scale = np.nanmean(screen.on_all.floor[probe.entries]) / np.nanmean(probe.floor[probe.entries])
+    ratios = {item: ratio * float(np.nan_to_num(scale, nan=1)) for item, ratio in screen.trials.items()}
+    ratios |= {item: probe.ratio((item,)) for item in found.hypothesis if item not in ratios}
+    trials = sorted((Trial(*each) for each in ratios.items() if each[1] < np.inf), key=lambda trial: trial.ratio)
+    return Explanation(precision, output.limits(precision).rounding, unedited=probe.ratio(()), trials=trials)
 
 
-def _width_or_norm_cause(item: Edit, right_norms: bool, is_proven: bool) -> Cause:
-    if right_norms:
-        proof = "With this change made to the Hugging Face model, every vector has the engine's width and norm."
-    else:
-        proof = "With this change made to the Hugging Face model, the norms of some vectors still differ."
-    return cause(item.cause, "confirmed" if is_proven else "suspected", f"The engine {item.action}. {proof}")
-
-
-def _unknown_scale(case: Case, fit: Fit) -> Cause:
-    scale = median(norms(case.vectors) / norms(fit.vectors[:, : case.vectors.shape[1]]))
-    detail = (
-        f"The directions match, but the engine's vectors are typically {scale:.4g} times as long as Hugging Face's."
-        " No known normalization gives that."
-    )
-    return cause("normalization", "suspected", detail)
-
-
-def _supported(case: Case, search: Search) -> tuple[Explanation, Fit, list[Cause]]:
-    """The explanation without the edits that only lowered the error by chance, its fit, and its edits' causes."""
-    explanation = search.run()
-    while True:
-        explanation = search.with_quantization(explanation)
-        is_sound = has_sound_floor(case, explanation)
-        is_named = explanation.noise and explanation.noise.evidence
-        fit = explanation.final if is_sound or is_named else search.strict(explanation.fit)
-        found = {item: causes_of_edit(case, fit, item, is_sound) for item in fit.hypothesis}
-        if all(found.values()) or is_solved(case, explanation):
-            return explanation, fit, [entry for entries in found.values() for entry in entries]
-        explanation = search.reduced(explanation, tuple(item for item, entries in found.items() if entries))
-
-
-def _width_and_norm(case: Case, fit: Fit) -> tuple[Hypothesis, np.ndarray]:
-    """The edits that match the vectors' width and norm, and each text's error in norm over the floor."""
-    if fit.vectors.shape[1] < case.vectors.shape[1]:
-        return (), np.zeros(len(case.rows))
-    # Where directions are still wrong, the norms need not match more closely than they do.
-    floor = np.fmax(fit.floor, fit.errors / fit.limits.rounding)
-
-    def combined(extra: Hypothesis) -> Hypothesis:
-        hypothesis = fit.hypothesis
-        for item in extra:
-            hypothesis = with_edit(hypothesis, item)
-        return hypothesis
-
-    def ratios(extra: Hypothesis, chosen: list[int]) -> np.ndarray:
-        vectors = case.replay(combined(extra), chosen)
-        assert vectors is not None
-        with np.errstate(all="ignore"):
-            off = np.abs(np.log(norms(case.vectors[chosen]) / norms(vectors))) / floor[chosen]
-        return np.where(case.judged[chosen], off, np.nan)
-
-    options = pooler.width_and_norm_edits(case, fit.hypothesis, fit.vectors.shape[1])
-    chosen = case.used[:FINISHING_ROWS]
-    fitting = (extra for extra in options if not (ratios(extra, chosen) > fit.limits.rounding).any())
-    extra = next(fitting, options[0])
-    if extra and fit.vectors.shape[1] > case.vectors.shape[1] and not median(fit.errors) < 0.5:
-        return (), np.zeros(len(case.rows))  # narrower, but not the leading coordinates
-    return extra, ratios(extra, case.rows)
-
-
-def _trials(explanation: Explanation) -> list[Trial]:
-    best: dict[str, Trial] = {}
-    for item, ratio in explanation.first_round.items():
-        label = textwrap.shorten(item.label, LONGEST_LABEL, placeholder="…")
-        best.setdefault(item.cause, Trial(item.cause, item.action, ratio, label))
-    return list(best.values())
+def _ruling_out(case: Case, explanation: Explanation) -> Explanation:
+    """A cause is ruled out if each of its edits leaves an error. While error is left, one that helps may be a part."""
+    unclear = explanation.limit
+    if not explanation.solved:
+        unclear = max(unclear, explanation.unedited / case.output.calibration.gain)
+    named = {found.id for found in explanation.causes} | {explanation.by_size}
+    wrong = [trial.edit.cause for trial in explanation.trials if trial.edit.cause not in named]
+    close = {trial.edit.cause for trial in explanation.trials if trial.ratio <= unclear}
+    return replace(explanation, ruled_out=[name for name in dict.fromkeys(wrong) if name not in close])

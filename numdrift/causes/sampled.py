@@ -12,13 +12,14 @@ from numdrift.causes.catalogue import cause
 from numdrift.measure.filters import EDGE, ExactFilter
 from numdrift.measure.frequencies import Tally
 from numdrift.records.results import Cause, Evidence
+from numdrift.records.sentences import Sentence, say
 
 CONVENTIONS = {
-    "raw": "raw logprobs",
-    "processed": "logprobs after temperature, top-k and top-p",
-    "tempered": "logprobs after temperature but before top-k and top-p",
-    "logits": "logits instead of logprobs",
-    "processed logits": "temperature-scaled logits instead of logprobs",
+    "raw": say("raw logprobs"),
+    "processed": say("logprobs after temperature, top-k and top-p"),
+    "tempered": say("logprobs after temperature but before top-k and top-p"),
+    "logits": say("logits instead of logprobs"),
+    "processed logits": say("temperature-scaled logits instead of logprobs"),
 }
 USUAL_MIN_P = (0.02, 0.05, 0.1, 0.2)
 
@@ -92,42 +93,44 @@ class Samples:
         return np.array(errors) * min(temperature, 1)
 
 
-def _mistakes(rule: Rule) -> Iterator[tuple[str, str, Rule]]:
+def _mistakes(rule: Rule) -> Iterator[tuple[str, Sentence, Rule]]:
     if rule.top_p < 1 and rule.top_k:
-        yield "filter-order", "applies top-p before top-k", replace(rule, p_first=True)
+        yield "filter-order", say("applies top-p before top-k"), replace(rule, p_first=True)
     if rule.top_p < 1 and rule.temperature != 1:
-        yield "filter-order", "applies the temperature after top-k and top-p", replace(rule, temperature_last=True)
+        last = replace(rule, temperature_last=True)
+        yield "filter-order", say("applies the temperature after top-k and top-p"), last
         if rule.top_k:
             last = replace(rule, p_first=True, temperature_last=True)
-            yield "filter-order", "applies top-p, then top-k, then the temperature", last
+            yield "filter-order", say("applies top-p, then top-k, then the temperature"), last
     if rule.top_p < 1:
         for p in sorted({1.0, *np.round(np.arange(0.1, 0.96, 0.05), 2).tolist()} - {rule.top_p}):
-            yield "filter-mass", "ignores top-p" if p == 1 else f"uses top-p {p:g}", replace(rule, top_p=p)
-    for k in (0, 1, rule.top_k // 2, 2 * rule.top_k) if rule.top_k > 1 else ():
-        yield "filter-mass", f"uses top-k {k}" if k else "ignores top-k", replace(rule, top_k=k)
+            yield "filter-mass", say("ignores top-p") if p == 1 else say("uses top-p {:g}", p), replace(rule, top_p=p)
+    if rule.top_k > 1:
+        for k in (0, 1, rule.top_k // 2, 2 * rule.top_k):
+            yield "filter-mass", say("uses top-k {}", k) if k else say("ignores top-k"), replace(rule, top_k=k)
     for min_p in USUAL_MIN_P:
-        yield "defaults", f"adds min-p {min_p:g}", replace(rule, min_p=min_p)
+        yield "defaults", say("adds min-p {:g}", min_p), replace(rule, min_p=min_p)
     if rule.temperature != 1:
-        yield "", "ignores the temperature", replace(rule, temperature=1.0)
+        yield "", say("ignores the temperature"), replace(rule, temperature=1.0)
 
 
 def sampling_causes(samples: Samples, rule: Rule) -> list[Cause]:
     """For samples that do not fit `rule`. A cause is confirmed if mistakes of that cause alone fit them."""
-    fitting: dict[str, list[str]] = {}
+    fitting: dict[str, list[Sentence]] = {}
     for name, action, other in _mistakes(rule):
         if samples.tally(other).fits:
             fitting.setdefault(name, []).append(action)
     evidence: Evidence = "confirmed" if len(fitting) == 1 else "suspected"
     return [
-        cause(name, evidence, f"The sampled tokens fit a sampler that {', or '.join(actions)}.")
+        cause(name, evidence, say("The sampled tokens fit a sampler that {}.", say(", or ").join(actions)))
         for name, actions in fitting.items()
         if name
     ]
 
 
-def implicit_filter(samples: Samples, rule: Rule) -> str:
+def implicit_filter(samples: Samples, rule: Rule) -> Sentence:
     """Which usual default would give these samples, in words; empty if none does."""
-    guesses = {f"top_k={k}": replace(rule, top_k=k) for k in (10, 20, 40, 50, 64, 100)}
-    guesses |= {f"top_p={p}": replace(rule, top_p=p) for p in (0.8, 0.9, 0.95)}
-    guesses |= {f"min_p={min_p}": replace(rule, min_p=min_p) for min_p in USUAL_MIN_P}
-    return " or ".join(name for name, guess in guesses.items() if samples.tally(guess).fits)
+    guesses = {say("top_k={}", k): replace(rule, top_k=k) for k in (10, 20, 40, 50, 64, 100)}
+    guesses |= {say("top_p={}", p): replace(rule, top_p=p) for p in (0.8, 0.9, 0.95)}
+    guesses |= {say("min_p={}", min_p): replace(rule, min_p=min_p) for min_p in USUAL_MIN_P}
+    return say(" or ").join(name for name, guess in guesses.items() if samples.tally(guess).fits)

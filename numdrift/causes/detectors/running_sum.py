@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numdrift.causes.case import Case, Fit
-from numdrift.causes.deadline import check_time
-from numdrift.causes.noise import Noise
 from numdrift.engines.reference import as_request
 from numdrift.measure.errors import norms, unit
 from numdrift.measure.verdict import median
+from numdrift.method.case import Case
+from numdrift.method.deadline import check_time
+from numdrift.method.fit import Fit, Noise, fit_in
+from numdrift.method.outputs.embeddings import Directions
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.spec import DTYPES
 from numdrift.records.wording import listing, size
 
@@ -20,59 +22,66 @@ MOST_SUMMED = 256
 FEWEST_AFFECTED = 5
 BATCH_PENALTY = 1.0  # squared log error that a further batch must save
 SMALLEST_BATCH = 3  # texts, on average; with fewer, inferred batches fit any error
-SIZE_MATCH, TEXT_SCATTER = 1.25, 0.3
+SIZE_MATCH = 1.25
+TEXT_SCATTER = 0.3
 SIGNIFICANT = 5.0  # standard errors of a correlation
-AS_GOOD, NEARLY_AS_GOOD = 0.85, 0.8  # of the correlation that one replay reaches with the others
+# Of the correlation that one replay reaches with the others.
+AS_GOOD = 0.85
+NEARLY_AS_GOOD = 0.8
 # A sum kept in that dtype cannot cause errors outside this range.
 SUM_ERRORS = {"float32": (0, 1e-2), "float16": (1e-4, np.inf), "bfloat16": (1e-3, np.inf)}
 
 
-def running_sum(case: Case, fit: Fit) -> Noise | None:
+def running_sum(case: Case[Directions], fit: Fit) -> Fit | None:
     """Batches that were not recorded are inferred on the even dimensions. The match is tested on the odd ones."""
-    recipe, rows = case.recipe(fit.hypothesis), case.rows[:MOST_SUMMED]
-    if recipe.pooling != ("mean",) or fit.vectors.shape[1] < case.vectors.shape[1] or np.isnan(fit.vectors[rows]).any():
+    output, capture = case.output, case.output.capture
+    rows, width = output.rows[:MOST_SUMMED], output.values.shape[1]
+    if output.recipe_under(fit.hypothesis).pooling != ("mean",) or not np.isfinite(fit.errors[output.judged]).all():
         return None
-    width = case.vectors.shape[1]
-    request = as_request([(replace(r, dimensions=width), text) for r, text in case.jobs(fit.hypothesis, rows)])
-    observed = (unit(case.vectors) - case.directions(fit.vectors))[rows]
-    recorded = case.capture.step_starts() if case.capture.settings.get("packed") else None
+    jobs = [(replace(recipe, dimensions=width), text) for recipe, text in output.jobs(fit.hypothesis, rows)]
+    observed = unit(output.values[rows]) - output.directions(fit.expected[rows])
+    recorded = capture.step_starts() if capture.settings.get("packed") else None
     worst, found = np.nanmax(fit.errors[rows], initial=0), []
-    no_finer = DTYPES[DTYPES.index(case.stated) :] if case.stated in DTYPES else DTYPES
+    no_finer = DTYPES[DTYPES.index(output.stated) :] if output.stated in DTYPES else DTYPES
     plausible = [dtype for dtype in no_finer if SUM_ERRORS[dtype][0] < worst < SUM_ERRORS[dtype][1]]
     for dtype, stepwise in itertools.product(plausible, (False, True)):
         check_time()
         # An engine of unknown dtype most likely computes in the dtype of its sum.
-        precision = case.stated or dtype
-        floor = fit.floor if precision == fit.precision else case.floor(fit.hypothesis, precision, fit.errors)
-        arguments = {**request, "dtype": dtype, "stepwise": stepwise}
+        precision = output.stated or dtype
+        floor = fit_in(precision, output, fit.hypothesis).floor.each
+        arguments = {**as_request(jobs), "dtype": dtype, "stepwise": stepwise}
         typical = 0.8 * np.nan_to_num(floor[rows], nan=median(floor))
         if recorded:
             starts = [start for start in recorded if start < len(rows)]
         else:
-            sizes = case.reference.call("running_sum", **arguments, starts=None).arrays["sizes"]
+            sizes = output.reference.call("running_sum", **arguments, starts=None).arrays["sizes"]
             starts = _best_batches(np.hypot(sizes, typical / np.sqrt(2)), norms(observed[:, ::2]))
             if len(starts) > max(1, len(rows) / SMALLEST_BATCH):
                 continue
-        replayed = case.reference.call("running_sum", **arguments, starts=starts).arrays["errors"]
+        replayed = output.reference.call("running_sum", **arguments, starts=starts).arrays["errors"]
         if match := _match(observed[:, 1::2], replayed[..., 1::2], typical / np.sqrt(2)):
             raised = np.full(len(floor), np.nan)  # later texts are not judged
             raised[rows] = np.hypot(floor[rows], 1.3 * np.sqrt((norms(replayed) ** 2).mean(0)))
-            action = (
-                f"computes mean pooling from one {dtype} cumulative sum over the whole batch, rounded"
-                f" {'after every token' if stepwise else 'when it is stored'}, so later texts lose precision"
+            action = say(
+                "computes mean pooling from one {} cumulative sum over the whole batch, rounded {}, so later texts"
+                " lose precision",
+                Public(dtype),
+                say("after every token") if stepwise else say("when it is stored"),
             )
-            proof = f"{match.proof} {_batches_in_words(starts, bool(recorded))}"
-            if len(rows) < len(case.rows):
-                proof += f" Only the first {len(rows)} texts were tested."
-            noisy = replace(fit, floor=raised, precision=dtype if precision == "float32" else precision)
-            noise = Noise("running-sum", action, proof, "confirmed" if match.proven else "suspected", noisy)
-            found.append((match.scatter, noise))
-    return min(found, key=lambda item: (not item[1].proven, item[0]))[1] if found else None
+            proof = paragraph(match.proof, _batches_in_words(starts, bool(recorded)))
+            if len(rows) < len(output.rows):
+                proof += say(" Only the first {} texts were tested.", len(rows))
+            noise = Noise("running-sum", action, proof, "confirmed" if match.proven else "suspected")
+            noisy = replace(fit.with_floor(raised, dtype if precision == "float32" else precision), noise=noise)
+            found.append((match.scatter, noisy))
+    return min(found, key=lambda each: (not each[1].has_sound_floor, each[0]))[1] if found else None
 
 
-def _batches_in_words(starts: list[int], recorded: bool) -> str:
-    batches = f"Batches start at rows {listing(starts, 6)}" if len(starts) > 1 else "All texts were in one batch"
-    return f"{batches} ({'as recorded' if recorded else 'inferred from the errors'})."
+def _batches_in_words(starts: list[int], recorded: bool) -> Sentence:
+    batches = say("All texts were in one batch")
+    if len(starts) > 1:
+        batches = say("Batches start at rows {}", listing(starts, 6))
+    return say("{} ({}).", batches, say("as recorded") if recorded else say("inferred from the errors"))
 
 
 def _best_batches(predicted: np.ndarray, observed: np.ndarray) -> list[int]:
@@ -90,13 +99,13 @@ def _best_batches(predicted: np.ndarray, observed: np.ndarray) -> list[int]:
 
 
 @dataclass
-class _Match:
+class SumMatch:
     scatter: float
     proven: bool
-    proof: str
+    proof: Sentence
 
 
-def _match(observed: np.ndarray, replays: np.ndarray, floor: np.ndarray) -> _Match | None:
+def _match(observed: np.ndarray, replays: np.ndarray, floor: np.ndarray) -> SumMatch | None:
     """Compare error sizes with the replays', and with how well a further replay would do in the engine's place."""
     width = observed.shape[1]
     variance = (replays[1:] ** 2).mean(0) + floor[:, None] ** 2 / width
@@ -130,9 +139,14 @@ def _match(observed: np.ndarray, replays: np.ndarray, floor: np.ndarray) -> _Mat
     )
     # The held-out half of the dimensions holds about half of the squared error.
     measured, emulated = (size(np.sqrt(2) * median(values[affected])) for values in (sizes, expected))
-    proof = (
-        f"The affected texts typically have a relative error of {measured}, and this bug, emulated in the Hugging Face"
-        f" model, gives {emulated}. On held-out dimensions the two errors correlate {by_text:.2f} across texts and"
-        f" {by_coordinate:.2f} across dimensions (two emulations reach {attainable:.2f})."
+    proof = say(
+        "The affected texts typically have a relative error of {measured}, and this bug, emulated in the Hugging Face"
+        " model, gives {emulated}. On held-out dimensions the two errors correlate {by_text:.2f} across texts and"
+        " {by_coordinate:.2f} across dimensions (two emulations reach {attainable:.2f}).",
+        measured=measured,
+        emulated=emulated,
+        by_text=by_text,
+        by_coordinate=by_coordinate,
+        attainable=attainable,
     )
-    return _Match(scatter, bool(proven), proof)
+    return SumMatch(scatter, bool(proven), proof)

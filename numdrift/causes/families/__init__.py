@@ -1,0 +1,1 @@
+"""Families of causes. Each proposes edits of the reference's recipe; the catalogue says where it applies."""

@@ -173,11 +173,12 @@ def test_an_edit_with_the_same_effect_is_the_same_cause(kind):
 
 @every_kind
 def test_a_rival_that_rounding_cannot_tell_apart_leaves_both_suspected(kind):
-    rival = bug("a", cause="config", slot="rival", size=1.0003, remedy=say("Mend the config."))
-    _, (evidence,) = diagnosed(Fake(kind, bug("a"), dtype="bfloat16"), proposing(bug("a"), rival))
+    fault = bug("a", size=0.3)
+    rival = bug("a", cause="config", slot="rival", size=0.3005, remedy=say("Mend the config."))
+    _, (evidence,) = diagnosed(Fake(kind, fault, dtype="bfloat16"), proposing(fault, rival))
     causes = {cause.id: (cause.evidence, cause.remedy) for cause in causes_of(evidence, say("It"))}
     assert causes["config"] == ("suspected", "Mend the config.") and causes["pooling"][0] == "suspected"
-    assert said(Fake(kind, bug("a")), proposing(bug("a"), rival))[0] == {"pooling": "confirmed"}
+    assert said(Fake(kind, fault), proposing(fault, rival))[0] == {"pooling": "confirmed"}
 
 
 @every_kind
@@ -198,11 +199,11 @@ def test_a_few_scores_are_too_few_to_rule_out_chance():
     assert said(Fake("scores", fault, dtype="bfloat16"), proposing(fault))[0] == {"pooling": "confirmed"}
 
 
-def test_an_edit_of_the_wrong_size_is_not_proven_by_lying_within_the_limit():
-    half = bug("a", size=0.06)
+def test_an_edit_of_the_wrong_size_gets_no_support_by_lying_within_the_limit():
+    half = bug("a", size=0.055)
     output = Fake("embeddings", bug("a", size=0.075), dtype="bfloat16")
     found = fit(output, (half,))
-    assert found.is_solved and prove(Case(output), found, half).outcome is not Outcome.MATCH
+    assert found.is_solved and prove(Case(output), found, half) is None
 
 
 def test_the_finest_precision_that_fits_is_taken():

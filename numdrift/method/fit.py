@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
 
+from numdrift.measure.floor import finest_fitting, median_fits
 from numdrift.measure.verdict import Limits, largest
 from numdrift.method.calibration import Calibration
 from numdrift.method.edits import Hypothesis
@@ -108,7 +109,7 @@ class Output(ABC):
 
     def has_precision(self, fit: Fit) -> bool:
         """Whether rounding in the fit's precision explains the typical error."""
-        return bool(np.nanmedian(fit.errors) <= fit.limits.rounding * np.nanmean(fit.floor.usual))
+        return median_fits(fit.errors, float(np.nanmean(fit.floor.usual)), fit.limits)
 
     def screening_floor(self, fit: Fit) -> np.ndarray:
         return fit.floor.each
@@ -215,9 +216,8 @@ def fit(output: Output, hypothesis: Hypothesis = ()) -> Fit:
     """Against the floor of the finest precision that explains the typical error."""
     if hypothesis not in output.fits:
         errors = output.errors(output.expected(hypothesis), output.entries, hypothesis)
-        *finer, last = output.precisions_to_try(errors)
-        fitting = filter(output.has_precision, (fit_in(precision, output, hypothesis) for precision in finer))
-        output.fits[hypothesis] = next(fitting, None) or fit_in(last, output, hypothesis)
+        in_precision = partial(fit_in, output=output, hypothesis=hypothesis)
+        output.fits[hypothesis] = finest_fitting(output.precisions_to_try(errors), in_precision, output.has_precision)
     return output.fits[hypothesis]
 
 

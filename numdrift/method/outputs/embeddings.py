@@ -9,7 +9,7 @@ import numpy as np
 
 from numdrift.engines.reference import Reference
 from numdrift.measure.errors import is_broken, relative_error, storage_error, unit
-from numdrift.measure.floor import BEST_TEXTS, recipe_floor
+from numdrift.measure.floor import BEST_TEXTS, best_texts_fit, recipe_floor
 from numdrift.measure.verdict import Limits, limits_of
 from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.edits import Hypothesis
@@ -104,10 +104,7 @@ class Embeddings(Pooled):
         return unit(vectors[:, : self.values.shape[1]])
 
     def has_precision(self, fit: Fit) -> bool:
-        """An engine is at least as precise as its best texts show, so those choose the dtype."""
-        if fit.expected.shape != self.values.shape:
-            return True
-        return _of_best_texts(fit.ratios) <= fit.limits.defect
+        return fit.expected.shape != self.values.shape or best_texts_fit(fit.ratios, fit.limits)
 
     def choose(self, fit: Fit, held_out: np.ndarray) -> Entries:
         """Short texts where possible. At least half of the failing ones that are still held out stay so."""

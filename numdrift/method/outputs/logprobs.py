@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from numdrift.engines.scoring import Scorer, limits_for, noise_ratio
+from numdrift.engines.scoring import LogprobReplay, limits_for, noise_ratio
 from numdrift.measure.logprobs import logprob_limits
 from numdrift.measure.verdict import Limits
 from numdrift.method.calibration import Calibration, Cost
@@ -48,7 +48,7 @@ class Logprobs(ModelOutput):
 
     def __init__(
         self,
-        replay: Scorer,
+        replay: LogprobReplay,
         tokens: pd.DataFrame,
         recipe: Recipe,
         precisions: tuple[str, ...],

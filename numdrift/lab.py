@@ -3,45 +3,53 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, overload
 
-from numdrift.causes.deadline import SEARCH_MINUTES, time_limit
+from numpy.typing import ArrayLike
+
+from numdrift.compare.logprobs.against import LogprobGap, generator_against
+from numdrift.compare.logprobs.capturing import GenerationSettings, capture_generator, given_logprobs
+from numdrift.compare.logprobs.comparison import LogprobComparison, compare_logprobs
+from numdrift.compare.logprobs.sampling import LOGPROB_MODES
+from numdrift.compare.measurement import NOT_A_COMPARISON, Inquiry, Measurement
+from numdrift.compare.rollouts.comparison import RolloutComparison, compare_rollouts
+from numdrift.compare.rollouts.saved import Rollouts, open_rollouts
+from numdrift.compare.vectors.comparison import VectorComparison
+from numdrift.compare.vectors.diagnosis import Diagnosis
+from numdrift.compare.vectors.judging import compare_vectors, replay, vectors_against
+from numdrift.compare.vectors.probes import capture_with_probes
 from numdrift.engines import pool
 from numdrift.engines.bench import Bench
-from numdrift.engines.given import Names, given_vectors
+from numdrift.engines.kinds import kinds_that
+from numdrift.engines.kinds.file import read_recorded, texts_of
+from numdrift.engines.kinds.given import Names
 from numdrift.engines.reference import Reference
-from numdrift.engines.saved import read_recorded, texts_of
+from numdrift.engines.spec import EngineSpec, labelled_spec
 from numdrift.inputs.adapter import with_adapter
-from numdrift.inputs.model import model_or_name, read_model
+from numdrift.inputs.model import Model, model_or_name, read_model
 from numdrift.inputs.parameters import check_choices
+from numdrift.inputs.sides import check_sides
 from numdrift.inputs.texts import as_texts
-from numdrift.outputs.embeddings import comparison as vectors
-from numdrift.outputs.embeddings.diagnosis import Diagnosis, explain
-from numdrift.outputs.embeddings.live import capture_with_probes, diagnose_live
-from numdrift.outputs.embeddings.replay import replay
-from numdrift.outputs.logprobs.capturing import GenerationSettings, capture_generator, given_logprobs
-from numdrift.outputs.logprobs.comparison import LogprobComparison
-from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.pairs.baseline import generator_against, vectors_against
-from numdrift.outputs.pairs.logprobs import LogprobPair
-from numdrift.outputs.pairs.vectors import VectorPair
-from numdrift.outputs.rollouts.comparison import RolloutComparison
-from numdrift.outputs.rollouts.judging import judge_rollouts
-from numdrift.outputs.rollouts.saved import Rollouts, open_rollouts
+from numdrift.method.deadline import SEARCH_MINUTES, time_limit
 from numdrift.protocol.capture import Capture
-from numdrift.protocol.inputs import Input, as_given
+from numdrift.protocol.inputs import Given, Input
 from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import output_folder, user_path
 from numdrift.records.logprob_captures import LogprobCapture, load_logprob_capture
+from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Finding
-from numdrift.records.spec import EMBEDDING_KINDS, EngineSpec
-from numdrift.records.wording import listing, progress
+from numdrift.records.wording import code, listing
 
-ENGINE_KINDS = {"embeddings": EMBEDDING_KINDS, "logprobs": ("vllm", "hf", "openai", "file"), "scores": EMBEDDING_KINDS}
-LOGPROB_MODES = ("raw", "tempered", "processed")
+OUTPUTS = ("embeddings", "logprobs", "scores")
+
+Spec = str | dict[str, Any] | os.PathLike[str] | EngineSpec
+AnyEngine = Spec | ArrayLike | Callable[[list[Any]], Any]  # a function gets texts or pairs, and may return a tensor
+Texts = Iterable[Given | Input | Mapping[str, str]]
+Captured = TypeVar("Captured", Capture, LogprobCapture)
+Result = TypeVar("Result", bound=Measurement)
 
 
 class Lab:
@@ -76,21 +84,14 @@ class Lab:
         folder: str | os.PathLike[str] | None = None,
         reference: bool = True,
     ) -> None:
-        check_choices("output", [output] if output else [], ENGINE_KINDS)
+        check_choices("output", [output] if output else [], OUTPUTS)
         check_choices("logprob_mode", [logprob_mode] if logprob_mode else [], LOGPROB_MODES)
         if prompt and prompt_name:
             raise InputError("Both `prompt` and `prompt_name` are set. Keep one.")
         reference = bool(reference) and str(reference) != "none"  # as the notebooks write it
-        found = (read_model if reference else model_or_name)(
-            os.fspath(model), revision, trust_remote_code, output == "scores"
-        )
-        self.output = output or ("scores" if found.is_scorer else "logprobs" if found.is_generator else "embeddings")
-        if found.is_scorer and self.output != "scores":
-            raise InputError(f"{model} is a reranker or classifier, and serves scores. Run `triage` to judge those.")
-        if self.output == "scores" and not found.is_scorer:
-            raise InputError(f"{model} has no head that gives scores. Name a reranker or a classifier.")
-        if self.output == "logprobs" and found.config and not found.is_generator:
-            raise InputError(f"{model} is not a causal language model, so it has no logprobs. Name one that is.")
+        read = read_model if reference else model_or_name
+        found = read(os.fspath(model), revision, trust_remote_code, output == "scores")
+        self.output = _output_of(found, os.fspath(model), output)
         self.model = with_adapter(found.through_head() if self.output == "logprobs" else found, os.fspath(adapter))
         self.logprob_mode = logprob_mode
         chosen = found.prompt_named(prompt_name) if prompt_name else prompt or None
@@ -107,23 +108,23 @@ class Lab:
         """`lab.reference.truth(texts)` gives the expected vectors, and `.token_ids(texts)` the expected ids."""
         return self.bench.reference
 
-    def engine(self, engine: Any, **settings: Any) -> EngineSpec:
+    def engine(self, engine: AnyEngine, **settings: object) -> EngineSpec:
         """The spec of anything that `capture` takes as an engine."""
         spec = self._names.spec_of(engine, settings)
-        if spec.kind not in (*ENGINE_KINDS[self.output], "python", "array"):
-            kinds = listing([f"`{kind}`" for kind in ENGINE_KINDS[self.output]])
+        if self.output not in spec.engine.outputs:
+            kinds = listing([code(kind) for kind in kinds_that(lambda each: self.output in each.outputs)])
             raise InputError(f"A `{spec.kind}` engine gives no {self.output}. These do: {kinds}.")
         return spec
 
     def capture(
         self,
-        engine: Any,
-        texts: Iterable[Any] | None = None,
+        engine: AnyEngine,
+        texts: Texts | None = None,
         *,
         probes: bool = False,
-        generation: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> Any:
+        generation: Mapping[str, object] | None = None,
+        **settings: object,
+    ) -> Capture | LogprobCapture | Rollouts:
         """What `engine` gives for `texts`.
 
         `engine` is a spec such as "vllm:dtype=bfloat16", an array or tensor of outputs, or a function that takes a list
@@ -139,36 +140,61 @@ class Lab:
         `top_p` and `min_p`.
         """
         spec = self.engine(engine, **settings)
-        if self.output == "logprobs" and spec.kind == "file":
-            if not (capture_kind(user_path(spec.get("path"))) or spec.get("path").endswith(".safetensors")):
-                if texts is not None:
-                    raise InputError("Rollouts bring their own tokens, so `texts` would not be judged. Leave them out.")
-                return open_rollouts(spec, self.reference, dict(generation or {}))
-            return replace(read_recorded(spec, load_logprob_capture), spec=spec)
-        given = texts_of(spec) if texts is None else as_texts(texts)
         if self.output == "logprobs":
-            return self._capture_logprobs(spec, engine, given, GenerationSettings.checked(generation or {}))
+            return self._capture_logprobs(spec, texts, generation or {})
         if generation:
             raise InputError("`generation` is for generators, and this Lab's model is none. Leave it out.")
-        self.bench.check([spec], given)
-        if spec.kind == "array":
-            return replace(
-                given_vectors(spec, engine, given, self.output == "scores"), origin=self.bench.origin(spec), spec=spec
-            )
+        return self.capture_vectors(spec, texts, probes=probes)
+
+    def capture_vectors(
+        self, engine: AnyEngine, texts: Texts | None = None, *, probes: bool = False, **settings: object
+    ) -> Capture:
+        """Like `capture`, for a model that is known to give embeddings or scores."""
+        spec = self.engine(engine, **settings)
+        inputs = texts_of(spec) if texts is None else as_texts(texts)
+        self.bench.check([spec], inputs)
         if probes and spec.is_live:
-            return capture_with_probes(self.bench, spec, given)
-        return self.bench.capture(spec, given)
+            return capture_with_probes(self.bench, spec, inputs)
+        return self.bench.capture(spec, inputs)
 
-    def _capture_logprobs(self, spec: EngineSpec, engine: Any, texts: list[Input], asked: GenerationSettings) -> Any:
-        self.bench.refuse_stray_pairs(texts)
-        self.bench.refuse_media(texts)
-        texts = [text.with_prefix(self.bench.prompt or "") for text in texts]
-        if spec.kind in ("array", "python"):
-            values = spec.function(as_given(texts)) if spec.function else engine
-            return given_logprobs(self.bench, spec, values, texts, asked.chat)
-        return capture_generator(self.bench, spec, texts, asked, self.logprob_mode)
+    def _capture_logprobs(
+        self, spec: EngineSpec, texts: Texts | None, generation: Mapping[str, object]
+    ) -> LogprobCapture | Rollouts:
+        if spec.engine.reads_file:
+            if capture_kind(user_path(spec.get("path"))) or spec.get("path").endswith(".safetensors"):
+                return replace(read_recorded(spec, load_logprob_capture), spec=spec)
+            if texts is not None:
+                raise InputError("Rollouts bring their own tokens, so `texts` would not be judged. Leave them out.")
+            return open_rollouts(spec, self.reference, dict(generation))
+        inputs = texts_of(spec) if texts is None else as_texts(texts)
+        asked = GenerationSettings.checked(generation)
+        check_sides(self.model, inputs)
+        self.bench.refuse_media(inputs)
+        prompts = [text.with_prefix(self.bench.prompt or "") for text in inputs]
+        if spec.engine.is_given:
+            return given_logprobs(self.bench, spec, prompts, asked.chat)
+        return capture_generator(self.bench, spec, prompts, asked, self.logprob_mode)
 
-    def compare(self, capture: Any, against: Any = None, expect: str = "") -> Any:
+    @overload
+    def compare(
+        self, capture: Capture, against: Capture | Spec | None = None, expect: str = ""
+    ) -> VectorComparison: ...
+
+    @overload
+    def compare(self, capture: LogprobCapture, against: None = None) -> LogprobComparison: ...
+
+    @overload
+    def compare(self, capture: LogprobCapture, against: LogprobCapture | Spec, expect: str = "") -> LogprobGap: ...
+
+    @overload
+    def compare(self, capture: Rollouts) -> RolloutComparison: ...
+
+    def compare(
+        self,
+        capture: Capture | LogprobCapture | Rollouts,
+        against: Capture | LogprobCapture | Spec | None = None,
+        expect: str = "",
+    ) -> Measurement:
         """Is `capture` within rounding error of the reference, or of another engine?
 
         The result has a `verdict` ("identical", "rounding", "inconclusive" or "defect"), a `finding` that says it in
@@ -178,34 +204,50 @@ class Lab:
         is wrong. With `expect="identical"`, any changed bit is a defect.
         """
         check_choices("expect", [expect] if expect else [], ["identical"])
-        if against is not None:
-            return self._compare_engines(self.own(capture), against, bool(expect))
-        if expect or not self.reference.runs:
+        if against is None and (expect or not self.reference.runs):
             raise InputError("With `expect`, or without a reference, name the engine to compare `against`.")
-        if isinstance(capture, Rollouts):
-            return RolloutComparison(capture, judge_rollouts(capture, self.logprob_mode))
-        capture = self.own(capture)
-        if self.output != "logprobs":
-            return vectors.compare(self.reference, capture)
-        progress(f"reference: scoring the tokens of {capture.spec.subject}")
-        comparison = LogprobComparison(capture, self.reference, self.logprob_mode)
-        _ = comparison.findings  # the work, and any error, belongs to this call
+        if isinstance(capture, Rollouts) and against is None:
+            return compare_rollouts(capture, self.logprob_mode)
+        if self.output == "logprobs":
+            return self._compare_logprobs(self._own(capture, LogprobCapture), against, bool(expect))
+        own = self._own(capture, Capture)
+        if against is None:
+            return compare_vectors(self.reference, own)
+        return vectors_against(self.bench, own, self._other_side(against, Capture), bool(expect))
+
+    def _compare_logprobs(self, capture: LogprobCapture, against: object, exact: bool) -> Measurement:
+        comparison: Measurement
+        if against is None:
+            progress(f"reference: scoring the tokens of {capture.spec.name}")
+            comparison = compare_logprobs(capture, self.reference, self.logprob_mode)
+        else:
+            other = self._other_side(against, LogprobCapture)
+            comparison = generator_against(self.bench, capture, other, self.logprob_mode, exact)
+        _ = comparison.findings  # the further checks, and any error, belong to this call
         return comparison
 
-    def _compare_engines(self, capture: Any, against: Any, exact: bool) -> VectorPair | LogprobPair:
-        is_spec = isinstance(against, (str, dict, os.PathLike, EngineSpec))
-        other = self.engine(against) if is_spec else self.own(against)
-        if self.output == "logprobs":
-            return generator_against(self.bench, capture, other, self.logprob_mode, exact)
-        return vectors_against(self.bench, capture, other, exact)
+    def _other_side(self, against: object, kind: type[Captured]) -> Captured | EngineSpec:
+        if isinstance(against, (str, dict, os.PathLike, EngineSpec)):
+            return self.engine(against)
+        return self._own(against, kind)
+
+    @overload
+    def diagnose(
+        self, comparison: VectorComparison, prompts: Sequence[str] = (), *, search_minutes: float = SEARCH_MINUTES
+    ) -> Diagnosis | VectorComparison: ...
+
+    @overload
+    def diagnose(
+        self, comparison: Result, *, checkpoints: Sequence[str] = (), search_minutes: float = SEARCH_MINUTES
+    ) -> Result: ...
 
     def diagnose(
         self,
-        comparison: Any,
+        comparison: Measurement,
         prompts: Sequence[str] = (),
         checkpoints: Sequence[str] = (),
         search_minutes: float = SEARCH_MINUTES,
-    ) -> Any:
+    ) -> Measurement:
         """Why does the engine differ? The result's `finding.causes` are each "confirmed" or "suspected".
 
         A cause is confirmed only if the reference, with that bug put in, reproduces the engine on held-out texts. A
@@ -217,29 +259,12 @@ class Lab:
             raise InputError("`checkpoints` can be tried only for rollouts. Give an engine one with `model=` instead.")
         if prompts and self.output == "logprobs":
             raise InputError("`prompts` can be tried only for embeddings and scores. Leave them out.")
+        if not isinstance(comparison, Measurement):
+            raise InputError(NOT_A_COMPARISON)
         with time_limit(search_minutes):
-            return self._diagnose(comparison, prompts, checkpoints)
+            return comparison.diagnosed(Inquiry(self.bench, _as_list(prompts), _as_list(checkpoints)))
 
-    def _diagnose(self, comparison: Any, prompts: Sequence[str], checkpoints: Sequence[str]) -> Any:
-        if isinstance(comparison, (LogprobComparison, LogprobPair)):
-            return comparison.diagnosed(self.bench)
-        if isinstance(comparison, RolloutComparison):
-            names = [checkpoints] if isinstance(checkpoints, (str, os.PathLike)) else checkpoints
-            return comparison.diagnosed([os.fspath(name) for name in names])
-        if isinstance(comparison, Diagnosis):
-            return comparison
-        if isinstance(comparison, VectorPair):
-            wrong = [] if comparison.verdict in HEALTHY else [s for s in comparison.judged if s.verdict not in HEALTHY]
-            return replace(comparison, diagnoses=[self._diagnose(side, prompts, ()) for side in wrong])
-        if not isinstance(comparison, vectors.Comparison) or self.output == "logprobs":
-            raise InputError("`diagnose` takes a comparison of this Lab's. Use `lab.diagnose(lab.compare(capture))`.")
-        self.own(comparison.capture)
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        return (
-            diagnose_live(self.bench, comparison, prompts) if comparison.spec.is_live else explain(comparison, prompts)
-        )
-
-    def replay(self, capture: Capture, **changes: Any) -> Capture:
+    def replay(self, capture: Capture, **changes: object) -> Capture:
         """The reference on the same texts, with a bug put in by hand. Compare `against` it to test that guess.
 
         >>> lab.compare(capture, against=lab.replay(capture, pooling="cls")).verdict
@@ -249,23 +274,44 @@ class Lab:
         """
         if self.output == "logprobs":
             raise InputError("Only embeddings and scores can be replayed with changes.")
-        capture = self.own(capture)
+        capture = self._own(capture, Capture)
         return replace(replay(self.bench, capture.inputs, changes), probes=capture.probes)
 
-    def own(self, capture: Any) -> Any:
+    def own(self, capture: Captured) -> Captured:
         """The capture with a spec. Refuses one that says it comes from another model or prompt."""
-        kind = LogprobCapture if self.output == "logprobs" else Capture
+        return self._own(capture, type(capture))
+
+    def _own(self, capture: object, kind: type[Captured]) -> Captured:
         if not isinstance(capture, kind):
             raise InputError(f"This needs a capture of {self.output}. Make one with `lab.capture(engine, texts)`.")
         if capture.spec is None:  # from `load_capture`
-            name = str(capture.origin.get("subject") or "saved capture")
-            capture = replace(capture, spec=EngineSpec("file", {"label": name}, name))
+            capture = replace(capture, spec=labelled_spec("file", capture.origin.get("subject") or "saved capture"))
         self.bench.check_origin(capture)
         return capture
 
     def close(self) -> None:
         """End all child processes, those of other Labs too. They start again when they are needed."""
         pool.close()
+
+
+def _output_of(model: Model, name: str, asked: str | None) -> str:
+    """By default, what the model serves."""
+    if model.is_scorer:
+        if asked and asked != "scores":
+            raise InputError(f"{name} is a reranker or classifier, and serves scores. Run `triage` to judge those.")
+        return "scores"
+    if asked == "scores":
+        raise InputError(f"{name} has no head that gives scores. Name a reranker or a classifier.")
+    if asked == "logprobs" and model.config and not model.is_generator:
+        raise InputError(f"{name} is not a causal language model, so it has no logprobs. Name one that is.")
+    return asked or ("logprobs" if model.is_generator else "embeddings")
+
+
+def _as_list(names: Sequence[str] | os.PathLike[str]) -> list[str]:
+    """One prompt or folder may be given by itself."""
+    if isinstance(names, (str, os.PathLike)):
+        return [os.fspath(names)]
+    return [os.fspath(name) for name in names]
 
 
 def assert_rounding(result: Measurement | Finding) -> None:

@@ -10,11 +10,11 @@ from support import SHORT, causes_of, numdrift_run
 import numdrift as nd
 from numdrift import experiments, figures
 from numdrift.cli import main
-from numdrift.measure.shared_rounding import Outputs, unshared_part
+from numdrift.compare.logprobs.against import compare_generators
+from numdrift.compare.logprobs.passes import CACHED
+from numdrift.measure.scale import WeightRounding, unshared_part
 from numdrift.notebook import start
 from numdrift.notebook.parameters import ParityParameters
-from numdrift.outputs.logprobs.errors import CACHED
-from numdrift.outputs.pairs.logprobs import compare_generators
 from numdrift.protocol.generation import Continuation
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.logprob_captures import Generation, LogprobCapture
@@ -212,7 +212,7 @@ def test_weights_leave_the_floor_as_far_as_both_sides_round_them(followed, expec
     exact, weights, own, *noises = np.random.default_rng(0).normal(size=(5, 10_000))
     rounded = exact + 2 * weights
     sides = [
-        Outputs(exact + part * 2 * weights + noise, exact, rounded, rounded + own)
+        WeightRounding(exact + part * 2 * weights + noise, exact, rounded, rounded + own)
         for part, noise in zip(followed, noises)
     ]
     assert unshared_part(sides) == pytest.approx(expected, abs=0.02)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from support import BUNDLED, SHORT, causes_of, slow
 import numdrift as nd
 from numdrift import experiments
 from numdrift.engines.replies import parse_generated
-from numdrift.outputs.logprobs.defaults import penalized
+from numdrift.engines.scoring import LogprobReplay, TokenSequence
 from numdrift.records.errors import EngineError
 from numdrift.records.logprob_captures import save_logprob_capture
 
@@ -65,11 +66,17 @@ def test_the_control_is_caught_on_a_model_with_defaults(models, tmp_path):
     assert [finding.metrics["caught"] for finding in control.findings] == [True] * 3
 
 
-def test_penalties_follow_their_definitions():
-    logits, ids = np.array([2.0, -2.0, 3.0, 1.0]), np.arange(4)
-    assert penalized(logits, ids, [0], [1, 1], {"repetition_penalty": 2}).tolist() == [1, -4, 3, 1]
-    counted = {"presence_penalty": 1, "frequency_penalty": 0.5}
-    assert penalized(logits, ids, [0], [1, 1, 2], counted).tolist() == [2, -4, 1.5, 1]
+def test_penalties_follow_their_definitions(models, tmp_path):
+    reference = nd.Lab(shipping(models, tmp_path / "m")).reference
+    replay = LogprobReplay(reference, {0: TokenSequence([10, 11, 11, 12, 13], start=1)}, "cpu")
+
+    def last_logits(**penalties):
+        return replay.whole_logits(replace(reference.recipe, **penalties))[-1, 10:14]
+
+    plain = last_logits()
+    halved = np.where(plain > 0, plain / 2, plain * 2)
+    assert last_logits(repetition_penalty=2) == pytest.approx([*halved[:3], plain[3]], abs=1e-5)
+    assert last_logits(presence_penalty=1, frequency_penalty=0.5) == pytest.approx(plain - [0, 2, 1.5, 0], abs=1e-5)
 
 
 class Emulated:

@@ -13,17 +13,19 @@ from support import FIXTURES, MINILM
 from numdrift import InputError, load_capture
 from numdrift.batch import run
 from numdrift.batch.fingerprints import fingerprint
-from numdrift.batch.kernel import Outcome
+from numdrift.batch.kernel import NotebookOutcome
 from numdrift.batch.sweep_file import read_sweep
 from numdrift.batch.terminal import closing_text
 from numdrift.cli import main
 from numdrift.engines.bench import Bench
 from numdrift.inputs import provenance
 from numdrift.inputs.model import read_model
-from numdrift.inputs.parameters import EMBEDDER, EmbeddingParameters
+from numdrift.inputs.parameters import EMBEDDER
+from numdrift.notebook import captured as from_captures
+from numdrift.notebook import start
 from numdrift.notebook.definitions import DEFINITIONS
 from numdrift.notebook.inputs import NotebookInputs
-from numdrift.notebook.starting import start_with
+from numdrift.notebook.parameters import EmbeddingParameters
 from numdrift.notebook.used_inputs import described
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_inputs
@@ -39,14 +41,14 @@ OLD, NEW = "a" * 40, "b" * 40
 
 
 def settled(values):
-    return provenance.as_captured(EmbeddingParameters.checked(values), EMBEDDINGS)
+    return from_captures.as_captured(EmbeddingParameters.checked(values), EMBEDDINGS)
 
 
 @pytest.fixture
 def started(monkeypatch):
     """Starts embedding_parity with a reference that has no process behind it."""
 
-    def start(values, model=None, why_on_cpu="", most_texts=None):
+    def begin(values, model=None, why_on_cpu="", most_texts=None):
         def prepare(inputs):
             if not model:
                 return inputs
@@ -57,9 +59,9 @@ def started(monkeypatch):
             return replace(inputs, lab=SimpleNamespace(reference=reference), used=inputs.used[:most_texts])
 
         monkeypatch.setitem(DEFINITIONS, "embedding_parity", replace(DEFINITIONS["embedding_parity"], prepare=prepare))
-        return start_with("embedding_parity", EmbeddingParameters.checked(values))[1]
+        return start("embedding_parity", values)[1]
 
-    return start
+    return begin
 
 
 def folder_of(path, **config):
@@ -77,7 +79,7 @@ def hub(tmp_path, monkeypatch):
         source = replace(model.source, name=name, revision=revision or None)
         return replace(model, source=source, identity=OLD if revision == OLD else NEW)
 
-    for module in (provenance, run):
+    for module in (provenance, from_captures, run):
         monkeypatch.setattr(module, "read_model", read)
     return read
 
@@ -188,7 +190,7 @@ class ScriptedKernel:
     def execute(self, notebook, parameters, out):
         self.ran.append(notebook.name)
         self.script(notebook.name, parameters).save(out)
-        return Outcome(notebook)
+        return NotebookOutcome(notebook)
 
 
 def replace_unnoticeably(path):
@@ -267,7 +269,7 @@ def test_a_named_engine_that_cannot_be_used_is_no_success(
 def test_a_missing_file_is_called_missing_and_not_unsuited(tmp_path, name):
     values = {"engines": [f"file:path={tmp_path / 'gone.safetensors'}"], "out": str(tmp_path)}
     with pytest.raises(InputError, match=r"gone\.safetensors, does not exist"):
-        start_with(name, DEFINITIONS[name].parameters.checked(values))
+        start(name, values)
 
 
 def test_bundled_prompts_are_not_counted_as_a_part_of_the_bundled_texts(tmp_path):

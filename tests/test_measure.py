@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
-from numdrift.measure.cost import neighbour_changes, spearman
-from numdrift.measure.errors import cosine_gap, relative_error, storage_error, unit
-from numdrift.measure.floor import first_fitting, floor_by_length, recipe_floor
-from numdrift.measure.similarity import nearest
-from numdrift.measure.vectors import VectorErrors
+from numdrift.compare.vectors.comparison import VectorComparison
+from numdrift.measure.errors import cosine_gap, relative_error, unit
+from numdrift.measure.floor import finest_fitting, floor_by_length, recipe_floor
+from numdrift.measure.retrieval import nearest, neighbour_changes
+from numdrift.measure.statistics import spearman
+from numdrift.measure.storage import saving_error, storage_error
 
 RANDOM = np.random.default_rng(0)
 TRUTH = unit(RANDOM.normal(size=(40, 256)))
@@ -14,7 +15,8 @@ FLOOR = np.full(40, 1e-3)
 
 
 def verdict(vectors, floor=FLOOR, **options):
-    return VectorErrors(vectors, TRUTH, floor, "float16", **options).verdict
+    arrays = {"vectors": vectors, "truth": TRUTH, "floor": floor}
+    return VectorComparison(capture=None, reference=None, precision="float16", **arrays, **options).gap_verdict
 
 
 @pytest.mark.parametrize(
@@ -48,9 +50,30 @@ def test_chosen_quantization_needs_a_tolerance():
 
 
 def test_the_search_for_a_dtype_stops_at_the_first_that_fits():
-    dtypes = iter(["float32", "float16", "bfloat16"])
-    assert first_fitting(dtypes, lambda name: name.endswith("16")) == "float16"
-    assert list(dtypes) == ["bfloat16"] and first_fitting(["float32"], lambda name: False) is None
+    dtypes, tried = ["float32", "float16", "bfloat16"], []
+
+    def judged_in(dtype):
+        tried.append(dtype)
+        return dtype
+
+    assert finest_fitting(dtypes, judged_in, lambda name: name.endswith("16")) == "float16"
+    assert tried == ["float32", "float16"]
+    assert finest_fitting(dtypes, judged_in, lambda name: False) == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda values: values.astype(np.float16).astype(float),
+        lambda values: values.round(4),
+        lambda values: np.array([float(f"{value:.5g}") for value in values]),
+    ],
+    ids=["float16", "places", "digits"],
+)
+def test_saving_error_predicts_what_logprobs_lose(saved):
+    logprobs = -np.random.default_rng(0).exponential(2, 4000)
+    assert saving_error(saved(logprobs)).mean() == pytest.approx(np.abs(saved(logprobs) - logprobs).mean(), rel=0.1)
+    assert not saving_error(logprobs.astype(np.float32).astype(float)).any()
 
 
 def test_a_samples_floor_extends_to_the_other_texts_and_allows_for_expert_ties():

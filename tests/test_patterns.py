@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from numdrift.compare.logprobs.tokens import pattern_in_words
 from numdrift.engines.scoring import noise_ratio, patterns_of
 from numdrift.measure.logprobs import logprob_limits, logprob_ratio
 from numdrift.measure.patterns import Bias, Outlier, Patterns, is_impossible, sensitivity
-from numdrift.outputs.logprobs.patterns import pattern_in_words
 
 LIMITS, PROMPT = logprob_limits("bfloat16"), 12
 
@@ -40,20 +40,20 @@ def test_a_fault_at_some_positions(rows, length, is_wrong, words):
     tokens = table(rows, length, lambda own: signs * is_wrong(own["position"]))
     assert logprob_ratio(tokens["error"].to_numpy(), tokens["floor"].to_numpy()) < LIMITS.defect
     assert noise_ratio(tokens) > LIMITS.defect
-    assert words in pattern_in_words(Patterns().add(tokens).telling(LIMITS.defect), "rollout")[0]
+    assert words in pattern_in_words(Patterns().add(tokens).telling(LIMITS.defect), "rollout")
 
 
 def test_a_fault_in_the_last_token_of_rollouts_of_any_length():
     tokens = table(64, 100, lambda own: -0.3 * (own["position"] == 40 + own["row"]))
     stretch = Patterns().add(tokens[tokens["position"] <= 40 + tokens["row"]]).stretch
     assert stretch.ratio > LIMITS.defect
-    assert "in the last scored token of each rollout" in pattern_in_words(stretch, "rollout")[0]
+    assert "in the last scored token of each rollout" in pattern_in_words(stretch, "rollout")
 
 
 def test_an_error_in_all_tokens_is_given_no_place():
     signs = np.random.default_rng(1).choice([-0.1, 0.1], 64 * 64)
     stretch = Patterns().add(table(64, 64, lambda own: signs)).stretch
-    assert stretch.ratio > LIMITS.rounding and pattern_in_words(stretch, "text") == []
+    assert stretch.ratio > LIMITS.rounding and pattern_in_words(stretch, "text") == ""
 
 
 def test_batches_add_up_to_the_whole():

@@ -226,7 +226,7 @@ def test_raw_logprobs_are_right_only_if_all_sides_have_them(compared, model):
 def test_an_unstated_filter_on_the_sampler_shows_by_its_sign(compared, model):
     result = compared(renamed(sampled(model, 16, 32, top_p(0.95)), logprobs="logprobs", trainer_logprobs="whole"))
     assert verdicts(result) == {"sampler": "defect", "trainer": "rounding"}
-    assert result.judged.sides["sampler"].ratio_by_size < 4 and "too high" in result.finding.summary
+    assert result.sides["sampler"].sums.ratio_by_size < 4 and "too high" in result.finding.summary
 
 
 def test_a_filter_that_is_on_no_list_is_not_confirmed_as_another(compared, model):
@@ -243,7 +243,7 @@ def test_the_rounding_of_weights_is_replayed(compared, folder, good, model):
         under_autocast = sampled(exact, 32, 32)
     for records, weights in ((good, "bfloat16"), (under_autocast, "bfloat16/linear"), (sampled(exact, 8, 32), "")):
         result = compared(records)
-        assert verdicts(result) == HEALTHY and result.judged.sides["sampler"].expected.weights == weights
+        assert verdicts(result) == HEALTHY and result.sides["sampler"].expected.weights == weights
     rounded, unrounded = (compared(records).finding.metrics["floor"] for records in (good, sampled(exact, 32, 32)))
     assert rounded < 0.9 * unrounded
 

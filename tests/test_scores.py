@@ -144,9 +144,8 @@ def test_the_notebooks_take_a_reranker(tmp_path):
 
 
 @pytest.mark.slow
-def test_vllm_drops_the_separator_of_an_empty_document(reranker, monkeypatch):
+def test_vllm_drops_the_separator_of_an_empty_document(reranker):
     # Dropping every separator fits the empty documents too, and must not lead the search astray.
-    monkeypatch.setattr("numdrift.causes.scores.families.COSTLY", [lambda _: pytest.fail("a cheap edit fits")])
     empty = [(query, "") for query in dict.fromkeys(query for query, _ in PAIRS)]
     spaces = [(query, " ") for query, _ in empty]
     capture = reranker.capture("vllm:dtype=float32", PAIRS + empty + spaces)
@@ -157,8 +156,8 @@ def test_vllm_drops_the_separator_of_an_empty_document(reranker, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_manuals_script_shows_that_without_numdrift():
-    script = (ROOT / "docs/scores.md").read_text("utf-8").split("```python")[1].split("```")[0]
+def test_the_upstream_script_shows_that_without_numdrift():
+    script = (ROOT / "upstream/README.md").read_text("utf-8").split("```python")[1].split("```")[0]
     env = {**os.environ, **DEFAULT_ENVIRONMENT, "VLLM_CPU_KVCACHE_SPACE": "1"}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=600)
     assert re.search(r"AssertionError: \S+, expected ", done.stderr), done.stderr

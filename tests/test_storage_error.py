@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from numdrift.measure.errors import relative_error, storage_error, unit
+from numdrift.measure.errors import relative_error, unit
+from numdrift.measure.storage import storage_error
 
 TRUTH = unit(np.random.default_rng(0).normal(size=(100, 384)))
 SINGLE = TRUTH.astype(np.float32)

@@ -19,11 +19,6 @@ EMULATED = {"tf32": "emulated TF32", "tf32-attention": "emulated TF32 in attenti
 PLAUSIBLE = {"float32": 1e-3, "tf32-attention": 0.1, "tf32": 0.1, "float16": 0.1, "bfloat16": 0.25}
 
 
-def first_fitting(candidates: Iterable[T], fits: Callable[[T], bool]) -> T | None:
-    """The first candidate that fits, or None. Pass a generator to avoid computing the floors of the later ones."""
-    return next(filter(fits, candidates), None)
-
-
 def finest_fitting(precisions: Iterable[str], judged_in: Callable[[str], T], fits: Callable[[T], bool]) -> T:
     """The one choice of dtype: the first that fits, or else the last. The floors of later ones are never computed."""
     *finer, last = precisions

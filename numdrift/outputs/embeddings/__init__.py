@@ -1,1 +1,1 @@
-"""A vector for each text."""
+# MOVED

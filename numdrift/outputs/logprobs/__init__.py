@@ -1,1 +1,1 @@
-"""A generator's tokens and their logprobs."""
+# MOVED

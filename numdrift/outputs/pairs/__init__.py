@@ -1,1 +1,1 @@
-"""One engine against another."""
+# MOVED

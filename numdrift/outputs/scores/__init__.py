@@ -1,1 +1,1 @@
-"""Rerankers and classifiers. Their outputs travel as vectors, with a value for each label."""
+# MOVED

@@ -27,7 +27,7 @@ from numdrift.workers.huggingface.routing import Choices
 from numdrift.workers.huggingface.scoring import Scoring
 from numdrift.workers.huggingface.self_check import check_against_forward, require_finite
 from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors, stage_value
-from numdrift.workers.huggingface.teacher import Teacher
+from numdrift.workers.huggingface.tokenizing import prompt_ids
 from numdrift.workers.huggingface.unused import SCORING_HEADS
 from numdrift.workers.huggingface.wiring import ACTIVATIONS, Feed, activation_modules, network_part, wired
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
@@ -50,7 +50,7 @@ def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> lis
     return [(parsed[index], text) for index, text in jobs]
 
 
-class ReferenceWorker(Teacher, Scoring):
+class ReferenceWorker(Scoring):
     def __init__(self) -> None:
         loading.import_model_code()
 
@@ -143,6 +143,17 @@ class ReferenceWorker(Teacher, Scoring):
 
     def cut(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> Message:
         return Message({"texts": [self.tokenizing.cut_text(*job) for job in _parsed(recipes, jobs)]})
+
+    def prompt_ids(self, texts: list[Input], chat: bool) -> Message:
+        tokenizer = self.tokenizing.tokenizer
+        if chat and not tokenizer.chat_template:
+            return Message()
+        special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+        return Message({"special": special}, pack_rows([prompt_ids(tokenizer, text, chat) for text in texts]))
+
+    def token_texts(self) -> Message:
+        tokenizer = self.tokenizing.tokenizer
+        return Message({"texts": tokenizer.batch_decode([[token] for token in range(len(tokenizer))])})
 
     def decode(self, rows: list[list[int]]) -> Message:
         tokenizer = self.tokenizing.tokenizer

@@ -155,7 +155,9 @@ def _logprobs(logits: torch.Tensor, recipe: Recipe, places: list[tuple[TokenRow,
         kept = kept.masked_fill(mass.cumsum(1) - mass >= recipe.top_p, -torch.inf)
     if recipe.min_p and recipe.min_p_last:
         kept = _after_min_p(kept, recipe.min_p)
-    return logits - kept.logsumexp(1, keepdim=True) + recipe.value_offset
+    # `log_softmax` gives the very bits that transformers and most trainers get.
+    logprobs = logits.log_softmax(1) if kept is logits else logits - kept.logsumexp(1, keepdim=True)
+    return logprobs + recipe.value_offset
 
 
 def _after_min_p(logits: torch.Tensor, min_p: float) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""One side's errors, summed a batch at a time, so that memory does not grow with the file."""
+"""Errors summed a batch at a time, so that memory does not grow with the file."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ import numpy as np
 import pandas as pd
 
 from numdrift.engines.scoring import TokenSequence
-from numdrift.measure.logprobs import FEWEST_FOR_MEDIAN, PLAUSIBLE_FLOOR, logprob_ratio, mean_and_worst
-from numdrift.measure.patterns import Outlier, Pattern, Patterns, is_impossible
+from numdrift.measure.logprobs import FEWEST_FOR_MEDIAN, PLAUSIBLE_FLOOR, Gap, logprob_ratio, mean_and_worst
+from numdrift.measure.patterns import Patterns, is_impossible
 from numdrift.measure.verdict import Limits
-from numdrift.outputs.rollouts.expectation import Expectation
 
 KEPT = 12  # rollouts, for the search for causes
 FEWEST_TO_STAND_ALONE = 16  # tokens; the mean error of fewer says little about a rollout
@@ -41,7 +40,7 @@ class Bins:
         return sums.div(sums["tokens"], axis=0).assign(tokens=sums["tokens"]).set_index(axis).sort_index()
 
 
-class Kept(NamedTuple):
+class KeptRollout(NamedTuple):
     rank: tuple[float, int]
     row: int
     sequence: TokenSequence
@@ -49,34 +48,28 @@ class Kept(NamedTuple):
 
 
 @dataclass
-class Side:
-    name: str
-    expected: Expectation
+class SideSums:
+    """One side's errors against the reference."""
+
+    limits: Limits
     bins: Bins = field(default_factory=Bins)
     patterns: Patterns = field(default_factory=Patterns)
     not_finite: int = 0
     impossible: int = 0
     first_broken: int | None = None  # the row of the first of either
-    typical: list[tuple[float, int]] = field(default_factory=list)  # with experts: each batch's ratio and size
+    _median_ratios: list[float] = field(default_factory=list)  # with experts, of each batch
+    _batch_sizes: list[int] = field(default_factory=list)
     _rows: list[np.ndarray] = field(default_factory=list)
-    _kept: dict[int, Kept] = field(default_factory=dict)  # by a hash of the ids, since a copy would prove nothing
-
-    @property
-    def precision(self) -> str:
-        return self.expected.precision
-
-    @property
-    def limits(self) -> Limits:
-        return self.expected.limits
+    _kept: dict[int, KeptRollout] = field(default_factory=dict)  # by a hash of the ids, since a copy proves nothing
 
     def add(self, tokens: pd.DataFrame, sequences: Mapping[int, TokenSequence]) -> None:
         """`tokens` are judged."""
         self.bins.add(tokens)
         self.patterns.add(tokens)
-        is_finite, is_above_one = np.isfinite(tokens["error"]), is_impossible(tokens["logprob"])
+        is_finite, is_above_zero = np.isfinite(tokens["error"]), is_impossible(tokens["logprob"])
         self.not_finite += int((~is_finite).sum())
-        self.impossible += int((is_finite & is_above_one).sum())
-        if self.first_broken is None and len(broken := tokens["row"][~is_finite | is_above_one]):
+        self.impossible += int((is_finite & is_above_zero).sum())
+        if self.first_broken is None and len(broken := tokens["row"][~is_finite | is_above_zero]):
             self.first_broken = int(broken.iloc[0])
         tokens = tokens[is_finite]
         rows = tokens.groupby("row").agg(
@@ -87,15 +80,26 @@ class Side:
             max_floor=("floor", "max"),
         )
         self._rows.append(rows.reset_index().to_numpy(float))
+        self._keep_worst(tokens, sequences)
+        if (tokens["floor"] > tokens["plain_floor"]).any():
+            self._median_ratios.append(float(tokens["error"].median() / tokens["plain_floor"].median()))
+            self._batch_sizes.append(len(tokens))
+
+    def _keep_worst(self, tokens: pd.DataFrame, sequences: Mapping[int, TokenSequence]) -> None:
         for row, own in tokens.groupby("row"):
             ids = sequences[row].ids
             ratio = np.nan_to_num(logprob_ratio(own["error"].to_numpy(), tokens["floor"].to_numpy()))
-            # With the error capped, the shortest of the failing rollouts are kept.
-            entry = Kept((min(ratio, 2 * self.limits.defect), -len(ids)), row, sequences[row], own)
-            self._kept[hash(tuple(ids))] = max(entry, self._kept.get(hash(tuple(ids)), entry), key=lambda k: k.rank)
+            # Cap the error, so that among failing rollouts the shortest are kept.
+            rank, key = (min(ratio, 2 * self.limits.defect), -len(ids)), hash(tuple(ids))
+            if key not in self._kept or rank >= self._kept[key].rank:
+                self._kept[key] = KeptRollout(rank, row, sequences[row], own)
         self._kept = dict(heapq.nlargest(KEPT, self._kept.items(), key=lambda item: item[1].rank))
-        if len(tokens) and (tokens["floor"] > tokens["plain_floor"]).any():
-            self.typical.append((float(tokens["error"].median() / tokens["plain_floor"].median()), len(tokens)))
+
+    @property
+    def worst_rollouts(self) -> tuple[dict[int, TokenSequence], pd.DataFrame]:
+        """Their sequences, and their tokens."""
+        kept = sorted(self._kept.values(), key=lambda own: own.row)
+        return {own.row: own.sequence for own in kept}, pd.concat([own.tokens for own in kept], ignore_index=True)
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -117,37 +121,42 @@ class Side:
     def ratios(self) -> pd.Series:
         return self.rows["error"] / self.floors
 
-    @property
-    def worst_row(self) -> int | None:
-        if self.first_broken is not None:
-            return self.first_broken
-        if isinstance(self.pattern, Outlier):
-            return self.pattern.row
-        return int(self.ratios.fillna(0).idxmax()) if len(self.rows) else None
-
-    @cached_property
-    def pattern(self) -> Pattern | None:
-        """What the size of the errors hides, if anything."""
-        is_hidden = self.patterns.worst.ratio > self.ratio_by_size
-        return self.patterns.telling(self.limits.rounding) if is_hidden else None
-
-    @cached_property
-    def ratio(self) -> float:
-        return float(np.maximum(self.ratio_by_size, self.patterns.worst.ratio))
-
     @cached_property
     def ratio_by_size(self) -> float:
-        """As for any logprobs. The worst rollout counts half, like the worst token."""
+        """As `logprob_ratio`. The worst rollout counts half, like the worst token."""
         rows = self.rows
         if not 0 < self.mean("floor") < PLAUSIBLE_FLOOR:
             return np.nan
         whole = mean_and_worst(self.mean("error"), rows["max_error"].max(), self.mean("floor"), rows["max_floor"].max())
         worst = self.ratios[rows["logprobs"] >= FEWEST_TO_STAND_ALONE].to_numpy().max(initial=0)
-        medians, sizes = zip(*self.typical or [(0.0, 1)])
-        return max(whole, worst / 2, float(np.average(medians, weights=sizes)) * (sum(sizes) >= FEWEST_FOR_MEDIAN))
+        if sum(self._batch_sizes) < FEWEST_FOR_MEDIAN:
+            return max(whole, worst / 2)
+        return max(whole, worst / 2, float(np.average(self._median_ratios, weights=self._batch_sizes)))
+
+
+@dataclass
+class GapSums:
+    """Between sampler and trainer. The reference stands in for a side that the file lacks."""
+
+    measured: Gap = field(default_factory=Gap)
+    of_rounding: Gap = field(default_factory=Gap)
+    bins: Bins = field(default_factory=Bins)
+
+    def add(self, sides: dict[str, pd.DataFrame]) -> None:
+        """Two healthy sides round independently, so their floors add in quadrature. They may hold other weights too."""
+        first = next(iter(sides.values()))
+        exact = first.assign(logprob=first["truth"], floor=0.0)
+        sampler, trainer = sides.get("sampler", exact), sides.get("trainer", exact)
+        both = sampler.merge(trainer, on=["row", "position"], suffixes=("", "_trainer"))
+        truth = both["truth"].to_numpy()
+        floor = np.hypot(np.hypot(both["floor"], both["floor_trainer"]), both["truth_trainer"] - truth).to_numpy()
+        self.measured.add(both["logprob_trainer"].to_numpy(), both["logprob"].to_numpy())
+        for sign in (-1, 1):
+            self.of_rounding.add(truth + sign * floor, truth)
+        self.bins.add(both.assign(error=(both["logprob_trainer"] - both["logprob"]).abs(), floor=floor))
 
     @property
-    def worst_rollouts(self) -> tuple[dict[int, TokenSequence], pd.DataFrame]:
-        """Their sequences, and their tokens."""
-        kept = sorted(self._kept.values(), key=lambda own: own.row)
-        return {own.row: own.sequence for own in kept}, pd.concat([own.tokens for own in kept], ignore_index=True)
+    def figures_of_rounding(self) -> dict[str, float]:
+        """Over tokens that the sampler drew, `kl` has the same expectation as `k3_kl`."""
+        figures = self.of_rounding.figures
+        return figures | {"kl": figures["k3_kl"]}

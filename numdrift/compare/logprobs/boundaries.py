@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from numdrift.compare.vectors.probes import prose
 from numdrift.engines.reference import Reference
-from numdrift.outputs.embeddings.probing import prose
-from numdrift.protocol.config_changes import flattened, leaf
+from numdrift.protocol.architecture import flattened, leaf
 from numdrift.protocol.inputs import Input, as_inputs
-from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import listing
 
 IN_CONFIG = {
@@ -17,7 +17,9 @@ IN_CONFIG = {
     "attention_chunk_size": "an attention chunk",
     "original_max_position_embeddings": "the original rotary length",
 }
-PROBES, BEYOND, LONGEST_CROSSED = 3, 32, 1024  # one prompt chooses a cause, and two confirm it
+PROBES = 3  # one prompt chooses a cause, and two confirm it
+BEYOND = 32  # tokens by which a probe crosses a boundary
+LONGEST_CROSSED = 1024
 
 
 def boundaries(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, int]:
@@ -36,7 +38,7 @@ def probe_prompts(
 ) -> list[list[int]]:
     """At most `limit` tokens long. None where the user's `longest` prompt crosses all that is cheap to cross."""
     crossed = [size for size in sizes.values() if size <= LONGEST_CROSSED and size < limit]
-    length = min(max(crossed, default=-BEYOND) + BEYOND, limit)
+    length = min(max(crossed) + BEYOND, limit) if crossed else 0
     if length <= longest:
         return []
     words = prose()
@@ -44,16 +46,15 @@ def probe_prompts(
     return [row[:length] for row in tokenize(as_inputs(texts))]
 
 
-def not_reached(capture: LogprobCapture, reference: Reference) -> dict[str, int]:
-    return beyond(max(map(len, capture.main_sequences)) - 1, reference, capture.settings)
-
-
-def beyond(longest: int, reference: Reference, settings: dict[str, Any]) -> dict[str, int]:
+def not_reached(longest: int, reference: Reference, settings: dict[str, Any]) -> dict[str, int]:
+    """By a sequence of `longest` tokens, whose last is scored but never fed."""
     limit = reference.facts["position_limit"]
     sizes = boundaries(reference.model.config, settings)
-    return {name: size for name, size in sizes.items() if longest <= size < limit}
+    return {name: size for name, size in sizes.items() if longest - 1 <= size < limit}
 
 
-def in_words(sizes: dict[str, int], noun: str = "prompt") -> str:
-    named = listing([f"{name} ({size:,} tokens)" for name, size in sizes.items()])
-    return f"No {noun} is longer than {named}, so a fault beyond that would not show."
+def in_words(sizes: dict[str, int], noun: str) -> Sentence:
+    if not sizes:
+        return Sentence()
+    named = listing([say("{} ({:,} tokens)", Public(name), size) for name, size in sizes.items()])
+    return say("No {} is longer than {}, so a fault beyond that would not show.", Public(noun), named)

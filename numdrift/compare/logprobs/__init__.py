@@ -1,0 +1,1 @@
+"""Generators: their logprobs, greedy text and samples."""

@@ -1,0 +1,249 @@
+"""What a generator is asked: greedy text in a batch and alone, that text as a prompt, and samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+from pydantic import Field
+
+from numdrift.compare.logprobs.boundaries import boundaries, probe_prompts
+from numdrift.engines import pool
+from numdrift.engines.bench import Bench, origin_of
+from numdrift.engines.connection import Declined
+from numdrift.engines.kinds.given import as_array
+from numdrift.engines.reference import Reference
+from numdrift.engines.spec import EngineSpec
+from numdrift.inputs.parameters import Checked
+from numdrift.protocol.channel import unpack_rows
+from numdrift.protocol.generation import NEUTRAL, Continuation
+from numdrift.protocol.inputs import Input, as_given
+from numdrift.records.errors import EngineError, InputError
+from numdrift.records.logprob_captures import Generation, LogprobCapture
+from numdrift.records.progress import progress
+from numdrift.records.sentences import said_by, say
+from numdrift.records.wording import count, listing
+
+Reply = TypeVar("Reply")
+
+ALONE = 2  # prompts that are also run one at a time
+SAMPLED_ROWS = 16
+SAMPLED_PROMPT = 3  # tokens
+NO_LIMIT = 2**31
+GREEDY = {**NEUTRAL, "temperature": 0}
+
+
+class GenerationSettings(Checked):
+    """As the parameters of `logprob_parity`."""
+
+    chat: bool = False
+    new_tokens: int = Field(16, ge=1, le=4096)
+    samples: int = Field(320, ge=SAMPLED_ROWS, le=4096)
+    temperature: float = Field(1.5, ge=0.01, le=100)
+    top_k: int = Field(20, ge=0)
+    top_p: float = Field(0.8, gt=0, le=1)
+
+
+def ids_of(reference: Reference, texts: list[Input], chat: bool) -> list[list[int]] | None:
+    """None if the model has no chat template."""
+    reply = reference.cached("prompt_ids", texts=texts, chat=chat)
+    return [row.tolist() for row in unpack_rows(reply.arrays)] if reply.arrays else None
+
+
+def longest_prompt(reference: Reference, new_tokens: int) -> int:
+    return int(reference.facts["position_limit"]) - new_tokens - 1
+
+
+def prompt_ids(reference: Reference, texts: list[Input], chat: bool, new_tokens: int) -> list[list[int]]:
+    prompts = ids_of(reference, texts, chat)
+    if prompts is None:
+        raise InputError(f"{reference.model.source.name} has no chat template. Set `chat` to false.")
+    room = longest_prompt(reference, new_tokens)
+    for row, ids in enumerate(prompts):
+        if not 0 < len(ids) <= room:
+            raise InputError(
+                f"Prompt {row} has {len(ids):,} tokens, and must have 1 to {room:,}. Change it, or lower `new_tokens`."
+            )
+    return prompts
+
+
+class GeneratorSession:
+    """Fills a capture with one generator's answers. `plant` has transformers make the control's three mistakes."""
+
+    def __init__(self, bench: Bench, spec: EngineSpec, seed: int = 0, mode: str = "", plant: bool = False) -> None:
+        self.engine = bench.generator(spec, seed, mode == "processed", plant)
+        self.reference, self.spec, self.plant = bench.reference, spec, plant
+        self.capture = LogprobCapture([], origin=origin_of(spec, bench.model), spec=spec, **self.engine.describe())
+
+    def optional(self, name: str, ask: Callable[[], Reply]) -> Reply | None:
+        """A server need not offer everything."""
+        try:
+            return ask()
+        except EngineError as error:
+            if self.spec.is_local:
+                raise
+            is_crash = name == "long" and not isinstance(error, Declined)
+            self.capture.unavailable["failed on long" if is_crash else name] = said_by(error)
+            return None
+
+    def generate(self, name: str, batches: list[list[list[int]]], tokens: int, settings: dict[str, float]) -> None:
+        rows = [row for batch in batches for row in self.engine.generate(batch, tokens, settings, name == "again")]
+        if name != "alone" and not any(row.tokens for row in rows):
+            raise EngineError(say("the server returned no token of this model's vocabulary. Check `model` and `url`."))
+        self.capture.generations[name] = Generation([ids for batch in batches for ids in batch], settings, rows)
+
+    def note_short_texts(self, tokens: int) -> None:
+        rows = self.capture.generations["greedy"].rows
+        if short := [number for number, row in enumerate(rows) if len(row.tokens) < tokens]:
+            lost = sum(tokens - len(rows[number].tokens) for number in short)
+            self.capture.unavailable["new tokens"] = say(
+                "{:,} of {} were not judged (rows, from 0: {}), because the server's reply does not tell which token it"
+                " wrote there. Use a release that returns token ids, or other prompts.",
+                lost,
+                count(tokens * len(rows), "greedy token"),
+                listing(short),
+            )
+
+    def repeat(self, name: str, tokens: int) -> None:
+        """Right after that generation, while its prompts are still in the prefix cache."""
+        if self.capture.settings.get("enable_prefix_caching") and name in self.capture.generations:
+            self.generate("again", [self.capture.generations[name].prompts], tokens, GREEDY)
+
+    def score(self, name: str) -> None:
+        """The logprobs of that generation's text, sent as a prompt."""
+        capture = self.capture
+        if why := self.spec.engine.why_no_prompt_logprobs(self.spec, capture.settings):
+            capture.unavailable["prefill"] = why
+        if "prefill" in capture.unavailable or name not in capture.generations:
+            return
+        sequences = capture.generations[name].sequences
+        batches = [[ids] for ids in sequences] if name == "alone" else [sequences]
+        topic = "prefill" if name == "greedy" else name
+        if scores := self.optional(topic, lambda: [row for batch in batches for row in self.engine.score(batch)]):
+            capture.scores[name] = scores
+
+    def ids(self, texts: list[Input], chat: bool = False) -> list[list[int]]:
+        """The reference's, or without one the engine's own."""
+        if self.reference.runs:
+            return ids_of(self.reference, texts, chat) or []
+        rows = [row for row in self.engine.tokenize(texts, chat) if isinstance(row, list)]
+        if len(rows) < len(texts):
+            raise EngineError(say("without the reference, a server must return token ids, as vLLM's does."))
+        return rows
+
+    @property
+    def max_length(self) -> int:
+        return self.capture.settings.get("max_length") or NO_LIMIT
+
+    def long_prompts(self, longest: int, new_tokens: int) -> list[list[int]]:
+        limit = min(self.reference.facts.get("position_limit", NO_LIMIT), self.max_length)
+        sizes = boundaries(self.reference.model.config or self.capture.config, self.capture.settings)
+        return probe_prompts(self.ids, sizes, limit - new_tokens - 1, longest)
+
+    def tokenize(self) -> None:
+        texts, token_ids = self.capture.inputs, self.capture.token_ids
+        if rows := self.optional("plain", lambda: self.engine.tokenize(texts, chat=False)):
+            token_ids["plain"] = rows
+        has_template = self.reference.runs and ids_of(self.reference, texts, True) is not None
+        if has_template and (rows := self.optional("chat", lambda: self.engine.tokenize(texts[:1], chat=True))):
+            token_ids["chat"] = rows
+
+    def sample(self, asked: GenerationSettings) -> None:
+        # Short openings leave many tokens likely, which is what gives the test its power.
+        plain = [ids for ids in self.ids(self.capture.inputs) if ids]
+        length = min(SAMPLED_PROMPT, *map(len, plain))
+        openings = [[plain[row % len(plain)][:length] for row in range(SAMPLED_ROWS)]]
+        tokens = asked.samples // SAMPLED_ROWS
+        stated = {"temperature": asked.temperature, "top_k": asked.top_k, "top_p": asked.top_p}
+        self.generate("sampled", openings, tokens, {**NEUTRAL, **stated})
+        if self.plant or not self.spec.is_local or self.capture.settings["defaults"].keys() - {"temperature"}:
+            self.generate("unstated", openings, tokens, {"temperature": 1.0})
+            self.generate("stated", openings, tokens, NEUTRAL)
+            prompts = self.capture.generations["greedy"].prompts
+            self.generate("greedy unstated", [prompts], asked.new_tokens, {"temperature": 0})
+
+
+def capture_generator(
+    bench: Bench,
+    spec: EngineSpec,
+    texts: list[Input],
+    asked: GenerationSettings,
+    mode: str = "",
+    plant: bool = False,
+    like: LogprobCapture | None = None,
+    samples: bool = True,
+) -> LogprobCapture:
+    """`mode` is the user's `logprob_mode`. The prompts' ids are those of the capture `like`, if one is given."""
+    reference, tokens = bench.reference, asked.new_tokens
+    prompts = like.generations["greedy"].prompts if like else []
+    if reference.runs and not like:
+        prompts = prompt_ids(reference, texts, asked.chat, tokens)
+    if spec.is_local:
+        pool.close_outdated()
+    progress(f"{spec.name}: generating from {count(len(texts), 'prompt')}")
+    session = GeneratorSession(bench, spec, asked.seed, mode, plant)
+    session.capture.inputs = texts
+    prompts = prompts or session.ids(texts, asked.chat)
+    long = session.long_prompts(max(map(len, prompts)), tokens)
+    if like and "long" in like.generations:
+        theirs = like.generations["long"].prompts
+        long = theirs if len(theirs[0]) + tokens < session.max_length else long
+    session.generate("greedy", [prompts], tokens, GREEDY)
+    session.note_short_texts(tokens)
+    if long:
+        session.optional("long", lambda: session.generate("long", [long], tokens, GREEDY))
+    session.repeat("long" if long else "greedy", tokens)
+    session.generate("alone", [[ids] for ids in prompts[:ALONE]], tokens, GREEDY)
+    for name in ("greedy", "alone", "long"):
+        session.score(name)
+    session.tokenize()
+    if samples and reference.runs:  # only the reference can tell what should be drawn
+        session.sample(asked)
+    return replace(session.capture, asked=asked)
+
+
+def with_given_text(bench: Bench, capture: LogprobCapture, sequences: list[list[int]]) -> LogprobCapture:
+    """With the engine's logprobs for what another engine wrote."""
+    limit = capture.settings.get("max_length") or NO_LIMIT
+    session = GeneratorSession(bench, capture.spec)
+    given = _unwritten([ids[: limit - 1] for ids in sequences])
+    session.capture = replace(
+        capture,
+        generations={**capture.generations, "given": given},
+        scores=dict(capture.scores),
+        unavailable=dict(capture.unavailable),
+    )
+    session.score("given")
+    return session.capture if "given" in session.capture.scores else capture
+
+
+def _unwritten(prompts: list[list[int]]) -> Generation:
+    return Generation(prompts, {}, [Continuation([], [], []) for _ in prompts])
+
+
+def given_logprobs(bench: Bench, spec: EngineSpec, texts: list[Input], chat: bool) -> LogprobCapture:
+    """The array or function gives a row for each text: the logprob of each of its tokens after the first."""
+    values = spec.function(as_given(texts)) if spec.function else spec.values
+    prompts = prompt_ids(bench.reference, texts, chat, 0)
+    remedy = "For each text it must give the logprob of every token but the first."
+    try:
+        rows = [as_array(row)[0].astype(float) for row in values]
+    except (TypeError, ValueError):
+        raise InputError(f"{spec.subject} did not give rows of numbers. {remedy}") from None
+    if len(rows) != len(texts):
+        raise InputError(f"{spec.subject} gave {count(len(rows), 'row')} for {count(len(texts), 'text')}. {remedy}")
+    scores = []
+    for number, (row, ids) in enumerate(zip(rows, prompts)):
+        if row.shape == (len(ids),) and np.isnan(row[0]):  # vLLM and OpenAI put None for the first token
+            row = row[1:]
+        if row.shape != (len(ids) - 1,):
+            raise InputError(
+                f"Text {number} has {count(len(ids), 'token')}, and {spec.subject} gave the shape {row.shape}. {remedy}"
+            )
+        scores.append(row.tolist())
+    if min(map(len, prompts)) < 2:
+        raise InputError("A text of one token has no logprob to compare. Give longer texts.")
+    capture = LogprobCapture(texts, {"dtype": spec.get("dtype")}, {}, origin_of(spec, bench.model), spec=spec)
+    return replace(capture, generations={"greedy": _unwritten(prompts)}, scores={"greedy": scores})

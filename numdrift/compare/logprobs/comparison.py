@@ -1,0 +1,390 @@
+"""Compare a generator with the reference, and look for the cause of wrong logprobs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numdrift.causes.catalogue import cause
+from numdrift.causes.diagnosis import explain_logprobs
+from numdrift.causes.explanation import Explanation
+from numdrift.causes.tracing import traced
+from numdrift.compare.comparison import in_float32
+from numdrift.compare.logprobs import boundaries
+from numdrift.compare.logprobs.capturing import capture_generator
+from numdrift.compare.logprobs.passes import (
+    DECODE_PASSES,
+    PASSES,
+    SELF_COMPARISONS,
+    GeneratorComparison,
+    between_passes,
+    listed,
+    unanswered,
+    why_unavailable,
+)
+from numdrift.compare.logprobs.sampling import ABOUT_SAMPLES, SamplingChecks, convention_note
+from numdrift.compare.logprobs.text import Fork, forks_from_reference, greedy_finding, token_ids_finding
+from numdrift.compare.measurement import Inquiry
+from numdrift.compare.setup import setup_of, suspects_of
+from numdrift.engines.bench import Bench
+from numdrift.engines.kinds import engine_named
+from numdrift.engines.reference import Reference
+from numdrift.engines.scoring import LogprobReplay, TokenSequence, noise_ratio
+from numdrift.engines.spec import EngineSpec
+from numdrift.measure.floor import EMULATED
+from numdrift.measure.logprobs import importance_figures
+from numdrift.measure.patterns import is_impossible
+from numdrift.measure.verdict import Limits, judge
+from numdrift.method.fit import fit
+from numdrift.method.outputs.logprobs import Logprobs
+from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.records.progress import progress
+from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
+from numdrift.records.sentences import Public, Sentence, paragraph, say
+from numdrift.records.wording import code, size
+
+EARLIEST_ONSET = 8
+LEFT_AS_LOGITS = 0.05  # of the error, if the values are read as logits
+
+
+def compare_logprobs(capture: LogprobCapture, reference: Reference, logprob_mode: str = "") -> LogprobComparison:
+    setup, tokens = setup_of(capture, reference), listed(capture)
+    sequences: dict[int, TokenSequence] = {}
+    numbers = np.zeros(len(tokens), int)  # of each token's sequence, since a row has other text in each generation
+    for name in tokens["generation"].unique():
+        generation, own = capture.generations[name], (tokens["generation"] == name).to_numpy()
+        numbers[own] = tokens["row"][own] - capture.first_row(name) + len(sequences)
+        for prompt, ids in zip(generation.prompts, generation.sequences):
+            sequences[len(sequences)] = TokenSequence(ids, len(prompt))
+    replay = LogprobReplay(
+        reference,
+        sequences,
+        reference.device_for(setup.device),
+        is_search=False,
+        independent_tokens=len(tokens.drop_duplicates(["context", "token"])),
+    )
+    output = Logprobs(replay, tokens.assign(row=numbers), reference.recipe, setup.precisions)
+    found = fit(output)
+    return LogprobComparison(
+        capture=capture,
+        reference=reference,
+        output=output,
+        tokens=output.table(found).assign(row=tokens["row"]),
+        precision=found.precision,
+        tolerance=capture.spec.get("tolerance"),
+        quantized=setup.quantized,
+        logprob_mode=logprob_mode,
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LogprobComparison(GeneratorComparison):
+    """How far a generator's logprobs, greedy text and samples are from the reference's.
+
+    `findings` has one finding for each question, and `finding` is the worst. `table` has a row for each prompt, and
+    `tokens` one for each logprob: `truth` is the reference's, and `floor` the reference's own error in that dtype.
+    """
+
+    output: Logprobs
+    logprob_mode: str = ""  # what sampled tokens' logprobs must be; empty for the engine's own convention
+    wide: LogprobComparison | Finding | None = None  # a mixture of experts in float32, or why that could not run
+
+    # The logprobs
+
+    def ratio_of(self, errors: pd.Series) -> float:
+        return noise_ratio(self.tokens, errors)
+
+    @property
+    def impossible(self) -> int:
+        return int(is_impossible(self.tokens["logprob"].to_numpy()).sum())
+
+    @property
+    def is_decode(self) -> pd.Series:
+        return self.tokens["pass"].isin(DECODE_PASSES)
+
+    def gaps(self, one: str, other: str) -> pd.Series:
+        """Between two passes of the engine, for the same token in the same context."""
+        return between_passes(self.tokens, one, other)
+
+    @cached_property
+    def right_parts(self) -> list[str]:
+        """Of prefill and decode."""
+        parts = {name: self.tokens.loc[errors.index] for name, errors in self.parts.items() if name != "cached"}
+        return [name for name, part in parts.items() if self._is_right(part, self.ratios[name])]
+
+    def _is_right(self, part: pd.DataFrame, ratio: float) -> bool:
+        is_broken = not np.isfinite(part["error"]).all() or bool(is_impossible(part["logprob"].to_numpy()).any())
+        verdict = judge(ratio, self.limits, error=part["error"].max(), tolerance=self.tolerance, broken=is_broken)
+        return verdict in HEALTHY
+
+    @property
+    def only_when_cached(self) -> bool:
+        """Whether an error, if there is one, lies in the repeated request alone."""
+        return "cached" in self.parts and len(self.right_parts) == len(self.parts) - 1
+
+    @property
+    def blind_spot(self) -> Sentence:
+        return say(
+            "A mean error smaller than {} would not show, nor one below {} in one rare token.",
+            size(self.smallest_visible_error),
+            size(2 * self.limits.rounding * self.tokens["floor"].max()),
+        )
+
+    @property
+    def _not_reached(self) -> dict[str, int]:
+        longest = max(map(len, self.capture.main_sequences))
+        return boundaries.not_reached(longest, self.reference, self.capture.settings)
+
+    @property
+    def remarks(self) -> list[Sentence]:
+        if self.gap_verdict in HEALTHY:
+            remarks = [self.about_quantization, boundaries.in_words(self._not_reached, "prompt")]
+        else:
+            remarks = [self._affected_parts(), self._onset(), self.about_quantization]
+        if reason := why_unavailable(self.capture, "prefill"):
+            remarks.append(say("Prompt logprobs were not checked: {}", reason))
+        return remarks
+
+    def _affected_parts(self) -> Sentence:
+        if self.is_decode.nunique() < 2:
+            return Sentence()
+        if self.only_when_cached:
+            return say("Only a repeated request is affected, whose prompt comes from the prefix cache.")
+        if self.right_parts == ["prefill"]:
+            return say("Only decode is affected; prefill is right.")
+        if self.right_parts:
+            return say("Only prefill is affected; decode is right.")
+        return say("Both prefill and decode are affected.")
+
+    def _onset(self) -> Sentence:
+        """A late start points to a window, a chunk, or the end of a table."""
+        tokens = self.tokens
+        first = tokens["position"][~(tokens["error"] <= self.limits.defect * tokens["floor"].max())].min()
+        if self.gap_verdict != "defect" or not first >= EARLIEST_ONSET:
+            return Sentence()
+        if not self.ratio_of(tokens["error"][tokens["position"] < first]) <= self.limits.rounding:
+            return Sentence()
+        return say("The first {:,.0f} tokens of every sequence are right.", first)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        metrics = super().metrics | {
+            "ratio_by_pass": {str(name): self.ratio_of(own["error"]) for name, own in self.tokens.groupby("pass")},
+            "importance": self.importance,
+            "not_reached": self._not_reached,
+        }
+        for name, passes in SELF_COMPARISONS.items():
+            if len(gaps := self.gaps(*passes)):
+                metrics[name] = gaps.max()
+        if self.gap_verdict not in HEALTHY and self.mean_error <= self.smallest_visible_error:
+            metrics["shown_by"] = "single tokens"
+        return metrics
+
+    @cached_property
+    def _gives_logits(self) -> bool:
+        """A logit also carries the error that all of a position's logits share, which normalizing removes."""
+        if self.gap_verdict != "defect":
+            return False
+        compared = self.is_decode if self.is_decode.any() else ~self.is_decode
+        recipe, tokens = replace(self.reference.recipe, as_logits=True), self.output.tokens[compared]
+        left = (tokens["logprob"] - self.output.replay.values(recipe, tokens, "float64")).abs()
+        return bool(left.mean() < LEFT_AS_LOGITS * self.tokens["error"][compared].mean())
+
+    def _logprobs_finding(self) -> Finding:
+        sentences, metrics = [self.summary], self.metrics
+        causes: list[Cause] = self.precision_causes
+        where = None
+        if self._gives_logits:
+            detail = say("The values are the model's logits, not its logprobs.")
+            causes, where = [cause("logprob-mode", "confirmed", detail)], "sampler"
+        elif self.search:
+            causes, where = self.search.causes, self.search.where
+            sentences += self.search.sentences()
+        if self.gap_verdict not in HEALTHY and not any(found.evidence == "confirmed" for found in causes):
+            metrics["next_notebook"], advice = next_step(self)
+            sentences.append(advice)
+        return Finding(Sentence(), self.gap_verdict, paragraph(*sentences), where, metrics, causes)
+
+    # Greedy text and samples
+
+    def _replay_of(self, name: str) -> LogprobReplay:
+        generation = self.capture.generations[name]
+        sequences = [TokenSequence(ids, len(prompt)) for prompt, ids in zip(generation.prompts, generation.sequences)]
+        return LogprobReplay(self.reference, dict(enumerate(sequences)), self.output.replay.device, is_search=False)
+
+    @property
+    def _likely_floor(self) -> float:
+        """The worst floor among likely tokens. A prompt's unlikely ones have larger errors, and decide nothing."""
+        return float(self.tokens["floor"][self.is_decode].max())
+
+    @property
+    def tie_margin(self) -> float:
+        """Rounding can swap two likely tokens that are this close."""
+        return 2 * self.tolerance if self.tolerance else self.limits.rounding * self._likely_floor
+
+    def forks(self) -> list[list[Fork]]:
+        """By prompt, every step at which the engine's greedy token is not the reference's, given the engine's text."""
+        return forks_from_reference(
+            self.capture.generations["greedy"], self._replay_of("greedy"), self.reference.recipe
+        )
+
+    def decoded(self, *rows: list[int]) -> list[str]:
+        return self.reference.cached("decode", rows=list(rows)).body["texts"]
+
+    def _verdict_on_fork(self, margin: float) -> Verdict:
+        ratio = margin / self.tie_margin if self.tolerance or not self.without_floor else np.nan
+        return judge(ratio, Limits(1, 1), quantized=self.quantized and not self.tolerance)
+
+    def _about_samples(self, logprobs: Finding) -> dict[str, Finding]:
+        if logprobs.verdict not in HEALTHY and logprobs.where != "sampler":
+            reason = say("The logprobs themselves are off, so the expected distribution of samples is not known.")
+            return dict.fromkeys(ABOUT_SAMPLES, Finding(Sentence(), "not-run", reason))
+        checks = SamplingChecks(
+            capture=self.capture,
+            reference=self.reference,
+            replay_of=self._replay_of,
+            limits=self.limits,
+            floor=self.typical_floor,
+            tolerance=self.tolerance,
+            slack=self.tolerance or self._likely_floor * (self.limits.rounding if self.precision == "float32" else 1),
+            tie_margin=self.tie_margin,
+        )
+        return checks.findings(self.logprob_mode)
+
+    @cached_property
+    def importance(self) -> dict[str, dict[str, float]]:
+        """What a trainer would see that is transformers in the engine's dtype, scoring whole sequences."""
+        if not (generation := self.capture.generations.get("sampled")):
+            return {}
+        start, precision = len(generation.prompts[0]), "float32" if self.precision in EMULATED else self.precision
+        lines = [
+            (row, at, token, logprob)
+            for row, written in enumerate(generation.rows)
+            for at, (token, logprob) in enumerate(zip(written.tokens, written.logprobs), start)
+        ]
+        sampled = pd.DataFrame(lines, columns=["row", "position", "token", "logprob"]).astype({"logprob": float})
+        replay = self._replay_of("sampled")
+        trainer = replay.values(self.reference.recipe, sampled, precision)
+        request = {"sequences": generation.sequences, "start": start, "precision": precision, "device": replay.device}
+        itself = self.reference.cached("stepwise", **request).arrays["logprobs"]
+        return {
+            "engine": importance_figures(trainer, sampled["logprob"].to_numpy()),
+            "transformers": importance_figures(trainer, itself),
+        }
+
+    # All findings
+
+    def _answers(self) -> list[Finding]:
+        answers = {"logprobs": self._logprobs_finding()}
+        if self.is_decode.any():
+            greedy = self.capture.generations["greedy"]
+            answers["token ids"] = token_ids_finding(self.capture, self.reference)
+            answers["greedy text"] = greedy_finding(
+                greedy, self.forks(), self.reference, self.other, self.tie_margin, self._verdict_on_fork
+            )
+        if "sampled" in self.capture.generations:
+            answers |= self._about_samples(answers["logprobs"])
+        answers |= unanswered(self.capture)
+        if isinstance(self.wide, Finding):
+            answers["float32"] = self.wide
+        findings = [
+            self._about(question, replace(answer, causes=self.advised(answer.causes)))
+            for question, answer in answers.items()
+        ]
+        if isinstance(self.wide, LogprobComparison):
+            findings.append(replace(self.wide.findings[0], subject=say("{} / float32", self.subject)))
+        return findings
+
+    @property
+    def warnings(self) -> list[Sentence]:
+        mode = self.answer("logprob mode")
+        note = convention_note(self.name, mode) if mode and not self.logprob_mode else None
+        return [note] if note else []
+
+    def evidence_for(self, finding: Finding) -> LogprobComparison:
+        """The comparison that one of the `findings` rests on."""
+        is_wide = finding.subject == self.findings[-1].subject
+        return self.wide if is_wide and isinstance(self.wide, LogprobComparison) else self
+
+    # Diagnosis
+
+    @property
+    def searches(self) -> dict[Sentence, Explanation]:
+        """By subject, as `figures.changes_tried` and `tables.changes_tried` take them."""
+        own = {self.subject: self.search} if self.search else {}
+        return own | self.wide.searches if isinstance(self.wide, LogprobComparison) else own
+
+    def diagnosed(self, inquiry: Inquiry) -> LogprobComparison:
+        """With a search for causes, where the logprobs are wrong and no cause is known yet.
+
+        Near ties between experts raise the floor of half precision far, so such an engine also runs in float32.
+        """
+        if self.is_in_doubt:  # a cause would be a difference from what may be another model
+            return self
+        wide, search = self.wide, self.search
+        if self.reference.facts["has_experts"] and self.gap_verdict != "defect" and not wide:
+            wide = in_float32(inquiry.bench, self, lambda spec: self._asked_again(inquiry.bench, spec))
+            if isinstance(wide, LogprobComparison):
+                wide = wide.diagnosed(inquiry)
+        if not search and self._needs_a_search:
+            search = find_causes(self, inquiry.bench)
+        return self if wide is self.wide and search is self.search else replace(self, wide=wide, search=search)
+
+    def _asked_again(self, bench: Bench, spec: EngineSpec) -> LogprobComparison:
+        own = self.capture
+        capture = capture_generator(bench, spec, own.inputs, own.asked, like=own, samples=False)
+        return compare_logprobs(capture, self.reference)
+
+    @property
+    def _needs_a_search(self) -> bool:
+        """A quantized engine differs by design, and NaN fits no hypothesis."""
+        if self.gap_verdict in HEALTHY or self._gives_logits or self.only_when_cached:
+            return False
+        return not (self.quantized or self.not_finite) and bool(np.isfinite(self.ratio))
+
+
+def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
+    """Where only prefill or only decode is wrong, a cause has to explain only that."""
+    capture, reference, tokens = comparison.capture, comparison.reference, comparison.tokens
+    generations = [capture.generations[name] for name in ("greedy", "long") if name in capture.generations]
+    sequences = [
+        TokenSequence(ids, len(prompt))
+        for generation in generations
+        for prompt, ids in zip(generation.prompts, generation.sequences)
+    ]
+    replay = replace(comparison.output.replay, sequences=dict(enumerate(sequences)), is_search=True)
+    wrong_passes = [name for name in PASSES["greedy"] if name not in comparison.right_parts]
+    wrong = tokens.loc[tokens["pass"].isin(wrong_passes), ["row", "position", "token", "logprob"]]
+    output = Logprobs(replay, wrong, reference.recipe, comparison.setup.precisions)
+    with traced(bench, capture, output) as stage:
+        progress(f"{comparison.name}: trying changes to the model's config, modules and tensors")
+        return explain_logprobs(output, suspects_of(capture, reference), capture.spec.capitalized_name, stage)
+
+
+def next_step(comparison: LogprobComparison) -> tuple[str | None, Sentence]:
+    """The notebook that can take this engine, if any, and the advice."""
+    engine, search = comparison.spec.engine, comparison.search
+    if comparison.only_when_cached:
+        return "bisect", say(
+            "Next, set `enable_prefix_caching=false`, or let `bisect` try that and the other switches."
+        )
+    if search and search.stage:
+        return None, say("Next, compare the engine's code and weights for {} with transformers'.", Public(search.stage))
+    if comparison.right_parts == ["prefill"]:
+        return "layer_trace" if engine.can_trace else None, say("Next, {}.", engine.decoding_advice)
+    if engine.can_trace:
+        return "layer_trace", say("Next, run `layer_trace` with this model and engine to see every stage and token.")
+    if comparison.precision != "float32":
+        return None, say("Next, run the engine in float32, where a cause is easier to confirm.")
+    if (local := engine_named(comparison.setup.software.kind)).can_trace:
+        return None, say(
+            "Next, run the same checkpoint and settings as a {} engine, which `layer_trace` can follow.",
+            code(local.kind),
+        )
+    return None, say(
+        "Next, compare the engine's hidden states with transformers' (`output_hidden_states=True`), layer by layer."
+    )

@@ -1,0 +1,300 @@
+"""Saved rollouts are two sides and their pair: a finding for each side, and what the gap between them comes to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numdrift.causes.explanation import Explanation
+from numdrift.compare.measurement import Inquiry, Measurement
+from numdrift.compare.rollouts.expectation import TokenBatch, expectations
+from numdrift.compare.rollouts.saved import Rollouts, not_judged, notes_on
+from numdrift.compare.rollouts.side import RolloutSide
+from numdrift.compare.rollouts.sums import GapSums, SideSums
+from numdrift.engines.reference import Reference
+from numdrift.engines.scoring import LogprobReplay, TokenSequence, limits_for
+from numdrift.engines.spec import EngineSpec
+from numdrift.inputs.adapter import find_adapter, with_adapter
+from numdrift.inputs.model import read_model
+from numdrift.inputs.rollouts.rollout import Rollout
+from numdrift.measure.logprobs import GAP_METRICS
+from numdrift.measure.storage import saving_error
+from numdrift.method.case import Suspects
+from numdrift.records.errors import InputError
+from numdrift.records.progress import Pace, progress
+from numdrift.records.results import HEALTHY, Finding, unjudged
+from numdrift.records.sentences import Public, Sentence, paragraph, say
+from numdrift.records.wording import count, size
+
+TOKENS_A_BATCH = 4096
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RolloutComparison(Measurement):
+    """The sampler's and the trainer's logprobs, each against the model in float64.
+
+    `findings` has one for each side, `table` a row for each rollout and side, and `trainer_metrics` the usual figures
+    about the gap between them.
+    """
+
+    rollouts: Rollouts
+    sides: dict[str, RolloutSide]
+    gap: GapSums
+    capture = None  # the file itself is the record
+
+    @property
+    def reference(self) -> Reference:  # type: ignore[override]
+        return self.rollouts.reference
+
+    @property
+    def spec(self) -> EngineSpec:
+        return self.rollouts.spec
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return {"kind": "rollouts"}
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.rollouts.sampling.model_dump(exclude={"seed"})
+
+    @property
+    def has_broken_values(self) -> bool:
+        return any(side.has_broken_values for side in self.sides.values())
+
+    @property
+    def searches(self) -> dict[Sentence, Explanation]:
+        return {side.subject: side.search for side in self.sides.values() if side.search}
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return pd.concat([side.table for side in self.sides.values()]).sort_index(kind="stable")
+
+    @property
+    def trainer_metrics(self) -> pd.DataFrame:
+        """d is the trainer's logprob minus the sampler's. The reference stands in for a side that the file lacks."""
+        table = pd.DataFrame({"measured": self.gap.measured.figures, "rounding alone": self.gap.figures_of_rounding})
+        return table.join(pd.DataFrame(GAP_METRICS, index=["is", "logged as"]).T).rename_axis("metric")
+
+    @property
+    def wrong_sides(self) -> list[str]:
+        return [role for role, side in self.sides.items() if side.verdict not in HEALTHY]
+
+    def diagnosed(self, inquiry: Inquiry) -> RolloutComparison:
+        suspects, sides = suspects_named(inquiry.checkpoints, self.reference), dict(self.sides)
+        # A healthy side takes little of the time, so it comes first.
+        for side in sorted(self.sides.values(), key=lambda side: side.ratio):
+            sides[side.role] = side.searched(suspects)
+        return replace(self, sides=sides)
+
+    def _findings(self) -> list[Finding]:
+        findings = [self._beside_the_other(side) for side in self.sides.values()] + not_judged(self.rollouts)
+        if any(side.ran_out_of_time for side in self.sides.values()):
+            why = say("Time ran out before the named checkpoints were tried. Raise `search_minutes`.")
+            findings.append(unjudged(say("{} / other checkpoints", self.subject), why))
+        return findings
+
+    def _beside_the_other(self, side: RolloutSide) -> Finding:
+        sentences = [side.finding.summary]
+        if side.verdict not in HEALTHY:
+            sentences += [say("{} is right.", other.who) for other in self.sides.values() if other.verdict in HEALTHY]
+            if not (side.search and (side.search.causes or side.search.stopped)):
+                sentences.append(self._next_step(side))
+        gap = {"gap": self.gap.measured.figures, "gap_of_rounding": self.gap.figures_of_rounding}
+        return replace(side.finding, summary=paragraph(*sentences), metrics=side.finding.metrics | gap)
+
+    def _next_step(self, side: RolloutSide) -> Sentence:
+        if side.not_finite:
+            return say("Next, check that rollout for a mask that is missing, and for an overflow.")
+        if len(self.wrong_sides) > 1:
+            return say("Next, check that `model`, `adapter` and `temperature` are those of this very step.")
+        if side.role == "trainer":
+            return say(
+                "Next, check that `model` is the checkpoint of this very step, and score a few rollouts one at a time,"
+                " without packing or padding."
+            )
+        if side.likenesses:
+            return say("Next, run `logprob_parity` with the sampler's engine, which can find the layer.")
+        return say(
+            "Next, if the sampler may hold older weights, name those in `try_checkpoints`. Otherwise run"
+            " `logprob_parity` with its engine, which can find the layer."
+        )
+
+    @property
+    def _mean_gaps(self) -> tuple[float, float]:
+        """As measured, and of rounding alone."""
+        return self.gap.measured.figures["mean_abs_diff"], self.gap.figures_of_rounding["mean_abs_diff"]
+
+    @property
+    def gap_is_rounding(self) -> bool:
+        measured, of_rounding = self._mean_gaps
+        return measured <= of_rounding * min(side.limits.rounding for side in self.sides.values())
+
+    @property
+    def outcome(self) -> Sentence:
+        """Which side is off, in a few words."""
+        wrong = [self.sides[role] for role in self.wrong_sides]
+        if not wrong:
+            return self._without_a_fault
+        if len(wrong) == 1 and wrong[0].verdict == "inconclusive":
+            return say("{} may be off", wrong[0].who)
+        if len(wrong) == 1:
+            return say("{} is off", wrong[0].who)
+        if self.gap_is_rounding:
+            return say("Sampler and trainer agree with each other, but not with the model in float64")
+        return say("Sampler and trainer agree neither with each other nor with the model in float64")
+
+    @property
+    def _without_a_fault(self) -> Sentence:
+        contents = self.rollouts.contents
+        if len(self.sides) == 1:
+            return say("The {} is within rounding error", Public(*self.sides))
+        if contents.with_both < contents.count:
+            rollouts = count(contents.count, "rollout")
+            return say(
+                "Each side is within rounding error, but only {:,} of {} have both", contents.with_both, rollouts
+            )
+        if contents.has_equal_sides:
+            return say("Sampler and trainer have the same bits, and are within rounding error")
+        return say("The gap between sampler and trainer is rounding")
+
+    @property
+    def gap_in_words(self) -> Sentence:
+        if not self.gap.measured.tokens:
+            return self.outcome
+        if len(self.sides) == 1:
+            differ = say("It differs from the model in float64")
+        else:
+            differ = say("Sampler and trainer differ") if len(self.wrong_sides) == 1 else say("They differ")
+        measured, of_rounding = map(size, self._mean_gaps)
+        return say(
+            "{}. {} by {} in logprob on average, and rounding alone would give about {}",
+            self.outcome,
+            differ,
+            measured,
+            of_rounding,
+        )
+
+    @property
+    def notes(self) -> list[Sentence]:
+        return [say("{}: {}.", self.name, self.gap_in_words), *notes_on(self.rollouts)]
+
+    @property
+    def warnings(self) -> list[Sentence]:
+        warnings = []
+        if self.rollouts.contents.has_equal_sides and len(self.sides) > 1:
+            warnings.append(
+                say(
+                    "{}: the two sides have the same bits. Unless they run the same kernels, one is a copy of the"
+                    " other.",
+                    self.name,
+                )
+            )
+        for role, side in self.sides.items():
+            if side.verdict in HEALTHY and not all(own.is_farther for own in side.likenesses):
+                warnings.append(
+                    say(
+                        "{}: the {} may still hold the weights of a checkpoint that you named. These tokens cannot tell"
+                        " it from the model; longer rollouts may.",
+                        self.name,
+                        Public(role),
+                    )
+                )
+        return warnings
+
+
+def suspects_named(names: Sequence[str], reference: Reference) -> Suspects:
+    """Older checkpoints or adapters that a side may still have held. Refuses one that the model could not hold."""
+    model = reference.model
+    adapters = [name for name in names if find_adapter(name)]
+    others = [read_model(name, "", model.source.trust_remote_code) for name in names if name not in adapters]
+    checkpoints = tuple(other.checkpoint for other in others)
+    for checkpoint in checkpoints:
+        found = reference.call("differing_tensors", checkpoint=checkpoint).body
+        if found["names"] is None:
+            raise InputError(f"{checkpoint[0]} cannot be tried: {found['reason']}")
+    folders = tuple(with_adapter(model, name).source.adapter for name in adapters)
+    return Suspects(checkpoints=checkpoints, adapters=folders)
+
+
+def compare_rollouts(rollouts: Rollouts, logprob_mode: str) -> RolloutComparison:
+    """Scores every rollout with the reference, a batch at a time."""
+    progress(f"reference: scoring {count(rollouts.tokens, 'token')} of {count(rollouts.count, 'rollout')}")
+    first = {}
+    for role in rollouts.sides:
+        batch = _telling_batch(rollouts, role)
+        first[role] = TokenBatch(_replay(rollouts, batch, keeps_states=True), _tokens(batch, role))
+    expected = expectations(rollouts, first, logprob_mode)
+    has_filters = any(own.logprob_mode == "processed" for own in expected.values())
+    sums = {role: SideSums(limits_for(rollouts.reference, own.precision)) for role, own in expected.items()}
+    gap, pace, done = GapSums(), Pace(), 0
+    for batch in _batches(rollouts):
+        replay, judged = _replay(rollouts, batch, keeps_states=has_filters or not done), {}
+        for role in rollouts.sides:
+            if any(role in rollout.logprobs for rollout in batch):
+                judged[role] = expected[role].judged(TokenBatch(replay, _tokens(batch, role)))
+                sums[role].add(judged[role], replay.sequences)
+        if len(judged) == len(rollouts.sides):
+            gap.add(judged)
+        done += len(batch)
+        pace.advance(done, rollouts.count, "rollouts")
+    sides = {
+        role: RolloutSide(
+            reference=rollouts.reference,
+            role=role,
+            expected=expected[role],
+            sums=sums[role],
+            precision=expected[role].precision,
+            tolerance=rollouts.spec.get("tolerance"),
+            quantized=rollouts.setup_of(role).quantized,
+        )
+        for role in rollouts.sides
+    }
+    return RolloutComparison(rollouts, sides, gap)
+
+
+def _telling_batch(rollouts: Rollouts, role: str) -> list[Rollout]:
+    """At a temperature of 1, raw and tempered logprobs are the same."""
+    if rollouts.contents.has_temperature:
+        tempered = (own for own in rollouts if role in own.logprobs and own.temperature != 1)
+        if batch := next(_batches(tempered), None):
+            return batch
+    return next(_batches(own for own in rollouts if role in own.logprobs))
+
+
+def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
+    batch, tokens = [], 0
+    for rollout in rollouts:
+        batch.append(rollout)
+        tokens += len(rollout.ids)
+        if tokens >= TOKENS_A_BATCH:
+            yield batch
+            batch, tokens = [], 0
+    if batch:
+        yield batch
+
+
+def _replay(rollouts: Rollouts, batch: list[Rollout], keeps_states: bool) -> LogprobReplay:
+    sequences = {own.row: TokenSequence(own.ids.tolist(), own.start, own.temperature) for own in batch}
+    return rollouts.replay(sequences, is_search=False, keeps_states=keeps_states)
+
+
+def _tokens(batch: list[Rollout], role: str) -> pd.DataFrame:
+    batch = [own for own in batch if role in own.logprobs]
+    logprobs = np.concatenate([own.logprobs[role] for own in batch])
+    columns = {
+        "row": np.concatenate([np.full(len(own.positions), own.row) for own in batch]),
+        "position": np.concatenate([own.positions for own in batch]),
+        "token": np.concatenate([own.ids[own.positions] for own in batch]),
+        "logprob": logprobs,
+        "saving": saving_error(logprobs),
+    }
+    return pd.DataFrame(columns)

@@ -1,0 +1,1 @@
+"""Embeddings and scores: a row of values for each input."""

@@ -1,0 +1,441 @@
+"""From an engine's vectors or scores to one finding with its causes. It is built once, when all evidence is in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from numdrift.causes.dependence import ON_HISTORY, ON_NEIGHBOURS, Dependence
+from numdrift.causes.diagnosis import explain_embeddings, explain_scores
+from numdrift.causes.evidence import rows_named
+from numdrift.causes.explanation import NO_CONFIG, Explanation, cleared, what_is_known
+from numdrift.compare.comparison import in_float32
+from numdrift.compare.measurement import Inquiry, is_worse
+from numdrift.compare.setup import coarser, rounding_in, suspects_of, when_recorded
+from numdrift.compare.vectors.comparison import Analysis, VectorComparison
+from numdrift.compare.vectors.impact import HIDDEN_STATES_ONLY
+from numdrift.compare.vectors.judging import compare_vectors
+from numdrift.compare.vectors.live import Repeats, SmallestBatch, repeat, shrink
+from numdrift.compare.vectors.probes import capture_with_probes, equally_long, refusals
+from numdrift.engines.bench import Bench
+from numdrift.measure.floor import EMULATED
+from numdrift.protocol.inputs import are_pairs
+from numdrift.records.progress import progress
+from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
+from numdrift.records.sentences import Public, Sentence, paragraph, said_by, say
+from numdrift.records.wording import count, size
+
+MOST_LISTED = 100
+NEXT_STEPS = {
+    "triage": say("Next, run `triage` on the live engine, which adds probe texts and repeats."),
+    "batch_effects": say("Next, run `batch_effects` to find which property of the batch matters."),
+    "layer_trace": say("Next, run `layer_trace` to find the layer."),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What the engine answered to one batch of texts, and what that answer alone shows.
+
+    The search starts only when it is needed, so that on one GPU the engine can first give all its answers.
+    """
+
+    compared: VectorComparison
+    prompts: Sequence[str] = ()  # further prefixes to try
+    smallest: SmallestBatch | None = None
+    remark: Sentence = field(default_factory=Sentence)  # on how the request differs from the user's
+
+    @property
+    def _stated(self) -> str | None:
+        return self.compared.precision if self.compared.precision in EMULATED else self.compared.setup.dtype
+
+    @cached_property
+    def search(self) -> Explanation:
+        reference, capture = self.compared.reference, self.compared.capture
+        suspects = suspects_of(capture, reference, self.prompts)
+        progress(f"{self.compared.name}: trying known bugs")
+        if reference.model.is_scorer:
+            return explain_scores(reference, capture, self._stated, suspects)
+        return explain_embeddings(reference, capture, self._stated, suspects, self.compared.quantized)
+
+    @property
+    def is_accepted(self) -> bool:
+        """By the user's own tolerance."""
+        return bool(self.compared.tolerance) and self.compared.verdict in HEALTHY
+
+    def _is_harmless(self, found: Cause) -> bool:
+        """A lower dtype is no fault if none was promised, and a quantized engine's weights differ by design."""
+        if self.compared.quantized and found.id in ("quantization", "precision", "weights"):
+            return True
+        return found.id == "precision" and self._stated is None
+
+    @cached_property
+    def _found(self) -> list[Cause]:
+        """The search's causes, but for those that would mislead."""
+        found = self.search.causes
+        if self._stated is None:
+            found = [each for each in found if each.id != "precision"] or found
+        if self.compared.quantized:
+            found = [each for each in found if each.id != "weights" or each.evidence == "confirmed"]
+        return found
+
+    @cached_property
+    def _has_a_small_bug(self) -> bool:
+        """A confirmed bug is a defect even where its error is as small as rounding error."""
+        has_bug = any(each.evidence == "confirmed" and not self._is_harmless(each) for each in self._found)
+        return has_bug and self.compared.verdict != "defect" and not self.is_accepted
+
+    @property
+    def _is_unlike_rounding(self) -> bool:
+        """Weights that are stored in float32 and rounded on loading leave a pattern that can be recognized."""
+        if self.compared.verdict != "rounding" or self.is_accepted or self._stated:
+            return False
+        return self.search.lower_precision is False and self.compared.reference.facts["stored_dtype"] == "float32"
+
+    @property
+    def verdict(self) -> Verdict:
+        if self._has_a_small_bug:
+            return "defect"
+        return "inconclusive" if self._is_unlike_rounding else self.compared.verdict
+
+    @cached_property
+    def comparison(self) -> VectorComparison:
+        """With the floor that the engine reaches once its bugs are accounted for."""
+        compared, fit = self.compared, self.search.fit
+        if fit is None:
+            return compared
+        if self._has_a_small_bug and not compared.failing.any():
+            return replace(compared, floor=fit.floor.each, precision=fit.precision)
+        is_finer = coarser(fit.precision, compared.precision) != fit.precision
+        if compared.verdict == "defect" and self._stated is None and self.search.solved and is_finer:
+            return compare_vectors(compared.reference, compared.capture, fit.precision)
+        return compared
+
+    @property
+    def causes(self) -> list[Cause]:
+        found, on_tf32 = self._found, self.compared.precision_causes
+        if self.verdict == "rounding" and not self.is_accepted:
+            found = [each for each in found if self._is_harmless(each)]
+        return on_tf32 + [each for each in found if not (on_tf32 and each.id == "precision")]
+
+    @property
+    def summary(self) -> Sentence:
+        compared = self.compared
+        if self._has_a_small_bug:
+            small = say(
+                "The error is small (at most {}), but it is not rounding: a known bug reproduces it.",
+                size(compared.max_error),
+            )
+            return paragraph(compared.impact, small, when_recorded(compared.capture))
+        if not self._is_unlike_rounding:
+            return self.comparison.summary
+        if compared.quantized:
+            advice = say("Set `tolerance` to have it judged.")
+        else:
+            advice = say("State the engine's `dtype` to settle it.")
+        return say(
+            "The relative error reaches {}, far too much for float32. It has the size of {}, but not its pattern. {}",
+            size(compared.max_error),
+            rounding_in(compared.precision),
+            advice,
+        )
+
+    @property
+    def is_explained(self) -> bool:
+        return self.search.solved and any(each.evidence == "confirmed" and each.id != "state" for each in self.causes)
+
+    def state_cause(self, repeats: Repeats) -> Cause | None:
+        if self.is_explained or self.is_accepted:
+            return None
+        return repeats.state_cause(self.comparison.limits.defect, self.compared.capture.schedule is not None)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis(Analysis):
+    """Why an engine's vectors or scores differ.
+
+    `finding.causes` are the causes, each `confirmed` or `suspected`. `trials` has the bugs that were tried, and
+    `comparison` the errors that they had to explain.
+    """
+
+    asked: VectorComparison  # the user's
+    request: Request  # the one that shows the fault best, which may be another
+    repeats: Repeats | None = None
+    wide: Request | None = None  # the same texts in float32
+    untested: Sequence[Finding] = ()  # `not-run`, for checks that the engine could not take
+
+    @property
+    def comparison(self) -> VectorComparison:  # type: ignore[override]
+        return self.request.comparison
+
+    @property
+    def search(self) -> Explanation:
+        return self.request.search
+
+    @property
+    def smallest(self) -> SmallestBatch | None:
+        return self.request.smallest
+
+    @property
+    def subject(self) -> Sentence:
+        return self.asked.subject
+
+    @property
+    def name(self) -> Sentence:
+        return self.asked.name
+
+    @property
+    def has_broken_values(self) -> bool:
+        return self.comparison.has_broken_values
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.asked.table
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """The best variant of each bug, and the error that is left with it, as a multiple of the floor."""
+        return self.search.table_by_cause
+
+    @property
+    def warnings(self) -> list[Sentence]:
+        return self.asked.warnings
+
+    @property
+    def notes(self) -> list[Sentence]:
+        return self.asked.notes
+
+    @property
+    def failing_batch(self) -> tuple[VectorComparison, list[int] | None]:
+        return self.comparison, self.smallest.rows if self.smallest else None
+
+    @cached_property
+    def other_token_ids(self) -> list[tuple[int, np.ndarray, np.ndarray]]:
+        """Row, reference's ids and engine's ids, for each text that the engine tokenizes differently."""
+        pairs = zip(self.reference.token_ids(self.inputs), self.capture.token_ids or [])
+        return [(row, ours, theirs) for row, (ours, theirs) in enumerate(pairs) if not np.array_equal(ours, theirs)]
+
+    def diagnosed(self, inquiry: Inquiry) -> Diagnosis:
+        return self
+
+    # What the evidence shows together
+
+    @cached_property
+    def _state(self) -> Cause | None:
+        return self.request.state_cause(self.repeats) if self.repeats else None
+
+    @property
+    def _verdict(self) -> Verdict:
+        return "defect" if self._state else self.request.verdict
+
+    @cached_property
+    def _causes(self) -> list[Cause]:
+        causes = self.request.causes
+        if self._state:
+            causes = [self._state]
+        elif self.repeats:
+            causes = [each for each in causes if each.id != "state"]  # the repeats refute that guess
+            if self._verdict == "rounding" and not self._follows_neighbours and (kernel := self.repeats.kernel_cause()):
+                causes.append(kernel)
+        if not self.wide or self.wide.compared.verdict != "defect":
+            return causes
+        proven = {each.id for each in causes if each.evidence == "confirmed"}
+        new = {each.id: each for each in self.wide.causes if each.evidence == "confirmed" and each.id not in proven}
+        in_float32 = [replace(each, detail=say("In float32: {}", each.detail)) for each in new.values()]
+        return [each for each in causes if each.id not in new] + in_float32
+
+    @property
+    def _follows_neighbours(self) -> bool:
+        if self.repeats is None or self.request.is_explained:
+            return False
+        return self.repeats.with_batch > self.comparison.limits.defect
+
+    @property
+    def follows(self) -> list[Dependence]:
+        """What the unexplained error depends on."""
+        if self._state:
+            return [*self.search.follows, ON_HISTORY]
+        return [*self.search.follows, ON_NEIGHBOURS] if self._follows_neighbours else self.search.follows
+
+    @property
+    def unexplained(self) -> list[int]:
+        """The rows that are still wrong with all causes replayed."""
+        return self.search.unexplained
+
+    @property
+    def _has_confirmed_cause(self) -> bool:
+        return any(each.evidence == "confirmed" for each in self._causes)
+
+    @property
+    def _is_explained(self) -> bool:
+        return self._has_confirmed_cause and not self.unexplained
+
+    @property
+    def ruled_out(self) -> list[str]:
+        """Bugs that would leave an error, where the engine is right or its error is explained without them."""
+        if not (self.search.solved or self._verdict in HEALTHY):
+            return []
+        named = {each.id for each in self._causes}
+        return [name for name in self.search.ruled_out if name not in named]
+
+    @property
+    def _next_notebook(self) -> str | None:
+        """Only a notebook that can take this engine."""
+        if not self.spec.is_live:
+            return "triage"
+        if self.spec.function:
+            return None
+        factors = {dependence.factor for dependence in self.follows}
+        shows_alone = self.smallest is not None and len(self.smallest.rows) == 1
+        if "history" in factors or (factors & {"position", "neighbours"} and not shows_alone):
+            return "batch_effects"
+        return "layer_trace" if self.spec.engine.can_trace else None
+
+    # The finding
+
+    def _findings(self) -> list[Finding]:
+        sentences, metrics, where = self._what_was_measured(), self._metrics(), None
+        if self._verdict in HEALTHY:
+            sentences.append(self.search.stopped)
+        else:
+            sentences += self._what_is_known() + self._what_is_left()
+            metrics |= self._leads()
+            where = self.search.where
+        causes = self.comparison.advised(self._causes)
+        return [Finding(self.subject, self._verdict, paragraph(*sentences), where, metrics, causes), *self.untested]
+
+    def _what_was_measured(self) -> list[Sentence]:
+        sentences = [HIDDEN_STATES_ONLY] if self.reference.model.is_generator else []
+        if self.repeats and self._verdict != self.request.verdict:
+            first = say("The first answer was not clearly wrong")
+            sentences.append(say("{}, but repeated answers for the same text {}.", first, self.repeats.distance))
+        else:
+            sentences += [self.request.summary, self.request.remark]
+        if self.wide and self.wide.compared.verdict != "defect":
+            error, verdict = size(self.wide.compared.max_error), Public(self.wide.compared.verdict)
+            sentences.append(say("In float32 the error is at most {} ({}).", error, verdict))
+        return sentences
+
+    def _what_is_known(self) -> list[Sentence]:
+        sentences = []
+        if self.smallest and len(self.smallest.rows) == 1:
+            sentences.append(say("One text, sent alone, is enough to show it."))
+        elif self.smallest:
+            sentences.append(say("It shows in a batch of {}.", count(len(self.smallest.rows), "text")))
+        return [*sentences, what_is_known(self._causes, self.search.removed)]
+
+    def _what_is_left(self) -> list[Sentence]:
+        if self._is_explained:
+            return []
+        if self.search.stopped:
+            return [self.search.stopped]
+        rows, sentences = self.unexplained, []
+        are_few = 0 < 2 * len(rows) <= len(self.inputs)
+        if rows and (are_few or self._has_confirmed_cause):
+            sentences.append(say("Still unexplained: {}.", rows_named(rows)))
+        if self.follows:
+            sentences += [dependence.sentence for dependence in self.follows]
+        elif are_few and len(rows) > 1:
+            sentences.append(say("Those texts have no length, position or feature in common."))
+        if not self.reference.facts["rebuilds"]:
+            sentences.append(NO_CONFIG)
+        if self._next_notebook:
+            sentences.append(NEXT_STEPS[self._next_notebook])
+        return sentences
+
+    def _metrics(self) -> dict[str, Any]:
+        metrics = self.comparison.metrics | self.search.metrics | cleared(self.search.ran, self.ruled_out)
+        metrics["probe_texts"] = len(set(self.inputs) - set(self.asked.given_texts))
+        if self.capture.token_ids is not None:
+            metrics["texts_with_other_token_ids"] = len(self.other_token_ids)
+        if self.repeats:
+            metrics |= self.repeats.metrics
+        if self.wide:
+            metrics["noise_ratio_float32"] = self.wide.compared.ratio
+        return metrics
+
+    def _leads(self) -> dict[str, Any]:
+        leads: dict[str, Any] = {"unexplained_rows": self.unexplained[:MOST_LISTED]}
+        if self.smallest:
+            leads |= {"smallest_batch": self.smallest.rows, "smallest_batch_target": self.smallest.target}
+        if not self._is_explained:
+            factors = list(dict.fromkeys(dependence.factor for dependence in self.follows))
+            leads |= {"follows": factors, "next_notebook": self._next_notebook}
+        return leads
+
+
+def explain(comparison: VectorComparison, prompts: Sequence[str] = (), untested: Sequence[Finding] = ()) -> Diagnosis:
+    """Everything that the vectors alone can tell. `prompts` are further prefixes to try."""
+    return _concluded(Diagnosis(comparison, Request(comparison, prompts), untested=untested))
+
+
+def _concluded(diagnosis: Diagnosis) -> Diagnosis:
+    _ = diagnosis.findings  # the searches run now, under the caller's time limit
+    return diagnosis
+
+
+def diagnose(comparison: VectorComparison, inquiry: Inquiry) -> Diagnosis | VectorComparison:
+    if comparison.pair:
+        is_healthy = comparison.verdict in HEALTHY
+        wrong = [side for side in comparison.judged if not is_healthy and side.verdict not in HEALTHY]
+        diagnoses = [diagnose(side, inquiry) for side in wrong]
+        return replace(comparison, pair=replace(comparison.pair, diagnoses=diagnoses))
+    inquiry.bench.check_origin(comparison.capture)
+    if comparison.spec.is_live:
+        return _diagnose_live(inquiry.bench, comparison, inquiry.prompts)
+    return explain(comparison, inquiry.prompts)
+
+
+def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]) -> Diagnosis:
+    """Adds probe texts, repeats, single texts, a batch without padding, and a run in float32."""
+    spec, reference, probed = asked.spec, bench.reference, asked
+    try:
+        if not (asked.capture.probes or asked.capture.refused):
+            probed = compare_vectors(reference, capture_with_probes(bench, spec, asked.inputs))
+    except Exception as error:
+        if not spec.function:
+            raise
+        # A user's function may take only its own texts, as a lookup does.
+        why = say("The function raised on other texts, so only its first answer was diagnosed: {}", said_by(error))
+        return explain(asked, prompts, [Finding(say("{} / probes", spec.subject), "not-run", why)])
+    untested = refusals(probed.capture)
+    # The fault may depend on the batch, or come and go.
+    mixed = asked if is_worse(asked.verdict, probed.verdict) else probed
+
+    def shrunk(comparison: VectorComparison) -> Request:
+        return Request(comparison, prompts, shrink(bench, comparison))
+
+    progress(f"{spec.name}: repeating, and running inputs alone")
+    repeats, request = repeat(bench, mixed), shrunk(mixed)
+    others = {say("each text is sent alone"): _alone(compare_vectors(reference, repeats.alone), prompts)}
+    if mixed.verdict in HEALTHY:
+        unpadded = bench.capture(spec, equally_long(bench, are_pairs(asked.inputs)))
+        others[say("the batch has no padding")] = shrunk(compare_vectors(reference, unpadded))
+    wide, answer = None, in_float32(bench, mixed, lambda wider: bench.capture(wider, mixed.inputs))
+    if isinstance(answer, Finding):
+        untested.append(answer)
+    elif answer:
+        wide = shrunk(compare_vectors(reference, replace(answer, probes=mixed.capture.probes)))
+
+    # All answers are in, and the searches may start.
+    for setting, other in others.items():
+        if request.verdict in HEALTHY and other.compared.verdict == "defect":
+            request = replace(other, remark=say("This happens when {}; in a mixed batch the engine is right.", setting))
+    if wide and wide.compared.verdict == "defect" and request.verdict != "defect" and not request.state_cause(repeats):
+        remark = say(
+            "This was measured in float32. In {} alone the verdict would be {}.",
+            Public(request.comparison.precision),
+            Public(request.verdict),
+        )
+        return _concluded(Diagnosis(asked, replace(wide, remark=remark), untested=untested))
+    return _concluded(Diagnosis(asked, request, repeats, wide, untested))
+
+
+def _alone(comparison: VectorComparison, prompts: Sequence[str]) -> Request:
+    worst = int(comparison.badness.argmax())
+    return Request(comparison, prompts, SmallestBatch([worst], worst, minimal=True))

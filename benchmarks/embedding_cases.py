@@ -87,7 +87,8 @@ def _draw_engines(rng: random.Random, seed: int, models: Models) -> Iterator[Dra
             yield from with_faults(ONE_FAULT, [name], faults.IN_CATALOGUE, index + turn + seed)
     width = planted.checkpoint(models.path(DECODER))[0].config.hidden_size
     for _ in range(DRAWS_PER_FAULT):
-        overflow = Overflow(rng.choice([" the", " and", " of", " a"]), rng.randrange(width), rng.uniform(7e4, 3e5))
+        word, value = rng.choice([" the", " and", " of", " a"]), rng.uniform(7e4, 3e5)
+        overflow = Overflow(word, rng.randrange(width), value)
         yield DrawnEngine(ONE_FAULT, ModelPlan(DECODER_EMBEDDER, overflow=overflow), "float16", {"overflow": {}})
     for turn in range(DRAWS_OF_TWO_FAULTS):
         names = rng.sample([name for name in faults.IN_CATALOGUE if "(" not in name], 2)

@@ -23,7 +23,7 @@ from scorecard_models import ModelPlan, Models, Overflow
 from support import ROOT
 
 FOLDER = ROOT / "tests" / "fixtures" / "scorecards"
-RECORDINGS = {kind: load_recording(FOLDER / f"{kind}.jsonl") for kind in ("logprobs", "scores")}
+RECORDINGS = {kind: load_recording(FOLDER / f"{kind}.jsonl") for kind in ("embeddings", "logprobs", "scores")}
 CASES = [
     pytest.param(kind, line, id=f"{kind}, {recorded.case}")
     for kind, recording in RECORDINGS.items()

@@ -21,7 +21,7 @@ import tiny_checkpoints
 
 import numdrift as nd
 from numdrift import experiments
-from numdrift.notebook.preparing import few_of
+from numdrift.notebook.choosing import few_of
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import ENGINE_FAILURES
 from numdrift.records.results import Finding

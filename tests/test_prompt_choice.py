@@ -5,7 +5,7 @@ import json
 import pytest
 
 from numdrift.notebook import start
-from numdrift.notebook.preparing import drawn_prompts, spread_over_lengths
+from numdrift.notebook.choosing import drawn_prompts, spread_over_lengths
 from numdrift.protocol.inputs import as_given, as_inputs
 
 BY_LENGTH = ["a " * number for number in range(1, 101)]

@@ -1,5 +1,6 @@
 """What differs between vLLM releases is found by probing."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -31,9 +32,11 @@ def test_the_server_is_started_by_what_the_release_has(tmp_path, files, command)
     for name, text in {"__init__.py": "raise SystemExit('vLLM was imported')", **files}.items():
         (tmp_path / "vllm" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "vllm" / name).write_text(text)
-    code = "import runpy, sys; print(*runpy.run_path(sys.argv[1])['server_command']()[1:])"
-    file = ROOT / "numdrift/workers/vllm/entry_point.py"
-    assert subprocess.check_output([sys.executable, "-c", code, file], cwd=tmp_path, text=True).strip() == command
+    code = "from numdrift.workers.vllm.server import server_command; print(*server_command()[1:])"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)}, text=True
+    )
+    assert printed.strip() == command
 
 
 @pytest.mark.parametrize("can_leave", [True, False])

@@ -35,6 +35,14 @@ class NumberFormat(NamedTuple):
         """The significant ones of the binary float."""
         return MANTISSA_BITS.get(self.half, 23) + 1
 
+    def steps(self, magnitudes: np.ndarray) -> np.ndarray:
+        """The distance between two numbers of each size; 0 where the format loses nothing."""
+        if self.half:
+            return _binary_spacing(MANTISSA_BITS[self.half], magnitudes)
+        if self.places:
+            return _spacing_of_places(self.places, magnitudes)
+        return _spacing_of_digits(self.digits, magnitudes) if self.digits else np.zeros(len(magnitudes))
+
 
 def format_of(values: np.ndarray, dtype: str | None = None) -> NumberFormat:
     """The coarsest that single numbers fit, such as scores or logprobs. Too few of them can only bear out a `dtype`."""
@@ -52,28 +60,22 @@ def format_of(values: np.ndarray, dtype: str | None = None) -> NumberFormat:
         """But for the float32 that a decimal may have passed through."""
         return np.allclose(numbers.round(places), numbers, rtol=min(2.0**-23, 10.0**-digits / 200), atol=0)
 
-    for places in range(2, 9):
-        if are_round(seen, places, places):
-            return NumberFormat(places=places)
-    nonzero = seen[seen != 0]
-    mantissas = nonzero / 10.0 ** np.floor(np.log10(np.abs(nonzero)))
-    for digits in range(3, 8):
-        if are_round(mantissas, digits - 1, digits):
-            return NumberFormat(digits=digits)
-    return NumberFormat()
+    magnitudes = np.abs(seen[seen != 0])
+    mantissas = magnitudes / 10.0 ** np.floor(np.log10(magnitudes))
+    fitting = [NumberFormat(places=places) for places in range(2, 9) if are_round(seen, places, places)]
+    fitting += [NumberFormat(digits=digits) for digits in range(3, 8) if are_round(mantissas, digits - 1, digits)]
+    return max(fitting, key=lambda decimal: decimal.steps(magnitudes).mean(), default=NumberFormat())
 
 
 def saving_error(logprobs: np.ndarray) -> np.ndarray:
     """The mean loss of each: a quarter of the step between two numbers of their format."""
     usable = np.isfinite(logprobs) & (logprobs != 0)
-    stored, steps = format_of(logprobs[usable]), np.zeros(len(logprobs))
-    if stored.half:
-        steps[usable] = _binary_spacing(MANTISSA_BITS[stored.half], np.abs(logprobs[usable]))
-    elif stored.places:
-        steps[:] = 10.0**-stored.places
-    elif stored.digits:
-        steps[usable] = _spacing_of_digits(stored.digits, np.abs(logprobs[usable]))
-    return steps / 4
+    lost = np.zeros(len(logprobs))
+    stored = format_of(logprobs[usable])
+    if stored.places:  # a 0 has been rounded too
+        usable[:] = True
+    lost[usable] = stored.steps(np.abs(logprobs[usable])) / 4
+    return lost
 
 
 def storage_error(vectors: np.ndarray, stored_as: str) -> np.ndarray:

@@ -10,5 +10,5 @@ from numdrift.compare.vectors.impact import (
 )
 
 
-def precision_causes(comparison):  # type: ignore[no-untyped-def]
+def precision_causes(comparison):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
     return comparison.precision_causes

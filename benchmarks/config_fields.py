@@ -16,8 +16,7 @@ import tiny_checkpoints
 import transformers
 
 import numdrift as nd
-from numdrift.causes import config
-from numdrift.causes.edits import edit
+from numdrift.causes.families import config
 from numdrift.protocol.config_changes import changed, flattened, setting
 from numdrift.records.errors import ENGINE_FAILURES
 
@@ -38,17 +37,17 @@ def moving_changes(lab: nd.Lab) -> Iterator[str]:
 
     model, plain, done = lab.reference.cached("editable").body, logprobs(), set()
     numbers = {path: own for path, own in flattened(model["written"]).items() if type(own) in (int, float)}
-    edits = [
-        edit("config", "", slot=path, config=(setting(path, type(own)(own * factor)),))
+    changes = [
+        (path, setting(path, type(own)(own * factor)))
         for path, own in numbers.items()
         if not config.INERT.search(path)
         for factor in (0.5, 2, 0.01, 1000)
         if own * factor >= 1 or isinstance(own, float)
     ]
-    for item in [*edits, *config.misread_fields(model)]:
-        (change,) = dict(item.changes)["config"]
-        if item.slot not in done and (values := logprobs(change)) is not None and abs(values - plain).mean() > CLEAR:
-            done.add(item.slot)
+    changes += [(item.slot, *dict(item.changes)["config"]) for item in config.misreadings(model)]
+    for path, change in changes:
+        if path not in done and (values := logprobs(change)) is not None and abs(values - plain).mean() > CLEAR:
+            done.add(path)
             yield change
 
 

@@ -121,7 +121,6 @@ def test_a_cache_that_only_decoding_reads(llama, tmp_path):
     assert experiments.trace_layers(lab, engine, PROMPTS[:4], new_tokens=0).verdict == "rounding"
 
 
-@pytest.mark.slow
 def test_a_trace_over_two_ranks(llama, tmp_path):
     engine = "vllm:dtype=float32,tensor_parallel_size=2,env.VLLM_CPU_OMP_THREADS_BIND=nobind"
     model = generator_faults.load(llama, "float32")

@@ -16,15 +16,15 @@ from support import ROOT, causes_of, slow
 
 import numdrift as nd
 from numdrift import figures
-from numdrift.causes import deadline
-from numdrift.causes.edits import edited
-from numdrift.causes.generators import case as cases
-from numdrift.causes.generators import reporting
-from numdrift.causes.generators.evidence import follows, has_pattern
-from numdrift.causes.generators.network import rounded_weights
-from numdrift.engines.scoring import Scorer, TokenSequence
-from numdrift.figures.style import Picture
-from numdrift.measure.logprobs import logprob_limits
+from numdrift.causes import diagnosis
+from numdrift.causes.families import logits
+from numdrift.causes.families.quantization import quantized_after_loading
+from numdrift.engines.scoring import LogprobReplay, TokenSequence
+from numdrift.method import deadline
+from numdrift.method.edits import edited
+from numdrift.method.fit import Fit, Floor
+from numdrift.method.outputs.logprobs import Logprobs
+from numdrift.method.regression import slope_of
 from numdrift.protocol.recipe import Recipe
 
 PROMPT, NEW = 8, 48
@@ -49,8 +49,8 @@ def diagnosed(llama, ids, tmp_path):
     def of(report, dtype="bfloat16", rows=slice(None), model=None, options=None, **stated):
         """`report` turns the sampler's logprobs over the vocabulary into those that it reports."""
         with torch.no_grad():
-            logits = (model or generator_faults.load(llama, dtype))(ids[rows]).logits[:, PROMPT - 1 : -1]
-        values = report(logits.float().log_softmax(-1)).gather(2, ids[rows, PROMPT:, None])[..., 0]
+            scores = (model or generator_faults.load(llama, dtype))(ids[rows]).logits[:, PROMPT - 1 : -1]
+        values = report(scores.float().log_softmax(-1)).gather(2, ids[rows, PROMPT:, None])[..., 0]
         with (tmp_path / "r.jsonl").open("w") as file:
             for row, own in zip(ids[rows].tolist(), values.tolist()):
                 record = {"prompt_ids": row[:PROMPT], "completion_ids": row[PROMPT:], "logprobs": own}
@@ -121,31 +121,38 @@ def test_a_checkpoint_is_not_confirmed_for_its_neighbour(diagnosed, llama, tmp_p
 
 
 def test_a_quantization_keeps_the_rounding_of_the_weights_that_it_leaves():
-    case = SimpleNamespace(precisions=("bfloat16",), recipe=Recipe(weights="bfloat16"))
-    assert edited(case.recipe, (next(rounded_weights(case)),)).weights == "int8/channel/bfloat16+bfloat16"
+    item = quantized_after_loading("int8/channel", loaded="bfloat16")
+    assert edited(Recipe(), (item,)).weights == "int8/channel/bfloat16+bfloat16"
+
+
+def without_a_model(rows):
+    """An output with a logprob for every token but the first."""
+    places = [(row, at, 0, 0.0) for row, own in enumerate(rows) for at in range(1, len(own))]
+    sequences = {row: TokenSequence(own, 1) for row, own in enumerate(rows)}
+    replay = LogprobReplay(SimpleNamespace(quantizes_activations=False), sequences, "cpu")
+    return Logprobs(replay, pd.DataFrame(places, columns=["row", "position", "token", "logprob"]), Recipe(), ())
 
 
 def test_a_shared_start_counts_once():
-    rows = {0: [1, 2, 3, 4], 1: [1, 2, 3], 2: [1, 2, 5, 6], 3: [1, 2, 5, 6]}
-    tokens = pd.DataFrame([(row, at) for row, own in rows.items() for at in range(1, len(own))])
-    scorer = SimpleNamespace(sequences={row: TokenSequence(own, 1) for row, own in rows.items()})
-    case = cases.Case(scorer, tokens.set_axis(["row", "position"], axis=1), None, ("float32",))
-    assert case.tokens.loc[case.distinct(rows)].to_numpy().tolist() == [[0, 1], [0, 2], [0, 3], [2, 2], [2, 3]]
+    output = without_a_model([[1, 2, 3, 4], [1, 2, 3], [1, 2, 5, 6], [1, 2, 5, 6]])
+    distinct = output.tokens.loc[output.distinct(output.entries), ["row", "position"]]
+    assert distinct.to_numpy().tolist() == [[0, 1], [0, 2], [0, 3], [2, 2], [2, 3]]
 
 
 def test_a_constant_follows_an_effect_only_until_it_is_set_beside_it():
     draw = np.random.default_rng(0)
     effect, noise, rounding = 0.09 + draw.normal(0, 0.02, 600), draw.normal(0, 0.03, 600), draw.normal(0, 0.03, 600)
-    assert follows(0.09 + noise, effect, [rounding])
-    assert not follows(0.09 + noise, effect, [rounding, np.ones(600)])
-    assert follows(effect + noise, effect, [rounding, np.ones(600)])
+    assert slope_of(0.09 + noise, effect, [rounding])[0] == pytest.approx(1, abs=0.1)
+    assert slope_of(0.09 + noise, effect, [rounding, np.ones(600)])[0] == pytest.approx(0, abs=0.2)
+    assert slope_of(effect + noise, effect, [rounding, np.ones(600)])[0] == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize(("on_likely_tokens", "expected"), [(0.001, False), (0.02, True)])
 def test_an_error_on_likely_tokens_is_a_pattern_though_the_mean_hides_it(on_likely_tokens, expected):
-    columns = {"truth": [-4, -0.01], "floor": [0.04, 0.001], "error": [0.04, on_likely_tokens]}
-    tokens = pd.DataFrame({name: np.repeat(values, 50) for name, values in columns.items()})
-    assert has_pattern(cases.Fit(tokens, "bfloat16", logprob_limits("bfloat16")), tokens.index) is expected
+    truth, floor, errors = (np.repeat(values, 50) for values in ([-4, -0.01], [0.04, 0.001], [0.04, on_likely_tokens]))
+    output = without_a_model([list(range(101))])
+    fit = Fit(output, (), truth[:, None], errors, Floor(floor, floor, floor, floor[:, None]), "bfloat16")
+    assert output.leaves_a_pattern(fit, output.entries) is expected
 
 
 @engine
@@ -161,18 +168,26 @@ def test_a_fitted_value_does_not_blame_its_field(llama, tmp_path):
 
 
 @engine
-def test_each_row_shifted_by_its_own_left_padding(tmp_path):
-    folder, texts = tiny_checkpoints.save("GPT-2", tmp_path)[0], PROMPTS[:6]
-    rows = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+@pytest.mark.parametrize(
+    ("architecture", "is_masked", "cause", "action"),
+    [
+        ("GPT-2", True, "position-ids", "counts left padding in its position ids"),
+        ("Llama", False, "padding", "attends to left padding"),
+    ],
+)
+def test_left_padding_that_leaks(tmp_path, architecture, is_masked, cause, action):
+    folder, texts = tiny_checkpoints.save(architecture, tmp_path)[0], PROMPTS[:6]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    rows, pad = tokenizer(texts).input_ids, nd.Lab(folder).reference.facts["pad_id"]
     width = max(map(len, rows))
-    padded = torch.tensor([[0] * (width - len(row)) + row for row in rows])
-    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+    padded = torch.tensor([[pad] * (width - len(row)) + row for row in rows])
+    mask = torch.tensor([[int(not is_masked)] * (width - len(row)) + [1] * len(row) for row in rows])
     with torch.no_grad():
-        logits = generator_faults.load(folder, "float32")(padded, attention_mask=mask).logits
-    picked = logits[:, :-1].log_softmax(-1).gather(2, padded[:, 1:, None])[..., 0]
+        values = generator_faults.load(folder, "float32")(padded, attention_mask=mask).logits
+    picked = values[:, :-1].log_softmax(-1).gather(2, padded[:, 1:, None])[..., 0]
     finding = from_values(folder, [own[width - len(row) :].tolist() for own, row in zip(picked, rows)], texts)
-    assert causes_of(finding) == {"position-ids": "confirmed"}
-    assert "counts left padding in its position ids (prompts in one batch)" in finding.causes[0].detail
+    assert causes_of(finding) == {cause: "confirmed"}
+    assert f"{action} (prompts in one batch)" in finding.causes[0].detail
 
 
 @engine
@@ -213,7 +228,8 @@ def test_a_search_stops_at_its_limit_and_confirms_nothing(diagnosed, monkeypatch
         finding = result.findings[0]
         assert (finding.verdict, causes_of(finding), finding.metrics["ruled_out"]) == ("defect", causes, [])
         assert "`search_minutes`" in finding.summary and ("had tried any change" in finding.summary) == (not checks)
-        assert Picture(figures.changes_tried([result])).png
+        title = figures.changes_tried([result]).get_suptitle()
+        assert ("suspected" in title.lower()) == bool(checks) and "reproduced" not in title
 
 
 @pytest.mark.parametrize("minutes", [-1, math.nan, "10", None, True])
@@ -224,14 +240,14 @@ def test_a_bad_time_limit_is_refused(minutes):
 
 @engine
 def test_one_long_rollout_gets_only_the_likeliest_changes(diagnosed, monkeypatch):
-    replays, replay = [], Scorer.logprobs
-    monkeypatch.setattr(cases, "LONG", 16)
-    monkeypatch.setattr(Scorer, "logprobs", lambda *given: replays.append(given[1]) or replay(*given))
+    replays, replay = [], LogprobReplay.logprobs
+    monkeypatch.setattr(diagnosis, "LONG", 16)
+    monkeypatch.setattr(LogprobReplay, "logprobs", lambda *given: replays.append(given[1]) or replay(*given))
     finding = diagnosed(lambda logprobs: logprobs - (torch.arange(NEW) >= 24)[:, None] * 1.0, rows=[0]).findings[0]
     assert finding.verdict == "defect" and "at least three different rollouts" in finding.summary
     assert not any(recipe.config or recipe.unloaded for recipe in replays)
 
 
 def test_a_temperature_that_was_not_stated_is_asked_for_first():
-    assert "state it: `-p temperature 0.7`. Have" in reporting._other_temperature(1.0, 1 / 0.7).remedy
-    assert reporting._other_temperature(0.8, 1 / 0.7).remedy == reporting.SAME_TEMPERATURE
+    assert "state it: `-p temperature 0.7`. Have" in logits.other_temperature(1.0, 1 / 0.7).remedy
+    assert logits.other_temperature(0.8, 1 / 0.7).remedy == logits.SAME_TEMPERATURE

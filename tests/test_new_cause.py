@@ -1,69 +1,71 @@
-"""The example of docs/extending.md, applied to a copy of the package: three files are enough to add a cause."""
+"""A cause is one entry and one family, and then serves every kind of output. This file adds one."""
 
-import json
-import os
-import re
-import shutil
-import subprocess
-import sys
-
-import numpy as np
+import generator_faults
+import planted
 import pytest
-from support import ROOT, SHORT
+import score_faults
+import tiny_checkpoints
+import transformers
+from support import SHORT
+from tiny_models import GROUPED, SMOLLM
+
+import numdrift as nd
+from numdrift.causes import catalogue
+from numdrift.method.case import Family
+from numdrift.method.edits import edit
+from numdrift.records.sentences import say
+from numdrift.report.public import PublicView
 
 pytestmark = pytest.mark.engine
-DIAGNOSE = """
-import json, sys
-from numdrift.report.public import Include, PublicView
-from numdrift.studies.triage import Triage, TriageParameters
-
-study = Triage(TriageParameters.checked(json.loads(sys.argv[1])))
-study.investigate()
-(finding,) = PublicView(study.result, Include()).result.findings
-print(json.dumps([vars(cause) for cause in finding.causes]))
-"""
 
 
-def apply_the_example(folder):
-    """Returns the files that it changed."""
-    page = (ROOT / "docs" / "extending.md").read_text("utf-8")
-    diffs = re.findall(r"```diff\n--- (\S+)\n(.*?)```", page, re.DOTALL)
-    for name, diff in diffs:
-        text = (folder / name).read_text("utf-8")
-        for hunk in diff.split("@@\n"):
-            lines = hunk.splitlines(keepends=True)
-            old = "".join(line[1:] for line in lines if not line.startswith("+"))
-            new = "".join(line[1:] for line in lines if not line.startswith("-"))
-            assert text.count(old) == 1, f"docs/extending.md no longer fits {name}"
-            text = text.replace(old, new)
-        (folder / name).write_text(text, "utf-8")
-    return {name for name, _ in diffs}
+def halved_first_mlp(screen):
+    for module in screen.output.editable["modules"]:
+        if module.endswith("layers.*.mlp"):
+            yield edit("half-mlp", say("halves the output of its first MLP"), scaled=(module.replace("*", "0"), 0.5))
 
 
-def test_three_files_add_a_cause_that_is_found_confirmed_and_shared(models, tmp_path):
-    import planted
+@pytest.fixture(autouse=True)
+def with_the_cause(monkeypatch):
+    entry = catalogue.Entry("a halved MLP", say("Give the first MLP its full weight."))
+    monkeypatch.setitem(catalogue.CATALOGUE, "half-mlp", entry)
+    catalogue.FAMILIES.append(Family(halved_first_mlp))
+    yield
+    catalogue.FAMILIES.pop()
 
-    shutil.copytree(ROOT / "numdrift", tmp_path / "numdrift")
-    assert len(apply_the_example(tmp_path)) <= 3
 
-    def scaled(name, tensor):
-        return tensor * tensor.shape[-1] ** 0.5 if "word_embeddings" in name else tensor
+def halved(name, tensor):
+    """The fault is planted in the weights, so it shares no code with the replay."""
+    return tensor / 2 if "layers.0.mlp.down_proj" in name else tensor
 
-    model = models.embedder("bert")
-    np.save(tmp_path / "vectors.npy", planted.embed(model, SHORT, "float32", {"change_weights": scaled}))
-    parameters = {"model": model, "texts": SHORT, "engines": ["file:path=vectors.npy,dtype=float32"], "out": "report"}
-    done = subprocess.run(
-        [sys.executable, "-c", DIAGNOSE, json.dumps(parameters)],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    (cause,) = json.loads(done.stdout.splitlines()[-1])
-    assert (cause["id"], cause["evidence"]) == ("embedding-scale", "confirmed")
-    assert cause["detail"].startswith("The engine multiplies its token embeddings by the square root")
-    assert cause["remedy"].startswith("Scale the token embeddings only")
-    after, before = re.search(r"error (\S+), down from (\S+)\)", cause["detail"]).groups()
-    assert float(after) < 1e-5 and 0.01 < float(before) < 2  # absolute errors, not multiples of the floor
+
+def tampered(model):
+    model.load_state_dict({name: halved(name, tensor) for name, tensor in model.state_dict().items()})
+    return model
+
+
+def embeddings(models, folder):
+    model = models.embedder("llama")
+    return model, planted.embed(model, SHORT, "float32", {"change_weights": halved})
+
+
+def scores(models, folder):
+    model = score_faults.tiny_scorer(folder, "qwen3", SMOLLM, num_labels=3, **GROUPED)
+    return model, score_faults.scores(model, SHORT, "float32", {"tamper": tampered})
+
+
+def logprobs(models, folder):
+    model = tiny_checkpoints.save("Llama", folder)[0]
+    token_ids = transformers.AutoTokenizer.from_pretrained(model)(SHORT).input_ids
+    return model, generator_faults.logprobs(tampered(generator_faults.load(model, "float32")), token_ids)
+
+
+@pytest.mark.parametrize("faulty", [embeddings, scores, logprobs])
+def test_the_cause_is_confirmed_and_shared(faulty, models, tmp_path):
+    model, values = faulty(models, tmp_path / "model")
+    lab, report = nd.Lab(model), nd.Report(tmp_path / "report")
+    report.add(lab.diagnose(lab.compare(lab.capture(values, SHORT, dtype="float32"))))
+    assert lab.output == faulty.__name__
+    (cause,) = PublicView(report.result).result.findings[0].causes
+    assert (cause.id, cause.evidence, cause.remedy) == ("half-mlp", "confirmed", "Give the first MLP its full weight.")
+    assert " halves the output of its first MLP. With this change" in cause.detail

@@ -3,23 +3,27 @@
 import itertools
 from types import SimpleNamespace
 
+import generator_faults
 import numpy as np
 import planted
 import pytest
 import score_faults
+import tiny_checkpoints
 import torch
 import transformers
 from scipy.special import log_softmax, softmax
 from support import BUNDLED, MINILM, SHORT, causes_of
+from tiny_models import GROUPED, SMOLLM
 
 import numdrift as nd
 from numdrift import figures
-from numdrift.causes import deadline, proof
-from numdrift.causes.catalogue import cause, with_advice
-from numdrift.causes.edits import edit
-from numdrift.causes.trials import cleared, what_is_known
-from numdrift.figures.style import Picture
-from numdrift.outputs.logprobs.diagnosis import next_step
+from numdrift.causes.catalogue import cause
+from numdrift.causes.explanation import cleared, what_is_known
+from numdrift.engines.kinds import engine_named, with_advice
+from numdrift.method import deadline
+from numdrift.method.edits import edit
+from numdrift.method.fit import fit
+from numdrift.method.outputs.scores import Scores
 from numdrift.records.results import Finding
 from numdrift.report.ruled_out import ruled_out
 
@@ -117,7 +121,7 @@ def test_a_search_stops_at_its_limit_and_confirms_nothing(models, reranker, monk
         finding = diagnosis.finding
         assert finding.verdict == "defect" and "`search_minutes`" in finding.summary
         assert "confirmed" not in causes_of(finding).values() and not finding.metrics["ruled_out"]
-        assert Picture(figures.hypotheses([diagnosis])).png
+        assert "confirmed cause" not in figures.hypotheses([diagnosis]).get_suptitle().lower()
 
 
 def test_ruled_out_names_the_parts_that_ran():
@@ -139,27 +143,38 @@ def test_suspects_that_remove_most_of_the_error_come_first():
 
 def test_advice_leaves_out_a_setting_that_the_engine_has():
     def remedy(settings):
-        return with_advice([cause("config", "confirmed", "")], "vllm", settings)[0].remedy
+        return with_advice([cause("config", "confirmed", "")], engine_named("vllm"), settings)[0].remedy
 
     assert "`model_impl=transformers`" in remedy({"transformers_backend": False})
     assert "model_impl" not in remedy({"transformers_backend": True}) + remedy({"model_impl": "transformers"})
 
 
-@pytest.mark.parametrize(
-    ("kind", "stage", "notebook", "words"),
-    [("vllm", "", "layer_trace", "run"), ("vllm", "head", None, "for head"), ("python", "", None, "hidden states")],
-)
-def test_the_next_step_fits_the_engine_and_what_was_done(kind, stage, notebook, words):
-    errors = SimpleNamespace(only_when_cached=False, right_parts=[], precision="float32")
-    errors.capture, errors.setup = SimpleNamespace(spec=SimpleNamespace(kind=kind)), SimpleNamespace(software=kind)
-    found, advice = next_step(errors, SimpleNamespace(stage=stage))
-    assert found == notebook and words in advice and ("layer_trace" in advice) == bool(notebook)
+@engine
+def test_an_embedder_that_takes_the_wrong_expert(tmp_path):
+    folder = tiny_checkpoints.save("Qwen3-MoE", tmp_path)[0]
+    model, tokenizer = generator_faults.load(folder, "float32"), transformers.AutoTokenizer.from_pretrained(folder)
+
+    def skip_the_second(_, given, output):
+        best = output[0].float().softmax(-1).topk(3)
+        weights = best.values[:, ::2]
+        return output[0], weights / weights.sum(-1, keepdim=True), best.indices[:, ::2]
+
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(skip_the_second)
+    with torch.no_grad():
+        vectors = torch.stack([model.model(torch.tensor([ids]))[0][0, -1] for ids in tokenizer(SHORT).input_ids])
+    lab = nd.Lab(folder, "embeddings")
+    capture = lab.capture(torch.nn.functional.normalize(vectors), SHORT, dtype="float32")
+    assert causes_of(lab.diagnose(lab.compare(capture)).finding) == {"routing": "confirmed"}
 
 
-def test_causes_that_fit_equally_well_keep_their_remedies(monkeypatch):
-    item = edit("weights", "loads other weights", remedy="Load the current ones.")
-    rival = edit("pooling", "takes the maximum", remedy="Take the mean.")
-    monkeypatch.setattr(proof, "rivals_of", lambda *_: [rival])
-    effect = SimpleNamespace(affected=[0, 1], before=0.1, after=1e-7)
-    found = proof._proven(None, SimpleNamespace(hypothesis=(item,)), item, effect, "The engine loads other weights.")
-    assert [each.remedy for each in found] == [item.remedy, rival.remedy]
+@engine
+def test_a_reranker_with_experts_is_proven_against_the_floor_of_its_verdict(tmp_path):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, **GROUPED}
+    model = score_faults.tiny_scorer(tmp_path, "qwen3_moe", SMOLLM, num_labels=1, **experts)
+    lab = nd.Lab(model)
+    capture = lab.capture(score_faults.scores(model, PAIRS, "bfloat16", {}), PAIRS, dtype="bfloat16")
+    output = Scores(lab.reference, capture, ("bfloat16",))
+    assert np.array_equal(lab.compare(capture).floor, fit(output).floor.each)
+    without_effect = edit("weights", "", head_scale=1.0)
+    assert fit(output, (without_effect,)).floor.each[0] == pytest.approx(fit(output).floor.each[0], rel=0.5)

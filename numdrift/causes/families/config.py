@@ -116,7 +116,11 @@ def ignored_fields(screen: Screen[ModelOutput]) -> Iterator[Edit]:
 
 
 def misread_fields(screen: Screen[ModelOutput]) -> Iterator[Edit]:
-    written, unstated = _fields(screen.output.editable)
+    return misreadings(screen.output.editable)
+
+
+def misreadings(model: Editable) -> Iterator[Edit]:
+    written, unstated = _fields(model)
     for path, own in (written | unstated).items():
         for value in _other_values(path, own, written):
             if value is None:

@@ -132,7 +132,7 @@ class Effect:
 
     def is_exact(self, chance: float) -> bool:
         found, calibration, limits = self.fit, self.fit.output.calibration, self.fit.limits
-        if len(self.rows) < calibration.fewest_rows or (self.before > limits.defect).sum() < calibration.fewest_defects:
+        if len(self.rows) < calibration.fewest_rows or not self._has_enough_defects:
             return False
         # The limits of half precision are wide enough for an edit that shares only an offset with the engine's.
         if found.precision != "float32" and not abs(self.own_slope - 1) < 2 * LOOSE_SLOPE:
@@ -140,6 +140,15 @@ class Effect:
         typical = found.errors[self.entries].mean() / found.floor.usual[self.entries].mean()
         matches = found.output.ratio(found, self.entries) <= limits.rounding and typical < TYPICAL * limits.rounding
         return bool(matches and abs(self.slope - 1) < SLOPE and self.chance < chance)
+
+    @property
+    def _has_enough_defects(self) -> bool:
+        """Against the floor of the model without the edit, as a verdict would judge them."""
+        output = self.fit.output
+        if not output.calibration.fewest_defects:
+            return True
+        ratios = output.row_ratios(fit_in(self.fit.precision, output, self.lacking.hypothesis), self.entries)
+        return bool((ratios > self.fit.limits.defect).sum() >= output.calibration.fewest_defects)
 
     @property
     def is_partial(self) -> bool:

@@ -5,13 +5,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from numdrift.causes.case import Fit
-from numdrift.causes.catalogue import CATALOGUE, cause, with_advice
+from numdrift.causes.catalogue import CATALOGUE, cause
 from numdrift.causes.dependence import dependences
-from numdrift.causes.tokens import special_token_change
+from numdrift.causes.families.tokens import special_token_change
+from numdrift.compare.vectors.comparison import VectorComparison
+from numdrift.engines.kinds import UNKNOWN, declared, with_advice
 from numdrift.measure.errors import unit
-from numdrift.measure.vectors import VectorErrors
-from numdrift.outputs.embeddings.sentences import impact_of
+from numdrift.method.fit import Fit, Floor
+from numdrift.method.outputs.embeddings import Directions
+from numdrift.protocol.capture import Capture, schedule_of
+from numdrift.protocol.inputs import as_inputs
+from numdrift.protocol.recipe import Recipe
+from numdrift.records.sentences import say
 
 ROWS, FLOOR = 32, 1e-3
 TRUTH = unit(np.random.default_rng(0).normal(size=(ROWS, 256)))
@@ -22,18 +27,15 @@ def moved(errors):
     return unit(TRUTH + unit(np.random.default_rng(2).normal(size=TRUTH.shape)) * np.reshape(errors, (-1, 1)))
 
 
-def hints(errors, texts=None, offsets=None):
-    case = SimpleNamespace(
-        rows=list(range(ROWS)),
-        texts=texts or ["w" * length for length in LENGTHS],
-        lengths=LENGTHS,
-        judged=np.ones(ROWS, bool),
-        vectors=moved(errors),
-        directions=unit,
-        capture=SimpleNamespace(per_text=lambda name: offsets),
-        facts={"special_tokens": {"roles": {"unk": None}}},
-    )
-    return [hint.sentence for hint in dependences(case, Fit((), TRUTH, errors, np.full(ROWS, FLOOR), "float16"))]
+def hints(errors, texts=None, order=None):
+    """`order` is that of the rows in one packed batch."""
+    facts = {"special_tokens": {"roles": {"unk": None}}}
+    reference = SimpleNamespace(recipe=Recipe(), facts=facts, device_for=str, lengths=lambda _: LENGTHS)
+    schedule = None if order is None else schedule_of([[(row, 20) for row in order]], padded=False)
+    capture = Capture(moved(errors), schedule=schedule, inputs=as_inputs(texts or ["w" * n for n in LENGTHS]))
+    output = Directions(reference, capture, "float16")
+    fit = Fit(output, (), TRUTH, errors, Floor.of(np.full(ROWS, FLOOR)), "float16")
+    return [hint.sentence for hint in dependences(output, fit)]
 
 
 def test_a_trend_is_told_unless_the_longest_texts_are_right():
@@ -44,7 +46,7 @@ def test_a_trend_is_told_unless_the_longest_texts_are_right():
 
 def test_an_error_that_grows_along_the_batch_is_told():
     offsets = np.random.default_rng(3).permutation(ROWS) * 20
-    assert hints(FLOOR * (10 + offsets), offsets=offsets) == ["Texts later in the batch have larger errors."]
+    assert hints(FLOOR * (10 + offsets), order=np.argsort(offsets)) == ["Texts later in the batch have larger errors."]
 
 
 @pytest.mark.parametrize(
@@ -94,11 +96,12 @@ def test_the_narrowest_shared_feature_is_told():
     ids=["lengths", "small", "few", "small but long", "width"],
 )
 def test_a_defects_size_in_the_users_terms(vectors, start):
-    assert impact_of(VectorErrors(vectors, TRUTH, np.full(ROWS, 1e-6), "float32")).startswith(start)
+    sides = {"vectors": vectors, "truth": TRUTH, "floor": np.full(ROWS, 1e-6), "precision": "float32"}
+    assert VectorComparison(capture=None, reference=None, **sides).impact.startswith(start)
 
 
 @pytest.mark.parametrize("engine", [None, "file", "openai", "hf", "llama.cpp", "tei"])
 def test_no_other_engine_gets_vllms_settings(engine):
-    causes = [cause(name, "confirmed", "") for name in CATALOGUE if name != "layout"]  # that kernel is vLLM's own
-    causes = with_advice(causes, engine)
+    causes = [cause(name, "confirmed", say("")) for name in CATALOGUE if name != "layout"]  # that kernel is vLLM's own
+    causes = with_advice(causes, declared()[engine] if engine else UNKNOWN, {})
     assert not [c.id for c in causes if any(word in c.remedy for word in ("vLLM", "max_model_len", "max_num_seqs"))]

@@ -18,7 +18,8 @@ from tiny_models import GROUPED, SMOLLM
 import numdrift as nd
 from numdrift import figures
 from numdrift.causes.catalogue import cause
-from numdrift.causes.explanation import cleared, what_is_known
+from numdrift.causes.explanation import Explanation, cleared, what_is_known
+from numdrift.compare.logprobs.comparison import next_step
 from numdrift.engines.kinds import engine_named, with_advice
 from numdrift.method import deadline
 from numdrift.method.edits import edit
@@ -147,6 +148,21 @@ def test_advice_leaves_out_a_setting_that_the_engine_has():
 
     assert "`model_impl=transformers`" in remedy({"transformers_backend": False})
     assert "model_impl" not in remedy({"transformers_backend": True}) + remedy({"model_impl": "transformers"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage", "notebook", "words"),
+    [("vllm", "", "layer_trace", "run"), ("vllm", "head", None, "for head"), ("python", "", None, "hidden states")],
+)
+def test_the_next_step_fits_the_engine_and_what_was_done(kind, stage, notebook, words):
+    comparison = SimpleNamespace(only_when_cached=False, right_parts=[], precision="float32")
+    comparison.spec, comparison.setup = (
+        SimpleNamespace(engine=engine_named(kind)),
+        SimpleNamespace(software=engine_named(kind)),
+    )
+    comparison.search = Explanation("float32", 10, stage=stage)
+    found, advice = next_step(comparison)
+    assert found == notebook and words in advice and ("layer_trace" in advice) == bool(notebook)
 
 
 @engine

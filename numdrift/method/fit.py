@@ -111,6 +111,10 @@ class Output(ABC):
         """Whether rounding in the fit's precision explains the typical error."""
         return median_fits(fit.errors, float(np.nanmean(fit.floor.usual)), fit.limits)
 
+    def floor_without(self, fit: Fit, rest: Hypothesis) -> Floor:
+        """For a proof, which sets the fit beside the `rest` of its edits. Measuring that floor too may be costly."""
+        return fit.floor
+
     def screening_floor(self, fit: Fit) -> np.ndarray:
         return fit.floor.each
 

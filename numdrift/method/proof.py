@@ -56,7 +56,9 @@ class Effect:
         output, rest = found.output, without(found.hypothesis, item)
         expected = output.expected(rest)
         errors = output.errors(expected, output.entries, found.hypothesis)
-        lacking = replace(found, hypothesis=rest, expected=expected, errors=errors)
+        lacking = replace(
+            found, hypothesis=rest, expected=expected, errors=errors, floor=output.floor_without(found, rest)
+        )
         whole = cls(found, lacking, output.distinct(np.flatnonzero(among)))
         moves = np.linalg.norm(whole.predicted, axis=1) > found.floor.each[whole.entries]
         is_wrong = whole.before > output.calibration.wrong_above * found.limits.rounding
@@ -132,7 +134,7 @@ class Effect:
 
     def is_exact(self, chance: float) -> bool:
         found, calibration, limits = self.fit, self.fit.output.calibration, self.fit.limits
-        if len(self.rows) < calibration.fewest_rows or not self._has_enough_defects:
+        if len(self.rows) < calibration.fewest_rows or (self.before > limits.defect).sum() < calibration.fewest_defects:
             return False
         # The limits of half precision are wide enough for an edit that shares only an offset with the engine's.
         if found.precision != "float32" and not abs(self.own_slope - 1) < 2 * LOOSE_SLOPE:
@@ -140,15 +142,6 @@ class Effect:
         typical = found.errors[self.entries].mean() / found.floor.usual[self.entries].mean()
         matches = found.output.ratio(found, self.entries) <= limits.rounding and typical < TYPICAL * limits.rounding
         return bool(matches and abs(self.slope - 1) < SLOPE and self.chance < chance)
-
-    @property
-    def _has_enough_defects(self) -> bool:
-        """Against the floor of the model without the edit, as a verdict would judge them."""
-        output = self.fit.output
-        if not output.calibration.fewest_defects:
-            return True
-        ratios = output.row_ratios(fit_in(self.fit.precision, output, self.lacking.hypothesis), self.entries)
-        return bool((ratios > self.fit.limits.defect).sum() >= output.calibration.fewest_defects)
 
     @property
     def is_partial(self) -> bool:
@@ -255,7 +248,7 @@ def _lead(held_out: Effect, item: Edit) -> tuple[Outcome, Effect] | None:
     if found.is_solved:
         if not (everywhere.chance < CHANCE_OF_A_LEAD or _is_needed_as_a_whole(everywhere)):
             return None
-        if len(held_out.rows) < calibration.fewest_rows or not held_out.chance < CHANCE_OF_A_PROOF:
+        if len(held_out.rows) < calibration.fewest_improved:
             return Outcome.TOO_FEW, everywhere
         return (Outcome.CLOSE, held_out) if abs(held_out.slope - 1) < LOOSE_SLOPE else None
     if np.isinf(held_out.lacking.errors).any() and not np.isinf(found.errors).any():  # the values alone show it

@@ -15,7 +15,7 @@ from numdrift.measure.verdict import Limits
 from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Hypothesis, differs_by_row
-from numdrift.method.fit import Component, Entries, Fit, Floor, fit
+from numdrift.method.fit import Component, Entries, Fit, Floor, fit, fit_in
 from numdrift.method.outputs.model import ModelOutput
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.sentences import Sentence, say
@@ -115,6 +115,9 @@ class Logprobs(ModelOutput):
         if exact != hypothesis and errors.mean() <= LEFT_BY_ROUNDING * fit(self, exact).errors.mean():
             each, plain = np.maximum(each, errors), np.maximum(plain, errors)
         return Floor(each, each, plain, signed)
+
+    def floor_without(self, fit: Fit, rest: Hypothesis) -> Floor:
+        return fit_in(fit.precision, self, rest).floor
 
     def table(self, found: Fit) -> pd.DataFrame:
         """The tokens with the reference's `truth` and `rounded` value, their floors and their `error`."""

@@ -10,17 +10,17 @@ from support import SHORT, numdrift_run
 
 import numdrift as nd
 from numdrift import experiments, figures
-from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.run import _plan
 from numdrift.engines import releases
 from numdrift.engines.kinds import engine_named
+from numdrift.engines.spec import parse_spec
 from numdrift.experiments.bisect.changes import differences, own_and_usual, with_changes
 from numdrift.measure.subsets import smallest_subset
+from numdrift.notebook.definitions import find_notebooks
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.protocol.inputs import as_given
 from numdrift.records.errors import EngineError
-from numdrift.records.spec import parse_spec
 from numdrift.report.public import PublicView
 
 VECTORS = np.random.default_rng(0).normal(size=(len(SHORT), 16)).astype(np.float32)

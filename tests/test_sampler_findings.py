@@ -3,7 +3,8 @@
 import numpy as np
 from support import ROOT
 
-from numdrift.engines.saved import read_recorded
+from numdrift.engines.kinds.file import read_recorded
+from numdrift.engines.spec import parse_spec
 from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.records.sampler_captures import (
     FilterTrial,
@@ -12,7 +13,6 @@ from numdrift.records.sampler_captures import (
     load_sampler_capture,
     save_sampler_capture,
 )
-from numdrift.records.spec import parse_spec
 from numdrift.samplers.findings import concluded
 
 

@@ -9,10 +9,10 @@ import pytest
 from support import slow
 
 from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
+from numdrift.protocol.architecture import TOWARD_ZERO
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.protocol.stage_modules import TOWARD_ZERO
 
 pytestmark = pytest.mark.engine
 FAMILIES = ["bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3", "gpt2"]

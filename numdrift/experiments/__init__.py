@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numdrift.compare.vectors.diagnosis import explain
 from numdrift.experiments.batch_effects import batch_size_answers, short_texts, sweep_batches
 from numdrift.experiments.bisect import bisect_control, bisect_engine
 from numdrift.experiments.control import NO_CONTROL, logprob_control, rollout_control, triage_control
@@ -13,7 +14,6 @@ from numdrift.experiments.reindex import check_index, reindex_control
 from numdrift.experiments.remedies import advise, time_engine, variants_of
 from numdrift.experiments.sampler_paths import real_logits, run_sampler, sampler_cases, sampler_control
 from numdrift.inputs.pairs import read_pairs
-from numdrift.outputs.embeddings.diagnosis import explain
 
 __all__ = [
     "NO_CONTROL",

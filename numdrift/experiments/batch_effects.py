@@ -5,27 +5,26 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from numdrift.compare.setup import rounding_in
+from numdrift.compare.vectors.comparison import Analysis, VectorComparison
+from numdrift.compare.vectors.judging import compare_vectors
+from numdrift.compare.vectors.probes import text_of_length
 from numdrift.engines.bench import Bench
-from numdrift.engines.spec import short_names
-from numdrift.inputs.sides import check_sides
-from numdrift.inputs.texts import as_texts
-from numdrift.lab import Lab
+from numdrift.engines.spec import EngineSpec, short_names
+from numdrift.inputs.texts import as_texts, check_sides
+from numdrift.lab import AnyEngine, Lab
 from numdrift.measure.curves import Curve
 from numdrift.measure.verdict import largest
-from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
-from numdrift.outputs.embeddings.probing import text_of_length
-from numdrift.outputs.setup import rounding_in
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Given, Input, are_pairs, as_given
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.sentences import Public, Sentence, paragraph, say
-from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count, listing, size
 
 FACTORS = ("slot", "tokens in front", "batch size", "max_num_seqs", "padding", "neighbours", "repetition")
@@ -161,7 +160,7 @@ class BatchAnswer(NamedTuple):
 class BatchSweep(Analysis):
     """A few fixed texts' vectors while one factor of their batch changes. `curve` holds the vectors and errors."""
 
-    comparison: Comparison  # of a plain request, which gives the floor
+    comparison: VectorComparison  # of a plain request, which gives the floor
     curve: Curve
     shape: str
     answers: list[list[BatchAnswer]]  # by level and text
@@ -192,10 +191,10 @@ class BatchSweep(Analysis):
         )
 
     @property
-    def failing_batch(self) -> tuple[Comparison, list[int] | None]:
+    def failing_batch(self) -> tuple[VectorComparison, list[int] | None]:
         errors = np.nan_to_num(self.curve.errors, nan=np.inf)
         level, text = np.unravel_index(errors.argmax(), errors.shape)
-        return compare(self.reference, replace(self.answers[level][text].capture, origin=self.origin)), None
+        return compare_vectors(self.reference, replace(self.answers[level][text].capture, origin=self.origin)), None
 
     def _real_levels(self) -> list[int]:
         """Empty unless the engine undid the change by sorting or splitting its batch."""
@@ -272,7 +271,7 @@ def short_texts(lab: Lab, texts: Sequence[Given], number: int = 3) -> list[Given
 
 
 def sweep_batches(
-    lab: Lab, engine: Any, followed: Sequence[Given], factors: Sequence[str] = ()
+    lab: Lab, engine: AnyEngine, followed: Sequence[Given], factors: Sequence[str] = ()
 ) -> Iterator[BatchSweep]:
     """Send the `followed` texts in batches that differ in one factor at a time. Yields a sweep for each factor."""
     inputs = as_texts(followed, "followed")
@@ -293,7 +292,7 @@ def sweep_batches(
     sample = inputs + [
         text_of_length(bench, FOLLOWED_LENGTH, 30 * number, are_pairs(inputs)) for number in range(FLOOR_TEXTS)
     ]
-    plain = compare(lab.reference, replace(bench.capture(whole, sample), spec=spec))
+    plain = compare_vectors(lab.reference, replace(bench.capture(whole, sample), spec=spec))
     truth, floor = plain.truth[: len(inputs)], plain.floor[: len(inputs)]
     repeats = None
     for factor, levels in planned.items():

@@ -13,22 +13,21 @@ from pathlib import Path
 
 import numpy as np
 
+from numdrift.compare.logprobs.capturing import GenerationSettings, capture_generator
+from numdrift.compare.logprobs.comparison import compare_logprobs
+from numdrift.compare.measurement import Measurement
+from numdrift.compare.rollouts.saved import Rollouts
+from numdrift.compare.vectors.diagnosis import explain
+from numdrift.compare.vectors.judging import compare_vectors
+from numdrift.compare.vectors.probes import text_of_length
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import Lab
-from numdrift.outputs.embeddings.comparison import compare
-from numdrift.outputs.embeddings.diagnosis import explain
-from numdrift.outputs.embeddings.probing import text_of_length
-from numdrift.outputs.logprobs.capturing import GenerationSettings, capture_generator
-from numdrift.outputs.logprobs.comparison import LogprobComparison
-from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.rollouts.saved import Rollouts
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import ENGINE_FAILURES
-from numdrift.records.results import Finding
+from numdrift.records.results import Finding, Verdicts
 from numdrift.records.sentences import Sentence, said_by, say
-from numdrift.records.spec import parse_spec
-from numdrift.records.verdicts import Verdicts
 
 TRIAGE_TEXTS = 16
 # The cause that must be named under each question of `logprob_parity`.
@@ -87,7 +86,7 @@ def triage_control(lab: Lab, seed: int = 0) -> Control:
     try:
         bare = Capture(lab.bench.capture(spec, texts).vectors, settings={"dtype": "float32"}, inputs=texts, spec=spec)
         origin = {"planted": say("faults planted in sentence-transformers")}
-        diagnosis = explain(compare(lab.reference, replace(bare, origin=origin)))
+        diagnosis = explain(compare_vectors(lab.reference, replace(bare, origin=origin)))
     except ENGINE_FAILURES as error:
         return failed(spec.subject, error)
     return control_of(
@@ -106,7 +105,7 @@ def logprob_control(lab: Lab, texts: Sequence[Given], generation: dict[str, obje
         capture = capture_generator(lab.bench, spec, as_texts(texts), settings, plant=True)
     except ENGINE_FAILURES as error:
         return failed(spec.subject, error)
-    comparison = LogprobComparison(capture, lab.reference, "raw")
+    comparison = compare_logprobs(capture, lab.reference, "raw")
     findings = [
         marked(finding, planted in [cause.id for cause in finding.causes])
         for question, planted in PLANTED_IN_GENERATOR.items()

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.compare.measurement import Measurement
+from numdrift.compare.vectors.comparison import Analysis, VectorComparison
+from numdrift.compare.vectors.impact import names_neighbours
 from numdrift.engines.spec import told_apart
 from numdrift.inputs.pairs import Pairs
 from numdrift.lab import Lab
-from numdrift.measure.cost import neighbour_changes, similarity_score
 from numdrift.measure.errors import cosine_gap, relative_error
+from numdrift.measure.retrieval import neighbour_changes, similarity_score
 from numdrift.measure.verdict import largest
-from numdrift.outputs.embeddings.comparison import Analysis, Comparison
-from numdrift.outputs.embeddings.sentences import names_neighbours
-from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.pairs.vectors import VectorPair
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.records.errors import ENGINE_FAILURES, InputError
@@ -30,7 +29,7 @@ from numdrift.records.wording import cosine, count, listing, size
 class SearchCost(Analysis):
     """A comparison, with how many nearest neighbours change and, given scored pairs, how the Spearman score does."""
 
-    comparison: Comparison
+    comparison: VectorComparison
     figures: dict[str, float]
     unscored: Sentence | None = None  # why the pairs have no score
 
@@ -42,8 +41,7 @@ class SearchCost(Analysis):
         figures = self.figures
         own, *others = self.comparison.findings
         sentences = [own.summary]
-        gap = self.comparison.between if isinstance(self.comparison, VectorPair) else self.comparison
-        if "nearest_changed" in figures and not names_neighbours(gap):
+        if "nearest_changed" in figures and not names_neighbours(self.comparison.between):
             changed, queries = figures["nearest_changed"], figures["neighbour_queries"]
             sentences.append(say("{} of {} nearest neighbours change.", changed, queries))
         if "spearman" in figures:
@@ -55,7 +53,7 @@ class SearchCost(Analysis):
         return [replace(own, summary=paragraph(*sentences), metrics=own.metrics | figures), *others]
 
 
-def search_cost(lab: Lab, comparison: Comparison, pairs: Pairs | None = None, seed: int = 0) -> SearchCost:
+def search_cost(lab: Lab, comparison: VectorComparison, pairs: Pairs | None = None, seed: int = 0) -> SearchCost:
     """Search for each text among the others, with the engine's vectors and with the expected ones."""
     figures = neighbour_changes(comparison.vectors, comparison.truth, seed)
     if not pairs:
@@ -85,7 +83,7 @@ def _vectors_of(lab: Lab, capture: Capture, texts: list[Input]) -> np.ndarray:
     return capture.vectors[[rows[text] for text in texts]]
 
 
-def between_two(comparisons: Sequence[Comparison]) -> Sentence:
+def between_two(comparisons: Sequence[VectorComparison]) -> Sentence:
     """With exactly two engines, the question is usually whether an upgrade changed the vectors. Else empty."""
     if len(comparisons) != 2 or comparisons[0].is_pair:
         return Sentence()

@@ -19,19 +19,20 @@ import tokenizers
 from safetensors.numpy import save_file
 
 import numdrift
+from numdrift.compare.vectors.diagnosis import explain
 from numdrift.engines import pool
 from numdrift.engines.kinds import kinds_that
 from numdrift.engines.local import interpreter_of, start_early
+from numdrift.engines.spec import EngineSpec, parse_spec
 from numdrift.lab import Lab
 from numdrift.measure.verdict import largest
-from numdrift.outputs.embeddings.diagnosis import explain
 from numdrift.protocol import devices
+from numdrift.protocol.devices import memory_limit, processor
 from numdrift.protocol.inputs import Input, as_inputs
-from numdrift.protocol.machine import memory_limit, processor
 from numdrift.records.errors import ENGINE_FAILURES, EngineError, InputError
+from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY
-from numdrift.records.spec import EngineSpec, parse_spec
-from numdrift.records.wording import count, listing, progress, size
+from numdrift.records.wording import count, listing, size
 
 WORDS = [f"w{number}" for number in range(250)]
 TEXTS = 16

@@ -15,10 +15,11 @@ from urllib.parse import urlsplit
 import pandas as pd
 from pydantic import Field
 
+from numdrift.compare.measurement import Measurement
 from numdrift.engines.bench import origin_of
-from numdrift.engines.connection import Connection
-from numdrift.engines.server_software import server_environment
-from numdrift.engines.vllm_server import served
+from numdrift.engines.connection import Connection, server_environment
+from numdrift.engines.local import served
+from numdrift.engines.spec import EngineSpec, parse_spec
 from numdrift.inputs.json_stream import read_json_values
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import Checked, Counts, Text
@@ -26,16 +27,14 @@ from numdrift.inputs.source import existing_file
 from numdrift.load import summary
 from numdrift.load.driver import INTERRUPTED, Measurements, run_load
 from numdrift.load.plan import GENERATING, PATHS, Endpoint, LoadPlan, endpoint_at, key_header, queries_and_texts
-from numdrift.outputs.measurement import Measurement
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder, user_path
+from numdrift.records.progress import progress
 from numdrift.records.public_names import marked_setting
 from numdrift.records.results import Finding
 from numdrift.records.sentences import Public, Sentence, say
-from numdrift.records.spec import EngineSpec, parse_spec
 from numdrift.records.urls import endpoint_path
-from numdrift.records.wording import progress
 
 CONCURRENCY = (1, 4, 16)
 BATCH_SIZES = (1, 4)

@@ -11,19 +11,20 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import cause
-from numdrift.engines.hooks import spec_for_hooks
+from numdrift.compare.setup import rounding_in, when_recorded
+from numdrift.compare.vectors.comparison import Analysis, VectorComparison
+from numdrift.compare.vectors.judging import compare_vectors
+from numdrift.engines.local import spec_for_hooks
+from numdrift.engines.spec import EngineSpec
 from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
-from numdrift.lab import Lab
+from numdrift.lab import AnyEngine, Lab
 from numdrift.measure.verdict import judge, largest
-from numdrift.outputs.embeddings.comparison import Analysis, Comparison, compare
-from numdrift.outputs.embeddings.sentences import precision_causes
-from numdrift.outputs.setup import rounding_in, when_recorded
 from numdrift.protocol.channel import Message
 from numdrift.protocol.inputs import Given
+from numdrift.records.progress import progress
 from numdrift.records.results import Cause, Finding
 from numdrift.records.sentences import Sentence, paragraph, say
-from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, progress, size
+from numdrift.records.wording import count, size
 
 KIND = "gemm_kernels"
 FOLLOWED = 2  # texts whose vectors are watched while the kernel changes
@@ -51,16 +52,16 @@ def _row_counts_to_try(classes: pd.DataFrame, most_rows: int) -> list[int]:
     return [*(smaller[index] for index in spread), max(last, min(BATCH_LIKE_ROWS, most_rows))]
 
 
-def survey_kernels(lab: Lab, engine: Any, texts: Sequence[Given] | None = None, most_rows: int = 512) -> Survey:
+def survey_kernels(lab: Lab, engine: AnyEngine, texts: Sequence[Given] | None = None, most_rows: int = 512) -> Survey:
     """Map which row counts give the same bits, then change only the kernel and follow that to the final vector.
 
     `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier survey.
     """
     spec, inputs = open_engine(lab, engine, texts, KIND)
     if not spec.is_live:
-        return Survey(compare(lab.reference, recorded(lab, spec, inputs)))
+        return Survey(compare_vectors(lab.reference, recorded(lab, spec, inputs)))
     capture = replace(lab.bench.earlier_capture(spec, inputs) or lab.bench.capture(verbose(spec), inputs), spec=spec)
-    comparison, family = compare(lab.reference, capture), family_of(lab)
+    comparison, family = compare_vectors(lab.reference, capture), family_of(lab)
     rows = worst_rows(comparison, FOLLOWED)
     hooked = lab.bench.local_engine(spec_for_hooks(verbose(spec), capture.settings)[0])
     progress(f"{spec.name}: sweeping row counts")
@@ -80,7 +81,7 @@ class Survey(Analysis):
     `table` has the runs of row counts that give the same bits, and `factors` what else changes those bits.
     """
 
-    comparison: Comparison
+    comparison: VectorComparison
 
     @property
     def _recorded(self) -> dict[str, Any]:
@@ -203,18 +204,18 @@ class Survey(Analysis):
             rounding_in(whole.precision),
             size(largest(whole.floor[self.rows])),
         )
-        summary = paragraph(
+        return paragraph(
             whole.impact if whole.verdict == "defect" else None,
             observed,
             self._measured(),
             say("So the choice of kernel is far too small to explain the error.") if self.is_ruled_out else None,
+            when_recorded(self.capture),
         )
-        return summary + when_recorded(self.capture)
 
     def _findings(self) -> list[Finding]:
         whole = self.comparison
         metrics = whole.metrics | self._metrics() | {"ruled_out": ["kernel-choice"] if self.is_ruled_out else []}
-        causes = [*precision_causes(whole), *self._kernel_cause()]
+        causes = [*whole.precision_causes, *self._kernel_cause()]
         return [Finding(self.subject, whole.verdict, self._summary(), None, metrics, causes)]
 
     def _kernel_cause(self) -> list[Cause]:
@@ -238,6 +239,6 @@ class KernelEffect(Survey):
         else:
             answer = say("The choice of kernel is not ruled out.")
         to_explain = say("The error to explain is {}.", size(self.observed))
-        summary = paragraph(answer, self._measured(), to_explain) + when_recorded(self.capture)
+        summary = paragraph(answer, self._measured(), to_explain, when_recorded(self.capture))
         metrics = self.comparison.metrics | self._metrics() | {"noise_ratio": ratio}
         return [Finding(self.subject, verdict, summary, None, metrics)]

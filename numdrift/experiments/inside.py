@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.engines.kinds import kinds_that
-from numdrift.engines.saved import require_file, texts_of
+from numdrift.engines.kinds.file import require_file, texts_of
+from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.texts import as_texts
-from numdrift.lab import Lab
-from numdrift.outputs.embeddings.comparison import Comparison
+from numdrift.lab import AnyEngine, Lab
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Given, Input
 from numdrift.records.captures import inside_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
 from numdrift.records.sentences import Sentence, say
-from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import code
 
 SHORT_TEXT = 12  # tokens; following a shorter text is no cheaper
@@ -49,7 +48,7 @@ def why_closed(spec: EngineSpec, kind: str) -> Sentence | None:
 
 
 def open_engine(
-    lab: Lab, engine: Any, texts: Sequence[Input | Given] | None, kind: str
+    lab: Lab, engine: AnyEngine, texts: Sequence[Input | Given] | None, kind: str
 ) -> tuple[EngineSpec, list[Input]]:
     """The engine's spec and its texts, once both are known to suit the experiment `kind`."""
     spec = lab.engine(engine)
@@ -67,9 +66,9 @@ def recorded(lab: Lab, spec: EngineSpec, texts: list[Input]) -> Capture:
     return capture
 
 
-def worst_rows(comparison: Comparison, count: int) -> list[int]:
+def worst_rows(comparison: VectorComparison, count: int) -> list[int]:
     """The worst text, then bad ones that are cheap to follow."""
-    badness = np.where(comparison.broken, 1e30, np.nan_to_num(comparison.ratios, nan=1))
+    badness = np.minimum(comparison.badness, 1e30)  # finite, so that the shorter of two broken texts comes first
     cheap = np.argsort(-badness / np.sqrt(np.maximum(comparison.lengths, SHORT_TEXT)), kind="stable").tolist()
     worst = [int(badness.argmax())] if comparison.failing.any() else []
     return list(dict.fromkeys(worst + cheap))[:count]

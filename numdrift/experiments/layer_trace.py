@@ -9,28 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.engines.hooks import spec_for_hooks
+from numdrift.compare.vectors.comparison import VectorComparison
+from numdrift.compare.vectors.judging import compare_vectors, vectors_against
+from numdrift.engines.local import spec_for_hooks
 from numdrift.engines.reference import Reference
+from numdrift.engines.spec import parse_spec
 from numdrift.experiments.control import Control, control_of, failed
 from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
 from numdrift.experiments.trace import KIND, StoredTrace, Trace
 from numdrift.experiments.trace_pair import TracePair
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import as_texts
-from numdrift.lab import Lab
+from numdrift.lab import AnyEngine, Lab
 from numdrift.measure.stages import differing_weights, sketch_gaps
-from numdrift.outputs.embeddings.comparison import Comparison, compare
-from numdrift.outputs.pairs.baseline import vectors_against
-from numdrift.outputs.pairs.vectors import VectorPair
+from numdrift.protocol.architecture import TOWARD_ZERO
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.protocol.devices import repeats_its_bits
 from numdrift.protocol.inputs import Given, Input
-from numdrift.protocol.stage_modules import TOWARD_ZERO
 from numdrift.records.errors import ENGINE_FAILURES, InputError
+from numdrift.records.progress import progress
 from numdrift.records.sentences import say
-from numdrift.records.spec import parse_spec
-from numdrift.records.wording import listing, progress
+from numdrift.records.wording import listing
 
 CONTROL_FACTOR = 1.01
 CONTROL_TEXTS = 4
@@ -45,12 +45,12 @@ def checked_rows(rows: Sequence[int | str], texts: Sequence[Input]) -> list[int]
 
 def trace_layers(
     lab: Lab,
-    engine: Any,
+    engine: AnyEngine,
     texts: Sequence[Given] | None = None,
     rows: Sequence[int | str] = (),
     follow: int = 3,
     new_tokens: int = DECODED,
-    against: Any = None,
+    against: AnyEngine | None = None,
     expect: str = "",
 ) -> Trace | TracePair:
     """Run the whole batch, and follow `rows`, or else the `follow` worst texts, through every stage.
@@ -69,7 +69,7 @@ def trace_layers(
         pair = vectors_against(lab.bench, capture, baseline, bool(expect))
         _refuse_other_rows(chosen, pair.capture, pair.against)
         return _trace_pair(lab, pair, chosen or worst_rows(pair, follow), new_tokens)
-    comparison = compare(lab.reference, capture)
+    comparison = compare_vectors(lab.reference, capture)
     if not spec.is_live:
         _refuse_other_rows(chosen, capture)
         return Trace(comparison)
@@ -77,9 +77,9 @@ def trace_layers(
     return _trace(lab, comparison, chosen or worst_rows(comparison, follow), new_tokens=steps)
 
 
-def _refuse_other_rows(chosen: list[int], *captures: Capture) -> None:
+def _refuse_other_rows(chosen: list[int], *captures: Capture | None) -> None:
     for capture in captures:
-        if capture.inside and not set(chosen) <= set(followed := StoredTrace(capture).rows):
+        if capture and capture.inside and not set(chosen) <= set(followed := StoredTrace(capture).rows):
             raise InputError(
                 say(
                     "{} is a saved trace of rows {}. Leave `rows` out, or trace the engine again.",
@@ -89,7 +89,7 @@ def _refuse_other_rows(chosen: list[int], *captures: Capture) -> None:
             )
 
 
-def _room_to_decode(comparison: Comparison, wanted: int) -> int:
+def _room_to_decode(comparison: VectorComparison, wanted: int) -> int:
     if not comparison.are_logits:
         return 0
     captures = [capture for capture in (comparison.capture, comparison.against) if capture]
@@ -97,9 +97,10 @@ def _room_to_decode(comparison: Comparison, wanted: int) -> int:
     return max(0, min(wanted, limit - int(comparison.lengths.max()) - 1))
 
 
-def _trace_pair(lab: Lab, pair: VectorPair, rows: list[int], new_tokens: int) -> TracePair:
+def _trace_pair(lab: Lab, pair: VectorComparison, rows: list[int], new_tokens: int) -> TracePair:
     """A side that was traced earlier decides which rows are followed, and how far."""
-    capture, against = pair.capture, pair.against
+    assert pair.pair
+    capture, against = pair.capture, pair.pair.against
     steps = _room_to_decode(pair, new_tokens)
     for earlier in (StoredTrace(side) for side in (capture, against) if side.inside):
         rows, steps = earlier.rows, earlier.decode_steps
@@ -111,13 +112,13 @@ def _trace_pair(lab: Lab, pair: VectorPair, rows: list[int], new_tokens: int) ->
     if capture.spec.is_live:
         capture = _trace(lab, own, rows, new_tokens=steps).capture
     judged = [replace(side, capture=traced) for side, traced in zip(pair.judged, (capture, against))]
-    result = TracePair(replace(pair, capture=capture, against=against, judged=judged))
+    result = TracePair(replace(pair, capture=capture, pair=replace(pair.pair, against=against, judged=judged)))
     _ = result.findings  # any error belongs to this call
     return result
 
 
 def _trace(
-    lab: Lab, comparison: Comparison, rows: list[int], plant: tuple[str, float] | None = None, new_tokens: int = 0
+    lab: Lab, comparison: VectorComparison, rows: list[int], plant: tuple[str, float] | None = None, new_tokens: int = 0
 ) -> Trace:
     """Run the comparison's batch again under hooks. `plant` names a stage, and a factor to spoil it with."""
     original, setup, reference, family = comparison.capture, comparison.setup, lab.reference, family_of(lab)
@@ -254,7 +255,7 @@ def self_checks(capture: Capture, rows: list[int], report: dict[str, Any], expec
     return checks
 
 
-def _is_unchanged(traced: Capture, untraced: Capture, comparison: Comparison) -> bool:
+def _is_unchanged(traced: Capture, untraced: Capture, comparison: VectorComparison) -> bool:
     """The same bits; on a GPU, where some kernels do not repeat, within rounding error."""
     if repeats_its_bits(traced.settings["device"]):
         return np.array_equal(traced.vectors, untraced.vectors, equal_nan=True)
@@ -270,7 +271,7 @@ def trace_control(lab: Lab, texts: Sequence[Given], seed: int = 0) -> Control:
     spec = parse_spec({"kind": "hf", "dtype": "float32", "label": f"planted control: {stage} times {CONTROL_FACTOR}"})
     shortest = sorted(as_texts(texts[:20]), key=lambda text: text.characters)[:CONTROL_TEXTS]
     try:
-        comparison = compare(reference, lab.bench.capture(spec, shortest))
+        comparison = compare_vectors(reference, lab.bench.capture(spec, shortest))
         trace = _trace(lab, comparison, worst_rows(comparison, 3), (stage, CONTROL_FACTOR))
     except ENGINE_FAILURES as error:
         return failed(spec.subject, error)

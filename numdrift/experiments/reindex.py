@@ -4,26 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from numdrift.engines.spec import labelled_spec
+from numdrift.compare.pair import as_other_side, which_side
+from numdrift.compare.vectors.judging import compare_engines
+from numdrift.engines.spec import EngineSpec, labelled_spec
 from numdrift.experiments.control import Control, marked, number_caught
 from numdrift.experiments.stored_index import IndexCheck, IndexView, only_rows
-from numdrift.inputs.sides import check_sides
-from numdrift.inputs.texts import as_texts
-from numdrift.lab import Lab
+from numdrift.inputs.texts import as_texts, check_sides
+from numdrift.lab import AnyEngine, Lab
 from numdrift.measure.errors import is_broken, norms
-from numdrift.measure.similarity import nearest
-from numdrift.outputs.pairs.sides import as_other_side, which_side
-from numdrift.outputs.pairs.vectors import compare_engines
+from numdrift.measure.retrieval import nearest
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Given, Input, are_pairs, as_inputs
 from numdrift.records.errors import EngineError, InputError
+from numdrift.records.progress import progress
 from numdrift.records.sentences import Sentence, paragraph, said_by, say
-from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, progress
+from numdrift.records.wording import count
 
 NEEDS_LIVE_ENGINE = "The new engine must embed the queries, so it cannot be saved vectors. Name the engine itself."
 MOST_QUERIES = 1000
@@ -34,9 +32,9 @@ CANDIDATES_PER_HIT = 2
 
 def check_index(
     lab: Lab,
-    engine: Any,
+    engine: AnyEngine,
     documents: Sequence[Given],
-    stored: Any,
+    stored: AnyEngine | Capture,
     queries: Sequence[Given],
     *,
     top_k: int = 10,
@@ -86,7 +84,7 @@ def check_index(
     return replace(check, which_side=_which_side(check)) if check.advice_for_unbroken == "re-index" else check
 
 
-def _stored(lab: Lab, stored: Any, documents: list[Input], sample: np.ndarray) -> Capture:
+def _stored(lab: Lab, stored: AnyEngine | Capture, documents: list[Input], sample: np.ndarray) -> Capture:
     """It may come from another model: that is one reason to ask. An old engine embeds only the `sample`."""
     if isinstance(stored, Capture):
         if stored.inputs != documents:
@@ -149,6 +147,7 @@ def _which_side(check: IndexCheck) -> Sentence | None:
     if not (check.reference.runs and check.same_width and check.stored.origin.get("model", model) == model):
         return None
     worst = np.sort(np.argsort(-np.nan_to_num(check.pair.errors), kind="stable")[:JUDGED_TEXTS])
+    assert check.pair.against
     fresh, stored = only_rows(check.pair.capture, worst), only_rows(check.pair.against, worst)
     progress(f"reference: judging both sides on {count(len(worst), 'document')}")
     try:

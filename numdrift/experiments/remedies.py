@@ -8,21 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from numdrift.engines.spec import told_apart
+from numdrift.compare.vectors.comparison import Analysis, VectorComparison
+from numdrift.engines.spec import EngineSpec, parse_spec, told_apart
 from numdrift.experiments import switches
-from numdrift.inputs.sides import check_sides
-from numdrift.inputs.texts import as_texts
-from numdrift.lab import Lab
+from numdrift.inputs.texts import as_texts, check_sides
+from numdrift.lab import AnyEngine, Lab
 from numdrift.measure.floor import EMULATED
-from numdrift.measure.verdict import largest
-from numdrift.outputs.embeddings.comparison import Analysis, Comparison
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.progress import progress
+from numdrift.records.results import HEALTHY, Finding, Verdicts
 from numdrift.records.sentences import Public, Sentence, paragraph, say
-from numdrift.records.spec import EngineSpec, parse_spec
-from numdrift.records.verdicts import Verdicts
-from numdrift.records.wording import count, progress, size
+from numdrift.records.wording import count, size
 
 NEEDS_LIVE_ENGINE = "Saved vectors have no settings to change. Name a live engine."
 
@@ -31,7 +28,7 @@ NEEDS_LIVE_ENGINE = "Saved vectors have no settings to change. Name a live engin
 class Timed(Analysis):
     """One setting's accuracy and speed."""
 
-    comparison: Comparison
+    comparison: VectorComparison
     speeds: list[float]  # texts a second, by repeat
     in_model: float | None  # the share of the time that is spent in the forward pass
     read_back: dict[str, Any]  # what the engine reports for the switch that was changed
@@ -45,7 +42,7 @@ class Timed(Analysis):
 
     @property
     def error(self) -> float:
-        return largest(self.comparison.errors)
+        return self.comparison.max_error
 
     @property
     def accurate(self) -> bool:
@@ -65,7 +62,9 @@ class Timed(Analysis):
         return [replace(found, summary=summary, metrics=found.metrics | metrics | self.recommendation)]
 
 
-def time_engine(lab: Lab, engine: Any, texts: Sequence[Given], repeats: int = 3, tolerance: float = 0) -> Timed:
+def time_engine(
+    lab: Lab, engine: AnyEngine | switches.Variant, texts: Sequence[Given], repeats: int = 3, tolerance: float = 0
+) -> Timed:
     """`engine` may be one of `variants_of`. With a `tolerance`, any smaller relative error counts as accurate."""
     variant = engine if isinstance(engine, switches.Variant) else switches.Variant(lab.engine(engine), {})
     if variant.skipped:

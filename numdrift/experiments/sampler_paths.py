@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from numdrift.compare.measurement import Measurement
 from numdrift.engines import pool
 from numdrift.engines.bench import origin_of
-from numdrift.engines.sampler import Sampler
-from numdrift.engines.saved import read_recorded
-from numdrift.engines.spec import labelled_spec
+from numdrift.engines.kinds.file import read_recorded
+from numdrift.engines.local import Sampler
+from numdrift.engines.spec import EngineSpec, labelled_spec, parse_spec
 from numdrift.experiments.control import Control, confirmed_in, marked, number_caught
 from numdrift.lab import Lab
-from numdrift.outputs.measurement import Measurement
 from numdrift.protocol.inputs import Given
 from numdrift.protocol.sampling import FilterCase
 from numdrift.records.errors import EngineError
 from numdrift.records.files import cache_folder
+from numdrift.records.progress import progress
 from numdrift.records.results import Finding
 from numdrift.records.sampler_captures import FilterTrial, PathRecord, SamplerCapture, load_sampler_capture
 from numdrift.records.sentences import Public, Sentence, say
-from numdrift.records.spec import EngineSpec, parse_spec
-from numdrift.records.wording import count, listing, progress
+from numdrift.records.wording import count, listing
 from numdrift.samplers import grid
 from numdrift.samplers.findings import PathResult, concluded, edge_of, production_note
 from numdrift.samplers.probing import Prober

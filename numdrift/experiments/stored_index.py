@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from numdrift.compare.measurement import Measurement
+from numdrift.compare.vectors.comparison import VectorComparison
+from numdrift.compare.vectors.judging import compare_engines
 from numdrift.engines.reference import NoReference, Reference
 from numdrift.measure.errors import is_broken, norms, unit
 from numdrift.measure.retrieval import Overlap, overlap
 from numdrift.measure.scale import USUAL_IN_VECTORS, usual_between, wide_limits
 from numdrift.measure.verdict import largest, median
-from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.pairs.vectors import VectorPair, compare_engines
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import HEALTHY, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
@@ -114,7 +115,7 @@ class IndexCheck(Measurement):
         return found
 
     @cached_property
-    def pair(self) -> VectorPair:
+    def pair(self) -> VectorComparison:
         """The vectors themselves, without the broken ones. Stored ones of unknown dtype may be as coarse as any."""
         rows = np.flatnonzero(~is_broken(self.stored.vectors)).tolist() or [0]
         one, other = (only_rows(side, rows) for side in (self.capture, self.stored))
@@ -142,7 +143,7 @@ class IndexCheck(Measurement):
     @property
     def might_fit(self) -> bool:
         """Whether the difference is small, and no search was surely worse. A sample overstates the overlap."""
-        if not self.same_width or self.pair.tolerance or not largest(self.pair.errors) <= GROSS:
+        if not self.same_width or self.pair.tolerance or not self.pair.max_error <= GROSS:
             return False
         return min(search.overlap.interval[1] for search in self.searches.values()) >= self.min_overlap
 
@@ -238,7 +239,7 @@ class IndexCheck(Measurement):
             return self._about_lengths(vectors)
         if pair.same_bits:
             return say("{} have the same bits as the engine's.", vectors)
-        error, lowest = size(largest(pair.errors)), cosine(1 - largest(pair.gaps))
+        error, lowest = size(pair.max_error), cosine(1 - largest(pair.gaps))
         differ = say("{} differ from the engine's by up to {} (cosine {})", vectors, error, lowest)
         if pair.verdict in HEALTHY and pair.tolerance:
             return say("{}, which is within your tolerance.", differ)
@@ -304,7 +305,7 @@ class IndexCheck(Measurement):
             prefix = "" if name == "old" else f"{name}_"
             metrics |= {f"{prefix}overlap": found.share, f"{prefix}overlap_interval": list(found.interval)}
             metrics[f"{prefix}best_hits_changed"] = int(found.best_changed.sum())
-        metrics |= {"max_error": largest(self.pair.errors), "median_error": median(self.pair.errors)}
+        metrics |= {"max_error": self.pair.max_error, "median_error": median(self.pair.errors)}
         is_identical = advice == "keep" and self.pair.same_bits and not self.is_sampled
         verdict = "identical" if is_identical else VERDICTS[advice]
         return [Finding(self.subject, verdict, summary, None, metrics)]
@@ -312,7 +313,7 @@ class IndexCheck(Measurement):
     @property
     def notes(self) -> list[Sentence]:
         """A result that passes is not described at the end of a run, and here it is the answer."""
-        return [say("For {}: {}", self.spec.name, self.finding.summary)] if self.advice == "keep" else []
+        return [say("For {}: {}", self.name, self.finding.summary)] if self.advice == "keep" else []
 
 
 def only_rows(capture: Capture, rows: Sequence[int] | np.ndarray) -> Capture:

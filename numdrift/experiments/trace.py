@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import cause
+from numdrift.compare.setup import rounding_in, when_recorded
+from numdrift.compare.vectors.comparison import Analysis, VectorComparison
 from numdrift.measure.errors import FLOAT16_MAX
 from numdrift.measure.stages import StageErrors, first_out_of_bounds, stage_limits
 from numdrift.measure.verdict import Limits, judge, largest
-from numdrift.outputs.embeddings.comparison import Analysis, Comparison
-from numdrift.outputs.setup import rounding_in, when_recorded
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
@@ -70,7 +70,7 @@ class StoredTrace:
         return [Public(change) for change in self.body["changes"]]
 
 
-def verdict_by_stages(ratio: float, limits: Limits, outputs: Comparison, same_bits: bool = False) -> Verdict:
+def verdict_by_stages(ratio: float, limits: Limits, outputs: VectorComparison, same_bits: bool = False) -> Verdict:
     """From the worst stage's noise `ratio`. Right stages pass only if the final `outputs` do too.
 
     What the user chose or accepts (quantization, a tolerance) is located, and not called a defect.
@@ -78,10 +78,10 @@ def verdict_by_stages(ratio: float, limits: Limits, outputs: Comparison, same_bi
     return judge(
         ratio,
         limits,
-        error=largest(outputs.errors),
+        error=outputs.max_error,
         tolerance=outputs.tolerance,
         quantized=outputs.quantized,
-        broken=not outputs.same_width or bool(outputs.broken.any()),
+        broken=outputs.is_broken,
         same_bits=same_bits,
         complete=outputs.verdict in HEALTHY,
         exact=outputs.must_be_identical,
@@ -102,7 +102,7 @@ class Trace(Analysis):
     each stage, `stages` the errors by token, and `finding.where` the first stage that is wrong.
     """
 
-    comparison: Comparison
+    comparison: VectorComparison
 
     @property
     def _stored(self) -> StoredTrace:
@@ -224,7 +224,7 @@ class Trace(Analysis):
         verdict = verdict_by_stages(ratio, self.limits, self.comparison)
         where, located = self._location()
         impact = self._impact() if verdict == "defect" else None
-        summary = paragraph(impact, located, *self._remarks(where)) + when_recorded(self.capture)
+        summary = paragraph(impact, located, *self._remarks(where), when_recorded(self.capture))
         return [Finding(self.subject, verdict, summary, where, self._metrics(), self._causes())]
 
     def _impact(self) -> Sentence | None:
@@ -253,7 +253,7 @@ class Trace(Analysis):
                 advice = say("Trace other `rows`.")
             else:
                 advice = say("Trace in float32, where small faults show.")
-            error = size(largest(self.comparison.errors))
+            error = size(self.comparison.max_error)
             return None, say("No single stage stands out, yet the final outputs have an error of {}. {}", error, advice)
         return None, say(
             "All {} stages match Hugging Face's within {}. Closest to the limit is {}.",

@@ -9,17 +9,24 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from numdrift.compare.logprobs.passes import shared_length
+from numdrift.compare.measurement import WORST_FIRST
+from numdrift.compare.pair import (
+    causes_of,
+    hidden_by_agreement,
+    metrics_of,
+    precisions_of,
+    which_side,
+    without_reference,
+)
+from numdrift.compare.setup import rounding_in, when_recorded
+from numdrift.compare.vectors.comparison import Analysis, VectorComparison
+from numdrift.engines.spec import short_names
 from numdrift.experiments.trace import StoredTrace, Trace, untrusted, verdict_by_stages
 from numdrift.measure.logprobs import mean_and_worst
 from numdrift.measure.scale import TAIL, USUAL_IN_VECTORS, Scale, usual_between, wide_stage_limits
 from numdrift.measure.stages import sketch_gaps, stage_limits
 from numdrift.measure.verdict import Limits, largest
-from numdrift.outputs.embeddings.comparison import Analysis
-from numdrift.outputs.logprobs.errors import shared_length
-from numdrift.outputs.measurement import WORST_FIRST
-from numdrift.outputs.pairs import sides
-from numdrift.outputs.pairs.vectors import VectorPair
-from numdrift.outputs.setup import rounding_in, when_recorded
 from numdrift.records.errors import InputError
 from numdrift.records.results import HEALTHY, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
@@ -30,7 +37,7 @@ from numdrift.records.wording import count, listing, size
 class TracePair(Analysis):
     """How far two engines' activations are apart after each stage. `finding.where` is the first that differs."""
 
-    comparison: VectorPair
+    comparison: VectorComparison
 
     @property
     def _sides(self) -> tuple[StoredTrace, StoredTrace]:
@@ -98,7 +105,7 @@ class TracePair(Analysis):
         """Rounding error grows with depth, so a stage may also be as far apart as the healthy ones before it."""
         _, baseline = self._sides
         movements = dict(zip(baseline.sketched, baseline.arrays.get("movement", [])))
-        precisions, _ = sides.precisions_of((self.capture, self.against), self.reference, "bfloat16")
+        precisions, _ = precisions_of([side.capture for side in self._sides], self.reference, "bfloat16")
         usual = usual_between(USUAL_IN_VECTORS, *precisions)
         floors = []
         healthy_mean = healthy_worst = 0.0  # the largest gaps before the first stage that stands out
@@ -179,9 +186,9 @@ class TracePair(Analysis):
         return parting
 
     def _findings(self) -> list[Finding]:
-        whole, captures = self.comparison, (self.capture, self.against)
+        whole, captures = self.comparison, [side.capture for side in self._sides]
         verdicts = [trace.verdict for trace in self.by_engine] or whole.side_verdicts
-        metrics = {"end_to_end_ratio": whole.ratio, **sides.metrics_of(captures, verdicts)}
+        metrics = {"end_to_end_ratio": whole.ratio, **metrics_of(captures, verdicts)}
         if failed := self._failed_checks:
             summary = untrusted(say("A trace"), failed)
             return [Finding(self.subject, "inconclusive", summary, metrics=metrics), *self._hidden("inconclusive")]
@@ -189,14 +196,20 @@ class TracePair(Analysis):
         where, located = self._location(verdict)
         sentences = [located] if whole.between.verdict in HEALTHY else [whole.between.in_words, located]
         if verdicts:
-            sentences.append(sides.which_side(verdict, captures, verdicts))
+            sentences.append(which_side(verdict, captures, verdicts))
         elif whole.scale:
-            sentences.append(sides.without_reference(verdict, whole.other, whole.scale))
-        out_of_bounds = self.table["stage"][self.table["ratio"] > self.limits.defect].tolist()
-        metrics |= {"noise_ratio": self.ratio, "rows": self.rows, "stages": len(self.table)}
-        causes = [] if verdict in HEALTHY else sides.causes_of([(t.subject, t.finding) for t in self.by_engine])
-        summary = paragraph(*sentences) + (when_recorded(self.capture) or when_recorded(whole.against))
-        metrics["stages_out_of_bounds"] = out_of_bounds
+            sentences.append(without_reference(verdict, whole.other, whole.scale))
+        metrics |= {
+            "noise_ratio": self.ratio,
+            "rows": self.rows,
+            "stages": len(self.table),
+            "stages_out_of_bounds": self.table["stage"][self.table["ratio"] > self.limits.defect].tolist(),
+        }
+        causes = []
+        if verdict not in HEALTHY:
+            names = short_names([trace.spec for trace in self.by_engine])
+            causes = causes_of([(name, trace.finding) for name, trace in zip(names, self.by_engine)])
+        summary = paragraph(*sentences, when_recorded(*captures))
         return [Finding(self.subject, verdict, summary, where, metrics, causes), *self._hidden(verdict)]
 
     def _hidden(self, verdict: Verdict) -> list[Finding]:
@@ -205,6 +218,6 @@ class TracePair(Analysis):
         for number, side in enumerate(self.comparison.judged):
             own = [self.by_engine[number].finding, side.finding] if self.by_engine else [side.finding]
             worst = min(own, key=lambda finding: WORST_FIRST.index(finding.verdict))
-            if sides.hidden_by_agreement(verdict, worst, side.quantized):
+            if hidden_by_agreement(verdict, worst, side.quantized):
                 found.append(worst)
         return found

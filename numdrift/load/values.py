@@ -11,7 +11,7 @@ import numpy as np
 
 from numdrift.load.plan import LoadPlan
 from numdrift.load.replies import Failure, Reply
-from numdrift.measure.metrics import ScoreMetric, score_metric
+from numdrift.measure.scores import ScoreMetric, score_metric
 from numdrift.measure.verdict import Limits, judge
 from numdrift.records.sentences import Sentence, say
 

@@ -15,7 +15,7 @@ import orjson
 from numdrift.inputs.scores import rerank_fields
 from numdrift.load.plan import LoadPlan
 from numdrift.load.vocabulary import in_chat_template, read_vocabulary
-from numdrift.protocol.generation import TOP
+from numdrift.protocol.capture import TOP
 from numdrift.records.public_names import marked_setting
 from numdrift.records.sentences import Sentence, say
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from numdrift.engines.kinds import made_by
+from numdrift.engines.spec import EngineSpec
 from numdrift.measure.filters import BEST_LOST, EDGE, EMPTIED, TOO_FEW, TOO_MANY, RowVerdict
-from numdrift.measure.frequencies import FALSE_ALARM, Tally
+from numdrift.measure.statistics import FALSE_ALARM, Tally
 from numdrift.measure.verdict import Limits
 from numdrift.protocol.sampling import FilterCase
 from numdrift.records.results import Finding, Verdict
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture
 from numdrift.records.sentences import OutsideText, Public, Sentence, paragraph, say
-from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import code, count, listing, size
 from numdrift.samplers import judging
 from numdrift.samplers.grid import filters_in_words

@@ -22,7 +22,7 @@ from numdrift.measure.filters import (
     ExactFilter,
     RowVerdict,
 )
-from numdrift.measure.frequencies import Tally
+from numdrift.measure.statistics import Tally
 from numdrift.measure.verdict import Limits
 from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.records.results import Cause

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numdrift.engines.sampler import Sampler
+from numdrift.engines.local import Sampler
 from numdrift.measure.verdict import Limits
 from numdrift.protocol.sampling import FilterCase
 from numdrift.records.sampler_captures import FilterTrial, PathRecord

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from numdrift.compare.comparison import Comparison
+from numdrift.compare.pair import refuse_other_models
+from numdrift.engines.spec import parse_spec
 from numdrift.experiments.bisect.checks import check_for
 from numdrift.experiments.bisect.cures import SwitchBisection, bisect_switches
 from numdrift.experiments.bisect.releases import ReleaseBisection, bisect_releases, parse_range
@@ -13,13 +16,12 @@ from numdrift.experiments.control import Control, control_of, failed
 from numdrift.experiments.switches import NAMES
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import as_texts
-from numdrift.lab import Lab
-from numdrift.outputs.pairs.sides import refuse_other_models
+from numdrift.lab import AnyEngine, Lab
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.results import Finding
 from numdrift.records.sentences import say
-from numdrift.records.spec import parse_spec
+
 
 NEEDS_LIVE_ENGINE = "Saved outputs have no switch to change. Name the failing engine itself."
 CONTROL_TEXTS = 6
@@ -28,9 +30,9 @@ CONTROL_LIMIT = 7  # tokens
 
 def bisect_engine(
     lab: Lab,
-    engine: Any,
+    engine: AnyEngine,
     texts: Sequence[Given],
-    against: Any = None,
+    against: AnyEngine | None = None,
     *,
     releases: str = "",
     switches: Sequence[str] = (),
@@ -59,7 +61,7 @@ def bisect_engine(
         refuse_other_models(lab.model, spec, good)
     check = check_for(lab, as_texts(texts), good, expect, generation or {})
 
-    def announce(failing: Any) -> None:
+    def announce(failing: Comparison) -> None:
         if on_fault:
             on_fault(Finding(spec.subject, "defect", check.symptom(failing)))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from numdrift.engines.spec import EngineSpec
 from numdrift.experiments.bisect.changes import (
     RELEASE,
     CandidateChanges,
@@ -21,10 +22,10 @@ from numdrift.experiments.bisect.result import Bisection, could_have_hidden
 from numdrift.experiments.bisect.trials import EngineTrial, FaultTester
 from numdrift.measure.subsets import smallest_subset
 from numdrift.records.errors import EngineError
+from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.sentences import Sentence, paragraph, say
-from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import code, listing, progress
+from numdrift.records.wording import code, listing
 
 Trials = dict[frozenset[Change], EngineTrial]
 NO_CHANGE: frozenset[Change] = frozenset()  # the engine as it was given
@@ -256,7 +257,7 @@ def bisect_switches(
     tester: FaultTester, spec: EngineSpec, good: EngineSpec | None, wanted: Sequence[str]
 ) -> SwitchBisection:
     check = tester.check
-    tester.prepare()
+    check.capture_baseline()
     towards_good = differences(spec, good) if good else []
     settings = [change.setting for change in removals(spec) + towards_good]
     settings += [switch.setting for switch in spec.engine.switches]

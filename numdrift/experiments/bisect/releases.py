@@ -13,16 +13,17 @@ import pandas as pd
 from packaging.version import Version
 
 from numdrift.engines import releases
+from numdrift.engines.keys import parse_version
+from numdrift.engines.spec import EngineSpec
 from numdrift.experiments.bisect.changes import Change, with_changes
-from numdrift.experiments.bisect.checks import gap_of
 from numdrift.experiments.bisect.result import Bisection
 from numdrift.experiments.bisect.trials import EngineTrial, FaultTester
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder, digest, write_json
+from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
-from numdrift.records.spec import EngineSpec, parse_version
-from numdrift.records.wording import count, excerpt, listing, progress
+from numdrift.records.wording import count, excerpt, listing
 
 CHANGES = "https://github.com/vllm-project/vllm/compare/v{}...v{}"
 
@@ -119,7 +120,7 @@ class ReleaseBisection(Bisection):
     def _verdict(self) -> Verdict:
         if self.fault:
             return "defect"
-        return gap_of(self.first).verdict if len(self.having("good")) > 1 else "inconclusive"
+        return self.first.between.verdict if len(self.having("good")) > 1 else "inconclusive"
 
     def _findings(self) -> list[Finding]:
         skipped, boundary = self.having("skipped"), self.boundary
@@ -231,7 +232,7 @@ def _announce(versions: list[str]) -> None:
 def bisect_releases(tester: FaultTester, spec: EngineSpec, older: str, newer: str) -> ReleaseBisection:
     versions = between(older, newer)
     _announce(versions)
-    tester.prepare()
+    tester.check.capture_baseline()
     walk = ReleaseWalk(tester, spec, versions)
     walk.bisect()
     first = tester.fault.whole if tester.fault else walk.last_good

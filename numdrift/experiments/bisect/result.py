@@ -5,15 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from numdrift.compare.comparison import Comparison
+from numdrift.compare.measurement import Measurement
+from numdrift.compare.pair import (
+    metrics_of,
+    which_side,
+)
+from numdrift.compare.setup import AnyCapture
 from numdrift.engines.reference import Reference
-from numdrift.engines.spec import short_names
+from numdrift.engines.spec import EngineSpec
 from numdrift.experiments.bisect.trials import Fault
-from numdrift.measure.shares import CONFIDENCE, share_interval
-from numdrift.outputs.measurement import Measurement
-from numdrift.outputs.pairs import sides
+from numdrift.measure.statistics import CONFIDENCE, share_interval
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.sentences import Sentence, say
-from numdrift.records.spec import EngineSpec
 from numdrift.records.wording import count
 
 SURE = 0.05  # the largest chance of a lucky pass that needs no warning
@@ -24,18 +28,18 @@ class Bisection(Measurement):
     """`table` has a row for each trial, and `first` is the comparison that shows the fault, if there is one."""
 
     engine: EngineSpec
-    first: Any
+    first: Comparison
     symptom: Sentence
     fault: Fault | None
     starts: int
-    set_aside: Any = None  # the comparison with the other engine, if that proved no guide
+    set_aside: Comparison | None = None  # the comparison with the other engine, if that proved no guide
 
     @property
     def spec(self) -> EngineSpec:
         return self.engine
 
     @property
-    def capture(self) -> Any:
+    def capture(self) -> AnyCapture:
         return self.first.capture
 
     @property
@@ -44,26 +48,24 @@ class Bisection(Measurement):
 
     def about_the_sides(self) -> list[Sentence]:
         pair = self.set_aside or self.first
-        if not pair.is_pair:
+        if pair.against is None:
             return []
         if not pair.judged:
             return [say("No reference ran, so this is weaker evidence, and which side is right is not known.")]
-        which = sides.which_side(
-            pair.between.verdict, (pair.capture, pair.against), [side.verdict for side in pair.judged]
-        )
+        which = which_side(pair.between.verdict, (pair.capture, pair.against), pair.side_verdicts)
         if not self.set_aside:
             return [which]
-        _, other = short_names([pair.capture.spec, pair.against.spec])
-        so = say("So the engine was judged against Hugging Face, and not against {}.", other)
+        so = say("So the engine was judged against Hugging Face, and not against {}.", pair.other)
         if pair.between.verdict in HEALTHY:
-            return [say("It agrees with {}.", other), which, so]
+            return [say("It agrees with {}.", pair.other), which, so]
         return [which, so]
 
     @property
     def about_the_other_side(self) -> list[Finding]:
         """The engine that was named as the good one, if it is not."""
-        other = self.set_aside and self.set_aside.judged[1]
-        return [other.finding] if other and other.verdict not in HEALTHY else []
+        if self.set_aside and (other := self.set_aside.judged[1]).verdict not in HEALTHY:
+            return [other.finding]
+        return []
 
     def about_the_fault(self) -> list[Sentence]:
         if not (fault := self.fault):
@@ -93,8 +95,8 @@ class Bisection(Measurement):
         finding = self.first.findings[0] if self.first.is_pair else self.first.finding  # a pair's first is its gap
         metrics = {**finding.metrics, "engine_starts": self.starts}
         metrics.pop("next_notebook", None)
-        if pair := self.set_aside:
-            metrics |= sides.metrics_of((pair.capture, pair.against), [side.verdict for side in pair.judged])
+        if (pair := self.set_aside) and pair.against:
+            metrics |= metrics_of((pair.capture, pair.against), pair.side_verdicts)
         if fault := self.fault:
             metrics |= {"failure_rate": fault.failures / fault.attempts, "attempts": fault.attempts}
             if fault.rows:

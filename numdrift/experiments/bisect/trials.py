@@ -8,15 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from numdrift.compare.comparison import Comparison
+from numdrift.compare.measurement import WORST_FIRST
+from numdrift.engines.spec import EngineSpec
 from numdrift.experiments.bisect.checks import OutputCheck, Reading
-from numdrift.measure.shares import share_interval
+from numdrift.measure.statistics import share_interval
 from numdrift.measure.subsets import smallest_subset
-from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.records.errors import EngineError
+from numdrift.records.progress import progress
 from numdrift.records.results import Verdict
 from numdrift.records.sentences import Sentence, said_by
-from numdrift.records.spec import EngineSpec
-from numdrift.records.wording import count, progress
+from numdrift.records.wording import count
 
 # How long an engine is asked for a fault that has not shown yet.
 LOOK_SECONDS = 30
@@ -37,7 +39,7 @@ MISS = 0.001  # the accepted chance that a trial passes by luck
 
 @dataclass(frozen=True)
 class Fault:
-    whole: Any  # the comparison in which it first showed
+    whole: Comparison  # the comparison in which it first showed
     rows: list[int] | None  # the shrunk input; None if it needs the whole
     failures: int
     attempts: int
@@ -80,16 +82,11 @@ def _failures(readings: list[Reading]) -> list[Reading]:
 class FaultTester:
     """The first engine that fails has its input shrunk and its rate measured. Later ones are asked accordingly."""
 
-    def __init__(self, check: OutputCheck, looks: int, on_fault: Callable[[Any], None]) -> None:
+    def __init__(self, check: OutputCheck[Any], looks: int, on_fault: Callable[[Comparison], None]) -> None:
         self.check, self.looks, self.on_fault = check, looks, on_fault
         self.fault: Fault | None = None
         self.last: Any = None  # the latest comparison of the whole input
         self.starts = 0
-
-    def prepare(self) -> None:
-        """Capture the good engine, and free its memory for the trials."""
-        if self.check.baseline is not None and self.check.good:
-            self.check.good.engine.end_trial()
 
     def run(self, spec: EngineSpec, read_back: Sequence[str] = ()) -> EngineTrial:
         self.starts += 1
@@ -108,7 +105,7 @@ class FaultTester:
         asked = self.check.resolved(spec, others) if others and spec.engine.passes_on_any_key else {}
         return {name: settings.get(name, asked.get(name)) for name in names}
 
-    def _ask(self, spec: EngineSpec, rows: list[int] | None, failing: Any) -> Reading:
+    def _ask(self, spec: EngineSpec, rows: list[int] | None, failing: Comparison | None) -> Reading:
         """One request with these `rows`, or with the whole input."""
         if rows is not None:
             return self.check.part(spec, failing, rows)
@@ -130,7 +127,7 @@ class FaultTester:
         # Later trials are asked with the shrunk input, so its ratio is the one that they compare with.
         return [*readings[:-1], readings[-1]._replace(ratio=self.fault.ratio)]
 
-    def _study(self, spec: EngineSpec, failing: Any, looks: list[Reading]) -> Fault:
+    def _study(self, spec: EngineSpec, failing: Comparison, looks: list[Reading]) -> Fault:
         """`looks` are the requests so far, of which the last has failed."""
         shrunk = None if self.check.exact else self._shrunk(spec, failing, looks)  # bits change with the batch
         progress(f"{spec.name}: repeating the request, to see how often it fails")
@@ -144,14 +141,14 @@ class FaultTester:
         return Fault(failing, None, len(failures), len(readings), failures[0].ratio)
 
     def _readings_for_rate(
-        self, spec: EngineSpec, rows: list[int] | None, failing: Any, has_passed: bool
+        self, spec: EngineSpec, rows: list[int] | None, failing: Comparison, has_passed: bool
     ) -> list[Reading]:
         readings = [self._ask(spec, rows, failing) for _ in range(RATE_REQUESTS)]
         if has_passed or len(_failures(readings)) < len(readings):
             readings += [self._ask(spec, rows, failing) for _ in range(MORE_IF_UNSTEADY)]
         return readings
 
-    def _shrunk(self, spec: EngineSpec, failing: Any, looks: list[Reading]) -> list[int] | None:
+    def _shrunk(self, spec: EngineSpec, failing: Comparison, looks: list[Reading]) -> list[int] | None:
         progress(f"{spec.name}: shrinking the input")
         enough = min(looks[-1].ratio / 2, CLEARLY * failing.limits.defect)
         tries = 1 if len(looks) == 1 else TRIES_IF_UNSTEADY

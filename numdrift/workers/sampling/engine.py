@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from numdrift.protocol.capture import SERVER_FLOOR
 from numdrift.protocol.channel import Message, PublicRefusal
-from numdrift.protocol.devices import interprets_triton, is_cpu_build
-from numdrift.protocol.generation import SERVER_FLOOR
-from numdrift.protocol.machine import versions
+from numdrift.protocol.devices import interprets_triton, is_cpu_build, versions
 from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.workers.sampling import paths, vllm_paths
 from numdrift.workers.sampling.paths import planted_paths

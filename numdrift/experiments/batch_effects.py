@@ -162,7 +162,7 @@ class BatchSweep(Analysis):
 
     comparison: VectorComparison  # of a plain request, which gives the floor
     curve: Curve
-    shape: str
+    curve_shape: str
     answers: list[list[BatchAnswer]]  # by level and text
 
     @property
@@ -170,9 +170,13 @@ class BatchSweep(Analysis):
         return self.curve.factor
 
     @property
-    def name(self) -> str:
-        """What the curve looks like."""
-        return "not as laid out" if self._real_levels() else self.shape
+    def shape(self) -> str:
+        """What the curve looks like, such as "flat" or "growing", if the engine took the batches as they were sent."""
+        return "not as laid out" if self._real_levels() else self.curve_shape
+
+    @property
+    def name(self) -> Sentence:  # TEMPORARY: until the figure reads `shape`
+        return Public(self.shape)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -212,7 +216,7 @@ class BatchSweep(Analysis):
             )
             return [Finding(subject, "not-run", reason)]
         metrics = {
-            "curve": self.name,
+            "curve": self.shape,
             "factor": self.factor,
             "noise_ratio": largest(curve.moves.ravel()),
             "bit_patterns": len(set(curve.classes)),
@@ -245,7 +249,7 @@ class BatchSweep(Analysis):
             rounding=rounding_in(self.comparison.precision),
             floor=size(floor),
         )
-        sentences = [moves, SHAPES.get(self.name)]
+        sentences = [moves, SHAPES.get(self.shape)]
         if curve.verdict == "rounding":
             visible = curve.tolerance or floor * curve.limits.rounding
             sentences.append(say("A move smaller than {} would not show.", size(visible)))
@@ -327,9 +331,9 @@ def batch_size_answers(sweeps: Sequence[BatchSweep]) -> list[Sentence]:
 def _growth_in_words(by_size: BatchSweep, sweeps: Sequence[BatchSweep]) -> Sentence:
     curve = by_size.curve
     moves = say("a {} moves by {} {}", Public(curve.metric.noun), size(curve.largest_move), Public(curve.metric.unit))
-    if by_size.name == "growing":
+    if by_size.shape == "growing":
         return say("Yes. From 1 to {} texts, {}.", curve.levels[-1], moves)
-    growing = [sweep.factor for sweep in sweeps if sweep.subject == by_size.subject and sweep.name == "growing"]
+    growing = [sweep.factor for sweep in sweeps if sweep.subject == by_size.subject and sweep.shape == "growing"]
     if indirect := [IN_WORDS[factor] for factor in growing if factor in ("slot", "tokens in front", "padding")]:
         return say("Not by itself, but it grows with {}, which is larger in larger batches.", listing(indirect))
     if by_size.verdict in HEALTHY:

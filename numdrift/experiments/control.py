@@ -129,12 +129,15 @@ def rollout_control(lab: Lab, rollouts: Rollouts) -> Control:
             print(json.dumps(record), file=file, flush=True)
         try:
             spec = {"kind": "file", "path": file.name, "dtype": rollouts.spec.get("dtype"), "label": SHIFTED_ROLLOUTS}
-            diagnosis = lab.diagnose(lab.compare(lab.capture(spec)))
+            planted = lab.capture(spec)
+            assert isinstance(planted, Rollouts)
+            diagnosis = lab.diagnose(lab.compare(planted))
         except ENGINE_FAILURES as error:
             return failed(SHIFTED_ROLLOUTS, error)
+    search = diagnosis.sides["trainer"].search
     return control_of(
         diagnosis,
-        diagnosis.wrong_sides == ["trainer"] and diagnosis.by_side["trainer"].confirmed == ["alignment"],
+        diagnosis.wrong_sides == ["trainer"] and search is not None and search.confirmed == ["alignment"],
         if_caught=say("The planted fault and its side were named."),
         if_missed=say("The planted fault and its side were NOT named."),
     )

@@ -22,7 +22,6 @@ from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.results import Finding
 from numdrift.records.sentences import say
 
-
 NEEDS_LIVE_ENGINE = "Saved outputs have no switch to change. Name the failing engine itself."
 CONTROL_TEXTS = 6
 CONTROL_LIMIT = 7  # tokens

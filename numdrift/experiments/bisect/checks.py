@@ -12,7 +12,7 @@ from numdrift.compare.comparison import Comparison
 from numdrift.compare.logprobs.against import compare_generators
 from numdrift.compare.logprobs.capturing import GREEDY, GenerationSettings, GeneratorSession, capture_generator
 from numdrift.compare.logprobs.comparison import compare_logprobs
-from numdrift.compare.logprobs.tokens import GeneratorComparison
+from numdrift.compare.logprobs.passes import GeneratorComparison
 from numdrift.compare.measurement import WORST_FIRST
 from numdrift.compare.pair import Captured, as_other_side
 from numdrift.compare.setup import coarser
@@ -251,8 +251,10 @@ def _only(capture: LogprobCapture, rows: list[int]) -> LogprobCapture:
     written = [row for name in names for row in capture.generations[name].rows]
     scores = [values for name in names for values in capture.scores.get(name, [])]
     batch = Generation([prompts[row] for row in rows], GREEDY, [written[row] for row in rows])
-    kept = {"greedy": [scores[row] for row in rows]} if len(scores) == len(prompts) else {}
-    return replace(capture, inputs=[NO_TEXT] * len(rows), token_ids={}, generations={"greedy": batch}, scores=kept)
+    part = replace(capture, inputs=[NO_TEXT] * len(rows), token_ids={}, generations={"greedy": batch}, scores={})
+    if len(scores) == len(prompts):
+        part.scores["greedy"] = [scores[row] for row in rows]
+    return part
 
 
 def check_for(

@@ -9,6 +9,7 @@ from support import SHORT, causes_of, triaged
 from numdrift import InputError
 from numdrift.cli import main
 from numdrift.engines import pool, reference
+from numdrift.engines.kinds import engine_named
 from numdrift.engines.process import WorkerProcess
 from numdrift.experiments import doctor
 from numdrift.inputs.model_size import model_size
@@ -99,8 +100,8 @@ def test_the_reference_falls_back_to_the_cpu_and_says_why(machine, found, reason
 )
 def test_tf32_is_granted_only_where_the_engine_uses_it(monkeypatch, kind, variables, granted):
     monkeypatch.setattr(devices.os, "environ", variables)
-    assert devices.tf32_precision(kind, {"device": "cuda", **devices.vllm_arithmetic("cuda")}) == granted
-    assert devices.tf32_precision(kind, {"device": "cpu", **devices.vllm_arithmetic("cpu")}) is None
+    assert engine_named(kind).tf32_precision({"device": "cuda", **devices.vllm_arithmetic("cuda")}) == granted
+    assert engine_named(kind).tf32_precision({"device": "cpu", **devices.vllm_arithmetic("cpu")}) is None
 
 
 @pytest.mark.engine

@@ -42,9 +42,6 @@ class Bench:
         recipe = model.recipe if prompt is None else replace(model.recipe, prompt=prompt)
         self.reference = Reference(model, recipe, self.logs) if has_reference else NoReference(model, recipe)
 
-    def refuse_stray_pairs(self, texts: list[Input], source: str = "texts") -> None:
-        check_sides(self.model, texts, source)
-
     def refuse_media(self, texts: list[Input], source: str = "texts") -> None:
         """The reference would read a placeholder as a word, where an engine puts an image, a video or a sound."""
         if not (placeholders := self.reference.facts["media_token_ids"]):

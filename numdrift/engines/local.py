@@ -156,10 +156,8 @@ class LocalGenerator:
     def __init__(
         self, bench: Bench, spec: EngineSpec, seed: int = 0, processed: bool = False, plant: bool = False
     ) -> None:
-        self.engine = LocalEngine(spec, bench.model, None, False, bench.logs) if isinstance(spec, EngineSpec) else bench
+        self.engine = LocalEngine(spec, bench.model, None, False, bench.logs)
         self.engine.load["job"]["generator"] = True
-        if not isinstance(spec, EngineSpec):  # TEMPORARY: the earlier signature
-            seed, processed, plant = spec, seed, processed
         self.extras = {"seed": seed, "processed": processed, "plant": plant}
 
     def describe(self) -> dict[str, Any]:

@@ -313,19 +313,8 @@ def repeats_its_bits(device: str) -> bool:
     return device == "cpu"
 
 
-def tf32_precision(kind: str, settings: Mapping[str, Any]) -> str | None:
-    """The emulated TF32 precision whose rounding error is normal for this float32 engine, if any.
-
-    vLLM on CUDA keeps its linear layers in float32, but Triton's `tl.dot` in its attention uses TF32 by default.
-    """
-    if settings.get("tf32"):
-        return "tf32"
-    in_attention = kind == "vllm" and settings.get("device") == "cuda" and settings.get("triton_float32") != "ieee"
-    return "tf32-attention" if in_attention else None
-
-
 def vllm_arithmetic(device: str) -> dict[str, Any]:
-    """The settings that `tf32_precision` reads, as a vLLM in this process has them."""
+    """The settings that tell whether it computes in TF32, as a vLLM in this process has them."""
     if device != "cuda":
         return {}
     lowered = os.environ.get("VLLM_FLOAT32_MATMUL_PRECISION", "highest").lower() != "highest"

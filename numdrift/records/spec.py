@@ -15,7 +15,3 @@ from numdrift.engines.spec import (
     parse_spec,  # noqa: F401
     with_unique_subjects,  # noqa: F401
 )
-
-# Until their callers ask the engines
-LOCAL_KINDS = ("vllm", "hf", "st")
-EMBEDDING_KINDS = (*LOCAL_KINDS, "openai", "file")

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from numdrift.compare.logprobs.comparison import LogprobComparison
+from numdrift.compare.logprobs.sampling import shipped_defaults
+from numdrift.compare.measurement import Measurement
+from numdrift.compare.vectors.comparison import Analysis, VectorComparison
 from numdrift.engines.engine import Facts
 from numdrift.engines.kinds import engine_named, made_by
 from numdrift.experiments.bisect.result import Bisection
 from numdrift.experiments.endpoint_profile import LoadRun
 from numdrift.experiments.sampler_paths import SamplerRun
 from numdrift.experiments.trace import Trace
-from numdrift.measure.metrics import ScoreMetric
-from numdrift.outputs.embeddings.comparison import Analysis, Comparison
-from numdrift.outputs.logprobs.comparison import LogprobComparison
-from numdrift.outputs.logprobs.defaults import shipped_defaults
-from numdrift.outputs.measurement import Measurement
+from numdrift.measure.scores import ScoreMetric
 from numdrift.protocol.inputs import are_pairs
 from numdrift.records.files import REPRO_HEADER, slug
 from numdrift.records.results import Finding
@@ -51,7 +51,7 @@ def script_for(value: Measurement, finding: Finding) -> Script | None:
     if value.spec.engine.is_given or value.is_pair:
         return None
     if isinstance(value, Bisection):
-        is_embedder = isinstance(value.first, Comparison) and not value.first.is_pair
+        is_embedder = isinstance(value.first, VectorComparison) and not value.first.is_pair
         rows = value.fault.rows if value.fault else None
         return _for_vectors(value.first, rows, finding) if is_embedder else script_for(value.first, finding)
     if isinstance(value, SamplerRun):
@@ -65,7 +65,7 @@ def script_for(value: Measurement, finding: Finding) -> Script | None:
         return _for_trace(value, finding)
     if isinstance(value, Analysis):
         return _for_vectors(*value.failing_batch, finding)
-    if isinstance(value, Comparison):
+    if isinstance(value, VectorComparison):
         return _for_vectors(value, None, finding)
     return None
 
@@ -77,7 +77,7 @@ def _script(finding: Finding, facts: Facts, **metrics: Any) -> Script:
     return Script(f"{header}\n{script_text(facts, whole=True)}", metrics)
 
 
-def _facts_for(template: str, comparison: Comparison | LogprobComparison) -> Facts | None:
+def _facts_for(template: str, comparison: VectorComparison | LogprobComparison) -> Facts | None:
     """What every script about a model begins with. None if the engine does not say how that script is to run it."""
     facts = script_facts.engine(comparison.spec, comparison.reference.model, comparison.capture)
     return facts | {"template": template} if has_part(engine_named(facts["kind"]), template) else None
@@ -90,7 +90,7 @@ def _for_sampler(run: SamplerRun, finding: Finding) -> Script | None:
     return _script(finding, script_facts.sampler(run.spec, run.capture, record))
 
 
-def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Finding) -> Script | None:
+def _for_vectors(comparison: VectorComparison, rows: list[int] | None, finding: Finding) -> Script | None:
     """For embeddings and for scores. `rows` are the fewest that show the defect, if those are known."""
     capture, reference = comparison.capture, comparison.reference
     are_scores = reference.model.is_scorer
@@ -130,7 +130,7 @@ def _for_vectors(comparison: Comparison, rows: list[int] | None, finding: Findin
     return _script(finding, facts, smallest_input=smallest)
 
 
-def _one_score_shows_it(comparison: Comparison, rows: list[int] | None) -> bool:
+def _one_score_shows_it(comparison: VectorComparison, rows: list[int] | None) -> bool:
     """The script for scores knows only a classification head, on one plain pair or text."""
     reference = comparison.reference
     is_templated = reference.recipe.chat and are_pairs(comparison.capture.inputs)
@@ -138,7 +138,7 @@ def _one_score_shows_it(comparison: Comparison, rows: list[int] | None) -> bool:
     return bool(is_plain and comparison.same_width and comparison.failing.any()) and len(rows or []) <= 1
 
 
-def _allowance(comparison: Comparison, rows: list[int]) -> Facts:
+def _allowance(comparison: VectorComparison, rows: list[int]) -> Facts:
     """How the script measures the error of these rows, and how much of it rounding can explain."""
     metric, allowed = comparison.metric, np.nan_to_num(comparison.allowed[rows], nan=0.1)
     if not isinstance(metric, ScoreMetric):

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from numdrift.experiments.batch_effects import Sweep
 from numdrift.experiments.layouts import FACTORS, IN_WORDS, LEVEL_NAMES
 from numdrift.figures import style
-from numdrift.figures.footers import ROUNDING, footer_of
+from numdrift.figures.style import ROUNDING, footer_of
 from numdrift.records.results import HEALTHY
 from numdrift.records.wording import listing, size
 

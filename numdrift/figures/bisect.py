@@ -15,7 +15,7 @@ from numdrift.experiments.bisect.cures import SwitchBisection
 from numdrift.experiments.bisect.releases import ReleaseBisection
 from numdrift.experiments.bisect.trials import Trial
 from numdrift.figures import style
-from numdrift.figures.footers import ROUNDING, footer_of
+from numdrift.figures.style import ROUNDING, footer_of
 from numdrift.records.results import HEALTHY
 from numdrift.records.wording import count, excerpt, listing
 

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from numdrift.causes.config import are_related
 from numdrift.causes.generators.proof import Diagnosis
 from numdrift.figures import style
-from numdrift.figures.footers import ROUNDING, footer_of
-from numdrift.figures.hypothesis_lines import Line, hypothesis_panel
+from numdrift.figures.causes import Line, hypothesis_panel
+from numdrift.figures.style import ROUNDING, footer_of
 from numdrift.records.wording import count, listing
 
 SHOWN = 8

@@ -12,7 +12,7 @@ from matplotlib.ticker import NullLocator
 
 from numdrift.experiments.endpoint_profile import LoadRun
 from numdrift.figures import style
-from numdrift.figures.footers import describe, public_model
+from numdrift.figures.style import describe, public_model
 from numdrift.records.wording import count
 
 DASHES = ("-", "--", ":", "-.")

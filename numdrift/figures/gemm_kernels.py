@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from numdrift.experiments.gemm_kernels import Survey
 from numdrift.figures import style
-from numdrift.figures.footers import footer_of
+from numdrift.figures.style import footer_of
 from numdrift.records.results import HEALTHY
 from numdrift.records.wording import count, size
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from numdrift.experiments.trace import Trace
 from numdrift.figures import style
-from numdrift.figures.footers import ROUNDING, footer_of
+from numdrift.figures.style import ROUNDING, footer_of
 from numdrift.measure.errors import FLOAT16_MAX
 from numdrift.measure.stages import StageErrors
 from numdrift.measure.verdict import largest

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 from numdrift.experiments.trace_pair import TracePair
 from numdrift.figures import style
-from numdrift.figures.footers import ROUNDING, footer_of
 from numdrift.figures.layer_trace import label_layers
-from numdrift.figures.logprob_parity import mark_passes
+from numdrift.figures.logprobs import mark_passes
+from numdrift.figures.style import ROUNDING, footer_of
 from numdrift.outputs.measurement import WORST_FIRST, Measurement
 from numdrift.outputs.pairs.logprobs import LogprobPair
 from numdrift.outputs.setup import rounding_in

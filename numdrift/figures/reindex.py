@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from numdrift.experiments.stored_index import IndexCheck
 from numdrift.figures import style
-from numdrift.figures.footers import describe, public_model
+from numdrift.figures.style import describe, public_model
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.records.wording import count
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from numdrift.experiments.advice import best_of
 from numdrift.experiments.remedies import Timed
 from numdrift.figures import style
-from numdrift.figures.footers import footer_of
+from numdrift.figures.style import footer_of
 from numdrift.records.wording import count, size
 
 MARKERS = "os^DvPX<>ph*"

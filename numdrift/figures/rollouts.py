@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from numdrift.figures import style
-from numdrift.figures.footers import ROUNDING, footer_of
+from numdrift.figures.style import ROUNDING, footer_of
 from numdrift.outputs.logprobs.patterns import pattern_in_words
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.outputs.rollouts.comparison import RolloutComparison

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 
 from numdrift.experiments.sampler_paths import SamplerRun
 from numdrift.figures import style
-from numdrift.figures.footers import describe, public_model
+from numdrift.figures.style import describe, public_model
 from numdrift.protocol.sampling import LAYOUTS
 from numdrift.records.wording import count, listing
 from numdrift.samplers.findings import PathResult

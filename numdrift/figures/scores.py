@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from numdrift.figures import style
-from numdrift.figures.footers import footer_of
-from numdrift.figures.parity import what_differs
+from numdrift.figures.style import footer_of
+from numdrift.figures.vectors import what_differs
 from numdrift.measure.scores import by_query, changed_labels
 from numdrift.outputs.measurement import WORST_FIRST
 from numdrift.records.results import HEALTHY

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from numdrift.figures import style
-from numdrift.figures.footers import ROUNDING, footer_of
+from numdrift.figures.style import ROUNDING, footer_of
 from numdrift.outputs.logprobs.comparison import LogprobComparison
 from numdrift.outputs.logprobs.errors import CACHED, SELF_COMPARISONS
 from numdrift.outputs.logprobs.patterns import pattern_in_words

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 
 from numdrift import tables
 from numdrift.figures import style
-from numdrift.figures.footers import ROUNDING, footer_of
+from numdrift.figures.style import ROUNDING, footer_of
 from numdrift.measure.errors import norms
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.verdict import largest, median

@@ -1,36 +1,90 @@
-"""Lists of results as DataFrames. Where a table would be empty, a sentence says why."""
+"""Results in, a DataFrame out. One with nothing to list is empty, and a notebook displays nothing for it."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from numdrift.causes.explanation import Explanation
+from numdrift.compare.logprobs.comparison import LogprobComparison
+from numdrift.compare.logprobs.passes import shared_length
+from numdrift.compare.logprobs.text import CONTEXT_TOKENS
+from numdrift.compare.measurement import Measurement
+from numdrift.compare.rollouts.comparison import RolloutComparison
+from numdrift.compare.vectors.comparison import VectorComparison
+from numdrift.compare.vectors.diagnosis import Diagnosis
 from numdrift.experiments.endpoint_profile import SPEED
 from numdrift.experiments.sampler_paths import SamplerRun
 from numdrift.experiments.trace import Trace
 from numdrift.measure.errors import cosine_gap, is_broken
 from numdrift.measure.verdict import largest
-from numdrift.outputs.embeddings.comparison import Comparison
-from numdrift.outputs.embeddings.diagnosis import Diagnosis
-from numdrift.outputs.logprobs.comparison import LogprobComparison
-from numdrift.outputs.logprobs.errors import shared_length
-from numdrift.outputs.logprobs.findings import CONTEXT_TOKENS
-from numdrift.outputs.measurement import Measurement
-from numdrift.protocol.sampling import Case
-from numdrift.records.results import Finding
-from numdrift.records.verdicts import Verdicts, remark
+from numdrift.protocol.sampling import FilterCase
+from numdrift.records.public_names import marked_setting
+from numdrift.records.results import Finding, Verdicts, remark
+from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import excerpt, listing
 from numdrift.samplers.grid import described, filters_of
 from numdrift.samplers.judging import judge_rows
 
 REFERENCE = "reference"
-SHOWN_MISMATCHES, SHOWN_TOKENS = 5, 10
+SHOWN_MISMATCHES = 5  # texts whose token ids differ
+SHOWN_TOKENS = 10
 WORKLOAD = ("backend", "input_tokens", "output_tokens", "batch_size", "request_rate", "max_concurrency")
-SAME_LENGTH = 1.05
+SAME_LENGTH = 1.05  # workloads whose mean lengths differ by less than this factor can be compared
+
+
+Kind = TypeVar("Kind", bound=Measurement)
+
+
+class EmptyTable(pd.DataFrame):
+    def _ipython_display_(self) -> None:
+        """Displays nothing."""
+
+
+def _shown(table: pd.DataFrame) -> pd.DataFrame:
+    return EmptyTable(table) if table.empty else table
+
+
+def each_engine(results: Sequence[Measurement], kind: type[Kind]) -> list[Kind]:
+    """What was measured against the reference and is of this kind. A side that several pairs share comes once."""
+    found: list[Kind] = []
+    for result in results:
+        shared = {side.subject for side in found} if result.is_pair else set()
+        found += [side for side in result.by_engine if isinstance(side, kind) and side.subject not in shared]
+    return found
+
+
+class SearchMade(NamedTuple):
+    """A search for causes, with the result that it explains."""
+
+    result: Measurement
+    explanation: Explanation
+    side: str = ""  # of rollouts
+
+    @property
+    def subject(self) -> str:
+        return f"{self.result.subject} / {self.side}" if self.side else self.result.subject
+
+
+def searches_in(results: Sequence[Measurement]) -> list[SearchMade]:
+    searches = []
+    for result in each_engine(results, Measurement):
+        if isinstance(result, Diagnosis):
+            searches.append(SearchMade(result, result.search))
+        elif isinstance(result, RolloutComparison):
+            searches += [SearchMade(result, side.search, name) for name, side in result.sides.items() if side.search]
+        elif isinstance(result, LogprobComparison):
+            for run in (result, result.wide):  # the second is the same engine in float32, if that ran
+                if isinstance(run, LogprobComparison) and run.search:
+                    searches.append(SearchMade(run, run.search))
+    return searches
+
+
+# Any kind of result
 
 
 def stacked(values: Sequence[Measurement], table: str = "table") -> pd.DataFrame:
@@ -41,33 +95,42 @@ def stacked(values: Sequence[Measurement], table: str = "table") -> pd.DataFrame
         part = part.reset_index(drop=part.index.name is None)
         part.insert(0, "subject", value.subject)
         parts.append(part)
-    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["subject"])
+    return _shown(pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["subject"]))
 
 
 def metrics(values: Sequence[Measurement | Finding], *names: str) -> pd.DataFrame:
     """A row for each finding, with its verdict and the named metrics."""
     findings = [f for value in values for f in ([value] if isinstance(value, Finding) else value.findings)]
     rows = [[finding.subject, finding.verdict, *map(finding.metrics.get, names)] for finding in findings]
-    return pd.DataFrame(rows, columns=["subject", "verdict", *names]).set_index("subject")
+    return _shown(pd.DataFrame(rows, columns=["subject", "verdict", *names]).set_index("subject"))
 
 
 def settings(values: Sequence[Measurement]) -> pd.DataFrame:
     """A column for each engine, with the settings that it resolved."""
-    return pd.DataFrame({value.subject: value.settings for value in values}, dtype=object)
+    return _shown(pd.DataFrame({value.subject: value.settings for value in values}, dtype=object))
 
 
-def differing_settings(pairs: Sequence[Measurement]) -> pd.DataFrame:
+def differing_settings(results: Sequence[Measurement]) -> pd.DataFrame:
     """The settings and versions that both sides of a pair report, and in which they differ."""
     rows = []
-    for pair in pairs:
+    for pair in [result for result in results if result.is_pair]:
         one, other = ({**side.environment.get("versions", {}), **side.settings} for side in (pair, pair.against))
         rows += [
             (pair.subject, name, one[name], other[name]) for name in one if other.get(name, one[name]) != one[name]
         ]
-    return pd.DataFrame(rows, columns=["subject", "setting", "engine", "against"], dtype=object)
+    return _shown(pd.DataFrame(rows, columns=["subject", "setting", "engine", "against"], dtype=object))
 
 
-def worst_texts(comparisons: Sequence[Comparison], number: int = 10) -> pd.DataFrame:
+def changes_tried(results: Sequence[Measurement]) -> pd.DataFrame:
+    """Each change to the model that was tried, and the error that it leaves as a multiple of the floor."""
+    tables = {made.subject: made.explanation.table for made in searches_in(results)}
+    return _shown(pd.concat(tables, names=["subject", "rank"])) if tables else EmptyTable()
+
+
+# Embeddings and scores
+
+
+def worst_texts(comparisons: Sequence[VectorComparison], number: int = 10) -> pd.DataFrame:
     table = stacked(comparisons, "table_with_probes")
     if table.empty:
         return table
@@ -75,7 +138,7 @@ def worst_texts(comparisons: Sequence[Comparison], number: int = 10) -> pd.DataF
     return worst.assign(text=worst["text"].map(excerpt)).reset_index(drop=True)
 
 
-def agreement(comparisons: Sequence[Comparison]) -> pd.DataFrame:
+def agreement(comparisons: Sequence[VectorComparison]) -> pd.DataFrame:
     """1 − cosine of the worst text, for each pair of engines. NaN where they cannot be compared."""
     vectors = {first.other if first.is_pair else REFERENCE: first.truth for first in comparisons[:1]}
     vectors |= {comparison.spec.subject: comparison.vectors for comparison in comparisons}
@@ -102,7 +165,7 @@ def declared_settings(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame:
         tokens = sum(map(len, capture.token_ids)) if capture.token_ids else capture.settings.get("prompt_tokens")
         surplus = None if tokens is None else tokens - int(diagnosis.comparison.lengths.sum())
         columns[diagnosis.subject] = {**capture.settings, "tokens more than the reference": surplus}
-    return pd.DataFrame(columns, dtype=object).dropna(how="all").fillna("")
+    return _shown(pd.DataFrame(columns, dtype=object).dropna(how="all").fillna(""))
 
 
 def token_differences(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame | Verdicts:
@@ -117,13 +180,12 @@ def token_differences(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame | Verdicts
     if rows:
         columns = ["subject", "row", "from token", "reference ids", "engine ids", "reference tokens", "engine tokens"]
         return pd.DataFrame(rows, columns=columns)
-    told = [diagnosis.subject for diagnosis in diagnoses if diagnosis.capture.token_ids is not None]
-    return remark(
-        f"Every token id of {listing(told)} equals the reference's." if told else "No engine reports its token ids."
-    )
+    if told := [diagnosis.subject for diagnosis in diagnoses if diagnosis.capture.token_ids is not None]:
+        return remark(say("Every token id of {} equals the reference's.", listing(told)))
+    return remark(say("No engine reports its token ids.")) if diagnoses else EmptyTable()
 
 
-def smallest_batches(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame | Verdicts:
+def smallest_batches(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame:
     rows = [
         [
             diagnosis.subject,
@@ -136,27 +198,33 @@ def smallest_batches(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame | Verdicts:
         if (batch := diagnosis.smallest)
         for row in batch.rows
     ]
-    if not rows:
-        return remark("No live engine failed, so there is no failing batch to show.")
-    return pd.DataFrame(rows, columns=["subject", "row", "is the wrong one", "batch is minimal", "text"])
+    return _shown(pd.DataFrame(rows, columns=["subject", "row", "is the wrong one", "batch is minimal", "text"]))
 
 
-def self_checks(traces: Sequence[Trace]) -> pd.DataFrame:
-    return pd.DataFrame({trace.subject: trace.checks for trace in traces})
+def self_checks(results: Sequence[Measurement]) -> pd.DataFrame:
+    return _shown(pd.DataFrame({trace.subject: trace.checks for trace in each_engine(results, Trace)}))
 
 
 def costs(values: Sequence[Measurement | Finding]) -> pd.DataFrame:
     """What each engine's error costs in search. The Spearman columns are there only if pairs were scored."""
     table = metrics(values, "noise_ratio", "nearest_changed", "neighbours_kept", "spearman", "spearman_change")
-    return table if table["spearman"].notna().any() else table.drop(columns=["spearman", "spearman_change"])
+    if table["spearman"].isna().all():
+        table = table.drop(columns=["spearman", "spearman_change"])
+    return _shown(table)
 
 
 def timings(values: Sequence[Measurement | Finding]) -> pd.DataFrame:
     return metrics(values, "texts_per_second", "slowest", "fastest", "max_error", "noise_ratio", "share_in_model")
 
 
-def forks(comparisons: Sequence[LogprobComparison]) -> pd.DataFrame | Verdicts:
+# Generators
+
+
+def forks(results: Sequence[Measurement]) -> pd.DataFrame | Verdicts:
     """Where each greedy text first differs from the reference's, with both sides' likeliest tokens."""
+    comparisons = each_engine(results, LogprobComparison)
+    if not comparisons:
+        return EmptyTable()
     rows = []
     for comparison in comparisons:
         for fork, *_ in filter(None, comparison.forks()):
@@ -167,7 +235,7 @@ def forks(comparisons: Sequence[LogprobComparison]) -> pd.DataFrame | Verdicts:
             after = excerpt(comparison.decoded(before[-CONTEXT_TOKENS:])[0], 120)
             rows.append([comparison.subject, fork.row, fork.step, fork.margin, kind, after, *lists])
     if not rows:
-        return remark("No greedy text differs from the reference's.")
+        return remark(say("No greedy text differs from the reference's."))
     return pd.DataFrame(
         rows, columns=["subject", "row", "step", "margin", "kind", "after", "engine's top", "reference's top"]
     )
@@ -180,36 +248,37 @@ def _spelt(comparison: LogprobComparison, top: list[tuple[int, float]]) -> str:
     )
 
 
-def importance(comparisons: Sequence[LogprobComparison]) -> pd.DataFrame:
+def importance(results: Sequence[Measurement]) -> pd.DataFrame:
     """The importance ratios that a trainer would see, beside those of transformers decoding the same tokens."""
     names = {"engine": "{}", "transformers": "transformers' own decoding of the tokens of {}"}
-    rows = {names[side].format(c.subject): figures for c in comparisons for side, figures in c.importance.items()}
-    return pd.DataFrame(rows).T
+    rows = {
+        names[side].format(comparison.subject): figures
+        for comparison in each_engine(results, LogprobComparison)
+        for side, figures in comparison.importance.items()
+    }
+    return _shown(pd.DataFrame(rows).T)
 
 
-def changes_tried(values: Sequence[Any]) -> pd.DataFrame | Verdicts:
-    """Each change to the model that was tried, and the error that it leaves as a multiple of the floor."""
-    tables = {subject: search.table for value in values for subject, search in value.searches.items()}
-    return pd.concat(tables, names=["subject", "rank"]) if tables else remark("No cause had to be looked for.")
-
-
-def trainer_metrics(values: Sequence[Any]) -> pd.DataFrame | Verdicts:
+def trainer_metrics(results: Sequence[Measurement]) -> pd.DataFrame:
     """The figures that trainers log about the gap, beside what rounding alone would give for this model."""
-    tables = {value.subject: value.trainer_metrics for value in values}
-    return pd.concat(tables, names=["subject"]) if tables else remark("No rollouts were judged.")
+    tables = {value.subject: value.trainer_metrics for value in each_engine(results, RolloutComparison)}
+    return pd.concat(tables, names=["subject"]) if tables else EmptyTable()
 
 
-def sampler_cases(cases: Sequence[Case]) -> pd.DataFrame:
+# Samplers
+
+
+def sampler_cases(cases: Sequence[FilterCase]) -> pd.DataFrame:
     columns = ("kind", "temperature", "rows", "vocabulary", "layout")
     rows = [[filters_of(case), *(getattr(case, name) for name in columns)] for case in cases]
     return pd.DataFrame(rows, columns=["filter", *columns])
 
 
-def layout_chain(runs: Sequence[SamplerRun]) -> pd.DataFrame | Verdicts:
+def layout_chain(runs: Sequence[SamplerRun]) -> pd.DataFrame:
     """From the first layout fault to the server's error, beside what fixes it."""
     faults = ((path, failing) for run in runs for path in run.paths if (failing := path.worst_layout_case()))
     if not (fault := next(faults, None)):
-        return remark("No path has a layout fault.")
+        return EmptyTable()
     path, trial = fault[0], fault[1].trial
     outcomes = {"as given": trial.outcome, "on a contiguous copy": trial.copied}
     outcomes["the PyTorch path, same view"] = next((other.outcome for other in path.record.of("pytorch")), None)
@@ -225,10 +294,13 @@ def layout_chain(runs: Sequence[SamplerRun]) -> pd.DataFrame | Verdicts:
     return pd.DataFrame(table).rename_axis(columns=f"{path.finding.subject}: {described(trial.case)}")
 
 
-def smallest_cases(runs: Sequence[SamplerRun]) -> pd.DataFrame | Verdicts:
+def smallest_cases(runs: Sequence[SamplerRun]) -> pd.DataFrame:
     findings = [finding for run in runs for finding in run.findings]
     rows = [{"path": f.subject, **case} for f in findings for case in f.metrics.get("smallest_cases", [])]
-    return pd.DataFrame(rows) if rows else remark("No path failed, so there is no failing case to show.")
+    return _shown(pd.DataFrame(rows))
+
+
+# Saved results of `numdrift profile` and `vllm bench serve`
 
 
 def _filled(results: Sequence[dict[str, Any]]) -> pd.DataFrame:
@@ -244,22 +316,24 @@ def _filled(results: Sequence[dict[str, Any]]) -> pd.DataFrame:
     return table.assign(backend=table["backend"].replace("vllm", "openai"))  # two names of one endpoint
 
 
-def saved_benchmarks(results: Sequence[dict[str, Any]]) -> pd.DataFrame | Verdicts:
+def saved_benchmarks(results: Sequence[dict[str, Any]]) -> pd.DataFrame:
     """By hardware, model and precision."""
     if not results:
-        return remark("No saved results were named in `results`.")
+        return EmptyTable()
     table = _filled(results).set_index(["hardware", "model", "precision"]).sort_index()
     return table[[*SPEED, "wrong_values", *WORKLOAD, "file"]]
 
 
-def workload_warning(results: Sequence[dict[str, Any]]) -> str:
+def workload_warning(results: Sequence[dict[str, Any]]) -> Sentence:
     """Empty if the saved results can be compared."""
-    differing = []
-    for name, column in _filled(results)[list(WORKLOAD)].items() if results else []:
-        levels = column.dropna().unique().tolist()
+    if not results:
+        return say("")
+    table, differing = _filled(results), []
+    for name in WORKLOAD:
+        levels = table[name].dropna().unique().tolist()
         if len(levels) > 1 and not (name.endswith("tokens") and max(levels) <= SAME_LENGTH * min(levels)):
-            shown = [f"{level:g}" if isinstance(level, float) else level for level in levels]
-            differing.append(f"{name.replace('_', ' ')} ({listing(shown)})")
+            shown = [marked_setting(name, level) if isinstance(level, str) else say("{:g}", level) for level in levels]
+            differing.append(say("{} ({})", Public(name.replace("_", " ")), listing(shown)))
     if not differing:
-        return ""
-    return f"The saved results' workloads differ in {listing(differing, 9)}, so their figures cannot be compared."
+        return say("")
+    return say("The saved results' workloads differ in {}, so their figures cannot be compared.", listing(differing, 9))

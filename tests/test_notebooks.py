@@ -1,5 +1,7 @@
+import ast
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -8,9 +10,10 @@ import numpy as np
 import papermill
 import planted
 import pytest
+from IPython.core.formatters import DisplayFormatter
 from support import MINILM, SHORT, by_subject, causes_of, numdrift_run
 
-from numdrift import load_result
+from numdrift import figures, load_result, tables
 from numdrift.cli import main
 from numdrift.notebook.definitions import find_notebooks
 from numdrift.report.public import PublicView
@@ -25,6 +28,74 @@ each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebo
 def test_committed_without_outputs_or_functions(notebook):
     cells = [cell for cell in nbformat.read(notebook.path, 4).cells if cell.cell_type == "code"]
     assert not any(cell.outputs or cell.execution_count or "def " in cell.source for cell in cells)
+
+
+def sections_of(notebook):
+    """By heading, the source of each code cell under it."""
+    sections = {}
+    for cell in nbformat.read(notebook.path, 4).cells:
+        if cell.cell_type == "markdown":
+            sections |= {line.lstrip("# "): [] for line in cell.source.splitlines() if line.startswith(("# ", "## "))}
+        else:
+            sections[next(reversed(sections))].append(cell.source)
+    return sections
+
+
+def decides_what_to_show(source):
+    """A conditional expression, a choice by `and` or `or`, or a figure or table under an `if`."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.IfExp) or (
+            isinstance(node, (ast.Expr, ast.Assign)) and isinstance(node.value, ast.BoolOp)
+        ):
+            return True
+        if isinstance(node, ast.If) and any(
+            getattr(part, "id", "") in ("figures", "tables") for part in ast.walk(node)
+        ):
+            return True
+    return False
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "report.show('a', figures.hypotheses(found)) if found else None",
+        "found and report.show('a', figures.hypotheses(found))",
+        "has_figures = traces or not compared",
+        "if found:\n    display(tables.forks(found))",
+    ],
+)
+def test_the_rule_for_cells_knows_its_offences(source):
+    assert decides_what_to_show(source)
+
+
+@each_notebook
+def test_no_cell_decides_what_to_show(notebook):
+    assert not [source for cells in sections_of(notebook).values() for source in cells if decides_what_to_show(source)]
+
+
+@pytest.mark.parametrize("notebook", find_notebooks([]), ids=lambda notebook: notebook.name)
+def test_the_verdict_comes_first_and_each_figure_has_its_own_section(notebook):
+    """A page leaves out a section that shows nothing, so a figure's explanation goes with the figure."""
+    sections = sections_of(notebook)
+    verdict = list(sections).index("Verdict")
+    before, after = ["\n".join(cells) for cells in sections.values()][:verdict], list(sections.items())[verdict + 1 :]
+    assert sections["Verdict"] == ["report"] and "report.show(" not in "".join(before)
+    for heading, cells in after:
+        assert not any(call in "".join(cells) for call in ("report.add(", "report.note(", "report.warn(")), heading
+        assert len(cells) == 1 or "report.show(" not in "".join(cells) or heading.startswith("Control"), heading
+
+
+@pytest.mark.parametrize("name", figures.__all__)
+def test_a_figure_of_nothing_is_none(name):
+    assert getattr(figures, name)([]) is None
+
+
+@pytest.mark.parametrize("notebook", find_notebooks([]), ids=lambda notebook: notebook.name)
+def test_a_table_of_nothing_displays_nothing(notebook):
+    cells = [source for sources in sections_of(notebook).values() for source in sources]
+    for name in [match[1] for source in cells if (match := re.match(r"tables\.(\w+)", source))]:
+        table = getattr(tables, name)([])
+        assert table.empty and DisplayFormatter().format(table) == ({}, {}), name
 
 
 @each_notebook
@@ -76,10 +147,10 @@ def report(tmp_path_factory, texts, models):
 @each_notebook
 def test_runs_on_real_vllm(notebook, report):
     result = load_result(report / f"{notebook.name}.json")
-    assert result.figures and all((report / "gallery" / path.split("/")[1]).exists() for path in result.figures)
-    assert "<img" in (report / f"{notebook.name}.html").read_text()
-    public = PublicView(result)
-    assert not public.sentences.has_left_out, public.result  # numdrift's own sentences are shared whole
+    has_figures = notebook.name != "bisect"  # a healthy engine leaves it nothing to try
+    assert bool(result.figures) == ("<img" in (report / f"{notebook.name}.html").read_text()) == has_figures
+    assert all((report / "gallery" / path.split("/")[1]).exists() for path in result.figures)
+    assert not PublicView(result).unmarked  # numdrift's own sentences are shared whole
     assert len({finding.subject for finding in result.findings}) == len(result.findings)
     if notebook.name == "rollouts":
         assert [f.verdict for f in result.findings] == ["rounding"] * 2 and result.controls[0].metrics["caught"]

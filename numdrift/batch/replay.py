@@ -12,7 +12,7 @@ from numdrift.records.captures import capture_kind
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, inside
 from numdrift.records.results import COMMIT, Result, results_in
-from numdrift.report.archives import unpack
+from numdrift.report.folder import unpack
 
 # Only these come from the zip. Others could run code (`engines`, `trust_remote_code`) or name files of this machine.
 SAFE_PARAMETERS = ("model", "revision", "prompt", "prompt_name", "truncate", "try_prompts", "seed", "logprob_mode")

@@ -13,6 +13,7 @@ from typing import Any
 from numdrift.batch import replay
 from numdrift.batch.kernel import Kernel, NotebookOutcome, code_for
 from numdrift.batch.resuming import fingerprint, live_engines
+from numdrift.engines.spec import marked_label
 from numdrift.inputs.model import model_or_name, read_model
 from numdrift.inputs.provenance import REPLAY_VARIABLE
 from numdrift.notebook.captured import as_captured
@@ -25,7 +26,7 @@ from numdrift.records.results import Result, exit_status, load_result
 from numdrift.records.sentences import OutsideText, Public, Sentence, say
 from numdrift.records.wording import listing
 from numdrift.report import pages
-from numdrift.report.journal import Journal, claim_files
+from numdrift.report.folder import Journal, claim_files
 from numdrift.report.summary import never_used
 
 TOUR_NOTE = "This was a short tour, on fewer texts, dtypes and cases. A notebook that you name runs in full."
@@ -69,13 +70,15 @@ class BatchRun:
         own = [result for result in self.results if not result.is_case]
         if self.named:
             return [
-                say("{} cannot use {}. Leave out the one or the other.", Public(result.notebook), subject)
+                say("{} cannot use {}. Leave out the one or the other.", Public(result.notebook), marked_label(subject))
                 for result in own
                 for subject in result.unused_engines
             ]
         if self.waiting:
             return []
-        return [say("No notebook can use {}. Their findings say why.", subject) for subject in never_used(own)]
+        return [
+            say("No notebook can use {}. Their findings say why.", marked_label(subject)) for subject in never_used(own)
+        ]
 
     def exit_status(self, check: bool) -> int:
         if any(outcome.crash for outcome in self.outcomes):

@@ -20,8 +20,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.files import output_folder, write_json
 from numdrift.records.results import exit_status
 from numdrift.report import pages
-from numdrift.report.journal import Journal, claim_files
-from numdrift.report.shown import shown_in
+from numdrift.report.folder import Journal, claim_files, shown_in
 from numdrift.report.summary import summarize
 
 LOG = "run.log"

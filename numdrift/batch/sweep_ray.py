@@ -15,7 +15,7 @@ from typing import Any
 from numdrift.batch.sweep_file import Job
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_atomically
-from numdrift.report.archives import unpack
+from numdrift.report.folder import unpack
 
 RunJob = Callable[[list[str], dict[str, Any], Path], int]
 

@@ -7,49 +7,50 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from numdrift.experiments.endpoint_profile import LoadRun
 from numdrift.figures import style
-from numdrift.figures.style import describe, public_model
+from numdrift.figures.style import Chart, Engines, describe, public_model
+from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import count
 
 DASHES = ("-", "--", ":", "-.")
 
 
-def _title(runs: Sequence[LoadRun]) -> str:
-    wrong, failed = (sum(run.figures[key] for run in runs) for key in ("wrong_values", "failed"))
+def _title(runs: Sequence[LoadRun]) -> Sentence:
+    wrong = sum(run.figures["wrong_values"] for run in runs)
+    failed = sum(run.figures["failed"] for run in runs)
     if wrong or failed:
-        return f"Under load {count(wrong, 'reply was', 'replies were')} wrong and {count(failed, 'request')} failed"
+        return say(
+            "Under load {} wrong and {} failed", count(wrong, "reply was", "replies were"), count(failed, "request")
+        )
     if any(run.verdict == "inconclusive" for run in runs):
-        return "The values under load could not all be judged"
-    checked, most = (
-        sum(run.figures["checked_requests"] for run in runs),
-        max(run.figures["max_concurrency"] for run in runs),
-    )
-    return f"All {checked:,} checked replies match the idle server's, at up to {count(most, 'request')} at once"
+        return say("The values under load could not all be judged")
+    checked = sum(run.figures["checked_requests"] for run in runs)
+    most = max(run.figures["max_concurrency"] for run in runs)
+    return say("All {:,} checked replies match the idle server's, at up to {} at once", checked, count(most, "request"))
 
 
 @style.styled
-def under_load(runs: Sequence[LoadRun]) -> Figure:
+def under_load(runs: Sequence[LoadRun]) -> Chart | None:
     """Latency, throughput and the worst error, by concurrency."""
     if not runs:
-        return style.notice("No server was loaded, so there is nothing to show")
+        return None
     plan = runs[0].plan
-    workload = "the user's texts" if plan.texts else f"synthetic text of {plan.input_tokens} tokens"
-    footer = " · ".join([*dict.fromkeys(map(describe, runs)), workload, "errors are against the same server when idle"])
-    figure = style.Chart(_title(runs), footer, 6.4)
+    workload = say("the user's texts") if plan.texts else say("synthetic text of {} tokens", plan.input_tokens)
+    footer = style.in_one_line([*map(describe, runs), workload, say("errors are against the same server when idle")])
+    figure = Chart(_title(runs), [footer], 6.4)
     columns = list(dict.fromkeys((run.plan.endpoint, run.model) for run in runs))
-    grid, looks = figure.subplots(3, len(columns), sharex=True, squeeze=False), style.looks(run.spec for run in runs)
+    grid, engines = figure.subplots(3, len(columns), sharex=True, squeeze=False), Engines(runs)
     for (endpoint, model), column in zip(columns, grid.T):
-        _column(column, [run for run in runs if (run.plan.endpoint, run.model) == (endpoint, model)], looks)
-        column[0].set_title(f"{endpoint}: {style.shortened(public_model(model).rpartition('/')[2], 30)}")
+        _column(column, [run for run in runs if (run.plan.endpoint, run.model) == (endpoint, model)], engines)
+        column[0].set_title(f"{endpoint}: {style.shortened(Public(public_model(model).rpartition('/')[2]), 30)}")
         _concurrency_axis(column[-1], sorted({run.figures["max_concurrency"] for run in runs}))
     return figure
 
 
-def _column(column: np.ndarray, runs: list[LoadRun], looks: dict[str, dict]) -> None:
+def _column(column: np.ndarray, runs: list[LoadRun], engines: Engines) -> None:
     latency, throughput, error = column
     generates = runs[0].plan.generates
     errors = np.array([[run.figures["max_value_error"], run.figures["value_limit"]] for run in runs], float)
@@ -59,10 +60,12 @@ def _column(column: np.ndarray, runs: list[LoadRun], looks: dict[str, dict]) -> 
     lines: dict[tuple[str, int], list[LoadRun]] = {}
     for run in runs:
         lines.setdefault((run.subject, run.plan.batch_size), []).append(run)
-    for index, ((subject, size), own) in enumerate(lines.items()):
+    for index, ((_, size), own) in enumerate(lines.items()):
         table = pd.DataFrame([run.figures for run in own])
-        look = {**looks[style.engine_name(own[0].spec)], "linestyle": DASHES[index % len(DASHES)], "markersize": 5}
-        label = style.shortened(subject, 34) + ("" if generates else f", batch {size}")
+        look = {**engines.look(own[0].spec), "linestyle": DASHES[index % len(DASHES)], "markersize": 5}
+        label = style.shortened(engines.name(own[0].spec), 34)
+        if not generates:
+            label += f", batch {size}"
         at_once, wrong = table["max_concurrency"], table["wrong_values"] > 0
         median, tail, worst = (table[key].astype(float) for key in ("median_e2el_ms", "p99_e2el_ms", "max_value_error"))
         latency.plot(at_once, median, label=label, **look)

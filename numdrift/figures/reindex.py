@@ -4,67 +4,77 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from numdrift.experiments.stored_index import IndexCheck
 from numdrift.figures import style
-from numdrift.figures.style import describe, public_model
-from numdrift.outputs.measurement import WORST_FIRST
+from numdrift.figures.style import Chart, Engines, describe, public_model
+from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import count
 
 ADVICE = {
-    "keep": "Keep the index",
-    "normalize": "Normalize the stored vectors",
-    "re-index": "Re-index",
-    "undecided": "Undecided from a sample",
+    "keep": say("Keep the index"),
+    "normalize": say("Normalize the stored vectors"),
+    "re-index": say("Re-index"),
+    "undecided": say("Undecided from a sample"),
 }
 INDEXES = {"old": "the old index", "mixed": "half old, half new"}
 
 
-def _headline(check: IndexCheck) -> str:
-    start = f"{ADVICE[check.advice]} ({style.named(check.subject)}): the new queries"
+def _headline(check: IndexCheck, engines: Engines) -> Sentence:
+    name = engines.name(check.spec)
     if check.broken:
         lost = count(len(check.broken), "stored vector is", "stored vectors are")
-        return f"Defect ({style.named(check.subject)}): {lost} NaN, infinite or zero"
-    if not check.same_width:
-        return f"{start} have another width than the stored vectors"
-    old, mixed = (check.searches[name].overlap.share for name in INDEXES)
-    return f"{start} find {old:.1%} of a fresh index's top {check.k} in the old one, and {mixed:.1%} in a mixed one"
+        return say("Defect with {}: {} NaN, infinite or zero", name, lost)
+    return say(
+        "{advice}: the queries of {name} find {old:.1%} of a fresh index's top {k} in the old one, and {mixed:.1%} in a"
+        " mixed one",
+        advice=ADVICE[check.advice],
+        name=name,
+        old=check.searches["old"].overlap.share,
+        k=check.k,
+        mixed=check.searches["mixed"].overlap.share,
+    )
+
+
+def _label(index: str) -> str:
+    """A name may go on after a comma, to say what was done to that index."""
+    name, comma, treatment = index.partition(",")
+    return INDEXES[name] + comma + treatment
 
 
 @style.styled
-def index_overlap(checks: Sequence[IndexCheck]) -> Figure:
+def index_overlap(checks: Sequence[IndexCheck]) -> Chart | None:
     """How much of a fresh index's results each other index returns."""
-    if not checks:
-        return style.notice("No index was searched, so there is nothing to show")
-    worst, shown = min(checks, key=lambda check: WORST_FIRST.index(check.verdict)), [c for c in checks if c.searches]
-    parts = [
-        public_model(worst.reference.model.source.name),
-        *map(describe, checks),
-        f"old index: {describe(worst.stored)}",
-    ]
-    sample = f"{len(worst.capture.inputs):,} of {count(worst.documents, 'document')} were embedded anew."
-    footer = f"{' · '.join(dict.fromkeys(parts))}\nSearch is exact, by inner product. {sample}"
+    shown = [check for check in checks if check.searches]
     if not shown:
-        return style.notice(_headline(worst), footer)
-    heights = [0.5 + 0.35 * len(check.table) + 0.6 * (len(shown) > 1) for check in shown]
-    title = _headline(worst) if len(shown) == 1 else "How many of a fresh index's hits the stored vectors still give"
-    figure = style.Chart(title, footer, sum(heights) + 0.5)
-    grid = figure.subplots(len(shown), 1, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    looks = style.looks(check.spec for check in shown)
+        return None
+    engines, worst = Engines(shown), max(shown, key=lambda check: style.severity(check.verdict))
+    model, old = public_model(worst.reference.model.source.name), say("old index: {}", describe(worst.stored))
+    method = say(
+        "Search is exact, by inner product. {:,} of {} were embedded anew.",
+        len(worst.capture.inputs),
+        count(worst.documents, "document"),
+    )
+    footer = [style.in_one_line([model, *map(describe, shown), old]), method]
+    title, room_for_titles = _headline(worst, engines), 0.0
+    if len(shown) > 1:
+        title, room_for_titles = say("How many of a fresh index's hits the stored vectors still give"), 0.6
+    heights = [0.5 + 0.35 * len(check.table) + room_for_titles for check in shown]
+    figure = Chart(title, footer, sum(heights) + 0.5)
+    grid = figure.stacked_axes(heights, sharex=True)
     for axes, check in zip(grid, shown):
-        table, colour = check.table, looks[style.engine_name(check.spec)]["color"]
+        table, colour = check.table, engines.colour(check.spec)
         axes.axvspan(check.min_overlap, 1, color=style.BAND)
         for line, row in enumerate(table.itertuples()):
             axes.hlines(line, row.low, row.high, color=colour, linewidth=2)
             axes.plot(row.overlap, line, "o", color=colour, clip_on=False)
             changed = f"{row.best_hits_changed:,} of {row.queries:,} best hits change"
             axes.text(1.02, line, changed, transform=axes.get_yaxis_transform(), va="center", size=9)
-        labels = [INDEXES[name.partition(",")[0]] + "".join(name.partition(",")[1:]) for name in table.index]
-        axes.set_yticks(range(len(table)), labels)
+        axes.set_yticks(range(len(table)), [_label(index) for index in table.index])
         axes.set_ylim(len(table) - 0.5, -0.5)
-        style.panel_title(axes, _headline(check) if len(shown) > 1 else "", 62)
+        if len(shown) > 1:
+            style.panel_title(axes, _headline(check, engines), 62)
     grid[-1].set_xlim(max(0, min(0.8, *(check.table["low"].min() - 0.05 for check in shown))), 1)
     grid[-1].xaxis.set_major_formatter(PercentFormatter(1))
     grid[-1].set_xlabel(f"share of a fresh index's top {worst.k} that is found (line: 95% interval; grey: enough)")

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from numdrift.experiments.sampler_paths import SamplerRun
 from numdrift.figures import style
-from numdrift.figures.style import describe, public_model
+from numdrift.figures.style import Chart, Engines, describe, public_model
 from numdrift.protocol.sampling import LAYOUTS
+from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import count, listing
 from numdrift.samplers.findings import PathResult
 from numdrift.samplers.grid import LAYOUTS_IN_WORDS, described
-from numdrift.samplers.judging import Judged
+from numdrift.samplers.judging import JudgedTrial
 
 # From best to worst: legend, colour, and a word for readers who cannot tell the colours apart.
 CELLS = (
@@ -37,29 +37,31 @@ def _paths(runs: Sequence[SamplerRun]) -> list[PathResult]:
     return [path for run in runs for path in run.paths]
 
 
-def _figure(runs: Sequence[SamplerRun], paths: list[PathResult], title: str, height: float) -> Figure:
+def _figure(runs: Sequence[SamplerRun], paths: list[PathResult], title: Sentence, height: float) -> Chart:
     shown = [run for run in runs if any(path.capture is run.capture for path in paths)]
-    parts = ["reference: the exact filter in float64", *dict.fromkeys(map(describe, shown))]
+    parts = [say("reference: the exact filter in float64"), *map(describe, shown)]
     if any(item.trial.case.kind == "real" for path in paths for item in path.judged):
-        parts += dict.fromkeys(
-            f"logits of {public_model(run.origin['logits_of'])}" for run in shown if "logits_of" in run.origin
-        )
-    lines = [" · ".join(parts)]
+        parts += [
+            say("logits of {}", public_model(run.origin["logits_of"])) for run in shown if "logits_of" in run.origin
+        ]
+    footer, engines = [style.in_one_line(parts)], Engines(runs)
     for how in dict.fromkeys(path.record.how for path in paths if path.judged and path.record.how):
-        lines.append(f"{how[0].upper()}{how[1:]}: {listing([_name(path) for path in paths if path.record.how == how])}")
-    if missing := [_name(path) for path in paths if not path.judged]:
-        lines.append(f"Not run: {listing(missing)}")
-    return style.Chart(title, "\n".join(lines), height)
+        names = [_name(path, engines) for path in paths if path.record.how == how]
+        footer.append(say("{}: {}", Public(how).capitalize(), listing(names)))
+    if missing := [_name(path, engines) for path in paths if not path.judged]:
+        footer.append(say("Not run: {}", listing(missing)))
+    return Chart(title, footer, height)
 
 
-def _name(path: PathResult) -> str:
-    return f"{style.shortened(path.spec.subject, 36)} / {style.shortened(path.record.name, 20)}"
+def _name(path: PathResult, engines: Engines) -> Sentence:
+    engine, implementation = engines.name(path.spec), Public(path.record.name)
+    return Public(f"{style.shortened(engine, 36)} / {style.shortened(implementation, 20)}")
 
 
 def _matrix_lines(paths: list[PathResult]) -> dict[str, np.ndarray]:
     """A line for each of a few failing cases, as varied as possible, and one for each group of the others."""
     ranks: dict[str, np.ndarray] = {}
-    layouts = {}
+    layouts: dict[str, str] = {}
     for column, path in enumerate(paths):
         for item in path.judged:
             line = ranks.setdefault(name := described(item.trial.case), np.zeros(len(paths), int))
@@ -78,20 +80,18 @@ def _matrix_lines(paths: list[PathResult]) -> dict[str, np.ndarray]:
 
 
 @style.styled
-def failing_cases(runs: Sequence[SamplerRun]) -> Figure:
+def failing_cases(runs: Sequence[SamplerRun]) -> Chart | None:
     """The cases that some path gets wrong, with a column for each path."""
     paths = [path for path in _paths(runs) if path.judged]
     if not paths:
-        return _figure(runs, _paths(runs), "No path could run, so there is nothing to show", 0.2)
-    faulty = [_name(path) for path in paths if path.finding.verdict == "defect"]
-    unsure = [_name(path) for path in paths if path.finding.verdict == "inconclusive"]
+        return None
+    engines = Engines(runs)
     total = count(len(paths), "top-k/top-p implementation")
-    title = f"No defect in {total}"
-    if faulty or unsure:
-        title = (
-            f"{'Defect' if faulty else 'Inconclusive'} in {len(faulty or unsure)} of {total}:"
-            f" {listing(faulty or unsure, 3)}"
-        )
+    verdict = max((path.finding.verdict for path in paths), key=style.severity)
+    title = say("No defect in {}", total)
+    if verdict in ("defect", "inconclusive"):
+        worst = [_name(path, engines) for path in paths if path.finding.verdict == verdict]
+        title = say("{} in {} of {}: {}", style.opening(verdict), len(worst), total, listing(worst, 3))
     lines = _matrix_lines(paths)
     cells = np.array(list(lines.values()))
     figure = _figure(runs, _paths(runs), title, 1.9 + 0.36 * len(lines))
@@ -104,7 +104,12 @@ def failing_cases(runs: Sequence[SamplerRun]) -> Figure:
         )
     axes.set_yticks(np.arange(len(lines)) + 0.5, [textwrap.fill(name, 58) for name in lines], size=8.5)
     axes.set_xticks(
-        np.arange(len(paths)) + 0.5, map(_name, paths), rotation=25, ha="right", rotation_mode="anchor", size=9
+        np.arange(len(paths)) + 0.5,
+        [_name(path, engines) for path in paths],
+        rotation=25,
+        ha="right",
+        rotation_mode="anchor",
+        size=9,
     )
     axes.invert_yaxis()
     axes.tick_params(length=0)
@@ -114,39 +119,40 @@ def failing_cases(runs: Sequence[SamplerRun]) -> Figure:
     return figure
 
 
-def _worst_case(paths: list[PathResult]) -> tuple[PathResult, Judged] | None:
-    def badness(entry: tuple[PathResult, Judged]) -> tuple[float, ...]:
+def _with_masks(paths: list[PathResult]) -> list[tuple[PathResult, JudgedTrial]]:
+    return [(path, item) for path in paths for item in path.judged if item.trial.outcome.kept is not None]
+
+
+def _worst_case(paths: list[PathResult]) -> tuple[PathResult, JudgedTrial] | None:
+    def badness(entry: tuple[PathResult, JudgedTrial]) -> tuple[float, ...]:
         item = entry[1]
         wrong = sum(row.state == "wrong" for row in item.rows)
         return wrong > 0, item.trial.case.kind == "reported", wrong, sum(r.kept != r.expected for r in item.rows)
 
-    masks = [(path, item) for path in paths for item in path.judged if item.trial.outcome.kept is not None]
-    return max(masks, key=badness, default=None)
+    return max(_with_masks(paths), key=badness, default=None)
 
 
 @style.styled
-def kept_per_row(runs: Sequence[SamplerRun]) -> Figure:
+def kept_per_row(runs: Sequence[SamplerRun]) -> Chart | None:
     """How many tokens each path keeps in the case that goes furthest wrong."""
     paths = _paths(runs)
     if not (worst := _worst_case(paths)):
-        return _figure(runs, paths, "No path returned a kept set, so there is nothing to show", 0.2)
-    path, item = worst
+        return None
+    (path, item), engines = worst, Engines(runs)
     label, wrong = described(item.trial.case), sum(row.state == "wrong" for row in item.rows)
-    title = f"{_name(path)} keeps the wrong tokens in {wrong} of {count(len(item.rows), 'row')}"
-    same = [
-        (p, i) for p in paths for i in p.judged if described(i.trial.case) == label and i.trial.outcome.kept is not None
-    ]
-    figure = _figure(
-        runs, [p for p, _ in same], title if wrong else "Every path keeps a valid set of tokens in every row", 3.8
-    )
+    title = say("Every path keeps a valid set of tokens in every row")
+    if wrong:
+        title = say("{} keeps the wrong tokens in {} of {}", _name(path, engines), wrong, count(len(item.rows), "row"))
+    same = [(owner, other) for owner, other in _with_masks(paths) if described(other.trial.case) == label]
+    figure = _figure(runs, [owner for owner, _ in same], title, 3.8)
     axes = figure.subplots()
     rows = np.arange(len(item.rows))
     axes.bar(rows, [row.expected for row in item.rows], color=style.BAND, label="exact filter")
-    looks, series = style.looks(run.spec for run in runs), [(_name(p), p, i.rows) for p, i in same]
+    series = [(_name(owner, engines), owner, other.rows) for owner, other in same]
     if item.hurt_by_layout:
-        series.append((f"{_name(path)}, contiguous copy", path, item.plain))
+        series.append((say("{}, contiguous copy", _name(path, engines)), path, item.plain))
     for index, (name, owner, verdicts) in enumerate(series):
-        colour = looks[style.engine_name(owner.spec)]["color"]
+        colour = engines.colour(owner.spec)
         fill = [colour if row.state == "wrong" else "none" for row in verdicts]
         offset, marker = 0.7 * ((index + 0.5) / len(series) - 0.5), style.MARKERS[index % len(style.MARKERS)]
         axes.scatter(
@@ -173,18 +179,21 @@ def kept_per_row(runs: Sequence[SamplerRun]) -> Figure:
 
 
 @style.styled
-def memory_used(runs: Sequence[SamplerRun]) -> Figure:
+def memory_used(runs: Sequence[SamplerRun]) -> Chart | None:
     """Which cells of the storage each row really used, for the first path with a layout fault."""
     path = next((path for path in _paths(runs) if path.record.of("memory")), None)
     if not path:
-        return _figure(runs, _paths(runs), "No path was seen to use memory outside its own rows", 0.2)
+        return None
     (trial,) = path.record.of("memory")
     case, used = trial.case, np.asarray(trial.used)
     own = case.own_cells(used.shape[1])
     astray = int((used & ~own).any(1).sum())
-    title = (
-        f"{_name(path)}: {astray} of {count(case.rows, 'row')} read memory that is not theirs when the logits are"
-        f" {LAYOUTS_IN_WORDS[case.layout]}"
+    title = say(
+        "{path}: {astray} of {rows} read memory that is not theirs when the logits are {layout}",
+        path=_name(path, Engines(runs)),
+        astray=astray,
+        rows=count(case.rows, "row"),
+        layout=LAYOUTS_IN_WORDS[case.layout],
     )
     figure = _figure(runs, [path], title, 3.4)
     axes = figure.subplots()

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
-from numdrift.inputs.decoding import read_text
 from numdrift.inputs.limits import TEXT_GB, check_bytes
 from numdrift.inputs.pipes import as_file
+from numdrift.inputs.source import read_text
 from numdrift.inputs.texts import as_texts
 from numdrift.protocol.inputs import Given, as_given
 from numdrift.records.errors import InputError, suggestion

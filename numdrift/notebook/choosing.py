@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from numdrift.compare.logprobs.capturing import ids_of, longest_prompt
 from numdrift.inputs.limits import MOST_CHARACTERS
 from numdrift.lab import Lab
-from numdrift.outputs.logprobs.capturing import ids_of, longest_prompt
 from numdrift.protocol.inputs import Input
 from numdrift.records.errors import InputError
 from numdrift.records.sentences import Public, Sentence, say

@@ -12,7 +12,7 @@ import pandas as pd
 
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.pairs import Pairs
-from numdrift.inputs.sides import like
+from numdrift.inputs.text_columns import like
 from numdrift.lab import Lab
 from numdrift.notebook.parameters import AgainstParameters, ModelParameters, Parameters
 from numdrift.protocol.inputs import Given, Input, as_given

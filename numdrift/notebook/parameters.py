@@ -10,7 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from numdrift.causes.deadline import SEARCH_MINUTES
+from numdrift.compare.logprobs.capturing import GenerationSettings
+from numdrift.compare.rollouts.saved import Sampling
 from numdrift.engines.keys import DTYPES, parse_dtype, parse_version
 from numdrift.engines.spec import EngineSpec, parse_spec, with_unique_subjects
 from numdrift.experiments import reindex, switches
@@ -33,8 +34,7 @@ from numdrift.inputs.parameters import (
     listed,
 )
 from numdrift.inputs.texts import Origin, checked_texts, read_with_origin
-from numdrift.outputs.logprobs.capturing import GenerationSettings
-from numdrift.outputs.rollouts.saved import Sampling
+from numdrift.method.deadline import SEARCH_MINUTES
 from numdrift.protocol.inputs import Given
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, bundled

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from numdrift.compare.logprobs.capturing import prompt_ids
+from numdrift.compare.vectors.impact import HIDDEN_STATES_ONLY
 from numdrift.engines.bench import sampling_notes, truncation_notes
 from numdrift.engines.kinds.file import read_saved
 from numdrift.engines.local import start_early
 from numdrift.engines.spec import EngineSpec, parse_spec
+from numdrift.experiments.endpoint_profile import read_benchmarks
 from numdrift.experiments.gemm_kernels import verbose
 from numdrift.experiments.layer_trace import checked_rows
-from numdrift.inputs.benchmarks import read_benchmarks
 from numdrift.inputs.model import UnknownModel, model_or_name
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.parameters import EMBEDDER, GENERATOR
 from numdrift.inputs.texts import checked_texts, read_queries
 from numdrift.lab import Lab
+from numdrift.method.outputs.scores import bundled_inputs
 from numdrift.notebook.choosing import chosen_prompts, few_of, short_ones, spread_over_lengths
 from numdrift.notebook.inputs import NotebookInputs
 from numdrift.notebook.parameters import (
@@ -35,9 +38,6 @@ from numdrift.notebook.parameters import (
     RolloutParameters,
     SamplerParameters,
 )
-from numdrift.outputs.embeddings.sentences import HIDDEN_STATES_ONLY
-from numdrift.outputs.logprobs.capturing import prompt_ids
-from numdrift.outputs.scores.floor import bundled_inputs
 from numdrift.protocol.devices import times_few_texts
 from numdrift.protocol.inputs import Input, are_pairs, as_inputs
 from numdrift.records.errors import InputError
@@ -66,7 +66,7 @@ def _lab(inputs: NotebookInputs[ModelParameters], output: str | None) -> Lab:
     if output is None and are_pairs(inputs.used):
         model = model_or_name(given.model, given.revision, given.trust_remote_code)
         output = "scores" if model.is_generator or not model.config else None
-    options = given.lab_options | {"folder": inputs.folder}
+    options: dict[str, Any] = {**given.lab_options, "folder": inputs.folder}
     if not inputs.against:
         return Lab(given.model, output, **options)
     if not given.wants_reference:
@@ -217,7 +217,7 @@ def for_bisect(inputs: NotebookInputs[BisectParameters]) -> NotebookInputs[Bisec
     started: list[EngineSpec] | None = [] if given.releases else None  # each release has a process of its own
     if _lab(inputs, None).output == "logprobs":
         if not given.texts:
-            inputs = replace(inputs, used=as_inputs(GeneratorParameters().read_texts()))
+            inputs = replace(inputs, used=as_inputs(GeneratorParameters.checked({}).read_texts()))
         return for_logprobs(inputs, started)
     if not (given.is_asked_for or given.texts):
         tour = given.model_copy(update={"repeats": given.repeats or TOUR_REPEATS})

@@ -11,7 +11,7 @@ import pandas as pd
 from numdrift.engines import pool
 from numdrift.engines.kinds.file import require_file
 from numdrift.engines.spec import EngineSpec, with_unique_subjects
-from numdrift.inputs.sides import like
+from numdrift.inputs.text_columns import like
 from numdrift.lab import Lab
 from numdrift.notebook.captured import as_captured, with_captured_texts
 from numdrift.notebook.definitions import Notebook, find_notebooks
@@ -27,8 +27,7 @@ from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, output_folder
 from numdrift.records.results import Finding, results_in
-from numdrift.report.case_report import CaseReport
-from numdrift.report.report import Report
+from numdrift.report.report import CaseReport, Report
 
 WIDEST_CELL = 500  # characters; pandas would cut a table's sentences off at 50
 _last: dict[str, tuple[Path, str]] = {}  # by notebook, the folder that this kernel made, and its parameters

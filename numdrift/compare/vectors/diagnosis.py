@@ -412,19 +412,19 @@ def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]
 
     progress(f"{spec.name}: repeating, and running inputs alone")
     repeats, request = repeat(bench, mixed), shrunk(mixed)
-    others = {say("each text is sent alone"): _alone(compare_vectors(reference, repeats.alone), prompts)}
+    unpadded = None
     if mixed.verdict in HEALTHY:
-        unpadded = bench.capture(spec, equally_long(bench, are_pairs(asked.inputs)))
-        others[say("the batch has no padding")] = shrunk(compare_vectors(reference, unpadded))
+        unpadded = shrunk(compare_vectors(reference, bench.capture(spec, equally_long(bench, are_pairs(asked.inputs)))))
     wide, answer = None, in_float32(bench, mixed, lambda wider: bench.capture(wider, mixed.inputs))
     if isinstance(answer, Finding):
         untested.append(answer)
     elif answer:
         wide = shrunk(compare_vectors(reference, replace(answer, probes=mixed.capture.probes)))
 
-    # All answers are in, and the searches may start.
-    for setting, other in others.items():
-        if request.verdict in HEALTHY and other.compared.verdict == "defect":
+    # All answers are in, so the reference may now take the GPU.
+    alone = _alone(compare_vectors(reference, repeats.alone), prompts)
+    for setting, other in ((say("each text is sent alone"), alone), (say("the batch has no padding"), unpadded)):
+        if request.verdict in HEALTHY and other and other.compared.verdict == "defect":
             request = replace(other, remark=say("This happens when {}; in a mixed batch the engine is right.", setting))
     if wide and wide.compared.verdict == "defect" and request.verdict != "defect" and not request.state_cause(repeats):
         remark = say(

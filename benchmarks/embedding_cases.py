@@ -119,17 +119,19 @@ def _case_of(engine: DrawnEngine, model: str, texts: list[str]) -> ScorecardCase
         return not _errors(vectors, without).max() <= limit
 
     vectors = embed(engine.dtype, list(engine.changes))
-    planted_faults = [_fault(name, engine.group, is_visible(name)) for name in engine.changes if name != HEALTHY]
+    planted_faults = [_fault(name, engine, is_visible(name)) for name in engine.changes if name != HEALTHY]
     description = " + ".join(faults.described(name, change) for name, change in engine.changes.items())
     return ScorecardCase(
         "embeddings", engine.group, description, engine.model, engine.dtype, planted_faults, texts, vectors
     )
 
 
-def _fault(name: str, group: str, is_visible: bool) -> PlantedFault:
+def _fault(name: str, engine: DrawnEngine, is_visible: bool) -> PlantedFault:
     if name == "norm epsilon":  # no list has it, but the model's config does
         return PlantedFault(["config"], "_eps`", is_visible)
-    if group == OUTSIDE:
+    if module := engine.changes[name].get("module"):  # a factor on every layer's would be a wrong answer
+        return PlantedFault(part=module, is_visible=is_visible)
+    if engine.group == OUTSIDE:
         return PlantedFault(is_visible=is_visible)
     return PlantedFault([name.partition(" (")[0]], is_visible=is_visible)
 

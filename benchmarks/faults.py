@@ -183,14 +183,15 @@ def _even_noise(rng: random.Random, model: str, dtype: str) -> Fault:
     return _noise(rng, lambda vectors: size * vectors.std())
 
 
-def _scaled_output(rng: random.Random, ending: tuple[str, ...], factor: float) -> Fault:
-    pick = rng.random()
+def _scaled_output(rng: random.Random, model: str, ending: tuple[str, ...], factor: float) -> Fault:
+    """In one layer only."""
+    names = [name for name, _ in checkpoint(model)[0].named_modules() if name.endswith(ending)]
+    scaled = names[int(rng.random() * len(names))]
 
-    def tamper(model: Any) -> None:
-        modules = [module for name, module in model.named_modules() if name.endswith(ending)]
-        modules[int(pick * len(modules))].register_forward_hook(lambda _, __, output: output * factor)
+    def tamper(network: Any) -> None:
+        network.get_submodule(scaled).register_forward_hook(lambda _, __, output: output * factor)
 
-    return {"tamper": tamper}
+    return {"tamper": tamper, "module": scaled}
 
 
 def _ramp(vectors: np.ndarray) -> np.ndarray:
@@ -198,8 +199,10 @@ def _ramp(vectors: np.ndarray) -> np.ndarray:
 
 
 OUTSIDE: dict[str, Draw] = {
-    "attention scale": lambda rng, *_: _scaled_output(rng, ("query", "q_proj"), rng.uniform(1.1, 2)),
-    "MLP scale": lambda rng, *_: _scaled_output(rng, ("intermediate.dense", "up_proj"), rng.uniform(0.6, 0.95)),
+    "attention scale": lambda rng, model, _: _scaled_output(rng, model, ("query", "q_proj"), rng.uniform(1.1, 2)),
+    "MLP scale": lambda rng, model, _: _scaled_output(
+        rng, model, ("intermediate.dense", "up_proj"), rng.uniform(0.6, 0.95)
+    ),
     "norm epsilon": lambda rng, *_: {
         "config": dict.fromkeys(("layer_norm_eps", "rms_norm_eps"), 10 ** rng.uniform(-4, -2))
     },

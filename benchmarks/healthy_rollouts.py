@@ -42,9 +42,11 @@ def save_rollouts(model: Any, path: Path, rollouts: int, tokens: int, is_greedy:
 def ratios(lab: nd.Lab, path: Path, dtype: str) -> dict[str, Any]:
     with contextlib.redirect_stdout(io.StringIO()):
         comparison = lab.compare(lab.capture(f"file:path={path},dtype={dtype}"))
-    side = comparison.judged.sides["sampler"]
+    side = comparison.sides["sampler"]
     patterns = {"stretch": side.patterns.stretch, "sign": side.patterns.bias, "log-odds": side.patterns.outlier}
-    return {"verdict": comparison.verdict, "size": side.ratio_by_size} | {name: p.ratio for name, p in patterns.items()}
+    return {"verdict": comparison.verdict, "size": side.sums.ratio_by_size} | {
+        name: p.ratio for name, p in patterns.items()
+    }
 
 
 def main() -> None:

@@ -7,11 +7,11 @@ import torch
 from support import BUNDLED, parity
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.inputs.model import read_model
 from numdrift.measure.errors import relative_error
 from numdrift.measure.floor import floor_by_length
 from numdrift.measure.logprobs import logprob_limits, logprob_ratio
-from numdrift.measure.vectors import VectorErrors
 from numdrift.measure.verdict import judge
 from numdrift.protocol.inputs import as_inputs
 from numdrift.workers.huggingface import generating, plain, reference
@@ -57,7 +57,8 @@ class Loaded:
         truth, lengths = self.vectors("float64"), np.array([len(ids) for ids in self.ids])
         floor = floor_by_length(relative_error(self.vectors(dtype), truth), lengths, dtype)
         vectors = plain.TransformersEngine(self.model.source, self.model.recipe, options).embed(TEXTS).vectors
-        return VectorErrors(vectors, truth, floor, dtype).verdict
+        measured = {"vectors": vectors, "truth": truth, "floor": floor, "precision": dtype}
+        return VectorComparison(capture=None, reference=None, **measured).gap_verdict
 
 
 @pytest.mark.parametrize("name", tiny_checkpoints.ALL)

@@ -29,11 +29,11 @@ SHAPES = {
 
 def _about_growth(sweeps: Sequence[BatchSweep], name: Sentence) -> Sentence:
     """The sweeps are those of one engine."""
-    growing = [IN_WORDS[sweep.factor] for sweep in sweeps if sweep.name == "growing"]
+    growing = [IN_WORDS[sweep.factor] for sweep in sweeps if sweep.shape == "growing"]
     steady = [
         IN_WORDS[sweep.factor]
         for sweep in sweeps
-        if sweep.factor in ("slot", "batch size") and sweep.name in ("flat", "bit-identical")
+        if sweep.factor in ("slot", "batch size") and sweep.shape in ("flat", "bit-identical")
     ]
     title = say("{}: a text's error grows with {}", name, listing(growing))
     if steady:
@@ -51,7 +51,7 @@ def _about_movement(sweep: BatchSweep, name: Sentence) -> Sentence:
 
 
 def _headline(sweeps: Sequence[BatchSweep], engines: Engines) -> Sentence:
-    if growing := next((sweep for sweep in sweeps if sweep.name == "growing"), None):
+    if growing := next((sweep for sweep in sweeps if sweep.shape == "growing"), None):
         own = [sweep for sweep in sweeps if sweep.subject == growing.subject]
         return _about_growth(own, engines.capitalized_name(growing.spec))
     ran = [sweep for sweep in sweeps if sweep.verdict != "not-run"]
@@ -113,6 +113,6 @@ def _panel(axes: Axes, sweeps: list[BatchSweep], engines: Engines, numbers: dict
         axes.plot(sweep.curve.levels, np.maximum(typical, SMALLEST_RATIO), **_look(sweep, engines))
     axes.set_xticks(levels, list(map(str, levels)), size=9)
     axes.set_xticks([], minor=True)
-    shapes = [numbers[sweep.subject] + SHAPES.get(sweep.name, sweep.name) for sweep in sweeps]
+    shapes = [numbers[sweep.subject] + SHAPES.get(sweep.shape, sweep.shape) for sweep in sweeps]
     axes.set_title("\n".join(shapes), size=8.5)
     axes.annotate(factor, (0, 1), (0, 9 + 10.3 * len(shapes)), "axes fraction", "offset points", weight="bold")

@@ -30,9 +30,7 @@ def test_commands_are_accepted(line):
         notebooks = find_notebooks([name for name in arguments.notebooks if not name.endswith(".zip")])
         check_names(notebooks, dict(arguments.values))
         for notebook in notebooks:
-            notebook.parameter_class().checked(
-                notebook.own({"against": arguments.against or "", **dict(arguments.values)})
-            )
+            notebook.parameters.checked(notebook.own({"against": arguments.against or "", **dict(arguments.values)}))
         assert all(map(parse_spec, arguments.engines or []))
 
 

@@ -79,7 +79,7 @@ def cumulative_sum(device):
 
 def inside(source, family, device, folder):
     """A float16 trace's worst own error over its floor, and the kernel map with the kernels' names."""
-    texts = [" ".join(WORDS[start : start + 20]) for start in (1, 50)]
+    texts = as_inputs(" ".join(WORDS[start : start + 20]) for start in (1, 50))
     worker, truth = engine.Worker(), reference.Worker()
     worker.load(vars(source), vars(Recipe()), {"dtype": "float16", "device": device}, {"kind": "hf"})
     truth.load(vars(source))
@@ -118,7 +118,8 @@ def sampler(device, package):
     """Wrong rows by path. `package` is a folder laid out like `vllm`, whose Triton kernel then runs natively."""
     worker, wrong = SamplerWorker(), {}
     logits = np.random.default_rng(0).normal(0, 3, (8, 8209)).astype(np.float32)
-    for kind, path in [("hf", ""), *[("vllm-kernel", package)] * bool(package)]:
+    engines = {"hf": "", "vllm-kernel": package} if package else {"hf": ""}
+    for kind, path in engines.items():
         worker.load(kind, device, path, "")
         filters = [name for name, found in worker.paths.items() if found.run and not found.draws]
         for name, layout, temperature in itertools.product(filters, LAYOUTS, (0.1, 1)):

@@ -115,10 +115,10 @@ def test_saved_vectors_healthy_and_faulty(out, tmp_path):
         assert run.report.show("figure", figure).png.startswith(b"\x89PNG")
 
 
-def test_figures_say_so_when_nothing_ran(out):
+def test_nothing_is_drawn_when_nothing_ran(out):
     run = parity(out, MINILM, SHORT, "hf:python=/nowhere")
     for draw in DRAWINGS:
-        assert draw(comparisons(run)).get_label().startswith("No engine could run")
+        assert draw(comparisons(run)) is None
     assert tables.worst_texts(comparisons(run)).empty
 
 

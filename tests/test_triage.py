@@ -60,18 +60,32 @@ def test_causes_and_their_parameters_are_found(saved, fault, expected, said):
     assert said in " ".join(cause.detail for cause in finding.causes)
 
 
+def remarks_in(figure):
+    return [text.get_text() for text in figure.axes[0].texts if text.get_text()]
+
+
 def test_the_figure_shows_what_was_ruled_out(saved):
     run = saved(embed({"pooling": "max"}))
     figure = figures.hypotheses(run.measured)
-    remarks = [text.get_text() for text in figure.axes[0].texts if text.get_text()]
+    remarks = remarks_in(figure)
     assert "cause: pooling" in figure.get_label() and remarks[1] == "confirmed" and remarks.count("not it") >= 5
     assert run.result.findings[0].where == "pooler"
-    labels = {trial.cause: trial.label for trial in run.measured[0].search.trials}
+    labels = {trial.edit.cause: trial.edit.label.public() for trial in run.measured[0].search.closest_by_cause}
     assert labels["pooling"] == "uses max pooling" and '"' not in labels["prompt"]
     by_position = figures.errors_by_text(run.measured).axes[0]
     comparison = run.measured[0].comparison
     assert np.array_equal(plotted(by_position, "against the reference"), comparison.ratios)
     assert plotted(by_position, "against the reference with the bug").max() < comparison.limits.defect
+
+
+def test_a_matching_bug_that_is_no_cause_is_small_only_if_the_reference_matches_too(saved):
+    healthy = remarks_in(figures.hypotheses(saved(embed({}, "bfloat16"), "bfloat16").measured))
+    assert healthy[0] == "matches" and "too small on the few texts" in healthy and "comes close too" not in healthy
+    (diagnosis,) = saved(embed({"pooling": "max"})).measured
+    trials = diagnosis.search.trials
+    trials[:] = [trial._replace(ratio=1) if trial.edit.cause == "prompt" else trial for trial in trials]
+    faulty = remarks_in(figures.hypotheses([diagnosis]))
+    assert faulty[0] == "does not match" and faulty.count("comes close too") == 1
 
 
 def test_quantized_weights(saved):
@@ -132,7 +146,7 @@ def test_an_unstated_dtype_does_not_hide_a_small_fault(saved):
 
 def test_beyond_the_sample_no_slow_precision_runs_and_a_shuffle_is_still_found(saved, monkeypatch):
     monkeypatch.setattr("numdrift.engines.reference.SAMPLE", 10)
-    monkeypatch.setattr("numdrift.causes.order.MOST_ASSIGNED", 6)
+    monkeypatch.setattr("numdrift.causes.detectors.rows.MOST_ASSIGNED", 6)
     costly, call = set(), Reference.call
 
     def watched(reference, op, **arguments):

@@ -8,25 +8,23 @@ from dataclasses import replace
 
 import nbformat
 import pytest
+from markupsafe import escape
 from support import FIXTURES, ROOT
 
 from numdrift import load_result
 from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.terminal import closing_text
-from numdrift.causes.catalogue import CATALOGUE
 from numdrift.cli import _parse, main
 from numdrift.cli.lab import copy_notebooks
-from numdrift.experiments.control import NO_CONTROL
-from numdrift.figures.style import Picture
-from numdrift.figures.triage import hypotheses
 from numdrift.records.files import RUN_VARIABLE
-from numdrift.records.results import Cause, Finding, Result
+from numdrift.records.results import Cause, Finding, Result, Verdicts
+from numdrift.records.sentences import say
 from numdrift.records.spec import parse_spec
 from numdrift.report.folder import shown_in
 from numdrift.report.issue import issue_text
 from numdrift.report.pages import write_notebook_page, write_report
 from numdrift.report.public import PublicView
-from numdrift.report.summary import FLOOR, SUSPECTS, summarize
+from numdrift.report.summary import FLOOR, summarize
 
 
 def result(notebook, engines, *findings, **fields):
@@ -35,12 +33,12 @@ def result(notebook, engines, *findings, **fields):
 
 
 def defect(subject, *causes, where=None, **metrics):
-    found = [Cause(name, "confirmed", "The engine differs.", "Set it.") for name in causes]
-    return Finding(subject, "defect", "The error is 0.3.", where, metrics, found)
+    found = [Cause(name, "confirmed", say("The engine differs."), say("Set it.")) for name in causes]
+    return Finding(subject, "defect", say("The error is 0.3."), where, metrics, found)
 
 
 def passed(subject):
-    return Finding(subject, "rounding", "The error is at most 1.2× the floor.", metrics={"noise_ratio": 1.2})
+    return Finding(subject, "rounding", say("The error is at most 1.2× that of rounding."))
 
 
 def pages_of(folder, results, problems=()):
@@ -158,11 +156,10 @@ def test_the_page_links_only_files_that_exist_and_shows_code_as_code(tmp_path):
 
 
 def test_floor_is_defined_where_it_first_appears(tmp_path):
-    old = load_result(FIXTURES / "embedding_parity.json")
-    for results in ([old], [result("triage", [], passed("vllm"))]):
-        for text in pages_of(tmp_path, results)[:2]:
-            text = html.unescape(text)
-            assert text.index(FLOOR) < text.index("floor") < text.index(FLOOR) + len(FLOOR)
+    page, issue, _ = pages_of(tmp_path, [load_result(FIXTURES / "embedding_parity.json")])
+    page = html.unescape(page)
+    assert page.index(FLOOR) < page.index("floor") < page.index(FLOOR) + len(FLOOR)
+    assert "floor" not in issue
 
 
 def test_a_notebook_page_holds_no_progress_lines(tmp_path):
@@ -196,14 +193,7 @@ def test_a_notebook_page_starts_with_the_verdict_and_has_no_empty_section(tmp_pa
     found.environment["run"] = "this"
     found.save(tmp_path)
     cells = ["# Question", "## Figure", shows("<b>a figure"), "How to read it.\n\n## Scores", []]
-    cells += ["On scores.\n\n## Table", shows("Empty DataFrame"), "## Verdict", shows("**defect**", "text/markdown")]
-    cells += [
-        "## Control",
-        shows(repr(NO_CONTROL)),
-        "## Texts",
-        shows(repr(Picture(hypotheses([])))),
-        "## Where to go next",
-    ]
+    cells += ["On scores.\n\n## Table", [], "## Verdict", shows("**defect**", "text/markdown"), "## Where to go next"]
     page = notebook_page(tmp_path, *cells)
     assert re.findall("<h[12]>(.*)</h", page) == ["Verdict", "Question", "Figure", "Where to go next"]
     assert page.index("1 defect found.") < page.index("<strong>defect") < page.index("&lt;b&gt;a figure")
@@ -221,14 +211,12 @@ def test_a_notebook_page_needs_no_data_files_of_jupyter(tmp_path, monkeypatch):
 
 
 def test_a_planted_figure_is_shown_only_with_its_explanation(tmp_path):
-    figures = ["figures/triage-texts.png", "figures/triage-control.png", "figures/triage-empty.png"]
+    figures = ["figures/triage-texts.png", "figures/triage-control.png"]
     (tmp_path / "figures").mkdir()
     for path in figures:
         (tmp_path / path).write_bytes(b"png")
     found = result("triage", [], passed("hf"), figures=figures, controls=[defect("planted", caught=True)])
-    found.captions[figures[2]] = hypotheses([]).get_label()
     page, issue, _ = pages_of(tmp_path, [found, result("remedies", [])])
-    assert figures[2] not in page + issue
     outside, folded = page.split("<summary>Controls")
     assert figures[0] in outside and figures[1] not in outside and figures[1] in folded.partition("</details>")[0]
     assert figures[0] in issue and figures[1] not in issue
@@ -267,7 +255,7 @@ def test_the_issue_gives_a_labelled_engines_spec_and_a_command_that_is_accepted(
     found = load_result(FIXTURES / "embedding_parity.json")  # of the first release, which stored no spec
     issue = issue_text([found], [])
     assert issue.startswith("# vLLM 0.8.5.post2+cpu: embeddings differ from Hugging Face for intfloat/e5-small-v2\n")
-    assert issue.count(found.findings[0].summary[:30]) == 1 and "transformers 4.51.3" in issue
+    assert issue.count("90 of 100 texts") == 1 and "transformers 4.51.3" in issue
     (command,) = re.findall(r"```sh\nnumdrift (.*)\n```", issue)
     arguments = _parse(shlex.split(command))
     assert (arguments.notebooks, arguments.model) == (["embedding_parity"], "intfloat/e5-small-v2")
@@ -301,7 +289,7 @@ def pair(one, other):
 @pytest.mark.parametrize("other", ["hf:prompt=Initech memos", "file:path=/data/Initech/v.npy"])
 def test_two_engines_that_differ_are_not_said_to_differ_from_hugging_face(other):
     found = result("report", [], pair("st", other))
-    found.findings[0].summary = f"The error is 0.3 against {other}."
+    found.findings[0].summary = say("The error is 0.3 against {}.", parse_spec(other).subject)
     issue = issue_text([found], [])
     assert re.match(r"# st and .* give different outputs", issue) and "The error is 0.3 against" in issue
     assert "Hugging Face" not in issue and "Initech" not in issue + str(PublicView(found).result.as_dict())
@@ -329,5 +317,10 @@ def test_a_report_from_python_names_an_array_and_has_no_command():
     assert "- Engine: an array of outputs, given in Python" in issue and "numdrift run" not in issue
 
 
-def test_every_suspect_that_can_be_ruled_out_is_a_cause():
-    assert SUSPECTS.keys() <= CATALOGUE.keys()
+def test_a_long_spec_is_not_repeated_for_each_of_its_findings(tmp_path):
+    spec = parse_spec("vllm:dtype=bfloat16,max_num_seqs=8,enable_prefix_caching=false,enforce_eager=true")
+    findings = [passed(say("{} / check {}", spec.subject, number)) for number in range(5)]
+    found = Result("n", {}, {"engines": {spec.subject: {"name": spec.name}}}, findings=findings)
+    page, issue, _ = pages_of(tmp_path, [found])
+    for text in (page.replace(str(escape(issue)), ""), issue, repr(Verdicts(findings))):
+        assert text.count(spec.subject) == 1 and " / check 4" in text

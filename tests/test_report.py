@@ -10,6 +10,7 @@ from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.run import BatchRun
 from numdrift.cli import main
 from numdrift.records.results import Finding, Result
+from numdrift.records.sentences import Public
 from numdrift.report.pages import write_report
 
 
@@ -52,7 +53,7 @@ def test_bad_requests_are_refused_before_anything_starts(tmp_path, capsys, argum
 
 def test_user_text_stays_text(tmp_path):
     result = load_result(FIXTURES / "embedding_parity.json")
-    result.figures, result.findings[0].subject = [], "<script>|@team ![x](http://y)\n# z"
+    result.figures, result.findings[0].subject = [], Public("<script>|@team ![x](http://y)\n# z")
     write_report(tmp_path, [result], [])
     assert "<script>" not in (tmp_path / "index.html").read_text()
     row = next(line for line in (tmp_path / "issue.md").read_text().splitlines() if line.startswith("# "))

@@ -5,11 +5,12 @@ import pytest
 from numdrift.batch.run import BatchRun
 from numdrift.batch.terminal import closing_text
 from numdrift.records.results import Finding, Result, unjudged
+from numdrift.records.sentences import say
 from numdrift.report.pages import write_report
 from numdrift.report.summary import summarize
 
 PASS = Finding("mine / sampler", "rounding", "The logprobs match.")
-MISSING = unjudged("mine / trainer", "The file holds no logprobs of the trainer.")
+MISSING = unjudged(say("mine / trainer"), say("The file holds no logprobs of the trainer."))
 
 
 def test_one_side_that_was_not_judged_keeps_the_other_from_passing_the_run(tmp_path):

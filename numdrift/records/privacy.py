@@ -1,6 +1,6 @@
-"""A last pass over text that is already meant to be public, for keys, hosts, folders and this user's name.
+"""Take keys, hosts, folders and this user's name out of a label, a file's name or an error that the user shares.
 
-It cannot make outside text safe: `public_names` and `report/public.py` decide what may be shown at all.
+That cannot make outside text safe: a sentence's marks and `report/public.py` decide what may be shown at all.
 """
 
 from __future__ import annotations

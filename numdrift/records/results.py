@@ -120,7 +120,7 @@ class Inputs:
     prompt: str | None = None  # None where a notebook takes none
     source: str = ""  # of the texts: bundled, list, file, capture, rollouts or synthetic
     file: str = ""
-    column: str = ""
+    column: Sentence = field(default_factory=Sentence)
     encoding: str = ""  # empty for UTF-8
     texts: int | None = None  # how many were used
     texts_read: int | None = None
@@ -212,7 +212,7 @@ class Result:
             prompt=given.get("prompt") or None,
             source=source,
             file=texts if isinstance(texts, str) else "",
-            column=str(given.get("column", "")),
+            column=Sentence(str(given.get("column", ""))),
             texts=counts.pop() if len(counts) == 1 else None,
         )
 

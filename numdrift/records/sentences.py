@@ -42,7 +42,7 @@ class Sentence(str):
         return Sentence, (str(self), self.parts)
 
     def __add__(self, other: Sentence) -> Sentence:  # type: ignore[override]
-        return _of_parts([*self.parts, *_parts_of(other)]) if isinstance(other, str) else NotImplemented
+        return of_parts([*self.parts, *_parts_of(other)]) if isinstance(other, str) else NotImplemented
 
     def join(self, sentences: Iterable[Sentence]) -> Sentence:  # type: ignore[override]
         parts: list[SentencePart] = []
@@ -50,12 +50,12 @@ class Sentence(str):
             if number:
                 parts += self.parts
             parts += _parts_of(sentence)
-        return _of_parts(parts)
+        return of_parts(parts)
 
     def capitalize(self) -> Sentence:
         """Only the first letter changes."""
         first, *rest = self.parts
-        return _of_parts([first._replace(text=first.text[:1].upper() + first.text[1:]), *rest])
+        return of_parts([first._replace(text=first.text[:1].upper() + first.text[1:]), *rest])
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> CoreSchema:
@@ -68,6 +68,15 @@ class Sentence(str):
     def is_marked(self) -> bool:
         """False for plain text, of which nothing is known."""
         return self.parts != Sentence(self).parts
+
+    def split_at(self, length: int) -> tuple[Sentence, Sentence]:
+        """The first `length` characters and the rest, each with its marks."""
+        first, rest = [], []
+        for part in self.parts:
+            first.append(part._replace(text=part.text[:length]))
+            rest.append(part._replace(text=part.text[length:]))
+            length = max(0, length - len(part.text))
+        return of_parts(first), of_parts(rest)
 
     def public(self, also: Collection[Audience] = ()) -> Sentence:
         """Without the private parts, but for those that the user shares `also`."""
@@ -115,7 +124,7 @@ def say(template: str, /, *values: Sentence | float, **named: Sentence | float) 
             parts.append(SentencePart(format(value, form or ""), "public"))
         else:
             parts += _parts_of(value)
-    return _of_parts(parts)
+    return of_parts(parts)
 
 
 def paragraph(*sentences: Sentence | None) -> Sentence:
@@ -174,7 +183,7 @@ def _parts_of(value: object) -> tuple[SentencePart, ...]:
     return value.parts if isinstance(value, Sentence) else Private(value).parts
 
 
-def _of_parts(parts: Iterable[SentencePart]) -> Sentence:
+def of_parts(parts: Iterable[SentencePart]) -> Sentence:
     merged: list[SentencePart] = []
     for is_public, run in itertools.groupby((part for part in parts if part.text), lambda p: p.audience == "public"):
         if is_public:

@@ -19,10 +19,9 @@ from numdrift.records.errors import InputError
 from numdrift.records.results import Result
 from numdrift.records.sentences import LEFT_OUT, Sentence
 from numdrift.records.wording import count, excerpt, listing, markdown, size, times
-from numdrift.report.public import Include, PublicView, public_problems
+from numdrift.report.public import NOTHING_MORE, Include, PublicView, rendered
 from numdrift.report.script_text import script_text
 from numdrift.report.summary import (
-    FLOOR,
     EngineCheck,
     Group,
     Summary,
@@ -34,17 +33,20 @@ from numdrift.report.summary import (
 )
 
 COMMENT_LIMIT = 65_536  # characters in a GitHub comment
-NOTHING_MORE = Include()
 OWN_FLAGS = ("model", "texts", "column", "header", "encoding", "against")  # other parameters are set with -p
 
 
 def issue_text(results: list[Result], problems: list[Sentence], include: Include = NOTHING_MORE) -> str:
     """Takes the results as they are stored. Long lists are shortened until the text fits a GitHub comment."""
     views = [PublicView(result, include) for result in own_results(results)]
-    summary = summarize(results, public_problems(problems, views, include), [view.result for view in views])
+    hosts = {host for view in views for host in view.hosts}
+    public_problems = [rendered(problem, include, hosts) for problem in problems]
+    summary = summarize(results, public_problems, [view.result for view in views])
     at_fault = list(dict.fromkeys(name for group in summary.defects for name in _software(group.first)))
+    values = {"summary": summary, "include": include, "at_fault": at_fault}
+    values["has_plain_text"] = any(view.unmarked for view in views)
     for most in (None, 20, 8, 3, 1):
-        issue = _template().render(summary=summary, include=include, at_fault=at_fault, most=most) + "\n"
+        issue = _template().render(values, most=most) + "\n"
         if len(issue.encode(errors="replace")) <= COMMENT_LIMIT:
             return issue
     return issue.encode(errors="replace")[: COMMENT_LIMIT - 1].decode(errors="ignore").rpartition("\n")[0] + "\n"
@@ -164,7 +166,6 @@ def _template() -> jinja2.Template:
     )
     templates.globals.update(
         version=numdrift.__version__,
-        floor=FLOOR,
         left_out=LEFT_OUT,
         by_reason=by_reason,
         command=_command,

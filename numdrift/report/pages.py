@@ -16,9 +16,7 @@ import jinja2
 import mistune
 from markupsafe import Markup, escape
 
-from numdrift.experiments.control import NO_CONTROL
 from numdrift.records.files import REPRO_HEADER, RUN_VARIABLE, inside, write_atomically
-from numdrift.records.own_words import vocabulary
 from numdrift.records.results import Result, load_result
 from numdrift.records.sentences import Sentence
 from numdrift.records.wording import count, listing
@@ -26,7 +24,6 @@ from numdrift.report.folder import write_manifest
 from numdrift.report.issue import issue_text
 from numdrift.report.summary import (
     FLOOR,
-    PLACEHOLDER,
     Group,
     by_reason,
     control_figures,
@@ -39,13 +36,7 @@ from numdrift.report.summary import (
 
 HEADING = re.compile(r"^(?=#{1,2} )", re.MULTILINE)
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
-SAY_NOTHING = ("Empty DataFrame", NO_CONTROL.outcome)
 _html_of = mistune.create_markdown(escape=False, plugins=["table"])  # user text in outputs is escaped already
-
-
-def prepare() -> None:
-    """The slow part of writing pages, which a run does while its first notebook works."""
-    vocabulary()
 
 
 def write_report(out: Path, results: list[Result], problems: list[Sentence]) -> None:
@@ -105,13 +96,11 @@ class Section:
 
 
 def _output(output: dict[str, Any]) -> Markup:
-    """Empty for a progress line, or for a value that stands for nothing."""
+    """Empty for a progress line."""
     if output["output_type"] == "error":
         return Markup('<pre class="problem">{}</pre>').format(COLOUR.sub("", "\n".join(output["traceback"])))
     data = {kind: "".join(value) for kind, value in output.get("data", {}).items()}
     plain = data.get("text/plain", "")
-    if plain.startswith(SAY_NOTHING) or plain.endswith(PLACEHOLDER):
-        return Markup()
     if "image/png" in data:
         return Markup('<img src="data:image/png;base64,{}" alt="{}">').format(data["image/png"].strip(), plain)
     if "text/html" in data:

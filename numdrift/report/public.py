@@ -1,53 +1,75 @@
-"""Results as they may be shown in public: built anew, field by field, from what is known to be safe."""
+"""Results as they may be shown in public. Sentences are rendered from their marks, and data is rebuilt by name.
+
+Whatever has neither marks nor a name that is listed here is private.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
-from numdrift.causes.catalogue import CATALOGUE
-from numdrift.causes.tokens import USUAL_PROMPTS
+import numpy as np
+
+from numdrift.causes.families.tokens import USUAL_PROMPTS
+from numdrift.engines.kinds import engine_named
+from numdrift.engines.spec import given_prompts, marked_label, public_spec
 from numdrift.inputs.texts import read_with_origin
 from numdrift.protocol.inputs import as_inputs
-from numdrift.records.files import bundled
-from numdrift.records.own_words import WORD, in_own_words
-from numdrift.records.privacy import BARE_HOST, URL, hosts_in, scrubbed, strings_in
+from numdrift.records.files import bundled, plain
+from numdrift.records.privacy import hosts_in, scrubbed, strings_in
 from numdrift.records.public_names import (
     API_PATH,
-    FILE_KEYS,
     MODEL_KEYS,
     file_name,
-    given_prompts,
     is_plain_prompt,
     model_name,
     public_setting,
-    public_spec,
-    public_subject,
 )
 from numdrift.records.results import COMMIT, Cause, Finding, Inputs, Result
-from numdrift.records.sentences import LEFT_OUT
-from numdrift.records.spec import named_specs
-from numdrift.records.wording import excerpt
+from numdrift.records.sentences import LEFT_OUT, Public, Sentence, SentencePart, as_sentence, of_parts, say
+from numdrift.report.restating import restated_cause, restated_part, restated_summary
 from numdrift.report.script_facts import stand_in
-from numdrift.report.sentences import QUOTATION, Sentences
+from numdrift.report.summary import engine_of
 
-# What numdrift's own probes report of software and hardware.
-HARDWARE_KEYS = ("cpu", "cpu_flags", "gpu", "cuda", "driver")
-MACHINE_KEYS = ("numdrift", "date", "versions", "system", "build", "server_software", *HARDWARE_KEYS)
-# Names of a model's parts.
-STAGE_METRICS = ("stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts")
-# What a bisection has tried. It builds these names from public values.
-TRIAL_METRICS = ("changes", "cured_by", "also_cured_by", "releases", "boundary", "skipped_releases", "changes_link")
-STAGE = re.compile(r"\b(?:layers?|embeddings)\.[\w./]*\w")
-SCRIPT_SETTINGS = {"engine_prompt": "prompt", "engine_revision": "revision", "environment": "env"}
-SCRIPT_SETTINGS |= {"file": "python", "path": "part"}  # a file, and the name of a sampler path
-MADE_IN_PYTHON = ("array", "python", "replay")  # kinds of engine that no spec can name
-LISTED_TEXTS = ("texts", "queries")  # a file, or the texts themselves
-TOKEN_KEY, TOKENS_KEY = re.compile(r"(^|_)(id|token)$"), re.compile(r"(^|_)(ids|tokens)$")  # one id; a list of them
-IN_THE_TOKENIZER = {"special-tokens", "text-normalization"}
-COLUMN = re.compile(r"\w{1,40}(, \w{1,40})?")  # anything longer may be a text that was taken for a header
+# Plain text is public under these names: what numdrift's probes report of software and hardware,
+MACHINE_KEYS = {"numdrift", "date", "system", "build", "server_software"}
+HARDWARE_KEYS = {"cpu", "cpu_flags", "gpu", "cuda", "driver"}
+# choices that numdrift makes among its own words,
+CHOICE_KEYS = {
+    *("verdict", "question", "side", "shown_by", "next_notebook", "advice", "not_reached", "follows"),
+    *("floor_dtype", "convention", "expected_convention", "logprob_mode", "score_activation"),
+    *("factor", "curve", "levels", "ruled_out", "cause", "part", "failure", "problem"),
+    *("backend", "request_rate", "burstiness", "outcome", "status_by_change"),
+}
+# the names of a model's parts,
+STAGE_KEYS = {"stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts"}
+# and what a bisection has tried, which it names by public values.
+TRIAL_KEYS = {"changes", "cured_by", "also_cured_by", "releases", "boundary", "skipped_releases", "changes_link"}
+PLAIN_KEYS = MACHINE_KEYS | HARDWARE_KEYS | CHOICE_KEYS | STAGE_KEYS | TRIAL_KEYS
+
+# Dicts whose keys numdrift chooses. Those of any other may be tokens, or fields of the user's file.
+TABLE_KEYS = {
+    *("sides", "tried", "trials", "workaround", "smallest_cases", "defaults", "importance"),
+    *("ratio_by_pass", "ratio_by_part", "gap", "gap_of_rounding", "gap_by_convention"),
+    *("wrong_by_kind", "failures_by_kind"),
+}
+SETTING_KEYS = {"settings", "read_back", *MODEL_KEYS}
+FILES_NAMED_AFTER_A_SPEC = ("capture", "repro")
+LISTED_TEXTS = ("texts", "queries")  # parameters that name a file, or hold the texts themselves
+ONE_TOKEN = re.compile(r"(^|_)(id|token)$")
+SEVERAL_TOKENS = re.compile(r"(^|_)(ids|tokens)$")
+
+# By a script's fact, the setting that it is.
+SCRIPT_SETTINGS = {"engine_prompt": "prompt", "engine_revision": "revision", "environment": "env", "file": "python"}
+SCRIPT_MODELS = ("model", "engine_model", "served_model", "adapter", "engine_adapter")
+SCRIPT_MODEL_PARTS = ("points", "token_tables", "stage")
+
+TOKENIZER_CAUSES = {"special-tokens", "text-normalization"}
 
 
 @dataclass(frozen=True)
@@ -58,93 +80,131 @@ class Include:
     errors: bool = False
 
 
-def _strings_in(stored: object) -> list[str]:
-    """Of an input as a result holds it."""
-    return [str(side) for side in stored] if isinstance(stored, (list, tuple)) else [str(stored)]
+NOTHING_MORE = Include()
 
 
-@functools.cache
-def _bundled_texts() -> frozenset[str]:
-    texts = [text for path in bundled("data").glob("*.jsonl") for text in read_with_origin(path)[0]]
-    return frozenset(["", *(side for text in as_inputs(texts) for side in text.strings)])
+def rendered(text: str, include: Include, hosts: Collection[str] = ()) -> Sentence:
+    """What is shown keeps its marks, so that whoever gets it can share it further with less."""
+    parts = []
+    for part in as_sentence(text).parts:
+        if part.audience == "public" or (part.audience == "texts" and include.texts):
+            parts.append(part)
+        elif part.audience == "errors" and include.errors:
+            parts.append(part._replace(text=scrubbed(part.text, hosts)))
+        elif part.text:
+            parts.append(SentencePart(part.stand_in, "public"))
+    return of_parts(parts)
 
 
-def _holds_token_ids(key: str, value: Any) -> bool:
-    """Under a key such as `tokens`, a single number is a count."""
-    if isinstance(value, (list, tuple)):
-        return bool(TOKENS_KEY.search(key))
-    return value is not None and bool(TOKEN_KEY.search(key))
+def _is_marked(text: str) -> bool:
+    return as_sentence(text).is_marked
 
 
 class PublicView:
     """`result` is the public counterpart of `original`."""
 
-    def __init__(self, original: Result, include: Include = Include()) -> None:
+    def __init__(self, original: Result, include: Include = NOTHING_MORE) -> None:
         self.original, self.include, self.inputs = original, include, original.known_inputs()
-        self.specs = named_specs(original.parameters)
         self.hosts = hosts_in(original.parameters)
+        self.unmarked: list[str] = []  # texts that were left out because nothing is known of them
+        self.hides_errors = False
         self._sort_prompts()
-        self.subjects = self._subjects()
-        self.sentences = Sentences(self._names(), self.hosts, include.errors)
+        self._pairs = _pairs_in(original)
+        self._engines: dict[str, Sentence] = {}  # public names, by the original ones
         self.result = self._result()
 
-    def _sort_prompts(self) -> None:
-        """The model's own prompt is public, and so are the usual ones, unless the user typed them.
+    def sentence(self, text: str) -> Sentence:
+        if text and not _is_marked(text):
+            self.unmarked.append(str(text))
+        elif text and not self.include.errors:
+            self.hides_errors |= any(part.audience == "errors" for part in as_sentence(text).parts)
+        return rendered(text, self.include, self.hosts)
 
-        Any other is private, whether it was typed, used by an engine, or recovered from an engine's outputs.
-        """
+    def private_figures(self) -> list[str]:
+        """Pixels cannot be cleaned. The first release drew names almost as they were typed, and recovered prefixes."""
         original = self.original
-        given = given_prompts(original.parameters)
-        engines = original.environment.get("engines", {}).values()
-        used = [prompt for engine in engines if isinstance(prompt := engine.get("settings", {}).get("prompt"), str)]
-        known = [prompt for prompt in (*USUAL_PROMPTS, self.inputs.prompt) if prompt and prompt not in given]
-        self.shown_prompts = known + (given + used if self.include.texts else [])
-        self.private_prompts = [p for p in given + used if p not in self.shown_prompts and not is_plain_prompt(p)]
-        causes = [cause for finding in original.findings for cause in finding.causes if cause.id == "prompt"]
-        quoted = [match[0][1:-1] for cause in causes for match in QUOTATION.finditer(cause.detail)]
-        self.recovered_prompts = [prompt for prompt in quoted if not (prompt in given or self._may_quote(prompt))]
-        self.private_prompts += self.recovered_prompts
+        if self.include.texts:
+            return []
+        if original.inputs is None:
+            names = {self.inputs.model: self._model(), **self._engines}
+            has_prefix = any(cause.id == "prompt" for finding in original.findings for cause in finding.causes)
+            if has_prefix or any(name != shown for name, shown in names.items()):
+                return original.figures
+        return original.private_figures
 
-    def _subjects(self) -> dict[str, str]:
+    def _result(self) -> Result:
+        original = self.original
+        findings = [self._finding(finding) for finding in original.findings]  # first, since subjects hold the marks
+        controls = [self._finding(finding) for finding in original.controls]
+        environment, hidden = self._environment(), self.private_figures()
+        figures = [path for path in original.figures if path not in hidden]
+        return Result(
+            original.notebook,
+            parameters={key: self._setting(key, value) for key, value in original.parameters.items()},
+            environment=environment,
+            figures=figures,
+            findings=findings,
+            controls=controls,
+            captions={path: self.sentence(original.captions.get(path, "")) for path in figures},
+            notes=[shown for note in original.notes if (shown := self.sentence(note)) != LEFT_OUT],
+            failed_engines=[self._engine(name) for name in original.failed_engines],
+            private_figures=original.private_figures,
+            is_case=original.is_case,
+            inputs=self._inputs(),
+            unused_engines=[self._engine(name) for name in original.unused_engines],
+            warnings=[self.sentence(warning) for warning in original.warnings],
+        )
+
+    def _finding(self, finding: Finding) -> Finding:
+        metrics = self._table({key: value for key, value in finding.metrics.items() if key != "smallest_input"})
+        if smallest := self._smallest_input(finding):
+            metrics["smallest_input"] = smallest
+        summary = self.sentence(finding.summary)
+        if not _is_marked(finding.summary):
+            summary = restated_summary(replace(finding, metrics=metrics)) or summary
+        causes = [self._cause(cause) for cause in finding.causes]
+        return Finding(self._subject(finding), finding.verdict, summary, finding.where, metrics, causes)
+
+    def _cause(self, cause: Cause) -> Cause:
+        detail, remedy = self.sentence(cause.detail), self.sentence(cause.remedy)
+        if restated := restated_cause(cause):
+            detail = detail if _is_marked(cause.detail) else restated.detail
+            remedy = remedy if _is_marked(cause.remedy) else restated.remedy
+        return Cause(cause.id, cause.evidence, detail, remedy)
+
+    def _subject(self, finding: Finding) -> Sentence:
+        engine, part = as_sentence(finding.subject).split_at(len(engine_of(self.original, finding)))
+        if part and not _is_marked(finding.subject):
+            part = say(" / {}", restated_part(part.removeprefix(" / "), finding) or self.sentence(part))
+        return self._engine(engine) + self.sentence(part)
+
+    def _engine(self, name: str) -> Sentence:
         """Engines that differ only in what is left out are told apart by a number."""
-        original, public = self.original, dict[str, str]()
-        subjects = [finding.subject for finding in (*original.findings, *original.controls)]
-        compared = [[side["subject"] for side in f.metrics.get("sides", [])] for f in original.findings]
-        pairs, sides = {" against ".join(pair): pair for pair in compared}, [side for pair in compared for side in pair]
-        for subject in dict.fromkeys([*sides, *original.environment.get("engines", {}), *subjects]):
-            engine = next((known for known in reversed(public) if subject.startswith(f"{known} / ")), None)
-            shown = first = scrubbed(public_subject(subject, self.shown_prompts), self.hosts)
-            if pair := pairs.get(subject):
-                shown = first = " against ".join(public[side] for side in pair)
-            elif engine:
-                shown = first = f"{public[engine]} / {shown.split(' / ', engine.count(' / ') + 1)[-1]}"
-            twins = 1
-            while shown in public.values():
-                twins += 1
-                shown = f"{first} #{twins}"
-            public[subject] = shown
-        return public
+        if name in self._engines:
+            return self._engines[name]
+        if name in self._pairs:
+            first = say(" against ").join(map(self._engine, self._pairs[name]))
+        else:
+            shown = self.sentence(name if _is_marked(name) else marked_label(str(name)))
+            first = of_parts(part._replace(text=scrubbed(part.text, self.hosts)) for part in shown.parts)
+        numbered = (say("{} #{}", first, number) for number in itertools.count(2))
+        unused = (shown for shown in itertools.chain([first], numbered) if shown not in self._engines.values())
+        self._engines[name] = next(unused)
+        return self._engines[name]
 
-    def _names(self) -> dict[str, str]:
-        """Every name that the result's sentences may hold, with its public form."""
-        original = self.original
-        findings = [*original.findings, *original.controls]
-        parts = [
-            [finding.where, *(finding.metrics.get(key) for key in STAGE_METRICS + TRIAL_METRICS)]
-            for finding in findings
+    def _sort_prompts(self) -> None:
+        """The model's own prompt is public, and so are the usual ones, unless the user typed them."""
+        given = given_prompts(self.original.parameters)
+        engines = self.original.environment.get("engines", {}).values()
+        used = strings_in([engine.get("settings", {}).get("prompt") for engine in engines])
+        self._shown_prompts = [
+            prompt for prompt in (*USUAL_PROMPTS, self.inputs.prompt) if prompt and prompt not in given
         ]
-        parts += [STAGE.findall(finding.summary) for finding in findings if original.notebook == "layer_trace"]
-        machines = [original.environment.get("reference", {}), *original.environment.get("engines", {}).values()]
-        names = {name: name for name in strings_in([parts, [m.get(key) for m in machines for key in MACHINE_KEYS]])}
-        for values in (original.parameters, *(spec.options for spec in self.specs)):
-            for key in (*FILE_KEYS, *MODEL_KEYS):
-                if not (key in LISTED_TEXTS and isinstance(values.get(key), list)):
-                    names |= {name: self._setting(key, name) for name in strings_in(values.get(key))}
-        names |= {self.inputs.model: self._model(), self.inputs.file: file_name(self.inputs.file)}
-        names |= {
-            spec.subject: scrubbed(public_subject(spec.subject, self.shown_prompts), self.hosts) for spec in self.specs
-        }
-        return names | self.subjects
+        if self.include.texts:
+            self._shown_prompts += given + used
+        self._has_private_prompt = any(
+            prompt not in self._shown_prompts and not is_plain_prompt(prompt) for prompt in given + used
+        )
 
     def _model(self) -> str:
         is_folder = self.original.environment.get("model") and not self.inputs.commit
@@ -159,72 +219,67 @@ class PublicView:
             return value if self.include.texts else LEFT_OUT
         if key == "model" and value == self.original.parameters.get("model") and self.original.environment.get("model"):
             return self._model()
-        return public_setting(key, value, self.shown_prompts)
+        return public_setting(key, value, self._shown_prompts)
 
-    def _spec(self, spec: Any) -> Any:
-        shown = public_spec(spec, self.shown_prompts)
+    def _spec(self, spec: str | dict[str, Any]) -> str | dict[str, Any]:
+        shown = public_spec(spec, self._shown_prompts)
         if isinstance(shown, str):
             return scrubbed(shown, self.hosts)
         return {key: scrubbed(value, self.hosts) if key == "label" else value for key, value in shown.items()}
 
-    def _may_quote(self, quoted: str) -> bool:
-        is_shown = any(quoted == excerpt(prompt, 120) for prompt in self.shown_prompts)
-        return self.include.texts or is_shown or is_plain_prompt(quoted)
+    def _table(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._value(str(name), value) for name, value in values.items()}
 
-    def sentence(self, text: str, is_failure: bool = False) -> str:
-        return self.sentences.public(text, is_failure, self._may_quote)
-
-    def _cause(self, cause: Cause) -> Cause:
-        detail, remedy = self.sentence(cause.detail), self.sentence(cause.remedy)
-        if remedy == LEFT_OUT and cause.id in CATALOGUE:  # an earlier release used other words
-            remedy = CATALOGUE[cause.id].remedy
-        return Cause(cause.id, cause.evidence, detail, remedy)
-
-    def _measure(self, key: str, value: Any) -> Any:
-        """Numbers stay as they are, but for token ids. Any text, a key too, must be in numdrift's own words."""
-        if key in ("name", *MACHINE_KEYS) or key in STAGE_METRICS + TRIAL_METRICS:
-            return value
-        if key in ("settings", "read_back", *MODEL_KEYS):
+    def _value(self, key: str, value: Any) -> Any:
+        """Of the metrics or the environment. Numbers stay as they are, but for token ids."""
+        if key in SETTING_KEYS:
             return self._setting(key, value)
         if key == "script":
-            return {name: self._script_fact(name, item) for name, item in value.items()}
-        if key == "spec":
-            kind = value.partition(":")[0]
-            return kind if kind in MADE_IN_PYTHON else self._spec(value)
-        if key in ("subject", "wrong_sides") and isinstance(value, str) and value in self.subjects:
-            return self.subjects[value]
-        if isinstance(value, dict):
-            return self._measures(value)
-        if _holds_token_ids(key, value) and not self.include.texts:
-            return LEFT_OUT
-        if isinstance(value, (list, tuple)):
-            return [self._measure(key, item) for item in value]
-        if key in ("capture", "repro") and value:  # these files are named after the spec as it was typed
+            return {name: self._script_fact(name, fact) for name, fact in value.items()}
+        if key == "versions":
+            return value
+        if _holds_token_ids(key, value) or (key in FILES_NAMED_AFTER_A_SPEC and value):
             return value if self.include.texts else LEFT_OUT
-        return self.sentence(value, key == "ended_early") if isinstance(value, str) else value
+        if isinstance(value, (list, tuple, np.ndarray)):
+            return [self._value(key, item) for item in value]
+        if isinstance(value, dict):
+            return self._nested_table(key, value)
+        return value if value is None or isinstance(value, (Real, np.bool_)) else self._text(key, plain(value))
 
-    def _measures(self, values: dict[Any, Any]) -> dict[Any, Any]:
-        return {name: self._measure(str(name), value) for name, value in values.items() if self._may_name(str(name))}
+    def _nested_table(self, key: str, values: dict[str, Any]) -> dict[str, Any] | str:
+        if key in TABLE_KEYS or self.include.texts or not values:
+            return self._table(values)
+        self.unmarked.append(f"the keys of `{key}`")
+        return LEFT_OUT
 
-    def _may_name(self, key: str) -> bool:
-        """A key may be a field of the user's file, or a token."""
-        return self.include.texts or self.sentences.names.get(key) == key or in_own_words(key.replace("_", " "))
+    def _text(self, key: str, text: str) -> object:
+        if key == "spec":
+            kind = text.partition(":")[0]
+            return kind if engine_named(kind).is_given else self._spec(str(text))
+        if key in ("subject", "wrong_sides"):
+            return self._engine(text)
+        return text if key in PLAIN_KEYS and not isinstance(text, Sentence) else self.sentence(text)
 
     def _script_fact(self, key: str, value: Any) -> Any:
         """The script in issue.md is written from these, so each gets the treatment of the setting that it is."""
         if key == "texts":
-            return [self._script_fact(key, t) if isinstance(t, list) else self._script_text(t) for t in value]
-        if key in ("model", "engine_model", "served_model", "adapter", "engine_adapter"):
-            return value and (self.sentences.names.get(value) or model_name(value))
+            return [self._script_text(text) for text in value]
+        if key in SCRIPT_MODELS:
+            return value and (self._model() if value == self.inputs.model else model_name(value))
         if key == "key_variable":  # whoever runs the script must name their own
             return ""
         if key == "route":
             return value if API_PATH.fullmatch(value) else LEFT_OUT
-        if key in ("points", "token_tables", "stage"):  # names of a model's parts
+        if key == "path":  # of a sampler
+            return self.sentence(value) if _is_marked(value) else restated_part(value) or LEFT_OUT
+        if key in SCRIPT_MODEL_PARTS:
             return value
         return self._setting(SCRIPT_SETTINGS.get(key, key), value)
 
-    def _script_text(self, text: str | int) -> str | int:
+    def _script_text(self, text: str | int | list[str | int]) -> object:
+        """A number is a stand-in already, and a list is a pair."""
+        if isinstance(text, (list, tuple)):
+            return [self._script_text(side) for side in text]
         return text if isinstance(text, int) or self.include.texts or text in _bundled_texts() else stand_in(text)
 
     def _smallest_input(self, finding: Finding) -> dict[str, Any]:
@@ -232,94 +287,57 @@ class PublicView:
         smallest = finding.metrics.get("smallest_input") or {}
         if self.include.texts:
             return smallest
-        if self.private_prompts or not set(_strings_in(smallest.get("text"))) <= _bundled_texts():
+        prefixes = [cause.detail for cause in finding.causes if cause.id == "prompt"]
+        has_private_prefix = any(rendered(detail, self.include) != detail for detail in prefixes)
+        sides = set(strings_in(plain(smallest.get("text"))))
+        if self._has_private_prompt or has_private_prefix or not (sides and sides <= _bundled_texts()):
             return {}
         shown = {key: smallest.get(key) for key in ("text", "reference_ids", "engine_ids")}
         is_explained = bool(finding.causes) and all(
-            cause.evidence == "confirmed" and cause.id in IN_THE_TOKENIZER for cause in finding.causes
+            cause.evidence == "confirmed" and cause.id in TOKENIZER_CAUSES for cause in finding.causes
         )
         if not (is_explained or set(shown["engine_ids"] or []) <= set(shown["reference_ids"] or [])):
             shown["engine_ids"] = None
         return shown
 
-    def _finding(self, finding: Finding) -> Finding:
-        metrics = self._measures({key: value for key, value in finding.metrics.items() if key != "smallest_input"})
-        if smallest := self._smallest_input(finding):
-            metrics["smallest_input"] = smallest
-        summary = self.sentence(finding.summary, finding.verdict == "not-run")
-        if metrics.get("warning", "") not in summary:  # it followed outside text
-            summary += f" {metrics['warning']}"
-        causes = [self._cause(cause) for cause in finding.causes]
-        return Finding(self.subjects[finding.subject], finding.verdict, summary, finding.where, metrics, causes)
-
     def _environment(self) -> dict[str, Any]:
         given = self.original.environment
-        public = {
-            key: self._measure(key, value) for key, value in given.items() if key not in ("engines", "model", "run")
-        }
+        public = self._table({key: given[key] for key in given if key not in ("model", "reference", "engines", "run")})
         if model := given.get("model"):
-            facts = {key: model.get(key) for key in ("identity", "architecture")}
-            public["model"] = {"name": self._model(), **facts}
+            public["model"] = {"name": self._model(), **{key: model.get(key) for key in ("identity", "architecture")}}
+        if "reference" in given:
+            public["reference"] = self._table(given["reference"])
         engines = given.get("engines", {})
-        return public | {
-            "engines": {self.subjects[subject]: self._measure("", engines[subject]) for subject in engines}
-        }
+        return public | {"engines": {self._engine(name): self._table(setup) for name, setup in engines.items()}}
 
     def _inputs(self) -> Inputs:
         inputs = self.inputs
-        is_guess = any("as the header" in note for note in self.original.notes) and not in_own_words(inputs.column)
-        is_named = COLUMN.fullmatch(inputs.column) and not is_guess
-        is_named = is_named or inputs.column == self.original.parameters.get("column")
+        is_typed = inputs.column == self.original.parameters.get("column")
+        revision = inputs.revision if COMMIT.fullmatch(inputs.revision) else self._setting("revision", inputs.revision)
         return replace(
             inputs,
             model=self._model(),
-            revision=inputs.revision
-            if COMMIT.fullmatch(inputs.revision)
-            else self._setting("revision", inputs.revision),
+            revision=revision,
             prompt=self._setting("prompt", inputs.prompt),
             file=file_name(inputs.file),
-            column=inputs.column if is_named or self.include.texts or not inputs.column else LEFT_OUT,
-        )
-
-    def private_figures(self) -> list[str]:
-        """Pixels cannot be cleaned. The first release drew names almost as they were typed, and recovered prefixes."""
-        original = self.original
-        drawn = {self.inputs.model: self._model(), **self.subjects} if original.inputs is None else {}
-        shows_more = any(
-            set(WORD.findall(scrubbed(name))) - set(WORD.findall(shown)) or BARE_HOST.search(URL.sub("", name))
-            for name, shown in drawn.items()
-        )
-        shows_more = shows_more or (original.inputs is None and bool(self.recovered_prompts))
-        return [] if self.include.texts else original.figures if shows_more else original.private_figures
-
-    def _result(self) -> Result:
-        original, hidden = self.original, self.private_figures()
-        figures = [path for path in original.figures if path not in hidden]
-
-        def named(subjects: list[str]) -> list[str]:
-            return [self.subjects.get(subject, LEFT_OUT) for subject in subjects]
-
-        return Result(
-            original.notebook,
-            {key: self._setting(key, value) for key, value in original.parameters.items()},
-            self._environment(),
-            figures,
-            [self._finding(finding) for finding in original.findings],
-            [self._finding(finding) for finding in original.controls],
-            # A caption is its figure's title, and so tells no more than the figure.
-            {path: scrubbed(original.captions.get(path, ""), self.hosts) for path in figures},
-            [self.sentence(note) for note in original.notes],
-            named(original.failed_engines),
-            original.private_figures,
-            original.is_case,
-            self._inputs(),
-            named(original.unused_engines),
-            [self.sentence(warning) for warning in original.warnings],
+            column=Public(inputs.column) if is_typed else self.sentence(inputs.column),
         )
 
 
-def public_problems(problems: list[str], views: list[PublicView], include: Include = Include()) -> list[str]:
-    """Why a run did not finish."""
-    names = {name: shown for view in views for name, shown in view.sentences.names.items()}
-    sentences = Sentences(names, {host for view in views for host in view.hosts}, include.errors)
-    return [sentences.public(problem, is_failure=True) for problem in problems]
+def _pairs_in(result: Result) -> dict[str, list[str]]:
+    """The two engines of each pair, by the pair's name."""
+    compared = [[side["subject"] for side in finding.metrics.get("sides", [])] for finding in result.findings]
+    return {" against ".join(sides): sides for sides in compared if len(sides) == 2}
+
+
+def _holds_token_ids(key: str, value: object) -> bool:
+    """Under a key such as `tokens`, a single number is a count."""
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return bool(SEVERAL_TOKENS.search(key))
+    return value is not None and bool(ONE_TOKEN.search(key))
+
+
+@functools.cache
+def _bundled_texts() -> frozenset[str]:
+    texts = [text for path in bundled("data").glob("*.jsonl") for text in read_with_origin(path)[0]]
+    return frozenset(["", *(side for text in as_inputs(texts) for side in text.strings)])

@@ -11,21 +11,21 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import numdrift
+from numdrift.compare.measurement import Measurement, with_warning
 from numdrift.engines.reference import Reference
-from numdrift.engines.spec import EngineSpec, parse_spec, short_names
+from numdrift.engines.spec import EngineSpec, parse_spec
 from numdrift.experiments.control import Control
 from numdrift.inputs.guard import Guard
-from numdrift.outputs.measurement import Measurement, with_warning
+from numdrift.lab import AnyEngine
+from numdrift.protocol.capture import Capture
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.files import RUN_VARIABLE, bundled, digest, output_folder, write_atomically
-from numdrift.records.privacy import hosts_in
 from numdrift.records.progress import progress
 from numdrift.records.results import COMMIT, Finding, Inputs, Result, Verdicts, results_in, unjudged
-from numdrift.records.sentences import Private, Public, Sentence, as_sentence, said_by, say
+from numdrift.records.sentences import Private, Public, Sentence, UserText, as_sentence, said_by, say
 from numdrift.records.wording import excerpt, listing
 from numdrift.report import pages
-from numdrift.report.folder import Attachments, claim_files, keep_capture, save_any_capture
-from numdrift.report.private_figures import shows_a_prompt
+from numdrift.report.folder import AnyCapture, Attachments, claim_files, keep_capture, save_any_capture
 from numdrift.report.repro import script_for
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Report:
         self._topics: set[str] = set()  # of the remarks that cells have drawn from the results
         self._attachments = Attachments(self.out, name)
 
-    def expect(self, engines: Iterable[Any]) -> None:
+    def expect(self, engines: Iterable[AnyEngine]) -> None:
         """The report does not pass before each of `engines` has a finding."""
         self._awaited = [_subject_of(engine) for engine in engines]
 
@@ -92,13 +92,11 @@ class Report:
         self._count_texts(value)
         is_kept = keeps_capture and value.keeps_capture
         if value.is_pair:
-            sides = (value.capture, value.against)
-            for side in sides:
+            for side in (value.capture, value.against):
                 self._add_engine(side.spec.subject, side.spec.name, side, side if is_kept else None)
-            both = say("{} against {}", *short_names([side.spec for side in sides]))
-            self._add_engine(value.subject, both, value, None)
+            self._add_engine(value.subject, value.name, value, None)
         else:
-            self._add_engine(value.subject, value.spec.name, value, value.capture if is_kept else None)
+            self._add_engine(value.subject, value.name, value, value.capture if is_kept else None)
         warnings = list(value.warnings)
         suffix = say(" / {}", step) if step else Sentence()
         findings = [self._with_script(value, finding, finding.subject + suffix, warnings) for finding in value.findings]
@@ -109,15 +107,16 @@ class Report:
             self._note_failure(value.subject)
         return findings
 
-    def _adopt(self, *values: Any) -> None:
+    def _adopt(self, *values: object) -> None:
         if self.guard:
             self.guard.adopt(*values)
 
     def _reach(self, engine: str) -> None:
         self._awaited = [subject for subject in self._awaited if subject != engine]
 
-    def _add_engine(self, subject: str, name: Sentence, source: Any, capture: Any) -> None:
-        """`source` is a result or a capture."""
+    def _add_engine(
+        self, subject: str, name: Sentence, source: Measurement | Capture, capture: AnyCapture | None
+    ) -> None:
         engine = {**source.environment, "settings": source.settings, "spec": str(source.spec.written), "name": name}
         if capture is not None:
             path = keep_capture(self.out, self.name, capture, subject)
@@ -151,7 +150,7 @@ class Report:
             reason = f". {excerpt(finding.summary, 1000)}" if finding.verdict == "not-run" else ""
             progress(f"{finding.subject}: {finding.verdict}{reason}")
         self._reach(finding.subject)
-        warning = self._reference.model.warning if self._reference else ""
+        warning = self._reference.model.warning if self._reference else Sentence()
         self._findings[finding.subject] = with_warning(finding, warning)
         self._block.append(finding.subject)
 
@@ -182,7 +181,7 @@ class Report:
             self.note(reference.why_on_cpu)
 
     @contextlib.contextmanager
-    def trying(self, engine: Any, part: str = "", optional: bool = False) -> Iterator[None]:
+    def trying(self, engine: AnyEngine, part: str = "", optional: bool = False) -> Iterator[None]:
         """A block that measures `engine`. If the engine fails, that becomes a `not-run` finding, and the code goes on.
 
         What the block added when it last ran is dropped first. Until it ends, the report says that it has not, so an
@@ -268,17 +267,24 @@ class Report:
             self.save()
             return None
         self._adopt(figure)
-        failed = [subject for subject in self._added_under if self._could_not_run(subject)]
-        failed += [finding.subject for finding in self.result.findings if finding.is_unjudged]
-        if failed and isinstance(figure, style.Chart):
-            figure.add_remark(f"Not run: {listing([style.shortened(subject, 70) for subject in failed])}")
-        picture = style.Picture(figure, hosts_in(self.result.parameters))
+        if isinstance(figure, style.Chart):
+            if failed := self._not_run():
+                names = [Public(style.shortened(subject, 70)) for subject in failed]
+                figure.add_remark(say("Not run: {}", listing(names)))
+            caption, is_private = figure.caption, figure.is_private
+        else:  # the user has drawn it, and it may show anything
+            caption, is_private = UserText(figure.get_label() or name), True
+        picture = style.Picture(figure)
         write_atomically(self.out / path, picture.png)
-        self.result.captions[path] = Sentence(str(figure.get_label()) or name)
-        if shows_a_prompt(self.result, path, figure):
+        self.result.captions[path] = caption
+        if is_private:
             self.result.private_figures.append(path)
         self.save()
         return picture
+
+    def _not_run(self) -> list[Sentence]:
+        failed = [subject for subject in self._added_under if self._could_not_run(subject)]
+        return failed + [finding.subject for finding in self.result.findings if finding.is_unjudged]
 
     def _could_not_run(self, subject: str) -> bool:
         return subject in self._findings and self._findings[subject].verdict == "not-run"
@@ -311,9 +317,8 @@ class Report:
         return Verdicts(self.result.findings, notes, self.result.known_inputs().phrase())
 
     def __repr__(self) -> str:
-        return (
-            f"<Report in {self.out}: {listing([f'{f.subject} {f.verdict}' for f in self.result.findings]) or 'empty'}>"
-        )
+        verdicts = [f"{finding.subject} {finding.verdict}" for finding in self.result.findings]
+        return f"<Report in {self.out}: {listing(verdicts) or 'empty'}>"
 
     def __str__(self) -> str:
         return repr(self.verdicts())
@@ -328,7 +333,7 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _subject_of(engine: Any) -> Sentence:
+def _subject_of(engine: AnyEngine) -> Sentence:
     if isinstance(engine, (str, dict)):
         return parse_spec(engine).subject
     return as_sentence(getattr(engine, "subject", None) or Public(getattr(engine, "__name__", "array")))

@@ -1,2 +1,2 @@
 # MOVED
-from numdrift.report.summary import SUSPECTS, ruled_out  # noqa: F401
+from numdrift.report.summary import ruled_out  # noqa: F401

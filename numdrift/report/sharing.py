@@ -25,6 +25,7 @@ from numdrift.report.public import Include, PublicView
 
 LIMIT = 25_000_000  # GitHub's, for an attachment
 ROOM = LIMIT - 500_000  # less the zip's own directory
+NOUNS = {".json": "result", ".png": "figure", ".safetensors": "capture", ".ipynb": "notebook", ".py": "script"}
 
 
 def _read(folder: Path, name: str) -> bytes | None:
@@ -73,7 +74,7 @@ def _capture(folder: Path, name: str, view: PublicView) -> bytes | None:
     if view.include.errors or not _holds_logprobs(path):
         return _read(folder, name)
     capture = load_logprob_capture(path)
-    capture.unavailable = {part: view.sentence(said, is_failure=True) for part, said in capture.unavailable.items()}
+    capture.unavailable = {part: view.sentence(said) for part, said in capture.unavailable.items()}
     with tempfile.TemporaryDirectory() as scratch:
         save_logprob_capture(Path(scratch, "capture"), capture)
         return Path(scratch, "capture").read_bytes()
@@ -82,12 +83,13 @@ def _capture(folder: Path, name: str, view: PublicView) -> bytes | None:
 def _notebook(folder: Path, view: PublicView, has_problems: bool) -> bytes | None:
     """Without its outputs, if those may repeat an error message that the result leaves out."""
     content = _read(folder, f"{view.result.notebook}.ipynb")
-    if not content or view.include.errors or not (has_problems or view.sentences.has_left_out):
+    if not content or view.include.errors or not (has_problems or view.hides_errors or view.unmarked):
         return content
     with contextlib.suppress(ValueError, KeyError, TypeError):
         notebook = json.loads(content)
         for cell in notebook["cells"]:
-            cell |= {"outputs": []} if "outputs" in cell else {}
+            if "outputs" in cell:
+                cell["outputs"] = []
         return json_text(notebook).encode(errors="backslashreplace")
     return None
 
@@ -96,11 +98,12 @@ def _with_texts(folder: Path, views: list[PublicView], has_problems: bool) -> di
     """In the order in which they are worth their room."""
     results = [view.original for view in views]
     texts = next(filter(None, (_users_texts(folder, result) for result in results)), [])
-    files: dict[str, bytes | None] = (
-        {"texts.jsonl": "".join(json.dumps(_record(text)) + "\n" for text in texts).encode()} if texts else {}
-    )
+    files: dict[str, bytes | None] = {}
+    if texts:
+        files["texts.jsonl"] = "".join(json.dumps(_record(text)) + "\n" for text in texts).encode()
     scripted = [finding for result in results for finding in result.findings if finding.metrics.get("repro")]
-    files |= {"repro.py": _script(folder, scripted[0])} if scripted else {}
+    if scripted:
+        files["repro.py"] = _script(folder, scripted[0])
     files |= {finding.metrics["repro"]: _script(folder, finding) for finding in scripted}
     files |= {name: _capture(folder, name, view) for view in views for name in _captures(view.original)}
     return files | {f"{view.result.notebook}.ipynb": _notebook(folder, view, has_problems) for view in views}
@@ -121,13 +124,52 @@ def _left_out(shown: ShownRun, views: list[PublicView], include: Include) -> lis
         lines.append(
             "But error messages are in, and may quote your texts or name hosts. Read issue.md before you post it."
         )
-    elif shown.problems or any(view.sentences.has_left_out for view in views):
+    elif shown.problems or any(view.hides_errors for view in views):
         lines.append(f"What servers, engines and exceptions said reads {LEFT_OUT}. --include-errors adds it.")
+    if any(view.unmarked for view in views):
+        lines.append("Left out, since they may hold anything: sentences from an earlier release or from your own code.")
     if hidden := [path for view in views for path in view.private_figures()]:
         lines.append(f"Left out, since they may show your prompt or a private setting: {listing(hidden)}.")
     if shown.others:
         lines.append(f"Left out, since they are from another run into this folder: {listing(shown.others, 11)}.")
     return lines
+
+
+def _files(folder: Path, shown: ShownRun, views: list[PublicView], include: Include) -> dict[str, bytes | None]:
+    """By name. None stands for one that is missing from the folder."""
+    issue = issue_text(shown.results, shown.problems, include)
+    files: dict[str, bytes | None] = {"issue.md": issue.encode(errors="backslashreplace")}
+    for view in views:
+        content = view.result.as_dict()
+        if include.texts and "model" in view.original.parameters:  # analysing it again needs the folder's real path
+            content["parameters"]["model"] = view.original.parameters["model"]
+        files[f"{view.result.notebook}.json"] = json_text(content).encode(errors="backslashreplace")
+    files |= {path: _read(folder, path) for view in views for path in view.result.figures}
+    if include.texts:
+        files |= _with_texts(folder, views, bool(shown.problems))
+    return files
+
+
+def _write_zip(target: Path, files: dict[str, bytes]) -> list[str]:
+    """Returns the names of the files that had room."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            if buffer.tell() + len(zlib.compress(content)) <= ROOM:
+                archive.writestr(name, content)
+        names = archive.namelist()
+    write_atomically(target, buffer.getvalue())
+    return names
+
+
+def _contents(names: list[str]) -> str:
+    held: list[str] = ["issue.md"]
+    for suffix, noun in NOUNS.items():
+        if number := sum(name.endswith(suffix) for name in names):
+            held.append(count(number, noun))
+    if "texts.jsonl" in names:
+        held.append("texts.jsonl")
+    return listing(held, len(held))
 
 
 def share(folder: Path, target: Path | None, include_texts: bool, include_errors: bool = False) -> str:
@@ -137,41 +179,17 @@ def share(folder: Path, target: Path | None, include_texts: bool, include_errors
     if target.exists() and not zipfile.is_zipfile(target):
         raise InputError(f"{target} exists and is not a zip. Choose another name with --out.")
     views = [PublicView(result, include) for result in shown.results]
-    public = [view.result for view in views]
-    issue = issue_text(shown.results, shown.problems, include)
-    files: dict[str, bytes | None] = {"issue.md": issue.encode(errors="backslashreplace")}
-    for original, result in zip(shown.results, public):
-        if include_texts and "model" in original.parameters:  # analysing it again needs the folder's real path
-            result.parameters["model"] = original.parameters["model"]
-    files |= {
-        f"{result.notebook}.json": json_text(result.as_dict()).encode(errors="backslashreplace") for result in public
-    }
-    files |= {path: _read(folder, path) for result in public for path in result.figures}
-    files |= _with_texts(folder, views, bool(shown.problems)) if include_texts else {}
-    buffer, too_large = io.BytesIO(), []
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            if content is not None and buffer.tell() + len(zlib.compress(content)) > ROOM:
-                too_large.append(name)
-            elif content is not None:
-                archive.writestr(name, content)
-        names = archive.namelist()
-    write_atomically(target, buffer.getvalue())
-    groups = {"result": ".json", "figure": ".png", "capture": ".safetensors", "notebook": ".ipynb", "script": ".py"}
-    held = [count(n, noun) for noun, end in groups.items() if (n := sum(name.endswith(end) for name in names))]
-    if "texts.jsonl" in names:
-        held.append("texts.jsonl")
-    lines = [
-        f"Wrote {target} ({buffer.tell() / 1e6:.1f} MB).",
-        f"In: {listing(['issue.md', *held], 9)}.",
-        *_left_out(shown, views, include),
-    ]
+    wanted = _files(folder, shown, views, include)
+    found = {name: content for name, content in wanted.items() if content is not None}
+    names = _write_zip(target, found)
+    lines = [f"Wrote {target} ({target.stat().st_size / 1e6:.1f} MB).", f"In: {_contents(names)}."]
+    lines += _left_out(shown, views, include)
     if include_texts:
         lines.append(f"To analyse it again without the engine: numdrift run {shlex.quote(target.name)}")
-    if too_large:
+    if too_large := [name for name in found if name not in names]:
         lines.append(
             f"Left out, to stay under {LIMIT // 10**6} MB: {listing(too_large)}. A run on fewer texts would fit."
         )
-    if missing := [name for name, content in files.items() if content is None and not name.endswith(".ipynb")]:
+    if missing := [name for name in wanted if name not in found and not name.endswith(".ipynb")]:
         lines.append(f"Missing from the report's folder: {listing(missing)}.")
     return "\n".join(lines)

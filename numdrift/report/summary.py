@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from numdrift.causes.catalogue import CATALOGUE
 from numdrift.engines.engine import Engine
 from numdrift.engines.kinds import all_engines, engine_named
 from numdrift.engines.spec import EngineSpec, named_specs, parse_spec
@@ -18,42 +19,7 @@ FLOOR = (
     'The "floor" is the error that rounding alone gives. It is measured by running the reference (the Hugging Face'
     " model, normally in float64) in the engine's dtype."
 )
-FLOOR_METRICS = ("noise_ratio", "floor", "end_to_end_ratio", "kernel_divergence")
 IS_A_RESULT = "A defect is a result: numdrift found it in the engine. It does not mean that the installation failed."
-SUSPECTS = {
-    "special-tokens": "missing or extra special tokens",
-    "text-normalization": "another cleaning or casing of the text",
-    "prompt": "a missing or extra prefix",
-    "truncation": "truncation at another length",
-    "position-ids": "shifted position ids",
-    "attention-mask": "another attention mask",
-    "padding": "padding that leaks into the result",
-    "activation": "another activation function",
-    "weights": "another checkpoint, or tensors left unloaded",
-    "pooling": "another pooling",
-    "missing-module": "a skipped module",
-    "normalization": "missing or extra normalization",
-    "dimensions": "vectors cut to fewer dimensions",
-    "order": "results in the wrong order",
-    "running-sum": "a pooler that sums across the whole batch",
-    "overflow": "overflow in float16",
-    "precision": "weights rounded to a lower dtype",
-    "quantization": "quantization",
-    "state": "state left by earlier requests",
-    "config": "a config field that is ignored or misread",
-    "logit-scale": "another scale of the logits",
-    "kv-cache": "a rounded, stale or incomplete KV cache",
-    "adapter": "a missing or misapplied adapter",
-    "routing": "other experts, or other weights for them",
-    "alignment": "values shifted against their tokens",
-    "penalties": "penalties in the logprobs",
-    "logprob-mode": "logprobs before the temperature or after the filters",
-    "score-activation": "another sigmoid or softmax",
-    "token-types": "wrong token types",
-    "pair-order": "query and document exchanged",
-    "label-order": "labels in another order",
-    "kernel-choice": "the choice of matrix-product kernel",
-}
 
 
 @dataclass(eq=False)
@@ -86,10 +52,6 @@ class EngineCheck:
     @property
     def title(self) -> str:
         return title_of(self.result, self.finding)
-
-    @property
-    def uses_floor(self) -> bool:
-        return uses_floor(self.finding)
 
     @property
     def declaration(self) -> Engine:
@@ -159,10 +121,6 @@ class Summary:
         return list(dict.fromkeys(filter(None, (result.known_inputs().phrase() for result in self.results))))
 
     @property
-    def uses_floor(self) -> bool:
-        return any(uses_floor(finding) for result in self.results for finding in result.findings)
-
-    @property
     def unjudged(self) -> list[EngineCheck]:
         return [check for check in self.failed if check.finding.is_unjudged]
 
@@ -211,11 +169,6 @@ class Summary:
             if any(check.finding is finding for check in group.checks):
                 return number
         return None
-
-
-def uses_floor(finding: Finding) -> bool:
-    """Whether it is measured against the floor, which a page must then explain."""
-    return any(name in finding.metrics for name in FLOOR_METRICS)
 
 
 def _shortened(subject: str) -> str:
@@ -286,7 +239,11 @@ def written_spec_of(result: Result, engine: str) -> str:
     """Older results do not store it. There it is among the parameters, or is the engine's name."""
     if stored := result.environment.get("engines", {}).get(engine, {}).get("spec"):
         return str(stored)
-    return next((spec.written for spec in named_specs(result.parameters) if spec.subject == engine), engine)
+    for given in [*result.parameters.get("engines", []), result.parameters.get("against")]:
+        for spec in named_specs({"engines": [given]}):
+            if spec.subject == engine:
+                return given if isinstance(given, str) else spec.written
+    return engine
 
 
 def short_names_in(result: Result) -> dict[str, str]:
@@ -363,7 +320,10 @@ def _grouped(checks: list[EngineCheck]) -> list[Group]:
 
 
 def ruled_out(group: Group) -> list[str]:
-    """What one check has cleared does not count if another check of the same defect names it as a cause."""
+    """The suspects that were cleared, in plain words.
+
+    What one check has cleared does not count if another check of the same defect names it as a cause.
+    """
     findings = [check.finding for check in group.checks]
     named = {cause.id for finding in findings for cause in finding.causes}
     cleared = [words for finding in findings for words in _cleared(finding.metrics, named)]
@@ -377,13 +337,10 @@ def _cleared(metrics: dict[str, Any], named: set[str]) -> list[str]:
 
 
 def _in_words(cause: str, part: str = "", edits: int = 1, ran: int = 1) -> str:
-    words = part or SUSPECTS.get(cause, cause)
+    words = part or (CATALOGUE[cause].suspect if cause in CATALOGUE else cause)
     if ran < edits:
         return f"{words} (the {ran} of {edits} variants that the model could run)"
     return f"{words} ({ran} variants)" if ran > 1 else words
-
-
-PLACEHOLDER = "so there is nothing to show"  # how the title of a figure without data ends
 
 
 def control_figures(result: Result) -> list[str]:
@@ -392,5 +349,4 @@ def control_figures(result: Result) -> list[str]:
 
 
 def own_figures(result: Result) -> list[str]:
-    drawn = [path for path in result.figures if not result.captions.get(path, "").endswith(PLACEHOLDER)]
-    return [path for path in drawn if path not in control_figures(result)]
+    return [path for path in result.figures if path not in control_figures(result)]

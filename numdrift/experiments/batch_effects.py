@@ -175,10 +175,6 @@ class BatchSweep(Analysis):
         return "not as laid out" if self._real_levels() else self.curve_shape
 
     @property
-    def name(self) -> Sentence:  # TEMPORARY: until the figure reads `shape`
-        return Public(self.shape)
-
-    @property
     def table(self) -> pd.DataFrame:
         """A row for each level and text, with where the engine really put the text, if it tells."""
         return pd.DataFrame(

@@ -9,6 +9,7 @@ import pytest
 from scripted_load import Script, serving
 from servers import free_port, scripted
 
+from numdrift import experiments
 from numdrift.cli import main
 from numdrift.load.replies import Reply, check_complete, take_events, take_lines
 from numdrift.load.summary import WRONG_IN_WORDS
@@ -101,6 +102,15 @@ def test_only_a_key_that_was_named_is_sent_and_a_refusal_says_how(profile, monke
     status, result = profile(script, *EMBED)
     assert "Authorization" not in script.headers
     assert (status, result["verdict"]) == (2, "not-run") and "`--api-key-env`" in result["summary"]
+
+
+def test_the_public_form_counts_the_failures_and_leaves_out_what_the_server_said(tmp_path):
+    settings = {"endpoint": "embeddings", "concurrency": [2], "batch_sizes": [1]}
+    with serving(Script("503")) as url:
+        (run,) = experiments.load_server(f"openai:url={url}", str(tmp_path), settings=settings)
+    summary = run.finding.summary
+    assert "busy" in summary and "busy" not in summary.public() and "requests failed. HTTP 5xx" in summary.public()
+    assert run.notes and not any(str(tmp_path) in note.public() for note in run.notes)
 
 
 @pytest.mark.parametrize(

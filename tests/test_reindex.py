@@ -161,4 +161,4 @@ def test_the_control_and_the_report(checked, tmp_path):
     report = nd.Report(tmp_path / "report")
     report.add(*control.values)
     report.show("overlap", figures.index_overlap(control.values))
-    assert not PublicView(report.result).sentences.has_left_out and not (report.out / "captures").exists()
+    assert not PublicView(report.result).unmarked and not (report.out / "captures").exists()

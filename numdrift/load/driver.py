@@ -81,10 +81,10 @@ class _Driver:
         self.found.examples.setdefault(failure.kind, self._detail_of(failure))
 
     def _detail_of(self, failure: Failure) -> Sentence:
-        detail = said_by(failure)
-        if not isinstance(detail, OutsideText):
-            return detail
-        text = " ".join(detail.split())
+        said = said_by(failure)
+        if not isinstance(said, OutsideText):
+            return said
+        text = " ".join(said.split())
         for secret in (word for value in self.plan.headers.values() for word in value.split() if len(word) > 7):
             text = text.replace(secret, "[key]")  # servers sometimes echo what they refuse
         return OutsideText(excerpt(text, 240))

@@ -41,7 +41,7 @@ MACHINE_KEYS = {"numdrift", "date", "system", "build", "server_software"}
 HARDWARE_KEYS = {"cpu", "cpu_flags", "gpu", "cuda", "driver"}
 # choices that numdrift makes among its own words,
 CHOICE_KEYS = {
-    *("verdict", "question", "side", "shown_by", "next_notebook", "advice", "not_reached", "follows"),
+    *("verdict", "question", "side", "shown_by", "next_notebook", "advice", "follows"),
     *("floor_dtype", "convention", "expected_convention", "logprob_mode", "score_activation"),
     *("factor", "curve", "levels", "ruled_out", "cause", "part", "failure", "problem"),
     *("backend", "request_rate", "burstiness", "outcome", "status_by_change"),
@@ -54,10 +54,11 @@ PLAIN_KEYS = MACHINE_KEYS | HARDWARE_KEYS | CHOICE_KEYS | STAGE_KEYS | TRIAL_KEY
 
 # Dicts whose keys numdrift chooses. Those of any other may be tokens, or fields of the user's file.
 TABLE_KEYS = {
-    *("sides", "tried", "trials", "workaround", "smallest_cases", "defaults", "importance"),
+    *("sides", "tried", "trials", "workaround", "smallest_cases", "defaults", "not_reached"),
     *("ratio_by_pass", "ratio_by_part", "gap", "gap_of_rounding", "gap_by_convention"),
     *("wrong_by_kind", "failures_by_kind"),
 }
+TABLES_OF_TABLES = {"importance"}
 SETTING_KEYS = {"settings", "read_back", *MODEL_KEYS}
 FILES_NAMED_AFTER_A_SPEC = ("capture", "repro")
 LISTED_TEXTS = ("texts", "queries")  # parameters that name a file, or hold the texts themselves
@@ -247,6 +248,8 @@ class PublicView:
         return value if value is None or isinstance(value, (Real, np.bool_)) else self._text(key, plain(value))
 
     def _nested_table(self, key: str, values: dict[str, Any]) -> dict[str, Any] | str:
+        if key in TABLES_OF_TABLES:
+            return {name: self._table(row) for name, row in values.items()}
         if key in TABLE_KEYS or self.include.texts or not values:
             return self._table(values)
         self.unmarked.append(f"the keys of `{key}`")

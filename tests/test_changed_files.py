@@ -141,8 +141,7 @@ def test_the_worker_gets_the_commits_that_were_read_from_the_hub(tmp_path, monke
         sent.append((load["source"]["revision"], arguments["checkpoint"]))
         return reference.Message({"names": []})
 
-    for module in ("model", "adapter"):
-        monkeypatch.setattr(f"numdrift.inputs.{module}.locate", locate)
+    monkeypatch.setattr("numdrift.inputs.model.locate", locate)
     monkeypatch.setattr(pool, "call", call)
     lab = nd.Lab("org/model")
     for commit in ("b" * 40, "c" * 40):

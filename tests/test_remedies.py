@@ -72,11 +72,15 @@ def test_releases_are_listed_reused_and_removed(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("spec", ["vllm", "vllm-kernel:version=0.20.1"])
-def test_an_install_without_vllm_and_triton_uses_the_fetched_release(spec, monkeypatch):
+def test_an_install_without_vllm_and_triton_uses_the_fetched_release(spec, monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMDRIFT_CACHE", str(tmp_path))
+    python = releases._folder(releases.TESTED) / "bin" / "python"
+    python.parent.mkdir(parents=True)
+    python.touch(0o755)
     monkeypatch.delenv("NUMDRIFT_VLLM_PYTHON", raising=False)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     monkeypatch.setattr(releases, "is_built", lambda version: version == releases.TESTED)
-    assert interpreter_of(parse_spec(spec)) == str(releases._folder(releases.TESTED) / "bin" / "python")
+    assert interpreter_of(parse_spec(spec)) == str(python)
 
 
 @pytest.mark.engine

@@ -48,7 +48,8 @@ def test_its_structured_fields_are_shared_whole(old):
     ("part", "metrics", "shown"),
     [
         ("triton", {}, "triton"),
-        ("slot", {"factor": "slot"}, "slot"),
+        ("batch size", {}, "batch size"),
+        ("logprob mode", {"question": "logprob mode"}, "logprob mode"),
         ("embeddings, concurrency 8, batch 2", {"max_concurrency": 8, "batch_size": 2}, "concurrency 8, batch 2"),
         ("delete all user accounts", {}, LEFT_OUT),
     ],

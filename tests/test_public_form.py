@@ -128,6 +128,16 @@ def test_new_metrics_are_private_unless_they_are_numbers():
     assert "4242" not in str(vars(hidden)) and "initech" not in str(vars(hidden)) and shown.metrics == plain
 
 
+def test_our_own_choices_are_public_even_if_they_are_several_words():
+    parameters = {"factors": ["batch size"], "paths": ["triton small-batch", "my_filter", "Initech memos"]}
+    script = {"kind": "vllm-kernel", "path": "triton small-batch", "convention": "processed logits"}
+    public = PublicView(
+        Result("n", parameters, findings=[Finding("a", "defect", "", metrics={"script": script})])
+    ).result
+    assert public.parameters == {"factors": ["batch size"], "paths": ["triton small-batch", "my_filter", LEFT_OUT]}
+    assert public.findings[0].metrics["script"] == script
+
+
 def test_what_was_not_judged_still_needs_attention_in_public(tmp_path):
     findings = [
         Finding("hf", "rounding", ""),

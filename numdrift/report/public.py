@@ -62,13 +62,14 @@ TABLES_OF_TABLES = {"importance"}
 SETTING_KEYS = {"settings", "read_back", *MODEL_KEYS}
 FILES_NAMED_AFTER_A_SPEC = ("capture", "repro")
 LISTED_TEXTS = ("texts", "queries")  # parameters that name a file, or hold the texts themselves
+CHECK_PARAMETERS = ("factors", "paths")
 ONE_TOKEN = re.compile(r"(^|_)(id|token)$")
 SEVERAL_TOKENS = re.compile(r"(^|_)(ids|tokens)$")
 
 # By a script's fact, the setting that it is.
 SCRIPT_SETTINGS = {"engine_prompt": "prompt", "engine_revision": "revision", "environment": "env", "file": "python"}
 SCRIPT_MODELS = ("model", "engine_model", "served_model", "adapter", "engine_adapter")
-SCRIPT_MODEL_PARTS = ("points", "token_tables", "stage")
+SCRIPT_CHOICES = ("kind", "convention", "points", "token_tables", "stage")  # our own, or parts of the model
 
 TOKENIZER_CAUSES = {"special-tokens", "text-normalization"}
 
@@ -216,11 +217,17 @@ class PublicView:
             return [self._spec(spec) for spec in value]
         if key == "against" and value:
             return self._spec(value)
+        if key in CHECK_PARAMETERS:
+            return [self._check_name(name) for name in value]
         if key in LISTED_TEXTS and isinstance(value, list):
             return value if self.include.texts else LEFT_OUT
         if key == "model" and value == self.original.parameters.get("model") and self.original.environment.get("model"):
             return self._model()
         return public_setting(key, value, self._shown_prompts)
+
+    def _check_name(self, name: str) -> str:
+        """Ours may be several words. A sampler path may also be named after the user's function."""
+        return restated_part(name) or public_setting("check", name)
 
     def _spec(self, spec: str | dict[str, Any]) -> str | dict[str, Any]:
         shown = public_spec(spec, self._shown_prompts)
@@ -274,8 +281,8 @@ class PublicView:
         if key == "route":
             return value if API_PATH.fullmatch(value) else LEFT_OUT
         if key == "path":  # of a sampler
-            return self.sentence(value) if _is_marked(value) else restated_part(value) or LEFT_OUT
-        if key in SCRIPT_MODEL_PARTS:
+            return self._check_name(value)
+        if key in SCRIPT_CHOICES:
             return value
         return self._setting(SCRIPT_SETTINGS.get(key, key), value)
 

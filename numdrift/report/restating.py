@@ -5,6 +5,7 @@ from __future__ import annotations
 from numbers import Real
 
 from numdrift.causes.catalogue import CATALOGUE
+from numdrift.experiments.batch_effects import FACTORS
 from numdrift.records.results import Cause, Finding
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import cosine, size, times
@@ -30,8 +31,9 @@ SHARES = (
     ("nearest_changed", "neighbour_queries", say("nearest neighbours change")),
     ("best_hits_changed", "queries", say("best hits change")),
 )
-# What format 1 wrote behind an engine's name, where no metric repeats it.
+# What may stand behind an engine's name, besides a question that the metrics repeat.
 CHECKS = {
+    *FACTORS,
     *("triton", "triton small-batch", "pytorch", "cpu", "cpu kernel", "gumbel", "flashinfer", "warpers"),
     *("sampled tokens", "sampler", "trainer", "gap", "logprobs", "greedy text", "token ids", "remaining checks"),
     *("float32", "probes", "pairs", "other logprobs", "other checkpoints"),
@@ -73,7 +75,7 @@ def restated_cause(cause: Cause) -> Cause | None:
 def restated_part(part: str, finding: Finding | None = None) -> Sentence:
     """What was checked. Empty unless it is a known check."""
     metrics = finding.metrics if finding else {}
-    if part in CHECKS or part in (metrics.get("question"), metrics.get("factor")):
+    if part in CHECKS or part == metrics.get("question"):
         return Public(part)
     if "max_concurrency" in metrics:
         return say("concurrency {}, batch {}", metrics["max_concurrency"], metrics.get("batch_size", 1))

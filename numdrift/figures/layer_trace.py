@@ -202,7 +202,8 @@ def by_token(results: Sequence[Measurement], show_tokens: bool = False) -> Chart
 def _is_bundled(trace: Trace, row: int) -> bool:
     """Whether the row's tokens spell nothing of the user's: neither their text nor their prompt."""
     prompts = (trace.reference.recipe.prompt, trace.settings.get("prompt") or "")
-    return all(map(is_plain_prompt, prompts)) and trace.capture.inputs[row] in bundled_inputs(pairs=False)
+    given = trace.capture.inputs[row]
+    return all(map(is_plain_prompt, prompts)) and given in bundled_inputs(pairs=given.is_pair)
 
 
 def _about_pair(pair: TracePair, engines: Engines) -> Sentence:

@@ -105,7 +105,7 @@ class Chart(Figure):
 class Picture:
     """A rendered figure, as a notebook shows it."""
 
-    def __init__(self, figure: Figure, hosts: object = ()) -> None:
+    def __init__(self, figure: Figure) -> None:
         self.figure = figure
         buffer = io.BytesIO()
         with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():

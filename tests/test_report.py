@@ -39,7 +39,7 @@ def test_exit_status(tmp_path, verdicts, failed, trouble, plain, checked):
         (["embeding_parity"], "Did you mean `embedding_parity`"),
         (["-p", "modle", "m"], "Did you mean `model`"),
         (["-p", "seed", "many"], "`seed` cannot be 'many'"),
-        (["--engine", "hf:dtype"], "not key=value"),
+        (["--engine", "hf:dtype"], "is key=value"),
         (["--texts", "gone.csv"], "does not exist"),
         (["--model", "./gone"], "does not exist"),
         (["-f", "gone.yaml"], "does not exist"),

@@ -67,11 +67,11 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             draft.unlink()
 
 
-def json_text(content: Any) -> str:
+def json_text(content: object) -> str:
     return json.dumps(plain(content), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_atomically(path, json_text(content))
 
 
@@ -82,7 +82,7 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """`value` as strict JSON can hold it: NumPy types become Python's, and what is not finite becomes None."""
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
@@ -97,7 +97,7 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, (bool, int, str)) else str(value)
 
 
-def digest(*values: Any) -> str:
+def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(plain(values), sort_keys=True).encode()).hexdigest()[:24]
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numdrift
 from numdrift.compare.measurement import Measurement, with_warning
@@ -357,10 +357,8 @@ class CaseReport(Report):
         """The `releases`, given by label: live, or as their captures of that name."""
         if self.record:
             return [parse_spec(f"{spec},label={label}") for label, spec in releases.items()]
-        files: list[dict[str, Any]] = [
-            {"path": self.data / _file(recording, label), "label": label} for label in releases
-        ]
-        return [parse_spec({"kind": "file", **file}) for file in files]
+        paths = {label: self.data / _file(recording, label) for label in releases}
+        return [parse_spec({"kind": "file", "path": path, "label": label}) for label, path in paths.items()]
 
     def add_step(self, title: str, values: Sequence[Measurement], recording: str = "") -> Verdicts:
         """Add the values under the step's title, and display their findings. Live captures become the `recording`."""

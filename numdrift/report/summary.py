@@ -287,7 +287,7 @@ def _family_of(result: Result, engine: str) -> str:
     return f"{spec.kind} {sorted(source.items())}"
 
 
-def _information(check: EngineCheck) -> tuple[Any, ...]:
+def _information(check: EngineCheck) -> tuple[int, ...]:
     """A cause tells most, then a place in the model. A suspect that was only weighed, like the kernel, tells least."""
     finding = check.finding
     cases = len(finding.metrics.get("smallest_cases") or [])

@@ -56,7 +56,8 @@ def test_a_failing_assertion_is_the_finding(lab, prefixed):
         nd.assert_rounding(lab.diagnose(comparison))
     with pytest.raises(AssertionError):
         nd.assert_rounding(replace(comparison.finding, verdict="inconclusive"))
-    assert repr(comparison) == "<Comparison of mine: defect>" and "**defect**" in comparison._repr_markdown_()
+    assert repr(comparison) == "<VectorComparison of mine: defect>"
+    assert "**defect**" in comparison._repr_markdown_()
 
 
 def test_a_function_is_probed_and_its_table_keeps_the_users_rows(models):

@@ -147,6 +147,3 @@ def patterns_of(tokens: pd.DataFrame, errors: pd.Series) -> Patterns:
     """In some `errors` of a judged table. An engine's list of top tokens favours those that rounding has raised."""
     part = tokens.loc[errors.index]
     return Patterns(largest_odds_floor(tokens)).add(part[part["chosen"]] if "chosen" in part else part)
-
-
-Scorer = LogprobReplay  # MOVED

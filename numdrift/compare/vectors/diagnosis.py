@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,19 +11,17 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.dependence import ON_HISTORY, ON_NEIGHBOURS, Dependence
-from numdrift.causes.diagnosis import explain_embeddings, explain_scores
 from numdrift.causes.evidence import rows_named
 from numdrift.causes.explanation import NO_CONFIG, Explanation, cleared, what_is_known
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.measurement import Inquiry, is_worse
-from numdrift.compare.setup import coarser, rounding_in, suspects_of, when_recorded
+from numdrift.compare.vectors.answer import AnsweredBatch
 from numdrift.compare.vectors.comparison import Analysis, VectorComparison
 from numdrift.compare.vectors.impact import HIDDEN_STATES_ONLY
 from numdrift.compare.vectors.judging import compare_vectors
 from numdrift.compare.vectors.live import Repeats, SmallestBatch, repeat, shrink
 from numdrift.compare.vectors.probes import capture_with_probes, equally_long, refusals
 from numdrift.engines.bench import Bench
-from numdrift.measure.floor import EMULATED
 from numdrift.protocol.inputs import are_pairs
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
@@ -38,123 +36,6 @@ NEXT_STEPS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
-    """What the engine answered to one batch of texts, and what that answer alone shows.
-
-    The search starts only when it is needed, so that on one GPU the engine can first give all its answers.
-    """
-
-    compared: VectorComparison
-    prompts: Sequence[str] = ()  # further prefixes to try
-    smallest: SmallestBatch | None = None
-    remark: Sentence = field(default_factory=Sentence)  # on how the request differs from the user's
-
-    @property
-    def _stated(self) -> str | None:
-        return self.compared.precision if self.compared.precision in EMULATED else self.compared.setup.dtype
-
-    @cached_property
-    def search(self) -> Explanation:
-        reference, capture = self.compared.reference, self.compared.capture
-        suspects = suspects_of(capture, reference, self.prompts)
-        progress(f"{self.compared.name}: trying known bugs")
-        if reference.model.is_scorer:
-            return explain_scores(reference, capture, self._stated, suspects)
-        return explain_embeddings(reference, capture, self._stated, suspects, self.compared.quantized)
-
-    @property
-    def is_accepted(self) -> bool:
-        """By the user's own tolerance."""
-        return bool(self.compared.tolerance) and self.compared.verdict in HEALTHY
-
-    def _is_harmless(self, found: Cause) -> bool:
-        """A lower dtype is no fault if none was promised, and a quantized engine's weights differ by design."""
-        if self.compared.quantized and found.id in ("quantization", "precision", "weights"):
-            return True
-        return found.id == "precision" and self._stated is None
-
-    @cached_property
-    def _found(self) -> list[Cause]:
-        """The search's causes, but for those that would mislead."""
-        found = self.search.causes
-        if self._stated is None:
-            found = [each for each in found if each.id != "precision"] or found
-        if self.compared.quantized:
-            found = [each for each in found if each.id != "weights" or each.evidence == "confirmed"]
-        return found
-
-    @cached_property
-    def _has_a_small_bug(self) -> bool:
-        """A confirmed bug is a defect even where its error is as small as rounding error."""
-        has_bug = any(each.evidence == "confirmed" and not self._is_harmless(each) for each in self._found)
-        return has_bug and self.compared.verdict != "defect" and not self.is_accepted
-
-    @property
-    def _is_unlike_rounding(self) -> bool:
-        """Weights that are stored in float32 and rounded on loading leave a pattern that can be recognized."""
-        if self.compared.verdict != "rounding" or self.is_accepted or self._stated:
-            return False
-        return self.search.lower_precision is False and self.compared.reference.facts["stored_dtype"] == "float32"
-
-    @property
-    def verdict(self) -> Verdict:
-        if self._has_a_small_bug:
-            return "defect"
-        return "inconclusive" if self._is_unlike_rounding else self.compared.verdict
-
-    @cached_property
-    def comparison(self) -> VectorComparison:
-        """With the floor that the engine reaches once its bugs are accounted for."""
-        compared, fit = self.compared, self.search.fit
-        if fit is None:
-            return compared
-        if self._has_a_small_bug and not compared.failing.any():
-            return replace(compared, floor=fit.floor.each, precision=fit.precision)
-        is_finer = coarser(fit.precision, compared.precision) != fit.precision
-        if compared.verdict == "defect" and self._stated is None and self.search.solved and is_finer:
-            return compare_vectors(compared.reference, compared.capture, fit.precision)
-        return compared
-
-    @property
-    def causes(self) -> list[Cause]:
-        found, on_tf32 = self._found, self.compared.precision_causes
-        if self.verdict == "rounding" and not self.is_accepted:
-            found = [each for each in found if self._is_harmless(each)]
-        return on_tf32 + [each for each in found if not (on_tf32 and each.id == "precision")]
-
-    @property
-    def summary(self) -> Sentence:
-        compared = self.compared
-        if self._has_a_small_bug:
-            small = say(
-                "The error is small (at most {}), but it is not rounding: a known bug reproduces it.",
-                size(compared.max_error),
-            )
-            return paragraph(compared.impact, small, when_recorded(compared.capture))
-        if not self._is_unlike_rounding:
-            return self.comparison.summary
-        if compared.quantized:
-            advice = say("Set `tolerance` to have it judged.")
-        else:
-            advice = say("State the engine's `dtype` to settle it.")
-        return say(
-            "The relative error reaches {}, far too much for float32. It has the size of {}, but not its pattern. {}",
-            size(compared.max_error),
-            rounding_in(compared.precision),
-            advice,
-        )
-
-    @property
-    def is_explained(self) -> bool:
-        return self.search.solved and any(each.evidence == "confirmed" and each.id != "state" for each in self.causes)
-
-    def state_cause(self, repeats: Repeats) -> Cause | None:
-        if self.is_explained or self.is_accepted:
-            return None
-        return repeats.state_cause(self.comparison.limits.defect, self.compared.capture.schedule is not None)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis(Analysis):
     """Why an engine's vectors or scores differ.
@@ -164,22 +45,22 @@ class Diagnosis(Analysis):
     """
 
     asked: VectorComparison  # the user's
-    request: Request  # the one that shows the fault best, which may be another
+    batch: AnsweredBatch  # the one that shows the fault best, which may be another
     repeats: Repeats | None = None
-    wide: Request | None = None  # the same texts in float32
+    wide: AnsweredBatch | None = None  # the same texts in float32
     untested: Sequence[Finding] = ()  # `not-run`, for checks that the engine could not take
 
     @property
     def comparison(self) -> VectorComparison:  # type: ignore[override]
-        return self.request.comparison
+        return self.batch.comparison
 
     @property
     def search(self) -> Explanation:
-        return self.request.search
+        return self.batch.search
 
     @property
     def smallest(self) -> SmallestBatch | None:
-        return self.request.smallest
+        return self.batch.smallest
 
     @property
     def subject(self) -> Sentence:
@@ -227,15 +108,15 @@ class Diagnosis(Analysis):
 
     @cached_property
     def _state(self) -> Cause | None:
-        return self.request.state_cause(self.repeats) if self.repeats else None
+        return self.batch.state_cause(self.repeats) if self.repeats else None
 
     @property
     def _verdict(self) -> Verdict:
-        return "defect" if self._state else self.request.verdict
+        return "defect" if self._state else self.batch.verdict
 
     @cached_property
     def _causes(self) -> list[Cause]:
-        causes = self.request.causes
+        causes = self.batch.causes
         if self._state:
             causes = [self._state]
         elif self.repeats:
@@ -251,7 +132,7 @@ class Diagnosis(Analysis):
 
     @property
     def _follows_neighbours(self) -> bool:
-        if self.repeats is None or self.request.is_explained:
+        if self.repeats is None or self.batch.is_explained:
             return False
         return self.repeats.with_batch > self.comparison.limits.defect
 
@@ -311,11 +192,11 @@ class Diagnosis(Analysis):
 
     def _what_was_measured(self) -> list[Sentence]:
         sentences = [HIDDEN_STATES_ONLY] if self.reference.model.is_generator else []
-        if self.repeats and self._verdict != self.request.verdict:
+        if self.repeats and self._verdict != self.batch.verdict:
             first = say("The first answer was not clearly wrong")
             sentences.append(say("{}, but repeated answers for the same text {}.", first, self.repeats.distance))
         else:
-            sentences += [self.request.summary, self.request.remark]
+            sentences += [self.batch.summary, self.batch.remark]
         if self.wide and self.wide.compared.verdict != "defect":
             error, verdict = size(self.wide.compared.max_error), Public(self.wide.compared.verdict)
             sentences.append(say("In float32 the error is at most {} ({}).", error, verdict))
@@ -371,7 +252,7 @@ class Diagnosis(Analysis):
 
 def explain(comparison: VectorComparison, prompts: Sequence[str] = (), untested: Sequence[Finding] = ()) -> Diagnosis:
     """Everything that the vectors alone can tell. `prompts` are further prefixes to try."""
-    return _concluded(Diagnosis(comparison, Request(comparison, prompts), untested=untested))
+    return _concluded(Diagnosis(comparison, AnsweredBatch(comparison, prompts), untested=untested))
 
 
 def _concluded(diagnosis: Diagnosis) -> Diagnosis:
@@ -407,11 +288,11 @@ def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]
     # The fault may depend on the batch, or come and go.
     mixed = asked if is_worse(asked.verdict, probed.verdict) else probed
 
-    def shrunk(comparison: VectorComparison) -> Request:
-        return Request(comparison, prompts, shrink(bench, comparison))
+    def shrunk(comparison: VectorComparison) -> AnsweredBatch:
+        return AnsweredBatch(comparison, prompts, shrink(bench, comparison))
 
     progress(f"{spec.name}: repeating, and running inputs alone")
-    repeats, request = repeat(bench, mixed), shrunk(mixed)
+    repeats, batch = repeat(bench, mixed), shrunk(mixed)
     unpadded = None
     if mixed.verdict in HEALTHY:
         unpadded = shrunk(compare_vectors(reference, bench.capture(spec, equally_long(bench, are_pairs(asked.inputs)))))
@@ -424,18 +305,18 @@ def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]
     # All answers are in, so the reference may now take the GPU.
     alone = _alone(compare_vectors(reference, repeats.alone), prompts)
     for setting, other in ((say("each text is sent alone"), alone), (say("the batch has no padding"), unpadded)):
-        if request.verdict in HEALTHY and other and other.compared.verdict == "defect":
-            request = replace(other, remark=say("This happens when {}; in a mixed batch the engine is right.", setting))
-    if wide and wide.compared.verdict == "defect" and request.verdict != "defect" and not request.state_cause(repeats):
+        if batch.verdict in HEALTHY and other and other.compared.verdict == "defect":
+            batch = replace(other, remark=say("This happens when {}; in a mixed batch the engine is right.", setting))
+    if wide and wide.compared.verdict == "defect" and batch.verdict != "defect" and not batch.state_cause(repeats):
         remark = say(
             "This was measured in float32. In {} alone the verdict would be {}.",
-            Public(request.comparison.precision),
-            Public(request.verdict),
+            Public(batch.comparison.precision),
+            Public(batch.verdict),
         )
         return _concluded(Diagnosis(asked, replace(wide, remark=remark), untested=untested))
-    return _concluded(Diagnosis(asked, request, repeats, wide, untested))
+    return _concluded(Diagnosis(asked, batch, repeats, wide, untested))
 
 
-def _alone(comparison: VectorComparison, prompts: Sequence[str]) -> Request:
+def _alone(comparison: VectorComparison, prompts: Sequence[str]) -> AnsweredBatch:
     worst = int(comparison.badness.argmax())
-    return Request(comparison, prompts, SmallestBatch([worst], worst, minimal=True))
+    return AnsweredBatch(comparison, prompts, SmallestBatch([worst], worst, minimal=True))

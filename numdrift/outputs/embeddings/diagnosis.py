@@ -1,5 +1,0 @@
-# MOVED
-from numdrift.compare.vectors.diagnosis import (
-    Diagnosis,  # noqa: F401
-    explain,  # noqa: F401
-)

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.compare.vectors.probes import text_of_length  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.compare.logprobs.comparison import next_step  # noqa: F401

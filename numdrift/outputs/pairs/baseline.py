@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.compare.vectors.judging import vectors_against  # noqa: F401

@@ -1,5 +1,0 @@
-# MOVED
-from numdrift.compare.rollouts.saved import (
-    Rollouts,  # noqa: F401
-    Sampling,  # noqa: F401
-)

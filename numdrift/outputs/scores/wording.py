@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.compare.vectors.scores import ScoreComparison as Scores  # noqa: F401

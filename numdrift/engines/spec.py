@@ -190,7 +190,7 @@ def marked_label(label: str, hosts: Collection[str] = ()) -> Sentence:
     """A label is what its author chose to be shown. But an earlier run's subject may serve as one, and be a spec."""
     if isinstance(label, Sentence):
         return label
-    public = scrubbed(public_subject(label), hosts)
+    public = scrubbed(_public_subject(label), hosts)
     return Public(label) if public == label else Private(label, public)
 
 
@@ -270,18 +270,17 @@ def public_spec(spec: str | dict[str, Any], prompts: Collection[str] = ()) -> st
     return f"{parsed.kind}:{','.join(f'{key}={readable(value)}' for key, value in flattened(options).items())}"
 
 
-def public_subject(subject: str, prompts: Collection[str] = ()) -> str:
+def _public_subject(subject: str) -> str:
     """For a subject without marks: a label or a spec, a number among twins, what was checked: `hf (2) / slot`."""
     kind, colon, _ = subject.partition(":")
     if not (colon and kind.strip().lower() in kinds_that(lambda engine: True)):
-        return scrubbed(subject)
+        return subject
     head, *parts = subject.split(" / ")
     if "prompt=" in subject:  # it may hold a slash itself, so only plain words at the end are taken for parts
         while not all(map(PLAIN_WORDS.fullmatch, parts)):
             head += f" / {parts.pop(0)}"
     twin = "".join(re.findall(r"(?: \((?:\d+|\w+=\w+)\))+$", head))
-    # A subject has lost the space that ended its prompt.
-    shown = str(public_spec(head.removesuffix(twin), [*prompts, *(prompt.rstrip() for prompt in prompts)]))
+    shown = str(public_spec(head.removesuffix(twin)))
     if shown == LEFT_OUT:
         shown = f"{kind}:{LEFT_OUT}"
     return " / ".join([shown + twin, *map(_public_part, parts)])
@@ -289,5 +288,5 @@ def public_subject(subject: str, prompts: Collection[str] = ()) -> str:
 
 def _public_part(part: str) -> str:
     if PLAIN_WORDS.fullmatch(part):
-        return scrubbed(part)
+        return part
     return LEFT_OUT if " " in part else model_name(part)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import re
 from collections.abc import Collection
 from pathlib import PurePath, PurePosixPath
@@ -124,30 +122,3 @@ def marked_setting(key: str, value: str) -> Sentence:
     if shown == value:
         return Public(value)
     return UserText(value) if key in PROMPT_KEYS else Private(value, shown)
-
-
-# Until their callers have switched to numdrift.engines.spec
-
-
-def public_spec(spec: Any, prompts: Collection[str] = ()) -> Any:
-    return importlib.import_module("numdrift.engines.spec").public_spec(spec, prompts)
-
-
-def public_subject(subject: str, prompts: Collection[str] = ()) -> Any:
-    return importlib.import_module("numdrift.engines.spec").public_subject(subject, prompts)
-
-
-def given_prompts(parameters: dict[str, Any]) -> Any:
-    return importlib.import_module("numdrift.engines.spec").given_prompts(parameters)
-
-
-def written_spec(kind: str, options: dict[str, Any]) -> Any:
-    return str(importlib.import_module("numdrift.engines.spec").EngineSpec(kind, options).written)
-
-
-def prompt_of(subject: str) -> Any:
-    with contextlib.suppress(ValueError):
-        return (
-            importlib.import_module("numdrift.engines.spec").parse_spec(subject.partition(" / ")[0]).get("prompt", "")
-        )
-    return ""

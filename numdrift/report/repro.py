@@ -51,9 +51,9 @@ def script_for(value: Measurement, finding: Finding) -> Script | None:
     if value.spec.engine.is_given or value.is_pair:
         return None
     if isinstance(value, Bisection):
-        is_embedder = isinstance(value.first, VectorComparison) and not value.first.is_pair
-        rows = value.fault.rows if value.fault else None
-        return _for_vectors(value.first, rows, finding) if is_embedder else script_for(value.first, finding)
+        if isinstance(value.first, VectorComparison) and not value.first.is_pair:
+            return _for_vectors(value.first, value.fault.rows if value.fault else None, finding)
+        return script_for(value.first, finding)
     if isinstance(value, SamplerRun):
         return _for_sampler(value, finding)
     if isinstance(value, LoadRun):

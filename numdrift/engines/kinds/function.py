@@ -9,7 +9,7 @@ from numdrift.engines.keys import COMMON_KEYS, PROCESS_KEYS, TEXT
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.decoding import existing_file
 from numdrift.records.files import digest
-from numdrift.records.public_names import base_name
+from numdrift.records.public_names import base_name, marked_setting
 from numdrift.records.sampler_captures import SamplerCapture
 from numdrift.records.sentences import Sentence, say
 
@@ -51,7 +51,7 @@ class FilterFunction(Engine):
     def filter_facts(self, spec: EngineSpec, capture: SamplerCapture, path: str) -> Facts:
         file = str(Path(spec.get("path")).absolute()) if spec.is_live else ""
         # The path is named after the user's function. A count alone would miss a filter that works in place.
-        return {"file": file, "path": path, "by_count": False}
+        return {"file": file, "path": marked_setting("name", path), "by_count": False}
 
 
 def _file_of(spec: EngineSpec) -> Path:

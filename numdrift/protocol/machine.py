@@ -1,4 +1,6 @@
 # MOVED
-from numdrift.protocol.devices import memory_limit  # noqa: F401
-from numdrift.protocol.devices import processor  # noqa: F401
-from numdrift.protocol.devices import versions  # noqa: F401
+from numdrift.protocol.devices import (
+    memory_limit,  # noqa: F401
+    processor,  # noqa: F401
+    versions,  # noqa: F401
+)

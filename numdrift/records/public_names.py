@@ -23,7 +23,7 @@ MODEL_KEYS = (
     "try_checkpoints",
 )
 PROMPT_KEYS = ("prompt", "try_prompts", "query_prompt")
-NAME_KEYS = ("revision", "version", "releases", "prompt_name", "device", "encoding", "quantization")
+NAME_KEYS = ("revision", "version", "releases", "prompt_name", "device", "encoding", "quantization", "server")
 PRIVATE_KEY = re.compile(r"(^|_)(host\w*|addr\w*|ip|ur[il]|proxy|user\w*|dir|out|api_key_env)$", re.IGNORECASE)
 ENGINE_VARIABLE = re.compile(r"(VLLM|TORCH|PYTORCH|ONEDNN|DNNL|MKL|ATEN|CUBLAS|TRITON)_\w+")
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -110,8 +110,6 @@ def public_setting(key: str, value: Any, prompts: Collection[str] = ()) -> Any:
     if key in FILE_KEYS:
         return file_name(value)
     if key in ROUTE_KEYS and API_PATH.fullmatch("/" + value.removeprefix("/")):
-        return value
-    if key == "server" and value == "llama.cpp":  # any other dotted name there may be a host
         return value
     is_choice = (NAME if key in NAME_KEYS else CHOICE).fullmatch(value)
     is_safe = (is_choice or NUMBER.fullmatch(value) or key in OWN_SETTINGS) and not PRIVATE_KEY.search(key)

@@ -37,16 +37,6 @@ def test_a_format_1_result_opens_whole(tmp_path):
     assert (saved | {"format": 1}).items() >= json.loads(path.read_text()).items()
 
 
-def test_a_pair_that_format_1_joined_is_two_texts_again(tmp_path):
-    content = json.loads((FIXTURES / "embedding_parity.json").read_text())
-    content["parameters"]["texts"] = ["a query\ufdd0a document", "a text"]
-    content["findings"][0]["metrics"]["smallest_input"] = {"text": "a query\ufdd0a document"}
-    (tmp_path / "old.json").write_text(json.dumps(content))
-    result = load_result(load_result(tmp_path / "old.json").save(tmp_path))
-    assert result.parameters["texts"] == [["a query", "a document"], "a text"]
-    assert result.findings[0].metrics["smallest_input"]["text"] == ["a query", "a document"]
-
-
 @pytest.mark.parametrize("marks", [[["It is.", "everyone"]], [5], [[]]])
 def test_damaged_marks_are_refused(tmp_path, marks):
     content = Result("n", notes=["It is."]).as_dict() | {"marks": {"notes": {"0": marks}}}

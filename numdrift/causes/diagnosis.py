@@ -152,7 +152,8 @@ def _unsearched(case: Case, causes: list[Cause]) -> Explanation:
 
 def explained(case: Case, found: Fit, evidence: list[Evidence], who: Sentence, start: Hypothesis = ()) -> Explanation:
     """`start` has the edits that the search began with."""
-    output, screen, causes, named = case.output, case.screens[start], [], []
+    output, causes, named = case.output, [], []
+    screen = case.screen(fit(output, start))
     for each in evidence:
         item = with_value_in_its_place(each.edit, output, screen.probe, without(found.hypothesis, each.edit))
         causes += causes_of(replace(each, edit=item), who)

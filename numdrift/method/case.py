@@ -76,9 +76,12 @@ class Case(Generic[Kind]):
         seen = output.entries_of(output.row_of[self.used])
         return output.judged & ~np.isin(output.originals, output.originals[seen])
 
+    @property
+    def usable_families(self) -> list[Family]:
+        return [family for family in self.families if self.output.components.issuperset(family.needs)]
+
     def families_of(self, cost: Cost) -> list[Family]:
-        usable = [family for family in self.families if self.output.components.issuperset(family.needs)]
-        return [family for family in usable if family.costs.get(self.output.kind, family.cost) is cost]
+        return [family for family in self.usable_families if family.costs.get(self.output.kind, family.cost) is cost]
 
     def screen(self, fit: Fit, entries: Entries | None = None) -> Screen[Kind]:
         """For edits on top of the fit's. Its entries are no longer held out."""

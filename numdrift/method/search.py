@@ -80,7 +80,7 @@ def _next_move(screen: Screen, rounds: list[Cost]) -> Hypothesis | None:
             return move
         if _solves(screen, move):
             causes = {item.cause for item in move}
-            screen.try_out([family for family in case.families if family.imitates in causes], cost)
+            screen.try_out([family for family in case.usable_families if family.imitates in causes], cost)
             move = _best_move(screen) or move
             # Within the limits of half precision, a fitted number can imitate an edit of the next round.
             is_doubtful = cost > Cost.LOW and move[-1].number and screen.fit.precision != "float32"

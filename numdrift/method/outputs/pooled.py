@@ -69,7 +69,8 @@ class Pooled(ModelOutput):
     ) -> list[np.ndarray | None]:
         keys = [[(*job, precision) for job in self.jobs(hypothesis, entries.tolist())] for hypothesis in hypotheses]
         if missing := list(dict.fromkeys(key for group in keys for key in group if key not in self._replays)):
-            check_time()
+            if any(hypotheses):
+                check_time()
             request = as_request([key[:2] for key in missing])
             reply = self.reference.call("embed", **request, precision=precision, device=self.device).arrays
             self._replays.update(zip(missing, np.split(reply["values"], np.cumsum(reply["widths"])[:-1])))

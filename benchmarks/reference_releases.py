@@ -22,6 +22,7 @@ import numpy as np
 from tabulate import tabulate
 
 from numdrift.inputs.model import read_model
+from numdrift.protocol.inputs import NO_TEXT
 from numdrift.measure.errors import relative_error
 from numdrift.protocol.channel import Refusal
 from numdrift.records.files import slug
@@ -99,7 +100,7 @@ def reference_of(name: str) -> dict[str, list[list[float]]]:
     worker.describe(vars(recipe))
     found = {}
     for edit, changes in EDITS.items():
-        jobs = [(replace(recipe, token_ids=ids, **changes), "") for ids in TOKEN_IDS]
+        jobs = [(replace(recipe, token_ids=ids, **changes), NO_TEXT) for ids in TOKEN_IDS]
         vectors = worker.replay.vectors(jobs, "float64", "cpu", keep_states=False)
         if all(vector is not None for vector in vectors):
             found[edit] = [vector.tolist() for vector in vectors]

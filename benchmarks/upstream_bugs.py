@@ -25,6 +25,7 @@ from numdrift.notebook.choosing import few_of
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import ENGINE_FAILURES
 from numdrift.records.results import Finding
+from numdrift.records.sentences import Public, said_by, say
 
 DATA = Path(__file__).parents[1] / "data"
 VLLM = "https://github.com/vllm-project/vllm"
@@ -104,7 +105,7 @@ def main() -> int:
                 try:
                     finding = bug.run(release, Path(scratch))
                 except ENGINE_FAILURES as error:
-                    finding = Finding(f"vLLM {release}", "not-run", str(error))
+                    finding = Finding(say("vLLM {}", Public(release)), "not-run", said_by(error))
             print(f"{name} ({bug.report})\n{finding}\n", flush=True)
             causes = ", ".join(f"{cause.id} ({cause.evidence})" for cause in finding.causes)
             row = {"bug": name, "release": release, "verdict": finding.verdict, "causes": causes}

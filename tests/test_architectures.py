@@ -45,8 +45,10 @@ class Loaded:
         return reply.arrays["values"].reshape(len(TEXTS), -1)
 
     def logprobs(self, precision):
-        picks = [[token] for ids in self.ids for token in ids[1:]]
-        return self.worker.teach(self.ids, picks, precision, "cpu").arrays["picked"][:, 0]
+        sequences = [{"ids": ids, "start": 1, "temperature": 1.0} for ids in self.ids]
+        tokens = [(row, at, token) for row, ids in enumerate(self.ids) for at, token in enumerate(ids) if at > 0]
+        wanted = np.transpose(tokens).tolist()
+        return self.worker.score({}, sequences, wanted, precision, "cpu", keep_states=False).arrays["logprobs"]
 
     def verdict_on_transformers(self, dtype):
         options = {"dtype": dtype, "device": "cpu"}

@@ -22,9 +22,9 @@ import numpy as np
 from tabulate import tabulate
 
 from numdrift.inputs.model import read_model
-from numdrift.protocol.inputs import NO_TEXT
 from numdrift.measure.errors import relative_error
 from numdrift.protocol.channel import Refusal
+from numdrift.protocol.inputs import NO_TEXT
 from numdrift.records.files import slug
 
 SAME = 1e-11  # relative L2 error; one float32 operation would leave about 1e-8

@@ -278,4 +278,4 @@ def test_saved_traces_are_aligned_without_a_reference(models, tmp_path):
     assert numdrift_run(out / "share-with-texts.zip", "--out", again, "--check").returncode == 1
     for result in (nd.load_result(folder / "layer_trace.json") for folder in (out, again)):
         assert [(f.verdict, f.where) for f in result.findings] == [("defect", "layers.1.mlp.down")]
-        assert not PublicView(result).sentences.has_left_out
+        assert not PublicView(result).unmarked

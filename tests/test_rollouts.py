@@ -103,7 +103,7 @@ def test_temperature_on_one_side_and_a_shift_on_the_other(judged, logits, tmp_pa
     assert Picture(figures.changes_tried([result])).png and len(tables.changes_tried([result]))
     report = nd.Report(tmp_path / "out")
     report.add(result)
-    assert not PublicView(report.result).sentences.has_left_out
+    assert not PublicView(report.result).unmarked
     assert "the trainer's logprobs differ" in (tmp_path / "out" / "issue.md").read_text()
 
 

@@ -140,7 +140,7 @@ def test_the_notebooks_take_a_reranker(tmp_path):
     assert causes_of(results["triage"].findings[0]) == {"truncation": "confirmed"}
     assert {finding.verdict for finding in results["batch_effects"].findings} <= {"rounding", "identical"}
     assert "max_length" in results["bisect"].findings[0].metrics["cured_by"][0]
-    assert all(result.figures and not PublicView(result).sentences.has_left_out for result in results.values())
+    assert all(result.figures and not PublicView(result).unmarked for result in results.values())
 
 
 @pytest.mark.slow

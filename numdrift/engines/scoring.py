@@ -17,6 +17,7 @@ from numdrift.measure.verdict import Limits
 from numdrift.protocol.recipe import Recipe
 from numdrift.protocol.routing import TIE_WEIGHT, TIES
 from numdrift.records.errors import InputError
+from numdrift.records.sentences import Public, say
 
 FILLING = 64  # tokens that measure the floor where the user's are too few
 EDGE_WEIGHT = 0.25  # the share of a jump at a filter's edge that counts as a token's floor
@@ -75,8 +76,11 @@ class LogprobReplay:
         """Like `logprobs`, for a recipe that must run."""
         if (found := self.logprobs(recipe, tokens, precision)) is None:
             raise InputError(
-                f"The reference cannot score these tokens in {precision}. A sequence may have more tokens than the"
-                " model has positions, or ids outside its vocabulary. See logs/reference.log."
+                say(
+                    "The reference cannot score these tokens in {}. A sequence may have more tokens than the"
+                    " model has positions, or ids outside its vocabulary. See logs/reference.log.",
+                    Public(precision),
+                )
             )
         return found
 

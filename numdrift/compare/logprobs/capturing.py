@@ -23,7 +23,8 @@ from numdrift.protocol.inputs import Input, as_given
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.progress import progress
-from numdrift.records.sentences import said_by, say
+from numdrift.records.public_names import marked_setting
+from numdrift.records.sentences import Public, said_by, say
 from numdrift.records.wording import count, listing
 
 Reply = TypeVar("Reply")
@@ -59,13 +60,13 @@ def longest_prompt(reference: Reference, new_tokens: int) -> int:
 def prompt_ids(reference: Reference, texts: list[Input], chat: bool, new_tokens: int) -> list[list[int]]:
     prompts = ids_of(reference, texts, chat)
     if prompts is None:
-        raise InputError(f"{reference.model.source.name} has no chat template. Set `chat` to false.")
+        model = marked_setting("model", reference.model.source.name)
+        raise InputError(say("{} has no chat template. Set `chat` to false.", model))
     room = longest_prompt(reference, new_tokens)
     for row, ids in enumerate(prompts):
         if not 0 < len(ids) <= room:
-            raise InputError(
-                f"Prompt {row} has {len(ids):,} tokens, and must have 1 to {room:,}. Change it, or lower `new_tokens`."
-            )
+            problem = say("Prompt {} has {:,} tokens, and must have 1 to {:,}.", row, len(ids), room)
+            raise InputError(say("{} Change it, or lower `new_tokens`.", problem))
     return prompts
 
 
@@ -227,23 +228,25 @@ def given_logprobs(bench: Bench, spec: EngineSpec, texts: list[Input], chat: boo
     """The array or function gives a row for each text: the logprob of each of its tokens after the first."""
     values = spec.function(as_given(texts)) if spec.function else spec.values
     prompts = prompt_ids(bench.reference, texts, chat, 0)
-    remedy = "For each text it must give the logprob of every token but the first."
+    remedy = say("For each text it must give the logprob of every token but the first.")
     try:
         rows = [as_array(row)[0].astype(float) for row in values]
     except (TypeError, ValueError):
-        raise InputError(f"{spec.subject} did not give rows of numbers. {remedy}") from None
+        raise InputError(say("{} did not give rows of numbers. {}", spec.name, remedy)) from None
     if len(rows) != len(texts):
-        raise InputError(f"{spec.subject} gave {count(len(rows), 'row')} for {count(len(texts), 'text')}. {remedy}")
+        given, wanted = count(len(rows), "row"), count(len(texts), "text")
+        raise InputError(say("{} gave {} for {}. {}", spec.name, given, wanted, remedy))
     scores = []
     for number, (row, ids) in enumerate(zip(rows, prompts)):
         if row.shape == (len(ids),) and np.isnan(row[0]):  # vLLM and OpenAI put None for the first token
             row = row[1:]
         if row.shape != (len(ids) - 1,):
+            tokens, shape = count(len(ids), "token"), Public(row.shape)
             raise InputError(
-                f"Text {number} has {count(len(ids), 'token')}, and {spec.subject} gave the shape {row.shape}. {remedy}"
+                say("Text {} has {}, and {} gave the shape {}. {}", number, tokens, spec.name, shape, remedy)
             )
         scores.append(row.tolist())
     if min(map(len, prompts)) < 2:
-        raise InputError("A text of one token has no logprob to compare. Give longer texts.")
+        raise InputError(say("A text of one token has no logprob to compare. Give longer texts."))
     capture = LogprobCapture(texts, {"dtype": spec.get("dtype")}, {}, origin_of(spec, bench.model), spec=spec)
     return replace(capture, generations={"greedy": _unwritten(prompts)}, scores={"greedy": scores})

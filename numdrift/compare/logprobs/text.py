@@ -192,8 +192,8 @@ def greedy_finding(
         )
     else:
         summary = say(
-            "{start}. At token {step} of text {row}, the two tokens' logprobs are {margin} apart, and rounding can swap"
-            " tokens up to {tie_margin} apart.",
+            "{start}. At token {step} of text {row}, they disagree by at least {margin} in logprob about which is more"
+            " likely, and rounding explains up to {tie_margin}.",
             start=start,
             step=widest.step,
             row=widest.row,

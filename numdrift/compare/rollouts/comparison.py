@@ -26,8 +26,9 @@ from numdrift.measure.storage import saving_error
 from numdrift.method.case import Suspects
 from numdrift.records.errors import InputError
 from numdrift.records.progress import Pace, progress
+from numdrift.records.public_names import marked_setting
 from numdrift.records.results import HEALTHY, Finding, unjudged
-from numdrift.records.sentences import Public, Sentence, paragraph, say
+from numdrift.records.sentences import OutsideText, Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
 
 TOKENS_A_BATCH = 4096
@@ -220,7 +221,8 @@ def suspects_named(names: Sequence[str], reference: Reference) -> Suspects:
     for checkpoint in checkpoints:
         found = reference.call("differing_tensors", checkpoint=checkpoint).body
         if found["names"] is None:
-            raise InputError(f"{checkpoint[0]} cannot be tried: {found['reason']}")
+            name = marked_setting("model", checkpoint[0])
+            raise InputError(say("{} cannot be tried: {}", name, OutsideText(found["reason"])))
     folders = tuple(with_adapter(model, name).source.adapter for name in adapters)
     return Suspects(checkpoints=checkpoints, adapters=folders)
 

@@ -22,6 +22,7 @@ from numdrift.inputs.rollouts.layouts import ONLY_TEXT
 from numdrift.inputs.rollouts.rollout import OF_TRAINERS, OWN, SIDES, Rollout
 from numdrift.measure.patterns import sensitivity
 from numdrift.records.errors import InputError
+from numdrift.records.public_names import marked_setting
 from numdrift.records.results import Finding, unjudged
 from numdrift.records.sentences import Public, Sentence, UserText, paragraph, say
 from numdrift.records.wording import code, count, listing
@@ -168,7 +169,7 @@ def open_rollouts(spec: EngineSpec, reference: Reference, sampling: dict[str, An
     """Reads the whole file once, so that a bad line is refused before the slow part."""
     file, key = RolloutFile(spec.get("path"), spec.get("key", "")), spec.get("key")
     if not reference.runs:
-        raise InputError("Rollouts are judged against the reference, and `reference` is `none`. Leave that out.")
+        raise InputError(say("Rollouts are judged against the reference, and `reference` is `none`. Leave that out."))
     rollouts, filters = Rollouts(spec, file, reference, Sampling.checked(sampling)), None
     for saved in file:
         rollout = rollouts._prepared(saved)
@@ -181,12 +182,12 @@ def open_rollouts(spec: EngineSpec, reference: Reference, sampling: dict[str, An
         filters = own
         rollouts.contents.add(rollout)
         rollouts.contents.unpadded += len(rollout.ids) < len(saved.ids)
-    contents = rollouts.contents
+    contents, path = rollouts.contents, marked_setting("path", str(file.path))
     if key and contents.count and not any(contents.with_side[s] for s, name in contents.fields.items() if name == key):
-        others = some_of(sorted({*contents.fields.values(), *contents.set_aside} - {key}))
-        raise InputError(f"{file.path} has no logprobs in `{key}`. Set `key` to one of: {others}.")
+        others = UserText(some_of(sorted({*contents.fields.values(), *contents.set_aside} - {key})))
+        raise InputError(say("{} has no logprobs in `{}`. Set `key` to one of: {}.", path, UserText(key), others))
     if not contents.sides:
-        raise InputError(f"{file.path} holds no logprob to judge. Check the file, and its masks.")
+        raise InputError(say("{} holds no logprob to judge. Check the file, and its masks.", path))
     return replace(rollouts, sampling=Sampling.checked({**sampling, **(filters or {})}))
 
 

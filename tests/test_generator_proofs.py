@@ -228,7 +228,7 @@ def test_a_search_stops_at_its_limit_and_confirms_nothing(diagnosed, monkeypatch
         finding = result.findings[0]
         assert (finding.verdict, causes_of(finding), finding.metrics["ruled_out"]) == ("defect", causes, [])
         assert "`search_minutes`" in finding.summary and ("had tried any change" in finding.summary) == (not checks)
-        title = figures.changes_tried([result]).get_suptitle()
+        title = figures.changes_tried([result]).get_label()
         assert ("suspected" in title.lower()) == bool(checks) and "reproduced" not in title
 
 

@@ -200,8 +200,8 @@ def test_a_few_scores_are_too_few_to_rule_out_chance():
 
 
 def test_an_edit_of_the_wrong_size_gets_no_support_by_lying_within_the_limit():
-    half = bug("a", size=0.055)
-    output = Fake("embeddings", bug("a", size=0.075), dtype="bfloat16")
+    half = bug("a", size=0.035)
+    output = Fake("embeddings", bug("a", size=0.05), dtype="bfloat16")
     found = fit(output, (half,))
     assert found.is_solved and prove(Case(output), found, half) is None
 

@@ -122,7 +122,7 @@ def test_a_search_stops_at_its_limit_and_confirms_nothing(models, reranker, monk
         finding = diagnosis.finding
         assert finding.verdict == "defect" and "`search_minutes`" in finding.summary
         assert "confirmed" not in causes_of(finding).values() and not finding.metrics["ruled_out"]
-        assert "confirmed cause" not in figures.hypotheses([diagnosis]).get_suptitle().lower()
+        assert "confirmed cause" not in figures.hypotheses([diagnosis]).get_label().lower()
 
 
 def test_ruled_out_names_the_parts_that_ran():
@@ -180,7 +180,7 @@ def test_an_embedder_that_takes_the_wrong_expert(tmp_path):
     with torch.no_grad():
         vectors = torch.stack([model.model(torch.tensor([ids]))[0][0, -1] for ids in tokenizer(SHORT).input_ids])
     lab = nd.Lab(folder, "embeddings")
-    capture = lab.capture(torch.nn.functional.normalize(vectors), SHORT, dtype="float32")
+    capture = lab.capture(vectors, SHORT, dtype="float32")
     assert causes_of(lab.diagnose(lab.compare(capture)).finding) == {"routing": "confirmed"}
 
 

@@ -1,7 +1,7 @@
 """Results in, a matplotlib figure out. Each figure must make sense pasted alone into an issue thread.
 
-Each function takes a list of results of any kind, and draws those that it is about. With nothing to draw it gives None,
-for which `Report.show` shows nothing.
+Each function takes a list of results of any kind, and draws those that it is about. With nothing to draw it gives an
+`EmptyChart`, which shows as nothing.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ __all__ = [
 ]
 
 
-def between_engines(results: Sequence[Measurement]) -> Chart | None:
+def between_engines(results: Sequence[Measurement]) -> Chart:
     """How far each engine is from the one that it was compared `against`, whatever the two give."""
     pairs = [result for result in results if result.is_pair]
     return stage_gaps(pairs) or logprob_gaps(pairs) or score_changes(pairs) or cosine_by_position(pairs)

@@ -102,6 +102,19 @@ class Chart(Figure):
         return Picture(self)._repr_png_()
 
 
+class EmptyChart(Chart):
+    """Stands in where there is nothing to draw. It is false, and neither a notebook nor a report shows it."""
+
+    def __init__(self) -> None:
+        super().__init__(say("These results have nothing for this figure"), [], 0.2)
+
+    def __bool__(self) -> bool:
+        return False
+
+    def _ipython_display_(self) -> None:
+        return
+
+
 class Picture:
     """A rendered figure, as a notebook shows it."""
 
@@ -120,11 +133,11 @@ class Picture:
         return str(self.figure.get_label())
 
 
-def styled(draw: Callable[Arguments, Chart | None]) -> Callable[Arguments, Chart | None]:
+def styled(draw: Callable[Arguments, Chart | None]) -> Callable[Arguments, Chart]:
     @wraps(draw)
-    def drawn(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Chart | None:
+    def drawn(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Chart:
         with matplotlib.rc_context(SETTINGS):
-            figure = draw(*args, **kwargs)
+            figure = draw(*args, **kwargs) or EmptyChart()
         guard.mark(figure, guard.runs_of([*args, *kwargs.values()]))
         return figure
 

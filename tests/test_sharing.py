@@ -249,5 +249,5 @@ def test_a_figure_that_may_show_a_text_is_private(tmp_path, draw, is_private):
 def test_a_figure_that_no_longer_applies_leaves_the_report(tmp_path):
     report = Report(tmp_path)
     report.show("a", Figure())
-    assert report.show("a", None) is None and not list(tmp_path.glob("figures/*"))
+    assert report.show("a", style.EmptyChart()) is None and not list(tmp_path.glob("figures/*"))
     assert report.result.figures == report.result.private_figures == []

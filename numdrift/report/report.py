@@ -256,13 +256,13 @@ class Report:
         by_topic.setdefault(topic, []).extend(map(as_sentence, texts))
         self.save()
 
-    def show(self, name: str, figure: Figure | None) -> Picture | None:
-        """Add a matplotlib figure, and display it. It replaces an earlier one of that name, which None removes."""
+    def show(self, name: str, figure: Figure) -> Picture | None:
+        """Add a matplotlib figure, and display it. It replaces an earlier one of that name, which an empty one removes."""
         from numdrift.figures import style  # matplotlib is slow to import
 
         path = f"figures/{self.name}-{_checked_name(name)}.png"
         self.result.private_figures = [other for other in self.result.private_figures if other != path]
-        if figure is None:
+        if not figure:
             self.result.captions.pop(path, None)
             self.save()
             return None

@@ -257,7 +257,7 @@ class Report:
         self.save()
 
     def show(self, name: str, figure: Figure) -> Picture | None:
-        """Add a matplotlib figure, and display it. It replaces an earlier one of that name, which an empty one removes."""
+        """Add a matplotlib figure, and display it. It replaces an earlier one of that name, even if it is empty."""
         from numdrift.figures import style  # matplotlib is slow to import
 
         path = f"figures/{self.name}-{_checked_name(name)}.png"

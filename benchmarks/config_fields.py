@@ -17,7 +17,7 @@ import transformers
 
 import numdrift as nd
 from numdrift.causes.families import config
-from numdrift.protocol.config_changes import changed, flattened, setting
+from numdrift.protocol.architecture import changed, flattened, setting
 from numdrift.records.errors import ENGINE_FAILURES
 
 ARCHITECTURES = ("Llama", "Gemma 2", "Qwen3-MoE")

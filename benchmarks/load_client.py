@@ -12,10 +12,10 @@ from pathlib import Path
 
 from measuring import VLLM_BENCH, measured
 
-from numdrift.engines.vllm_server import served
+from numdrift.engines.local import served
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import GENERATOR
-from numdrift.records.spec import parse_spec
 
 CLIENTS = {"numdrift": ["-m", "numdrift", "profile", "--check"], "vllm bench serve": ["-c", VLLM_BENCH]}
 RANDOM = ["--model", GENERATOR, "--dataset-name", "random", "--random-input-len", "200"]

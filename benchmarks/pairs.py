@@ -8,9 +8,9 @@ import io
 
 import numdrift as nd
 from numdrift import experiments
+from numdrift.engines.keys import DTYPES
 from numdrift.inputs.parameters import EMBEDDER, GENERATOR
 from numdrift.records.files import bundled
-from numdrift.records.spec import DTYPES
 
 BASELINE, ENGINES = "hf:attn_implementation=sdpa", ("hf:attn_implementation=eager", "vllm:enforce_eager=true")
 

@@ -27,18 +27,15 @@ from numdrift.engines.kinds.file import read_recorded, texts_of
 from numdrift.engines.kinds.given import Names
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec, labelled_spec
-from numdrift.inputs.adapter import with_adapter
-from numdrift.inputs.model import Model, model_or_name, read_model
+from numdrift.inputs.model import Model, model_or_name, read_model, with_adapter
 from numdrift.inputs.parameters import check_choices
-from numdrift.inputs.sides import check_sides
-from numdrift.inputs.texts import as_texts
+from numdrift.inputs.texts import as_texts, check_sides
 from numdrift.method.deadline import SEARCH_MINUTES, time_limit
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Given, Input
-from numdrift.records.captures import capture_kind
+from numdrift.records.captures import LogprobCapture, capture_kind, load_logprob_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import output_folder, user_path
-from numdrift.records.logprob_captures import LogprobCapture, load_logprob_capture
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Finding
 from numdrift.records.wording import code, listing

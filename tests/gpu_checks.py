@@ -20,7 +20,7 @@ from numdrift.measure.filters import ExactFilter
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.protocol.sampling import LAYOUTS, Case, Outcome
+from numdrift.protocol.sampling import LAYOUTS, FilterCase, FilterOutcome
 from numdrift.workers.huggingface import engine, plain, pooling, reference
 from numdrift.workers.sampling.engine import Worker as SamplerWorker
 from numdrift.workers.serving import describe_environment
@@ -123,8 +123,8 @@ def sampler(device, package):
         worker.load(kind, device, path, "")
         filters = [name for name, found in worker.paths.items() if found.run and not found.draws]
         for name, layout, temperature in itertools.product(filters, LAYOUTS, (0.1, 1)):
-            case = Case(logits / np.float32(temperature), p=[0.9] * 8, layout=layout)
-            kept = Outcome.from_message(worker.filter(name, case.fields(), case.logits, 1, 0, False)).kept
+            case = FilterCase(logits / np.float32(temperature), p=[0.9] * 8, layout=layout)
+            kept = FilterOutcome.from_message(worker.filter(name, case.fields(), case.logits, 1, 0, False)).kept
             states = [ExactFilter(row, None, 0.9).judge(mask).state for row, mask in zip(case.logits, kept)]
             wrong.setdefault(name, {})[f"{layout}, T={temperature}"] = states.count("wrong")
     return wrong

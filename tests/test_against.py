@@ -12,13 +12,13 @@ from numdrift import experiments, figures
 from numdrift.cli import main
 from numdrift.compare.logprobs.against import compare_generators
 from numdrift.compare.logprobs.passes import CACHED
+from numdrift.engines.spec import parse_spec
 from numdrift.measure.scale import WeightRounding, unshared_part
 from numdrift.notebook import start
 from numdrift.notebook.parameters import ParityParameters
-from numdrift.protocol.generation import Continuation
+from numdrift.protocol.capture import Continuation
 from numdrift.protocol.inputs import as_inputs
-from numdrift.records.logprob_captures import Generation, LogprobCapture
-from numdrift.records.spec import parse_spec
+from numdrift.records.captures import Generation, LogprobCapture
 from numdrift.report.public import PublicView
 
 VECTORS = np.random.default_rng(0).normal(size=(len(SHORT), 64))

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from numdrift import InputError, read_texts
-from numdrift.engines.saved import read_saved
+from numdrift.engines.kinds.file import read_saved
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.texts import as_texts
-from numdrift.records.spec import parse_spec
 
 TEXTS = {"zeta": ["a", "b"], "alpha": "c", "mid": ["d"]}
 

@@ -10,10 +10,9 @@ import transformers
 from support import ROOT, SHORT, causes_of
 
 import numdrift as nd
+from numdrift.compare.rollouts.comparison import suspects_named
 from numdrift.engines import pool, reference
-from numdrift.inputs.adapter import with_adapter
-from numdrift.inputs.model import read_model
-from numdrift.outputs.rollouts.checkpoints import suspects_named
+from numdrift.inputs.model import read_model, with_adapter
 
 PROMPTS = nd.read_texts(ROOT / "data" / "prompts.jsonl")
 CHANGED = "have changed since they were read"

@@ -12,7 +12,7 @@ from numdrift.engines import pool, reference
 from numdrift.engines.kinds import engine_named
 from numdrift.engines.process import WorkerProcess
 from numdrift.experiments import doctor
-from numdrift.inputs.model_size import model_size
+from numdrift.inputs.model import model_size
 from numdrift.protocol import devices
 from numdrift.protocol.devices import GB, Card
 

@@ -7,10 +7,10 @@ import pytest
 from support import ROOT
 
 import numdrift
-from numdrift.batch.notebooks import check_names, find_notebooks
 from numdrift.causes.catalogue import CATALOGUE
 from numdrift.cli import COMMANDS, _parse
-from numdrift.records.spec import parse_spec
+from numdrift.engines.spec import parse_spec
+from numdrift.notebook.definitions import check_names, find_notebooks
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 OTHER_PAGES = [*ROOT.glob("*.md"), *ROOT.glob("upstream/*.md"), *ROOT.glob("data/**/*.md")]

@@ -10,9 +10,9 @@ from support import NotebookRun
 from numdrift import InputError, tables
 from numdrift.cli import main
 from numdrift.engines import pool
-from numdrift.engines.vllm_server import served
+from numdrift.engines.local import served
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.model import read_model
-from numdrift.records.spec import parse_spec
 
 
 def saved(folder, name, tokens, **further):

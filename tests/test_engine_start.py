@@ -8,8 +8,7 @@ from test_devices import LLAMA_8B, card, machine  # noqa: F401
 from numdrift.engines.local import served
 from numdrift.engines.process import reason_in
 from numdrift.engines.spec import parse_spec
-from numdrift.inputs.model import read_model
-from numdrift.inputs.model_size import model_size
+from numdrift.inputs.model import model_size, read_model
 from numdrift.protocol import devices
 from numdrift.protocol.devices import GB
 from numdrift.records.errors import EngineError

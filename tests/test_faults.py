@@ -25,7 +25,7 @@ from numdrift.engines.process import WorkerProcess
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.vectors import read_vectors
 from numdrift.records.files import cache_folder, output_folder, write_atomically
-from numdrift.report.journal import Journal, claim_files
+from numdrift.report.folder import Journal, claim_files
 
 
 def survivors(processes):

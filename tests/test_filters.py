@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from numdrift.causes.sampled import Rule, Samples, sampling_causes
 from numdrift.measure.filters import ExactFilter
-from numdrift.protocol.sampling import LAYOUTS, Case
+from numdrift.protocol.sampling import LAYOUTS, FilterCase
 from numdrift.samplers.grid import covering_pairs, described
 
 LOGITS = np.log([0.4, 0.2, 0.2, 0.1, 0.06, 0.04])
@@ -54,7 +54,7 @@ def test_any_tie_rule_in_rational_arithmetic_is_valid(weights, k, percent, rando
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_holds_the_same_values(layout):
-    case = Case(np.arange(15, dtype=np.float32).reshape(3, 5), layout=layout)
+    case = FilterCase(np.arange(15, dtype=np.float32).reshape(3, 5), layout=layout)
     offset, *strides = case.geometry
     view = np.lib.stride_tricks.as_strided(case.storage()[offset:], (3, 5), [4 * stride for stride in strides])
     assert np.array_equal(view, case.logits) and (case.storage() > 14).sum() == len(case.storage()) - 15
@@ -62,12 +62,14 @@ def test_a_layout_holds_the_same_values(layout):
 
 def test_a_case_is_described_in_plain_words():
     logits = np.zeros((8, 1024), np.float32)
-    case = Case(logits, p=[0.9] * 8, layout="padded rows", kind="bell", temperature=0.1)
+    case = FilterCase(logits, p=[0.9] * 8, layout="padded rows", kind="bell", temperature=0.1)
     assert described(case) == (
         "top-p 0.9, temperature 0.1, 8 rows of 1,024 tokens, random logits sliced from a wider tensor"
     )
-    assert described(Case(logits[:2], k=[5, 20])) == "per-row top-k, temperature 1, 2 rows of 1,024 tokens, logits"
-    assert len({described(Case(logits, layout=layout)) for layout in LAYOUTS}) == len(LAYOUTS)
+    assert (
+        described(FilterCase(logits[:2], k=[5, 20])) == "per-row top-k, temperature 1, 2 rows of 1,024 tokens, logits"
+    )
+    assert len({described(FilterCase(logits, layout=layout)) for layout in LAYOUTS}) == len(LAYOUTS)
 
 
 def test_the_grid_covers_every_pair_with_few_cases():

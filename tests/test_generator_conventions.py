@@ -13,10 +13,10 @@ from support import BUNDLED, SHORT, causes_of, slow
 
 import numdrift as nd
 from numdrift import experiments
+from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence
 from numdrift.engines.replies import parse_generated
-from numdrift.engines.scoring import LogprobReplay, TokenSequence
+from numdrift.records.captures import save_logprob_capture
 from numdrift.records.errors import EngineError
-from numdrift.records.logprob_captures import save_logprob_capture
 
 pytestmark = pytest.mark.engine
 FEW = {"new_tokens": 6, "samples": 96}

@@ -19,12 +19,12 @@ from numdrift import figures
 from numdrift.causes import diagnosis
 from numdrift.causes.families import logits
 from numdrift.causes.families.quantization import quantized_after_loading
-from numdrift.engines.scoring import LogprobReplay, TokenSequence
+from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence
 from numdrift.method import deadline
 from numdrift.method.edits import edited
 from numdrift.method.fit import Fit, Floor
-from numdrift.method.outputs.logprobs import Logprobs
 from numdrift.method.regression import slope_of
+from numdrift.outputs.logprobs import Logprobs
 from numdrift.protocol.recipe import Recipe
 
 PROMPT, NEW = 8, 48

@@ -12,7 +12,7 @@ from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.engines.kinds import UNKNOWN, declared, with_advice
 from numdrift.measure.errors import unit
 from numdrift.method.fit import Fit, Floor
-from numdrift.method.outputs.embeddings import Directions
+from numdrift.outputs.embeddings import Directions
 from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import Recipe

@@ -12,28 +12,26 @@ from support import FIXTURES, MINILM
 
 from numdrift import InputError, load_capture
 from numdrift.batch import run
-from numdrift.batch.fingerprints import fingerprint
 from numdrift.batch.kernel import NotebookOutcome
+from numdrift.batch.resuming import fingerprint
 from numdrift.batch.sweep_file import read_sweep
 from numdrift.batch.terminal import closing_text
 from numdrift.cli import main
 from numdrift.engines.bench import Bench
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs import provenance
 from numdrift.inputs.model import read_model
 from numdrift.inputs.parameters import EMBEDDER
 from numdrift.notebook import captured as from_captures
 from numdrift.notebook import start
 from numdrift.notebook.definitions import DEFINITIONS
-from numdrift.notebook.inputs import NotebookInputs
+from numdrift.notebook.inputs import NotebookInputs, described
 from numdrift.notebook.parameters import EmbeddingParameters
-from numdrift.notebook.used_inputs import described
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.captures import EMBEDDINGS, save_capture
 from numdrift.records.errors import EngineError
-from numdrift.records.inputs import Inputs
-from numdrift.records.results import Finding, Result
-from numdrift.records.spec import parse_spec
+from numdrift.records.results import Finding, Inputs, Result
 from numdrift.report import pages
 from numdrift.report.public import PublicView
 

@@ -3,10 +3,10 @@ from support import BUNDLED, SHORT, plotted, slow, tick_labels, traced
 from tiny_models import SMOLLM
 
 from numdrift import Lab, experiments, figures
-from numdrift.engines.hooks import spec_for_hooks
+from numdrift.engines.local import spec_for_hooks
+from numdrift.engines.spec import parse_spec
 from numdrift.experiments.layer_trace import self_checks
 from numdrift.protocol.capture import Capture
-from numdrift.records.spec import parse_spec
 
 engine = pytest.mark.engine
 

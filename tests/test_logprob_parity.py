@@ -9,10 +9,10 @@ from support import MINILM, NotebookRun, causes_of, logprob_parity, slow
 from transformers import AutoModelForCausalLM
 
 from numdrift import experiments, tables
-from numdrift.engines.vllm_server import served
+from numdrift.engines.local import served
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.model import read_model
-from numdrift.records.logprob_captures import save_logprob_capture
-from numdrift.records.spec import parse_spec
+from numdrift.records.captures import save_logprob_capture
 
 pytestmark = pytest.mark.engine
 HEALTHY = {"rounding", "identical"}

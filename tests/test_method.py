@@ -13,11 +13,11 @@ from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.case import Case, Detector, Family
 from numdrift.method.edits import Number, edit
 from numdrift.method.fit import Component, Floor, Noise, Output, fit
-from numdrift.method.outputs.embeddings import Embeddings
-from numdrift.method.outputs.logprobs import Logprobs
-from numdrift.method.outputs.scores import Scores
 from numdrift.method.proof import Outcome, prove, proven
 from numdrift.method.search import search
+from numdrift.outputs.embeddings import Embeddings
+from numdrift.outputs.logprobs import Logprobs
+from numdrift.outputs.scores import Scores
 from numdrift.records.sentences import Public, say
 
 ROWS = 24

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 from support import ROOT, SHORT, by_subject, causes_of, logprob_parity, parity, sampled, surveyed, traced, triaged
 
-from numdrift.engines.vllm_server import served
+from numdrift.engines.local import served
+from numdrift.engines.spec import parse_spec
 from numdrift.engines.wheels import unpack_wheel
 from numdrift.inputs.model import read_model
-from numdrift.records.spec import parse_spec
 
 VERSION = os.environ.get("NUMDRIFT_TEST_NEW_VLLM")
 HEALTHY = {"identical", "rounding"}

@@ -12,14 +12,14 @@ from markupsafe import escape
 from support import FIXTURES, ROOT
 
 from numdrift import load_result
-from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.terminal import closing_text
 from numdrift.cli import _parse, main
 from numdrift.cli.lab import copy_notebooks
+from numdrift.engines.spec import parse_spec
+from numdrift.notebook.definitions import find_notebooks
 from numdrift.records.files import RUN_VARIABLE
 from numdrift.records.results import Cause, Finding, Result, Verdicts
 from numdrift.records.sentences import say
-from numdrift.records.spec import parse_spec
 from numdrift.report.folder import shown_in
 from numdrift.report.issue import issue_text
 from numdrift.report.pages import write_notebook_page, write_report

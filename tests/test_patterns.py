@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from numdrift.compare.logprobs.tokens import pattern_in_words
-from numdrift.engines.scoring import noise_ratio, patterns_of
+from numdrift.engines.logprob_replay import noise_ratio, patterns_of
 from numdrift.measure.logprobs import logprob_limits, logprob_ratio
 from numdrift.measure.patterns import Bias, Outlier, Patterns, is_impossible, sensitivity
 

@@ -8,7 +8,7 @@ import pytest
 
 from numdrift import InputError, read_texts
 from numdrift.cli.piped import with_pipes_copied
-from numdrift.engines.saved import read_saved
+from numdrift.engines.kinds.file import read_saved
 from numdrift.notebook.parameters import EmbeddingParameters
 
 TEXTS = ["Hello, world", "[1] Hi, there"]

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from numdrift import InputError, read_texts
-from numdrift.engines.saved import read_saved
+from numdrift.engines.kinds.file import read_saved
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs import limits, scores, source
 from numdrift.inputs.texts import as_texts
 from numdrift.protocol.inputs import as_inputs
-from numdrift.records.spec import parse_spec
 
 SCORES = [0.5, 8.25, -3.5, 1.75, 7.5]
 FRAME = pd.DataFrame({"query": list("qqrrr"), "document": list("abcde"), "score": SCORES})

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support import FIXTURES
 
 from numdrift import InputError, load_capture, load_result, read_texts
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.vectors import read_vectors
 from numdrift.measure.errors import cosine_gap, relative_error
 from numdrift.measure.floor import floor_by_length
-from numdrift.records.spec import parse_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is a guess|header)")
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -13,8 +13,8 @@ import tiny_checkpoints
 import torch
 import transformers
 
+from numdrift.compare.rollouts.comparison import suspects_named
 from numdrift.inputs.model import read_model, with_adapter
-from numdrift.outputs.rollouts.checkpoints import suspects_named
 from numdrift.protocol.architecture import setting
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.inputs import as_inputs

@@ -7,9 +7,9 @@ from numdrift import InputError, Lab, experiments
 from numdrift.cli import main
 from numdrift.engines import releases
 from numdrift.engines.local import interpreter_of
+from numdrift.engines.spec import parse_spec
 from numdrift.experiments import switches
 from numdrift.records.errors import EngineError
-from numdrift.records.spec import parse_spec
 
 
 def remedies(out, engine, tolerance):

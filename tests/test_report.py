@@ -6,9 +6,9 @@ from support import FIXTURES
 
 from numdrift import load_result
 from numdrift.batch.kernel import NotebookOutcome
-from numdrift.batch.notebooks import find_notebooks
 from numdrift.batch.run import BatchRun
 from numdrift.cli import main
+from numdrift.notebook.definitions import find_notebooks
 from numdrift.records.results import Finding, Result
 from numdrift.records.sentences import Public
 from numdrift.report.pages import write_report

@@ -9,14 +9,13 @@ from servers import scripted
 
 from numdrift import InputError, read_texts
 from numdrift.cli import main
-from numdrift.engines.scoring_server import ScoringServer
+from numdrift.engines.server import ScoringServer
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.scores import read_scores
-from numdrift.measure.metrics import score_metric
-from numdrift.measure.scores import score_changes
+from numdrift.measure.scores import score_changes, score_metric
 from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.records.errors import EngineError
-from numdrift.records.spec import parse_spec
 
 LABELS = ["bad", "good"]
 PAIRS = [Input.of_pair("q", "a"), Input.of_pair("q", "bbb"), Input.of_pair("r", "cc")]

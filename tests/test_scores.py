@@ -14,9 +14,10 @@ from support import ROOT, SHORT, causes_of, numdrift_run, slow
 from tiny_models import SMOLLM
 
 import numdrift as nd
+from numdrift.engines.keys import DTYPES
+from numdrift.engines.local import served
 from numdrift.engines.process import DEFAULT_ENVIRONMENT
-from numdrift.engines.vllm_server import served
-from numdrift.records.spec import DTYPES, parse_spec
+from numdrift.engines.spec import parse_spec
 from numdrift.report.public import PublicView
 
 pytestmark = pytest.mark.engine

@@ -7,10 +7,10 @@ from servers import reply_of, scripted
 from support import BUNDLED, MINILM, SHORT, NotebookRun, by_subject, causes_of, parity, script_fails, triaged
 
 from numdrift import experiments, figures, tables
-from numdrift.engines.vllm_server import served
+from numdrift.engines.local import served
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.model import locate, read_model
 from numdrift.protocol.recipe import ModelSource
-from numdrift.records.spec import parse_spec
 
 pytestmark = pytest.mark.engine
 BLAND = ["a plain sentence", "another plain sentence here", "one more"]

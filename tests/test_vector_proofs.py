@@ -24,9 +24,9 @@ from numdrift.engines.kinds import engine_named, with_advice
 from numdrift.method import deadline
 from numdrift.method.edits import edit
 from numdrift.method.fit import fit
-from numdrift.method.outputs.scores import Scores
+from numdrift.outputs.scores import Scores
 from numdrift.records.results import Finding
-from numdrift.report.ruled_out import ruled_out
+from numdrift.report.summary import ruled_out
 
 engine = pytest.mark.engine
 QUERIES = ("why is the sky blue", "how do tides work", "what do bees eat")

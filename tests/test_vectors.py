@@ -9,9 +9,9 @@ import pytest
 import safetensors.numpy
 
 from numdrift import InputError
-from numdrift.engines.saved import read_saved
+from numdrift.engines.kinds.file import read_saved
+from numdrift.engines.spec import parse_spec
 from numdrift.inputs.vectors import read_vectors
-from numdrift.records.spec import parse_spec
 
 VECTORS = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 ROWS = VECTORS.tolist()

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from support import ROOT
 
-from numdrift.engines.hooks import spec_for_hooks
+from numdrift.engines.local import spec_for_hooks
+from numdrift.engines.spec import parse_spec
 from numdrift.experiments import switches
 from numdrift.protocol.capture import Capture
 from numdrift.records.errors import EngineError
-from numdrift.records.spec import parse_spec
 from numdrift.workers.vllm import invariance
 
 OLD, NEW = "entrypoints/openai/api_server.py", "entrypoints/launchers/api_server/entry.py"

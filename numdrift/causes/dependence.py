@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from numdrift.causes.detectors.precision import common_share
-from numdrift.measure.cost import spearman
 from numdrift.measure.errors import unit
+from numdrift.measure.statistics import spearman
 from numdrift.method.fit import Fit
-from numdrift.method.outputs.embeddings import Directions
-from numdrift.method.outputs.pooled import Pooled
+from numdrift.outputs.embeddings import Directions
+from numdrift.outputs.pooled import Pooled
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.text_edits import HAN, HANGUL, KANA
 from numdrift.records.sentences import Public, Sentence, say

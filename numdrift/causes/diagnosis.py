@@ -13,6 +13,7 @@ from numdrift.causes.detectors import lengths, precision, rows, running_sum, sco
 from numdrift.causes.evidence import causes_of, claim, merged
 from numdrift.causes.explanation import NO_CONFIG, Explanation, Trial
 from numdrift.causes.families.config import with_value_in_its_place
+from numdrift.engines.keys import DTYPES
 from numdrift.engines.reference import Reference
 from numdrift.measure.verdict import largest
 from numdrift.method.calibration import Cost
@@ -20,16 +21,15 @@ from numdrift.method.case import Case, Detector, Screen, Suspects
 from numdrift.method.deadline import OutOfTime, check_time, stopped_after
 from numdrift.method.edits import Hypothesis, without
 from numdrift.method.fit import Fit, fit
-from numdrift.method.outputs.embeddings import Directions
-from numdrift.method.outputs.logprobs import Logprobs
-from numdrift.method.outputs.scores import Scores
-from numdrift.method.outputs.stage import Stage
 from numdrift.method.proof import FEWEST_EXPLAINED, Evidence, proven
 from numdrift.method.search import search
+from numdrift.outputs.embeddings import Directions
+from numdrift.outputs.logprobs import Logprobs
+from numdrift.outputs.scores import Scores
+from numdrift.outputs.stage import Stage
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import Cause
 from numdrift.records.sentences import Public, Sentence, paragraph, say
-from numdrift.records.spec import DTYPES
 
 THE_ENGINE = say("The engine")
 LONG = 512  # tokens, beyond which a search of everything takes minutes on any model

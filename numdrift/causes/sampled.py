@@ -10,7 +10,7 @@ from scipy.special import expit, logit, logsumexp
 
 from numdrift.causes.catalogue import cause
 from numdrift.measure.filters import EDGE, ExactFilter
-from numdrift.measure.frequencies import Tally
+from numdrift.measure.statistics import Tally
 from numdrift.records.results import Cause, Evidence
 from numdrift.records.sentences import Sentence, say
 

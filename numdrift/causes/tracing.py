@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from numdrift.engines.bench import Bench
 from numdrift.engines.local import LocalGenerator, spec_for_hooks
 from numdrift.method.deadline import is_past
-from numdrift.method.outputs.logprobs import Logprobs
-from numdrift.method.outputs.stage import Recorded, Stage, first_wrong_stage
+from numdrift.outputs.logprobs import Logprobs
+from numdrift.outputs.stage import Recorded, Stage, first_wrong_stage
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.errors import ENGINE_FAILURES
-from numdrift.records.logprob_captures import LogprobCapture
-from numdrift.records.wording import progress
+from numdrift.records.progress import progress
 
 
 @contextlib.contextmanager

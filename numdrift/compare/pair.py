@@ -19,8 +19,8 @@ from numdrift.inputs.model import Model
 from numdrift.inputs.provenance import SHAPE
 from numdrift.measure.scale import Scale, WeightRounding, unshared_part
 from numdrift.protocol.capture import Capture
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, said_by, say
 from numdrift.records.wording import listing, size

@@ -13,7 +13,7 @@ from numdrift.engines.reference import Reference
 from numdrift.measure.floor import EMULATED
 from numdrift.method.case import Suspects
 from numdrift.protocol.capture import Capture
-from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.sentences import Public, Sentence, say
 
 AnyCapture = Capture | LogprobCapture

@@ -19,16 +19,16 @@ from numdrift.engines.reference import SAMPLE, NoReference, Reference
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.model import Model
 from numdrift.inputs.provenance import check_origin
-from numdrift.inputs.sides import check_sides
+from numdrift.inputs.texts import check_sides
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input
-from numdrift.records.captures import load_vector_capture, save_capture
+from numdrift.records.captures import LogprobCapture, load_vector_capture, save_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, cache_folder, digest, slug
-from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.records.progress import progress
 from numdrift.records.public_names import marked_setting
 from numdrift.records.sentences import Public, Sentence, say
-from numdrift.records.wording import count, listing, progress
+from numdrift.records.wording import count, listing
 
 
 class Bench:

@@ -17,10 +17,9 @@ if TYPE_CHECKING:
     from numdrift.engines.bench import Bench
     from numdrift.engines.spec import EngineSpec
     from numdrift.inputs.model import Model
-    from numdrift.protocol.capture import Capture
-    from numdrift.protocol.generation import Continuation
+    from numdrift.protocol.capture import Capture, Continuation
     from numdrift.protocol.inputs import Input
-    from numdrift.records.logprob_captures import LogprobCapture
+    from numdrift.records.captures import LogprobCapture
     from numdrift.records.sampler_captures import SamplerCapture
 
 Settings = Mapping[str, Any]  # as an engine reports them

@@ -17,14 +17,12 @@ from numdrift.engines import pool
 from numdrift.engines.engine import Embedder, Engine, Settings, TextGenerator
 from numdrift.engines.options import edited
 from numdrift.engines.spec import EngineSpec
-from numdrift.inputs.adapter import with_adapter
-from numdrift.inputs.model import Model, read_model
+from numdrift.inputs.model import Model, read_model, with_adapter
 from numdrift.protocol import devices
-from numdrift.protocol.capture import Capture
+from numdrift.protocol.capture import Capture, Continuation
 from numdrift.protocol.channel import Message
-from numdrift.protocol.generation import Continuation
 from numdrift.protocol.inputs import Input
-from numdrift.protocol.sampling import Case, Outcome
+from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import digest, user_path
 from numdrift.records.public_names import marked_setting
@@ -200,22 +198,22 @@ class Sampler:
         self.slow = {path["name"] for path in described["paths"] if path["draws_slowly"]}
         return described
 
-    def affords(self, path: str, case: Case) -> bool:
+    def affords(self, path: str, case: FilterCase) -> bool:
         return path not in self.slow or _tiles(case) <= MOST_SLOW_TILES
 
-    def run(self, path: str, case: Case, copy: bool = False) -> Outcome:
+    def run(self, path: str, case: FilterCase, copy: bool = False) -> FilterOutcome:
         """With `copy` the path gets a contiguous copy of the case's view."""
         draws = int(np.clip(MOST_DRAWN_LOGITS // case.logits.size, 20, DRAWS))
         if path in self.slow:
             draws = max(SLOW_TILES // _tiles(case), 1)
         request = {"path": path, "fields": case.fields(), "draws": draws, "seed": self.seed, "copy": copy}
-        return Outcome.from_message(self._call("filter", logits=case.logits, **request))
+        return FilterOutcome.from_message(self._call("filter", logits=case.logits, **request))
 
-    def touched(self, path: str, case: Case) -> np.ndarray:
+    def touched(self, path: str, case: FilterCase) -> np.ndarray:
         return self._call("touched", path=path, fields=case.fields(), logits=case.logits).arrays["used"]
 
 
-def _tiles(case: Case) -> int:
+def _tiles(case: FilterCase) -> int:
     return case.rows * math.ceil(case.vocabulary / TILE)
 
 

@@ -21,7 +21,7 @@ from numdrift.inputs.model import OFFLINE
 from numdrift.protocol.channel import PROGRESS, Message, receive, send
 from numdrift.records.errors import EngineError
 from numdrift.records.files import PACKAGE
-from numdrift.records.pacing import Pace
+from numdrift.records.progress import Pace
 from numdrift.records.public_names import marked_setting
 from numdrift.records.sentences import OutsideText, Public, Sentence, say
 from numdrift.records.wording import excerpt

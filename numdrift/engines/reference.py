@@ -18,11 +18,11 @@ from numdrift.inputs.model import Model, files_identity
 from numdrift.measure.errors import is_broken, relative_error
 from numdrift.measure.floor import recipe_floor
 from numdrift.protocol import devices
+from numdrift.protocol.architecture import TIE_WEIGHT, TIES
 from numdrift.protocol.channel import Message, unpack_rows
 from numdrift.protocol.devices import memory_limit, processor, versions
 from numdrift.protocol.inputs import Given, Input, as_inputs
 from numdrift.protocol.recipe import Recipe
-from numdrift.protocol.routing import TIE_WEIGHT, TIES
 from numdrift.records.captures import load_message, save_message
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import PACKAGE, cache_folder, digest

@@ -20,8 +20,9 @@ from numdrift.engines.wheels import run_uv
 from numdrift.protocol.devices import cards, driver_problem
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import bundled, cache_folder
+from numdrift.records.progress import progress
 from numdrift.records.sentences import OutsideText, Public, said_by, say
-from numdrift.records.wording import excerpt, listing, progress
+from numdrift.records.wording import excerpt, listing
 
 TESTED = "0.32.0"
 READY = "numdrift-ready"

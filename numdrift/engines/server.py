@@ -19,8 +19,7 @@ from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.model import Model
 from numdrift.inputs.scores import rerank_fields, scores_in
 from numdrift.inputs.vectors import stack_rows
-from numdrift.protocol.capture import Capture
-from numdrift.protocol.generation import SERVER_FLOOR, TOP, Continuation
+from numdrift.protocol.capture import SERVER_FLOOR, TOP, Capture, Continuation
 from numdrift.protocol.inputs import Input, are_pairs
 from numdrift.records.errors import EngineError
 from numdrift.records.sentences import Public, said_by, say

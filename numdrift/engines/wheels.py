@@ -15,8 +15,9 @@ import uv
 
 from numdrift.records.errors import EngineError
 from numdrift.records.files import cache_folder
+from numdrift.records.progress import progress
 from numdrift.records.sentences import OutsideText, Public, said_by, say
-from numdrift.records.wording import excerpt, progress
+from numdrift.records.wording import excerpt
 
 SAMPLER_FOLDER = Path("v1/sample/ops")
 V2_SAMPLER_FOLDER = Path("v1/worker/gpu/sample")

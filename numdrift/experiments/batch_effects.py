@@ -335,6 +335,3 @@ def _growth_in_words(by_size: BatchSweep, sweeps: Sequence[BatchSweep]) -> Sente
     if by_size.verdict in HEALTHY:
         return say("No. From 1 to {} texts it stays within rounding error.", curve.levels[-1])
     return say("Not steadily, but between batch sizes {}.", moves)
-
-
-from numdrift.experiments.batch_effects import BatchSweep as Sweep  # noqa: E402, F401  # MOVED

@@ -18,7 +18,7 @@ from numdrift.figures.style import ROUNDING, SMALLEST_RATIO, Chart, Engines, Loo
 from numdrift.measure.errors import FLOAT16_MAX
 from numdrift.measure.stages import StageErrors
 from numdrift.measure.verdict import largest
-from numdrift.method.outputs.scores import bundled_inputs
+from numdrift.outputs.scores import bundled_inputs
 from numdrift.records.public_names import is_plain_prompt
 from numdrift.records.results import HEALTHY
 from numdrift.records.sentences import Public, Sentence, UserText, say

@@ -106,9 +106,9 @@ def texts_of_capture(file: Path) -> list[Input]:
     kind = capture_kind(file)
     if kind in ("", EMBEDDINGS):
         return load_captured_texts(file)
-    from numdrift.records.logprob_captures import KIND, load_logprob_capture
+    from numdrift.records.captures import LOGPROBS, load_logprob_capture
 
-    if kind != KIND:
+    if kind != LOGPROBS:
         raise InputError(f"{file} is a capture of the kind `{excerpt(kind)}`, which has no texts. Leave `--texts` out.")
     return load_logprob_capture(file).inputs
 

@@ -70,6 +70,3 @@ class Metric:
 
 
 RELATIVE = Metric()
-
-
-from numdrift.measure.storage import storage_error  # noqa: E402, F401  # MOVED

@@ -14,7 +14,7 @@ from numdrift.method.edits import Edit, Hypothesis, Number, with_edit
 from numdrift.method.fit import Component, Entries, Fit, Output
 from numdrift.method.numbers import fitted
 from numdrift.method.probe import Probe
-from numdrift.records.pacing import paced
+from numdrift.records.progress import paced
 
 Kind = TypeVar("Kind", bound=Output)
 

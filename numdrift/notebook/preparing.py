@@ -19,7 +19,6 @@ from numdrift.inputs.pairs import read_pairs
 from numdrift.inputs.parameters import EMBEDDER, GENERATOR
 from numdrift.inputs.texts import checked_texts, read_queries
 from numdrift.lab import Lab
-from numdrift.method.outputs.scores import bundled_inputs
 from numdrift.notebook.choosing import chosen_prompts, few_of, short_ones, spread_over_lengths
 from numdrift.notebook.inputs import NotebookInputs
 from numdrift.notebook.parameters import (
@@ -38,6 +37,7 @@ from numdrift.notebook.parameters import (
     RolloutParameters,
     SamplerParameters,
 )
+from numdrift.outputs.scores import bundled_inputs
 from numdrift.protocol.devices import times_few_texts
 from numdrift.protocol.inputs import Input, are_pairs, as_inputs
 from numdrift.records.errors import InputError

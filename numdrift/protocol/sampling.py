@@ -100,7 +100,3 @@ class FilterOutcome:
     @classmethod
     def from_message(cls, message: Message) -> FilterOutcome:
         return cls(**{**message.body, **message.arrays})
-
-
-from numdrift.protocol.sampling import FilterCase as Case  # noqa: E402, F401  # MOVED
-from numdrift.protocol.sampling import FilterOutcome as Outcome  # noqa: E402, F401  # MOVED

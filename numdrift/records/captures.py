@@ -18,9 +18,8 @@ import safetensors
 import safetensors.numpy
 from pydantic import TypeAdapter
 
-from numdrift.protocol.capture import SCHEDULE_COLUMNS, Capture, as_html
+from numdrift.protocol.capture import SCHEDULE_COLUMNS, Capture, Continuation, as_html
 from numdrift.protocol.channel import Message
-from numdrift.protocol.generation import Continuation
 from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.errors import InputError
 from numdrift.records.files import plain, user_path, write_atomically

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Sequence
 
-from numdrift.records.progress import progress  # noqa: F401  # MOVED
 from numdrift.records.sentences import Public, Sentence, say
 
 

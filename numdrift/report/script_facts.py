@@ -15,11 +15,11 @@ from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.model import Model
 from numdrift.load.driver import Measurements
 from numdrift.measure.stages import StageErrors, stage_limits
+from numdrift.protocol.architecture import POST_NORM, PRE_NORM, TOKEN_TABLES
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.recipe import Recipe
-from numdrift.protocol.sampling import Case
-from numdrift.protocol.stage_modules import POST_NORM, PRE_NORM, TOKEN_TABLES
-from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.protocol.sampling import FilterCase
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.sampler_captures import PathRecord, SamplerCapture
 from numdrift.records.sentences import Public
 from numdrift.samplers.judging import as_stated
@@ -133,7 +133,7 @@ def sampler(spec: EngineSpec, capture: SamplerCapture, record: PathRecord) -> Fa
     return facts | {"cases": counted if facts["by_count"] else cases[:1]}
 
 
-def _case(case: Case) -> Facts:
+def _case(case: FilterCase) -> Facts:
     filters, storage = [as_stated(case, row) for row in range(case.rows)], case.storage()
     return {
         "logits": [[float(str(value)) for value in row] for row in case.logits],

@@ -296,6 +296,3 @@ def ties_cause(judged: list[JudgedTrial]) -> list[Cause]:
         count(tied, "row"),
     )
     return [cause("ties", "confirmed", detail)]
-
-
-from numdrift.samplers.judging import JudgedTrial as Judged  # noqa: E402, F401  # MOVED

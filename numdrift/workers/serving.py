@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.protocol.channel import PROGRESS, Message, PublicRefusal, Refusal, receive, send
-from numdrift.protocol.machine import processor, versions
+from numdrift.protocol.devices import processor, versions
 
 PROGRESS_PAUSE = 2.0  # seconds; a shorter request reports nothing
 

@@ -5,8 +5,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from numdrift.engines.engine import Engine
 from numdrift.engines.keys import COMMON_KEYS, POSITIVE, TEXT, TypedKey
-from numdrift.protocol.capture import Capture
-from numdrift.protocol.generation import TOP, Continuation
+from numdrift.protocol.capture import TOP, Capture, Continuation
 from numdrift.records.sentences import say
 
 SETTINGS = {"dtype": "float32", "device": "cpu"}

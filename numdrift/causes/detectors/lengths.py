@@ -14,7 +14,7 @@ from numdrift.measure.verdict import median
 from numdrift.method.case import Case
 from numdrift.method.edits import Hypothesis, edit, with_edit
 from numdrift.method.fit import Fit
-from numdrift.method.outputs.embeddings import Directions
+from numdrift.outputs.embeddings import Directions
 from numdrift.records.results import Cause, Evidence
 from numdrift.records.sentences import say
 

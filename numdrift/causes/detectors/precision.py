@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from numdrift.causes.families.quantization import SIGNED_SCHEMES, quantized_weights
-from numdrift.measure.errors import FLOAT16_MAX, norms, storage_error, unit
+from numdrift.measure.errors import FLOAT16_MAX, norms, unit
 from numdrift.measure.floor import recipe_floor
+from numdrift.measure.storage import storage_error
 from numdrift.measure.verdict import largest, limits_of, median
 from numdrift.method.case import Case
 from numdrift.method.edits import Edit, edit, with_edit
 from numdrift.method.fit import Fit, Noise, fit, fit_in
-from numdrift.method.outputs.embeddings import LARGEST_ROUNDING, Directions
+from numdrift.outputs.embeddings import LARGEST_ROUNDING, Directions
 from numdrift.records.results import Evidence
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import count, listing, size

@@ -11,12 +11,12 @@ from numdrift.causes.catalogue import cause
 from numdrift.causes.evidence import rows_named
 from numdrift.engines.reference import as_request
 from numdrift.measure.errors import FLOAT16_MAX, is_broken, relative_error, unit
-from numdrift.measure.similarity import nearest
+from numdrift.measure.retrieval import nearest
 from numdrift.measure.verdict import median
 from numdrift.method.case import Case
 from numdrift.method.edits import Hypothesis
 from numdrift.method.fit import Fit, fit
-from numdrift.method.outputs.embeddings import Directions
+from numdrift.outputs.embeddings import Directions
 from numdrift.protocol.inputs import Input
 from numdrift.records.results import Cause
 from numdrift.records.sentences import Public, Sentence, say

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from numdrift.engines.keys import DTYPES
 from numdrift.engines.reference import as_request
 from numdrift.measure.errors import norms, unit
 from numdrift.measure.verdict import median
 from numdrift.method.case import Case
 from numdrift.method.deadline import check_time
 from numdrift.method.fit import Fit, Noise, fit_in
-from numdrift.method.outputs.embeddings import Directions
+from numdrift.outputs.embeddings import Directions
 from numdrift.records.sentences import Public, Sentence, paragraph, say
-from numdrift.records.spec import DTYPES
 from numdrift.records.wording import listing, size
 
 MOST_SUMMED = 256

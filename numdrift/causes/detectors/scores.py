@@ -14,7 +14,7 @@ from numdrift.measure.verdict import median
 from numdrift.method.case import Case
 from numdrift.method.edits import Edit, Hypothesis, edit
 from numdrift.method.fit import Fit
-from numdrift.method.outputs.scores import FURTHEST, Scores
+from numdrift.outputs.scores import FURTHEST, Scores
 from numdrift.records.results import Cause
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import count, size

@@ -11,7 +11,7 @@ import numpy as np
 from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, edit
 from numdrift.method.fit import Component
-from numdrift.method.outputs.model import ModelOutput
+from numdrift.outputs.model import ModelOutput
 from numdrift.records.sentences import Public, Sentence, say
 
 LARGEST_BATCH = 256

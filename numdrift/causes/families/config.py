@@ -13,9 +13,9 @@ from typing import Any
 from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, Hypothesis, Number, edit
 from numdrift.method.numbers import fitted
-from numdrift.method.outputs.model import Editable, ModelOutput
 from numdrift.method.probe import Probe
-from numdrift.protocol.config_changes import flattened, leaf, removing, setting
+from numdrift.outputs.model import Editable, ModelOutput
+from numdrift.protocol.architecture import flattened, leaf, removing, setting
 from numdrift.records.privacy import strings_in
 from numdrift.records.sentences import Private, Public, Sentence, say
 from numdrift.records.wording import code, excerpt

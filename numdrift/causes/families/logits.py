@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from numdrift.causes.families.weights import HALF_DTYPES
-from numdrift.engines.scoring import without_neighbour
+from numdrift.engines.logprob_replay import without_neighbour
 from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, Number, edit
-from numdrift.method.outputs.logprobs import Logprobs
+from numdrift.outputs.logprobs import Logprobs
 from numdrift.records.sentences import Public, say
 from numdrift.records.wording import listing
 

@@ -13,8 +13,8 @@ from numdrift.causes.families.weights import HALF_DTYPES, named, short
 from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, Number, edit
 from numdrift.method.fit import Component
-from numdrift.method.outputs.model import ModelOutput
-from numdrift.protocol.config_changes import flattened, leaf
+from numdrift.outputs.model import ModelOutput
+from numdrift.protocol.architecture import flattened, leaf
 from numdrift.records.sentences import Public, say
 from numdrift.records.wording import code, listing
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, edit
-from numdrift.method.outputs.pooled import Pooled
+from numdrift.outputs.pooled import Pooled
 from numdrift.records.sentences import Public, say
 
 MODE_NAMES = {

@@ -8,7 +8,7 @@ from dataclasses import replace
 from numdrift.causes.families.weights import HALF_DTYPES
 from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, edit
-from numdrift.method.outputs.model import ModelOutput
+from numdrift.outputs.model import ModelOutput
 from numdrift.records.sentences import Public, Sentence, say
 
 USUAL_SCHEMES = ("int8/channel", "int8/tensor", "fp8/tensor")

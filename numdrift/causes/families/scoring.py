@@ -12,7 +12,7 @@ from numdrift.causes.families.pooler import MODE_NAMES
 from numdrift.causes.families.tokens import USUAL_LIMITS
 from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, edit
-from numdrift.method.outputs.scores import Scores
+from numdrift.outputs.scores import Scores
 from numdrift.protocol.inputs import are_pairs
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import listing

@@ -10,11 +10,11 @@ from typing import TypeVar
 import numpy as np
 
 from numdrift.engines.reference import as_request
-from numdrift.measure.cost import spearman
+from numdrift.measure.statistics import spearman
 from numdrift.method.case import Screen
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Edit, edit
-from numdrift.method.outputs.pooled import Pooled
+from numdrift.outputs.pooled import Pooled
 from numdrift.protocol.text_edits import TEXT_EDIT_SLOTS, TEXT_EDITS, TOKENIZER_EDITS, TOKENIZER_FILE
 from numdrift.records.public_names import is_plain_prompt
 from numdrift.records.sentences import Public, Sentence, UserText, say

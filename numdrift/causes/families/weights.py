@@ -10,8 +10,8 @@ from typing import Any
 from numdrift.method.case import Screen, Suspects
 from numdrift.method.edits import Edit, Number, edit
 from numdrift.method.fit import Component
-from numdrift.method.outputs.logprobs import Logprobs
-from numdrift.method.outputs.model import ModelOutput
+from numdrift.outputs.logprobs import Logprobs
+from numdrift.outputs.model import ModelOutput
 from numdrift.records.public_names import model_name
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import code, count, listing

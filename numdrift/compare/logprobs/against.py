@@ -39,15 +39,15 @@ from numdrift.compare.setup import coarser
 from numdrift.engines.bench import Bench
 from numdrift.engines.keys import DTYPES
 from numdrift.engines.kinds.file import read_recorded
+from numdrift.engines.logprob_replay import noise_ratio, patterns_of
 from numdrift.engines.reference import Reference
-from numdrift.engines.scoring import noise_ratio, patterns_of
 from numdrift.engines.spec import EngineSpec, short_names
 from numdrift.measure.floor import finest_fitting, median_fits
 from numdrift.measure.patterns import is_impossible
 from numdrift.measure.scale import TAIL, USUAL_IN_LOGPROBS, Scale, WeightRounding, usual_between, wide_limits
 from numdrift.measure.verdict import judge
+from numdrift.records.captures import LogprobCapture, load_logprob_capture
 from numdrift.records.errors import InputError
-from numdrift.records.logprob_captures import LogprobCapture, load_logprob_capture
 from numdrift.records.results import HEALTHY, Finding, Verdict
 from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import code, listing, size

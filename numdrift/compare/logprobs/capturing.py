@@ -17,11 +17,11 @@ from numdrift.engines.kinds.given import as_array
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.parameters import Checked
+from numdrift.protocol.capture import NEUTRAL, Continuation
 from numdrift.protocol.channel import unpack_rows
-from numdrift.protocol.generation import NEUTRAL, Continuation
 from numdrift.protocol.inputs import Input, as_given
+from numdrift.records.captures import Generation, LogprobCapture
 from numdrift.records.errors import EngineError, InputError
-from numdrift.records.logprob_captures import Generation, LogprobCapture
 from numdrift.records.progress import progress
 from numdrift.records.public_names import marked_setting
 from numdrift.records.sentences import Public, said_by, say

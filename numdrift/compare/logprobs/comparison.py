@@ -32,16 +32,16 @@ from numdrift.compare.measurement import Inquiry
 from numdrift.compare.setup import setup_of, suspects_of
 from numdrift.engines.bench import Bench
 from numdrift.engines.kinds import engine_named
+from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence, noise_ratio
 from numdrift.engines.reference import Reference
-from numdrift.engines.scoring import LogprobReplay, TokenSequence, noise_ratio
 from numdrift.engines.spec import EngineSpec
 from numdrift.measure.floor import EMULATED
 from numdrift.measure.logprobs import importance_figures
 from numdrift.measure.patterns import is_impossible
 from numdrift.measure.verdict import Limits, judge
 from numdrift.method.fit import fit
-from numdrift.method.outputs.logprobs import Logprobs
-from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.outputs.logprobs import Logprobs
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from numdrift.compare.logprobs.tokens import TokenComparison
-from numdrift.engines.scoring import patterns_of
+from numdrift.engines.logprob_replay import patterns_of
 from numdrift.measure.patterns import Patterns
 from numdrift.measure.verdict import largest
-from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.results import Finding, unjudged
 from numdrift.records.sentences import OutsideText, Public, Sentence, say
 

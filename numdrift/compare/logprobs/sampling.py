@@ -15,15 +15,15 @@ from numdrift.causes.catalogue import cause
 from numdrift.causes.sampled import CONVENTIONS, Rule, Samples, implicit_filter, sampling_causes
 from numdrift.compare.logprobs.text import forks_from_reference
 from numdrift.engines.kinds import made_by
+from numdrift.engines.logprob_replay import LogprobReplay
 from numdrift.engines.reference import Reference
-from numdrift.engines.scoring import LogprobReplay
 from numdrift.inputs.declared import read_json
 from numdrift.inputs.model import Model, locate
 from numdrift.measure.statistics import FALSE_ALARM, Tally
 from numdrift.measure.verdict import Limits
-from numdrift.protocol.generation import UNKNOWN_TO_TRANSFORMERS, active
+from numdrift.protocol.capture import UNKNOWN_TO_TRANSFORMERS, active
 from numdrift.protocol.recipe import Recipe
-from numdrift.records.logprob_captures import LogprobCapture
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.results import Cause, Finding
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import code, count, size

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from numdrift.causes.catalogue import cause
 from numdrift.causes.families.tokens import special_token_change
 from numdrift.compare.logprobs.passes import shared_length, why_unavailable
+from numdrift.engines.logprob_replay import LogprobReplay
 from numdrift.engines.reference import Reference
-from numdrift.engines.scoring import LogprobReplay
+from numdrift.protocol.capture import Continuation
 from numdrift.protocol.channel import unpack_rows
-from numdrift.protocol.generation import Continuation
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import Recipe
-from numdrift.records.logprob_captures import Generation, LogprobCapture
+from numdrift.records.captures import Generation, LogprobCapture
 from numdrift.records.results import HEALTHY, Cause, Evidence, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, UserText, paragraph, say
 from numdrift.records.wording import count, excerpt, listing, size

@@ -10,7 +10,7 @@ import numpy as np
 from numdrift.causes.explanation import Explanation
 from numdrift.compare.comparison import Comparison
 from numdrift.compare.setup import rounding_in
-from numdrift.engines.scoring import limits_for
+from numdrift.engines.logprob_replay import limits_for
 from numdrift.measure.patterns import CACHE_BLOCK, Bias, Outlier, Pattern, Patterns, Stretch
 from numdrift.measure.verdict import Limits
 from numdrift.records.results import HEALTHY

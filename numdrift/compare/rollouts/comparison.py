@@ -15,11 +15,10 @@ from numdrift.compare.rollouts.expectation import TokenBatch, expectations
 from numdrift.compare.rollouts.saved import Rollouts, not_judged, notes_on
 from numdrift.compare.rollouts.side import RolloutSide
 from numdrift.compare.rollouts.sums import GapSums, SideSums
+from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence, limits_for
 from numdrift.engines.reference import Reference
-from numdrift.engines.scoring import LogprobReplay, TokenSequence, limits_for
 from numdrift.engines.spec import EngineSpec
-from numdrift.inputs.adapter import find_adapter, with_adapter
-from numdrift.inputs.model import read_model
+from numdrift.inputs.model import find_adapter, read_model, with_adapter
 from numdrift.inputs.rollouts.rollout import Rollout
 from numdrift.measure.logprobs import GAP_METRICS
 from numdrift.measure.storage import saving_error

@@ -11,9 +11,9 @@ import pandas as pd
 from numdrift.compare.rollouts.saved import NO_FILTERS, Rollouts
 from numdrift.compare.setup import narrows_weights
 from numdrift.engines.keys import DTYPES
-from numdrift.engines.scoring import LogprobReplay
+from numdrift.engines.logprob_replay import LogprobReplay
 from numdrift.method.fit import Fit, fit
-from numdrift.method.outputs.logprobs import Logprobs
+from numdrift.outputs.logprobs import Logprobs
 from numdrift.protocol.recipe import Recipe
 
 MIN_P_LAST = "processed, min-p last"

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from numdrift.compare.setup import Setup
 from numdrift.engines.keys import QUANTIZED
+from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence
 from numdrift.engines.reference import Reference
-from numdrift.engines.scoring import LogprobReplay, TokenSequence
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.limits import some_of
 from numdrift.inputs.parameters import Checked

@@ -24,7 +24,7 @@ from numdrift.engines.spec import EngineSpec
 from numdrift.measure.patterns import Bias, Outlier, Patterns
 from numdrift.method.case import Suspects
 from numdrift.method.deadline import OutOfTime
-from numdrift.method.outputs.logprobs import Logprobs
+from numdrift.outputs.logprobs import Logprobs
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say

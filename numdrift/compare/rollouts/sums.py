@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from numdrift.engines.scoring import TokenSequence
+from numdrift.engines.logprob_replay import TokenSequence
 from numdrift.measure.logprobs import FEWEST_FOR_MEDIAN, PLAUSIBLE_FLOOR, Gap, logprob_ratio, mean_and_worst
 from numdrift.measure.patterns import Patterns, is_impossible
 from numdrift.measure.verdict import Limits

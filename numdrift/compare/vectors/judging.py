@@ -44,8 +44,8 @@ from numdrift.measure.scores import ScoreMetric, score_metric
 from numdrift.measure.storage import storage_error
 from numdrift.measure.verdict import largest
 from numdrift.method.fit import Fit, Floor, fit, fit_in
-from numdrift.method.outputs.embeddings import Embeddings
-from numdrift.method.outputs.scores import Scores
+from numdrift.outputs.embeddings import Embeddings
+from numdrift.outputs.scores import Scores
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import POOLING_MODES, Recipe

@@ -10,7 +10,7 @@ from numdrift.engines.bench import Bench
 from numdrift.engines.connection import Declined
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.texts import read_texts
-from numdrift.method.outputs.scores import bundled_inputs
+from numdrift.outputs.scores import bundled_inputs
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input, are_pairs, as_inputs
 from numdrift.records.errors import EngineError

@@ -15,7 +15,7 @@ from numdrift.records.sentences import say
 
 if TYPE_CHECKING:
     from numdrift.protocol.capture import Capture
-    from numdrift.records.logprob_captures import LogprobCapture
+    from numdrift.records.captures import LogprobCapture
     from numdrift.records.results import Cause
 
 

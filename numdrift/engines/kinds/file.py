@@ -11,16 +11,15 @@ from numdrift.engines.bench import Bench
 from numdrift.engines.engine import Engine
 from numdrift.engines.keys import COMMON_KEYS, STATED_DTYPE, TEXT
 from numdrift.engines.spec import EngineSpec
-from numdrift.inputs.decoding import existing_file
 from numdrift.inputs.limits import VECTOR_GB, check_bytes
 from numdrift.inputs.scores import read_scores
+from numdrift.inputs.source import existing_file
 from numdrift.inputs.texts import texts_of_capture
 from numdrift.inputs.vectors import read_vectors
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input
-from numdrift.records.captures import capture_kind, load_vector_capture
+from numdrift.records.captures import LogprobCapture, capture_kind, load_vector_capture
 from numdrift.records.errors import InputError
-from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.public_names import base_name
 from numdrift.records.sampler_captures import SamplerCapture
 from numdrift.records.sentences import Sentence, say

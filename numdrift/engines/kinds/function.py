@@ -7,7 +7,7 @@ from pathlib import Path
 from numdrift.engines.engine import Engine, Facts
 from numdrift.engines.keys import COMMON_KEYS, PROCESS_KEYS, TEXT
 from numdrift.engines.spec import EngineSpec
-from numdrift.inputs.decoding import existing_file
+from numdrift.inputs.source import existing_file
 from numdrift.records.files import digest
 from numdrift.records.public_names import base_name, marked_setting
 from numdrift.records.sampler_captures import SamplerCapture

@@ -17,8 +17,8 @@ from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.model import Model
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.errors import InputError
-from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.public_names import API_PATH
 from numdrift.records.sentences import say
 from numdrift.records.urls import check_url, endpoint_path

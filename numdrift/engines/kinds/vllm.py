@@ -33,9 +33,9 @@ from numdrift.engines.wheels import sampler_source
 from numdrift.inputs.model import Model
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.devices import batch_limits_to_try, serve_flags
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder
-from numdrift.records.logprob_captures import LogprobCapture
 from numdrift.records.public_names import model_name, public_setting
 from numdrift.records.sampler_captures import SamplerCapture
 from numdrift.records.sentences import OutsideText, Private, Public, Sentence, say

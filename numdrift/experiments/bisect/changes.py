@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from numdrift.engines.engine import Settings, Switch
-from numdrift.engines.options import marked_option
+from numdrift.engines.options import REMOVED, edited, marked_option
+from numdrift.engines.spec import EngineSpec
 from numdrift.experiments.switches import NAMES, switches_of
 from numdrift.protocol.devices import why_switch_is_skipped
 from numdrift.records.sentences import Public, Sentence, say
-from numdrift.records.spec import REMOVED, EngineSpec, edited
 
 NOT_SETTINGS = ("label", "tolerance", "api_key_env", "timeout", "retries")
 RELEASE = ("version", "python")  # either one chooses it

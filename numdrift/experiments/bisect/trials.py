@@ -189,6 +189,3 @@ class FaultTester:
             failures += self._ask(spec, self.fault.rows, self.fault.whole).verdict == "defect"
         spec.engine.end_trial()
         self.fault = replace(self.fault, failures=failures, attempts=RATE_STARTS + 2, by_start=True)
-
-
-from numdrift.experiments.bisect.trials import EngineTrial as Trial  # noqa: E402, F401  # MOVED

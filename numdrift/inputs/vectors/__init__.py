@@ -16,8 +16,8 @@ from numdrift.inputs.vectors.columns import from_table
 from numdrift.inputs.vectors.documents import from_json
 from numdrift.inputs.vectors.values import VECTOR_NAMES, no_field, rows_in, stack_rows
 from numdrift.protocol.inputs import Input
+from numdrift.records.captures import stored_tensors
 from numdrift.records.errors import ContentError, InputError
-from numdrift.records.tensors import stored_tensors
 from numdrift.records.wording import excerpt
 
 __all__ = ["read_vectors", "rows_in", "stack_rows"]

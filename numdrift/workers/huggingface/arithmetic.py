@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from numdrift.protocol.channel import PublicRefusal
-from numdrift.protocol.machine import processor
+from numdrift.protocol.devices import processor
 
 HALF_INSTRUCTIONS = {"float16": {"avx512_fp16", "asimdhp"}, "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}}
 CASTS = {torch.Tensor.float: torch.float32, torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16}

@@ -14,8 +14,7 @@ import torch
 from cachetools import LRUCache
 
 from numdrift.protocol.channel import Refusal
-from numdrift.protocol.devices import WIDENED_COPIES, keeps_whole_copies
-from numdrift.protocol.machine import memory_limit
+from numdrift.protocol.devices import WIDENED_COPIES, keeps_whole_copies, memory_limit
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading, old_releases
 from numdrift.workers.huggingface.adapters import add_adapter, load_updates

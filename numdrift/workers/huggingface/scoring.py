@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from numdrift.protocol.capture import TOP
 from numdrift.protocol.channel import Message, Refusal
-from numdrift.protocol.generation import TOP
 from numdrift.protocol.inputs import NO_TEXT
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.replay import Replay, unless_unfit

@@ -13,14 +13,11 @@ import transformers
 from torch.nn import functional
 
 from numdrift.protocol.recipe import Recipe
-from numdrift.workers.huggingface.coarse_values import coarsen
 from numdrift.workers.huggingface.loading import first_position, position_limit
-from numdrift.workers.huggingface.module_edits import edit_modules, restart_states, round_cache
+from numdrift.workers.huggingface.module_edits import coarsen, edit_modules, edit_rotary, restart_states, round_cache
 from numdrift.workers.huggingface.network import Network
-from numdrift.workers.huggingface.old_releases import takes_attention_mask
+from numdrift.workers.huggingface.old_releases import IS_TRANSFORMERS_4, takes_attention_mask
 from numdrift.workers.huggingface.pooling import change_head_input
-from numdrift.workers.huggingface.releases import IS_TRANSFORMERS_4
-from numdrift.workers.huggingface.rotary import edit_rotary
 from numdrift.workers.huggingface.routing import misroute
 
 ACTIVATIONS: dict[str, Callable] = {

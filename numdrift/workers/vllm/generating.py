@@ -6,7 +6,7 @@ import json
 import math
 from typing import Any
 
-from numdrift.protocol.generation import NEUTRAL, TOP, Continuation, active
+from numdrift.protocol.capture import NEUTRAL, TOP, Continuation, active
 from numdrift.protocol.inputs import Input, as_given
 
 

@@ -13,7 +13,7 @@ from numdrift.measure.verdict import Limits
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Hypothesis
 from numdrift.method.fit import Entries, Fit, Floor, Output, fit
-from numdrift.method.outputs.logprobs import Logprobs
+from numdrift.outputs.logprobs import Logprobs
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numdrift.engines.reference import Reference, as_request
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Hypothesis, differs_by_row
 from numdrift.method.fit import Entries
-from numdrift.method.outputs.model import ModelOutput
+from numdrift.outputs.model import ModelOutput
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import unpack_rows
 from numdrift.protocol.inputs import Input

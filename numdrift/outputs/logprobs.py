@@ -9,14 +9,14 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from numdrift.engines.scoring import LogprobReplay, limits_for, noise_ratio
+from numdrift.engines.logprob_replay import LogprobReplay, limits_for, noise_ratio
 from numdrift.measure.logprobs import logprob_limits
 from numdrift.measure.verdict import Limits
 from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Hypothesis, differs_by_row
 from numdrift.method.fit import Component, Entries, Fit, Floor, fit, fit_in
-from numdrift.method.outputs.model import ModelOutput
+from numdrift.outputs.model import ModelOutput
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import size

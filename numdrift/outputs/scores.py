@@ -8,16 +8,15 @@ import numpy as np
 
 from numdrift.engines.reference import SAMPLE, Reference
 from numdrift.inputs.texts import read_with_origin
-from numdrift.measure.metrics import ScoreMetric, score_metric
-from numdrift.measure.scores import score_limits, score_ratio
+from numdrift.measure.scores import ScoreMetric, score_limits, score_metric, score_ratio
 from numdrift.measure.verdict import Limits, median
 from numdrift.method.calibration import Calibration
 from numdrift.method.edits import Hypothesis
 from numdrift.method.fit import Component, Entries, Fit, Floor
-from numdrift.method.outputs.pooled import Pooled, replay_factor
+from numdrift.outputs.pooled import Pooled, replay_factor
+from numdrift.protocol.architecture import TIE_WEIGHT, TIES
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input, are_pairs, as_inputs
-from numdrift.protocol.routing import TIE_WEIGHT, TIES
 from numdrift.records.files import bundled
 from numdrift.records.sentences import Sentence, say
 

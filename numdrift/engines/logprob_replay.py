@@ -14,8 +14,8 @@ from numdrift.engines.reference import Reference
 from numdrift.measure.logprobs import FEWEST_FOR_A_FLOOR, floor_of_few, logprob_limits, logprob_ratio
 from numdrift.measure.patterns import Patterns, largest_odds_floor
 from numdrift.measure.verdict import Limits
+from numdrift.protocol.architecture import TIE_WEIGHT, TIES
 from numdrift.protocol.recipe import Recipe
-from numdrift.protocol.routing import TIE_WEIGHT, TIES
 from numdrift.records.errors import InputError
 from numdrift.records.sentences import Public, say
 

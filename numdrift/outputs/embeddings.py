@@ -7,17 +7,18 @@ from functools import cached_property
 
 import numpy as np
 
+from numdrift.engines.keys import DTYPES
 from numdrift.engines.reference import Reference
-from numdrift.measure.errors import is_broken, relative_error, storage_error, unit
+from numdrift.measure.errors import is_broken, relative_error, unit
 from numdrift.measure.floor import BEST_TEXTS, best_texts_fit, recipe_floor
+from numdrift.measure.storage import storage_error
 from numdrift.measure.verdict import Limits, limits_of
 from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.edits import Hypothesis
 from numdrift.method.fit import Component, Entries, Fit, Floor
-from numdrift.method.outputs.pooled import Pooled, replay_factor
+from numdrift.outputs.pooled import Pooled, replay_factor
 from numdrift.protocol.capture import Capture
 from numdrift.records.sentences import Sentence, say
-from numdrift.records.spec import DTYPES
 
 SCREENED = 4
 FLOOR_SAMPLE = 20

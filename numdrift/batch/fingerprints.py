@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.batch.resuming import fingerprint  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.method.deadline import SEARCH_MINUTES, OutOfTime, time_limit  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.engines.server import ScoringServer  # noqa: F401

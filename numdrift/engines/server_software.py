@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.engines.connection import server_environment  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.engines.local import served  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.experiments.remedies import best_of  # noqa: F401

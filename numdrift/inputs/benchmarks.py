@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.experiments.endpoint_profile import read_benchmarks  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.inputs.source import TextFile, existing_file, read_text  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.inputs.model import model_size  # noqa: F401

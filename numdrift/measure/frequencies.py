@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.measure.statistics import FALSE_ALARM, Tally  # noqa: F401

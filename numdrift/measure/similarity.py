@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.measure.retrieval import nearest  # noqa: F401

@@ -1,1 +1,0 @@
-"""The kinds of output: how each is replayed, what its floor is, and its limits."""

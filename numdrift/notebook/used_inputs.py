@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.notebook.inputs import described  # noqa: F401

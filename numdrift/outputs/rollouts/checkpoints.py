@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.compare.rollouts.comparison import suspects_named  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.protocol.devices import serve_flags  # noqa: F401

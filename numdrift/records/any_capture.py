@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.records.captures import load_capture  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.records.progress import Pace, duration, paced  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.records.captures import StoredTensor, stored_tensors  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.records.results import Verdicts, remark  # noqa: F401

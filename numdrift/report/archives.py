@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.report.folder import unpack  # noqa: F401

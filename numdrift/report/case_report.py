@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.report.report import CaseReport  # noqa: F401

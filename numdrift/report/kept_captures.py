@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.report.folder import capture_path  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.report.summary import ruled_out  # noqa: F401

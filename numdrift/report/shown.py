@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.report.folder import shown_in  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from numdrift.workers.huggingface.old_releases import IS_TRANSFORMERS_4  # noqa: F401

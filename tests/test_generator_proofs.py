@@ -23,7 +23,7 @@ from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence
 from numdrift.method import deadline
 from numdrift.method.edits import edited
 from numdrift.method.fit import Fit, Floor
-from numdrift.method.regression import slope_of
+from numdrift.method.probe import slope_of
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.protocol.recipe import Recipe
 

@@ -118,7 +118,7 @@ def test_saved_vectors_healthy_and_faulty(out, tmp_path):
 def test_nothing_is_drawn_when_nothing_ran(out):
     run = parity(out, MINILM, SHORT, "hf:python=/nowhere")
     for draw in DRAWINGS:
-        assert draw(comparisons(run)) is None
+        assert not draw(comparisons(run))
     assert tables.worst_texts(comparisons(run)).empty
 
 

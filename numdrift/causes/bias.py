@@ -15,9 +15,8 @@ from numdrift.method.case import Case, Family, Suspects
 from numdrift.method.deadline import OutOfTime, check_time, stopped_after
 from numdrift.method.edits import Edit
 from numdrift.method.fit import fit
-from numdrift.method.probe import Probe
+from numdrift.method.probe import Probe, follows, slope_along
 from numdrift.method.proof import FEWEST_EXPLAINED, prove
-from numdrift.method.regression import follows, slope_along
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.records.sentences import Public, Sentence
 

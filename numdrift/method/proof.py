@@ -13,8 +13,7 @@ from numdrift.method.calibration import Cost
 from numdrift.method.case import Case
 from numdrift.method.edits import Edit, without
 from numdrift.method.fit import Entries, Fit, fit, fit_in
-from numdrift.method.probe import Probe
-from numdrift.method.regression import LOOSE_SLOPE, follows
+from numdrift.method.probe import LOOSE_SLOPE, Probe, follows
 from numdrift.method.rivals import Rivals, rivals_of
 from numdrift.method.search import detected
 

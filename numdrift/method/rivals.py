@@ -11,8 +11,7 @@ from numdrift.method.case import Case, Screen
 from numdrift.method.edits import Edit, Hypothesis, with_edit
 from numdrift.method.fit import Entries, Fit
 from numdrift.method.numbers import fitted
-from numdrift.method.probe import Probe
-from numdrift.method.regression import follows
+from numdrift.method.probe import Probe, follows
 
 WORTH_CHECKING = 2.0  # a rival's error where the edit was chosen, over the edit's own
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from numdrift.engines.bench import Bench
+from numdrift.engines.local import LocalGenerator, spec_for_hooks
 from numdrift.measure.logprobs import logprob_limits
 from numdrift.measure.stages import StageErrors, stage_limits
 from numdrift.measure.verdict import Limits
-from numdrift.method.deadline import check_time
+from numdrift.method.deadline import check_time, is_past
 from numdrift.method.edits import Hypothesis
 from numdrift.method.fit import Entries, Fit, Floor, Output, fit
 from numdrift.outputs.logprobs import Logprobs
+from numdrift.records.captures import LogprobCapture
+from numdrift.records.errors import ENGINE_FAILURES
+from numdrift.records.progress import progress
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ class Stage(Output):
         return self.entries
 
 
-def first_wrong_stage(whole: Logprobs, recorded: Recorded) -> Stage | None:
+def _first_above_its_floor(whole: Logprobs, recorded: Recorded) -> Stage | None:
     """The first whose own error is a defect, if any."""
     precision = fit(whole).precision
     request = {"recipe": vars(whole.recipe), "row": 0, "vector": np.empty(0), "precision": precision}
@@ -87,3 +94,23 @@ def first_wrong_stage(whole: Logprobs, recorded: Recorded) -> Stage | None:
         if errors.own_ratio > stage_limits(precision).defect:
             return Stage(whole, recorded, name)
     return None
+
+
+@contextlib.contextmanager
+def traced(bench: Bench, capture: LogprobCapture, output: Logprobs) -> Iterator[Stage | None]:
+    """The first wrong stage. None if the engine cannot be traced, or no stage stands out."""
+    with tempfile.TemporaryDirectory(dir=bench.folder, prefix=".trace-") as folder:
+        stage = None
+        if capture.spec.engine.can_trace and capture.settings.get("tensor_parallel_size", 1) == 1 and not is_past():
+            try:
+                stage = _first_wrong_stage(bench, capture, output, folder)
+            except ENGINE_FAILURES as error:
+                progress(f"{capture.spec.name}: going on without a trace: {error}")
+        yield stage
+
+
+def _first_wrong_stage(bench: Bench, capture: LogprobCapture, output: Logprobs, folder: str) -> Stage | None:
+    spec, _ = spec_for_hooks(capture.spec, capture.settings, in_batches=False)
+    own, family = output.sequences[output.screened[0]], str(bench.model.config.get("model_type"))
+    ids = LocalGenerator(bench, spec).trace(family, own.ids[: own.start], len(own.ids) - own.start, folder)
+    return _first_above_its_floor(output, Recorded(folder, ids)) if ids else None

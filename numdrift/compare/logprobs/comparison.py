@@ -12,7 +12,6 @@ import pandas as pd
 from numdrift.causes.catalogue import cause
 from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.causes.explanation import Explanation
-from numdrift.causes.tracing import traced
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.capturing import capture_generator
@@ -41,6 +40,7 @@ from numdrift.measure.patterns import is_impossible
 from numdrift.measure.verdict import Limits, judge
 from numdrift.method.fit import fit
 from numdrift.outputs.logprobs import Logprobs
+from numdrift.outputs.stage import traced
 from numdrift.records.captures import LogprobCapture
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict

@@ -182,6 +182,32 @@ def test_a_rival_that_rounding_cannot_tell_apart_leaves_both_suspected(kind):
 
 
 @every_kind
+def test_another_value_of_the_same_claim_is_a_rival_too(kind):
+    values = [bug("a", size=size) for size in (0.3005, 0.3)]
+    assert said(Fake(kind, values[1], dtype="bfloat16"), proposing(*values))[0] == {"pooling": "suspected"}
+
+
+def test_the_second_of_two_edits_meets_the_rivals_of_a_later_round():
+    first, second = bug("a"), bug("b", cause="config", size=0.2)
+    lookalike = bug("b", cause="alignment", slot="lookalike", size=0.2005)
+    output = Fake("logprobs", first, second, dtype="bfloat16")
+    causes = said(output, proposing(first, lookalike), proposing(second, cost=Cost.HIGH))[0]
+    assert causes == {"pooling": "confirmed", "alignment": "suspected", "config": "suspected"}
+
+
+def test_reported_token_ids_prove_no_edit_that_the_vectors_do_not_show():
+    def reporting(output):
+        output.rows_with_the_engines_ids = lambda hypothesis: np.full(ROWS, bool(hypothesis))
+        return output
+
+    cleaning = bug("a", cause="text-normalization")
+    for unknown, is_proof in ((0.5, True), (2.5, False)):
+        output = reporting(Fake("embeddings", cleaning, bug("unknown", size=unknown)))
+        evidence = prove(Case(output), fit(output, (cleaning,)), cleaning)
+        assert bool(evidence and evidence.is_proof) == is_proof
+
+
+@every_kind
 def test_an_edit_that_names_nothing_is_never_confirmed(kind):
     assert said(Fake(kind, bug("a")), proposing(bug("a", provable=False)))[0] == {"pooling": "suspected"}
 
@@ -224,7 +250,10 @@ def test_a_detector_accounts_for_what_an_edit_leaves():
 def test_only_edits_that_help_at_the_first_wrong_stage_get_a_whole_pass():
     many = [bug(f"other {number}") for number in range(20)]
     output, stage = Fake("logprobs", bug("a")), Fake("embeddings", bug("a"), rows=1)
-    assert said(output, proposing(*many, bug("a"), cost=Cost.HIGH), stage=stage)[0] == {"pooling": "confirmed"}
+    choosing = Family(lambda screen: screen.best(many), cost=Cost.HIGH)
+    assert said(output, proposing(*many, bug("a"), cost=Cost.HIGH), choosing, stage=stage)[0] == {
+        "pooling": "confirmed"
+    }
     assert (many[0],) in stage.replayed and (many[0],) not in output.replayed
 
 

@@ -21,7 +21,7 @@ from numdrift.method.case import Case, Detector, Screen, Suspects
 from numdrift.method.deadline import OutOfTime, check_time, stopped_after
 from numdrift.method.edits import Hypothesis, without
 from numdrift.method.fit import Fit, fit
-from numdrift.method.proof import FEWEST_EXPLAINED, Evidence, proven
+from numdrift.method.proof import CHANCE_OF_A_PARTIAL_LEAD, FEWEST_EXPLAINED, Evidence, proven
 from numdrift.method.search import search
 from numdrift.outputs.embeddings import Directions
 from numdrift.outputs.logprobs import Logprobs
@@ -54,7 +54,8 @@ def _of_embeddings(case: Case[Directions], quantized: bool) -> Explanation:
     output = case.output
     if not output.judged.any():
         return _unsearched(case, merged([rows.overflow(output, ())]))
-    if rows.copied_rows(output, fit(output))[1] == 1:  # no edit gives a text another text's vector
+    in_order = rows.reordered(case, fit(output)) or fit(output)
+    if rows.copied_rows(output, in_order)[1] == 1:  # no edit gives a text another text's vector
         case.families = []
     found, evidence = proven(case, rows.confined(case, search(case)))
     explanation = explained(case, found, evidence, THE_ENGINE)
@@ -138,7 +139,9 @@ def within_time(case: Case, who: Sentence, explain: Callable[[], Explanation]) -
     so_far = replace(_of_trials(screens[0], screens[0].fit), stopped=stopped)
     for screen in screens:
         best = min(screen.trials, key=screen.trials.__getitem__)
-        if screen.trials[best] <= so_far.limit < screen.standing:
+        independent = len(screen.rows) * case.output.calibration.independent_values
+        chance = min(max(screen.trials[best], 1) / screen.standing, 1) ** independent
+        if screen.trials[best] <= so_far.limit < screen.standing and chance < CHANCE_OF_A_PARTIAL_LEAD:
             edits = (*screen.hypothesis, best)
             leads = [cause(e.cause, "suspected", paragraph(claim(e, who), UNFINISHED), e.remedy) for e in edits]
             return replace(so_far, causes=merged(leads), hypothesis=edits, left=screen.trials[best])
@@ -166,10 +169,11 @@ def explained(case: Case, found: Fit, evidence: list[Evidence], who: Sentence, s
         causes=causes,
         hypothesis=tuple(named),
         fit=found,
-        solved=found.is_solved,
+        solved=found.is_solved and found.ratio <= found.limits.rounding,
         left=found.ratio,
         removed=float(removed),
         ran=case.ran,
+        alike=[rival for each in evidence for rival in each.rivals.alike],
     )
 
 
@@ -192,6 +196,7 @@ def _ruling_out(case: Case, explanation: Explanation) -> Explanation:
     if not explanation.solved:
         unclear = max(unclear, explanation.unedited / case.output.calibration.gain)
     named = {found.id for found in explanation.causes} | {explanation.by_size}
+    named |= {item.cause for item in explanation.alike}
     wrong = [trial.edit.cause for trial in explanation.trials if trial.edit.cause not in named]
     close = {trial.edit.cause for trial in explanation.trials if trial.ratio <= unclear}
     return replace(explanation, ruled_out=[name for name in dict.fromkeys(wrong) if name not in close])

@@ -55,10 +55,8 @@ def causes_of(evidence: Evidence, who: Sentence) -> list[Cause]:
     support = _support(evidence)
     if rivals.alike:
         support += say(" The same effect would come from: {}.", _labels(rivals.alike))
-    if variants := [other for other in rivals.variants if other.label != item.label]:
-        support += say(" These {}s cannot tell it from {}.", noun, _labels(variants))
     if rivals.as_well:
-        support += say(" But {} fits equally well.", _labels(rivals.as_well))
+        support += say(" But these {}s cannot tell it from {}.", noun, count(len(rivals.as_well), "other change"))
         closest_first = sorted([item, *rivals.as_well[: MOST_NAMED - 1]], key=rivals.errors.__getitem__)
         return [suspected(each, support if each == item else FITS_TOO) for each in closest_first]
     if item.looks_like and evidence.has_a_lookalike:

@@ -95,6 +95,7 @@ class Explanation:
     limit: float  # the largest ratio that is a match
     causes: list[Cause] = field(default_factory=list)
     hypothesis: Hypothesis = ()  # the edits that the causes are about
+    alike: list[Edit] = field(default_factory=list)  # others with the same effect as one of those
     fit: Fit | None = None  # with those edits
     solved: bool = False  # nothing is left above the floor
     left: float = np.nan  # the noise ratio of all rows after all causes

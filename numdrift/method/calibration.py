@@ -36,6 +36,7 @@ class Calibration:
     clearly_wrong_above: float = 2.0  # of the defect limit: an error too large for a wrong edit to remove by luck
     fewest_rows: int = 2  # held out, and in need of the edit
     fewest_defects: int = 0  # of those, above the defect limit
+    shown_by_ids: tuple[str, ...] = ()  # causes that the engine's reported token ids can prove
     rival_margin: float = 1.1  # another edit fits as well if it leaves at most this factor more
     rivals_from: Cost = Cost.LOW  # rivals of a second edit come from its own round, and from those up to this
 

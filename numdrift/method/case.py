@@ -122,11 +122,11 @@ class Screen(Generic[Kind]):
     @cached_property
     def probe(self) -> Probe:
         """The cheapest that can rank edits."""
-        return self.stage or self.on(self.rows[:2])
+        return self.on(self.rows[:2])
 
     def on(self, rows: Sequence[int]) -> Probe:
         """These rows, or all of the screen's where so few would tell too little."""
-        return self._only(rows if self.output.calibration.one_row_tells else self.rows)
+        return self.stage or self._only(rows if self.output.calibration.one_row_tells else self.rows)
 
     def _only(self, rows: Sequence[int]) -> Probe:
         return replace(self.on_all, entries=np.intersect1d(self.on_all.entries, self.output.entries_of(rows)))
@@ -148,7 +148,7 @@ class Screen(Generic[Kind]):
             return sorted((item for item in ratios if ratios[item] < np.inf), key=ratios.__getitem__)
 
         candidates = list(edits)
-        if len(candidates) > 2 * SHORTLIST and not self.output.calibration.one_row_tells:
+        if len(candidates) > 2 * SHORTLIST and not (self.output.calibration.one_row_tells or self.stage):
             shortlist = ranked(self._only(self.rows[:2]), candidates)[:SHORTLIST]
             candidates = [item for item in candidates if item in shortlist]
         return ranked(self.on(rows or self.rows[:1]), candidates)[:keep]

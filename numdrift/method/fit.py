@@ -118,6 +118,10 @@ class Output(ABC):
     def screening_floor(self, fit: Fit) -> np.ndarray:
         return fit.floor.each
 
+    def is_close_for_rounding(self, found: Fit) -> bool:
+        """Whether an edit that rounds leaves only its borderline values, if the floor does not hold those."""
+        return False
+
     def leaves_a_pattern(self, fit: Fit, entries: Entries) -> bool:
         """Whether what a match leaves is unlike rounding."""
         return False
@@ -210,7 +214,7 @@ class Fit:
 
     @property
     def is_solved(self) -> bool:
-        return self.ratio <= self.limits.rounding and self.has_sound_floor
+        return self.has_sound_floor and (self.ratio <= self.limits.rounding or self.output.is_close_for_rounding(self))
 
     def with_floor(self, floor: np.ndarray, precision: str) -> Fit:
         return replace(self, floor=Floor.of(floor), precision=precision)

@@ -140,6 +140,7 @@ class Effect:
             return False
         typical = found.errors[self.entries].mean() / found.floor.usual[self.entries].mean()
         matches = found.output.ratio(found, self.entries) <= limits.rounding and typical < TYPICAL * limits.rounding
+        matches = matches or found.output.is_close_for_rounding(found)
         return bool(matches and abs(self.slope - 1) < SLOPE and self.chance < chance)
 
     @property
@@ -285,9 +286,14 @@ def _is_needed_as_a_whole(effect: Effect) -> bool:
 
 def _given_the_engines_ids(case: Case, effect: Effect, item: Edit) -> Effect | None:
     """On the held-out rows that get the engine's token ids only through this edit, if no row loses them by it."""
-    output = case.output
+    output, calibration = case.output, case.output.calibration
+    if item.cause not in calibration.shown_by_ids or not item.provable:
+        return None
+    # An engine may report other ids than it computes with, so the edit must lower the error too where that can show.
+    if calibration.one_row_tells and not 1 - median(effect.left) > calibration.least_removed:
+        return None
     before, after = (output.rows_with_the_engines_ids(each.hypothesis) for each in (effect.lacking, effect.fit))
-    if before is None or after is None or not item.provable or (before & ~after).any():
+    if before is None or after is None or (before & ~after).any():
         return None
     gained = output.distinct(np.flatnonzero(case.held_out & (after & ~before)[output.row_of]))
     return replace(effect, entries=gained) if len(gained) else None

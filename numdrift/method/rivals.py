@@ -21,8 +21,7 @@ class Rivals:
     """Each list has the closest first."""
 
     alike: list[Edit] = field(default_factory=list)  # they have the same effect, and so are the same cause
-    variants: list[Edit] = field(default_factory=list)  # other values of the same claim that fit as well
-    as_well: list[Edit] = field(default_factory=list)  # other claims that fit as well
+    as_well: list[Edit] = field(default_factory=list)
     better: list[Edit] = field(default_factory=list)
     errors: dict[Edit, float] = field(default_factory=dict)  # on the held-out entries, the edit's own too
 
@@ -62,8 +61,7 @@ def rivals_of(case: Case, found: Fit, lacking: Fit, item: Edit, held_out: Entrie
     as_well = [rival for rival in sorted(as_well, key=errors.__getitem__) if rival.slot not in {e.slot for e in alike}]
     return Rivals(
         alike=_one_for_each_slot(alike),
-        variants=[rival for rival in as_well if _is_variant(item, rival)],
-        as_well=_one_for_each_slot([rival for rival in as_well if not _is_variant(item, rival)]),
+        as_well=_one_for_each_slot(as_well),
         better=_one_for_each_slot(sorted(better, key=errors.__getitem__)),
         errors=errors,
     )
@@ -71,8 +69,8 @@ def rivals_of(case: Case, found: Fit, lacking: Fit, item: Edit, held_out: Entrie
 
 def _screen_for(case: Case, found: Fit, lacking: Fit, item: Edit) -> Screen:
     """With the trials on top of the other edits. It takes no further rows, since those are needed for the proof."""
-    if lacking.hypothesis in case.screens and item in case.screens[lacking.hypothesis].trials:
-        return case.screens[lacking.hypothesis]
+    if not lacking.hypothesis and () in case.screens and item in case.screens[()].trials:
+        return case.screens[()]
     used, limit = np.array(case.used), found.limits.rounding
     needs_it = ((found.ratios <= limit) & (lacking.ratios > limit))[case.output.row_of[used]]
     screen = case.screen(lacking, used[needs_it] if needs_it.any() else used)

@@ -45,6 +45,7 @@ class Embeddings(Pooled):
         repeated=Cost.LOW,
         most_moves=8,
         fewest_rows=1,
+        shown_by_ids=("text-normalization",),
         fewest_improved=3,
         least_removed=0.15,
     )

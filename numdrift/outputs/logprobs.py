@@ -11,7 +11,7 @@ import pandas as pd
 
 from numdrift.engines.logprob_replay import LogprobReplay, limits_for, noise_ratio
 from numdrift.measure.logprobs import logprob_limits
-from numdrift.measure.verdict import Limits
+from numdrift.measure.verdict import Limits, largest
 from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Hypothesis, differs_by_row
@@ -111,10 +111,11 @@ class Logprobs(ModelOutput):
         table = self._judged(hypothesis, precision)
         each, plain = table["floor"].to_numpy(), table["plain_floor"].to_numpy()
         signed = (table["rounded"] - table["truth"]).to_numpy()[:, None]
-        exact = tuple(item for item in hypothesis if not item.rounds)
-        if exact != hypothesis and errors.mean() <= LEFT_BY_ROUNDING * fit(self, exact).errors.mean():
-            each, plain = np.maximum(each, errors), np.maximum(plain, errors)
         return Floor(each, each, plain, signed)
+
+    def is_close_for_rounding(self, found: Fit) -> bool:
+        exact = tuple(item for item in found.hypothesis if not item.rounds)
+        return exact != found.hypothesis and found.errors.mean() <= LEFT_BY_ROUNDING * fit(self, exact).errors.mean()
 
     def floor_without(self, fit: Fit, rest: Hypothesis) -> Floor:
         return fit_in(fit.precision, self, rest).floor
@@ -149,7 +150,7 @@ class Logprobs(ModelOutput):
 
     def leaves_a_pattern(self, fit: Fit, entries: Entries) -> bool:
         """Rounding is small on likely tokens. Half precision has room for an edit that only resembles the engine's."""
-        if fit.precision == "float32":
+        if fit.precision == "float32" or self.is_close_for_rounding(fit):
             return False
         table = self.table(fit).iloc[entries]
         for _, group in table.groupby(np.searchsorted(PROBABILITY_EDGES, np.exp(table["truth"]))):
@@ -198,7 +199,7 @@ class Logprobs(ModelOutput):
     def onset(self) -> int:
         unedited, entries = fit(self), self.entries_of(self.screened)
         errors = unedited.errors[entries]
-        clear = min(unedited.limits.rounding * unedited.floor.each.max(), errors.max() / 2)
+        clear = np.fmin(unedited.limits.rounding * largest(unedited.floor.each), largest(errors) / 2)
         return int(self.tokens["position"].iloc[entries[errors >= clear]].min())
 
     @cached_property

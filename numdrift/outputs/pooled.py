@@ -28,12 +28,13 @@ class Pooled(ModelOutput):
         super().__init__(capture.vectors, np.arange(len(self.texts)), len(self.texts), precisions)
         self.device = reference.device_for(capture.settings.get("device"))
         self._replays: dict[tuple[Recipe, Input, str], np.ndarray] = {}
+        self._lengths: dict[Hypothesis, np.ndarray] = {}
 
     @cached_property
     def lengths(self) -> np.ndarray:
         return self.reference.lengths(self.texts)
 
-    @property
+    @cached_property
     def characters(self) -> np.ndarray:
         return np.array([text.characters for text in self.texts])
 
@@ -57,7 +58,11 @@ class Pooled(ModelOutput):
         return unpack_rows(self.reference.call("tokenize", **as_request(self.jobs(hypothesis, rows))).arrays)
 
     def lengths_under(self, hypothesis: Hypothesis) -> np.ndarray:
-        return np.array([len(ids) for ids in self.token_ids(hypothesis, self.rows)]) if hypothesis else self.lengths
+        if not hypothesis:
+            return self.lengths
+        if hypothesis not in self._lengths:
+            self._lengths[hypothesis] = np.array([len(ids) for ids in self.token_ids(hypothesis, self.rows)])
+        return self._lengths[hypothesis]
 
     def rows_with_the_engines_ids(self, hypothesis: Hypothesis) -> np.ndarray | None:
         if (reported := self.capture.token_ids) is None:

@@ -44,6 +44,7 @@ class Scores(Pooled):
         most_moves=4,
         wrong_above=0,  # the floor is that of the worst input, so most wrong scores lie under the limit
         clearly_wrong_above=1,
+        shown_by_ids=("special-tokens", "text-normalization", "prompt", "truncation", "pair-order"),
         rival_margin=1.25,
         fewest_improved=6,
         least_removed=0.8,

@@ -13,6 +13,7 @@ from numdrift.engines.reference import as_request
 from numdrift.measure.errors import FLOAT16_MAX, is_broken, relative_error, unit
 from numdrift.measure.retrieval import nearest
 from numdrift.measure.verdict import median
+from numdrift.method.calibration import Cost
 from numdrift.method.case import Case
 from numdrift.method.edits import Hypothesis
 from numdrift.method.fit import Fit, fit
@@ -120,7 +121,8 @@ def confined(case: Case[Directions], found: Fit) -> Fit:
     if found.is_solved or len(found.hypothesis) > 1 or not 0 < len(unedited.failing) < len(output.rows):
         return found
     screen = case.screen(unedited)
-    best = min(screen.trials, key=screen.trials.__getitem__, default=None)
+    plain = [item for item in screen.trials if case.found_in[item] is Cost.LOW and not item.is_fitted]
+    best = min(plain, key=screen.trials.__getitem__, default=None)
     if best is None or not screen.on(screen.rows).ratio((best,)) < unedited.limits.rounding:
         return found
     action = say("{}, but only for {} of {} texts", best.action, len(unedited.failing), len(output.rows))

@@ -18,7 +18,7 @@ from numdrift.inputs.source import Source, header_setting
 from numdrift.inputs.tables import read_table
 from numdrift.inputs.tables.table import Names
 from numdrift.inputs.text_columns import ONLY_TEXT, FileTexts, like, queries_in, texts_in
-from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
+from numdrift.protocol.inputs import Given, Input, as_given
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
 from numdrift.records.errors import InputError
 from numdrift.records.sentences import Sentence
@@ -146,16 +146,16 @@ def as_texts(given: Iterable[Any], name: str = "texts") -> list[Input]:
         advice = "Give its values as a list" if isinstance(given, Mapping) else "Give one"
         raise InputError(f"`{name}` must be a list of strings, and is {type(given).__name__}. {advice}.")
     rows = given.to_dict("records") if hasattr(given, "columns") else given  # type: ignore[attr-defined]
-    texts = [_as_text(item, f"Text {row} of `{name}`") for row, item in enumerate(rows)]
-    return like(given, as_inputs(checked_texts(texts, f"`{name}`")))
+    texts = [_as_text(item, row, name) for row, item in enumerate(rows)]
+    return like(given, [Input(text) for text in checked_texts(texts, f"`{name}`")])
 
 
-def _as_text(item: Any, called: str) -> Given:
+def _as_text(item: Any, row: int, argument: str) -> Given:
     if isinstance(item, str):
         return item
     if isinstance(item, Input):
         return item.as_given()
-    sides = item
+    sides, called = item, f"Text {row} of `{argument}`"
     if isinstance(item, Mapping):
         names = list(item)
         pair = [names[index] for index in pair_among(dict(enumerate(map(key_of, names))))]

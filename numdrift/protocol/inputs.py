@@ -4,29 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Union
+from typing import Union
 
 Given = Union[str, tuple[str, str]]  # an input as users and libraries write it: a text, or (query, document)
-
-
-class Part(NamedTuple):
-    kind: Literal["text", "query", "document"]
-    content: str
 
 
 @dataclass(frozen=True, repr=False)
 class Input:
     """A text, or a query with its document."""
 
-    parts: tuple[Part, ...]
+    __slots__ = ("_given",)  # a run may hold a million
+    _given: Given
 
     @classmethod
     def of_text(cls, text: str) -> Input:
-        return cls((Part("text", text),))
+        return cls(text)
 
     @classmethod
     def of_pair(cls, query: str, document: str) -> Input:
-        return cls((Part("query", query), Part("document", document)))
+        return cls((query, document))
 
     @classmethod
     def of(cls, given: Input | Given) -> Input:
@@ -35,7 +31,7 @@ class Input:
     @classmethod
     def from_json(cls, value: object) -> Input:
         if isinstance(value, str):
-            return cls.of_text(value)
+            return cls(value)
         if isinstance(value, (list, tuple)) and len(value) == 2 and all(isinstance(side, str) for side in value):
             return cls.of_pair(*value)
         raise ValueError("an input is neither a text nor a query with its document")
@@ -44,46 +40,50 @@ class Input:
         return list(self.strings) if self.is_pair else self.text
 
     def as_given(self) -> Given:
-        return (self.query, self.document) if self.is_pair else self.text
+        return self._given
 
     def __repr__(self) -> str:
-        return f"Input({self.as_given()!r})"
+        return f"Input({self._given!r})"
+
+    def __reduce__(self) -> tuple[type[Input], tuple[Given]]:
+        """`copy` and `pickle` cannot set a frozen slot."""
+        return Input, (self._given,)
 
     @property
     def is_pair(self) -> bool:
-        return self.parts[0].kind == "query"
+        return not isinstance(self._given, str)
 
     @property
     def text(self) -> str:
-        return self._content_of("text")
+        if not isinstance(self._given, str):
+            raise TypeError("This input is a query with its document, and no single text.")
+        return self._given
 
     @property
     def query(self) -> str:
-        return self._content_of("query")
+        return self._pair()[0]
 
     @property
     def document(self) -> str:
-        return self._content_of("document")
+        return self._pair()[1]
 
-    def _content_of(self, kind: str) -> str:
-        for part in self.parts:
-            if part.kind == kind:
-                return part.content
-        raise TypeError(f"This input has no {kind}.")
+    def _pair(self) -> tuple[str, str]:
+        if isinstance(self._given, str):
+            raise TypeError("This input is a single text, with no query and no document.")
+        return self._given
 
     @property
     def strings(self) -> tuple[str, ...]:
         """The text alone, or the query and the document."""
-        return tuple(part.content for part in self.parts)
+        return (self._given,) if isinstance(self._given, str) else self._given
 
     @property
     def characters(self) -> int:
-        return sum(len(part.content) for part in self.parts)
+        return sum(map(len, self.strings))
 
     def with_prefix(self, prefix: str) -> Input:
         """A prompt goes in front of the text, or of the query."""
-        first, *rest = self.parts
-        return Input((Part(first.kind, prefix + first.content), *rest))
+        return Input.of_pair(prefix + self.query, self.document) if self.is_pair else Input(prefix + self.text)
 
     def in_one_string(self) -> str:
         """For showing, never for a model. `excerpt` makes one short line of it."""

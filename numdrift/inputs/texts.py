@@ -62,7 +62,7 @@ def read_with_origin(
     path: str | os.PathLike[str], column: str = "", encoding: str = "", header: int | str = ""
 ) -> tuple[list[Given], Origin]:
     with as_file(path, "texts", column_names(column)) as file:
-        source = Source(file, encoding, header_setting(header), has_parameters=True)
+        source = Source(file, encoding, header_setting(header), takes_encoding=True, takes_header=True)
         used = Sentence()
         unjudged: list[Sentence] = []
         if source.format.is_table:
@@ -78,11 +78,11 @@ def read_with_origin(
     return texts, Origin(os.fspath(path), used, source.encoding_used, len(texts), source.notes, unjudged)
 
 
-def read_queries(path: str) -> list[Given]:
-    """Those of a search. The parameters `column`, `encoding` and `header` are about another file."""
+def read_queries(path: str, encoding: str = "") -> list[Given]:
+    """Those of a search. The parameters `column` and `header` are about another file."""
     names = [QUERY_NAMES, TEXT_NAMES, OTHER_NAMES]
     with as_file(path, "queries", names) as file:
-        source = Source(file)
+        source = Source(file, encoding, takes_encoding=True)
         queries = queries_in(read_table(source, names)) if source.format.is_table else _without_columns(source)
         return checked_texts(list(queries), str(file))
 

@@ -95,6 +95,13 @@ def _model_name(inputs: NotebookInputs[ModelParameters]) -> Sentence:
 # Embeddings and scores
 
 
+def _encoding_warnings(given: EmbeddingParameters, name: str) -> list[Sentence]:
+    """A one-byte encoding reads UTF-8 without an error, and gives other letters."""
+    if not (given.encoding and given.texts):
+        return []
+    return [say("`encoding` holds for the file of {} too. If that has another, it was misread.", Public(name))]
+
+
 def _with_texts(inputs: NotebookInputs[Embedding], texts: list[Input]) -> NotebookInputs[Embedding]:
     tokens = inputs.lab.reference.lengths(texts).tolist() if inputs.lab and inputs.lab.reference.runs else None
     return replace(inputs, used=texts, tokens=tokens)
@@ -171,13 +178,14 @@ def for_vectors_or_scores(
 
 
 def for_parity(inputs: NotebookInputs[ParityParameters]) -> NotebookInputs[ParityParameters]:
-    pairs = read_pairs(inputs.parameters.pairs) if inputs.parameters.pairs else None
+    given = inputs.parameters
+    pairs = read_pairs(given.pairs, encoding=given.encoding) if given.pairs else None
     inputs = _for_vectors(inputs, "embeddings")
     if not (pairs and inputs.lab):
         return inputs
     source, sentences = say("pairs' sentences"), as_inputs(pairs.texts)
     inputs.lab.bench.check(inputs.engines, sentences, source)
-    warnings = truncation_notes(inputs.lab.reference, sentences, source)
+    warnings = truncation_notes(inputs.lab.reference, sentences, source) + _encoding_warnings(given, "pairs")
     return replace(inputs, pairs=pairs).noting(*pairs.notes, *sampling_notes(sentences, source)).warning(*warnings)
 
 
@@ -230,7 +238,8 @@ def for_reindex(inputs: NotebookInputs[ReindexParameters]) -> NotebookInputs[Rei
     if isinstance(given.queries, list):
         inputs = replace(inputs, queries=checked_texts(given.queries, "`queries`"))
     elif given.queries:
-        inputs = replace(inputs, queries=read_queries(given.queries))
+        inputs = replace(inputs, queries=read_queries(given.queries, given.encoding))
+        inputs = inputs.warning(*_encoding_warnings(given, "queries"))
     if not given.is_asked_for:
         inputs = _with_an_index(inputs)
     elif not (inputs.against and inputs.queries):

@@ -43,7 +43,9 @@ def _own_values(value: Any) -> list[Any]:
 
 
 def is_own(value: Any) -> bool:
-    return str(type(value).__module__).startswith("numdrift.") and hasattr(value, "__dict__")
+    """Not a sentence: many are constants, which every run shares."""
+    is_ours = str(type(value).__module__).startswith("numdrift.")
+    return is_ours and hasattr(value, "__dict__") and not isinstance(value, str)
 
 
 def runs_of(value: Any) -> set[GuardedRun]:

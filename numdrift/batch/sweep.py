@@ -28,18 +28,9 @@ LOG = "run.log"
 
 def run_job(notebooks: list[str], parameters: dict[str, Any], folder: Path) -> int:
     """The exit status of one `numdrift run`, which ends with this process."""
-    write_json(folder / "parameters.yaml", parameters)
-    command: list[Any] = [
-        sys.executable,
-        "-m",
-        "numdrift",
-        "run",
-        *notebooks,
-        "-f",
-        folder / "parameters.yaml",
-        "--out",
-        folder,
-    ]
+    file = folder / "parameters.yaml"
+    write_json(file, parameters)
+    command = [sys.executable, "-m", "numdrift", "run", *notebooks, "-f", str(file), "--out", str(folder)]
     env = {**os.environ, "NUMDRIFT_PARENT": str(os.getpid())}
     with (folder / LOG).open("w") as log:
         return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode

@@ -14,8 +14,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numdrift.records.sentences import Public
-
 MOST_REQUESTS = 10**7
 MOST_TOKENS = 10**7
 
@@ -145,9 +143,9 @@ def main(arguments: argparse.Namespace) -> int:
     from numdrift.cli.profile_plan import metadata_of, plan_of
     from numdrift.load import summary
     from numdrift.load.driver import INTERRUPTED, run_load
-    from numdrift.load.summary import tables
     from numdrift.records.files import output_folder, write_json
     from numdrift.records.results import exit_status
+    from numdrift.records.sentences import Public
 
     plan, metadata = plan_of(arguments), metadata_of(arguments)
     saves = arguments.save_result or arguments.artifact_dir or arguments.result_filename
@@ -156,7 +154,7 @@ def main(arguments: argparse.Namespace) -> int:
     figures = summary.summarize(found)
     finding = summary.finding_of(Public(plan.endpoint), found, figures)
     if found.completed or found.failures:
-        print(tables(plan, figures), end="\n\n")
+        print(summary.tables(plan, figures), end="\n\n")
     print(f"{finding.verdict}: {finding.summary}", file=sys.stdout if found.duration else sys.stderr)
     for remark in [*summary.client_warnings(figures), *summary.remarks(found)]:
         print(f"Note: {remark}")

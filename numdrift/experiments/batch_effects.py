@@ -50,7 +50,7 @@ SHAPES = {
     "stepped": say("The change comes in steps, as when another kernel is chosen."),
     "unrepeatable": say("The same request gives other bits each time."),
 }
-NEEDS_LIVE_ENGINE = "Saved vectors cannot be sent again in other batches. Name a live engine."
+NEEDS_LIVE_ENGINE = say("Saved vectors cannot be sent again in other batches. Name a live engine.")
 FOLLOWED_LENGTH = 12  # tokens; short texts show batch effects most
 FRONT_TEXTS = 8
 ROOMY_BATCH = 64  # holds the largest request

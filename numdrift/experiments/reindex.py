@@ -23,7 +23,7 @@ from numdrift.records.progress import progress
 from numdrift.records.sentences import Sentence, paragraph, said_by, say
 from numdrift.records.wording import count
 
-NEEDS_LIVE_ENGINE = "The new engine must embed the queries, so it cannot be saved vectors. Name the engine itself."
+NEEDS_LIVE_ENGINE = say("The new engine must embed the queries, so it cannot be saved vectors. Name the engine itself.")
 MOST_QUERIES = 1000
 MOST_TEXTS = 4000  # that are embedded anew, by default
 JUDGED_TEXTS = 24  # that the reference runs, to tell which side is wrong

@@ -21,7 +21,7 @@ from numdrift.records.results import HEALTHY, Finding, Verdicts
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
 
-NEEDS_LIVE_ENGINE = "Saved vectors have no settings to change. Name a live engine."
+NEEDS_LIVE_ENGINE = say("Saved vectors have no settings to change. Name a live engine.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

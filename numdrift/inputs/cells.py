@@ -20,7 +20,6 @@ STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 PRINTED_STRINGS = re.compile(rf"\[\s*(?:(?:{STRING})[\s,]*)*+\]")
 PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 
-
 TEXT_NAMES = ("text", "text_input", "prompt", "input")
 OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content", "document", "passage", "query")
 
@@ -42,7 +41,6 @@ MEDIA_NAME = re.compile(
     r"((\w+_)?(image|img|picture|photo|screenshot|audio|(?<!of_)speech|video|pixel_value|multi_?modal)|mm)s?"
     r"(_?(url|uri|path|file|filename|name|byte|data|base64|b64|input|embed|grid_thw|\d+)s?)?"
 )
-
 
 MEDIA_SUFFIX = r"\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|mov|avi|mkv|webm)"
 MEDIA_STRING = re.compile(

@@ -22,7 +22,6 @@ NEVER_PASSED_ON = ("auto_map", "attn_implementation", "revision", "subfolder", "
 
 Modules = list[tuple[str, str]]  # class and folder
 
-
 ACTIVATIONS = {"Identity": (), "Sigmoid": ("sigmoid",), "Softmax": ("softmax",), "Tanh": ("tanh",)}
 ANSWERS = ("yes", "no")  # of a language model that declares no tokens of its own
 

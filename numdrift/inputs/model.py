@@ -35,7 +35,6 @@ CLASSIFIERS = ("ForSequenceClassification",)
 # Heads that serve only to train the network, or to generate. Any other one computes what the model is there for.
 HEADS_OF_EMBEDDERS = r"CausalLM|ConditionalGeneration|MaskedLM|PreTraining|\w*Embedding\w*"
 
-
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # With any of these, an adapter is more than two matrices for each linear layer.

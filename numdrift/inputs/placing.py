@@ -9,13 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from numdrift.inputs.cells import (
-    INPUT_NAMES,
-    QUERY_NAMES,
-    as_number,
-    key_of,
-    pair_among,
-)
+from numdrift.inputs.cells import INPUT_NAMES, QUERY_NAMES, as_number, key_of, pair_among
 from numdrift.inputs.limits import MOST_COLUMNS
 from numdrift.inputs.tables.table import Table
 from numdrift.protocol.inputs import Input, are_pairs

@@ -39,7 +39,6 @@ NOT_FINITE = ("nan", "inf", "-inf", "infinity", "-infinity")
 
 Rows = list[list[float]]
 
-
 NOT_SCORES = (*LABEL_NAMES, *PLACE_NAMES, "id", "row", "rank", "label")
 
 

@@ -31,7 +31,6 @@ MOST_COLUMNS_NAMED = 5
 ONLY_TEXT = "numdrift judges only text."
 FOR_PAIRS = "For a reranker's pairs, name two columns `query` and `document`."
 
-
 Item = TypeVar("Item")
 
 

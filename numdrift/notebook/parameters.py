@@ -43,7 +43,6 @@ from numdrift.samplers.grid import LOGITS
 
 LogprobMode = Literal["", "raw", "tempered", "processed"]
 
-
 LAB_OPTIONS = {"revision", "trust_remote_code", "prompt", "prompt_name", "logprob_mode", "adapter"}
 INJECTED_CELL = "# Parameters\n"
 

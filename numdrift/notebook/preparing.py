@@ -11,6 +11,7 @@ from numdrift.engines.bench import sampling_notes, truncation_notes
 from numdrift.engines.kinds.file import read_saved
 from numdrift.engines.local import start_early
 from numdrift.engines.spec import EngineSpec, parse_spec
+from numdrift.experiments.bisect.releases import require_releases
 from numdrift.experiments.endpoint_profile import read_benchmarks
 from numdrift.experiments.gemm_kernels import verbose
 from numdrift.experiments.layer_trace import checked_rows
@@ -219,9 +220,8 @@ def for_remedies(inputs: NotebookInputs[RemediesParameters]) -> NotebookInputs[R
 
 def for_bisect(inputs: NotebookInputs[BisectParameters]) -> NotebookInputs[BisectParameters]:
     given = inputs.parameters
-    for spec in inputs.engines:
-        if given.releases and not spec.engine.has_releases:
-            raise InputError(f"`releases` are those of vLLM, and {spec.subject} is another engine. Name a `vllm` one.")
+    if given.releases:
+        require_releases(inputs.engines)
     started: list[EngineSpec] | None = [] if given.releases else None  # each release has a process of its own
     if _lab(inputs, None).output == "logprobs":
         if not given.texts:

@@ -40,7 +40,6 @@ FAMILIES = {
 TOWARD_ZERO = "/zero"  # behind a trace's precision: the engine cuts to it, and does not round
 TOKEN_TABLES = ("word_embeddings", "embed_tokens", "wte", "tok_embeddings", "embed_in")
 
-
 # In a mixture of experts, rounding can send a token to another expert. The error is large, but no defect.
 # A suffix for a precision: run the exact model, but flip every choice of expert that this precision could flip.
 TIES = "/ties"

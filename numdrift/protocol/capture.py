@@ -16,7 +16,6 @@ from numdrift.protocol.inputs import Given, Input, as_given
 SCHEDULE_COLUMNS = ("step", "row", "slot", "offset", "tokens", "padding")
 INSIDE = "inside/"  # in front of the names of the tensors of a trace
 
-
 TOP = 5  # alternatives asked for at each position; OpenAI allows no more
 SERVER_FLOOR = -9999.0  # what vLLM's server sends in place of -inf
 # Every setting that changes what is sampled, at the value that turns it off.

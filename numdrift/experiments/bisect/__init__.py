@@ -10,7 +10,7 @@ from numdrift.compare.pair import refuse_other_models
 from numdrift.engines.spec import parse_spec
 from numdrift.experiments.bisect.checks import check_for
 from numdrift.experiments.bisect.cures import SwitchBisection, bisect_switches
-from numdrift.experiments.bisect.releases import ReleaseBisection, bisect_releases, parse_range
+from numdrift.experiments.bisect.releases import ReleaseBisection, bisect_releases, parse_range, require_releases
 from numdrift.experiments.bisect.trials import FaultTester
 from numdrift.experiments.control import Control, control_of, failed
 from numdrift.experiments.switches import NAMES
@@ -22,7 +22,7 @@ from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.results import Finding
 from numdrift.records.sentences import say
 
-NEEDS_LIVE_ENGINE = "Saved outputs have no switch to change. Name the failing engine itself."
+NEEDS_LIVE_ENGINE = say("Saved outputs have no switch to change. Name the failing engine itself.")
 CONTROL_TEXTS = 6
 CONTROL_LIMIT = 7  # tokens
 
@@ -51,8 +51,8 @@ def bisect_engine(
     check_choices("switches", switches, NAMES)
     if not spec.is_live or spec.function:
         raise InputError(NEEDS_LIVE_ENGINE)
-    if releases and not spec.engine.has_releases:
-        raise InputError(say("`releases` are those of vLLM, and {} is another engine. Name a `vllm` one.", spec.name))
+    if releases:
+        require_releases([spec])
     if releases and switches:
         raise InputError("`switches` and `releases` are two searches. Keep one, and run the other afterwards.")
     ends = parse_range(releases) if releases else None

@@ -51,6 +51,11 @@ def between(older: str, newer: str) -> list[str]:
     return [older, *(version for version in inside if not Version(version).is_postrelease), newer]
 
 
+def require_releases(specs: list[EngineSpec]) -> None:
+    if others := [spec.name for spec in specs if not spec.engine.has_releases]:
+        raise InputError(say("`releases` are those of vLLM, and {} is another engine. Name a `vllm` one.", others[0]))
+
+
 def outcome_of(trial: EngineTrial) -> str:
     if trial.verdict in HEALTHY:
         return "good"

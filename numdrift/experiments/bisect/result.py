@@ -7,10 +7,7 @@ from typing import Any
 
 from numdrift.compare.comparison import Comparison
 from numdrift.compare.measurement import Measurement
-from numdrift.compare.pair import (
-    metrics_of,
-    which_side,
-)
+from numdrift.compare.pair import metrics_of, which_side
 from numdrift.compare.setup import AnyCapture
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec

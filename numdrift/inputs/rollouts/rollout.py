@@ -26,7 +26,6 @@ DERIVED = re.compile("diff|ratio(?!n)|delta|mask|mode$", re.IGNORECASE)
 OF_OTHER_TOKENS = re.compile("(^|_)(top|topk|prompt|input)_", re.IGNORECASE)
 OF_ANOTHER_MODEL = re.compile("(^|[_.])(ref|reference|base|teacher)([_.]|$)", re.IGNORECASE)
 
-
 SIDES = ("sampler", "trainer")
 SETTINGS = {"temperature": 100, "top_k": 2**31, "top_p": 1, "min_p": 1}  # with the highest value of each
 

@@ -25,7 +25,6 @@ __all__ = ["read_vectors", "rows_in", "stack_rows"]
 DAMAGE = (ValueError, TypeError, ArithmeticError, RecursionError, EOFError, OSError)
 DAMAGED_ARCHIVE = (zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
 
-
 SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 

@@ -24,9 +24,7 @@ NOT_FOR_THE_TEMPLATE = ("restore_suffix", "padding", "truncation", "return_tenso
 MARK = "numdrift"
 ROLES = {1: ("user",), 2: ("query", "document")}
 
-
 Ids = tuple[int, ...]
-
 
 LONGEST_TOKEN = 64  # in characters
 JOINS = {"space": " ", "nothing": ""}  # by which a pair becomes one text

@@ -164,6 +164,13 @@ def test_an_edit_that_fits_only_the_rows_that_chose_it_is_not_confirmed(kind):
     assert "confirmed" not in said(Fake(kind, bug("a")), proposing(imitation))[0].values()
 
 
+def test_an_edit_that_spoils_other_rows_gives_way_to_one_that_did_as_well():
+    fault = bug("a", rows=(10, 11, 12, 13))
+    imitation = bug("a", rows=(10, 11, 12, 13, 20, 21), slot="too wide")
+    _, (evidence,) = diagnosed(Fake("embeddings", fault), proposing(imitation, fault))
+    assert (evidence.edit, evidence.is_proof) == (fault, True)
+
+
 @every_kind
 def test_an_edit_with_the_same_effect_is_the_same_cause(kind):
     twin = bug("a", cause="config", slot="twin", label=say("its twin"))

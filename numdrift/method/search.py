@@ -147,10 +147,13 @@ def _spoils(screen: Screen, item: Edit) -> bool:
 def _best_move(screen: Screen) -> Hypothesis | None:
     hypothesis, gain = screen.hypothesis, screen.output.calibration.gain
     options = [_refitted(screen, with_edit(hypothesis, item)) for item in _helpful(screen)[:1]]
-    # A new edit may also replace one that only imitated it.
+    # An edit may only have imitated a new one, or one that did as well on the fewer rows of its own screen.
     for old in hypothesis:
         rest = without(hypothesis, old)
-        options += [rest, *(with_edit(rest, new) for new in _ranked(screen, list(screen.trials))[:FINALISTS])]
+        replacements = _ranked(screen, list(screen.trials))[:FINALISTS]
+        if rest in screen.case.screens:
+            replacements += _helpful(screen.case.screens[rest])[:FINALISTS]
+        options += [rest, *(with_edit(rest, new) for new in replacements if new != old)]
     ratios = screen.on_all.ratios(options)
     priced = {option: ratio * gain ** (len(option) - len(hypothesis)) for option, ratio in zip(options, ratios)}
     best = min(priced, key=priced.__getitem__, default=None)

@@ -13,13 +13,10 @@ from numdrift.protocol.capture import Capture, schedule_of
 from numdrift.protocol.channel import PublicRefusal
 from numdrift.protocol.inputs import Input, are_pairs, as_given
 from numdrift.protocol.recipe import ModelSource, Recipe
-from numdrift.workers.huggingface.arithmetic import float32_is_exact
-from numdrift.workers.huggingface.loading import correct_attention, load_config
-from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT
-from numdrift.workers.huggingface.plain import as_numpy, quantization_of
-from numdrift.workers.serving import choose_device, describe_environment, dtype_name
+from numdrift.workers.huggingface.plain import as_numpy
+from numdrift.workers.huggingface.sentence import PACKED, loading_arguments, settings_of, token_ids_in
+from numdrift.workers.serving import choose_device, describe_environment
 
-DEFAULT_BATCH_SIZE = 32
 ACTIVATIONS = {"sigmoid": torch.nn.Sigmoid(), "softmax": torch.nn.Softmax(-1), "tanh": torch.nn.Tanh()}
 
 
@@ -28,33 +25,17 @@ class CrossEncoderEngine:
         if not hasattr(CrossEncoder, "preprocess"):
             raise PublicRefusal("this sentence-transformers is too old for numdrift to watch. Upgrade it, or use `hf`.")
         self.device = choose_device(options.get("device"))
-        attention = correct_attention(load_config(source), options.get("attn_implementation"))
-        chosen = {DTYPE_ARGUMENT: options.get("dtype"), "attn_implementation": attention}
         self.model = CrossEncoder(
             source.name,
-            device=self.device,
-            revision=source.revision,
-            trust_remote_code=source.trust_remote_code,
-            model_kwargs={name: value for name, value in chosen.items() if value},
+            **loading_arguments(source, options, self.device),
             max_length=options.get("max_length"),
             # By itself it gives a classifier no softmax.
             activation_fn=torch.nn.Sequential(*(ACTIVATIONS[name] for name in recipe.score_activations)),
         ).eval()
-        network, tokenizer = self.network(), self.model.tokenizer
+        tokenizer = self.model.tokenizer
         tokenizer.padding_side = options.get("padding_side", tokenizer.padding_side)
         self.model.default_prompt_name = None  # the recipe's prompt already is the default one
-        self.settings = {
-            "dtype": dtype_name(network.dtype),
-            "device": torch.device(self.device).type,
-            "max_length": self.model.max_seq_length,
-            "prompt": recipe.prompt,
-            "quantization": quantization_of(network),
-            "batch_size": options.get("batch_size", DEFAULT_BATCH_SIZE),
-            "padding_side": tokenizer.padding_side,
-            "attn_implementation": network.config._attn_implementation,
-            "tf32": not float32_is_exact(self.device),
-            "packed": False,
-        }
+        self.settings = settings_of(self.model, recipe, options, self.device)
         self.batches: list[list[tuple[Any, np.ndarray]]] = []
         self._preprocess, self.model.preprocess = self.model.preprocess, self._observed
 
@@ -63,12 +44,8 @@ class CrossEncoderEngine:
 
     def _observed(self, inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         features = self._preprocess(inputs, *args, **kwargs)
-        if "cu_seq_lens_q" in features:  # flash attention gets one packed row
-            rows = features["input_ids"][0].split(features["cu_seq_lens_q"].diff().tolist())
-            self.settings["packed"] = True
-        else:
-            rows = [row[real.bool()] for row, real in zip(features["input_ids"], features["attention_mask"])]
-        self.batches.append([(item, row.cpu().numpy().astype(np.int32)) for item, row in zip(inputs, rows)])
+        self.settings["packed"] |= PACKED in features
+        self.batches.append(list(zip(inputs, token_ids_in(features))))
         return features
 
     @torch.no_grad()

@@ -19,22 +19,52 @@ from numdrift.workers.huggingface.plain import as_numpy, quantization_of
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
 DEFAULT_BATCH_SIZE = 32
+PACKED = "cu_seq_lens_q"  # among the features if flash attention gets one packed row
+
+
+def loading_arguments(source: ModelSource, options: dict[str, Any], device: str) -> dict[str, Any]:
+    """Those that `SentenceTransformer` and `CrossEncoder` both take."""
+    attention = correct_attention(load_config(source), options.get("attn_implementation"))
+    chosen = {DTYPE_ARGUMENT: options.get("dtype"), "attn_implementation": attention}
+    return {
+        "device": device,
+        "revision": source.revision,
+        "trust_remote_code": source.trust_remote_code,
+        "model_kwargs": {name: value for name, value in chosen.items() if value},
+    }
+
+
+def settings_of(model: Any, recipe: Recipe, options: dict[str, Any], device: str) -> dict[str, Any]:
+    network = model[0].auto_model
+    return {
+        "dtype": dtype_name(network.dtype),
+        "device": torch.device(device).type,
+        "max_length": model.max_seq_length,
+        "prompt": recipe.prompt,
+        "quantization": quantization_of(network),
+        "batch_size": options.get("batch_size", DEFAULT_BATCH_SIZE),
+        "padding_side": model.tokenizer.padding_side,
+        "attn_implementation": network.config._attn_implementation,
+        "tf32": not float32_is_exact(device),
+        "packed": False,
+    }
+
+
+def token_ids_in(features: dict[str, Any]) -> list[np.ndarray]:
+    """By text of a batch, without padding."""
+    ids = features["input_ids"]
+    if PACKED in features:
+        rows = ids[0].split(features[PACKED].diff().tolist())
+    else:
+        rows = [row[real.bool()] for row, real in zip(ids, features["attention_mask"])]
+    return [row.cpu().numpy().astype(np.int32) for row in rows]
 
 
 class SentenceTransformerEngine:
     def __init__(self, source: ModelSource, recipe: Recipe, options: dict[str, Any]) -> None:
         self.device = choose_device(options.get("device"))
-        attention = correct_attention(load_config(source), options.get("attn_implementation"))
-        chosen = {DTYPE_ARGUMENT: options.get("dtype"), "attn_implementation": attention}
-        model_options = {name: value for name, value in chosen.items() if value}
-        self.model = SentenceTransformer(
-            source.name,
-            device=self.device,
-            revision=source.revision,
-            trust_remote_code=source.trust_remote_code,
-            model_kwargs=model_options,
-        )
-        transformer, tokenizer = self.model[0].auto_model, self.model.tokenizer
+        self.model = SentenceTransformer(source.name, **loading_arguments(source, options, self.device))
+        tokenizer = self.model.tokenizer
         self.model.max_seq_length = options.get("max_length", self.model.max_seq_length)
         tokenizer.padding_side = options.get("padding_side", tokenizer.padding_side)
         if tokenizer.pad_token is None:
@@ -42,18 +72,9 @@ class SentenceTransformerEngine:
         self.model.default_prompt_name = None  # the recipe's prompt already is the default one, unless overridden
         self.force_normalize = options.get("normalize", False)
         self.settings = {
-            "dtype": dtype_name(transformer.dtype),
-            "device": torch.device(self.device).type,
+            **settings_of(self.model, recipe, options, self.device),
             "pooling": _pooling_of(self.model),
             "normalize": self.force_normalize or type(self.model[-1]).__name__ == "Normalize",
-            "max_length": self.model.max_seq_length,
-            "prompt": recipe.prompt,
-            "quantization": quantization_of(transformer),
-            "batch_size": options.get("batch_size", DEFAULT_BATCH_SIZE),
-            "padding_side": tokenizer.padding_side,
-            "attn_implementation": transformer.config._attn_implementation,
-            "tf32": not float32_is_exact(self.device),
-            "packed": False,
         }
         self.batches: list[tuple[list[str], list[np.ndarray]]] = []
         self._watch_batches()
@@ -67,13 +88,8 @@ class SentenceTransformerEngine:
 
         def observed(texts: list[str], *args: Any, **kwargs: Any) -> Any:
             features = original(texts, *args, **kwargs)
-            ids = features["input_ids"]
-            if "cu_seq_lens_q" in features:  # flash attention gets one packed row
-                rows = ids[0].split(features["cu_seq_lens_q"].diff().tolist())
-                self.settings["packed"] = True
-            else:
-                rows = [row[real.bool()] for row, real in zip(ids, features["attention_mask"])]
-            self.batches.append((list(texts), [row.cpu().numpy().astype(np.int32) for row in rows]))
+            self.settings["packed"] |= PACKED in features
+            self.batches.append((list(texts), token_ids_in(features)))
             return features
 
         setattr(self.model, name, observed)

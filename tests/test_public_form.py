@@ -2,16 +2,20 @@
 
 import html
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from reports import reported, shared
-from support import BUNDLED, SHORT
+from support import BUNDLED, FIXTURES, SHORT
 
 import numdrift as nd
 from numdrift import InputError, load_result
+from numdrift.engines.kinds.file import read_saved
 from numdrift.engines.spec import parse_spec
+from numdrift.protocol.inputs import as_inputs
+from numdrift.records.public_names import marked_setting
 from numdrift.records.results import Cause, Finding, Inputs, Result, unjudged
 from numdrift.records.sentences import LEFT_OUT, OutsideText, Private, Public, UserText, say
 from numdrift.report.public import Include, PublicView
@@ -222,3 +226,35 @@ def test_nothing_is_left_out_of_a_run_on_bundled_texts(tmp_path, models, is_gene
     assert LEFT_OUT not in html.unescape((tmp_path / "issue.md").read_text())
     for finding in view.result.findings:
         assert LEFT_OUT not in str(finding) + str({**finding.metrics, "repro": None})
+
+
+def test_a_finding_of_the_users_own_shares_only_its_numbers(tmp_path):
+    metrics = {"question": "Who is Initech?", "problem": ["Initech"], "Initech memo": 0.5, "max_error": 0.25}
+    Report(tmp_path).add(Finding("mine", "defect", "It differs.", metrics=metrics))
+    files = shared(tmp_path)
+    assert "Initech" not in str(files) and "largest error 0.25" in files["issue.md"]
+    assert load_result(tmp_path / "report.json").findings[0].metrics == metrics
+
+
+def test_a_models_folder_is_not_taken_for_a_name_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert marked_setting("model", "initech/model").public() == "initech/model"
+    (tmp_path / "initech" / "model").mkdir(parents=True)
+    assert marked_setting("model", "initech/model").public() == "…/model"
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("v.npy", "…/v.npy holds 3 vectors for 2 texts. It looks transposed."),
+        ("sampler.safetensors", "…/sampler.safetensors is a capture of the kind `sampler`, not `embeddings`."),
+    ],
+)
+def test_why_a_file_could_not_be_judged_is_public_without_its_folder(tmp_path, name, reason):
+    np.save(tmp_path / "v.npy", np.ones((3, 2)))
+    shutil.copy(FIXTURES / "sampler-0.20.1.safetensors", tmp_path / "sampler.safetensors")
+    spec, report = parse_spec({"kind": "file", "path": tmp_path / name}), Report(tmp_path / "out")
+    with report.trying(spec):
+        read_saved(spec, as_inputs(["a", "b"]))
+    files = shared(report.out)
+    assert reason in html.unescape(files["issue.md"]) and tmp_path.name not in str(files)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from numdrift.engines.keys import COMMON_KEYS, Key
 from numdrift.records.errors import InputError
 from numdrift.records.sentences import Public, Sentence, say
+from numdrift.records.wording import code
 
 if TYPE_CHECKING:
     from numdrift.engines.bench import Bench
@@ -201,15 +202,15 @@ class Engine(Software):
     # Running it
 
     def embedder(self, bench: Bench, spec: EngineSpec) -> Embedder:
-        raise InputError(f"A `{self.kind}` engine cannot be asked for vectors. Name another.")
+        raise InputError(say("A {} engine cannot be asked for vectors. Name another.", code(self.kind)))
 
     def generator(self, bench: Bench, spec: EngineSpec, seed: int, processed: bool, plant: bool) -> TextGenerator:
         """`processed` asks for logprobs after the filters, and `plant` for the mistakes of a control."""
-        raise InputError(f"A `{self.kind}` engine cannot generate. Name another.")
+        raise InputError(say("A {} engine cannot generate. Name another.", code(self.kind)))
 
     def read(self, bench: Bench, spec: EngineSpec, texts: list[Input]) -> Capture:
         """The vectors or scores of an engine that is not live."""
-        raise InputError(f"A `{self.kind}` engine holds no vectors. Name another.")
+        raise InputError(say("A {} engine holds no vectors. Name another.", code(self.kind)))
 
     def capture(self, embedder: Embedder, texts: list[Input], with_token_ids: bool) -> Capture:
         """An engine for which token ids are extra work may leave them out, unless they are asked for."""

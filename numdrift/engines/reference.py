@@ -229,7 +229,12 @@ def _place(size: devices.ModelSize, wanted: str) -> tuple[devices.Card | None, S
         known += ["cuda", *(f"cuda:{number}" for number in range(len(found)))]
     if wanted not in known:
         raise InputError(
-            f"{DEVICE_VARIABLE} cannot be `{wanted}` here. Unset it, or choose from: {listing(known[1:])}."
+            say(
+                "{} cannot be `{}` here. Unset it, or choose from: {}.",
+                Public(DEVICE_VARIABLE),
+                marked_setting("device", wanted),
+                listing([Public(name) for name in known[1:]]),
+            )
         )
     card = devices.reference_card(found, size, wanted)
     if card is None and found and not wanted:

@@ -23,8 +23,9 @@ from numdrift.protocol.channel import Message
 from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.errors import InputError
 from numdrift.records.files import plain, user_path, write_atomically
-from numdrift.records.sentences import Sentence, with_marks, with_sentences
-from numdrift.records.wording import count, excerpt
+from numdrift.records.public_names import marked_path
+from numdrift.records.sentences import OutsideText, Private, Sentence, say, with_marks, with_sentences
+from numdrift.records.wording import code, count, excerpt
 
 FORMAT = 2
 FORMAT_1_SEPARATOR = "\ufdd0"  # between a query and its document, which that format held as one string
@@ -66,18 +67,30 @@ def _body(path: Path, kind: str = "") -> dict[str, Any]:
         metadata = file.metadata() or {}
     if METADATA_KEY not in metadata:
         raise InputError(
-            f"{path} holds plain tensors, and is no numdrift capture. If they are vectors, name it as a `file` engine"
-            " and give their texts with `--texts`."
+            say(
+                "{} holds plain tensors, and is no numdrift capture. If they are vectors, name it as a `file` engine"
+                " and give their texts with `--texts`.",
+                marked_path(path),
+            )
         )
     body = json.loads(metadata[METADATA_KEY])
     if body["format"] > FORMAT:
-        raise InputError(f"{path} has format {body['format']}, newer than this numdrift reads. Upgrade numdrift.")
+        raise InputError(
+            say(
+                "{} has format {}, newer than this numdrift reads. Upgrade numdrift.", marked_path(path), body["format"]
+            )
+        )
     if kind and (held := body["kind"]) != kind:
         if held not in NOTEBOOKS:
             raise ValueError(f"it holds {held}, not {kind}")
         raise InputError(
-            f"{path} is a capture of the kind `{held}`, not `{kind}`. Open it with"
-            f" `numdrift run {NOTEBOOKS[held]} --engine file:path=...`."
+            say(
+                "{path} is a capture of the kind {held}, not {kind}. Open it with {command}.",
+                path=marked_path(path),
+                held=code(held),
+                kind=code(kind),
+                command=code(f"numdrift run {NOTEBOOKS[held]} --engine file:path=..."),
+            )
         )
     return dict(body)
 
@@ -114,10 +127,12 @@ def _blaming(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"The capture {excerpt(str(path), 300)} does not exist. Check the path.") from None
+        name = Private(excerpt(str(path), 300), marked_path(path).public())
+        raise InputError(say("The capture {} does not exist. Check the path.", name)) from None
     except (OSError, safetensors.SafetensorError, AttributeError, LookupError, TypeError, ValueError) as error:
+        name, reason = marked_path(path), OutsideText(excerpt(str(error), 200))
         raise InputError(
-            f"{path} is not a whole numdrift capture ({excerpt(str(error), 200)}). Copy it again, or capture anew."
+            say("{} is not a whole numdrift capture ({}). Copy it again, or capture anew.", name, reason)
         ) from None
 
 

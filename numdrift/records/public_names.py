@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import PurePath, PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
+from numdrift.records.files import user_path
 from numdrift.records.privacy import LOOPBACK, scrubbed
 from numdrift.records.sentences import LEFT_OUT, Private, Public, Sentence, UserText
 
@@ -67,6 +69,11 @@ def model_name(name: str) -> str:
     return scrubbed(name) if HUB_NAME.fullmatch(name) else file_name(name)
 
 
+def public_model(name: str) -> Sentence:
+    """Of a model that is in use here. A folder such as `client/model` looks like a name on the Hub."""
+    return Public(file_name(name) if os.path.isdir(user_path(name)) else model_name(name))  # noqa: PTH112
+
+
 def _address(url: str) -> str:
     try:
         parts = urlsplit(url)
@@ -118,7 +125,11 @@ def public_setting(key: str, value: Any, prompts: Collection[str] = ()) -> Any:
 
 def marked_setting(key: str, value: str) -> Sentence:
     """The whole value, of which the public sees what `public_setting` shows."""
-    shown = public_setting(key, value)
+    shown = public_model(value) if key == "model" else public_setting(key, value)
     if shown == value:
         return Public(value)
-    return UserText(value) if key in PROMPT_KEYS else Private(value, shown)
+    return UserText(value) if key in PROMPT_KEYS else Private(value, str(shown))
+
+
+def marked_path(path: os.PathLike[str]) -> Sentence:
+    return marked_setting("path", os.fspath(path))

@@ -63,6 +63,7 @@ SETTING_KEYS = {"settings", "read_back", *MODEL_KEYS}
 FILES_NAMED_AFTER_A_SPEC = ("capture", "repro")
 LISTED_TEXTS = ("texts", "queries")  # parameters that name a file, or hold the texts themselves
 CHECK_PARAMETERS = ("factors", "paths")
+METRIC_NAME = re.compile(r"[\w.]+", re.ASCII)  # a finding of the user's own may name a metric after a text
 ONE_TOKEN = re.compile(r"(^|_)(id|token)$")
 SEVERAL_TOKENS = re.compile(r"(^|_)(ids|tokens)$")
 
@@ -158,7 +159,8 @@ class PublicView:
         )
 
     def _finding(self, finding: Finding) -> Finding:
-        metrics = self._table({key: value for key, value in finding.metrics.items() if key != "smallest_input"})
+        names = [name for name in finding.metrics if self.include.texts or METRIC_NAME.fullmatch(str(name))]
+        metrics = self._table({name: finding.metrics[name] for name in names if name != "smallest_input"})
         if smallest := self._smallest_input(finding):
             metrics["smallest_input"] = smallest
         summary = self.sentence(finding.summary)

@@ -77,7 +77,7 @@ class Report:
         for value in values:
             if isinstance(value, Finding):
                 self._adopt(value)
-                self._add_finding(value)
+                self._add_finding(_with_private_metrics(value))
             elif isinstance(value, Measurement):
                 self._add_value(value, keeps_capture=True)
             else:
@@ -331,6 +331,19 @@ def _checked_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w -]*", name):
         raise InputError(f'"{excerpt(name)}" cannot be part of a file name. Use letters, digits, spaces, `_` and `-`.')
     return name
+
+
+def _with_private_metrics(finding: Finding) -> Finding:
+    """A finding of the user's own may hold their text under a name that is public in ours, such as `question`."""
+    if as_sentence(finding.summary).is_marked:
+        return finding
+
+    def marked(value: object) -> object:
+        if isinstance(value, list):
+            return [marked(item) for item in value]
+        return UserText(value) if type(value) is str else value
+
+    return replace(finding, metrics={name: marked(value) for name, value in finding.metrics.items()})
 
 
 def _subject_of(engine: AnyEngine) -> Sentence:

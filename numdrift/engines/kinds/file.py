@@ -20,9 +20,9 @@ from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input
 from numdrift.records.captures import LogprobCapture, capture_kind, load_vector_capture
 from numdrift.records.errors import InputError
-from numdrift.records.public_names import base_name
+from numdrift.records.public_names import base_name, marked_path
 from numdrift.records.sampler_captures import SamplerCapture
-from numdrift.records.sentences import Sentence, say
+from numdrift.records.sentences import Sentence, UserText, paragraph, say
 from numdrift.records.wording import count, excerpt
 
 AnyCapture = TypeVar("AnyCapture", Capture, LogprobCapture, SamplerCapture)
@@ -108,9 +108,11 @@ def read_recorded(spec: EngineSpec, load: Callable[[Path], AnyCapture]) -> AnyCa
 def read_saved(spec: EngineSpec, texts: list[Input], labels: list[str] | None = None) -> Capture:
     """With the model's `labels`, the file holds scores."""
     path, key = existing_file(spec.get("path"), "vectors"), spec.get("key", "")
+    name = marked_path(path)
     if capture_kind(path):
         if key not in ("", "vectors"):
-            raise InputError(f"{path} is a capture, and has no field `{excerpt(key)}`. Leave `key` out.")
+            field = UserText(excerpt(key))
+            raise InputError(say("{} is a capture, and has no field `{}`. Leave `key` out.", name, field))
         capture = read_recorded(spec, load_vector_capture)
     elif labels:
         scores, stored_as = read_scores(path, key, labels, len(texts), texts)
@@ -119,14 +121,15 @@ def read_saved(spec: EngineSpec, texts: list[Input], labels: list[str] | None = 
         vectors, stored_as = read_vectors(path, key, texts)
         capture = Capture(vectors, settings={"stored_as": stored_as}, inputs=texts)
     if len(capture.vectors) != len(texts):
-        hint = " It looks transposed." if capture.vectors.shape[1] == len(texts) else ""
-        raise InputError(
-            f"{path} holds {count(len(capture.vectors), 'vector')} for {count(len(texts), 'text')}.{hint} "
-            "Give the texts that were embedded with `--texts`: one per row, in the same order."
-        )
+        problem = say("{} holds {} for {}.", name, count(len(capture.vectors), "vector"), count(len(texts), "text"))
+        hint = say("It looks transposed.") if capture.vectors.shape[1] == len(texts) else None
+        remedy = say("Give the texts that were embedded with `--texts`: one per row, in the same order.")
+        raise InputError(paragraph(problem, hint, remedy))
     if capture.inputs != texts:
         row = next(row for row, (saved, given) in enumerate(zip(capture.inputs, texts)) if saved != given)
-        raise InputError(f"{path} was captured on other texts, from row {row} on. Give the same texts with `--texts`.")
+        raise InputError(
+            say("{} was captured on other texts, from row {} on. Give the same texts with `--texts`.", name, row)
+        )
     if spec.get("dtype"):
         capture.settings["dtype"] = spec.get("dtype")
     return capture
@@ -135,7 +138,7 @@ def read_saved(spec: EngineSpec, texts: list[Input], labels: list[str] | None = 
 def texts_of(spec: EngineSpec) -> list[Input]:
     """Those of the capture that a `file` engine names."""
     if not spec.engine.reads_file or not capture_kind(path := existing_file(spec.get("path"), "vectors")):
-        raise InputError(f"{spec.capitalized_name} needs texts. Give them as the second argument of `capture`.")
+        raise InputError(say("{} needs texts. Give them as the second argument of `capture`.", spec.capitalized_name))
     return texts_of_capture(path)
 
 

@@ -36,7 +36,7 @@ from numdrift.protocol.devices import batch_limits_to_try, serve_flags
 from numdrift.records.captures import LogprobCapture
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import cache_folder
-from numdrift.records.public_names import model_name, public_setting
+from numdrift.records.public_names import public_model, public_setting
 from numdrift.records.sampler_captures import SamplerCapture
 from numdrift.records.sentences import OutsideText, Private, Public, Sentence, say
 from numdrift.records.wording import code
@@ -243,7 +243,7 @@ class Vllm(VllmSampler, WorkerEngine):
         needs = [say(" ").join(variables)] if variables else []
         if spec.get("version"):
             needs.append(say("vLLM {}", Public(spec.get("version"))))
-        shown = (model_name(model), public_setting("", arguments))
+        shown = (str(public_model(model)), public_setting("", arguments))
         offline: Sentence = Private(_call(model, arguments), _call(*shown))
         if needs:
             offline = say("{}  # with {}", offline, say(" and ").join(needs))

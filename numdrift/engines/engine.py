@@ -132,6 +132,7 @@ class Engine(Software):
     cuts_long_texts = True  # unasked
     makes_own_batches = False  # of one request, which is otherwise cut into batches by `batch_key`
     batch_key = "batch_size"
+    running_keys: tuple[str, ...] = ()  # they say how it runs and not what it computes, so its name omits them
     parallel_keys: tuple[str, ...] = ()  # above 1, each splits the model over processes
     switches: tuple[Switch, ...] = ()
     decoding_advice = say(

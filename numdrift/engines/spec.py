@@ -27,6 +27,9 @@ from numdrift.records.public_names import is_plain_prompt, model_name, public_se
 from numdrift.records.sentences import LEFT_OUT, Private, Public, Sentence, say
 
 PLAIN_WORDS = re.compile(r"[a-z0-9]+([ _-][a-z0-9]+){0,4}")
+# Of the options that a name holds besides those that tell it from others: how many, and how many characters of each.
+MOST_NAMED_OPTIONS = 2
+LONGEST_NAMED_OPTION = 32
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class EngineSpec:
 
     @property
     def name(self) -> Sentence:
-        """Short and public, for prose and figures: "vLLM", "vLLM 0.8.5 (float32)"."""
+        """Short and public, for prose and figures: "vLLM", "vLLM 0.8.5 (float32)", "transformers (pooling=max)"."""
         name, options = self._stem, flattened(self.options)
         details: list[Sentence] = []
         for key in self.telling:
@@ -93,11 +96,26 @@ class EngineSpec:
                 details.insert(0, Public(options[key]))
             else:
                 details.append(marked_option(key, options[key]))
+        details += self._departures()
         if details:
             name = say("{} ({})", name, say(", ").join(details))
         if self.number > 1:
             name = say("{} ({})", name, self.number)
         return name.public()
+
+    def _departures(self) -> list[Sentence]:
+        """The other options with which it is no longer the plain engine, so that a defect is not blamed on that."""
+        if self.get("label") or not self.is_local:
+            return []
+        keys = [key for key in self.options if key in (*self.arguments, "model", "revision", "prompt")]
+        shown = []
+        for key in keys:
+            if key in ("dtype", *self.telling, *self.engine.running_keys):
+                continue
+            option = marked_option(key, self.options[key])
+            is_brief = option.public() == option and len(option) <= LONGEST_NAMED_OPTION
+            shown.append(option if is_brief else say("{}=…", Public(key)))
+        return [*shown[:MOST_NAMED_OPTIONS], say("…")] if len(shown) > MOST_NAMED_OPTIONS else shown
 
     @property
     def capitalized_name(self) -> Sentence:

@@ -24,6 +24,7 @@ class HuggingFaceLibrary(WorkerEngine):
         "padding_side": one_of(("left", "right")),
         "normalize": TRUE_OR_FALSE,
     }
+    running_keys = ("batch_size", "device", "attn_implementation")
     switches = (
         Switch("attention_backend", "attn_implementation", as_set("eager", "sdpa"), has_plainest=False),
         Switch("dtype", "dtype", as_set(*DTYPES)),

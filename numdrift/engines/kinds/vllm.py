@@ -188,6 +188,7 @@ class Vllm(VllmSampler, WorkerEngine):
     cuts_long_texts = False
     makes_own_batches = True
     batch_key = "max_num_seqs"
+    running_keys = ("max_num_seqs", "max_model_len", "enforce_eager", "gpu_memory_utilization")
     parallel_keys = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
     switches = SWITCHES
 

@@ -8,7 +8,8 @@ import pytest
 from reports import reported, shared
 from support import FIXTURES
 
-from numdrift import load_result
+from numdrift import load_capture, load_result
+from numdrift.batch.replay import replay_parameters
 from numdrift.causes.catalogue import CATALOGUE
 from numdrift.records.results import Cause, Finding, Result
 from numdrift.records.sentences import LEFT_OUT, say
@@ -92,3 +93,26 @@ def test_an_old_folder_can_be_added_to(tmp_path):
     assert {"embedding_parity.json", "mine.json"} <= files.keys() and "One text." in files["texts.jsonl"]
     assert "It is within rounding error." in files["issue.md"] and "Measured: " in files["issue.md"]
     assert (tmp_path / "embedding_parity.json").read_bytes() == stored
+
+
+@pytest.mark.parametrize("name", ["reranker-folder.zip", "reranker-shared.zip"])
+def test_a_rerankers_report_opens_and_is_shared_and_replayed(tmp_path, name):
+    """Earlier releases wrote both, and joined each query to its document in one string."""
+    folder = tmp_path / "report"
+    with zipfile.ZipFile(FIXTURES / name) as archive:
+        archive.extractall(folder)
+    (finding,) = load_result(folder / "reranker.json").findings
+    query, document = finding.metrics["smallest_input"]["text"]
+    assert query == "Why does ice float on water?" and document.startswith("Ice is less dense")
+
+    public = shared(folder)
+    assert "6 of 6" in public["issue.md"] and document not in str(public)
+    with_texts = shared(folder, "--include-texts")
+    assert document in with_texts["issue.md"] and "repro.py" in with_texts
+
+    for number, source in enumerate([FIXTURES / name, folder, folder / "out.zip"]):
+        (values,) = replay_parameters(source, tmp_path / str(number), []).values()
+        (engine,) = values["engines"]
+        capture = load_capture(engine["path"])
+        assert engine["label"] == finding.subject and capture.vectors.shape == (6, 1)
+        assert capture.texts[4] == (query, document)

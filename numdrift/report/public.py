@@ -37,8 +37,7 @@ from numdrift.report.script_facts import stand_in
 from numdrift.report.summary import engine_of
 
 # Plain text is public under these names: what numdrift's probes report of software and hardware,
-MACHINE_KEYS = {"numdrift", "date", "system", "build", "server_software"}
-HARDWARE_KEYS = {"cpu", "cpu_flags", "gpu", "cuda", "driver"}
+MACHINE_KEYS = {"numdrift", "date", "system", "build", "server_software", "cpu", "cpu_flags", "gpu", "cuda", "driver"}
 # choices that numdrift makes among its own words,
 CHOICE_KEYS = {
     *("verdict", "question", "side", "shown_by", "next_notebook", "advice", "follows"),
@@ -50,7 +49,7 @@ CHOICE_KEYS = {
 STAGE_KEYS = {"stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts"}
 # and what a bisection has tried, which it names by public values.
 TRIAL_KEYS = {"changes", "cured_by", "also_cured_by", "releases", "boundary", "skipped_releases", "changes_link"}
-PLAIN_KEYS = MACHINE_KEYS | HARDWARE_KEYS | CHOICE_KEYS | STAGE_KEYS | TRIAL_KEYS
+PLAIN_KEYS = MACHINE_KEYS | CHOICE_KEYS | STAGE_KEYS | TRIAL_KEYS
 
 # Dicts whose keys numdrift chooses. Those of any other may be tokens, or fields of the user's file.
 TABLE_KEYS = {

@@ -47,7 +47,9 @@ def restated_summary(finding: Finding) -> Sentence:
         say("{} {}", name, written(numbers[key])) for key, (name, written) in MEASURES.items() if key in numbers
     ]
     if "noise_ratio" in numbers:
-        measures.insert(0, _ratio_in_words(numbers["noise_ratio"], finding.metrics.get("floor_dtype")))
+        dtype = finding.metrics.get("floor_dtype")
+        of_dtype = say("the {}", Public(dtype)) if dtype else None
+        measures.insert(0, paragraph(times(numbers["noise_ratio"]), of_dtype, say("rounding error")))
     sentences = [say("Measured: {}.", say(", ").join(measures))] if measures else []
     for key, total, what in SHARES:
         if numbers.get(key) and total in numbers:
@@ -55,14 +57,6 @@ def restated_summary(finding: Finding) -> Sentence:
     if "warning" in finding.metrics:
         sentences.append(say("The model's own code was not run, so the reference may be another model."))
     return paragraph(*sentences)
-
-
-def _ratio_in_words(ratio: float, dtype: str | None) -> Sentence:
-    return (
-        say("{} the {} rounding error", times(ratio), Public(dtype))
-        if dtype
-        else say("{} rounding error", times(ratio))
-    )
 
 
 def restated_cause(cause: Cause) -> Cause | None:

@@ -105,9 +105,7 @@ class Summary:
     problems: list[Sentence]  # why the run did not finish
     defects: list[Group] = field(default_factory=list)
     inconclusive: list[Group] = field(default_factory=list)
-    failed: list[EngineCheck] = field(
-        default_factory=list
-    )  # an engine could not run, or something given was not judged
+    failed: list[EngineCheck] = field(default_factory=list)  # an engine could not run, or an input was not judged
     skipped: list[EngineCheck] = field(default_factory=list)  # a check does not apply, or this machine cannot run it
     healthy: list[EngineCheck] = field(default_factory=list)
     failed_controls: list[EngineCheck] = field(default_factory=list)

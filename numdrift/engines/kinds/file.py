@@ -25,7 +25,7 @@ from numdrift.records.sampler_captures import SamplerCapture
 from numdrift.records.sentences import Sentence, UserText, paragraph, say
 from numdrift.records.wording import count, excerpt
 
-AnyCapture = TypeVar("AnyCapture", Capture, LogprobCapture, SamplerCapture)
+Loaded = TypeVar("Loaded", Capture, LogprobCapture, SamplerCapture)
 
 SCRIPT = """
 {% macro saved(what, plea) %}
@@ -96,7 +96,7 @@ FILE = SavedOutputs()
 ROLLOUTS = SavedRollouts()
 
 
-def read_recorded(spec: EngineSpec, load: Callable[[Path], AnyCapture]) -> AnyCapture:
+def read_recorded(spec: EngineSpec, load: Callable[[Path], Loaded]) -> Loaded:
     """Findings and figures say when a capture does not come from this run."""
     path = existing_file(spec.get("path"), "the capture")
     check_bytes(path, VECTOR_GB)

@@ -13,7 +13,7 @@ from support import BUNDLED, FIXTURES, SHORT
 import numdrift as nd
 from numdrift import InputError, load_result
 from numdrift.engines.kinds.file import read_saved
-from numdrift.engines.spec import parse_spec
+from numdrift.engines.spec import parse_spec, short_names
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.public_names import marked_setting
 from numdrift.records.results import Cause, Finding, Inputs, Result, unjudged
@@ -258,3 +258,23 @@ def test_why_a_file_could_not_be_judged_is_public_without_its_folder(tmp_path, n
         read_saved(spec, as_inputs(["a", "b"]))
     files = shared(report.out)
     assert reason in html.unescape(files["issue.md"]) and tmp_path.name not in str(files)
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("hf:dtype=fp32,pooling=max,batch_size=1", "transformers (pooling=max)"),
+        ("hf:prompt=Initech memos,model=/initech/model", "transformers (prompt=…, model=…)"),
+        ("hf:normalize=false,max_length=8,padding_side=left", "transformers (normalize=false, max_length=8, …)"),
+        ("hf:pooling=max,label=mine", "mine"),
+    ],
+)
+def test_a_name_tells_that_it_is_not_the_plain_engine(typed, name):
+    spec = parse_spec(typed)
+    assert spec.name == name and short_names([spec, parse_spec("vllm")]) == [name, "vLLM"]
+
+
+def test_the_sampler_paths_that_serve_requests_are_public():
+    setup = {"settings": {"production": {"on a GPU": [[1, "triton small-batch"]]}}}
+    public = PublicView(Result("n", environment={"engines": {"vllm": setup}})).result
+    assert public.environment["engines"]["vllm"] == setup

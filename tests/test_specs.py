@@ -65,22 +65,6 @@ def test_a_name_holds_only_what_tells_it_from_the_others():
     assert parse_spec("openai:url=http://gpu7/v1").capitalized_name == "The server"
 
 
-@pytest.mark.parametrize(
-    ("typed", "name"),
-    [
-        ("hf:dtype=fp32,pooling=max,batch_size=1", "transformers (pooling=max)"),
-        ("hf:prompt=Initech memos,model=/initech/model", "transformers (prompt=…, model=…)"),
-        (
-            "st:normalize=false,max_length=8,padding_side=left",
-            "sentence-transformers (normalize=false, max_length=8, …)",
-        ),
-        ("hf:pooling=max,label=mine", "mine"),
-    ],
-)
-def test_a_name_tells_that_it_is_not_the_plain_engine(typed, name):
-    assert parse_spec(typed).name == name and short_names(specs(typed, "vllm")) == [name, "vLLM"]
-
-
 def test_engines_that_differ_in_nothing_public_are_numbered():
     engines = with_unique_subjects(specs("hf", "hf", "openai:url=http://gpu7/v1", "openai:url=http://gpu8/v1"))
     assert [spec.subject for spec in engines[:2]] == ["hf", "hf (2)"]

@@ -130,9 +130,9 @@ def _blaming(path: Path) -> Iterator[None]:
         name = Private(excerpt(str(path), 300), marked_path(path).public())
         raise InputError(say("The capture {} does not exist. Check the path.", name)) from None
     except (OSError, safetensors.SafetensorError, AttributeError, LookupError, TypeError, ValueError) as error:
-        name, reason = marked_path(path), OutsideText(excerpt(str(error), 200))
+        reason = OutsideText(excerpt(str(error), 200))
         raise InputError(
-            say("{} is not a whole numdrift capture ({}). Copy it again, or capture anew.", name, reason)
+            say("{} is not a whole numdrift capture ({}). Copy it again, or capture anew.", marked_path(path), reason)
         ) from None
 
 

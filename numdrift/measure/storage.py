@@ -64,7 +64,8 @@ def format_of(values: np.ndarray, dtype: str | None = None) -> NumberFormat:
     mantissas = magnitudes / 10.0 ** np.floor(np.log10(magnitudes))
     fitting = [NumberFormat(places=places) for places in range(2, 9) if are_round(seen, places, places)]
     fitting += [NumberFormat(digits=digits) for digits in range(3, 8) if are_round(mantissas, digits - 1, digits)]
-    return max(fitting, key=lambda decimal: decimal.steps(magnitudes).mean(), default=NumberFormat())
+    unrounded = magnitudes * (1 - 1e-6)  # a score of 1 may have been rounded up, so it shows no wider step
+    return max(fitting, key=lambda decimal: decimal.steps(unrounded).mean(), default=NumberFormat())
 
 
 def saving_error(logprobs: np.ndarray) -> np.ndarray:

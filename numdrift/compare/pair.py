@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -41,17 +41,17 @@ class Pair(Generic[Captured]):
     must_be_identical: bool = False
     judged: Sequence[Comparison] = ()  # each side against the reference
     scale: Scale | None = None  # takes the place of the floors where there is no reference
-    diagnoses: Sequence[Measurement] | None = None  # of the sides that need one; `Lab.diagnose` adds them
+    diagnoses: Mapping[int, Measurement] | None = None  # by number in `judged`; `Lab.diagnose` adds them
 
     @property
     def by_engine(self) -> Sequence[Measurement]:
-        return self.judged if self.diagnoses is None else self.diagnoses
+        return self.judged if self.diagnoses is None else list(self.diagnoses.values())
 
     @property
     def _sides(self) -> list[Measurement]:
         """Each by its diagnosis, if it has one."""
-        by_subject = {diagnosis.subject: diagnosis for diagnosis in self.diagnoses or ()}
-        return [by_subject.get(side.subject, side) for side in self.judged]
+        diagnoses = self.diagnoses or {}
+        return [diagnoses.get(number, side) for number, side in enumerate(self.judged)]
 
     def findings(self, comparison: Comparison, answers: list[Finding]) -> list[Finding]:
         """The `answers` about the gap, with what the reference says about each side."""

@@ -162,7 +162,8 @@ class LogprobGap(GeneratorComparison):
     def diagnosed(self, inquiry: Inquiry) -> LogprobGap:
         if self.verdict in HEALTHY:
             return self
-        return replace(self, pair=replace(self.pair, diagnoses=[side.diagnosed(inquiry) for side in self.judged]))
+        diagnoses = {number: side.diagnosed(inquiry) for number, side in enumerate(self.judged)}
+        return replace(self, pair=replace(self.pair, diagnoses=diagnoses))
 
 
 def generator_against(

@@ -275,7 +275,7 @@ class VectorComparison(Comparison):
     def _answers(self) -> list[Finding]:
         causes, where = self.precision_causes, None
         if self.pair:
-            causes = self._causes_between() if self.pair.diagnoses == [] else []
+            causes = self._causes_between() if self.pair.diagnoses == {} else []
             where = "tokenizer" if self.retokenized and self.gap_verdict not in HEALTHY else None
         own = Finding(self.subject, self.gap_verdict, self.summary, where, self.metrics, causes)
         return [own] if self.judged else [own, *refusals(self.capture)]  # a judged side reports its own

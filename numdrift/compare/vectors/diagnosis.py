@@ -262,9 +262,10 @@ def _concluded(diagnosis: Diagnosis) -> Diagnosis:
 
 def diagnose(comparison: VectorComparison, inquiry: Inquiry) -> Diagnosis | VectorComparison:
     if comparison.pair:
-        is_healthy = comparison.verdict in HEALTHY
-        wrong = [side for side in comparison.judged if not is_healthy and side.verdict not in HEALTHY]
-        diagnoses = [diagnose(side, inquiry) for side in wrong]
+        sides = () if comparison.verdict in HEALTHY else comparison.judged
+        diagnoses = {
+            number: diagnose(side, inquiry) for number, side in enumerate(sides) if side.verdict not in HEALTHY
+        }
         return replace(comparison, pair=replace(comparison.pair, diagnoses=diagnoses))
     inquiry.bench.check_origin(comparison.capture)
     if comparison.spec.is_live:

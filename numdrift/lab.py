@@ -38,6 +38,7 @@ from numdrift.records.errors import InputError
 from numdrift.records.files import output_folder, user_path
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Finding
+from numdrift.records.sentences import Public, say
 from numdrift.records.wording import code, listing
 
 OUTPUTS = ("embeddings", "logprobs", "scores")
@@ -110,7 +111,7 @@ class Lab:
         spec = self._names.spec_of(engine, settings)
         if self.output not in spec.engine.outputs:
             kinds = listing([code(kind) for kind in kinds_that(lambda each: self.output in each.outputs)])
-            raise InputError(f"A `{spec.kind}` engine gives no {self.output}. These do: {kinds}.")
+            raise InputError(say("A {} engine gives no {}. These do: {}.", code(spec.kind), Public(self.output), kinds))
         return spec
 
     def capture(
@@ -161,7 +162,9 @@ class Lab:
             if capture_kind(user_path(spec.get("path"))) or spec.get("path").endswith(".safetensors"):
                 return replace(read_recorded(spec, load_logprob_capture), spec=spec)
             if texts is not None:
-                raise InputError("Rollouts bring their own tokens, so `texts` would not be judged. Leave them out.")
+                raise InputError(
+                    say("Rollouts bring their own tokens, so `texts` would not be judged. Leave them out.")
+                )
             return open_rollouts(spec, self.reference, dict(generation))
         inputs = texts_of(spec) if texts is None else as_texts(texts)
         asked = GenerationSettings.checked(generation)
@@ -280,7 +283,9 @@ class Lab:
 
     def _own(self, capture: object, kind: type[Captured]) -> Captured:
         if not isinstance(capture, kind):
-            raise InputError(f"This needs a capture of {self.output}. Make one with `lab.capture(engine, texts)`.")
+            raise InputError(
+                say("This needs a capture of {}. Make one with `lab.capture(engine, texts)`.", Public(self.output))
+            )
         if capture.spec is None:  # from `load_capture`
             capture = replace(capture, spec=labelled_spec("file", capture.origin.get("subject") or "saved capture"))
         self.bench.check_origin(capture)

@@ -12,7 +12,7 @@ import pandas as pd
 from numdrift.causes.explanation import Explanation
 from numdrift.compare.logprobs.comparison import LogprobComparison
 from numdrift.compare.logprobs.passes import shared_length
-from numdrift.compare.logprobs.text import CONTEXT_TOKENS
+from numdrift.compare.logprobs.text import spelt_fork
 from numdrift.compare.measurement import Measurement
 from numdrift.compare.rollouts.comparison import RolloutComparison
 from numdrift.compare.vectors.comparison import VectorComparison
@@ -230,10 +230,8 @@ def forks(results: Sequence[Measurement]) -> pd.DataFrame | Verdicts:
         for fork, *_ in filter(None, comparison.forks()):
             kind = "near tie" if fork.margin <= comparison.tie_margin else "disagreement"
             lists = [_spelt(comparison, top) for top in (fork.engine_top, fork.truth_top)]
-            generation = comparison.capture.generations["greedy"]
-            before = generation.sequences[fork.row][: len(generation.prompts[fork.row]) + fork.step]
-            after = excerpt(comparison.decoded(before[-CONTEXT_TOKENS:])[0], 120)
-            rows.append([comparison.subject, fork.row, fork.step, fork.margin, kind, after, *lists])
+            after, _, _ = spelt_fork(comparison.capture.generations["greedy"], fork, comparison.reference)
+            rows.append([comparison.subject, fork.row, fork.step, fork.margin, kind, str(after), *lists])
     if not rows:
         return remark(say("No greedy text differs from the reference's."))
     return pd.DataFrame(

@@ -91,7 +91,7 @@ def _panel_of(comparison: LogprobComparison | LogprobGap, engines: Engines) -> E
     tokens = comparison.tokens
     means = tokens.groupby(["pass", "position"])["error"].mean()
     floor = tokens.groupby("position")["floor"].mean()
-    allowed = comparison.tolerance or comparison.limits.rounding * tokens["floor"].mean()
+    allowed = comparison.tolerance or comparison.smallest_visible_error
     title = say(
         "{name} against {other}: {verdict}, judged as {precision}",
         name=engines.name(comparison.spec),
@@ -115,7 +115,7 @@ def _about_engines(comparisons: Sequence[LogprobComparison], engines: Engines) -
     if worst.gap_verdict in HEALTHY:
         who = {1: name, 2: say("both engines")}.get(len(comparisons), say("all {} engines", len(comparisons)))
         return say("The logprobs of {} match Hugging Face's within {}", who, style.limit_of(comparisons))
-    if not np.isfinite(worst.tokens["error"]).all():
+    if worst.not_finite:
         return say("Defect: {} gives logprobs that are NaN or infinite", name)
     if worst.impossible:
         return say("Defect: {} gives logprobs above 0", name)
@@ -125,7 +125,7 @@ def _about_engines(comparisons: Sequence[LogprobComparison], engines: Engines) -
         "{verdict}: the logprobs of {name} differ from Hugging Face's by {error} on average, and {rounding}",
         verdict=verdict,
         name=name,
-        error=size(worst.tokens["error"].mean()),
+        error=size(worst.mean_error),
         rounding=_what_rounding_explains(worst),
     )
 
@@ -139,19 +139,19 @@ def _about_pairs(pairs: Sequence[LogprobGap], engines: Engines) -> Sentence:
         if any(side.findings[0].verdict == "defect" for side in worst.judged):
             title += say(", but not with Hugging Face")
         return title
-    if not np.isfinite(worst.tokens["error"]).all():
+    if worst.not_finite:
         return say("Defect: of {}, one gives logprobs that are NaN or infinite", both)
     return say(
         "{verdict}: the logprobs of {both} are {gap} apart on average, and {expected}",
         verdict=style.opening(worst.gap_verdict),
         both=both,
-        gap=size(worst.tokens["error"].mean()),
+        gap=size(worst.mean_error),
         expected=say("the same bits were expected") if worst.must_be_identical else _what_rounding_explains(worst),
     )
 
 
 def _what_rounding_explains(comparison: LogprobComparison | LogprobGap) -> Sentence:
-    return say("{} explains about {}", rounding_in(comparison.precision), size(comparison.tokens["floor"].mean()))
+    return say("{} explains about {}", rounding_in(comparison.precision), size(comparison.typical_floor))
 
 
 @style.styled
@@ -234,7 +234,7 @@ def _panels_of_rollouts(comparison: RolloutComparison, axis: str, prefix: Senten
     panels = []
     for name, side in comparison.sides.items():
         title = paragraph(prefix, say("{} against float64: {}", Public(name), Public(side.verdict)))
-        panels.append(_binned_panel(title, SIDE_COLOURS[name], side.bins.by(axis), side.limits.rounding))
+        panels.append(_binned_panel(title, SIDE_COLOURS[name], side.sums.bins.by(axis), side.limits.rounding))
     if len(panels) > 1:
         title = paragraph(prefix, say("sampler against trainer"))
         limit = min(side.limits.rounding for side in comparison.sides.values())

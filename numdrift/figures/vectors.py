@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 
 from numdrift import tables
 from numdrift.compare.measurement import Measurement
-from numdrift.compare.setup import rounding_in
+from numdrift.compare.setup import FINEST_FIRST, rounding_in
 from numdrift.compare.vectors.comparison import Analysis, VectorComparison
 from numdrift.compare.vectors.impact import only_lengths, turned, worst_row
 from numdrift.compare.vectors.scores import ScoreComparison
@@ -27,7 +27,6 @@ from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import cosine, count, listing, size
 
 FAMILIAR_COSINES = (0.99, 0.999)
-PANEL_ORDER = ("float32", "tf32-attention", "tf32", "float16", "bfloat16")
 MOST_BOUNDARIES = 100  # between batches, that are drawn
 MOST_TALL_BOUNDARIES = 12
 SMALLEST_GAP = 1e-17
@@ -43,7 +42,7 @@ def of_embeddings(results: Sequence[Measurement]) -> list[VectorComparison]:
 
 def _by_dtype(comparisons: Sequence[VectorComparison]) -> dict[Sentence, list[VectorComparison]]:
     panels: dict[Sentence, list[VectorComparison]] = {}
-    for comparison in sorted(comparisons, key=lambda comparison: PANEL_ORDER.index(comparison.precision)):
+    for comparison in sorted(comparisons, key=lambda comparison: FINEST_FIRST.index(comparison.precision)):
         name: Sentence = Public(comparison.precision)
         if name in EMULATED:
             name = say("float32, judged as {}", Public(EMULATED[name]))
@@ -111,11 +110,8 @@ def _wrong_length(comparison: VectorComparison) -> np.ndarray:
     """The rows that fail although they point the right way. No cosine can show that."""
     if not comparison.same_width:
         return np.zeros(len(comparison.truth), bool)
-    return comparison.failing & ~comparison.broken & ~turned(comparison) & _length_is_off(comparison)
-
-
-def _length_is_off(comparison: VectorComparison) -> np.ndarray:
-    return np.abs(norms(comparison.vectors) / norms(comparison.truth) - 1) > comparison.allowed
+    length_is_off = np.abs(norms(comparison.vectors) / norms(comparison.truth) - 1) > comparison.allowed
+    return comparison.failing & ~comparison.broken & ~turned(comparison) & length_is_off
 
 
 def _cosine_label(gap: float, _position: float) -> str:

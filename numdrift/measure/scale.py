@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numdrift.measure.floor import EMULATED
 from numdrift.measure.logprobs import mean_and_worst
 from numdrift.measure.verdict import Limits
 
@@ -19,10 +20,6 @@ IN_LOGITS = 3  # a generator's logits, over an embedder's vector
 TAIL = 5  # the worst of many tokens' errors, over their mean
 TRUSTED_MOVEMENT = 0.4  # as a share of the limit for a defect
 FEWEST_VALUES = 64  # fewer may follow the effect of rounded weights by chance
-
-
-def _like(precision: str) -> str:
-    return "float16" if precision.startswith("tf32") else precision  # they have the same mantissa
 
 
 def wide_limits(precision: str) -> Limits:
@@ -36,7 +33,8 @@ def wide_stage_limits(precision: str) -> Limits:
 
 
 def usual_between(errors: dict[str, float], one: str, other: str) -> float:
-    return math.hypot(errors[_like(one)], errors[_like(other)])
+    """TF32 has the mantissa of float16."""
+    return math.hypot(*(errors["float16" if precision in EMULATED else precision] for precision in (one, other)))
 
 
 @dataclass(frozen=True)

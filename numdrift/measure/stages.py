@@ -65,7 +65,7 @@ class StageErrors:
     def worst_token(self) -> tuple[float, float]:
         """Its own error, and its floor."""
         token = np.nan_to_num(self.own_ratios, nan=-1).argmax()
-        return float(self.own[token]), float(self._raised(self.own_floor)[token])
+        return float(self.own[token]), float(self.own_floors[token])
 
 
 def first_out_of_bounds(stages: list[StageErrors]) -> StageErrors | None:

@@ -51,18 +51,22 @@ EARLIEST_ONSET = 8
 LEFT_AS_LOGITS = 0.05  # of the error, if the values are read as logits
 
 
+def _sequences_of(capture: LogprobCapture, name: str) -> list[TokenSequence]:
+    generation = capture.generations[name]
+    return [TokenSequence(ids, len(prompt)) for prompt, ids in zip(generation.prompts, generation.sequences)]
+
+
 def compare_logprobs(capture: LogprobCapture, reference: Reference, logprob_mode: str = "") -> LogprobComparison:
     setup, tokens = setup_of(capture, reference), listed(capture)
-    sequences: dict[int, TokenSequence] = {}
+    sequences: list[TokenSequence] = []
     numbers = np.zeros(len(tokens), int)  # of each token's sequence, since a row has other text in each generation
     for name in tokens["generation"].unique():
-        generation, own = capture.generations[name], (tokens["generation"] == name).to_numpy()
+        own = (tokens["generation"] == name).to_numpy()
         numbers[own] = tokens["row"][own] - capture.first_row(name) + len(sequences)
-        for prompt, ids in zip(generation.prompts, generation.sequences):
-            sequences[len(sequences)] = TokenSequence(ids, len(prompt))
+        sequences += _sequences_of(capture, name)
     replay = LogprobReplay(
         reference,
-        sequences,
+        dict(enumerate(sequences)),
         reference.device_for(setup.device),
         is_search=False,
         independent_tokens=len(tokens.drop_duplicates(["context", "token"])),
@@ -212,9 +216,8 @@ class LogprobComparison(GeneratorComparison):
     # Greedy text and samples
 
     def _replay_of(self, name: str) -> LogprobReplay:
-        generation = self.capture.generations[name]
-        sequences = [TokenSequence(ids, len(prompt)) for prompt, ids in zip(generation.prompts, generation.sequences)]
-        return LogprobReplay(self.reference, dict(enumerate(sequences)), self.output.replay.device, is_search=False)
+        sequences = dict(enumerate(_sequences_of(self.capture, name)))
+        return LogprobReplay(self.reference, sequences, self.output.replay.device, is_search=False)
 
     @property
     def _likely_floor(self) -> float:
@@ -231,9 +234,6 @@ class LogprobComparison(GeneratorComparison):
         return forks_from_reference(
             self.capture.generations["greedy"], self._replay_of("greedy"), self.reference.recipe
         )
-
-    def decoded(self, *rows: list[int]) -> list[str]:
-        return self.reference.cached("decode", rows=list(rows)).body["texts"]
 
     def _verdict_on_fork(self, margin: float) -> Verdict:
         ratio = margin / self.tie_margin if self.tolerance or not self.without_floor else np.nan
@@ -350,12 +350,9 @@ class LogprobComparison(GeneratorComparison):
 def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
     """Where only prefill or only decode is wrong, a cause has to explain only that."""
     capture, reference, tokens = comparison.capture, comparison.reference, comparison.tokens
-    generations = [capture.generations[name] for name in ("greedy", "long") if name in capture.generations]
-    sequences = [
-        TokenSequence(ids, len(prompt))
-        for generation in generations
-        for prompt, ids in zip(generation.prompts, generation.sequences)
-    ]
+    sequences = _sequences_of(capture, "greedy")
+    if "long" in capture.generations:
+        sequences += _sequences_of(capture, "long")
     replay = replace(comparison.output.replay, sequences=dict(enumerate(sequences)), is_search=True)
     wrong_passes = [name for name in PASSES["greedy"] if name not in comparison.right_parts]
     wrong = tokens.loc[tokens["pass"].isin(wrong_passes), ["row", "position", "token", "logprob"]]

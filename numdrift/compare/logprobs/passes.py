@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from numdrift.compare.logprobs.tokens import TokenComparison
+from numdrift.compare.logprobs.tokens import TokenComparison, errors_by_row
 from numdrift.engines.logprob_replay import patterns_of
 from numdrift.measure.patterns import Patterns
 from numdrift.measure.verdict import largest
@@ -147,12 +147,7 @@ class GeneratorComparison(TokenComparison):
     @property
     def table(self) -> pd.DataFrame:
         """A row for each of the user's texts, with the mean error of its logprobs."""
-        table = self.tokens.groupby("row").agg(
-            logprobs=("error", "size"),
-            error=("error", "mean"),
-            max_error=("error", "max"),
-            floor=("floor", "mean"),
-        )
+        table = errors_by_row(self.tokens).drop(columns="max_floor")
         table = table.reindex(range(len(self.capture.inputs))).rename_axis("row")
         return table.assign(noise_ratio=table["error"] / table["floor"], text=self.capture.texts)
 

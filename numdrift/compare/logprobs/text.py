@@ -201,7 +201,8 @@ def greedy_finding(
             tie_margin=size(tie_margin),
         )
         if reference.runs:
-            summary = paragraph(summary, _fork_in_words(generation, widest, reference, other))
+            context, picked, expected = spelt_fork(generation, widest, reference)
+            summary += say(' After "{}", the engine picks "{}" and {} picks "{}".', context, picked, other, expected)
     metrics = {
         "forks": len(firsts),
         "first_fork": min(fork.step for fork in firsts),
@@ -211,8 +212,8 @@ def greedy_finding(
     return Finding(Sentence(), verdict, summary, metrics=metrics)
 
 
-def _fork_in_words(generation: Generation, fork: Fork, reference: Reference, other: Sentence) -> Sentence:
+def spelt_fork(generation: Generation, fork: Fork, reference: Reference) -> list[Sentence]:
+    """The text in front of it, the engine's token, and the expected one."""
     at, ids = len(generation.prompts[fork.row]) + fork.step, generation.sequences[fork.row]
     pieces = reference.cached("decode", rows=[ids[:at][-CONTEXT_TOKENS:], [ids[at]], [fork.expected]]).body["texts"]
-    context, picked, expected = (UserText(excerpt(piece, 120)) for piece in pieces)
-    return say('After "{}", the engine picks "{}" and {} picks "{}".', context, picked, other, expected)
+    return [UserText(excerpt(piece, 120)) for piece in pieces]

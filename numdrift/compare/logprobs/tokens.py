@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from numdrift.causes.explanation import Explanation
 from numdrift.compare.comparison import Comparison
@@ -120,6 +121,16 @@ class TokenComparison(Comparison):
     def metrics(self) -> dict[str, Any]:
         metrics = super().metrics | {"mean_error": self.mean_error, "logprobs": self.compared}
         return metrics | self.search.metrics if self.search else metrics
+
+
+def errors_by_row(tokens: pd.DataFrame) -> pd.DataFrame:
+    return tokens.groupby("row").agg(
+        logprobs=("error", "size"),
+        error=("error", "mean"),
+        max_error=("error", "max"),
+        floor=("floor", "mean"),
+        max_floor=("floor", "max"),
+    )
 
 
 def pattern_in_words(pattern: Pattern, noun: str) -> Sentence:

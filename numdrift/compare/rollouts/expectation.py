@@ -12,7 +12,7 @@ from numdrift.compare.rollouts.saved import NO_FILTERS, Rollouts
 from numdrift.compare.setup import narrows_weights
 from numdrift.engines.keys import DTYPES
 from numdrift.engines.logprob_replay import LogprobReplay
-from numdrift.method.fit import Fit, fit
+from numdrift.method.fit import fit
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.protocol.recipe import Recipe
 
@@ -49,19 +49,18 @@ class Expectation:
             return replace(recipe, top_k=top_k, top_p=top_p, min_p=min_p, min_p_last=self.convention == MIN_P_LAST)
         return replace(recipe, temperature_power=0) if self.convention == "raw" else recipe
 
-    def _fitted(self, batch: TokenBatch) -> tuple[Logprobs, Fit]:
-        output = Logprobs(batch.replay, batch.tokens, self.recipe, (self.precision,))
-        return output, fit(output)
+    def _output(self, batch: TokenBatch) -> Logprobs:
+        return Logprobs(batch.replay, batch.tokens, self.recipe, (self.precision,))
 
     def judged(self, batch: TokenBatch) -> pd.DataFrame:
         """The batch's tokens with their `truth`, `floor` and `error`."""
-        output, found = self._fitted(batch)
-        return output.table(found)
+        output = self._output(batch)
+        return output.table(fit(output))
 
     def fits(self, batch: TokenBatch) -> bool:
         """Whether rounding explains most errors."""
-        output, found = self._fitted(batch)
-        return output.has_precision(found)
+        output = self._output(batch)
+        return output.has_precision(fit(output))
 
 
 def expectations(rollouts: Rollouts, first: dict[str, TokenBatch], logprob_mode: str) -> dict[str, Expectation]:

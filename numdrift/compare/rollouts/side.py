@@ -18,7 +18,7 @@ from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.tokens import TokenComparison
 from numdrift.compare.rollouts.expectation import Expectation
 from numdrift.compare.rollouts.saved import NO_FILTERS, Rollouts
-from numdrift.compare.rollouts.sums import Bins, SideSums
+from numdrift.compare.rollouts.sums import SideSums
 from numdrift.compare.setup import Setup
 from numdrift.engines.spec import EngineSpec
 from numdrift.measure.patterns import Bias, Outlier, Patterns
@@ -121,10 +121,6 @@ class RolloutSide(TokenComparison):
     @property
     def typical_floor(self) -> float:
         return self.sums.mean("floor")
-
-    @property
-    def bins(self) -> Bins:
-        return self.sums.bins
 
     @property
     def patterns(self) -> Patterns:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from numdrift.compare.logprobs.tokens import errors_by_row
 from numdrift.engines.logprob_replay import TokenSequence
 from numdrift.measure.logprobs import FEWEST_FOR_MEDIAN, PLAUSIBLE_FLOOR, Gap, logprob_ratio, mean_and_worst
 from numdrift.measure.patterns import Patterns, is_impossible
@@ -72,14 +73,7 @@ class SideSums:
         if self.first_broken is None and len(broken := tokens["row"][~is_finite | is_above_zero]):
             self.first_broken = int(broken.iloc[0])
         tokens = tokens[is_finite]
-        rows = tokens.groupby("row").agg(
-            logprobs=("error", "size"),
-            error=("error", "mean"),
-            max_error=("error", "max"),
-            floor=("floor", "mean"),
-            max_floor=("floor", "max"),
-        )
-        self._rows.append(rows.reset_index().to_numpy(float))
+        self._rows.append(errors_by_row(tokens).reset_index().to_numpy(float))
         self._keep_worst(tokens, sequences)
         if (tokens["floor"] > tokens["plain_floor"]).any():
             self._median_ratios.append(float(tokens["error"].median() / tokens["plain_floor"].median()))

@@ -292,7 +292,7 @@ class VectorComparison(Comparison):
 
     def diagnosed(self, inquiry: Inquiry) -> Measurement:
         """A `Diagnosis`. A pair comes back as a pair, with a diagnosis of each wrong side in `by_engine`."""
-        from numdrift.compare.vectors.diagnosis import diagnose  # which makes further comparisons
+        from numdrift.compare.vectors.diagnosing import diagnose  # which makes further comparisons
 
         return super().diagnosed(inquiry) if self.are_logits else diagnose(self, inquiry)
 

@@ -159,8 +159,10 @@ class Rollouts:
         if padding > 1:
             raise self.file.refusal(
                 rollout.record,
-                "starts with padding that cannot be told from this model's first token. Save its `prompt_mask` or"
-                " `attention_mask` too.",
+                say(
+                    "starts with padding that cannot be told from this model's first token. Save its `prompt_mask` or"
+                    " `attention_mask` too."
+                ),
             )
         return 0
 
@@ -176,7 +178,7 @@ def open_rollouts(spec: EngineSpec, reference: Reference, sampling: dict[str, An
         own = {name: rollout.settings[name] for name in FILTERS}
         own["top_k"] = max(int(own["top_k"]), 0)
         if filters not in (None, own):
-            raise file.refusal(saved.record, "states other filters than the first. Save a file for each setting.")
+            raise file.refusal(saved.record, say("states other filters than the first. Save a file for each setting."))
         if problem := _misfit(rollout, reference):
             raise file.refusal(saved.record, problem)
         filters = own
@@ -191,22 +193,26 @@ def open_rollouts(spec: EngineSpec, reference: Reference, sampling: dict[str, An
     return replace(rollouts, sampling=Sampling.checked({**sampling, **(filters or {})}))
 
 
-def _misfit(rollout: Rollout, reference: Reference) -> str:
+def _misfit(rollout: Rollout, reference: Reference) -> Sentence:
     """Why the model cannot score this rollout."""
-    ids, name, facts = rollout.ids, reference.model.source.name, reference.facts
+    ids, name, facts = rollout.ids, marked_setting("model", reference.model.source.name), reference.facts
     if len(outside := ids[(ids < 0) | (ids >= facts["vocabulary"])]):
-        return (
-            f"has the token id {outside[0]}, and {name} has ids from 0 to {facts['vocabulary'] - 1}. Name the model"
-            " that made the rollouts with `--model`."
+        return say(
+            "has the token id {}, and {} has ids from 0 to {}. Name the model that made the rollouts with `--model`.",
+            UserText(outside[0]),
+            name,
+            facts["vocabulary"] - 1,
         )
     if np.isin(np.delete(ids, rollout.positions), facts["media_token_ids"]).any():
-        return f"has tokens that stand for images, audio or video. {ONLY_TEXT}"
+        return say("has tokens that stand for images, audio or video. {}", Public(ONLY_TEXT))
     if len(ids) > facts["position_limit"]:
-        return (
-            f"has {len(ids):,} tokens, and {name} has {facts['position_limit']:,} positions. Cut it, or name the"
-            " checkpoint with the longer context."
+        return say(
+            "has {:,} tokens, and {} has {:,} positions. Cut it, or name the checkpoint with the longer context.",
+            len(ids),
+            name,
+            facts["position_limit"],
         )
-    return ""
+    return Sentence()
 
 
 def not_judged(rollouts: Rollouts) -> list[Finding]:

@@ -30,6 +30,8 @@ from numdrift.inputs.vectors import read_vectors
 from numdrift.inputs.vectors.values import TEXT_FORM, are_numbered, no_field
 from numdrift.protocol.inputs import Input
 from numdrift.records.errors import ContentError, InputError
+from numdrift.records.public_names import marked_setting
+from numdrift.records.sentences import say
 from numdrift.records.wording import count, excerpt
 
 SCORE_WORDS = ("score", "scores", "probs", "probabilities", "probability", "logit", "logits")
@@ -275,12 +277,19 @@ def read_scores(
         raise InputError(f"Cannot read scores from {path}: {excerpt(str(error), 400)}.") from None
     if len(labels) == 1 or scores.shape != (1, len(labels)):
         scores = as_rows(scores, inputs)
+    file = marked_setting("path", str(path))
     if len(scores) != inputs:
         held = scores.size if len(scores) == len(labels) == 1 else len(scores)
         raise InputError(
-            f"{path} holds {count(held, 'row')} of scores for {count(inputs, 'input')}. Give the inputs that were"
-            " scored with `--texts`, in the same order."
+            say(
+                "{} holds {} of scores for {}. Give the inputs that were scored with `--texts`, in the same order.",
+                file,
+                count(held, "row"),
+                count(inputs, "input"),
+            )
         )
     if scores.shape[1] == 1 < len(labels):
-        raise InputError(f"{path} holds one score for each input, and the model has {len(labels)} labels. Save all.")
+        raise InputError(
+            say("{} holds one score for each input, and the model has {} labels. Save all.", file, len(labels))
+        )
     return scores, stored_as

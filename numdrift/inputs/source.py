@@ -16,7 +16,8 @@ from numdrift.inputs.formats import Format, refuse_other_formats
 from numdrift.inputs.limits import MOST_CHARACTERS, MOST_TEXTS, check_count
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
-from numdrift.records.sentences import Sentence
+from numdrift.records.public_names import marked_setting
+from numdrift.records.sentences import Private, Public, Sentence, say
 from numdrift.records.wording import excerpt
 
 # Below this, chardet takes mostly English text for Western European, whatever encoding its few other words are in.
@@ -27,19 +28,19 @@ NO_HEADER = "none"
 
 def existing_file(path: str | os.PathLike[str], holding: str) -> Path:
     file = user_path(path)
+    name = Private(excerpt(str(file), 300), marked_setting("path", str(file)).public())
+    subject = say("The file of {}, {},", Public(holding), name)
     if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         if os.path.isdir(file):  # noqa: PTH112
-            problem = "is a folder"
+            problem = say("is a folder")
         elif os.path.exists(file):  # noqa: PTH110
-            problem = "is not a regular file"
+            problem = say("is not a regular file")
         else:
-            problem = "does not exist"
-        raise InputError(
-            f"The file of {holding}, {excerpt(str(file), 300)}, {problem}. Check the path; it is read from"
-            f" {Path.cwd()}."
-        )
+            problem = say("does not exist")
+        folder = Private(Path.cwd(), "the working folder")
+        raise InputError(say("{} {}. Check the path; it is read from {}.", subject, problem, folder))
     if not os.access(file, os.R_OK):
-        raise InputError(f"The file of {holding}, {file}, is not readable. Change its permissions.")
+        raise InputError(say("{} is not readable. Change its permissions.", subject))
     return file
 
 

@@ -15,6 +15,8 @@ from numdrift.inputs.rollouts import layouts, replies
 from numdrift.inputs.rollouts.rollout import SETTINGS, Malformed, Rollout
 from numdrift.inputs.source import TextFile, existing_file
 from numdrift.records.errors import InputError
+from numdrift.records.public_names import marked_setting
+from numdrift.records.sentences import Public, Sentence, said_by, say
 
 ARRAYS = (*Format.NUMPY.value, *Format.SAFETENSORS.value, *Format.DELIMITED.value, *Format.WORKBOOK.value)
 SAVE_AS = "Save JSON Lines with `prompt_ids`, `completion_ids` and `logprobs`; docs/rollouts.md shows how."
@@ -56,10 +58,11 @@ class RolloutFile:
                 for own in records:
                     yield from layouts.rollouts_in(own, number, self.key)
             except Malformed as problem:
-                raise self.refusal(number, str(problem)) from None
+                raise self.refusal(number, said_by(problem)) from None
 
-    def refusal(self, number: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, {self.place(number)}, {problem}")
+    def refusal(self, number: int, problem: Sentence) -> InputError:
+        file = marked_setting("path", str(self.path))
+        return InputError(say("{}, {}, {}", file, Public(self.place(number)), problem))
 
     def seems_to_hold_rollouts(self) -> bool:
         first = next(self._records(), None)

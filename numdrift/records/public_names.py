@@ -95,8 +95,6 @@ def is_plain_prompt(prompt: str) -> bool:
 
 def public_setting(key: str, value: Any, prompts: Collection[str] = ()) -> Any:
     """A parameter, an option or a resolved setting. Of the prompts, the plain ones and `prompts` are shown."""
-    if key == "production":  # numdrift's names for the sampler paths that serve requests
-        return value
     if key == "env" and isinstance(value, dict):
         shown = {name for name, item in value.items() if ENGINE_VARIABLE.fullmatch(name) or str(item).isdecimal()}
         return {name: public_setting(name, item) if name in shown else LEFT_OUT for name, item in value.items()}

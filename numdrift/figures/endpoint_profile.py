@@ -11,7 +11,8 @@ from matplotlib.ticker import NullLocator
 
 from numdrift.experiments.endpoint_profile import LoadRun
 from numdrift.figures import style
-from numdrift.figures.style import Chart, Engines, describe, public_model
+from numdrift.figures.style import Chart, Engines, describe
+from numdrift.records.public_names import public_model
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import count
 

@@ -8,7 +8,8 @@ from matplotlib.ticker import PercentFormatter
 
 from numdrift.experiments.stored_index import IndexCheck
 from numdrift.figures import style
-from numdrift.figures.style import Chart, Engines, describe, public_model
+from numdrift.figures.style import Chart, Engines, describe
+from numdrift.records.public_names import public_model
 from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import count
 

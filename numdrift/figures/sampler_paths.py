@@ -11,8 +11,9 @@ from matplotlib.patches import Patch
 
 from numdrift.experiments.sampler_paths import SamplerRun
 from numdrift.figures import style
-from numdrift.figures.style import Chart, Engines, describe, public_model
+from numdrift.figures.style import Chart, Engines, describe
 from numdrift.protocol.sampling import LAYOUTS
+from numdrift.records.public_names import public_model
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import count, listing
 from numdrift.samplers.findings import PathResult

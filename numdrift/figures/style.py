@@ -23,8 +23,7 @@ from numdrift.engines.reference import SAMPLE
 from numdrift.engines.spec import EngineSpec, short_names, told_apart
 from numdrift.inputs import guard
 from numdrift.protocol.capture import Capture
-from numdrift.records.files import user_path
-from numdrift.records.public_names import file_name, model_name
+from numdrift.records.public_names import public_model
 from numdrift.records.results import Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 
@@ -276,11 +275,6 @@ def engine_dtypes(results: Sequence[Measurement]) -> Sentence:
 
 def in_one_line(parts: Iterable[Sentence]) -> Sentence:
     return say(" · ").join(dict.fromkeys(parts))
-
-
-def public_model(name: str) -> Sentence:
-    """Without its folders."""
-    return Public(file_name(name) if user_path(name).is_dir() else model_name(name))
 
 
 def describe(source: Measurement | Capture) -> Sentence:

@@ -95,8 +95,7 @@ def _splits(output: Pooled, rows: np.ndarray, failing: np.ndarray) -> list[Depen
             (Dependence("position", say("The pattern of wrong rows repeats every {} rows.", period)), failing)
         )
     features = {
-        name: np.array([has(" ".join(output.texts[row].strings)) for row in rows])
-        for name, has in TEXT_FEATURES.items()
+        name: np.array([has(" ".join(output.texts[row].parts)) for row in rows]) for name, has in TEXT_FEATURES.items()
     }
     if (unknown := output.facts["special_tokens"]["roles"]["unk"]) is not None:
         token_ids = output.reference.token_ids(output.texts)

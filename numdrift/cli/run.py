@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--texts", metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet, .xlsx or plain lines")
     add("--column", metavar="NAME", help="which column of --texts holds the texts")
     add("--header", metavar="LINE", help="the line of --texts that names the columns, or `none` (default: detected)")
-    add("--encoding", metavar="NAME", help="of the texts, pairs and queries, such as windows-1251 (default: detected)")
+    add("--encoding", metavar="NAME", help="the encoding of --texts, such as windows-1251 (default: detected)")
     add("--engine", dest="engines", action="append", metavar="SPEC", help="KIND[:key=value,...]; may be repeated")
     add("--against", metavar="SPEC", help="compare each engine with this one, such as the last good release")
     add("--out", metavar="DIR", help="the report's folder (default: reports/<date-time>)")

@@ -126,7 +126,7 @@ class ScoringServer:
         return server_environment(self.connection)
 
     def embed(self, texts: list[Input], keep_caches: bool = False) -> Capture:
-        inputs = [text.with_prefix(self.options["prompt"]).strings for text in texts]
+        inputs = [text.with_prefix(self.options["prompt"]).parts for text in texts]
         usable = FOR_PAIRS if are_pairs(texts) else FOR_TEXTS
         if self.endpoint not in ("", "predict", *usable):
             named, right = Public(self.endpoint), Public(usable[0])

@@ -52,7 +52,7 @@ def check_index(
         raise InputError(NEEDS_LIVE_ENGINE)
     corpus, questions = as_texts(documents, "documents"), as_texts(queries, "queries")
     if are_pairs(questions):
-        questions = as_inputs(pair.strings[0] for pair in questions)
+        questions = as_inputs(pair.parts[0] for pair in questions)
     check_sides(lab.model, corpus, "documents")
     check_sides(lab.model, questions, "queries")
     if len(corpus) < 2:

@@ -44,9 +44,9 @@ class Pairs:
         return list(dict.fromkeys(self.first + self.second))
 
 
-def read_pairs(path: str | os.PathLike[str], *, encoding: str = "") -> Pairs:
+def read_pairs(path: str | os.PathLike[str]) -> Pairs:
     with as_file(path, "scored pairs", PAIR_NAMES) as file:
-        source = Source(file, encoding, takes_encoding=True)
+        source = Source(file)
         table = read_table(source, PAIR_NAMES)
         if table.doubt and any(len(name.split()) > 2 for name in table.header or []):
             raise InputError(

@@ -55,7 +55,7 @@ def marks_of_table(table: Table) -> Marks:
 
 def query_sizes(texts: Sequence[Input]) -> list[int]:
     """How many pairs in a row share their query."""
-    return [len(list(run)) for _, run in itertools.groupby(texts, lambda text: text.strings[0])]
+    return [len(list(run)) for _, run in itertools.groupby(texts, lambda text: text.parts[0])]
 
 
 def row_order(marks: Marks, texts: list[Input] | None = None) -> list[int] | None:

@@ -22,7 +22,8 @@ from numdrift.records.wording import excerpt
 
 # Below this, chardet takes mostly English text for Western European, whatever encoding its few other words are in.
 LEAST_CONFIDENCE = 0.9
-SAVE_AS_UTF8 = "Save it as UTF-8"
+
+
 NO_HEADER = "none"
 
 
@@ -75,7 +76,9 @@ class TextFile:
     In a file of which only `numbers` are read, a letter that does not decode is of no account.
     """
 
-    def __init__(self, path: Path, encoding: str = "", remedy: str = SAVE_AS_UTF8, *, numbers: bool = False) -> None:
+    def __init__(
+        self, path: Path, encoding: str = "", remedy: str = "Save it as UTF-8", *, numbers: bool = False
+    ) -> None:
         refuse_other_formats(path)
         self.path, self.encoding = path, encoding or _detected(path)
         self._errors = "replace" if numbers else "strict"
@@ -142,8 +145,7 @@ class Source:
     path: Path
     encoding: str = ""  # empty to detect it
     header: str = ""  # a line's number, NO_HEADER, or empty to find it
-    takes_encoding: bool = False  # whether the user can state it: for texts, pairs and queries
-    takes_header: bool = False  # likewise: only for texts
+    has_parameters: bool = False  # whether `encoding` and `header` apply to this file, as they do to texts
     holds_numbers: bool = False  # scores or vectors: no text in it is judged
     encoding_used: str = ""  # empty for UTF-8
     notes: list[Sentence] = field(default_factory=list)
@@ -158,22 +160,17 @@ class Source:
 
     @property
     def header_remedy(self) -> str:
-        if self.takes_header:
+        if self.has_parameters:
             return (
                 f"Give the header's line number, as in `--header 1`, or `--header {NO_HEADER}` (the parameter `header`)"
             )
         return "Put the columns' usual names in the first line"
 
-    @property
-    def encoding_remedy(self) -> str:
-        if self.encoding:
-            return "Correct `encoding`, or leave it out and save your texts, pairs and queries as UTF-8"
-        if self.takes_encoding:
-            return f"{SAVE_AS_UTF8}, or name its encoding, as in `--encoding windows-1252` (the parameter `encoding`)"
-        return SAVE_AS_UTF8
-
     def text_file(self) -> TextFile:
-        file = TextFile(self.path, self.encoding, self.encoding_remedy, numbers=self.holds_numbers)
+        remedy = "Save it as UTF-8"
+        if self.has_parameters:
+            remedy += ", or name its encoding, as in `--encoding windows-1252` (the parameter `encoding`)"
+        file = TextFile(self.path, self.encoding, remedy, numbers=self.holds_numbers)
         self.encoding_used = "" if file.is_utf8 else file.encoding
         return file
 

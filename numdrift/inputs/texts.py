@@ -62,7 +62,7 @@ def read_with_origin(
     path: str | os.PathLike[str], column: str = "", encoding: str = "", header: int | str = ""
 ) -> tuple[list[Given], Origin]:
     with as_file(path, "texts", column_names(column)) as file:
-        source = Source(file, encoding, header_setting(header), takes_encoding=True, takes_header=True)
+        source = Source(file, encoding, header_setting(header), has_parameters=True)
         used = Sentence()
         unjudged: list[Sentence] = []
         if source.format.is_table:
@@ -78,11 +78,11 @@ def read_with_origin(
     return texts, Origin(os.fspath(path), used, source.encoding_used, len(texts), source.notes, unjudged)
 
 
-def read_queries(path: str, encoding: str = "") -> list[Given]:
-    """Those of a search. The parameters `column` and `header` are about another file."""
+def read_queries(path: str) -> list[Given]:
+    """Those of a search. The parameters `column`, `encoding` and `header` are about another file."""
     names = [QUERY_NAMES, TEXT_NAMES, OTHER_NAMES]
     with as_file(path, "queries", names) as file:
-        source = Source(file, encoding, takes_encoding=True)
+        source = Source(file)
         queries = queries_in(read_table(source, names)) if source.format.is_table else _without_columns(source)
         return checked_texts(list(queries), str(file))
 
@@ -147,7 +147,7 @@ def as_texts(given: Iterable[Any], name: str = "texts") -> list[Input]:
         raise InputError(f"`{name}` must be a list of strings, and is {type(given).__name__}. {advice}.")
     rows = given.to_dict("records") if hasattr(given, "columns") else given  # type: ignore[attr-defined]
     texts = [_as_text(item, row, name) for row, item in enumerate(rows)]
-    return like(given, [Input(text) for text in checked_texts(texts, f"`{name}`")])
+    return like(given, [Input.of(text) for text in checked_texts(texts, f"`{name}`")])
 
 
 def _as_text(item: Any, row: int, argument: str) -> Given:

@@ -91,4 +91,4 @@ def queries_and_texts(given: Sequence[Given], endpoint: Endpoint) -> tuple[tuple
         return (), tuple(item.text for item in inputs)
     if endpoint != "rankings":
         raise InputError("The texts are a query with a document, which is for rankings. Pick one with `--column NAME`.")
-    return tuple(dict.fromkeys(item.strings[0] for item in inputs)), tuple(item.strings[-1] for item in inputs)
+    return tuple(dict.fromkeys(item.parts[0] for item in inputs)), tuple(item.parts[-1] for item in inputs)

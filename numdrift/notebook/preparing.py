@@ -96,13 +96,6 @@ def _model_name(inputs: NotebookInputs[ModelParameters]) -> Sentence:
 # Embeddings and scores
 
 
-def _encoding_warnings(given: EmbeddingParameters, name: str) -> list[Sentence]:
-    """A one-byte encoding reads UTF-8 without an error, and gives other letters."""
-    if not (given.encoding and given.texts):
-        return []
-    return [say("`encoding` holds for the file of {} too. If that has another, it was misread.", Public(name))]
-
-
 def _with_texts(inputs: NotebookInputs[Embedding], texts: list[Input]) -> NotebookInputs[Embedding]:
     tokens = inputs.lab.reference.lengths(texts).tolist() if inputs.lab and inputs.lab.reference.runs else None
     return replace(inputs, used=texts, tokens=tokens)
@@ -179,14 +172,13 @@ def for_vectors_or_scores(
 
 
 def for_parity(inputs: NotebookInputs[ParityParameters]) -> NotebookInputs[ParityParameters]:
-    given = inputs.parameters
-    pairs = read_pairs(given.pairs, encoding=given.encoding) if given.pairs else None
+    pairs = read_pairs(inputs.parameters.pairs) if inputs.parameters.pairs else None
     inputs = _for_vectors(inputs, "embeddings")
     if not (pairs and inputs.lab):
         return inputs
     source, sentences = say("pairs' sentences"), as_inputs(pairs.texts)
     inputs.lab.bench.check(inputs.engines, sentences, source)
-    warnings = truncation_notes(inputs.lab.reference, sentences, source) + _encoding_warnings(given, "pairs")
+    warnings = truncation_notes(inputs.lab.reference, sentences, source)
     return replace(inputs, pairs=pairs).noting(*pairs.notes, *sampling_notes(sentences, source)).warning(*warnings)
 
 
@@ -238,8 +230,7 @@ def for_reindex(inputs: NotebookInputs[ReindexParameters]) -> NotebookInputs[Rei
     if isinstance(given.queries, list):
         inputs = replace(inputs, queries=checked_texts(given.queries, "`queries`"))
     elif given.queries:
-        inputs = replace(inputs, queries=read_queries(given.queries, given.encoding))
-        inputs = inputs.warning(*_encoding_warnings(given, "queries"))
+        inputs = replace(inputs, queries=read_queries(given.queries))
     if not given.is_asked_for:
         inputs = _with_an_index(inputs)
     elif not (inputs.against and inputs.queries):
@@ -259,7 +250,7 @@ def _with_an_index(inputs: NotebookInputs[ReindexParameters]) -> NotebookInputs[
     documents = inputs.used if inputs.parameters.texts else short_ones(inputs.used, TIMED_LENGTH)
     note = say("With no index named, sentence-transformers made one.")
     if not inputs.queries:
-        words = [document.strings[0].split() for document in documents]
+        words = [document.parts[0].split() for document in documents]
         inputs = replace(inputs, queries=[" ".join(own[:TOUR_QUERY_WORDS]) for own in words if own])
         note += say(" The queries are the documents' first words.")
     return replace(inputs, used=documents, against=parse_spec("st:dtype=float32")).noting(note)

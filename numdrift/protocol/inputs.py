@@ -9,85 +9,107 @@ from typing import Union
 Given = Union[str, tuple[str, str]]  # an input as users and libraries write it: a text, or (query, document)
 
 
-@dataclass(frozen=True, repr=False)
 class Input:
-    """A text, or a query with its document."""
+    """A value with parts. Each kind of input is a subclass that says what its parts are, and how it is written."""
 
-    __slots__ = ("_given",)  # a run may hold a million
-    _given: Given
+    __slots__ = ()  # a run may hold a million
 
-    @classmethod
-    def of_text(cls, text: str) -> Input:
-        return cls(text)
+    @staticmethod
+    def of_text(text: str) -> Input:
+        return TextInput(text)
 
-    @classmethod
-    def of_pair(cls, query: str, document: str) -> Input:
-        return cls((query, document))
+    @staticmethod
+    def of_pair(query: str, document: str) -> Input:
+        return PairInput(query, document)
 
-    @classmethod
-    def of(cls, given: Input | Given) -> Input:
-        return given if isinstance(given, Input) else cls.from_json(given)
+    @staticmethod
+    def of(given: Input | Given) -> Input:
+        return given if isinstance(given, Input) else Input.from_json(given)
 
-    @classmethod
-    def from_json(cls, value: object) -> Input:
+    @staticmethod
+    def from_json(value: object) -> Input:
         if isinstance(value, str):
-            return cls(value)
+            return TextInput(value)
         if isinstance(value, (list, tuple)) and len(value) == 2 and all(isinstance(side, str) for side in value):
-            return cls.of_pair(*value)
+            return PairInput(*value)
         raise ValueError("an input is neither a text nor a query with its document")
 
-    def to_json(self) -> str | list[str]:
-        return list(self.strings) if self.is_pair else self.text
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """In the order in which the model reads them."""
+        raise NotImplementedError
 
     def as_given(self) -> Given:
-        return self._given
+        raise NotImplementedError
+
+    def to_json(self) -> str | list[str]:
+        given = self.as_given()
+        return given if isinstance(given, str) else list(given)
 
     def __repr__(self) -> str:
-        return f"Input({self._given!r})"
+        return f"Input({self.as_given()!r})"
 
-    def __reduce__(self) -> tuple[type[Input], tuple[Given]]:
+    def __reduce__(self) -> tuple[type[Input], tuple[str, ...]]:
         """`copy` and `pickle` cannot set a frozen slot."""
-        return Input, (self._given,)
+        return type(self), self.parts
 
     @property
     def is_pair(self) -> bool:
-        return not isinstance(self._given, str)
+        return isinstance(self, PairInput)
 
     @property
     def text(self) -> str:
-        if not isinstance(self._given, str):
-            raise TypeError("This input is a query with its document, and no single text.")
-        return self._given
+        raise TypeError("This input is no single text.")
 
     @property
     def query(self) -> str:
-        return self._pair()[0]
+        raise TypeError("This input has no query.")
 
     @property
     def document(self) -> str:
-        return self._pair()[1]
-
-    def _pair(self) -> tuple[str, str]:
-        if isinstance(self._given, str):
-            raise TypeError("This input is a single text, with no query and no document.")
-        return self._given
-
-    @property
-    def strings(self) -> tuple[str, ...]:
-        """The text alone, or the query and the document."""
-        return (self._given,) if isinstance(self._given, str) else self._given
+        raise TypeError("This input has no document.")
 
     @property
     def characters(self) -> int:
-        return sum(map(len, self.strings))
+        return sum(map(len, self.parts))
 
     def with_prefix(self, prefix: str) -> Input:
-        """A prompt goes in front of the text, or of the query."""
-        return Input.of_pair(prefix + self.query, self.document) if self.is_pair else Input(prefix + self.text)
+        """A prompt goes in front of the first part."""
+        first, *rest = self.parts
+        return type(self)(prefix + first, *rest)  # type: ignore[call-arg]
 
     def in_one_string(self) -> str:
         """For showing, never for a model. `excerpt` makes one short line of it."""
-        return " | ".join(self.strings)
+        return " | ".join(self.parts)
+
+
+@dataclass(frozen=True, repr=False)
+class TextInput(Input):
+    __slots__ = ("text",)
+    text: str
+
+    @property
+    def parts(self) -> tuple[str]:
+        return (self.text,)
+
+    def as_given(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, repr=False)
+class PairInput(Input):
+    """What a reranker scores."""
+
+    __slots__ = ("document", "query")
+    query: str
+    document: str
+
+    @property
+    def parts(self) -> tuple[str, str]:
+        return self.query, self.document
+
+    def as_given(self) -> tuple[str, str]:
+        return self.parts
 
 
 NO_TEXT = Input.of_text("")  # for a job that brings its own token ids

@@ -353,4 +353,4 @@ def _holds_token_ids(key: str, value: object) -> bool:
 @functools.cache
 def _bundled_texts() -> frozenset[str]:
     texts = [text for path in bundled("data").glob("*.jsonl") for text in read_with_origin(path)[0]]
-    return frozenset(["", *(side for text in as_inputs(texts) for side in text.strings)])
+    return frozenset(["", *(side for text in as_inputs(texts) for side in text.parts)])

@@ -60,7 +60,7 @@ def _users_texts(folder: Path, result: Result) -> list[Given]:
 
 
 def _record(text: Given) -> dict[str, str]:
-    parts = Input.of(text).strings
+    parts = Input.of(text).parts
     return dict(zip(("query", "document") if len(parts) == 2 else ("text",), parts))
 
 

@@ -94,7 +94,7 @@ def _probes_by_kind(bench: Bench, spec: EngineSpec, texts: list[Input]) -> dict[
     kinds: dict[str, list[Input]] = {"empty": [], "unusual": [], "long": [], OVER_LONG: []}
     for probe in short_probes(are_pairs(texts)):
         if probe not in texts:
-            kinds["unusual" if all(probe.strings) else "empty"].append(probe)
+            kinds["unusual" if all(probe.parts) else "empty"].append(probe)
     if bench.reference.runs and (long := long_probes(bench, spec, are_pairs(texts))):
         for probe, length in zip(long, bench.reference.uncut_lengths(long)):
             kinds[OVER_LONG if length > bench.reference.max_length else "long"].append(probe)

@@ -136,7 +136,7 @@ class Tokenizing:
 
     def _as_read(self, recipe: Recipe, text: Input) -> tuple[Recipe, list[str]]:
         """The recipe that applies, and the one or two texts. A scorer's template is only for pairs that it shows."""
-        parts = [part[: recipe.max_characters or None] for part in text.strings]
+        parts = [part[: recipe.max_characters or None] for part in text.parts]
         if recipe.swapped:
             parts.reverse()
         for name in recipe.text_edits:

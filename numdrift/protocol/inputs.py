@@ -59,7 +59,7 @@ class Input:
 
     @property
     def text(self) -> str:
-        raise TypeError("This input is no single text.")
+        raise TypeError("This input has no text of its own.")
 
     @property
     def query(self) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from numdrift.engines.keys import DTYPES
+from numdrift.causes.detectors.precision import common_share
 from numdrift.engines.reference import as_request
 from numdrift.measure.errors import norms, unit
 from numdrift.measure.verdict import median
@@ -24,6 +25,7 @@ BATCH_PENALTY = 1.0  # squared log error that a further batch must save
 SMALLEST_BATCH = 3  # texts, on average; with fewer, inferred batches fit any error
 SIZE_MATCH = 1.25
 TEXT_SCATTER = 0.3
+MORE_COMMON = 0.25  # of the error, beyond the share that the texts of a replay have in common
 SIGNIFICANT = 5.0  # standard errors of a correlation
 # Of the correlation that one replay reaches with the others.
 AS_GOOD = 0.85
@@ -130,6 +132,9 @@ def _match(observed: np.ndarray, replays: np.ndarray, floor: np.ndarray) -> SumM
     if not (scatter < 1.5 * TEXT_SCATTER and by_coordinate > max(NEARLY_AS_GOOD * attainable - leeway, 0.7 * chance)):
         return None
     if median((sizes / expected)[usable & ~affected]) > 2:  # texts that the sum would not affect are wrong too
+        return None
+    # What leaks in from earlier texts also grows with the running total, but points the same way in every text.
+    if common_share(observed[affected]) > common_share(second_replay[affected]) + MORE_COMMON:
         return None
     proven = (
         affected.sum() >= FEWEST_AFFECTED

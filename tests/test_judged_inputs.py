@@ -14,7 +14,7 @@ from numdrift import InputError, load_capture
 from numdrift.batch import run
 from numdrift.batch.kernel import NotebookOutcome
 from numdrift.batch.resuming import fingerprint
-from numdrift.batch.sweep import read_sweep
+from numdrift.batch.sweep_file import read_sweep
 from numdrift.batch.terminal import closing_text
 from numdrift.cli import main
 from numdrift.engines.bench import Bench

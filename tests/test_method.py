@@ -226,6 +226,16 @@ def test_a_number_is_fitted_and_then_proven(kind):
     assert evidence.is_proof and evidence.edit.changes[0][1][1] == pytest.approx(0.37, abs=1e-5)
 
 
+def test_a_row_that_has_no_floor_neither_proves_nor_refutes():
+    output = Fake("logprobs", bug("a"))
+    has_floor = output.row_of != ROWS - 1
+    output.values = np.where(has_floor[:, None], output.values, output.expected((bug("a"),)))
+    output.floor = lambda hypothesis, *_: Floor.of(FLOORS["float32"] * (has_floor | (not hypothesis)))
+    output.floor_without = lambda found, rest: output.floor(rest)
+    with np.errstate(invalid="ignore"):
+        assert said(output, proposing(bug("a")))[0] == {"pooling": "confirmed"}
+
+
 def test_a_few_scores_are_too_few_to_rule_out_chance():
     fault = bug("a", size=0.1)
     assert said(Fake("scores", fault, dtype="bfloat16", rows=6), proposing(fault))[0] != {"pooling": "confirmed"}

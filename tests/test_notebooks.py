@@ -86,8 +86,10 @@ def test_the_verdict_comes_first_and_each_figure_has_its_own_section(notebook):
 
 
 @pytest.mark.parametrize("name", figures.__all__)
-def test_a_figure_of_nothing_is_none(name):
-    assert getattr(figures, name)([]) is None
+def test_a_figure_of_nothing_is_empty_but_can_be_saved(name, tmp_path):
+    figure = getattr(figures, name)([])
+    figure.savefig(tmp_path / "figure.png")
+    assert not figure and not figure.axes
 
 
 @pytest.mark.parametrize("notebook", find_notebooks([]), ids=lambda notebook: notebook.name)

@@ -17,7 +17,7 @@ from numdrift.compare.rollouts.comparison import suspects_named
 from numdrift.inputs.model import read_model, with_adapter
 from numdrift.protocol.architecture import setting
 from numdrift.protocol.channel import Refusal
-from numdrift.protocol.inputs import as_inputs
+from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.records.errors import InputError
 from numdrift.workers.huggingface import buffers, head, network, reference
 from numdrift.workers.huggingface.plain import TransformersEngine
@@ -334,7 +334,9 @@ def test_a_quantized_embedder_runs_in_the_hf_engine_and_may_hold_only_the_body(t
         .vectors[0]
     )
     for each in (folder, bare):
-        [truth] = Checked(each).worker.replay.vectors([(model.recipe, "a text")], "float64", "cpu", False)
+        [truth] = Checked(each).worker.replay.vectors(
+            [(model.recipe, Input.of_text("a text"))], "float64", "cpu", False
+        )
         assert is_same(found, truth.numpy())
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Settings = Mapping[str, Any]  # as an engine reports them
 Facts = dict[str, Any]  # what a script's template needs to know, as plain data
 Positions = list[tuple[Any, Any]]  # an argument's value and what the engine then reports, the plainest first
+DECLARED_CONVENTIONS = {"raw_logprobs": "raw", "processed_logprobs": "processed"}  # by the setting `logprobs_mode`
 
 
 class Embedder(Protocol):
@@ -240,7 +241,7 @@ class Engine(Software):
 
     def logprob_convention(self, stated: str, settings: Settings) -> str:
         """The one that its logprobs must follow, given the one that the user has `stated`. Empty if any will do."""
-        return stated
+        return stated or DECLARED_CONVENTIONS.get(str(settings.get("logprobs_mode")), "")
 
     def why_no_prompt_logprobs(self, spec: EngineSpec, settings: Settings) -> Sentence | None:
         return None

@@ -102,7 +102,8 @@ class Effect:
         output, floor = self.fit.output, self.fit.floor.each
         blur = self._sums(output.blur(self.fit.hypothesis)[self.entries]) / self._sums(floor[self.entries])
         furthest = output.calibration.furthest / (self._sums(floor[self.entries]) / self._sums(1))
-        nearness = np.minimum((np.maximum(self.after, 1) + blur) / np.minimum(self.before, furthest), 1)
+        # A row without a floor, such as one token at the edge of a shift, says nothing.
+        nearness = np.fmin((np.maximum(self.after, 1) + blur) / np.minimum(self.before, furthest), 1)
         independent = np.minimum(self._sums(output.values.shape[1]), output.calibration.independent_values)
         return float(np.prod(nearness**independent))
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numdrift.engines.keys import DTYPES
 from numdrift.causes.detectors.precision import common_share
+from numdrift.engines.keys import DTYPES
 from numdrift.engines.reference import as_request
 from numdrift.measure.errors import norms, unit
 from numdrift.measure.verdict import median

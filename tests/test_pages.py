@@ -64,6 +64,13 @@ def two_bugs():
     ]
 
 
+@pytest.mark.parametrize(("seen", "is_claimed"), [({}, False), ({"texts_with_other_token_ids": 3}, True)])
+def test_the_issue_claims_other_token_ids_only_if_they_were_seen(tmp_path, seen, is_claimed):
+    finding = defect("vllm", "prompt", where="tokenizer", noise_ratio=50.0, min_cosine=0.8, **seen)
+    issue = pages_of(tmp_path, [result("triage", ["vllm"], finding)])[1]
+    assert ("token ids differ" in issue) == is_claimed
+
+
 def test_two_bugs_are_two_defects_everywhere(tmp_path):
     page, issue, terminal = pages_of(tmp_path, two_bugs())
     assert "2 defects found." in page and "2 defects found." in terminal and issue.startswith("# 2 defects")

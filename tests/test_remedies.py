@@ -41,7 +41,7 @@ def test_real_vllm_switches_are_read_back_and_the_tolerance_decides(out):
     assert shlex.split(pasted["serving"])[:3] == ["vllm", "serve", MINILM] and "--dtype float32" in pasted["serving"]
     assert "dtype='float32'" in pasted["offline"]
     assert 0 < findings["vllm:dtype=bfloat16"].metrics["share_in_model"] < 1
-    assert sum(note.startswith(("How do I avoid", "Why is vLLM")) for note in advice.notes) == 2
+    assert sum(note.startswith(("How do I avoid", "Why is vLLM", "vLLM is not slower")) for note in advice.notes) == 2
 
 
 @pytest.mark.engine

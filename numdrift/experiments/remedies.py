@@ -195,11 +195,10 @@ def _against_yardstick(timings: Sequence[Timed]) -> Sentence | None:
     ratio = say(
         "in {} {} runs at {:.2f} times its speed", Public(own.settings["dtype"]), name, own.speed / yardstick.speed
     )
-    sentences = [say("Why is {} slower than {}?", name, other)]
     if max(own.speeds) < min(yardstick.speeds):
-        sentences.append(say("Here {}.", ratio))
+        sentences = [say("Why is {} slower than {}? Here {}.", name, other, ratio)]
     else:
-        sentences.append(say("It is not measurably slower here: {}.", ratio))
+        sentences = [say("{} is not slower than {} here: {}.", name, other, ratio)]
     if own.in_model and yardstick.in_model:
         own_ms, other_ms = 1000 / own.speed, 1000 / yardstick.speed
         sentences.append(

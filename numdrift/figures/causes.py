@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from numdrift.compare.measurement import Measurement
 from numdrift.compare.vectors.diagnosis import Diagnosis
@@ -29,7 +30,7 @@ NOT_REPLAYED = ("state", "overflow", "kernel-choice")  # causes that can be show
 LONGEST_LABEL = 44  # characters
 ON_FEW_INPUTS = say("Each bug is shown in its closest variant, by the typical error on a few inputs.")
 OF_VECTORS = say(
-    "That is the error of direction. Wrong order, length or width and rounding faults are tested on all texts."
+    "Only directions count there. Wrong order, length or width and rounding faults are tested on all texts."
 )
 IN_LOGITS = say("That is the error in the logits.")
 BY_SIZE = say(
@@ -196,7 +197,7 @@ def _draw_errors(axes: Axes, diagnosis: Diagnosis, places: np.ndarray, engines: 
     comparison, found = diagnosis.comparison, diagnosis.search
     high = style.top_ratio([comparison.ratios], 5)
     ratios = np.clip(comparison.ratios, SMALLEST_RATIO, high)
-    axes.axhspan(SMALLEST_RATIO, comparison.limits.rounding, color=style.BAND)
+    axes.axhspan(0, comparison.limits.rounding, color=style.BAND)
     axes.scatter(places, ratios, s=14, label="against the reference", **engines.look(diagnosis.spec))
     if found.fit and found.solved and diagnosis.verdict not in HEALTHY:
         left, label = np.maximum(found.fit.ratios, SMALLEST_RATIO), "against the reference with the bug"
@@ -204,5 +205,6 @@ def _draw_errors(axes: Axes, diagnosis: Diagnosis, places: np.ndarray, engines: 
     if comparison.broken.any():
         top = np.full(comparison.broken.sum(), high)
         axes.scatter(places[comparison.broken], top, marker="x", color=style.ALARM, clip_on=False, label="NaN or zero")
-    axes.set(yscale="log", ylim=(SMALLEST_RATIO, high))
+    axes.set(yscale="log", ylim=(SMALLEST_RATIO / 1.3, high))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     style.log_ticks(axes.yaxis, most=6)

@@ -31,7 +31,7 @@ MARKS: dict[str, Look] = {
     "measured": {"marker": "o", "linewidth": 1},
 }
 SIDE_COLOURS = {"sampler": "#0072B2", "trainer": "#E69F00"}
-SELF_LABELS = {"alone_against_batched": "alone against in a batch", "prefill_against_decode": "prefill against decode"}
+SELF_LABELS = {"alone_against_batched": "alone against batched", "prefill_against_decode": "prefill against decode"}
 AXIS_LABELS = {
     "position": "position in the sequence, prompt included",
     "probability": "the token's probability in float64",
@@ -197,6 +197,8 @@ def self_agreement(results: Sequence[Measurement]) -> Chart | None:
         jitter = random.uniform(-0.3, 0.3, len(moved))
         axes.barh(line, comparison.tie_margin, 0.9, color=style.BAND)
         axes.scatter(moved, line + jitter, 10, alpha=0.6, linewidths=0, **engines.look(comparison.spec))
+        if not len(moved):
+            axes.text(0.01, line, "no gap at all", transform=axes.get_yaxis_transform(), va="center")
         same = f"{1 - len(moved) / len(gaps):.0%} same bits"
         axes.text(1.01, line, same, transform=axes.get_yaxis_transform(), va="center")
     labels = [f"{style.shortened(engines.name(owner.spec), 36)}\n{passes}" for owner, passes, _ in lines]

@@ -22,7 +22,7 @@ from numdrift.records.files import user_path
 from numdrift.records.public_names import marked_setting
 from numdrift.records.results import Inputs
 from numdrift.records.sentences import Sentence, say
-from numdrift.records.wording import count, listing
+from numdrift.records.wording import count, listing, markdown
 
 P = TypeVar("P", bound=ModelParameters, covariant=True)
 
@@ -92,7 +92,10 @@ class NotebookInputs(Generic[P]):
 
     def __repr__(self) -> str:
         engines = listing([engine.subject for engine in self.engines]) or "no engine"
-        return f"<Inputs: {count(len(self.used), 'text')} for {engines}>"
+        return f"<Inputs: {count(len(self.used), 'text')} for {engines}>" if self.used else f"<Inputs: {engines}>"
+
+    def _repr_markdown_(self) -> str:
+        return markdown(f"{self!r}"[1:-1] + ".")
 
 
 def described(model: Inputs, inputs: NotebookInputs[ModelParameters], kind: str) -> Inputs:

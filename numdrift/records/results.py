@@ -91,7 +91,7 @@ class Verdicts:
         for finding in self.findings:
             engine, _, check = finding.subject.rpartition(" / ")
             if engine == previous and len(engine) > LONG_NAME:
-                shown.append(replace(finding, subject=say("the same engine / {}", Sentence(check))))
+                shown.append(replace(finding, subject=say("as above / {}", Sentence(check))))
             else:
                 shown.append(finding)
             previous = engine or finding.subject

@@ -86,7 +86,9 @@ def _topic(check: EngineCheck) -> str:
         return "batch"
     if notebook == "endpoint_profile" or "wrong_values" in metrics:
         return "load"
-    if check.finding.where in ("sampler", "tokenizer"):
+    # For vectors and scores, a cause in the tokenizer may be inferred without any ids from the engine.
+    shows_in_ids = metrics.get("texts_with_other_token_ids") or "noise_ratio" not in metrics
+    if check.finding.where == "sampler" or (check.finding.where == "tokenizer" and shows_in_ids):
         return check.finding.where
     if notebook == "logprob_parity" or "question" in metrics or "ratio_by_pass" in metrics:
         return "logprobs"

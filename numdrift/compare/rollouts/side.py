@@ -204,7 +204,7 @@ class RolloutSide(TokenComparison):
             " that is off by less than {in_one}.",
             rollouts=count(len(self.sums.rows), "rollout"),
             mean=size(self.smallest_visible_error),
-            unless=say(" unless it had one sign") if isinstance(self.patterns.bias, Bias) else Sentence(),
+            unless=say(" unless it went mostly one way") if isinstance(self.patterns.bias, Bias) else Sentence(),
             in_one=size(in_one),
         )
 

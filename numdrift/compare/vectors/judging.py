@@ -217,7 +217,7 @@ def replay(bench: Bench, texts: list[Input], changes: dict[str, object]) -> Capt
     changes = {name: _checked(name, value) for name, value in changes.items()}
     name = say("the reference")
     if changes:
-        name = say("the reference with other {}", say(" and ").join(map(Public, changes)))
+        name = say("the reference with a change of {}", say(" and ").join(map(Public, changes)))
     spec, reference = labelled_spec("replay", name, changes=changes), _edited_reference(bench, changes)
     return Capture(
         vectors=reference.truth(texts),

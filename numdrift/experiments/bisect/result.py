@@ -105,7 +105,7 @@ def could_have_hidden(requests: int) -> Sentence:
     if requests == 1:
         return say("It was asked once, so a fault that comes and goes could have hidden.")
     return say(
-        "It passed {}, so a fault in fewer than {:.0%} of them could have hidden. `repeats` raises that number.",
+        "It passed {}, so a fault in fewer than {:.0%} of them could have hidden. Raise `repeats` to see rarer ones.",
         count(requests, "request"),
         1 - (1 - CONFIDENCE) ** (1 / requests),
     )

@@ -9,6 +9,7 @@ from typing import Union
 Given = Union[str, tuple[str, str]]  # an input as users and libraries write it: a text, or (query, document)
 
 
+@dataclass(frozen=True, repr=False)
 class Input:
     """A value with parts. Each kind of input is a subclass that says what its parts are, and how it is written."""
 

@@ -26,9 +26,10 @@ GUESSED = [Family(logits.usual_filters), Family(logits.numbers)]
 
 def slopes_toward_others(output: Logprobs, suspects: Suspects) -> list[tuple[Sentence, float, float]]:
     """For each suspected checkpoint, the slope of the errors toward it and its standard error. Raises `OutOfTime`."""
+    if not (edits := list(weights.suspected_checkpoints(output, suspects))):
+        return []
     floor = fit(output).floor
     probe = Probe(output, output.distinct(output.entries), floor.each)
-    edits = weights.suspected_checkpoints(output, suspects)
     return [(Public(item.names[0]), *slope_along(probe, floor, (), (item,))) for item in edits]
 
 

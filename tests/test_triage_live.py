@@ -33,7 +33,7 @@ def swept(out, model, engine, factors):
     run = NotebookRun("batch_effects", out=out, model=model, texts=SHORT, engines=engine, factors=factors)
     followed = experiments.short_texts(run.lab, run.inputs.texts, run.parameters.follow)
     run.add(*experiments.sweep_batches(run.lab, engine, followed, run.parameters.factors))
-    run.report.note(*experiments.batch_size_answers(run.measured))
+    run.report.note(*experiments.batch_size_answers(run.measured), topic="batch size")
     return run, {f.subject.rpartition(" / ")[2]: f.metrics.get("curve") for f in run.result.findings}
 
 
@@ -163,7 +163,7 @@ def test_with_no_engine_named_the_control_is_caught(out):
 
 def assert_follows_tokens_not_slot(run, curves):
     assert curves["tokens in front"] == "growing" and curves["slot"] in ("flat", "bit-identical"), curves
-    assert "Not by itself" in run.result.notes[-1]
+    assert any("Not by itself" in note for note in run.result.notes)
     figure = figures.batch_curves(run.measured)
     assert "grows with the number of tokens before it" in figure.get_label()
     (panel,) = (axes for axes in figure.axes if axes.get_xlabel().startswith("tokens before it"))

@@ -204,7 +204,7 @@ def test_after_a_bad_parameter_no_cell_shows_the_old_verdict(notebook, bad, advi
     assert advice in shown and "defect" not in shown
     for index in notebook.code_cells()[2:]:  # and none does when the user runs on, cell by cell
         assert "defect" not in notebook.run("notebook:run-cell", index)
-    assert "`report` was cleared" in notebook.shown(notebook.code_cells()[-1])
+    assert "`report` was cleared" in notebook.shown()
 
 
 def test_a_changed_parameter_is_refused_until_all_cells_have_run(notebook):

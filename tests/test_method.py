@@ -189,9 +189,11 @@ def test_a_rival_that_rounding_cannot_tell_apart_leaves_both_suspected(kind):
 
 
 @every_kind
-def test_another_value_of_the_same_claim_is_a_rival_too(kind):
-    values = [bug("a", size=size) for size in (0.3005, 0.3)]
-    assert said(Fake(kind, values[1], dtype="bfloat16"), proposing(*values))[0] == {"pooling": "suspected"}
+def test_another_value_that_fits_as_well_is_named_beside_the_confirmed_one(kind):
+    values = [dataclasses.replace(bug("a", size=size), action=say("has {} of it", size)) for size in (0.3005, 0.3)]
+    causes, detail = said(Fake(kind, values[1], dtype="bfloat16"), proposing(*values))
+    assert causes == {"pooling": "confirmed"} and "cannot settle the detail" in detail
+    assert "has 0.3005 of it" in detail and "has 0.3 of it" in detail
 
 
 def test_the_second_of_two_edits_meets_the_rivals_of_a_later_round():

@@ -45,16 +45,23 @@ def causes_of(evidence: Evidence, who: Sentence) -> list[Cause]:
         return cause(other.cause, "suspected", paragraph(claim(other, who), reason), other.remedy)
 
     if rivals.better:
-        best, *others = rivals.better[:MOST_NAMED]
+        best, *next_best = rivals.better[:MOST_NAMED]
         reason = say(
             "Of several changes that come close, this fits best. It took the held-out {}s to tell them apart, so none"
             " is left to prove it on.",
             noun,
         )
-        return [suspected(best, reason), *(suspected(other, FITS_TOO) for other in others)]
+        return [suspected(best, reason), *(suspected(other, FITS_TOO) for other in next_best)]
     support = _support(evidence)
     if rivals.alike:
         support += say(" The same effect would come from: {}.", _labels(rivals.alike))
+    if rivals.variants:
+        others = [say("it {}", other.action) for other in rivals.variants[:MOST_NAMED]]
+        if len(rivals.variants) > MOST_NAMED:
+            others.append(say("it has one of {} further values", len(rivals.variants) - MOST_NAMED))
+        support += say(
+            " These {}s cannot settle the detail, and fit as well if {}.", noun, say(", or if ").join(others)
+        )
     if rivals.as_well:
         support += say(" But these {}s cannot tell it from {}.", noun, count(len(rivals.as_well), "other change"))
         closest_first = sorted([item, *rivals.as_well[: MOST_NAMED - 1]], key=rivals.errors.__getitem__)

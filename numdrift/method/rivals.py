@@ -21,7 +21,8 @@ class Rivals:
     """Each list has the closest first."""
 
     alike: list[Edit] = field(default_factory=list)  # they have the same effect, and so are the same cause
-    as_well: list[Edit] = field(default_factory=list)
+    variants: list[Edit] = field(default_factory=list)  # the same cause with another value, which fits as well
+    as_well: list[Edit] = field(default_factory=list)  # other causes that fit as well
     better: list[Edit] = field(default_factory=list)
     errors: dict[Edit, float] = field(default_factory=dict)  # on the held-out entries, the edit's own too
 
@@ -61,7 +62,8 @@ def rivals_of(case: Case, found: Fit, lacking: Fit, item: Edit, held_out: Entrie
     as_well = [rival for rival in sorted(as_well, key=errors.__getitem__) if rival.slot not in {e.slot for e in alike}]
     return Rivals(
         alike=_one_for_each_slot(alike),
-        as_well=_one_for_each_slot(as_well),
+        variants=[rival for rival in as_well if _is_variant(item, rival)],
+        as_well=_one_for_each_slot([rival for rival in as_well if not _is_variant(item, rival)]),
         better=_one_for_each_slot(sorted(better, key=errors.__getitem__)),
         errors=errors,
     )

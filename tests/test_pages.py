@@ -71,6 +71,12 @@ def test_the_issue_claims_other_token_ids_only_if_they_were_seen(tmp_path, seen,
     assert ("token ids differ" in issue) == is_claimed
 
 
+def test_the_issues_command_keeps_a_choice_of_two_words(tmp_path):
+    found = result("sampler_paths", ["vllm"], defect("vllm / triton", "filter-mass", where="sampler"))
+    found.parameters["logits"] = ["bell", "one peak"]
+    assert '["bell", "one peak"]' in pages_of(tmp_path, [found])[1]
+
+
 def test_two_bugs_are_two_defects_everywhere(tmp_path):
     page, issue, terminal = pages_of(tmp_path, two_bugs())
     assert "2 defects found." in page and "2 defects found." in terminal and issue.startswith("# 2 defects")

@@ -33,8 +33,8 @@ API_PATH = re.compile(r"(/v\d+)?(/embeddings|(/chat)?/completions|/(rerank|score
 NUMBER = re.compile(r"\d{1,6}(\.\d+){0,2}(e-?\d+)?|\d{4}-\d\d-\d\d")
 NAME = re.compile(r"[\w.:/+-]{1,64}")
 CHOICE = re.compile(r"[A-Za-z_]\w{0,40}(\+\w{1,40})*")  # several poolings are joined by a plus
-# The settings that numdrift words itself.
-OWN_SETTINGS = ("offsets_from", "truncated_by")
+# The settings that numdrift words itself, or takes only from a list of its own.
+OWN_SETTINGS = ("offsets_from", "truncated_by", "logits", "factors")
 ROUTE_KEYS = ("endpoint", "route")
 PLAIN_PROMPTS = (
     "",

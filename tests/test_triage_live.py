@@ -91,7 +91,7 @@ def test_the_hugging_face_side_can_be_the_wrong_one(out, models):
     with planted_server(model, {}) as (url, _):
         run = triaged(out, model, BLAND, f"openai:url={url},label=server", "hf:pooling=cls")
     assert by_subject(run.result.findings)["server"].verdict == "rounding"
-    assert any("the Hugging Face side (transformers) does not" in note for note in run.result.notes)
+    assert any("the Hugging Face side (transformers (pooling=cls)) does not" in note for note in run.result.notes)
 
 
 def test_padding_shrinks_to_two_texts_and_grows_with_padding(out, models):

@@ -5,9 +5,11 @@ Rounding does not follow their effect from token to token, so they show over man
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from numdrift.causes.diagnosis import explained
+from numdrift.causes.diagnosis import explained, unsearched
 from numdrift.causes.explanation import Explanation
 from numdrift.causes.families import logits, weights
 from numdrift.method.calibration import Cost
@@ -44,8 +46,7 @@ def small_bias(output: Logprobs, suspects: Suspects, who: Sentence, with_guesses
         check_time()
         return _small_bias(case, who, with_guesses)
     except OutOfTime:
-        precision = output.precisions[0]
-        return Explanation(precision, output.limits(precision).rounding, stopped=stopped_after(len(case.ran)))
+        return replace(unsearched(case, []), stopped=stopped_after(len(case.ran)))
 
 
 def _small_bias(case: Case[Logprobs], who: Sentence, with_guesses: bool) -> Explanation | None:

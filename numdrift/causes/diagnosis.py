@@ -53,7 +53,7 @@ def explain_embeddings(
 def _of_embeddings(case: Case[Directions], quantized: bool) -> Explanation:
     output = case.output
     if not output.judged.any():
-        return _unsearched(case, merged([rows.overflow(output, ())]))
+        return unsearched(case, merged([rows.overflow(output, ())]))
     in_order = rows.reordered(case, fit(output)) or fit(output)
     if rows.copied_rows(output, in_order)[1] == 1:  # no edit gives a text another text's vector
         case.families = []
@@ -83,7 +83,7 @@ def explain_scores(reference: Reference, capture: Capture, stated: str | None, s
 def _of_scores(case: Case[Scores]) -> Explanation:
     output = case.output
     if not output.judged.any() or output.values.shape != output.expected(()).shape:
-        return _unsearched(case, [])
+        return unsearched(case, [])
     declared, start = fit(output), Hypothesis()
     if not declared.is_solved:
         if causes := scores.wrong_order(output, declared) or scores.normalized_across(output, declared):
@@ -135,7 +135,7 @@ def within_time(case: Case, who: Sentence, explain: Callable[[], Explanation]) -
         stopped = stopped_after(sum(case.ran.values()))
     screens = [screen for screen in case.screens.values() if screen.trials]
     if not screens:
-        return replace(_unsearched(case, []), stopped=stopped)
+        return replace(unsearched(case, []), stopped=stopped)
     so_far = replace(_of_trials(screens[0], screens[0].fit), stopped=stopped)
     for screen in screens:
         best = min(screen.trials, key=screen.trials.__getitem__)
@@ -148,7 +148,7 @@ def within_time(case: Case, who: Sentence, explain: Callable[[], Explanation]) -
     return so_far
 
 
-def _unsearched(case: Case, causes: list[Cause]) -> Explanation:
+def unsearched(case: Case, causes: list[Cause]) -> Explanation:
     precision = case.output.precisions[0]
     return Explanation(precision, case.output.limits(precision).rounding, causes)
 

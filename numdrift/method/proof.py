@@ -15,7 +15,7 @@ from numdrift.method.edits import Edit, without
 from numdrift.method.fit import Entries, Fit, fit, fit_in
 from numdrift.method.probe import LOOSE_SLOPE, Probe, follows
 from numdrift.method.rivals import Rivals, rivals_of
-from numdrift.method.search import detected
+from numdrift.method.search import detected, settled
 
 SLOPE = 0.15  # how far from 1 the slope of a proven edit may be
 LEAST_OWN_SLOPE = 0.5  # below this the reference itself, in the engine's dtype, hardly shows the edit
@@ -308,6 +308,5 @@ def proven(case: Case, found: Fit) -> tuple[Fit, list[Evidence]]:
         found = replace(fit_in(case.output.precisions[0], case.output, found.hypothesis), noise=found.noise)
     evidence = {item: prove(case, found, item) for item in found.hypothesis}
     if unsupported := [item for item in evidence if evidence[item] is None]:
-        simpler = fit(case.output, without(found.hypothesis, unsupported[-1]))
-        return proven(case, detected(case, detected(case, simpler, Cost.LOW), Cost.HIGH))
+        return proven(case, settled(case, without(found.hypothesis, unsupported[-1])))
     return found, [each for each in evidence.values() if each]

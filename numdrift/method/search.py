@@ -21,7 +21,7 @@ REFITS = 3
 
 def search(case: Case, start: Hypothesis = ()) -> Fit:
     """The best fit that was found. It may leave an error, and its edits are not yet proven."""
-    best = root = detected(case, _moved(case, start), Cost.HIGH)
+    best = root = settled(case, start)
     screen = _screen(case, root)
     screen.try_out(case.families_of(Cost.LOW), Cost.LOW)  # even for a healthy engine, to say what is ruled out
     for item in _quick_starts(screen):
@@ -42,6 +42,11 @@ def detected(case: Case, found: Fit, cost: Cost) -> Fit:
 
 def _moved(case: Case, hypothesis: Hypothesis) -> Fit:
     return detected(case, fit(case.output, hypothesis), Cost.LOW)
+
+
+def settled(case: Case, hypothesis: Hypothesis) -> Fit:
+    """The fit of a hypothesis from which no further move is planned."""
+    return detected(case, _moved(case, hypothesis), Cost.HIGH)
 
 
 def _screen(case: Case, found: Fit) -> Screen:
@@ -182,7 +187,7 @@ def _pruned(case: Case, found: Fit) -> Fit:
     for item in found.hypothesis:
         rest = without(found.hypothesis, item)
         if probe.row_ratios([rest])[0].max() <= found.limits.rounding:
-            simpler = detected(case, _moved(case, rest), Cost.HIGH)
+            simpler = settled(case, rest)
             if simpler.is_solved:
                 return _pruned(case, simpler)
     return found

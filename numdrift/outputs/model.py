@@ -47,6 +47,10 @@ class ModelOutput(Output):
     def lengths_under(self, hypothesis: Hypothesis) -> np.ndarray:
         """Every row's token count."""
 
+    def shortest_of(self, rows: list[int], hypothesis: Hypothesis) -> int:
+        """The cheapest of them to replay."""
+        return min(rows, key=self.lengths_under(hypothesis).__getitem__)
+
     def batched_lengths(self, hypothesis: Hypothesis) -> list[np.ndarray]:
         """The token counts by which the engine may have padded or packed the rows."""
         return [self.lengths_under(hypothesis)]

@@ -43,10 +43,6 @@ NO_CHUNKS = say(
 WIDE_ROTARY = say("Compute rotary frequencies and angles in float32. In transformers, `model.to(dtype)` rounds them.")
 
 
-def _lengths(screen: Screen[ModelOutput]) -> np.ndarray:
-    return screen.output.lengths_under(screen.hypothesis)
-
-
 def _shifted(shift: int) -> Edit:
     return edit("position-ids", say("shifts every position id by {:+d}", shift), position_shift=shift)
 
@@ -61,7 +57,7 @@ def positions(screen: Screen[ModelOutput]) -> Iterator[Edit]:
 def far_positions(screen: Screen[ModelOutput]) -> Iterator[Edit]:
     """With learned position embeddings a nearby shift fits no better than a distant one, so each is tried."""
     if any("position_embeddings" in name or "wpe" in name for name in screen.output.facts["tensors"]):
-        shortest = min(screen.rows, key=_lengths(screen).__getitem__)
+        shortest = screen.output.shortest_of(screen.rows, screen.hypothesis)
         yield from screen.best(map(_shifted, range(USUAL_SHIFTS[-1] + 1, FURTHEST_SHIFT + 1)), keep=2, rows=[shortest])
 
 
@@ -112,7 +108,7 @@ def attention(screen: Screen[ModelOutput]) -> Iterator[Edit]:
             window=reach,
         )
 
-    lengths = _lengths(screen)
+    lengths = screen.output.lengths_under(screen.hypothesis)
     row = max(screen.rows, key=lengths.__getitem__)
     clean = lengths[screen.fit.ratios <= screen.fit.limits.rounding]
     shorter = clean[clean < lengths[row]]

@@ -62,6 +62,6 @@ def usual_schemes(screen: Screen[ModelOutput]) -> Iterator[Edit]:
 
 
 def other_schemes(schemes: tuple[str, ...], screen: Screen[ModelOutput]) -> Iterator[Edit]:
-    shortest = min(screen.rows, key=screen.output.lengths_under(screen.hypothesis).__getitem__)
+    shortest = screen.output.shortest_of(screen.rows, screen.hypothesis)
     edits = (quantized_after_loading(scheme, screen.output.recipe.weights) for scheme in schemes)
     yield from screen.best(edits, keep=2, rows=[shortest])

@@ -59,7 +59,7 @@ def unloaded_in_every_layer(screen: Screen[ModelOutput]) -> Iterator[Edit]:
 
 
 def _closest_unloaded(screen: Screen[ModelOutput], names: list[str]) -> list[Edit]:
-    shortest = min(screen.rows, key=screen.output.lengths_under(screen.hypothesis).__getitem__)
+    shortest = screen.output.shortest_of(screen.rows, screen.hypothesis)
     return screen.best(map(_unloaded, names), keep=3, rows=[shortest])
 
 

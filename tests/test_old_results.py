@@ -5,7 +5,7 @@ import zipfile
 from dataclasses import replace
 
 import pytest
-from reports import reported, shared
+from report_helpers import reported, shared
 from support import FIXTURES
 
 from numdrift import load_capture, load_result

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reports import reported, shared
+from report_helpers import reported, shared
 from support import BUNDLED, FIXTURES, SHORT
 
 import numdrift as nd

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from reports import reported, shared
+from report_helpers import reported, shared
 from servers import scripted
 from support import FIXTURES
 

@@ -28,8 +28,9 @@ serve.main(parser.parse_args())
 
 class Usage(NamedTuple):
     seconds: float
-    cpu: float  # of the process, and of the children that it waited for
+    cpu: float  # of the whole process tree
     megabytes: float  # the peak of the whole process tree, looked at ten times a second
+    unmapped: float  # the same without mapped files
     by_process: dict[str, float]  # each one's own peak in MB, by the module that it runs
     status: int
     output: str
@@ -46,6 +47,7 @@ def measured(
     variables = {**DEFAULT_ENVIRONMENT, **os.environ, **{name: str(value) for name, value in env.items()}}
     before, start, peak = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic(), 0
     peaks: dict[str, float] = {}
+    unmapped, cpu = 0.0, {}
     with tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, *map(str, arguments)]
         process = psutil.Popen(
@@ -61,6 +63,10 @@ def measured(
                 tree = [process, *process.children(recursive=True)]
                 now = [("".join(part.cmdline()[2:3]), part.memory_info().rss / 1e6) for part in tree]
                 peak = max(peak, sum(size for _, size in now))
+                unmapped = max(
+                    unmapped, sum((own.rss - own.shared) / 1e6 for own in map(psutil.Process.memory_info, tree))
+                )
+                cpu |= {part.pid: sum(part.cpu_times()[:2]) for part in tree}
                 peaks |= {name: size for name, size in now if size > peaks.get(name, 0)}
             time.sleep(0.1)
         seconds, after = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -68,4 +74,12 @@ def measured(
         output = log.read()
     if check and process.returncode:
         raise RuntimeError(output[-3000:])
-    return Usage(seconds, sum(after[:2]) - sum(before[:2]), peak, peaks, process.returncode, output)
+    return Usage(
+        seconds,
+        max(sum(after[:2]) - sum(before[:2]), sum(cpu.values())),
+        peak,
+        unmapped,
+        peaks,
+        process.returncode,
+        output,
+    )

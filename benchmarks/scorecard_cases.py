@@ -128,7 +128,8 @@ def _counting_replays() -> Iterator[list[int]]:
 
     def counted(launch: pool.Launch, identity: str, load: dict[str, Any], op: str, /, **arguments: Any) -> Any:
         if op not in FREE_REQUESTS:
-            replays.append(max(len(arguments.get("jobs", ())), len(arguments.get("sequences", ())), 1))
+            sequences = sum(len(set(own["wanted"][0])) for own in arguments.get("asked", ()))
+            replays.append(max(len(arguments.get("jobs", ())), sequences or len(arguments.get("sequences", ())), 1))
         return call(launch, identity, load, op, **arguments)
 
     with mock.patch.object(pool, "call", counted):

@@ -178,13 +178,13 @@ def save_quantized(base: Path | str, folder: Path, scheme: str) -> str:
     tensors = safetensors.torch.load_file(Path(base) / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         weight = tensors.pop(name).float()
-        tensors |= {name + suffix: value.contiguous() for suffix, value in _quantized(weight, scheme).items()}
-    with_config(base, folder, quantization_config=_quantization_config(scheme))
+        tensors |= {name + suffix: value.contiguous() for suffix, value in quantized(weight, scheme).items()}
+    with_config(base, folder, quantization_config=quantization_config(scheme))
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return str(folder)
 
 
-def _quantized(weight: torch.Tensor, scheme: str) -> dict[str, torch.Tensor]:
+def quantized(weight: torch.Tensor, scheme: str) -> dict[str, torch.Tensor]:
     if scheme == "fp8":
         blocks = weight.unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
         scale = blocks.abs().amax((1, 3), keepdim=True) / 448
@@ -201,7 +201,7 @@ def _quantized(weight: torch.Tensor, scheme: str) -> dict[str, torch.Tensor]:
     return {"": (levels.round() if scheme == "W8A8" else levels).to(dtype), "_scale": scale}
 
 
-def _quantization_config(scheme: str) -> dict[str, Any]:
+def quantization_config(scheme: str) -> dict[str, Any]:
     if scheme == "fp8":
         return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     from compressed_tensors.quantization import preset_name_to_scheme

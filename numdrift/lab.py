@@ -62,7 +62,8 @@ class Lab:
     `truncate` has engines cut over-long texts. `logprob_mode` ("raw", "tempered" or "processed") is the convention that
     sampled tokens' logprobs must follow. `adapter` is a generator's LoRA adapter; an engine gets it by `adapter=`.
     With a `folder`, engines' logs and captures are kept there. With `reference=False`, for a model that is too large
-    or unknown to transformers, engines can only be compared `against` each other.
+    or unknown to transformers, engines can only be compared `against` each other. With `ray`, the address of a Ray
+    cluster, its nodes share the scoring of rollouts.
 
     The reference and the engines run in child processes, from their first use until `close()` or Python's end.
     """
@@ -81,6 +82,7 @@ class Lab:
         adapter: str | os.PathLike[str] = "",
         folder: str | os.PathLike[str] | None = None,
         reference: bool = True,
+        ray: str = "",
     ) -> None:
         check_choices("output", [output] if output else [], OUTPUTS)
         check_choices("logprob_mode", [logprob_mode] if logprob_mode else [], LOGPROB_MODES)
@@ -91,7 +93,7 @@ class Lab:
         found = read(os.fspath(model), revision, trust_remote_code, output == "scores")
         self.output = _output_of(found, os.fspath(model), output)
         self.model = with_adapter(found.through_head() if self.output == "logprobs" else found, os.fspath(adapter))
-        self.logprob_mode = logprob_mode
+        self.logprob_mode, self.ray = logprob_mode, ray
         chosen = found.prompt_named(prompt_name) if prompt_name else prompt or None
         self.bench = Bench(
             self.model, chosen, truncate, output_folder(os.fspath(folder)) if folder else None, reference
@@ -207,7 +209,7 @@ class Lab:
         if against is None and (expect or not self.reference.runs):
             raise InputError("With `expect`, or without a reference, name the engine to compare `against`.")
         if isinstance(capture, Rollouts) and against is None:
-            return compare_rollouts(capture, self.logprob_mode)
+            return compare_rollouts(capture, self.logprob_mode, self.ray)
         if self.output == "logprobs":
             return self._compare_logprobs(self._own(capture, LogprobCapture), against, bool(expect))
         own = self._own(capture, Capture)

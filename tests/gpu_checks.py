@@ -1,27 +1,33 @@
 """Every GPU check that needs no vLLM, Jupyter or network: python3 tests/gpu_checks.py OUT [DEVICE [VLLM_FOLDER]]
 
 Runs the workers in this process on small random models, and writes what it measured to OUT/gpu_checks.json.
-With DEVICE `cpu` it rehearses the same code without a GPU.
+With DEVICE `cpu` it rehearses the same code without a GPU. For full sizes and for the limits on real models, run
+benchmarks/large_models.py with `--through lab`, benchmarks/healthy_rollouts.py and benchmarks/healthy_engines.py.
 """
 
 import itertools
 import json
 import sys
+import traceback
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "benchmarks"))
 
 import numpy as np
+import tiny_checkpoints
 import tokenizers
 import torch
 import transformers
 
 from numdrift.measure.filters import ExactFilter
+from numdrift.measure.logprobs import logprob_limits, logprob_ratio
+from numdrift.protocol.architecture import NEAR_EXACT, TIE_WEIGHT, TIES
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.protocol.sampling import LAYOUTS, FilterCase, FilterOutcome
-from numdrift.workers.huggingface import engine, plain, pooling, reference
+from numdrift.workers.huggingface import engine, generating, plain, pooling, reference
 from numdrift.workers.sampling.engine import Worker as SamplerWorker
 from numdrift.workers.serving import describe_environment
 
@@ -92,25 +98,82 @@ def inside(source, family, device, folder):
     return {"own error over floor": own, **worker.kernel_map(family, texts, 64).body, "causal test": effect}
 
 
+def loaded(folder):
+    worker = reference.Worker()
+    worker.load(vars(ModelSource(str(folder))))
+    return worker
+
+
+def scored(worker, rows, precision, device, **changes):
+    sequences = [{"ids": ids, "start": 10, "temperature": 1.0} for ids in rows]
+    wanted = np.transpose([(row, at, ids[at]) for row, ids in enumerate(rows) for at in range(1, len(ids))]).tolist()
+    return worker.score(
+        sequences, [{"recipe": changes, "precision": precision, "wanted": wanted}], device, False
+    ).arrays["0"]
+
+
 def generator_changes(folder, device):
     """How far each kind of change to a generator is from the same on the CPU, in float64."""
-    source = save_model("llama", folder, transformers.AutoModelForCausalLM)
-    worker, ids = reference.Worker(), list(range(5, 45))
-    worker.load(vars(source))
+    worker, rows = loaded(save_model("llama", folder, transformers.AutoModelForCausalLM).name), [list(range(5, 45))]
     assert worker.describe(vars(Recipe(pooling=("lasttoken",), output="logits"))).body["rebuilds"]
     changes = [{}, {"config": ['["rope_parameters.rope_theta", 500.0]']}, {"rotary": "interleaved"}]
     changes += [{"unloaded": "lm_head.weight"}, {"weights": "bfloat16"}, {"rotary": "angles/bfloat16"}]
     changes += [{"kv_cache": "float8_e4m3fn/zero", "prefix_is": "prompt"}, {"top_p": 0.9, "repetition_penalty": 1.1}]
-    request = {
-        "sequences": [{"ids": ids, "start": 10, "temperature": 0.7}],
-        "precision": "float64",
-        "keep_states": False,
-    }
-    request["wanted"] = [[0] * 30, list(range(10, 40)), ids[10:]]
+    changes += [{"weights": "fp8/channel"}, {"attention": "causal", "window": 7}]
     found = {}
     for change in changes:
-        one, other = (worker.score(change, **request, device=each).arrays["logprobs"] for each in (device, "cpu"))
+        one, other = (scored(worker, rows, "float64", each, **change) for each in (device, "cpu"))
         found[json.dumps(change)] = float(np.abs(one - other).max())
+    return found
+
+
+def architectures(folder, device):
+    """The truth against the CPU's, float32 as its stand-in, and the noise ratio of transformers in each dtype."""
+    random, found = np.random.default_rng(0), {}
+    rows = [random.integers(3, 500, length).tolist() for length in (17, 24, 31, 40, 53, 64)]
+    for name in tiny_checkpoints.GENERATORS if device != "cpu" else ["Qwen3-MoE"]:
+        path = tiny_checkpoints.save(name, folder / name)[0]
+        worker, own = loaded(path), found.setdefault(name, {})
+        has_experts = worker.describe(vars(Recipe(pooling=("lasttoken",), output="logits"))).body["has_experts"]
+        truth = scored(worker, rows, "float64", device)
+        own["truth against the CPU's"] = np.abs(truth - scored(worker, rows, "float64", "cpu")).max()
+        own["stand-in"] = np.abs(scored(worker, rows, NEAR_EXACT, device) - truth).mean()
+        for dtype in ROUNDING:
+            floor = np.abs(scored(worker, rows, dtype, device, keeps_half_casts=True) - truth)
+            if has_experts:
+                floor = np.maximum(floor, TIE_WEIGHT * np.abs(scored(worker, rows, dtype + TIES, device) - truth))
+            stock = generating.TransformersGenerator(ModelSource(path), {"dtype": dtype, "device": device})
+            own[dtype] = logprob_ratio(np.abs(np.concatenate(stock.score(rows)) - truth), floor)
+    return found
+
+
+def quantized(folder, device):
+    """How far weights that are dequantized on the device are from the CPU's, and what quantized inputs cost there."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+    base, found, rows = (
+        tiny_checkpoints.save("Llama", folder, **sizes, num_key_value_heads=2)[0],
+        {},
+        [list(range(5, 45))],
+    )
+    for scheme in ("fp8", "FP8_DYNAMIC", "W8A8", "W4A16") if device != "cpu" else ["fp8"]:
+        worker = loaded(tiny_checkpoints.save_quantized(base, folder / scheme, scheme))
+        truth = scored(worker, rows, "float64", "cpu")
+        here, there = (np.abs(scored(worker, rows, "bfloat16", own) - truth).mean() for own in (device, "cpu"))
+        found[scheme] = {"truth": np.abs(scored(worker, rows, "float64", device) - truth).max(), "floors": here / there}
+    return found
+
+
+def long_sequence(folder, device):
+    """With a window and with capped scores: the stand-in's error, and the peak of the card's memory in GB."""
+    length, found = 32_000 if device != "cpu" else 1_100, {}
+    rows = [np.random.default_rng(0).integers(3, 500, length).tolist()]
+    for name in ("Llama", "Gemma 2", "Gemma 3"):
+        worker = loaded(tiny_checkpoints.save(name, folder / name, max_position_embeddings=length)[0])
+        if device != "cpu":
+            torch.cuda.reset_peak_memory_stats()
+        truth, *others = (scored(worker, rows, own, device) for own in ("float64", NEAR_EXACT, "float32", "bfloat16"))
+        found[name] = dict(zip(("stand-in", "float32", "bfloat16"), (np.abs(own - truth).mean() for own in others)))
+        found[name]["peak"] = torch.cuda.max_memory_allocated() / 2**30 if device != "cpu" else 0
     return found
 
 
@@ -131,23 +194,42 @@ def sampler(device, package):
 
 
 def main(out, device="cuda", package=""):
-    out = Path(out)
-    found = {family: drift(save_model(family, out / family), device) for family in ("bert", "llama")}
-    sums = cumulative_sum(device)
-    report = {"environment": describe_environment(device), "models": "random", **found, "cumulative sum": sums}
-    report["inside"] = inside(ModelSource(str(out / "llama")), "llama", device, out / "trace")
-    report["generator changes"] = generator_changes(out / "generator", device)
-    report["sampler"] = sampler(device, package)
-    (out / "gpu_checks.json").write_text(json.dumps(report, indent=1))
-    print(json.dumps(report, indent=1))
-    for measured in found.values():
+    """A check that fails to run does not keep the others from it, since a GPU may be hard to get again."""
+    out, report = Path(out), {"environment": describe_environment(device), "models": "random"}
+    checks = {
+        "bert": lambda: drift(save_model("bert", out / "bert"), device),
+        "llama": lambda: drift(save_model("llama", out / "llama"), device),
+        "cumulative sum": lambda: cumulative_sum(device),
+        "inside": lambda: inside(ModelSource(str(out / "llama")), "llama", device, out / "trace"),
+        "generator changes": lambda: generator_changes(out / "generator", device),
+        "quantized": lambda: quantized(out / "quantized", device),
+        "long sequence": lambda: long_sequence(out / "long", device),
+        "sampler": lambda: sampler(device, package),
+        "architectures": lambda: architectures(out / "architectures", device),
+    }
+    for name, check in checks.items():
+        try:
+            report[name] = check()
+            print(name, json.dumps(report[name]), flush=True)
+        except Exception:
+            traceback.print_exc()
+        (out / "gpu_checks.json").write_text(json.dumps(report, indent=1))
+    assert checks.keys() <= report.keys()
+    for measured in (report["bert"], report["llama"]):
         assert measured["truth against the CPU's"] < 1e-12
         assert all(measured[dtype] <= limit for dtype, limit in ROUNDING.items())
     assert report["inside"]["own error over floor"] < 3
     assert not any("no kernel seen" in run["kernel"] for run in report["inside"]["classes"])
     assert max(report["generator changes"].values()) < 1e-9
+    assert all(own["truth"] < 1e-9 and 0.5 < own["floors"] < 2 for own in report["quantized"].values())
+    assert all(
+        own["stand-in"] < own["bfloat16"] / 1000 and own["peak"] < 12 for own in report["long sequence"].values()
+    )
+    for own in report["architectures"].values():
+        assert own["truth against the CPU's"] < 1e-9 and own["stand-in"] < 1e-4
+        assert all(own[dtype] <= logprob_limits(dtype).rounding for dtype in ROUNDING)
     assert not any(report["sampler"]["warpers"].values())
-    assert any(0.8 < ratio < 1.25 for ratio in sums.values())
+    assert any(0.8 < ratio < 1.25 for ratio in report["cumulative sum"].values())
 
 
 if __name__ == "__main__":

@@ -48,7 +48,9 @@ class Loaded:
         sequences = [{"ids": ids, "start": 1, "temperature": 1.0} for ids in self.ids]
         tokens = [(row, at, token) for row, ids in enumerate(self.ids) for at, token in enumerate(ids) if at > 0]
         wanted = np.transpose(tokens).tolist()
-        return self.worker.score({}, sequences, wanted, precision, "cpu", keep_states=False).arrays["logprobs"]
+        return self.worker.score(
+            sequences, [{"recipe": {}, "wanted": wanted, "precision": precision}], "cpu", False
+        ).arrays["0"]
 
     def verdict_on_transformers(self, dtype):
         options = {"dtype": dtype, "device": "cpu"}

@@ -64,7 +64,7 @@ def test_a_models_size_is_known_before_its_weights():
 @pytest.mark.parametrize("free", [80, 40])
 def test_vllm_asks_for_what_a_second_tenant_leaves_and_keeps_room_for_the_reference(machine, free):
     machine(card(free=free))
-    assert LLAMA_8B.engine_bytes(None) <= share() * 80 * GB <= free * GB - LLAMA_8B.reference_bytes
+    assert LLAMA_8B.engine_bytes(None) <= share() * 80 * GB <= free * GB - LLAMA_8B.reference_bytes()
 
 
 def test_where_only_one_fits_vllm_gets_all_that_is_free(machine):
@@ -82,7 +82,7 @@ def test_with_two_cards_the_reference_takes_the_one_that_engines_leave(machine):
         reference._place(LLAMA_8B, "cuda:5")
 
 
-@pytest.mark.parametrize(("found", "reason"), [(card(free=5), "GB free"), (card(driver="550.54"), "580 or later")])
+@pytest.mark.parametrize(("found", "reason"), [(card(free=3), "GB free"), (card(driver="550.54"), "580 or later")])
 def test_the_reference_falls_back_to_the_cpu_and_says_why(machine, found, reason):
     machine(found)
     place, why = reference._place(LLAMA_8B, "")

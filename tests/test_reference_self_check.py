@@ -18,8 +18,9 @@ from numdrift.inputs.model import read_model, with_adapter
 from numdrift.protocol.architecture import setting
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.inputs import Input, as_inputs
+from numdrift.protocol.recipe import Recipe
 from numdrift.records.errors import InputError
-from numdrift.workers.huggingface import buffers, head, network, reference
+from numdrift.workers.huggingface import buffers, matrices, network, reference
 from numdrift.workers.huggingface.plain import TransformersEngine
 
 pytestmark = pytest.mark.engine
@@ -66,7 +67,9 @@ class Checked:
     def logprobs(self, precision="float64", **changes):
         wanted = [[0] * (len(IDS) - 1), list(range(1, len(IDS))), IDS[1:]]
         sequences, recipe = [{"ids": IDS, "start": 1, "temperature": 1}], replace(self.model.recipe, **changes)
-        return self.worker.score(vars(recipe), sequences, wanted, precision, "cpu", False).arrays.get("logprobs")
+        return self.worker.score(
+            sequences, [{"recipe": vars(recipe), "wanted": wanted, "precision": precision}], "cpu", False
+        ).arrays.get("0")
 
 
 def is_same(one, other):
@@ -87,8 +90,8 @@ def test_the_head_is_the_models_own_whole_or_in_slices(tmp_path, monkeypatch, fa
     folder = saved(tmp_path, family, **fields)
     whole = Checked(folder).logprobs()
     assert is_same(whole, plain(folder))
-    monkeypatch.setattr(head, "LARGEST_COPIED_HEAD", 0)
-    monkeypatch.setattr(head, "ROWS_AT_ONCE", 100)
+    monkeypatch.setenv("NUMDRIFT_REFERENCE_GB", "0")
+    monkeypatch.setattr(matrices, "SLICE_FOR_FEW_TOKENS", 3000)
     assert np.abs(Checked(folder).logprobs() - whole).max() < 1e-12
 
 
@@ -109,8 +112,11 @@ def test_edits_of_weights_reach_the_head(tmp_path):
     assert checked.worker.editable().body["head_tensors"] == {"lm_head.weight": 2, "lm_head.bias": 1}
     model = load(folder)
     assert is_same(checked.logprobs(weights="bfloat16"), plain(rounded_weights(load(folder))))
-    beside_int8 = checked.worker.network.edits.tensor("lm_head.weight", "int8/channel/bfloat16+bfloat16", ())
-    assert torch.equal(beside_int8, model.lm_head.weight.bfloat16())
+    with checked.worker.network.whole_running(
+        "float32", "cpu", Recipe(weights="int8/channel/bfloat16+bfloat16")
+    ) as own:
+        beside_int8 = own.lm_head.weight
+    assert torch.equal(beside_int8, model.lm_head.weight.bfloat16().float())
     model.lm_head.bias.data.zero_()
     assert is_same(checked.logprobs(unloaded="lm_head.bias"), plain(model))
     model.lm_head = load(other).lm_head

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import io
-import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from numdrift.batch.sweep_file import Job
+from numdrift.engines.sharing import joined
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_atomically
 from numdrift.report.folder import unpack
@@ -32,16 +31,7 @@ def _on_a_node(run_job: RunJob, job: Job, inputs: list[tuple[dict[str, Any], str
 
 
 def on_ray(jobs: list[Job], out: Path, address: str, run_job: RunJob) -> Iterator[tuple[Job, int]]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        import ray
-    except ImportError:
-        raise InputError("--ray needs Ray. Install numdrift with its `ray` extra, here and on every node.") from None
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise InputError(f"Cannot join the Ray cluster at {address}: {error}. Check `ray status`.") from None
-    try:
+    with joined(address) as ray:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         most_gpus, cpus = max(node.get("GPU", 0) for node in nodes), max(node.get("CPU", 0) for node in nodes)
         # One argument, so that the parameters and the places in them stay the same objects on the way.
@@ -67,8 +57,6 @@ def on_ray(jobs: list[Job], out: Path, address: str, run_job: RunJob) -> Iterato
                 except (ray.exceptions.RayError, InputError) as error:
                     status = _failed(out, job, f"Ray lost the job: {str(error).strip().splitlines()[-1]}", 3)
                 yield job, status
-    finally:
-        ray.shutdown()
 
 
 def _failed(out: Path, job: Job, problem: str, status: int) -> int:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from numdrift.engines.reference import Reference
 from numdrift.measure.logprobs import FEWEST_FOR_A_FLOOR, floor_of_few, logprob_limits, logprob_ratio
-from numdrift.measure.patterns import Patterns, largest_odds_floor
-from numdrift.measure.verdict import Limits
-from numdrift.protocol.architecture import TIE_WEIGHT, TIES
+from numdrift.measure.patterns import Patterns, largest_odds_floor, sensitivity
+from numdrift.measure.verdict import Limits, median
+from numdrift.protocol.architecture import NEAR_EXACT, TIE_WEIGHT, TIES
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.errors import InputError
+from numdrift.records.files import digest
 from numdrift.records.sentences import Public, say
 
 FILLING = 64  # tokens that measure the floor where the user's are too few
 EDGE_WEIGHT = 0.25  # the share of a jump at a filter's edge that counts as a token's floor
+SAMPLED = 24  # tokens that run in float64 to show whether float32 is exact enough
+EXACT_ENOUGH = 0.02  # of the floor
+CLEARLY_COARSER = 2.0  # times the limit for rounding; a dtype whose floor is so far below the errors is not run
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,12 @@ class TokenSequence:
     ids: list[int]
     start: int  # the prompt's length
     temperature: float = 1.0
+
+
+class Asked(NamedTuple):
+    recipe: Recipe
+    tokens: pd.DataFrame
+    precision: str
 
 
 def limits_for(reference: Reference, precision: str) -> Limits:
@@ -41,6 +52,46 @@ def without_neighbour(tokens: pd.DataFrame, shift: int) -> np.ndarray:
     return ~pd.MultiIndex.from_arrays([tokens["row"], tokens["position"] + shift]).isin(places)
 
 
+def _filling(sequences: Mapping[int, TokenSequence], vocabulary: int) -> pd.DataFrame:
+    """Tokens from all over the vocabulary, which are nearly all unlikely, at all positions."""
+    places = [(row, at) for row, own in sequences.items() for at in range(1, len(own.ids))]
+    spread = np.linspace(0, 1, FILLING, endpoint=False)
+    tokens = pd.DataFrame([places[int(share * len(places))] for share in spread], columns=["row", "position"])
+    return tokens.assign(token=(spread * vocabulary).astype(int), logprob=0.0)
+
+
+class Float64Sample:
+    """The start of one sequence in float64. It shows how much each precision loses, and so which are worth running."""
+
+    def __init__(self, reference: Reference, ids: Sequence[int], device: str) -> None:
+        sequences = {0: TokenSequence(list(ids[: SAMPLED + 1]), 1)}
+        self.replay = LogprobReplay(reference, sequences, device, is_search=False, keeps_states=False)
+
+    def errors(self, *precisions: str) -> list[float]:
+        """The mean of each, on unlikely tokens. NaN where the model cannot run in it."""
+        reference = self.replay.reference
+        tokens = _filling(self.replay.sequences, reference.facts["vocabulary"])
+        exact, *others = self.replay.answers([Asked(reference.recipe, tokens, own) for own in ("float64", *precisions)])
+        return [np.nan if exact is None or own is None else float(np.abs(own - exact).mean()) for own in others]
+
+    def exact_for(self, precision: str) -> str:
+        """The precision in which to compute the expected values of an engine in this one."""
+        if not precision.endswith("16"):
+            return "float64"
+        of_stand_in, floor = self.errors(NEAR_EXACT, precision)
+        return NEAR_EXACT if of_stand_in <= EXACT_ENOUGH * floor else "float64"
+
+    def rules_out(self, precision: str, tokens: pd.DataFrame, errors: np.ndarray) -> bool:
+        """Whether most `errors` of these tokens are far beyond any rounding in that precision."""
+        (typical,) = self.errors(precision)
+        growth = (
+            np.maximum(tokens["position"] / SAMPLED, 1) if precision == "float32" else 1
+        )  # of rotary angles' errors
+        floor = np.hypot(typical * growth * sensitivity(tokens["logprob"].to_numpy()), tokens.get("saving", 0))
+        limit = CLEARLY_COARSER * limits_for(self.replay.reference, precision).rounding
+        return median(errors / np.maximum(np.asarray(floor), np.nanmean(floor))) > limit
+
+
 @dataclass(frozen=True)
 class LogprobReplay:
     """Its tables have the columns `row`, `position` and `token`, and the engine's `logprob`."""
@@ -51,30 +102,54 @@ class LogprobReplay:
     is_search: bool = True  # the same sequences come again, under many recipes
     keeps_states: bool = True  # of the last layer, for recipes that differ only behind it
     independent_tokens: float = math.inf  # how many decide the engine's mean error, in all that it was given
+    shared_sample: Float64Sample | None = None  # with other sequences of the same engine
+    exact: str = "float64"  # of `likeliest` and `whole_logits`
+    _known: dict[str, np.ndarray | None] = field(default_factory=dict, init=False)
 
-    def logprobs(self, recipe: Recipe, tokens: pd.DataFrame, precision: str) -> np.ndarray | None:
-        """None if the model cannot run that way. Where a shift has no value, the engine's own is given."""
+    @cached_property
+    def sample(self) -> Float64Sample:
+        longest = max((own.ids for own in self.sequences.values()), key=len)
+        return self.shared_sample or Float64Sample(self.reference, longest, self.device)
+
+    def answers(self, asked: Sequence[Asked]) -> list[np.ndarray | None]:
+        """The logprobs, from one reading of the weights. None where the model cannot run that way.
+
+        Where a shift has no value, the engine's own is given.
+        """
+        wanted = [self._wanted(own.recipe, own.tokens) for own in asked]
+        keys = [digest(vars(own.recipe), own.precision, places) for own, (places, _) in zip(asked, wanted)]
+        if new := {key: (own, places) for key, own, (places, _) in zip(keys, asked, wanted) if key not in self._known}:
+            rows = np.unique(np.concatenate([places[0] for _, places in new.values()]))
+            requests = [
+                {
+                    "recipe": vars(own.recipe),
+                    "precision": own.precision,
+                    "wanted": [rows.searchsorted(own_rows).tolist(), *rest],
+                }
+                for own, (own_rows, *rest) in new.values()
+            ]
+            ask = self.reference.call if self.is_search else self.reference.from_disk
+            sequences = [vars(self.sequences[row]) for row in rows]
+            reply = ask("score", sequences=sequences, asked=requests, device=self.device, keep_states=self.keeps_states)
+            self._known.update({key: reply.arrays.get(str(number)) for number, key in enumerate(new)})
+        return [
+            None if (found := self._known[key]) is None else np.where(is_edge, own.tokens["logprob"], found)
+            for key, own, (_, is_edge) in zip(keys, asked, wanted)
+        ]
+
+    def _wanted(self, recipe: Recipe, tokens: pd.DataFrame) -> tuple[list[list[int]], np.ndarray]:
+        """The rows, positions and tokens to look up, and which tokens lie at the edge of a shift."""
         shift = recipe.value_shift + recipe.label_shift
         is_edge = without_neighbour(tokens, shift) if shift else np.zeros(len(tokens), bool)
         positions, ids = tokens["position"].to_numpy() + np.where(is_edge, 0, shift), tokens["token"].tolist()
         if recipe.value_shift:
             ids = [self.sequences[row].ids[at] for row, at in zip(tokens["row"], positions)]
-        rows, numbers = np.unique(tokens["row"], return_inverse=True)
-        ask = self.reference.call if self.is_search else self.reference.from_disk
-        reply = ask(
-            "score",
-            recipe=vars(recipe),
-            sequences=[vars(self.sequences[row]) for row in rows],
-            wanted=[numbers.tolist(), positions.tolist(), ids],
-            precision=precision,
-            device=self.device,
-            keep_states=self.keeps_states,
-        )
-        return np.where(is_edge, tokens["logprob"], reply.arrays["logprobs"]) if reply.arrays else None
+        return [tokens["row"].tolist(), positions.tolist(), ids], is_edge
 
     def values(self, recipe: Recipe, tokens: pd.DataFrame, precision: str) -> np.ndarray:
-        """Like `logprobs`, for a recipe that must run."""
-        if (found := self.logprobs(recipe, tokens, precision)) is None:
+        """For a recipe that must run."""
+        (found,) = self.answers([Asked(recipe, tokens, precision)])
+        if found is None:
             raise InputError(
                 say(
                     "The reference cannot score these tokens in {}. A sequence may have more tokens than the"
@@ -83,6 +158,10 @@ class LogprobReplay:
                 )
             )
         return found
+
+    def truth(self, recipe: Recipe, tokens: pd.DataFrame, beside: str) -> np.ndarray:
+        """As exact as an engine in the precision `beside` needs it."""
+        return self.values(recipe, tokens, self.sample.exact_for(beside))
 
     def likeliest(self, recipe: Recipe) -> dict[str, np.ndarray]:
         """For each token behind a prompt: its own logprob (`own`), and the `top_ids` with theirs (`top`)."""
@@ -94,7 +173,7 @@ class LogprobReplay:
 
     def _behind_prompts(self, recipe: Recipe) -> dict[str, Any]:
         sequences = [vars(sequence) for sequence in self.sequences.values() if len(sequence.ids) > sequence.start]
-        return {"recipe": vars(recipe), "sequences": sequences, "device": self.device}
+        return {"recipe": vars(recipe), "sequences": sequences, "precision": self.exact, "device": self.device}
 
     def judged(self, recipe: Recipe, tokens: pd.DataFrame, precision: str) -> pd.DataFrame:
         """With the reference's `truth`, its `rounded` value in that precision, the `floor` and the `error`.
@@ -111,19 +190,18 @@ class LogprobReplay:
         return table.assign(plain_floor=np.hypot(table["plain_floor"], unseen), floor=np.hypot(table["floor"], unseen))
 
     def _measured(self, recipe: Recipe, tokens: pd.DataFrame, precision: str) -> pd.DataFrame:
-        truth, rounded = self.values(recipe, tokens, "float64"), self.values(recipe, tokens, precision)
+        ties = [precision + TIES] if self.reference.facts["has_experts"] else []
+        self.answers([Asked(recipe, tokens, own) for own in (self.sample.exact_for(precision), precision, *ties)])
+        truth, rounded = self.truth(recipe, tokens, precision), self.values(recipe, tokens, precision)
         floor = plain = np.hypot(rounded - truth, tokens.get("saving", 0))
-        if self.reference.facts["has_experts"]:
+        if ties:
             floor = np.maximum(plain, TIE_WEIGHT * np.abs(self.values(recipe, tokens, precision + TIES) - truth))
         error = (tokens["logprob"] - truth).abs()
         return tokens.assign(truth=truth, rounded=rounded, plain_floor=plain, floor=floor, error=error)
 
     def _typical_floor(self, recipe: Recipe, precision: str) -> float:
-        """The mean rounding error of an unlikely token, from tokens all over the vocabulary at all positions."""
-        places = [(row, at) for row, own in self.sequences.items() for at in range(1, len(own.ids))]
-        spread = np.linspace(0, 1, FILLING, endpoint=False)
-        tokens = pd.DataFrame([places[int(share * len(places))] for share in spread], columns=["row", "position"])
-        tokens = tokens.assign(token=(spread * self.reference.facts["vocabulary"]).astype(int), logprob=0.0)
+        """The mean rounding error of an unlikely token."""
+        tokens = _filling(self.sequences, self.reference.facts["vocabulary"])
         unshifted = replace(recipe, value_shift=0, label_shift=0)
         return float(self._measured(unshifted, tokens, precision)["floor"].mean())
 
@@ -134,7 +212,7 @@ class LogprobReplay:
         for change in (-reach, reach):
             top_p = recipe.top_p + change * recipe.top_p * (1 - recipe.top_p)
             moved = replace(recipe, top_p=top_p, min_p=recipe.min_p * float(np.exp(-change)))
-            ends.append(self.values(moved, table, "float64"))
+            ends.append(self.truth(moved, table, precision))
         return np.abs(ends[1] - ends[0])
 
 

@@ -31,6 +31,7 @@ from numdrift.records.sentences import Public, Sentence, said_by, say
 from numdrift.records.wording import listing
 
 SAMPLE = 1000
+TOKENS_AT_ONCE = {"cpu": 4096, "cuda": 32768}
 DEVICE_VARIABLE = "NUMDRIFT_REFERENCE_DEVICE"
 CODE_FOLDERS = ("workers/huggingface", "workers/tracing", "workers", "protocol")
 KERNEL_VARIABLES = ("ONEDNN_", "DNNL_", "MKL_", "OMP_", "ATEN_", "CUDA_", "CUBLAS", "NVIDIA_TF32", "TORCH_")
@@ -44,18 +45,63 @@ class Reference:
     runs = True
 
     def __init__(self, model: Model, recipe: Recipe, logs: Path) -> None:
-        self.model, self.recipe = model, recipe
-        size = model.size()
-        self.card, self.why_on_cpu = _place(size, os.environ.get(DEVICE_VARIABLE, ""))
-        env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
-        env["CUDA_VISIBLE_DEVICES"] = self.card.uuid if self.card else ""
-        log = logs / "reference.log"
-        self.launch = pool.Launch("huggingface.reference", sys.executable, env, log, _needs(size, self.card))
+        self.model, self.recipe, self.logs = model, recipe, logs
+        self.devices = [name.strip() for name in os.environ.get(DEVICE_VARIABLE, "").split(",")]
+        self.card, self.why_on_cpu = _place(model.size(), self.devices[0])
+        self.launch = self.launch_on(self.card, "reference")
+        self.require_room(devices.FEWEST_AT_ONCE, "float64")
         self._replies: dict[str, Message] = {}
         self._vectors: dict[str, np.ndarray] = {}
 
     def __repr__(self) -> str:
         return f"<Reference of {self.model.source.name}>"
+
+    def launch_on(self, card: devices.Card | None, name: str) -> pool.Launch:
+        env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
+        env["CUDA_VISIBLE_DEVICES"] = card.uuid if card else ""
+        if (on_cpu := self.devices.count("cpu")) > 1 and "OMP_NUM_THREADS" not in os.environ:
+            env["OMP_NUM_THREADS"] = str(max(1, processor()["cores"] // on_cpu))
+        needs = _needs(self.model.size(), card)
+        return pool.Launch("huggingface.reference", sys.executable, env, self.logs / f"{name}.log", needs)
+
+    def other_cards(self) -> list[devices.Card | None]:
+        """Where further workers may run: as the user named them, or on all idle cards like its own. None is the CPU."""
+        if self.devices != [""]:
+            return [_place(self.model.size(), name)[0] for name in self.devices[1:]]
+        return [*devices.idle_cards_like(devices.cards(), self.card)] if self.card else []
+
+    @property
+    def tokens_at_once(self) -> int:
+        """For one request, so that reading the weights takes a small part of its time."""
+        return TOKENS_AT_ONCE["cuda" if self.card else "cpu"]
+
+    def require_room(self, tokens: int, precision: str) -> None:
+        """Refuses texts of that length if no freeing of memory could make room for them. It needs no weights."""
+        size, host = self.model.size(), memory_limit()
+        computing = size.reference_bytes(tokens, 4 if precision.endswith("16") else 8)
+        on_host = 2 * devices.LIBRARIES + (3 * 8 * tokens * size.width if self.card else computing)
+        if self.card and 0 < self.card.total < computing + devices.CONTEXT:
+            needed, limit, where = computing + devices.CONTEXT, self.card.total, say("its GPU has")
+        elif on_host > host:
+            needed, limit, where = on_host, host, say("this process may use")
+        else:
+            return
+        is_long = tokens > devices.FEWEST_AT_ONCE
+        remedy = say("Use a machine with more memory, or compare two engines with `against` and `-p reference none`.")
+        raise InputError(
+            say(
+                "The reference needs about {needed:.1f} GB for {name}{length}, and {where} {limit:.1f} GB. {remedy}",
+                needed=needed / devices.GB,
+                name=marked_setting("model", self.model.source.name),
+                length=say(" and a sequence of {:,} tokens", tokens) if is_long else Sentence(),
+                where=where,
+                limit=limit / devices.GB,
+                remedy=say("Cut the longest sequences, or use a machine with more memory.") if is_long else remedy,
+            )
+        )
+
+    def _send(self, load: dict[str, Any], op: str, arguments: dict[str, Any]) -> Message:
+        return pool.call(self.launch, self.model.identity, load, op, **arguments)
 
     def call(self, op: str, **arguments: Any) -> Message:
         others = _other_folders(arguments)
@@ -65,7 +111,7 @@ class Reference:
         self.model.refuse_if_changed()
         try:
             load = {"source": asdict(self.model.source) | {"revision": self.model.commit or None}}
-            return pool.call(self.launch, self.model.identity, load, op, **arguments)
+            return self._send(load, op, arguments)
         except EngineError as error:
             name = marked_setting("model", self.model.source.name)
             raise InputError(say("The reference cannot run {}: {}", name, said_by(error))) from None
@@ -242,18 +288,15 @@ def _place(size: devices.ModelSize, wanted: str) -> tuple[devices.Card | None, S
         card = devices.reference_card(devices.cards(), size, wanted)
     if card or wanted or not found:
         return card, say("")
-    needed = (size.reference_bytes + devices.CONTEXT) / devices.GB
+    needed = (size.reference_bytes() + devices.CONTEXT) / devices.GB
     reason = Public(devices.driver_problem(found)) or say("no GPU has the {:.0f} GB free that it needs", needed)
     return None, say("The reference ran on the CPU, so the rounding errors are the CPU's: {}.", reason)
 
 
 def _needs(size: devices.ModelSize, card: devices.Card | None) -> pool.Needs:
     if card:
-        return pool.Needs(devices.WORKING_ROOM, frozenset([card.uuid]), size.reference_bytes, can_release=True)
-    is_whole = devices.keeps_whole_copies(size.weights, memory_limit())
-    return pool.Needs(
-        size.reference_bytes + (8 * devices.WIDENED_COPIES * size.weights if is_whole else 0), can_release=True
-    )
+        return pool.Needs(devices.WORKING_ROOM, frozenset([card.uuid]), size.reference_bytes(), can_release=True)
+    return pool.Needs(size.reference_bytes() + min(8 * size.weights, devices.KEPT_ON_HOST), can_release=True)
 
 
 @functools.cache

@@ -310,4 +310,6 @@ def model_size(config: dict[str, Any], tokens: int | None = None) -> ModelSize:
         table_weights=2 * first("vocab_size") * width,
         cache_values=2 * layers * key_width * positions,
         positions=positions,
+        widest=max(width, heads * head_size, first("intermediate_size", default=inner)),
+        width=width,
     )

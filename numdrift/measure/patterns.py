@@ -70,6 +70,10 @@ def _log_odds(logprobs: np.ndarray) -> np.ndarray:
     return logprobs - np.log(sensitivity(logprobs))
 
 
+def odds_errors(tokens: pd.DataFrame) -> np.ndarray:
+    return np.abs(_log_odds(tokens["logprob"].to_numpy()) - _log_odds(tokens["truth"].to_numpy()))
+
+
 def largest_odds_floor(tokens: pd.DataFrame) -> float:
     """Rounding hardly moves a likely token's logprob, but moves every token's log-odds about alike."""
     truth, floor = tokens["truth"].to_numpy(), np.maximum(tokens["floor"].to_numpy(), NEGLIGIBLE)
@@ -100,7 +104,7 @@ class Patterns:
         position, logprob, truth, floor, error = (
             tokens[name].to_numpy() for name in ("position", "logprob", "truth", "floor", "error")
         )
-        one, is_new = np.ones(len(tokens)), self._are_new(position, truth)
+        one, is_new = np.ones(len(tokens)), self._are_new(position, tokens["token"].to_numpy(), truth)
         # A few large errors make no stretch and no bias. They are judged one by one.
         cap = np.maximum(LARGEST_COUNTED * np.maximum(floor, floor.mean()), 10 * NEGLIGIBLE)
         of_row = tokens.groupby("row")["position"]
@@ -122,18 +126,21 @@ class Patterns:
         self._sums = self._sums.add(pd.Series({name: term.sum() for name, term in terms.items()}), fill_value=0)
 
         self.odds_floor = max(self.odds_floor, largest_odds_floor(tokens))
-        odds = np.abs(_log_odds(logprob) - _log_odds(truth))
+        odds = odds_errors(tokens)
         at = int(odds.argmax())
         if self._outlier is None or odds[at] > self._outlier.ratio:
             self._outlier = Outlier(odds[at], int(tokens["row"].iloc[at]), int(position[at]), logprob[at], truth[at])
         return self
 
-    def _are_new(self, positions: np.ndarray, truth: np.ndarray) -> np.ndarray:
-        """Rollouts of one prompt often start alike, and a copy of a token has the same rounding error."""
+    def _are_new(self, positions: np.ndarray, ids: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        """Rollouts of one prompt often start alike, and a copy of a token has the same rounding error.
+
+        Copies agree in their `truth` only as far as float32 does.
+        """
         if len(self._seen) > REMEMBERED:
             self._seen.clear()
         is_new = np.zeros(len(truth))
-        for at, key in enumerate(map(hash, zip(positions.tolist(), truth.round(10).tolist()))):
+        for at, key in enumerate(map(hash, zip(positions.tolist(), ids.tolist(), truth.round(3).tolist()))):
             is_new[at] = key not in self._seen
             self._seen.add(key)
         return is_new

@@ -12,7 +12,7 @@ import numpy as np
 from numdrift.method.calibration import Cost
 from numdrift.method.edits import Edit, Hypothesis, Number, with_edit
 from numdrift.method.fit import Component, Entries, Fit, Output
-from numdrift.method.numbers import fitted
+from numdrift.method.numbers import fitted, may_fit
 from numdrift.method.probe import Probe
 from numdrift.records.progress import paced
 
@@ -21,7 +21,7 @@ Kind = TypeVar("Kind", bound=Output)
 FINALISTS = 8
 SHORTLIST = 12
 SCAN_POINTS = 7
-REPLAYED_AT_ONCE = 8
+REPLAYED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,7 @@ class Screen(Generic[Kind]):
     stage: Probe | None = None
     trials: dict[Edit, float] = field(default_factory=dict)  # each edit with an effect, and the ratio that it leaves
     tried: list[Family] = field(default_factory=list)
+    lost: set[Edit] = field(default_factory=set)  # trials that were dropped after a glimpse, which gave their ratio
 
     @property
     def output(self) -> Kind:
@@ -123,6 +124,11 @@ class Screen(Generic[Kind]):
     def probe(self) -> Probe:
         """The cheapest that can rank edits."""
         return self.on(self.rows[:2])
+
+    @cached_property
+    def glimpse(self) -> Probe | None:
+        entries = None if self.stage else self.output.glimpse(self.fit, self.on_all.entries)
+        return None if entries is None else replace(self.on_all, entries=entries)
 
     def on(self, rows: Sequence[int]) -> Probe:
         """These rows, or all of the screen's where so few would tell too little."""
@@ -149,8 +155,10 @@ class Screen(Generic[Kind]):
 
         candidates = list(edits)
         if len(candidates) > 2 * SHORTLIST and not (self.output.calibration.one_row_tells or self.stage):
-            shortlist = ranked(self._only(self.rows[:2]), candidates)[:SHORTLIST]
+            shortlist = ranked(self.glimpse or self._only(self.rows[:2]), candidates)[:SHORTLIST]
             candidates = [item for item in candidates if item in shortlist]
+        if self.glimpse and not (candidates := self._contenders(first := candidates)[0]):
+            return ranked(self.glimpse, first)[:keep]
         return ranked(self.on(rows or self.rows[:1]), candidates)[:keep]
 
     def scan(self, make: Callable[[int], Edit], low: int, high: int, row: int) -> int | None:
@@ -188,18 +196,35 @@ class Screen(Generic[Kind]):
             self.record([item for item, ratio in self.ratios(probe, edits) if ratio <= enough], cost)
 
     def record(self, edits: Iterable[Edit], cost: Cost) -> None:
-        for item, ratio in self.ratios(self.on_all, edits):
+        contenders, lost = self._contenders(list(edits))
+        for item, ratio in lost.items():
+            self.trials.setdefault(item, ratio)
+            self.case.found_in.setdefault(item, cost)
+        self.lost |= lost.keys()
+        for item, ratio in self.ratios(self.on_all, contenders):
             if ratio < np.inf and self.on_all.tells_apart(self.hypothesis, with_edit(self.hypothesis, item)):
                 self.trials[item] = ratio
                 self.case.found_in.setdefault(item, cost)
+
+    def _contenders(self, edits: list[Edit]) -> tuple[list[Edit], dict[Edit, float]]:
+        """Those that can still win after a glimpse, and for each of the others the ratio that it would about leave."""
+        if self.glimpse is None:
+            return edits, {}
+        ratios = dict(self.ratios(self.glimpse, edits))
+        can_win = self.glimpse.can_win([with_edit(self.hypothesis, item) for item in ratios], self.hypothesis)
+        scale, least = self.standing / self.glimpse.ratio(self.hypothesis), self.standing / self.output.calibration.gain
+        lost = {item: max(ratios[item] * scale, least) for item, can in zip(ratios, can_win) if not can}
+        return [item for item in ratios if item not in lost and ratios[item] < np.inf], lost
 
     def _proposals(self, families: Sequence[Family]) -> Iterator[list[Edit]]:
         """The edits as they are, and then those whose value had to be fitted."""
         proposed = [(item, family.guesses) for family in families for item in family.propose(self)]
         edits = [replace(item, is_guess=is_guess) for item, is_guess in proposed if isinstance(item, Edit)]
         yield [item for item in edits if item not in self.hypothesis]
-        numbers = paced([item for item, _ in proposed if isinstance(item, Number)], "numbers fitted")
-        found = (fitted(self.probe, number, self.hypothesis) for number in numbers)
+        numbers = [item for item, _ in proposed if isinstance(item, Number)]
+        for probe in filter(None, (self.glimpse, self.probe)):
+            numbers = may_fit(probe, numbers, self.hypothesis, is_glimpse=probe is self.glimpse)
+        found = (fitted(self.probe, number, self.hypothesis) for number in paced(numbers, "numbers fitted"))
         yield [replace(item, is_guess=True) for item in found if item]
 
     def _finalists(self, edits: list[Edit]) -> list[Edit]:

@@ -76,6 +76,10 @@ class Output(ABC):
     def choose(self, fit: Fit, held_out: np.ndarray) -> Entries:
         """A few wrong entries to try edits on, which leave enough of the `held_out` ones to prove an edit."""
 
+    def glimpse(self, fit: Fit, entries: Entries) -> Entries | None:
+        """A few clearly wrong ones among these entries that cost far less to replay than all, if there are any."""
+        return None
+
     def coordinates(self, values: np.ndarray, under: Hypothesis = ()) -> np.ndarray | None:
         """The values where effects add up: a unit vector, a logit, a logprob. None if they have the wrong shape."""
         return values

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,43 @@ AS_GOOD = 1.02  # a shorter decimal is preferred if it fits this well
 Replay = Callable[[Edit], np.ndarray | None]
 
 
+def may_fit(probe: Probe, numbers: Sequence[Number], rest: Hypothesis, is_glimpse: bool = False) -> list[Number]:
+    """Those whose effect has something to do with the error. All are replayed together, which costs far less.
+
+    A number without an effect on a glimpse may have one elsewhere.
+    """
+
+    def replays(values_of: Callable[[Number], list[float]], some: list[Number]) -> list[list[Hypothesis]]:
+        tried = [[(*rest, own.edit(_valid(own, value))) for value in values_of(own)] for own in some]
+        probe.output.replay_all([hypothesis for own in tried for hypothesis in own], probe.entries)
+        return tried
+
+    def follows(hypothesis: Hypothesis) -> bool:
+        values = probe.replay(hypothesis) if probe.distance(rest, hypothesis) > probe.noise else None
+        return values is not None and abs(_cosine((values - plain).ravel(), left)) >= WORTH_FITTING
+
+    if not numbers or (plain := probe.replay(rest)) is None:
+        return []
+    left = (probe.reported - plain).ravel()
+    free = [own for own in numbers if not any(map(own.edit(own.own).clashes_with, rest))]
+    acts = [any(not probe.distance(rest, own) <= probe.noise for own in tried) for tried in replays(_extremes, free)]
+    acting = [own for own, does in zip(free, acts) if does]
+    unrelated = [own for own, tried in zip(acting, replays(_first_values, acting)) if not any(map(follows, tried))]
+    return [own for own in (free if is_glimpse else acting) if not any(own is other for other in unrelated)]
+
+
+def _extremes(number: Number) -> list[float]:
+    return [number.own * factor for factor in (number.grid[0], number.grid[-1])]
+
+
+def _first_values(number: Number) -> list[float]:
+    return [*number.guesses, *(number.own * factor for factor in number.grid)]
+
+
+def _valid(number: Number, value: float) -> float:
+    return max(1, round(value)) if number.whole else float(value)
+
+
 def fitted(probe: Probe, number: Number, rest: Hypothesis = (), target: np.ndarray | None = None) -> Edit | None:
     """The value that comes closest to the engine, or to `target`. None if the number has nothing to do with it."""
 
@@ -31,25 +68,23 @@ def fitted(probe: Probe, number: Number, rest: Hypothesis = (), target: np.ndarr
     if plain is None or any(map(number.edit(number.own).clashes_with, rest)):
         return None
     wanted = probe.reported if target is None else target
-    value = _best_value(number, replay, plain.ravel(), wanted.ravel())
+    value = _best_value(number, replay, plain.ravel(), wanted.ravel(), probe.noise)
     return None if value is None else replace(number.edit(value), is_fitted=True, number=number)
 
 
-def _best_value(number: Number, replay: Replay, plain: np.ndarray, target: np.ndarray) -> float | None:
+def _best_value(number: Number, replay: Replay, plain: np.ndarray, target: np.ndarray, noise: float) -> float | None:
     seen: dict[float, np.ndarray] = {number.own: plain}
 
     def misfit(value: float) -> float:
-        value = max(1, round(value)) if number.whole else float(value)
+        value = _valid(number, value)
         if value not in seen and (values := replay(number.edit(value))) is not None:
             seen[value] = values
         return float(np.abs(seen[value] - target).mean()) if value in seen else np.inf
 
-    extremes = [number.own * factor for factor in (number.grid[0], number.grid[-1])]
-    if [misfit(value) for value in extremes] == [misfit(number.own)] * 2:  # it has no effect here
-        return None
-    for value in (*number.guesses, *(number.own * factor for factor in number.grid)):
+    for value in _first_values(number):
         misfit(value)
-    if max(abs(_cosine(values - plain, target - plain)) for values in seen.values()) < WORTH_FITTING:
+    effects = [values - plain for values in seen.values() if np.abs(values - plain).max() > noise]
+    if max((abs(_cosine(effect, target - plain)) for effect in effects), default=0) < WORTH_FITTING:
         return None
     idle = 0
     for _ in range(MOST_STEPS):

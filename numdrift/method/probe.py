@@ -14,6 +14,7 @@ from numdrift.method.fit import Entries, Floor, Output
 SAME_EFFECT = 1e-3  # of an edit's effect
 UNKNOWN_FLOOR = 1e-7
 STANDARD_ERRORS = 5.0  # by which an effect must be told from none
+TO_LOSE = 1.5  # standard errors by which an edit must fall short on a glimpse
 FEWEST_VALUES = 32
 LOOSE_SLOPE = 0.25  # how far from 1 a slope may be
 
@@ -55,6 +56,15 @@ class Probe:
     def mean_error(self, hypothesis: Hypothesis) -> float:
         return float(self._errors(*self.output.replay_all([hypothesis], self.entries)).mean())
 
+    def can_win(self, hypotheses: Sequence[Hypothesis], start: Hypothesis) -> list[bool]:
+        """Whether each may yet lower the error of `start` enough to be taken, for all that these few entries show."""
+        before, *others = map(self._errors, self.output.replay_all([start, *hypotheses], self.entries))
+        gaps = [after - before / self.output.calibration.gain for after in others]
+        return [
+            not (np.isfinite(gap).all() and self.tells_apart(start, own) and is_above_zero(gap))
+            for own, gap in zip(hypotheses, gaps)
+        ]
+
     def distance(self, one: Hypothesis, other: Hypothesis) -> float:
         """In the row where the two differ most. NaN if either has no coordinates."""
         first, second = self.replay(one), self.replay(other)
@@ -82,6 +92,10 @@ class Probe:
     def _by_row(self, values: np.ndarray) -> np.ndarray:
         _, row = np.unique(self.output.row_of[self.entries], return_inverse=True)
         return np.bincount(row, values) / np.bincount(row)
+
+
+def is_above_zero(values: np.ndarray) -> bool:
+    return bool(values.mean() > TO_LOSE * values.std(ddof=1) / np.sqrt(len(values)))
 
 
 def slope_of(errors: np.ndarray, effect: np.ndarray, beside: list[np.ndarray]) -> tuple[float, float]:

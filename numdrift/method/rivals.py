@@ -88,7 +88,7 @@ def _close_trials(screen: Screen, found: Fit, item: Edit) -> list[Edit]:
     limit = WORTH_CHECKING * probe.ratio(found.hypothesis)
 
     def is_rival(other: Edit) -> bool:
-        if other == item or not other.provable or any(map(other.clashes_with, rest)):
+        if other == item or other in screen.lost or not other.provable or any(map(other.clashes_with, rest)):
             return False
         if (item.is_fitted or other.is_fitted or item.cause == "config") and item.is_related_to(other):
             return False

@@ -131,6 +131,8 @@ def _ranked(screen: Screen, edits: list[Edit]) -> list[Edit]:
     def is_as_good(item: Edit) -> bool:
         if trials[item] <= screen.output.calibration.as_well * trials[best]:
             return True
+        if {best, item} & screen.lost:
+            return False
         return screen.on_all.have_one_effect(with_edit(hypothesis, best), with_edit(hypothesis, item), hypothesis)
 
     leading = [item for item in edits if is_as_good(item)]

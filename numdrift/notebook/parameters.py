@@ -43,7 +43,7 @@ from numdrift.samplers.grid import LOGITS
 
 LogprobMode = Literal["", "raw", "tempered", "processed"]
 
-LAB_OPTIONS = {"revision", "trust_remote_code", "prompt", "prompt_name", "logprob_mode", "adapter"}
+LAB_OPTIONS = {"revision", "trust_remote_code", "prompt", "prompt_name", "logprob_mode", "adapter", "ray"}
 INJECTED_CELL = "# Parameters\n"
 
 
@@ -311,6 +311,7 @@ class RolloutParameters(Sampling, ModelParameters, SearchParameters, AdapterPara
     model: Text = Field(GENERATOR, min_length=1)
     logprob_mode: LogprobMode = ""
     try_checkpoints: Texts = []
+    ray: Text = ""
 
     @property
     def sampling(self) -> dict[str, Any]:

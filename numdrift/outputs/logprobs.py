@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from numdrift.engines.logprob_replay import LogprobReplay, limits_for, noise_ratio
+from numdrift.engines.logprob_replay import Asked, LogprobReplay, limits_for, noise_ratio
 from numdrift.measure.logprobs import logprob_limits
 from numdrift.measure.verdict import Limits, largest
 from numdrift.method.calibration import Calibration, Cost
@@ -17,11 +17,13 @@ from numdrift.method.deadline import check_time
 from numdrift.method.edits import Hypothesis, differs_by_row
 from numdrift.method.fit import Component, Entries, Fit, Floor, fit, fit_in
 from numdrift.outputs.model import ModelOutput
+from numdrift.protocol.architecture import NEAR_EXACT
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import size
 
 ENOUGH_LOGPROBS = 48  # to choose among hypotheses
+GLIMPSED = 12  # positions, on which most hypotheses already lose
 AROUND_ONSET = 96  # positions; the rest of a long sequence would only cost time
 LEFT_BY_ROUNDING = 0.05  # of the error, by an edit that rounds
 PROBABILITY_EDGES = (0.01, 0.1, 0.5, 0.9)
@@ -77,26 +79,48 @@ class Logprobs(ModelOutput):
         for number, own in tokens.groupby("row"):
             yield self.recipe_under(hypothesis, self.numbers.index(number)), own
 
-    def _values(self, hypothesis: Hypothesis, entries: Entries, precision: str) -> np.ndarray | None:
-        values = pd.Series(np.nan, entries)
-        for recipe, own in self._by_recipe(hypothesis, self.tokens.iloc[entries]):
-            found = self.replay.logprobs(recipe if precision == "float64" else self.unquantized(recipe), own, precision)
-            if found is None:
-                return None
-            values.loc[own.index] = found
-        return values.to_numpy()[:, None]
-
     def unquantized(self, recipe: Recipe) -> Recipe:
         """Replays stand for the float64 reference, so they leave a checkpoint's activations as they are."""
         return replace(recipe, linear_inputs="none") if self.reference.quantizes_activations else recipe
 
+    @cached_property
+    def replayed_in(self) -> str:
+        return NEAR_EXACT if self.replay.sample.exact_for(self.precisions[-1]) == NEAR_EXACT else "float32"
+
     def replay_all(self, hypotheses: Sequence[Hypothesis], entries: Entries) -> list[np.ndarray | None]:
-        keys = [(hypothesis, entries.tobytes()) for hypothesis in hypotheses]
-        for key in keys:
-            if key not in self._replays:
-                values = self._values(key[0], entries, "float32")
-                self._replays[key] = values if values is not None and np.isfinite(values).all() else None
-        return [self._replays[key] for key in keys]
+        tokens, key = self.tokens.iloc[entries], entries.tobytes()
+        waiting = [own for own in dict.fromkeys(hypotheses) if (own, key) not in self._replays]
+        at_once = max(1, self.reference.tokens_at_once // self._tokens_to_run(entries)) if waiting else 1
+        for first in range(0, len(waiting), at_once):
+            parts = {own: list(self._by_recipe(own, tokens)) for own in waiting[first : first + at_once]}
+            asked = [
+                Asked(self.unquantized(recipe), own, self.replayed_in)
+                for some in parts.values()
+                for recipe, own in some
+            ]
+            answers = iter(self.replay.answers(asked))
+            for hypothesis, some in parts.items():
+                values = np.full(len(self.tokens), np.nan)
+                for (_, own), found in zip(some, answers):
+                    values[own.index] = np.nan if found is None else found
+                self._replays[hypothesis, key] = values[entries, None] if np.isfinite(values[entries]).all() else None
+        return [self._replays[own, key] for own in hypotheses]
+
+    def _tokens_to_run(self, entries: Entries) -> int:
+        return int(self.tokens.iloc[entries].groupby("row")["position"].max().sum())
+
+    def glimpse(self, fit: Fit, entries: Entries) -> Entries | None:
+        """The first wrong positions of the row in which they come earliest."""
+        errors, floor, options = fit.errors, fit.floor.each, []
+        limit = fit.limits.rounding * np.nanmean(floor[entries])
+        for _, own in self.tokens.iloc[entries].groupby("row")["position"]:
+            wrong = own[errors[own.index] > limit]
+            positions = np.unique(own[own >= wrong.min()])[:GLIMPSED]
+            chosen = own.index[own.isin(positions)].to_numpy()
+            if len(positions) >= GLIMPSED // 2 and errors[chosen].mean() > max(limit, errors[entries].mean() / 2):
+                options.append(chosen)
+        best = min(options, key=self._tokens_to_run, default=None)
+        return best if best is not None and 2 * self._tokens_to_run(best) <= self._tokens_to_run(entries) else None
 
     def _judged(self, hypothesis: Hypothesis, precision: str) -> pd.DataFrame:
         if (hypothesis, precision) not in self._tables:
@@ -105,7 +129,21 @@ class Logprobs(ModelOutput):
         return self._tables[hypothesis, precision]
 
     def expected(self, hypothesis: Hypothesis) -> np.ndarray:
-        return self._judged(hypothesis, self.precisions[0])[["truth"]].to_numpy()
+        beside = self.precisions[-1]
+        if len(self.precisions) > 1:  # float64 is run only if the errors leave room for a dtype that needs it
+            errors = self.errors(self._truth(hypothesis, beside), self.entries)
+            beside = next(iter(self.precisions_to_try(errors)))
+        return self._judged(hypothesis, beside)[["truth"]].to_numpy()
+
+    def _truth(self, hypothesis: Hypothesis, beside: str) -> np.ndarray:
+        truth = np.empty((len(self.tokens), 1))
+        for recipe, own in self._by_recipe(hypothesis, self.tokens):
+            truth[own.index, 0] = self.replay.truth(recipe, own, beside)
+        return truth
+
+    def precisions_to_try(self, errors: np.ndarray) -> Iterable[str]:
+        *finer, last = self.precisions
+        return [*(own for own in finer if not self.replay.sample.rules_out(own, self.tokens, errors)), last]
 
     def floor(self, hypothesis: Hypothesis, precision: str, errors: np.ndarray) -> Floor:
         table = self._judged(hypothesis, precision)
@@ -146,7 +184,9 @@ class Logprobs(ModelOutput):
     def noise(self, entries: Entries, under: Hypothesis = ()) -> float:
         (plain,) = self.replay_all([()], entries)
         assert plain is not None
-        return logprob_limits("float32").rounding * float(np.abs(self.expected(())[entries] - plain).mean())
+        # The expected values may be these very replays.
+        least = self.replay.sample.errors(NEAR_EXACT)[0] if self.replayed_in == NEAR_EXACT else 0.0
+        return logprob_limits("float32").rounding * max(least, float(np.abs(self.expected(())[entries] - plain).mean()))
 
     def leaves_a_pattern(self, fit: Fit, entries: Entries) -> bool:
         """Rounding is small on likely tokens. Half precision has room for an edit that only resembles the engine's."""

@@ -45,6 +45,8 @@ TOKEN_TABLES = ("word_embeddings", "embed_tokens", "wte", "tok_embeddings", "emb
 TIES = "/ties"
 # This share of that run's error counts as normal rounding error, so even the strictest limit allows 1.3 times it.
 TIE_WEIGHT = 0.65
+# float32 where it stands in for float64, beside an engine in half precision. Its rotary angles come from float64.
+NEAR_EXACT = "float32/near-exact"
 
 
 def flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

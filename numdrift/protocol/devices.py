@@ -28,7 +28,13 @@ CUDA_13_DRIVER = 580
 CONTEXT = GB  # what a process takes on a card before it holds any tensor
 WORKING_ROOM = 2 * GB  # activations, and vLLM's CUDA graphs
 VLLM_SHARE = 0.92  # vLLM's default share of a card
-WIDENED_COPIES = 4  # of the weights, which the reference keeps for float64 and for the engines' dtypes
+KEPT_ON_HOST = GB  # of widened weights, which the reference keeps if the whole model fits
+WEIGHTS_VARIABLE = "NUMDRIFT_REFERENCE_GB"
+VALUES_A_TOKEN = 6  # that a pass of the reference holds at once, in units of its widest linear layer
+FEWEST_AT_ONCE = 512  # tokens that the reference must have room for
+LIBRARIES = GB  # of the host's memory, in a worker and in the notebook's kernel
+WEIGHTS_SHARE = 0.6  # of a card's free memory, in which the reference keeps weights as they are stored
+IDLE = 0.95  # the share of a card that is free if nobody uses it
 SMALLEST_CPU_CACHE = 2**28
 DEFAULT_NVCC = "/usr/local/cuda/bin/nvcc"
 SHORTEST_CONTEXT = 4096  # numdrift lowers no context below this
@@ -53,6 +59,8 @@ class ModelSize:
     table_weights: int  # the token embeddings and the output head
     cache_values: int  # keys and values of one text of full length
     positions: int = 1  # that length
+    widest: int = 1  # the most values that a linear layer inside a block gives for a token
+    width: int = 1
 
     @property
     def weights(self) -> int:
@@ -73,10 +81,10 @@ class ModelSize:
         kept = min(tokens, self.positions)
         return replace(self, cache_values=self.cache_values * kept // self.positions, positions=kept)
 
-    @property
-    def reference_bytes(self) -> int:
-        """The least that the reference needs: it can cast one layer at a time to float64."""
-        return 8 * (self.layer_weights + self.table_weights) + WORKING_ROOM
+    def reference_bytes(self, tokens: int = FEWEST_AT_ONCE, value_bytes: int = 8) -> int:
+        """The least that the reference needs where it computes: its largest matrix, and the longest text's values."""
+        matrices = max(2 * (self.table_weights // 2), 3 * 4 * self.widest * self.width)  # as stored; being dequantized
+        return matrices + max(tokens, FEWEST_AT_ONCE) * VALUES_A_TOKEN * self.widest * value_bytes + WORKING_ROOM // 2
 
 
 def versions(*distributions: str) -> dict[str, str]:
@@ -179,7 +187,7 @@ def reference_card(found: list[Card], size: ModelSize, wanted: str) -> Card | No
     if wanted.startswith("cuda:"):
         return found[int(wanted.partition(":")[2])]
     alike = [card for card in reversed(found) if card.name == found[0].name]
-    roomy = next((card for card in alike if has_room([card], size.reference_bytes + CONTEXT)), None)
+    roomy = next((card for card in alike if has_room([card], size.reference_bytes() + CONTEXT)), None)
     if wanted:
         return roomy or alike[0]
     return None if driver_problem(found) else roomy
@@ -189,9 +197,11 @@ def has_room(found: list[Card], needed: int) -> bool:
     return all(card.free >= needed or not card.total for card in found)
 
 
-def keeps_whole_copies(weights: int, free: int) -> bool:
-    """Whether the reference casts the whole model, or one layer at a time. `free` includes what it already holds."""
-    return 8 * WIDENED_COPIES * weights < free / 3
+def idle_cards_like(found: list[Card], own: Card) -> list[Card]:
+    """Those that may share the reference's work. One that is in use is left alone, since its job may need more."""
+    return [
+        card for card in found if card.uuid != own.uuid and card.name == own.name and card.free >= IDLE * card.total > 0
+    ]
 
 
 def vllm_ranks(options: Mapping[str, Any]) -> int:
@@ -208,7 +218,7 @@ def vllm_gpu_share(found: list[Card], size: ModelSize, options: Mapping[str, Any
         return None
     needed = size.engine_bytes(options.get("dtype"), ranks)
     free = min(card.free for card in used) - CONTEXT
-    reserves = (3 * 8 * WIDENED_COPIES * size.weights + WORKING_ROOM, size.reference_bytes, 0)
+    reserves = (int(2 * size.weights / WEIGHTS_SHARE) + size.reference_bytes(), size.reference_bytes() + CONTEXT, 0)
     budget = next((free - reserve for reserve in reserves if free - reserve >= needed), free)
     return min(VLLM_SHARE, max(0.01, math.floor(100 * budget / max(card.total for card in used)) / 100))
 

@@ -76,7 +76,7 @@ def _failure(error: Exception) -> Message:
     traceback.print_exc()
     explained = isinstance(error, Refusal)
     failure = str(error) if explained else short_message(error)
-    is_public = isinstance(error, PublicRefusal) or (not explained and _is_out_of_memory(error))
+    is_public = isinstance(error, PublicRefusal) or (not explained and is_out_of_memory(error))
     return Message({"failure": failure, "explained": explained, "is_public": is_public})
 
 
@@ -97,14 +97,15 @@ def _exit_with_parent(lifeline_fd: int) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     text = " ".join(str(error).split())
-    return isinstance(error, MemoryError) or "allocate memory" in text or "out of memory" in text
+    signs = ("allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(sign in text for sign in signs)
 
 
 def short_message(error: BaseException) -> str:
     """An exception as one short line."""
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         return "it ran out of memory. Try a smaller batch or model"
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text if len(text) <= 400 else text[:400] + '...'}"

@@ -149,19 +149,26 @@ def _other_values(path: str, own: Any, written: dict[str, Any]) -> list[Any]:
 
 
 def numbers(screen: Screen[ModelOutput]) -> Iterator[Number]:
-    probe, rest, onset = screen.probe, screen.hypothesis, screen.output.onset
+    rest, onset = screen.hypothesis, screen.output.onset
     near_the_onset = list(range(max(1, onset - 3), onset + 1))  # where a window may end
     written, unstated = _fields(screen.output.editable)
-    for path, own in (written | unstated).items():
-        if isinstance(own, bool) or not isinstance(own, (int, float)) or not 0 < own < math.inf:
-            continue
-        number = Number(own, partial(fitted_field, path, own))
+    fields = {
+        path: Number(own, partial(fitted_field, path, own))
+        for path, own in (written | unstated).items()
+        if type(own) in (int, float) and 0 < own < math.inf
+    }
+
+    def are_apart(one: Hypothesis, other: Hypothesis) -> bool:
+        return any(probe.distance(one, other) > probe.noise for probe in filter(None, (screen.glimpse, screen.probe)))
+
+    for path, number in fields.items():
+        own = number.own
         halved_and_doubled = ((*rest, number.edit(other)) for other in (max(1, int(own) // 2), 2 * own))
         if isinstance(own, float):  # an epsilon can be off by many powers of ten
             yield replace(number, grid=(*number.grid, 1e-3 / own, 0.1 / own)) if own < 1e-5 else number
-        elif any(probe.distance(rest, other) > probe.noise for other in halved_and_doubled):  # the weights fix most
+        elif any(are_apart(rest, other) for other in halved_and_doubled):  # the weights fix most
             # A window of 16.5 tokens runs too, but as one of 16 or 17.
-            if probe.distance((*rest, number.edit(own + 0.25)), (*rest, number.edit(own + 0.5))) > 0:
+            if _takes_fractions(screen, number):
                 yield number
             elif own >= LARGEST_COUNT:
                 yield replace(number, whole=True, guesses=near_the_onset)
@@ -169,6 +176,13 @@ def numbers(screen: Screen[ModelOutput]) -> Iterator[Number]:
                 yield replace(number, whole=True, grid=(0.25, 0.5, 2, 4), guesses=[own - 1, own + 1, *near_the_onset])
         elif "window" in path and onset:  # the model's own is longer than these texts
             yield replace(number, whole=True, grid=(max(1, onset - 1) / own, 2), guesses=near_the_onset)
+
+
+def _takes_fractions(screen: Screen[ModelOutput], number: Number) -> bool:
+    """Replays of one request have the same bits unless they compute something else."""
+    probe, hypotheses = screen.probe, [(*screen.hypothesis, number.edit(number.own + part)) for part in (0.25, 0.5)]
+    probe.output.replay_all(hypotheses, probe.entries)
+    return probe.distance(*hypotheses) > 0
 
 
 def with_value_in_its_place(item: Edit, output: ModelOutput, probe: Probe, rest: Hypothesis) -> Edit:

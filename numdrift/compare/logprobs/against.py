@@ -223,7 +223,7 @@ def compare_generators(
 def _weight_rounding(side: LogprobComparison) -> WeightRounding:
     is_greedy = side.tokens["generation"] == "greedy"
     recipe = replace(side.reference.recipe, weights=side.precision)
-    with_rounded_weights = side.output.replay.values(recipe, side.output.tokens[is_greedy], "float64")
+    with_rounded_weights = side.output.replay.truth(recipe, side.output.tokens[is_greedy], side.precision)
     engine, exact, in_dtype = side.tokens.loc[is_greedy, ["logprob", "truth", "rounded"]].to_numpy().T
     return WeightRounding(engine, exact, with_rounded_weights, in_dtype)
 

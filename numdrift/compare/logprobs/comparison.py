@@ -195,7 +195,7 @@ class LogprobComparison(GeneratorComparison):
             return False
         compared = self.is_decode if self.is_decode.any() else ~self.is_decode
         recipe, tokens = replace(self.reference.recipe, as_logits=True), self.output.tokens[compared]
-        left = (tokens["logprob"] - self.output.replay.values(recipe, tokens, "float64")).abs()
+        left = (tokens["logprob"] - self.output.replay.truth(recipe, tokens, self.precision)).abs()
         return bool(left.mean() < LEFT_AS_LOGITS * self.tokens["error"][compared].mean())
 
     def _logprobs_finding(self) -> Finding:
@@ -217,7 +217,8 @@ class LogprobComparison(GeneratorComparison):
 
     def _replay_of(self, name: str) -> LogprobReplay:
         sequences = dict(enumerate(_sequences_of(self.capture, name)))
-        return LogprobReplay(self.reference, sequences, self.output.replay.device, is_search=False)
+        own = self.output.replay
+        return replace(own, sequences=sequences, shared_sample=own.sample, exact=own.sample.exact_for(self.precision))
 
     @property
     def _likely_floor(self) -> float:
@@ -353,7 +354,8 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
     sequences = _sequences_of(capture, "greedy")
     if "long" in capture.generations:
         sequences += _sequences_of(capture, "long")
-    replay = replace(comparison.output.replay, sequences=dict(enumerate(sequences)), is_search=True)
+    own = comparison.output.replay
+    replay = replace(own, sequences=dict(enumerate(sequences)), is_search=True, shared_sample=own.sample)
     wrong_passes = [name for name in PASSES["greedy"] if name not in comparison.right_parts]
     wrong = tokens.loc[tokens["pass"].isin(wrong_passes), ["row", "position", "token", "logprob"]]
     output = Logprobs(replay, wrong, reference.recipe, comparison.setup.precisions)

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from numdrift.causes.explanation import Explanation
 from numdrift.compare.measurement import Inquiry, Measurement
-from numdrift.compare.rollouts.expectation import TokenBatch, expectations
+from numdrift.compare.rollouts.batches import batches, by_side, first_batch, sequences_of, telling_part
+from numdrift.compare.rollouts.expectation import Expectation, expectations
+from numdrift.compare.rollouts.floors import FloorSample
 from numdrift.compare.rollouts.saved import Rollouts, not_judged, notes_on
 from numdrift.compare.rollouts.side import RolloutSide
 from numdrift.compare.rollouts.sums import GapSums, SideSums
-from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence, limits_for
+from numdrift.engines.logprob_replay import limits_for
 from numdrift.engines.reference import Reference
+from numdrift.engines.sharing import sharing
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.model import find_adapter, read_model, with_adapter
 from numdrift.inputs.rollouts.rollout import Rollout
 from numdrift.measure.logprobs import GAP_METRICS
-from numdrift.measure.storage import saving_error
 from numdrift.method.case import Suspects
 from numdrift.records.errors import InputError
 from numdrift.records.progress import Pace, progress
 from numdrift.records.public_names import marked_setting
 from numdrift.records.results import HEALTHY, Finding, unjudged
 from numdrift.records.sentences import OutsideText, Public, Sentence, paragraph, say
-from numdrift.records.wording import count, size
-
-TOKENS_A_BATCH = 4096
+from numdrift.records.wording import count, size, times
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -226,76 +227,52 @@ def suspects_named(names: Sequence[str], reference: Reference) -> Suspects:
     return Suspects(checkpoints=checkpoints, adapters=folders)
 
 
-def compare_rollouts(rollouts: Rollouts, logprob_mode: str) -> RolloutComparison:
-    """Scores every rollout with the reference, a batch at a time."""
+def compare_rollouts(rollouts: Rollouts, logprob_mode: str, ray: str = "") -> RolloutComparison:
+    """Scores every rollout with the reference: first a spread of them, and then the others a batch at a time."""
     progress(f"reference: scoring {count(rollouts.tokens, 'token')} of {count(rollouts.count, 'rollout')}")
-    first = {}
-    for role in rollouts.sides:
-        batch = _telling_batch(rollouts, role)
-        first[role] = TokenBatch(_replay(rollouts, batch, keeps_states=True), _tokens(batch, role))
-    expected = expectations(rollouts, first, logprob_mode)
+    first, outline = first_batch(rollouts), rollouts.contents.outline
+    total, done, pace = int(outline["tokens"].sum()), 0, Pace()
+    parts = by_side(rollouts, first, keeps_states=True)
+    expected = expectations(rollouts, {role: telling_part(part) for role, part in parts.items()}, logprob_mode)
     has_filters = any(own.logprob_mode == "processed" for own in expected.values())
     sums = {role: SideSums(limits_for(rollouts.reference, own.precision)) for role, own in expected.items()}
-    gap, pace, done = GapSums(), Pace(), 0
-    for batch in _batches(rollouts):
-        replay, judged = _replay(rollouts, batch, keeps_states=has_filters or not done), {}
-        for role in rollouts.sides:
-            if any(role in rollout.logprobs for rollout in batch):
-                judged[role] = expected[role].judged(TokenBatch(replay, _tokens(batch, role)))
-                sums[role].add(judged[role], replay.sequences)
-        if len(judged) == len(rollouts.sides):
-            gap.add(judged)
-        done += len(batch)
-        pace.advance(done, rollouts.count, "rollouts")
-    sides = {
-        role: RolloutSide(
-            reference=rollouts.reference,
-            role=role,
-            expected=expected[role],
-            sums=sums[role],
-            precision=expected[role].precision,
-            tolerance=rollouts.spec.get("tolerance"),
-            quantized=rollouts.setup_of(role).quantized,
-        )
-        for role in rollouts.sides
-    }
-    return RolloutComparison(rollouts, sides, gap)
+    gap, measured = GapSums(), {role: expected[role].judged(part) for role, part in parts.items()}
+    floors = {role: FloorSample(table) for role, table in measured.items()}
+
+    def judged(batch: list[Rollout], reference: Reference) -> tuple[list[Rollout], dict[str, pd.DataFrame]]:
+        parts = by_side(rollouts, batch, has_filters or len(expected) > 1, reference)
+        return batch, {role: floors[role].judged(expected[role], part) for role, part in parts.items()}
+
+    def sides(own_sums: dict[str, SideSums]) -> dict[str, RolloutSide]:
+        return {role: _side(rollouts, role, expected[role], own_sums[role]) for role in rollouts.sides}
+
+    left = total - sum(len(own.ids) for own in first)
+    rest = batches(rollouts, without={own.row for own in first}) if left else iter(())
+    with sharing(rollouts.reference, -(-left // rollouts.reference.tokens_at_once), ray) as share:
+        for batch, tables in itertools.chain([(first, measured)], share(judged, rest)):
+            for role, table in tables.items():
+                sums[role].add(table, sequences_of(batch))
+            if len(tables) == len(rollouts.sides):
+                gap.add(tables)
+            done += sum(len(own.ids) for own in batch)
+            if batch is first and left:
+                progress(_first_answer(sides(copy.deepcopy(sums)), len(first), rollouts.count))
+            pace.advance(done, total, "tokens")
+    return RolloutComparison(rollouts, sides(sums), gap)
 
 
-def _telling_batch(rollouts: Rollouts, role: str) -> list[Rollout]:
-    """At a temperature of 1, raw and tempered logprobs are the same."""
-    if rollouts.contents.has_temperature:
-        tempered = (own for own in rollouts if role in own.logprobs and own.temperature != 1)
-        if batch := next(_batches(tempered), None):
-            return batch
-    return next(_batches(own for own in rollouts if role in own.logprobs))
+def _side(rollouts: Rollouts, role: str, expected: Expectation, sums: SideSums) -> RolloutSide:
+    return RolloutSide(
+        reference=rollouts.reference,
+        role=role,
+        expected=expected,
+        sums=sums,
+        precision=expected.precision,
+        tolerance=rollouts.spec.get("tolerance"),
+        quantized=rollouts.setup_of(role).quantized,
+    )
 
 
-def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
-    batch, tokens = [], 0
-    for rollout in rollouts:
-        batch.append(rollout)
-        tokens += len(rollout.ids)
-        if tokens >= TOKENS_A_BATCH:
-            yield batch
-            batch, tokens = [], 0
-    if batch:
-        yield batch
-
-
-def _replay(rollouts: Rollouts, batch: list[Rollout], keeps_states: bool) -> LogprobReplay:
-    sequences = {own.row: TokenSequence(own.ids.tolist(), own.start, own.temperature) for own in batch}
-    return rollouts.replay(sequences, is_search=False, keeps_states=keeps_states)
-
-
-def _tokens(batch: list[Rollout], role: str) -> pd.DataFrame:
-    batch = [own for own in batch if role in own.logprobs]
-    logprobs = np.concatenate([own.logprobs[role] for own in batch])
-    columns = {
-        "row": np.concatenate([np.full(len(own.positions), own.row) for own in batch]),
-        "position": np.concatenate([own.positions for own in batch]),
-        "token": np.concatenate([own.ids[own.positions] for own in batch]),
-        "logprob": logprobs,
-        "saving": saving_error(logprobs),
-    }
-    return pd.DataFrame(columns)
+def _first_answer(sides: dict[str, RolloutSide], judged: int, total: int) -> str:
+    verdicts = "; ".join(f"{role}: {side.verdict}, {times(side.ratio)} the floor" for role, side in sides.items())
+    return f"first answer, from {judged:,} of the {total:,} rollouts: {verdicts}. Going on with the others."

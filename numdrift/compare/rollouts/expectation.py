@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,9 +25,10 @@ COUNTED_IN_FULL = 0.98  # a quantile of the errors; larger ones are cut down to 
 class TokenBatch(NamedTuple):
     replay: LogprobReplay
     tokens: pd.DataFrame  # of one side
+    beside: str = "float32"  # the coarsest precision that the side may have
 
     def truth(self, recipe: Recipe) -> np.ndarray:
-        return self.replay.values(recipe, self.tokens, "float64")
+        return self.replay.truth(recipe, self.tokens, self.beside)
 
 
 @dataclass(frozen=True)
@@ -114,12 +116,12 @@ def _own_expectation(rollouts: Rollouts, side: str, batch: TokenBatch, conventio
     stated = rollouts.setup_of(side).dtype
     finest = stated or DTYPES[0]
     found = _nearest([Expectation(rollouts, name, finest) for name in conventions], batch)
-    tried = {}
+    errors = np.abs(batch.tokens["logprob"].to_numpy() - batch.truth(found.recipe))
+    tried = functools.cache(lambda precision: _in_precision(found, precision, batch))
     for precision in DTYPES[DTYPES.index(finest) :]:
-        tried[precision] = _in_precision(found, precision, batch)
-        if tried[precision].fits(batch):
-            return replace(tried[stated or precision], fits_in=precision)
-    return tried[stated] if stated else replace(found, precision=DTYPES[-1])
+        if not batch.replay.sample.rules_out(precision, batch.tokens, errors) and tried(precision).fits(batch):
+            return replace(tried(stated or precision), fits_in=precision)
+    return tried(stated) if stated else replace(found, precision=DTYPES[-1])
 
 
 def _in_precision(expected: Expectation, precision: str, batch: TokenBatch) -> Expectation:

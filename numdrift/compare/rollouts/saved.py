@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pydantic import Field
 
 from numdrift.compare.setup import Setup
 from numdrift.engines.keys import QUANTIZED
-from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence
+from numdrift.engines.logprob_replay import SAMPLED, Float64Sample, LogprobReplay, TokenSequence
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.limits import some_of
@@ -52,6 +55,7 @@ class Contents:
     count: int = 0
     tokens: int = 0  # that are judged
     longest: int = 0
+    opening: list[int] = field(default_factory=list)  # of the longest
     unpadded: int = 0  # how many lost padding that no mask marked
     has_temperature: bool = False  # other than 1
     fields: dict[str, str] = field(default_factory=dict)  # by side, also where the field is null
@@ -61,13 +65,17 @@ class Contents:
     with_values: Counter[str] = field(default_factory=Counter)  # other than 0, which is a placeholder
     with_both: int = 0
     with_equal_sides: int = 0
+    _outline: array = field(default_factory=lambda: array("i"))
     _weights: dict[int, float] = field(default_factory=dict)  # by a hash of a token and all in front of it
 
     def add(self, rollout: Rollout) -> None:
         logprobs = rollout.logprobs
         self.count += 1
         self.tokens += len(rollout.positions)
-        self.longest = max(self.longest, len(rollout.ids))
+        if len(rollout.ids) > self.longest:
+            self.longest, self.opening = len(rollout.ids), rollout.ids[: SAMPLED + 1].tolist()
+        sizes = [rollout.row, len(rollout.ids), len(rollout.positions)]
+        self._outline.extend([*sizes, rollout.temperature != 1, *(side in logprobs for side in SIDES)])
         self.has_temperature |= rollout.temperature != 1
         self.fields = rollout.fields.by_side | self.fields
         self.left_over.update(rollout.fields.left_over)
@@ -83,6 +91,12 @@ class Contents:
             for token, weight in zip(rollout.ids[rollout.positions].tolist(), weights.tolist()):
                 context = hash((context, token))
                 self._weights[context] = self._weights.get(context, 0) + weight
+
+    @property
+    def outline(self) -> pd.DataFrame:
+        """By rollout, its `tokens`, how many are `judged`, and whether it is `tempered` and has each side."""
+        columns = ["row", "tokens", "judged", "tempered", *SIDES]
+        return pd.DataFrame(np.array(self._outline).reshape(-1, len(columns)), columns=columns).set_index("row")
 
     @property
     def independent_tokens(self) -> float:
@@ -135,11 +149,17 @@ class Rollouts:
         is_quantized = stated in QUANTIZED or bool(reference.facts["quantization"])
         return Setup(stated, is_quantized and not reference.follows_quantization, self.spec.engine)
 
+    @cached_property
+    def sample(self) -> Float64Sample:
+        return Float64Sample(self.reference, self.contents.opening, self.reference.device_for(None))
+
     def replay(
         self, sequences: Mapping[int, TokenSequence], is_search: bool, keeps_states: bool = True
     ) -> LogprobReplay:
         device, independent_tokens = self.reference.device_for(None), self.contents.independent_tokens
-        return LogprobReplay(self.reference, sequences, device, is_search, keeps_states, independent_tokens)
+        return LogprobReplay(
+            self.reference, sequences, device, is_search, keeps_states, independent_tokens, self.sample
+        )
 
     def __iter__(self) -> Iterator[Rollout]:
         return (self._prepared(rollout) for rollout in self.file)
@@ -168,11 +188,14 @@ class Rollouts:
 
 
 def open_rollouts(spec: EngineSpec, reference: Reference, sampling: dict[str, Any]) -> Rollouts:
-    """Reads the whole file once, so that a bad line is refused before the slow part."""
+    """Reads the whole file, so that a bad line is refused before the slow part."""
     file, key = RolloutFile(spec.get("path"), spec.get("key", "")), spec.get("key")
     if not reference.runs:
         raise InputError(say("Rollouts are judged against the reference, and `reference` is `none`. Leave that out."))
     rollouts, filters = Rollouts(spec, file, reference, Sampling.checked(sampling)), None
+    dtypes = [spec.get("dtype") or "bfloat16", spec.get("trainer_dtype") or "bfloat16"]
+    longest = max((len(saved.ids) for saved in file), default=0)  # before the weights are downloaded
+    reference.require_room(longest, "float32" if "float32" in dtypes else "bfloat16")
     for saved in file:
         rollout = rollouts._prepared(saved)
         own = {name: rollout.settings[name] for name in FILTERS}

@@ -70,8 +70,8 @@ class SideSums:
         is_finite, is_above_zero = np.isfinite(tokens["error"]), is_impossible(tokens["logprob"])
         self.not_finite += int((~is_finite).sum())
         self.impossible += int((is_finite & is_above_zero).sum())
-        if self.first_broken is None and len(broken := tokens["row"][~is_finite | is_above_zero]):
-            self.first_broken = int(broken.iloc[0])
+        if len(broken := tokens["row"][~is_finite | is_above_zero]):
+            self.first_broken = int(broken.min() if self.first_broken is None else min(self.first_broken, broken.min()))
         tokens = tokens[is_finite]
         self._rows.append(errors_by_row(tokens).reset_index().to_numpy(float))
         self._keep_worst(tokens, sequences)
@@ -100,7 +100,7 @@ class SideSums:
         """A row for each rollout, once all are added."""
         columns = ["row", "logprobs", "error", "max_error", "floor", "max_floor"]
         table = pd.DataFrame(np.concatenate(self._rows), columns=columns).astype({"row": int, "logprobs": int})
-        return table.set_index("row")
+        return table.set_index("row").sort_index()
 
     def mean(self, column: str) -> float:
         rows = self.rows

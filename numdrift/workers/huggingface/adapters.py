@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import functools
 import warnings
@@ -13,8 +12,8 @@ from torch.nn import functional
 
 from numdrift.protocol.channel import PublicRefusal, Refusal
 from numdrift.protocol.recipe import ModelSource, Recipe
+from numdrift.workers.huggingface.checkpoint import exact_model
 from numdrift.workers.huggingface.head import body_of
-from numdrift.workers.huggingface.quantized import exact_model
 
 MERGE = "Merge it into the model with peft's `merge_and_unload`, and name the result as the model."
 
@@ -86,12 +85,11 @@ def _is_whole_effect(layer: Any, update: Update) -> bool:
     return bool((found - expected).norm() <= 4 * torch.finfo(probe.dtype).eps * expected.norm())
 
 
-def add_adapter(hooks: contextlib.ExitStack, model: Any, updates: dict[str, Update], recipe: Recipe) -> None:
+def add_adapter(model: Any, updates: dict[str, Update], recipe: Recipe) -> None:
     for name, update in updates.items():
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in recipe.adapter_skips):
             scaled = update._replace(scale=update.scale * recipe.adapter_scale)
-            add = functools.partial(_with_update, scaled)
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(add))
+            model.get_submodule(name).register_forward_hook(functools.partial(_with_update, scaled))
 
 
 def _with_update(update: Update, _: Any, inputs: tuple, output: torch.Tensor) -> torch.Tensor:

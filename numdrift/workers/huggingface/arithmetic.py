@@ -11,19 +11,23 @@ from typing import Any
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
+from numdrift.protocol.architecture import NEAR_EXACT
 from numdrift.protocol.channel import PublicRefusal
 from numdrift.protocol.devices import processor
 
+LINEAR, ATTENTION = functional.linear, functional.scaled_dot_product_attention  # a pass replaces these names
 HALF_INSTRUCTIONS = {"float16": {"avx512_fp16", "asimdhp"}, "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}}
 CASTS = {torch.Tensor.float: torch.float32, torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16}
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+SMALLEST_FOR_ONEDNN = 2**17  # weights; it takes longer to start
 TF32_DROPPED_BITS = 13
 TF32_MASK = -(1 << TF32_DROPPED_BITS)
 
 
 def torch_dtype(precision: str) -> torch.dtype:
-    return torch.float32 if precision.startswith("tf32") else getattr(torch, precision)
+    return torch.float32 if precision.startswith(("tf32", NEAR_EXACT)) else getattr(torch, precision)
 
 
 @contextlib.contextmanager
@@ -49,10 +53,20 @@ def widened(dtype: torch.dtype, keeps_half_casts: bool = False) -> Iterator[None
         yield
 
 
-def rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
-    """Rounding on purpose, which `widened` leaves alone."""
-    with torch._C.DisableTorchFunction():
-        return values.to(getattr(torch, dtype)).to(values.dtype)
+def computing_in_float64(forward: Callable, keeps_half_casts: bool) -> Callable:
+    """For one module of a model that runs in float32."""
+
+    def narrowed(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(
+            {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(tensor.dtype, tensor.dtype)
+        )
+
+    def wide(*args: Any, **kwargs: Any) -> Any:
+        with widened(torch.float64, keeps_half_casts):
+            output = forward(*args, **kwargs)
+        return tree_map_only(torch.Tensor, narrowed, output)
+
+    return wide
 
 
 @contextlib.contextmanager
@@ -72,12 +86,42 @@ def _slow_on_this_cpu() -> set[str]:
     return {dtype for dtype, instructions in HALF_INSTRUCTIONS.items() if not flags & instructions}
 
 
+@functools.cache
+def linear_kernel(precision: str, device: str) -> Callable:
+    """For the linear layers of the model's own weights, which no mode of `arithmetic` sees."""
+    if precision == "tf32":
+        return _linear_in_tf32
+    if device == "cpu" and precision == NEAR_EXACT and _has_onednn():
+        return _linear_by_onednn
+    return functools.partial(_in_float32, LINEAR) if device == "cpu" and precision in _slow_on_this_cpu() else LINEAR
+
+
+def _linear_in_tf32(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return LINEAR(round_to_tf32(inputs), round_to_tf32(weight), bias)
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    return "avx512f" in processor()["cpu_flags"] and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _linear_by_onednn(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Twice as fast as torch's default on AMD's processors. Its error is twice as large too, so no floor uses it."""
+    if weight.numel() < SMALLEST_FOR_ONEDNN:
+        return LINEAR(inputs, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _in_float32(product: Callable, *args: Any) -> torch.Tensor:
+    return product(*(value if value is None else value.float() for value in args)).to(args[0].dtype)
+
+
 class ProductsInFloat32(TorchFunctionMode):
     """A half-precision product sums in float32 and rounds once. Without instructions for it, this way is far faster."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func in (functional.linear, torch.addmm) and not kwargs and args[0].element_size() == 2:
-            return func(*(value if value is None else value.float() for value in args)).to(args[0].dtype)
+        if func in (LINEAR, torch.addmm) and not kwargs and args[0].element_size() == 2:
+            return _in_float32(func, *args)
         return func(*args, **(kwargs or {}))
 
 
@@ -122,13 +166,13 @@ class EmulatedTF32(TorchFunctionMode):
         self.in_linear_layers = in_linear_layers
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is functional.linear and self.in_linear_layers:
-            args = (*map(round_to_tf32, args[:2]), *args[2:])
+        if func is LINEAR and self.in_linear_layers:
+            func = _linear_in_tf32
         elif func is torch.addmm and self.in_linear_layers:
             args = (args[0], *map(round_to_tf32, args[1:3]))
         elif func is torch.matmul:  # eager attention
             args = tuple(map(_truncate_to_tf32, args))
-        elif func is functional.scaled_dot_product_attention:
+        elif func is ATTENTION:
             func = _attention_in_tf32
         return func(*args, **(kwargs or {}))
 
@@ -137,7 +181,7 @@ class EagerAttention(TorchFunctionMode):
     """Replaces fused attention with separate operations, which round the scores and the probabilities."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
+        if func is ATTENTION:
             func = _eager_attention
         return func(*args, **(kwargs or {}))
 
@@ -145,7 +189,7 @@ class EagerAttention(TorchFunctionMode):
 def _eager_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *mask: Any, **options: Any
 ) -> torch.Tensor:
-    return _scores(query, key, *mask, **options).softmax(-1) @ _for_each_head(value, query)
+    return _scores(query, key, *mask, **options).softmax(-1) @ for_each_head(value, query)
 
 
 def _attention_in_tf32(
@@ -154,7 +198,7 @@ def _attention_in_tf32(
     """As in a fused kernel, the attention weights are truncated for the second product, but not for their sum."""
     scores = _scores(_truncate_to_tf32(query), _truncate_to_tf32(key), *mask, **options)
     weights = (scores - scores.amax(-1, keepdim=True)).exp()
-    return _truncate_to_tf32(weights) @ _truncate_to_tf32(_for_each_head(value, query)) / weights.sum(-1, keepdim=True)
+    return _truncate_to_tf32(weights) @ _truncate_to_tf32(for_each_head(value, query)) / weights.sum(-1, keepdim=True)
 
 
 def _scores(
@@ -165,7 +209,7 @@ def _scores(
     scale: float | None = None,
     **_: Any,
 ) -> torch.Tensor:
-    scores = query @ _for_each_head(key, query).mT * (scale or query.shape[-1] ** -0.5)
+    scores = query @ for_each_head(key, query).mT * (scale or query.shape[-1] ** -0.5)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if attn_mask is not None:
@@ -173,8 +217,10 @@ def _scores(
     return scores
 
 
-def _for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-    return shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
+def for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    return (
+        shared if shared.shape[1] == query.shape[1] else shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
+    )
 
 
 def round_to_tf32(values: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, default_float64, torch_dtype, widened
 from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
+from numdrift.workers.huggingface.twin import Slots
 
 MAX_ROUNDING = 2**-6  # a recomputed value that differs by more than this is not the same constant
 
@@ -49,7 +50,7 @@ def _initialize_buffers(skeleton: Any) -> None:
 class Buffers:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.loaded: dict[str, torch.Tensor] = dict(model.named_buffers())
+        self.loaded: dict[str, torch.Tensor] = dict(model.named_buffers(remove_duplicate=False))
         self.exact: dict[str, torch.Tensor] = {}
         self.in_models_dtype: set[str] = set()
         if any(_computed_buffers(model)):
@@ -80,8 +81,9 @@ class Buffers:
                 if torch.allclose(getattr(module, name), self.loaded[path].double(), MAX_ROUNDING, 1e-7):
                     self.exact[path] = getattr(module, name)
 
-    def assign(self, precision: str, device: str, float32_modules: set[str]) -> None:
-        """Set the buffers to what they would be in a model that was loaded in `precision`."""
+    def slots(self, precision: str, device: str, float32_modules: Set[str] = frozenset()) -> Slots:
+        """The buffers as they would be in a model that was loaded in `precision`."""
+        found: Slots = {}
         for path, value in self.loaded.items():
             if precision == "float64" and value.is_floating_point():
                 value = self.exact.get(path, value).double()
@@ -89,7 +91,5 @@ class Buffers:
                 stays_float32 = float32_modules & set(path.split("."))
                 value = self.exact.get(path, value).to(torch.float32 if stays_float32 else torch_dtype(precision))
             owner, _, name = path.rpartition(".")
-            module = self.model.get_submodule(owner)
-            setattr(module, name, value.to(device))
-            if IS_TRANSFORMERS_4 and name == "inv_freq":
-                module.original_inv_freq = module.inv_freq  # not a buffer there; LongRoPE restores it every pass
+            found.setdefault(self.model.get_submodule(owner), {})[name] = value.to(device)
+        return found

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
 import json
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
 from numdrift.protocol.channel import Refusal
@@ -22,6 +25,9 @@ from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT, IS_TRANSFO
 # sentence-transformers runs only the encoder of these.
 ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 CLASSIFIER = "AutoModelForSequenceClassification"
+DOWNLOADS_AT_ONCE = 8
+
+Tensors = dict[str, torch.Tensor]
 
 
 def import_model_code() -> None:
@@ -68,11 +74,28 @@ def correct_attention(config: Any, wanted: str | None = None) -> str | None:
     return wanted or ("eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None)
 
 
-def _pretrained(loader: Any, source: ModelSource, config: Any, dtype: Any, options: dict[str, Any]) -> Any:
+def _pretrained(
+    loader: Any, source: ModelSource, config: Any, dtype: Any, options: dict[str, Any], tensors: Tensors | None = None
+) -> Any:
     attention = correct_attention(config, options.get("attn_implementation"))
-    options = {**options, DTYPE_ARGUMENT: dtype, "attn_implementation": attention}
+    options = {**options, DTYPE_ARGUMENT: dtype, "attn_implementation": attention, "config": config}
     with _refusing_unknown(source):
-        return loader.from_pretrained(source.name, config=config, **_hub_arguments(source), **options)
+        if not tensors:
+            return loader.from_pretrained(source.name, **_hub_arguments(source), **options)
+        model_class = _class_for(loader, source, config)
+        if not isinstance(config, model_class.config_class or type(config)):  # only the text side of the model
+            options["config"] = config.get_text_config()
+        return model_class.from_pretrained(None, state_dict=tensors, **options)
+
+
+def _class_for(loader: Any, source: ModelSource, config: Any) -> Any:
+    """An Auto class loads only from a path."""
+    if source.trust_remote_code and (own := (getattr(config, "auto_map", None) or {}).get(loader.__name__)):
+        return get_class_from_dynamic_module(own, source.name, revision=source.revision)
+    if issubclass(loader, transformers.PreTrainedModel):
+        return loader
+    with torch.device("meta"):
+        return type(loader.from_config(copy.deepcopy(config), trust_remote_code=False))
 
 
 def has_language_head(source: ModelSource, config: Any) -> bool:
@@ -82,12 +105,17 @@ def has_language_head(source: ModelSource, config: Any) -> bool:
         return False
     if source.pools and getattr(config, "quantization_config", None):
         body = getattr(getattr(transformers, name, None), "base_model_prefix", "model")
-        return any(tensor.startswith(f"{body}.") for tensor in stored_names(source))  # some hold only the body
+        return any(tensor.startswith(f"{body}.") for tensor in stored_tensors(source))  # some hold only the body
     return not source.pools
 
 
-def load_model(source: ModelSource, dtype: Any, config: Any = None, **options: Any) -> Any:
-    """With the head that the model serves. The result lists its `missing_tensors` and the `unused_tensors`."""
+def load_model(
+    source: ModelSource, dtype: Any, config: Any = None, tensors: Tensors | None = None, **options: Any
+) -> Any:
+    """With the head that the model serves, and with `tensors` in place of the files' own.
+
+    The result lists its `missing_tensors` and the `unused_tensors`.
+    """
     transformers.utils.logging.disable_progress_bar()
     config = config or load_config(source)
     if IS_TRANSFORMERS_4 and config.model_type == "gemma3_text":
@@ -97,7 +125,7 @@ def load_model(source: ModelSource, dtype: Any, config: Any = None, **options: A
     else:
         name = CLASSIFIER if source.classifies else ENCODER_CLASSES.get(config.model_type, "AutoModel")
         loader = getattr(transformers, name)
-    model, report = _pretrained(loader, source, config, dtype, {**options, "output_loading_info": True})
+    model, report = _pretrained(loader, source, config, dtype, {**options, "output_loading_info": True}, tensors)
     if model.config.is_encoder_decoder and config.model_type not in ENCODER_CLASSES:
         raise Refusal(f"{source.name} is an encoder-decoder model. Choose an encoder or a decoder embedder.")
     model.missing_tensors, model.unused_tensors = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
@@ -139,29 +167,15 @@ def find_file(source: ModelSource, name: str) -> Path | None:
     return Path(found) if found else None
 
 
-def _weight_files(source: ModelSource) -> list[Any]:
-    """Opened. Empty unless the checkpoint is in safetensors."""
+def stored_tensors(source: ModelSource, pattern: str = "") -> Tensors:
+    """By their names in the checkpoint, mapped from its files. Empty unless those are in safetensors."""
     folder = Path(source.subfolder)
     index = find_file(source, str(folder / "model.safetensors.index.json"))
-    names = set(json.loads(index.read_text())["weight_map"].values()) if index else {"model.safetensors"}
-    paths = [find_file(source, str(folder / name)) for name in names]
-    return [safe_open(path, "pt") for path in paths] if all(paths) else []
-
-
-def stored_names(source: ModelSource) -> dict[str, Any]:
-    """Each tensor's name in the checkpoint, with its file."""
-    return {name: file for file in _weight_files(source) for name in file.keys()}  # noqa: SIM118
-
-
-def stored_tensors(source: ModelSource, pattern: str) -> dict[str, torch.Tensor]:
-    return {name: file.get_tensor(name) for name, file in stored_names(source).items() if re.search(pattern, name)}
-
-
-def stored_dtype(source: ModelSource) -> torch.dtype:
-    """A dtype that holds the checkpoint exactly. The one named in config.json can be narrower than the weights."""
-    found = {file.get_slice(name).get_dtype() for name, file in stored_names(source).items()}
-    floats = "+".join(name for name in found if "F" in name)
-    return {"F16": torch.float16, "BF16": torch.bfloat16}.get(floats, torch.float32)
+    names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]
+    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as downloads:
+        paths = list(downloads.map(lambda name: find_file(source, str(folder / name)), names))
+    files = [safe_open(path, "pt") for path in paths] if all(paths) else []
+    return {name: file.get_tensor(name) for file in files for name in file.keys() if re.search(pattern, name)}  # noqa: SIM118
 
 
 def load_module(source: ModelSource, folder: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

@@ -1,4 +1,7 @@
-"""Modules as an engine may run them: skipped, twice, scaled, without their state, turned otherwise, or in few bits."""
+"""Modules as an engine may run them: skipped, twice, scaled, without their state, turned otherwise, or in few bits.
+
+Each edit is made to a twin of the model, which serves one pass.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,14 @@ import re
 import sys
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from numdrift.protocol.recipe import Recipe
-from numdrift.workers.huggingface.arithmetic import rounded
-from numdrift.workers.huggingface.weights import FP8_MAX, quantized
+from numdrift.workers.huggingface.arithmetic import ATTENTION
+from numdrift.workers.huggingface.rounding import dynamically_quantized, rounded
+from numdrift.workers.huggingface.sweep import patched
 
 
 def editable_modules(model: Any, parameter_names: list[str]) -> dict[str, str]:
@@ -36,7 +38,7 @@ def editable_modules(model: Any, parameter_names: list[str]) -> dict[str, str]:
     return dict(sorted(kinds.items(), key=lambda item: "expert" not in item[0]))  # they say more than their block
 
 
-def edit_modules(hooks: contextlib.ExitStack, model: Any, recipe: Recipe) -> None:
+def edit_modules(model: Any, recipe: Recipe) -> None:
     def scale(_: Any, __: Any, output: Any) -> Any:
         factor = recipe.scaled[1]
         return (output[0] * factor, *output[1:]) if isinstance(output, tuple) else output * factor
@@ -51,17 +53,17 @@ def edit_modules(hooks: contextlib.ExitStack, model: Any, recipe: Recipe) -> Non
             continue
         for name, module in model.named_modules():
             if fnmatch.fnmatchcase(name, pattern) and name.count(".") == pattern.count("."):
-                hooks.enter_context(module.register_forward_hook(hook))
+                module.register_forward_hook(hook)
 
 
-def restart_states(hooks: contextlib.ExitStack, model: Any, size: int) -> None:
+def restart_states(model: Any, size: int) -> None:
     """Each recurrent layer runs every `size` tokens as if they began the text."""
 
     def by_chunks(forward: Callable, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return torch.cat([forward(chunk) for chunk in hidden_states.split(size, 1)], 1)
 
     for module in recurrent_modules(model):
-        hooks.enter_context(mock.patch.object(module, "forward", functools.partial(by_chunks, module.forward)))
+        module.forward = functools.partial(by_chunks, module.forward)
 
 
 def recurrent_modules(model: Any) -> list[Any]:
@@ -94,10 +96,9 @@ def edit_rotary(hooks: contextlib.ExitStack, model: Any, change: str) -> None:
     for number, module in enumerate(rotary_modules(model)):
         if kind == "frequencies":  # as after `model.to(dtype)`, which casts this buffer too
             for name, value in list(module.named_buffers(recurse=False)):
-                hooks.callback(setattr, module, name, value)
                 setattr(module, name, rounded(value, dtype))
         elif kind == "angles":
-            hooks.enter_context(mock.patch.object(module, "forward", _with_narrow_angles(module, dtype)))
+            module.forward = _with_narrow_angles(module, dtype)
         elif number == 0:
             _pair_otherwise(hooks, sys.modules[type(module).__module__], kind)
 
@@ -122,23 +123,7 @@ def _pair_otherwise(hooks: contextlib.ExitStack, source: Any, kind: str) -> None
         order[: cos.shape[-1]] = evens_first if kind == "interleaved" else evens_first.argsort()
         return apply(queries[..., order], keys[..., order], cos, *args, **kwargs)
 
-    hooks.enter_context(mock.patch.object(source, "apply_rotary_pos_emb", reordered))
-
-
-def dynamically_quantized(values: torch.Tensor, scheme: str) -> torch.Tensor:
-    """One scale per text matches an engine that uses one per tensor and gets one text per call."""
-    kind, scope = scheme.split("/")
-    groups = values.flatten(1) if scope == "text" else values.flatten(0, -2)
-    options = [scope if scope.isdigit() else "channel"]
-    if kind.startswith("u"):
-        options.append("asymmetric")
-    return quantized(groups.float(), kind.removeprefix("u"), options).to(values.dtype).view_as(values)
-
-
-def statically_quantized(values: torch.Tensor, scale: float) -> torch.Tensor:
-    """To FP8, with a scale that was calibrated beforehand."""
-    levels = rounded((values.float() / scale).clamp(-FP8_MAX, FP8_MAX), "float8_e4m3fn")
-    return (levels * scale).to(values.dtype)
+    hooks.enter_context(patched(source, "apply_rotary_pos_emb", reordered))
 
 
 class _RoundedAttention(TorchFunctionMode):
@@ -147,7 +132,7 @@ class _RoundedAttention(TorchFunctionMode):
         self.rounded = rounded
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
+        if func is ATTENTION:
             args = (*map(self.rounded, args[:3]), *args[3:])
         return func(*args, **(kwargs or {}))
 
@@ -159,7 +144,7 @@ def coarsen(hooks: contextlib.ExitStack, recipe: Recipe, blocks: list[Any], acti
         return rounded(values, recipe.rounded_to)
 
     def change_input(module: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        hooks.enter_context(module.register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:])))
+        module.register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:]))
 
     linears = [m for block in blocks for m in block.modules() if type(m).__name__ in ("Linear", "Conv1D")]
     for module in linears:
@@ -170,6 +155,6 @@ def coarsen(hooks: contextlib.ExitStack, recipe: Recipe, blocks: list[Any], acti
     if "activation" in recipe.rounded_in:
         for module in activations:  # both input and output, as a look-up table does
             change_input(module, narrowed)
-            hooks.enter_context(module.register_forward_hook(lambda _, __, output: narrowed(output)))
+            module.register_forward_hook(lambda _, __, output: narrowed(output))
     if "attention" in recipe.rounded_in:
         hooks.enter_context(_RoundedAttention(narrowed))

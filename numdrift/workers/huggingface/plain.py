@@ -15,7 +15,7 @@ from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.adapters import inject
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
-from numdrift.workers.huggingface.head import Head, body_of
+from numdrift.workers.huggingface.head import body_of, through_head
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.tokenizing import Tokenizing
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name, report_progress
@@ -31,12 +31,13 @@ class TransformersEngine:
         whole = loading.load_model(source, dtype, attn_implementation=attention)
         if source.adapter:
             inject(whole, source.adapter)
-        self.model, head = body_of(whole.to(self.device)), Head(whole)
+        self.model = body_of(whole.to(self.device))
         if self.model is not whole and quantization_of(whole):  # only a pass through the whole model unpacks weights
             whole(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device))
         tokenizer = loading.load_tokenizer(source)
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.model, tokenizer))
-        self.finishing, self.classifies = Finishing(source, lambda _, states: head(states)), source.classifies
+        self.finishing = Finishing(source, lambda _, states: through_head(whole, states))
+        self.classifies = source.classifies
         if self.classifies:
             _refuse_pooling(options)
             if self.model.config.get_text_config().pad_token_id == -1:  # a decoder finds its last token by the padding

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +34,7 @@ def _pool(states: torch.Tensor, mode: str, skipped: int) -> torch.Tensor:
     return wide.sum(0) / {"sum": 1, "mean": len(wide), "mean_sqrt_len_tokens": len(wide) ** 0.5}[mode]
 
 
-def change_head_input(hooks: contextlib.ExitStack, model: Any, mode: str) -> None:
+def change_head_input(model: Any, mode: str) -> None:
     """A classifier picks its token itself, so every token is given the pooled state."""
 
     def pooled(states: torch.Tensor) -> torch.Tensor:
@@ -46,11 +45,11 @@ def change_head_input(hooks: contextlib.ExitStack, model: Any, mode: str) -> Non
 
     pooler = getattr(model.base_model, "pooler", None)
     if mode == "unpooled":
-        hooks.enter_context(pooler.register_forward_hook(lambda _, given, __: given[0][:, 0]))  # type: ignore[union-attr]
+        pooler.register_forward_hook(lambda _, given, __: given[0][:, 0])  # type: ignore[union-attr]
     elif pooler is not None:
-        hooks.enter_context(pooler.register_forward_pre_hook(lambda _, given: (pooled(given[0]),)))
+        pooler.register_forward_pre_hook(lambda _, given: (pooled(given[0]),))
     else:
-        hooks.enter_context(model.base_model.register_forward_hook(in_output))
+        model.base_model.register_forward_hook(in_output)
 
 
 def as_scores(recipe: Recipe, logits: torch.Tensor) -> torch.Tensor:

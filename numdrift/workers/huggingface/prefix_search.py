@@ -25,7 +25,7 @@ GAIN = 0.9  # a change is kept if it brings the loss below this share
 class PrefixSearch:
     def __init__(self, replay: Replay, model: Any, recipe: Recipe, texts: list[Input], targets: torch.Tensor) -> None:
         self.replay, self.model, self.recipe = replay, model, recipe
-        self.table = model.get_input_embeddings().weight
+        self.table = model.get_input_embeddings().weight.values()
         self.targets = functional.normalize(targets.to(self.table), dim=-1)
         self.texts = [self.table[list(replay.tokenizing.ids(recipe, text))] for text in texts]
         self.random = torch.Generator().manual_seed(0)

@@ -1,105 +1,151 @@
-"""The model with a checkpoint's exact weights. Quantized ones are dequantized exactly, in a plain model."""
+"""A quantized checkpoint's tensors as a plain one would have them. Each is dequantized exactly, when it is read."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from numdrift.protocol.channel import PublicRefusal, Refusal
-from numdrift.protocol.recipe import ModelSource
-from numdrift.workers.huggingface import loading
-from numdrift.workers.huggingface.head import body_of
-from numdrift.workers.huggingface.old_releases import PLAIN_KERNELS
-from numdrift.workers.huggingface.reconfigured import with_config
+from numdrift.workers.huggingface.deferred import ALL, Fetch, Stored
+from numdrift.workers.huggingface.rounding import dynamically_quantized, statically_quantized
 
-METHODS = ("compressed-tensors", "fp8")
 REMEDY = "Use the original checkpoint as the model, and this one as an engine's `model=`."
-# FP8 files with a scale for each tensor give the same factor another name, which transformers would drop.
-FP8_SCALE_NAMES = {r"\.weight_scale$": ".weight_scale_inv"}
-WEIGHT_SCALE = r"\.(weight_scale(_inv)?|scale)$"
-INPUT_SCALE = r"\.(input|activation)_scale$"
-Quantizer = Callable[[torch.Tensor], torch.Tensor]
+FP8_WEIGHT_SCALES = ("{name}_scale_inv", "{name}_scale", "{module}.scale")
+FP8_INPUT_SCALES = ("{module}.input_scale", "{module}.activation_scale", "{name}_activation_scale")
+FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+COMPRESSED_PARTS = r"(weight|input|output)_(packed|shape|g_idx|(global_)?scale|zero_point)|weight"
+
+Tensors = dict[str, torch.Tensor]
 
 
-def exact_model(source: ModelSource) -> Any:
-    """As from `load_model`, with its `quantization`, and `input_quantizers` by module of its body."""
-    config = loading.load_config(source)
-    if getattr(config, "quantization_config", None):
-        return _dequantized(source, config)
-    model = loading.load_model(source, loading.stored_dtype(source), config, **PLAIN_KERNELS)
-    model.quantization, model.input_quantizers = {}, {}
-    return model
-
-
-def _dequantized(source: ModelSource, config: Any) -> Any:
-    scheme = dict(config.quantization_config)
+def require_readable(scheme: dict[str, Any]) -> None:
     method = scheme.get("quant_method")
-    if method not in METHODS or scheme.get("transform_config"):
-        kind = "with rotations" if method in METHODS else f"by {method}"
+    if method not in READERS or scheme.get("transform_config"):
+        kind = "with rotations" if method in READERS else f"by {method}"
         raise PublicRefusal(f"the model is quantized {kind}, which the reference cannot undo. {REMEDY}")
-    asked, plain = copy.deepcopy(config), copy.deepcopy(config)
-    asked.quantization_config = {**scheme, "dequantize": True}
-    renaming = {"key_mapping": FP8_SCALE_NAMES} if method == "fp8" else {}
+
+
+def dequantized(tensors: Tensors, scheme: dict[str, Any]) -> Tensors:
+    """A scale that belongs to no weight stays, so that the model is refused for it."""
+    if not tensors:
+        raise PublicRefusal(f"the reference reads quantized weights only from safetensors files. {REMEDY}")
     try:
-        loaded = loading.load_model(source, torch.float32, asked, **renaming, **PLAIN_KERNELS)
+        return READERS[scheme["quant_method"]](dict(tensors), scheme)
     except ImportError as error:
         raise Refusal(f"a package that reads this quantized checkpoint is missing. Install it: {error}") from error
-    del plain.quantization_config
-    for name in ("_attn_implementation", "_experts_implementation"):
-        setattr(plain, name, getattr(loaded.config, name, None))
-    try:
-        model = with_config(loaded, plain, dict(loaded.named_buffers()))
-    except ValueError:
-        model = None
-    if model is None or any(parameter.dtype != torch.float32 for parameter in model.parameters()):
-        raise PublicRefusal(f"this transformers did not dequantize every weight of the model. {REMEDY}")
-    body, model.missing_tensors, model.unused_tensors = body_of(loaded), loaded.missing_tensors, loaded.unused_tensors
-    if method == "fp8":
-        model.input_quantizers = _fp8_inputs(body, scheme, source)
-        model.unused_tensors = [name for name in loaded.unused_tensors if not re.search(INPUT_SCALE, name)]
+
+
+def _from_fp8(tensors: Tensors, scheme: dict[str, Any]) -> Tensors:
+    """Inputs are quantized with the checkpoint's static scales, or else in groups as wide as the weights' blocks."""
+    block = scheme.get("weight_block_size")
+    dynamic = functools.partial(dynamically_quantized, scheme=f"fp8/{(block or ['token'])[-1]}")
+
+    def taken(patterns: tuple[str, ...], name: str) -> torch.Tensor | None:
+        names = (pattern.format(name=name, module=name.rpartition(".")[0]) for pattern in patterns)
+        return next((tensors.pop(own) for own in names if own in tensors), None)
+
+    for name in [name for name, tensor in tensors.items() if tensor.ndim >= 2 and tensor.element_size() == 1]:
+        if name not in tensors or (scale := taken(FP8_WEIGHT_SCALES, name)) is None:
+            continue
+        levels, input_scale, inputs = tensors[name], taken(FP8_INPUT_SCALES, name), dynamic
+        if input_scale is not None and scheme.get("activation_scheme") == "static":
+            inputs = functools.partial(statically_quantized, scale=float(input_scale.max()))
+        shape = (*levels.shape[:-1], levels.shape[-1] * (2 if levels.dtype == torch.int8 else 1))
+        tensors[name] = Stored.of(shape, torch.float32, functools.partial(_scaled, levels, scale, block), inputs)
+    return tensors
+
+
+def _scaled(levels: torch.Tensor, scale: torch.Tensor, block: Any, fetch: Fetch, rows: slice) -> torch.Tensor:
+    """There is one scale for the matrix, for each row, or for each block. The last blocks may be cut short."""
+    experts = rows if levels.ndim > 2 else ALL
+    if scale.ndim < levels.ndim:
+        scale = scale.reshape(*levels.shape[:-2], -1, 1)
+    levels, scale = fetch(levels[experts]), fetch(scale[experts])
+    values = _from_fp4(levels) if levels.dtype == torch.int8 else levels.float()
+    scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
+    sizes = list(zip(values.shape[-2:], scale.shape[-2:]))
+    if not block or any(-(-size // step) != count for (size, count), step in zip(sizes, block)):
+        block = [size // count for size, count in sizes]
+    scale = scale.repeat_interleave(block[1], -1)[..., : values.shape[-1]]
+    if block[0] > 1 and values.shape[-2] % block[0] == 0:
+        values.unflatten(-2, (-1, block[0])).mul_(scale.unsqueeze(-2))
     else:
-        model.input_quantizers = _declared_inputs(body)
-    model.quantization = {"activations": bool(model.input_quantizers), "kv_cache": bool(scheme.get("kv_cache_scheme"))}
-    return loading.for_single_passes(model, source)
+        values.mul_(scale.repeat_interleave(block[0], -2)[..., : values.shape[-2], :])
+    return values if levels.ndim > 2 else values[rows]
 
 
-def _declared_inputs(body: Any) -> dict[str, Quantizer]:
+def _from_fp4(packed: torch.Tensor) -> torch.Tensor:
+    table = torch.tensor([*FP4_LEVELS, *(-level for level in FP4_LEVELS)], dtype=torch.float32, device=packed.device)
+    return table[torch.stack([packed & 15, (packed >> 4) & 15], -1).flatten(-2).long()]
+
+
+def _from_compressed_tensors(tensors: Tensors, written: dict[str, Any]) -> Tensors:
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.format import infer_module_format
+    from compressed_tensors.quantization import QuantizationConfig
+
+    config = QuantizationConfig.model_validate(
+        {key: written[key] for key in QuantizationConfig.model_fields.keys() & written}
+    )
+    groups, modules = list(config.config_groups.values()), {}  # type: ignore[var-annotated]
+    for name in tensors:
+        module, _, part = name.rpartition(".")
+        if re.fullmatch(COMPRESSED_PARTS, part):
+            modules.setdefault(module, []).append(part)
+    for module, names in modules.items():
+        if "weight_scale" not in names or (scheme := _scheme_of(module, groups)) is None:
+            continue
+        parts = {part: tensors.pop(f"{module}.{part}") for part in names}
+        parts = {
+            part: own.float() if "scale" in part and own.element_size() > 1 else own for part, own in parts.items()
+        }
+        form = (
+            scheme.format
+            or config.format.replace("mixed-precision", "")
+            or infer_module_format(torch.nn.Linear, scheme)
+        )
+        decompress = functools.partial(
+            BaseCompressor.get_value_from_registry(getattr(form, "value", form)).decompress, scheme=scheme
+        )
+        inputs = scheme.input_activations and functools.partial(_as_declared, parts, scheme.input_activations)
+        reading = functools.partial(_decompressed, decompress, parts)
+        tensors[f"{module}.weight"] = Stored.of(_unpacked_shape(parts), torch.float32, reading, inputs)
+    return tensors
+
+
+def _scheme_of(module: str, groups: list[Any]) -> Any:
+    """A target that names the module goes before one that names a class. Embedders may be saved without `model.`."""
+    from compressed_tensors.utils import match_name
+
+    names, kind = (module, f"model.{module}"), "Embedding" if "embed" in module else "Linear"
+    by_name = (own for own in groups if any(match_name(name, target) for name in names for target in own.targets))
+    return next(by_name, None) or next((own for own in groups if kind in own.targets), None)
+
+
+def _unpacked_shape(parts: Tensors) -> list[int]:
+    if "weight" in parts:
+        return list(parts["weight"].shape)
+    rows, columns = parts["weight_packed"].shape
+    return parts["weight_shape"].tolist() if "weight_shape" in parts else [rows, 2 * columns]
+
+
+def _decompressed(decompress: Callable, parts: Tensors, fetch: Fetch, rows: slice) -> torch.Tensor:
+    fetched = {name: own if name == "weight_shape" or not own.ndim else fetch(own) for name, own in parts.items()}
+    return decompress(fetched)["weight"][rows]
+
+
+def _as_declared(parts: Tensors, rule: Any, values: torch.Tensor) -> torch.Tensor:
+    from compressed_tensors.quantization import QuantizationStatus
     from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 
-    def quantize(module: Any, values: torch.Tensor) -> torch.Tensor:
-        rule = module.quantization_scheme.input_activations
-        return forward_quantize(module, values.to("cpu", torch.float32), "input", rule).to(values)
-
-    return {
-        name: functools.partial(quantize, module)
-        for name, module in body.named_modules()
-        if isinstance(module, torch.nn.Linear)
-        and getattr(getattr(module, "quantization_scheme", None), "input_activations", None)
-    }
+    scales = {name: own.to(values.device) for name, own in parts.items() if name.startswith("input_")}
+    module = SimpleNamespace(quantization_status=QuantizationStatus.FROZEN, **scales)
+    return forward_quantize(module, values.float(), "input", rule).to(values)
 
 
-def _fp8_inputs(body: Any, scheme: dict[str, Any], source: ModelSource) -> dict[str, Quantizer]:
-    """With the checkpoint's static scales, or else in groups as wide as the weights' blocks."""
-    from numdrift.workers.huggingface.module_edits import dynamically_quantized, statically_quantized
-
-    def place(name: str) -> tuple[str, ...]:
-        """A tensor's module, without the levels that transformers adds and removes when it loads."""
-        return tuple(part for part in name.split(".")[:-1] if part not in ("model", "language_model", prefix))
-
-    prefix, names = body.base_model_prefix, loading.stored_names(source)
-    excluded = set(map(place, names)) - {place(name) for name in names if re.search(WEIGHT_SCALE, name)}
-    scales = loading.stored_tensors(source, INPUT_SCALE) if scheme.get("activation_scheme") == "static" else {}
-    static = {
-        place(name): functools.partial(statically_quantized, scale=float(scale.max())) for name, scale in scales.items()
-    }
-    group = (scheme.get("weight_block_size") or ["token"])[-1]
-    dynamic = functools.partial(dynamically_quantized, scheme=f"fp8/{group}")
-    linears = {
-        name: place(f"{name}.weight") for name, part in body.named_modules() if isinstance(part, torch.nn.Linear)
-    }
-    return {name: static.get(own, dynamic) for name, own in linears.items() if own not in excluded}
+READERS = {"compressed-tensors": _from_compressed_tensors, "fp8": _from_fp8}

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from numdrift.protocol.architecture import changed, removing
@@ -39,14 +38,14 @@ def changed_config(model: Any, written: dict[str, Any], changes: Sequence[str]) 
     return config
 
 
-def with_config(model: Any, config: Any, stored_buffers: dict[str, torch.Tensor]) -> Any:
+def with_config(model: Any, config: Any) -> Any:
     """A model built anew from `config`, which shares the parameters. Raises ValueError if it would need others."""
     try:
         with register_module_parameter_registration_hook(without_storage):
             twin = type(model)(config)
     except Exception as error:
         raise ValueError("no model can be built from that config") from error
-    own = dict(model.named_parameters(remove_duplicate=False))
+    own, stored_buffers = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_buffers())
     for prefix, module in twin.named_modules():
         for name, parameter in list(module.named_parameters(prefix, recurse=False)):
             if name not in own or own[name].shape != parameter.shape:

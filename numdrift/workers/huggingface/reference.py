@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import re
@@ -23,9 +22,8 @@ from numdrift.workers.huggingface.module_edits import editable_modules, recurren
 from numdrift.workers.huggingface.pooling import jittered, means_by_start
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
-from numdrift.workers.huggingface.routing import Choices
 from numdrift.workers.huggingface.scoring import Scoring
-from numdrift.workers.huggingface.self_check import check_against_forward, require_finite
+from numdrift.workers.huggingface.self_check import check_against_forward
 from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors, stage_value
 from numdrift.workers.huggingface.tokenizing import prompt_ids
 from numdrift.workers.huggingface.unused import SCORING_HEADS
@@ -66,25 +64,17 @@ class ReferenceWorker(Scoring):
     def release(self) -> Message:
         """Free all memory but the stored weights, so that an engine fits while this process stays alive."""
         self.replay.release()
-        torch.cuda.empty_cache()
         return Message()
 
     def describe(self, recipe: dict[str, Any] | None = None) -> Message:
         """Also checks the reference against the model, and runs the whole recipe in float64, before any verdict."""
         whole, model, stored = self.network.whole, self.network.model, self.network.stored
-        trial = replace(Recipe.from_dict(recipe or {}), token_ids=(5, 6, 7))
         with old_releases.failures_explained():
-            checked = check_against_forward(self.replay, trial, self.device)
-            with Choices() as choices:
-                require_finite(self.replay.vectors([(trial, NO_TEXT)], "float64", self.device, False)[0], "float64")
+            checked = check_against_forward(self.replay, Recipe.from_dict(recipe or {}), self.device)
         stored_dtype = next(iter(stored.values())).dtype
         probe = torch.linspace(-3, 3, 13)
         own = [module(probe) for module in activation_modules(model)[:1]]
-        layer = len(self.network.blocks) if self.network.source.classifies else -1
-        jobs = [(Recipe(token_ids=ids, layer=layer), NO_TEXT) for ids in ((5, 6, 7), (5, 6, 8))]
-        first, second = (states[0] for _, _, states in self.replay.states(jobs, "float32", self.device))
-        is_causal = torch.allclose(first, second, rtol=1e-5, atol=1e-6)
-        old_releases.check_attention(model.config, is_causal)
+        old_releases.check_attention(model.config, checked["causal"])
         return Message(
             {
                 **checked,
@@ -92,12 +82,10 @@ class ReferenceWorker(Scoring):
                 "max_length": self.tokenizing.default_max_length,
                 "position_limit": loading.position_limit(model),
                 "first_position": loading.first_position(model),
-                "causal": is_causal,
                 "activations": [
                     name for name, f in ACTIVATIONS.items() if own and (f(probe) - own[0]).abs().max() > 1e-6
                 ],
                 "layers": len(self.network.blocks),
-                "has_experts": bool(choices.seen),
                 "quantization": self.network.quantization,
                 "vocabulary": model.get_input_embeddings().num_embeddings,
                 "pad_id": self.tokenizing.pad_id,
@@ -107,9 +95,7 @@ class ReferenceWorker(Scoring):
                 "has_token_types": bool(self.tokenizing.types(Recipe(), Input.of_pair("a", "a"))),
                 "has_pooler": "pooler.dense.bias" in stored.keys() - whole.missing_tensors,
                 "tensors": {name: tensor.ndim for name, tensor in stored.items() if not name.startswith("pooler.")},
-                "parameters": sum(
-                    t.numel() for name, t in stored.items() if name.startswith(tuple(self.network.blocks))
-                ),
+                "parameters": sum(t.numel() for name, t in stored.items() if name.startswith(self.network.blocks)),
                 "stored_dtype": dtype_name(stored_dtype),
                 "weights_fit": [dtype_name(dtype) for dtype in HALF_DTYPES if dtype == stored_dtype],
                 "media_token_ids": _media_token_ids(whole.config),
@@ -127,7 +113,7 @@ class ReferenceWorker(Scoring):
                 "resolved": self.resolved_config([]).body,
                 "modules": editable_modules(model, list(self.network.stored)),
                 "adapted": list(self.network.adapter_updates(source.adapter)) if source.adapter else [],
-                "head_tensors": {name: tensor.ndim for name, tensor in self.network.own_head.tensors.items()},
+                "head_tensors": {name: tensor.ndim for name, tensor in self.network.in_head.items()},
                 "has_rotary": bool(rotary_modules(model)),
                 "has_recurrence": bool(recurrent_modules(model)),
             }
@@ -174,12 +160,9 @@ class ReferenceWorker(Scoring):
         found = []
         for recipe, text in _parsed(recipes, jobs):
             seen: list[tuple[float, str]] = []
-            with (
-                wired(self.network, network_part(recipe), "float32", self.device) as forward,
-                contextlib.ExitStack() as hooks,
-            ):
-                for name, module in self.network.model.named_modules():
-                    hooks.enter_context(module.register_forward_hook(_peak_recorder(name, seen)))
+            with wired(self.network, network_part(recipe), "float32", self.device) as forward:
+                for name, module in forward.model.named_modules():
+                    module.register_forward_hook(_peak_recorder(name, seen))
                 forward([self.replay.feed(recipe, text)])
             found.append(max(seen, key=lambda item: item[0]))
         return Message({"peaks": found})

@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
-import traceback
+import functools
+import gc
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from cachetools import LRUCache
 
-from numdrift.protocol.architecture import TIES
+from numdrift.protocol.architecture import NEAR_EXACT, TIES
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.routing import with_ties_flipped
+from numdrift.workers.huggingface.sweep import sweep, unless_unfit
 from numdrift.workers.huggingface.tokenizing import Tokenizing
 from numdrift.workers.huggingface.wiring import Feed, in_two_steps, network_part, wired
-from numdrift.workers.serving import report_progress
+from numdrift.workers.serving import is_out_of_memory, report_progress
 
-TOKENS_PER_PASS = 2048
 CACHED_STATE_BYTES = 2**28
 
-# What a model raises when it cannot run with an edit.
-UNFIT = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, ArithmeticError, AssertionError)
-
+T = TypeVar("T")
 Job = tuple[Recipe, Input]
 
 
-@contextlib.contextmanager
-def unless_unfit(recipe: Recipe) -> Iterator[None]:
-    """Around a language head, which may fail on a changed config although the body ran with it."""
-    try:
-        yield
-    except UNFIT:
-        if not recipe.config:
-            raise
-        traceback.print_exc()
+class Batch(NamedTuple):
+    """What one pass runs."""
+
+    part: Recipe
+    precision: str
+    feeds: list[Feed]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.feeds) * len(self.feeds[0].ids)
 
 
 class Replay:
@@ -54,6 +54,8 @@ class Replay:
     def release(self) -> None:
         self.network.release()
         self.cached_states.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def feed(self, recipe: Recipe, text: Input) -> Feed:
         return Feed.of(
@@ -61,49 +63,77 @@ class Replay:
         )
 
     def states(
-        self, jobs: list[Job], precision: str, device: str, keep: bool = True
+        self, jobs: list[Job], precision: str | Sequence[str], device: str, keep: bool = True
     ) -> Iterator[tuple[int, Feed, torch.Tensor]]:
-        """Each job's number, input and token states, in any order. Jobs that the model cannot run are left out."""
-        waiting: dict[Recipe, dict[Feed, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for number, (recipe, text) in enumerate(jobs):
+        """Each job's number, input and token states, in any order. Jobs that the model cannot run are left out.
+
+        There is one `precision`, or one for each job.
+        """
+        precisions = [precision] * len(jobs) if isinstance(precision, str) else precision
+        waiting: dict[tuple[Recipe, str], dict[Feed, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for number, ((recipe, text), own) in enumerate(zip(jobs, precisions)):
             part, feed = network_part(recipe), self.feed(recipe, text)
-            if (states := self.cached_states.get((part, feed, precision, device))) is not None:
+            if (states := self.cached_states.get((part, feed, own, device))) is not None:
                 yield number, feed, states
             elif feed.fits(self.network.model):
-                waiting[part][feed].append(number)
-        done, total = 0, sum(len(feed.ids) for numbers in waiting.values() for feed in numbers)
-        for part, numbers in waiting.items():
-            for batch in _batches(list(numbers)):
-                report_progress(done, total, "tokens")
-                done += len(batch) * len(batch[0].ids)
-                for feed, states in zip(batch, self._forward(part, batch, precision, device)):
-                    if keep and states.nbytes <= CACHED_STATE_BYTES:
-                        self.cached_states[part, feed, precision, device] = states
-                    yield from ((number, feed, states) for number in numbers[feed])
+                waiting[part, own][feed].append(number)
+        value_bytes = 8 if any(own.startswith("float64") for _, own in waiting) else 4
+        most = self.network.room(device).tokens_at_once(value_bytes * self.network.values_a_token)
+        batches = [Batch(*way, feeds) for way, numbers in waiting.items() for feeds in _batches(list(numbers), most)]
+        runs = [(batch.tokens, functools.partial(self.forward, batch, device)) for batch in batches]
+        for batch, found in zip(batches, self.in_sweeps(runs, most, "tokens")):
+            for feed, states in zip(batch.feeds, found):
+                if keep and states.nbytes <= CACHED_STATE_BYTES:
+                    self.cached_states[batch.part, feed, batch.precision, device] = states
+                yield from ((number, feed, states) for number in waiting[batch.part, batch.precision][feed])
 
-    def _forward(self, part: Recipe, batch: list[Feed], precision: str, device: str) -> list[torch.Tensor]:
+    def in_sweeps(self, runs: list[tuple[int, Callable[[], T]]], most: int, what: str) -> Iterator[T]:
+        """The result of each run, which has a size. Those of one sweep add up to at `most` that."""
+        sizes, first = np.array([0, *(size for size, _ in runs)]).cumsum(), 0
+
+        def reached(block: int) -> None:
+            share = max(block, 0) / max(len(self.network.blocks), 1)
+            report_progress(int(sizes[first] + share * (sizes[end] - sizes[first])), int(sizes[-1]), what)
+
+        has_released = False
+        while first < len(runs):
+            end = max(first + 1, int(sizes.searchsorted(sizes[first] + most, "right")) - 1)
+            try:
+                found = sweep([run for _, run in runs[first:end]], reached)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or (has_released and end == first + 1):
+                    raise
+                found = None
+            if found is None:  # out here, where the error no longer holds the passes' tensors
+                self.release()
+                has_released, most = True, (sizes[end] - sizes[first]) // 2
+                continue
+            yield from found
+            first = end
+
+    def forward(self, batch: Batch, device: str) -> list[torch.Tensor]:
+        """Empty if this architecture does not take the edit, which is then reported as not run."""
+        part, precision, feeds = batch
         if precision.endswith(TIES):
             return with_ties_flipped(
-                lambda each: self._forward(part, batch, each, device), precision.removesuffix(TIES)
+                lambda each: self.forward(batch._replace(precision=each), device), precision.removesuffix(TIES)
             )
-        try:
+        with unless_unfit(part != Recipe() or precision == NEAR_EXACT or any(feed.moves_positions for feed in feeds)):
             if part.prefix:
-                return list(in_two_steps(self.network, part, batch, precision, device).cpu())
+                return list(in_two_steps(self.network, part, feeds, precision, device).cpu())
             with wired(self.network, part, precision, device) as forward:
-                return [states.to("cpu", copy=True) for states in forward(batch)]
-        except UNFIT:
-            if part == Recipe() and not any(feed.moves_positions for feed in batch):
-                raise
-            traceback.print_exc()  # this architecture does not take the edit; the hypothesis is reported as not run
-            return []
+                return [states.to("cpu", copy=True) for states in forward(feeds)]
+        return []
 
     def vectors(self, jobs: list[Job], precision: str, device: str, keep_states: bool) -> list[torch.Tensor | None]:
-        vectors: list[torch.Tensor | None] = [None] * len(jobs)
+        pooled: dict[Recipe, dict[int, torch.Tensor]] = defaultdict(dict)
         for number, feed, states in self.states(jobs, precision, device, keep_states):
-            recipe = jobs[number][0]
-            with unless_unfit(recipe):
-                vectors[number] = self.finishing(recipe, self.pooled(recipe, feed, states))
-        return vectors
+            pooled[jobs[number][0]][number] = self.pooled(jobs[number][0], feed, states).clone()
+        vectors: dict[int, torch.Tensor] = {}
+        for recipe, own in pooled.items():
+            with unless_unfit(bool(recipe.config)):  # a head may fail on a config that the body ran with
+                vectors.update(zip(own, self.finishing(recipe, torch.stack(list(own.values())))))
+        return [vectors.get(number) for number in range(len(jobs))]
 
     def pooled(self, recipe: Recipe, feed: Feed, states: Any) -> torch.Tensor:
         if self.network.source.classifies:  # it has pooled, and these are its logits
@@ -116,10 +146,10 @@ class Replay:
         return pool(states[: len(states) - behind], recipe.pooling, front + self.tokenizing.unpooled_prompt(recipe))
 
 
-def _batches(feeds: list[Feed]) -> Iterator[list[Feed]]:
+def _batches(feeds: list[Feed], most_tokens: int) -> Iterator[list[Feed]]:
     by_length = defaultdict(list)
     for feed in feeds:
         by_length[len(feed.ids), feed.moves_positions].append(feed)
     for (length, _), group in by_length.items():
-        size = max(1, TOKENS_PER_PASS // length)
+        size = max(1, most_tokens // length)
         yield from (group[start : start + size] for start in range(0, len(group), size))

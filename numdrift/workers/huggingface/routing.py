@@ -89,4 +89,4 @@ def misroute(hooks: contextlib.ExitStack, model: Any, mistake: str) -> None:
 
     for name, module in model.named_modules():
         if name.endswith(".experts"):
-            hooks.enter_context(module.register_forward_pre_hook(reweighted))
+            module.register_forward_pre_hook(reweighted)

@@ -2,70 +2,77 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from numdrift.protocol.architecture import NEAR_EXACT
 from numdrift.protocol.capture import TOP
 from numdrift.protocol.channel import Message, Refusal
 from numdrift.protocol.inputs import NO_TEXT
 from numdrift.protocol.recipe import Recipe
-from numdrift.workers.huggingface.replay import Replay, unless_unfit
+from numdrift.workers.huggingface.replay import Replay
+from numdrift.workers.huggingface.sweep import unless_unfit
 
-POSITIONS_AT_ONCE = 128
+LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
+FEWEST_POSITIONS = 48  # in a block; with fewer, reading the head takes longer than multiplying by it
 CACHE_BLOCK = 16  # vLLM's on a GPU
 
 TokenRow = dict[str, Any]  # a sequence: its `ids`, the `start` of what was generated, and its `temperature`
 
 
+T = TypeVar("T")
+
+
+class Question(NamedTuple):
+    """About the whole vocabulary's logprobs at some places."""
+
+    recipe: Recipe
+    precision: str
+    places: np.ndarray  # sequences and positions, in order
+    answer: Callable[[torch.Tensor, int], Any]  # from the logprobs of some places, and the number of the first
+
+
 class Scoring:
     replay: Replay
 
-    def score(
-        self,
-        recipe: dict[str, Any],
-        sequences: list[TokenRow],
-        wanted: list[list[int]],
-        precision: str,
-        device: str,
-        keep_states: bool,
-    ) -> Message:
-        """`wanted` lists sequences, positions and tokens. The reply is empty if the model cannot run the recipe."""
-        changed, (rows, positions, tokens) = Recipe.from_dict(recipe), np.array(wanted)
-        places, line_of = np.unique(np.stack([rows, positions], 1), axis=0, return_inverse=True)
-        states = self._states(changed, sequences, places, precision, device, keep_states)
-        if len(states) < len(sequences):
-            return Message()
-        values = np.empty(len(tokens))
-        with unless_unfit(changed):
-            for number, logprobs in enumerate(self._blocks(changed, sequences, states, places, precision, device)):
-                inside = np.flatnonzero(line_of // POSITIONS_AT_ONCE == number)
-                columns = tokens[inside].clip(0, logprobs.shape[1] - 1)
-                values[inside] = logprobs[line_of[inside] % POSITIONS_AT_ONCE, columns].cpu().numpy()
-            return Message({}, {"logprobs": values})
-        return Message()
+    def score(self, sequences: list[TokenRow], asked: list[dict[str, Any]], device: str, keep_states: bool) -> Message:
+        """Each of `asked` has a `recipe`, a `precision`, and the `wanted` sequences, positions and tokens.
 
-    def likeliest(self, recipe: dict[str, Any], sequences: list[TokenRow], device: str) -> Message:
+        The reply has their logprobs under its number, unless the model cannot run that way.
+        """
+        questions, orders = [], []
+        for own in asked:
+            rows, positions, tokens = np.array(own["wanted"])
+            places, lines = np.unique(np.stack([rows, positions], 1), axis=0, return_inverse=True)
+            orders.append(order := np.argsort(lines.ravel(), kind="stable"))
+            pick = functools.partial(_picked, lines.ravel()[order], tokens[order])
+            questions.append(Question(Recipe.from_dict(own["recipe"]), own["precision"], places, pick))
+        found = enumerate(zip(self._answers(questions, sequences, device, keep_states), orders))
+        return Message({}, {str(n): np.concatenate(parts)[order.argsort()] for n, (parts, order) in found if parts})
+
+    def likeliest(self, recipe: dict[str, Any], sequences: list[TokenRow], precision: str, device: str) -> Message:
         """For each generated token, its own logprob, and the likeliest tokens in its place with theirs."""
-        tokens = torch.tensor([token for own in sequences for token in own["ids"][own["start"] :]], device=device)
-        blocks = self._generated(Recipe.from_dict(recipe), sequences, device)
-        own, top, top_ids = [], [], []
-        for logprobs, chosen in zip(blocks, tokens.split(POSITIONS_AT_ONCE)):
-            best = logprobs.topk(TOP)
-            own.append(logprobs.gather(1, chosen.clamp(0, logprobs.shape[1] - 1)[:, None])[:, 0])
-            top.append(best.values)
-            top_ids.append(best.indices)
-        parts = {"own": own, "top": top, "top_ids": top_ids}
-        return Message({}, {name: torch.cat(values).cpu().numpy() for name, values in parts.items()})
+        tokens = np.array([token for own in sequences for token in own["ids"][own["start"] :]])
 
-    def whole_logits(self, recipe: dict[str, Any], sequences: list[TokenRow], device: str) -> Message:
+        def best(logprobs: torch.Tensor, first: int) -> tuple[np.ndarray, ...]:
+            values, ids = logprobs.topk(TOP)
+            own = _picked(np.arange(len(tokens)), tokens, logprobs, first)
+            return own, values.double().cpu().numpy(), ids.cpu().numpy()
+
+        parts = self._generated(Recipe.from_dict(recipe), sequences, precision, device, best)
+        return Message({}, dict(zip(("own", "top", "top_ids"), map(np.concatenate, zip(*parts)))))
+
+    def whole_logits(self, recipe: dict[str, Any], sequences: list[TokenRow], precision: str, device: str) -> Message:
         """Those that predict each generated token."""
-        blocks = self._generated(replace(Recipe.from_dict(recipe), as_logits=True), sequences, device)
-        return Message({}, {"logits": torch.cat([block.float().cpu() for block in blocks]).numpy()})
+        own = replace(Recipe.from_dict(recipe), as_logits=True)
+        parts = self._generated(own, sequences, precision, device, lambda logits, _: logits.float().cpu().numpy())
+        return Message({}, {"logits": np.concatenate(parts)})
 
     def stepwise(self, sequences: list[list[int]], start: int, precision: str, device: str) -> Message:
         """Logprobs of the tokens from `start` on, decoded one at a time in one batch, with a cache."""
@@ -80,53 +87,70 @@ class Scoring:
         rows = [row[: len(own) - start] for row, own in zip(torch.cat(found, 1), sequences)]
         return Message({}, {"logprobs": torch.cat(rows).double().cpu().numpy()})
 
-    def _generated(self, recipe: Recipe, sequences: list[TokenRow], device: str) -> Iterator[torch.Tensor]:
-        """In float64, the logprobs at each generated position."""
-        places = np.array(
-            [(row, at) for row, own in enumerate(sequences) for at in range(own["start"], len(own["ids"]))]
-        )
-        states = self._states(recipe, sequences, places, "float64", device, keep_states=True)
-        if len(states) < len(sequences):
+    def _generated(
+        self, recipe: Recipe, sequences: list[TokenRow], precision: str, device: str, answer: Callable[..., T]
+    ) -> list[T]:
+        places = [(row, at) for row, own in enumerate(sequences) for at in range(own["start"], len(own["ids"]))]
+        (parts,) = self._answers([Question(recipe, precision, np.array(places), answer)], sequences, device, True)
+        if not parts:
             raise Refusal("a sequence has more tokens than the model has positions, or ids outside its vocabulary.")
-        return self._blocks(recipe, sequences, states, places, "float64", device)
+        return parts
+
+    def _answers(self, questions: list[Question], sequences: list[TokenRow], device: str, keep: bool) -> list[list]:
+        """By question, one for each block of places. None at all if the model cannot run that way."""
+        vocabulary = self.replay.network.model.get_input_embeddings().num_embeddings
+        most = max(FEWEST_POSITIONS, LOGITS_AT_ONCE[device] // vocabulary)
+        runs, numbers = [], []
+        for number, (own, states) in enumerate(zip(questions, self._states(questions, sequences, device, keep))):
+            for first in range(0, 0 if states is None else len(own.places), most):
+                block = slice(first, first + most)
+                run = functools.partial(self._answer, own, sequences, states, block, device)
+                runs.append((len(own.places[block]), run))
+                numbers.append(number)
+        answers: list[list] = [[] for _ in questions]
+        for number, found in zip(numbers, self.replay.in_sweeps(runs, most, "logprobs")):
+            answers[number].append(found)
+        return [[] if any(part is None for part in parts) else parts for parts in answers]
 
     def _states(
-        self,
-        recipe: Recipe,
-        sequences: list[TokenRow],
-        places: np.ndarray,
-        precision: str,
-        device: str,
-        keep_states: bool,
-    ) -> dict[int, torch.Tensor]:
-        """By sequence, as far as `places` need them. One that the model cannot run is left out."""
-        jobs = []
-        for row, own in enumerate(sequences):
-            needed = own["ids"][: places[places[:, 0] == row, 1].max()]
-            pad_to = max(0, recipe.pad_to - (len(own["ids"]) - len(needed)))  # as many pads as the whole has
-            jobs.append((replace(recipe, token_ids=tuple(needed), prefix=_prefix(recipe, own), pad_to=pad_to), NO_TEXT))
-        found = self.replay.states(jobs, precision, device, keep_states)
-        return {row: states[slice(*feed.real)] for row, feed, states in found}
+        self, questions: list[Question], sequences: list[TokenRow], device: str, keep: bool
+    ) -> list[torch.Tensor | None]:
+        """By question, those in front of its places. A sequence runs only as far as they need it."""
+        jobs, precisions, needs = [], [], []
+        for number, (recipe, precision, places, _) in enumerate(questions):
+            rows, starts = np.unique(places[:, 0], return_index=True)
+            for row, positions in zip(rows, np.split(places[:, 1], starts[1:])):
+                own = sequences[row]
+                ids = tuple(own["ids"][: positions[-1]])
+                pad_to = max(0, recipe.pad_to - (len(own["ids"]) - len(ids)))  # as many pads as the whole has
+                jobs.append((replace(recipe, token_ids=ids, prefix=_prefix(recipe, own), pad_to=pad_to), NO_TEXT))
+                precisions.append(precision)
+                needs.append((number, positions - 1))
+        found = self.replay.states(jobs, precisions, device, keep)
+        taken = {job: states[slice(*feed.real)][needs[job][1]] for job, feed, states in found}
+        parts: list[list] = [[] for _ in questions]
+        for job, (number, _) in enumerate(needs):
+            parts[number].append(taken.pop(job, None))
+        return [None if any(part is None for part in own) else torch.cat(own) for own in parts]
 
-    def _blocks(
-        self,
-        recipe: Recipe,
-        sequences: list[TokenRow],
-        states: dict[int, torch.Tensor],
-        places: np.ndarray,
-        precision: str,
-        device: str,
-    ) -> Iterator[torch.Tensor]:
-        """The whole vocabulary's logprobs at `places`, which are sequences and positions, a few at a time."""
-        dtype = getattr(torch, recipe.logits_in) if recipe.logits_in else states[0].dtype
-        wide = torch.float64 if precision == "float64" else torch.float32
-        for first in range(0, len(places), POSITIONS_AT_ONCE):
-            block = places[first : first + POSITIONS_AT_ONCE].tolist()
-            before = torch.stack([states[row][at - 1] for row, at in block])
-            logits = self.replay.network.logits(recipe, before.to(device, dtype))
+    def _answer(self, question: Question, sequences: list[TokenRow], states: Any, block: slice, device: str) -> Any:
+        recipe, precision = question.recipe, question.precision
+        dtype = getattr(torch, recipe.logits_in) if recipe.logits_in else states.dtype
+        kernels = NEAR_EXACT if (precision, dtype) == (NEAR_EXACT, torch.float32) else ""
+        with unless_unfit(bool(recipe.config)):  # a head may fail on a config that the body ran with
+            logits = self.replay.network.logits(recipe, states[block].to(device, dtype), kernels)
             if recipe.logits_rounded:
                 logits = logits.to(getattr(torch, recipe.logits_rounded))
-            yield _logprobs(logits.to(wide), recipe, [(sequences[row], at) for row, at in block])
+            logits = logits.to(torch.float64 if precision == "float64" else torch.float32)
+            places = [(sequences[row], at) for row, at in question.places[block].tolist()]
+            return question.answer(_logprobs(logits, recipe, places), block.start)
+        return None
+
+
+def _picked(lines: np.ndarray, tokens: np.ndarray, logprobs: torch.Tensor, first: int) -> np.ndarray:
+    """The logprobs of those tokens whose `lines`, which are in order, lie in this block."""
+    inside = slice(*lines.searchsorted([first, first + len(logprobs)]))
+    return logprobs[lines[inside] - first, tokens[inside].clip(0, logprobs.shape[1] - 1)].double().cpu().numpy()
 
 
 def _prefix(recipe: Recipe, sequence: TokenRow) -> int:
@@ -136,12 +160,14 @@ def _prefix(recipe: Recipe, sequence: TokenRow) -> int:
 
 
 def _logprobs(logits: torch.Tensor, recipe: Recipe, places: list[tuple[TokenRow, int]]) -> torch.Tensor:
-    """A filter changes only the sum that normalizes, so a token just beyond its edge keeps a finite value."""
-    logits = logits * recipe.logit_scale
+    """Changes `logits`. A filter changes only the sum that normalizes, so a token beyond its edge stays finite."""
+    if recipe.logit_scale != 1:
+        logits *= recipe.logit_scale
     if (recipe.repetition_penalty, recipe.presence_penalty, recipe.frequency_penalty) != (1, 0, 0):
         for line, (sequence, position) in zip(logits, places):
             _penalize(line, recipe, sequence["ids"][:position], sequence["start"])
-    logits /= logits.new_tensor([own["temperature"] ** recipe.temperature_power for own, _ in places])[:, None]
+    if set(temperatures := [own["temperature"] ** recipe.temperature_power for own, _ in places]) != {1}:
+        logits /= logits.new_tensor(temperatures)[:, None]
     if recipe.as_logits:
         return logits
     kept = logits
@@ -157,7 +183,7 @@ def _logprobs(logits: torch.Tensor, recipe: Recipe, places: list[tuple[TokenRow,
         kept = _after_min_p(kept, recipe.min_p)
     # `log_softmax` gives the very bits that transformers and most trainers get.
     logprobs = logits.log_softmax(1) if kept is logits else logits - kept.logsumexp(1, keepdim=True)
-    return logprobs + recipe.value_offset
+    return logprobs + recipe.value_offset if recipe.value_offset else logprobs
 
 
 def _after_min_p(logits: torch.Tensor, min_p: float) -> torch.Tensor:

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import sys
 import tempfile
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,8 +25,9 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.arithmetic import EagerAttention
 from numdrift.workers.huggingface.module_edits import rotary_modules
 from numdrift.workers.huggingface.old_releases import IS_TRANSFORMERS_4
-from numdrift.workers.huggingface.replay import UNFIT, Replay
+from numdrift.workers.huggingface.replay import Replay
 from numdrift.workers.huggingface.routing import Choices, with_ties_flipped
+from numdrift.workers.huggingface.sweep import unless_unfit
 from numdrift.workers.huggingface.wiring import Feed, network_part, wired
 from numdrift.workers.tracing.recording import Recording, fingerprint, output_width, table_fingerprints
 from numdrift.workers.tracing.stages import Tap, map_stages, tapped
@@ -74,6 +74,10 @@ def _cutting_rotary(model: Any) -> Iterator[None]:
         yield
 
 
+def _taps(model: Any, recording: Recording, row: int) -> list[Tap]:
+    return [tap for tap in map_stages(model, model.config.model_type).taps if recording.has(row, tap.stage)]
+
+
 def stage_errors(
     replay: Replay,
     recipe: Recipe,
@@ -86,7 +90,6 @@ def stage_errors(
 ) -> dict[str, torch.Tensor]:
     """By stage, (5, tokens): accumulated error, its floor, own error, its floor, and the largest magnitude."""
     model, cuts, precision = replay.network.model, precision.endswith(TOWARD_ZERO), precision.removesuffix(TOWARD_ZERO)
-    taps = [tap for tap in map_stages(model, model.config.model_type).taps if recording.has(row, tap.stage)]
     # Healthy attention kernels differ in what they round to half precision on the way: scores, probabilities, neither.
     backends: dict[str, Callable] = {"default": contextlib.nullcontext}
     if precision.endswith("16") and model.config._attn_implementation != "eager":
@@ -101,7 +104,10 @@ def stage_errors(
             observe(tap.stage, part, value, theirs)
             return torch.stack([value[0], theirs.to(value.dtype)])
 
-        with wired(replay.network, Recipe(), arithmetic, device) as forward, tapped(taps, visit):
+        with (
+            wired(replay.network, Recipe(), arithmetic, device) as forward,
+            tapped(_taps(forward.model, recording, row), visit),
+        ):
             states = forward([feed, feed]).cpu()
         vectors = replay.finishing(recipe, torch.stack([replay.pooled(recipe, feed, text) for text in states]))
         if vectors.shape[-1] == len(vector) and recipe.output != "scores":  # one number has no usable floor
@@ -142,16 +148,17 @@ def stage_errors(
 
 
 def reference_fingerprints(replay: Replay, precision: str, device: str) -> dict[str, torch.Tensor]:
-    """Taken during a pass, since a large model's layers are in `precision` only while they run."""
-    model = replay.network.model
-    stages, found = map_stages(model, model.config.model_type), {}
+    """Taken during a pass, which shows each layer's dtype."""
+    found = {}
 
     def visit(tap: Tap, part: int, value: torch.Tensor) -> None:
         if part == 0 and (taken := fingerprint(tap, value)) is not None:
             found[tap.stage] = taken
 
-    with wired(replay.network, Recipe(), precision, device) as forward, tapped(stages.taps, visit):
-        forward([Feed.of(Recipe(), (5, 6), 0)])
+    with wired(replay.network, Recipe(), precision, device) as forward:
+        stages = map_stages(forward.model, forward.model.config.model_type)
+        with tapped(stages.taps, visit):
+            forward([Feed.of(Recipe(), (5, 6), 0)])
         return {**found, **table_fingerprints(stages)}
 
 
@@ -181,19 +188,15 @@ def stage_value(
             raise _Reached
         return None
 
-    try:
-        model = replay.network.under(recipe.config).model
-        taps = [tap for tap in map_stages(model, model.config.model_type).taps if recording.has(0, tap.stage)]
+    with unless_unfit(), wired(replay.network, network_part(recipe), precision, device) as forward:
+        taps = _taps(forward.model, recording, 0)
         taps = taps[: [tap.stage for tap in taps].index(stage) + 1]
         skipped = [number for number, tap in enumerate(taps[:-1]) if tap.stage.endswith(".output")]
-        with contextlib.ExitStack() as stack:
-            for number in skipped:
-                stack.enter_context(mock.patch.object(taps[number].modules[0], "forward", _passing))
-            forward = stack.enter_context(wired(replay.network, network_part(recipe), precision, device))
-            stack.enter_context(tapped(taps[max(skipped, default=0) :], visit))
-            forward([Feed.of(recipe, ids, 0)])
-    except _Reached:
-        return torch.cat(parts, -1).cpu()
-    except UNFIT:
-        traceback.print_exc()
+        for number in skipped:
+            taps[number].modules[0].forward = _passing
+        try:
+            with tapped(taps[max(skipped, default=0) :], visit):
+                forward([Feed.of(recipe, ids, 0)])
+        except _Reached:
+            return torch.cat(parts, -1).cpu()
     return None

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
+import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import ModelSource
+from numdrift.workers.huggingface.checkpoint import exact_model
+from numdrift.workers.huggingface.deferred import ALL, Fetch, Read, on_host, read
 from numdrift.workers.huggingface.head import body_of, head_tensors
-from numdrift.workers.huggingface.quantized import exact_model
+from numdrift.workers.huggingface.rounding import quantized
 from numdrift.workers.huggingface.unused import check_tensors, refuse_missing
 
-FP8_MAX = 448.0
 HALF_NAMES = ("float16", "bfloat16")
 IF_MISSING = "transformers would make them up. Save it with `save_pretrained`, from a model that is not wrapped."
+
+
+class WeightEdit(NamedTuple):
+    """Of one tensor."""
+
+    scheme: str = ""  # as a recipe's `weights`
+    checkpoint: tuple[str, ...] = ()
+    is_unloaded: bool = False
 
 
 class WeightEdits:
@@ -27,32 +38,58 @@ class WeightEdits:
     ) -> None:
         self.whole, self.model, self.head = whole, body_of(whole), head_tensors(whole)
         self.stored, self.blocks, self.source = stored | self.head, blocks, source
-        self.other: tuple[tuple[str, ...], dict[str, torch.Tensor]] = ((), {})
+        self._tensors_of = functools.lru_cache(8)(self._opened)
+        self.differing = functools.lru_cache(8)(self._differing)
 
-    def tensor(self, name: str, scheme: str, checkpoint: tuple[str, ...]) -> torch.Tensor:
-        tensor = self._tensors_of(checkpoint)[name] if checkpoint else self.stored[name]
-        if not scheme:
-            return tensor
-        is_linear = tensor.ndim >= 2 and (name.startswith(self.blocks) or name in self.head)
-        scheme, _, of_tables = scheme.partition("+")
-        can_quantize = tensor.ndim == 2 and name not in self.head
-        is_other = not is_linear or (of_tables in HALF_NAMES and not can_quantize)
-        kind, *options = (f"{of_tables}/all" if of_tables and is_other else scheme).split("/")
+    def replaced(self, part: str, has_own_head: bool) -> set[str]:
+        """The tensors that a recipe's `checkpoint_part` names. A head that is tied goes with the body's table."""
+        in_body = fnmatch.filter(self.stored.keys() - self.head.keys(), part or "*")
+        chosen = {id(self.stored[name]) for name in in_body}
+        in_head = [name for name, own in self.head.items() if part in ("", "head") or id(own) in chosen]
+        return {*in_body, *([] if has_own_head or self.source.pools else in_head)}
+
+    def in_effect(self, name: str, edit: WeightEdit) -> WeightEdit:
+        """With the part of the scheme that applies to this tensor, so that one that is left alone is known as such."""
+        if not edit.scheme:
+            return edit
+        ndim, (scheme, _, of_tables) = self.stored[name].ndim, edit.scheme.partition("+")
+        is_linear = ndim >= 2 and (name.startswith(self.blocks) or name in self.head)
+        can_quantize = ndim == 2 and name not in self.head
+        if of_tables and (not is_linear or (of_tables in HALF_NAMES and not can_quantize)):
+            scheme = f"{of_tables}/all"
+        kind, *options = scheme.split("/")
         if kind in HALF_NAMES:
-            return tensor.to(getattr(torch, kind)) if is_linear or "linear" not in options else tensor
-        if not (can_quantize and (is_linear or "all" in options)):
-            return tensor
-        transposed = type(self.model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"  # GPT-2
-        matrix = tensor.to(getattr(torch, options[-1]) if "float" in options[-1] else torch.float32).float()
-        return quantized(matrix.T, kind, options).T.contiguous() if transposed else quantized(matrix, kind, options)
+            rounds = (is_linear or "linear" not in options) and self.stored[name].dtype != getattr(torch, kind)
+            return edit._replace(scheme=kind if rounds or edit.checkpoint else "")
+        return edit._replace(scheme=scheme if can_quantize and (is_linear or "all" in options) else "")
 
-    def initial(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        is_norm_scale = tensor.ndim == 1 and name.endswith("weight")
-        return torch.ones_like(tensor) if is_norm_scale and not self._adds_one(name) else torch.zeros_like(tensor)
+    def reader(self, name: str, edit: WeightEdit) -> Read:
+        """For an edit that is `in_effect`."""
+        tensor = self._tensors_of(edit.checkpoint)[name] if edit.checkpoint else self.stored[name]
+        kind, *options = edit.scheme.split("/")
+
+        def edited(fetch: Fetch, rows: slice) -> torch.Tensor:
+            values = read(tensor, fetch, rows)
+            if edit.is_unloaded:
+                return torch.full_like(values, self._initial(name))
+            if kind in ("", *HALF_NAMES):
+                return values.to(getattr(torch, kind)) if kind else values
+            values = values.to(getattr(torch, options[-1])) if "float" in options[-1] else values
+            is_transposed = type(self._owner(name)).__name__ == "Conv1D"  # GPT-2
+            return quantized(values.T, kind, options).T if is_transposed else quantized(values, kind, options)
+
+        return edited
+
+    def _owner(self, name: str) -> Any:
+        return (self.whole if name in self.head else self.model).get_submodule(name.rpartition(".")[0])
+
+    def _initial(self, name: str) -> float:
+        is_norm_scale = self.stored[name].ndim == 1 and name.endswith("weight")
+        return float(is_norm_scale and not self._adds_one(name))
 
     def _adds_one(self, name: str) -> bool:
         """Some norms, such as Gemma's, multiply by 1 + weight, and so start at zero."""
-        module = (self.whole if name in self.head else self.model).get_submodule(name.rpartition(".")[0])
+        module = self._owner(name)
         zeros = {key: torch.zeros(value.shape) for key, value in module.named_parameters()}
         with contextlib.suppress(TypeError, RuntimeError, AttributeError), torch._C.DisableTorchFunction():
             return bool(
@@ -60,50 +97,31 @@ class WeightEdits:
             )
         return False
 
-    def differing(self, checkpoint: tuple[str, ...]) -> list[str]:
+    def _differing(self, checkpoint: tuple[str, ...]) -> list[str]:
         """Those of the body."""
         other = self._tensors_of(checkpoint)
         used = (name for name in self.stored if not name.startswith("pooler.") and name not in self.head)
-        return [name for name in used if not torch.equal(self.stored[name].float(), other[name].float())]
+        return [name for name in used if not _are_equal(self.stored[name], other[name])]
 
-    def _tensors_of(self, checkpoint: tuple[str, ...]) -> dict[str, torch.Tensor]:
-        if self.other[0] != checkpoint:
-            ours = self.source
-            source = ModelSource(checkpoint[0], checkpoint[1] or None, ours.trust_remote_code)
-            source = replace(source, classifies=ours.classifies, pools=ours.pools)
-            model = exact_model(source)
-            unneeded = set(self.head) if ours.pools else set(self.head) & set(self.whole.missing_tensors)
-            missing_in_head = check_tensors(model, source, IF_MISSING)
-            if self.head.keys() - unneeded:
-                refuse_missing(missing_in_head, source, IF_MISSING)
-            tensors = dict(body_of(model).named_parameters()) | head_tensors(model)
-            for name, own in self.stored.items():
-                if name not in unneeded and (name not in tensors or tensors[name].shape != own.shape):
-                    raise Refusal(
-                        f"it has other tensors than {ours.name}, among them {name}. Name checkpoints of the same model."
-                    )
-            self.other = (checkpoint, {name: tensor.data for name, tensor in tensors.items()})
-        return self.other[1]
+    def _opened(self, checkpoint: tuple[str, ...]) -> dict[str, torch.Tensor]:
+        ours = self.source
+        source = ModelSource(checkpoint[0], checkpoint[1] or None, ours.trust_remote_code)
+        source = replace(source, classifies=ours.classifies, pools=ours.pools)
+        model = exact_model(source)
+        unneeded = set(self.head) if ours.pools else set(self.head) & set(self.whole.missing_tensors)
+        missing_in_head = check_tensors(model, source, IF_MISSING)
+        if self.head.keys() - unneeded:
+            refuse_missing(missing_in_head, source, IF_MISSING)
+        tensors = dict(body_of(model).named_parameters()) | head_tensors(model)
+        for name, own in self.stored.items():
+            if name not in unneeded and (name not in tensors or tensors[name].shape != own.shape):
+                raise Refusal(
+                    f"it has other tensors than {ours.name}, among them {name}. Name checkpoints of the same model."
+                )
+        return {name: self.stored[name] for name in unneeded} | tensors
 
 
-def quantized(matrix: torch.Tensor, kind: str, options: list[str]) -> torch.Tensor:
-    """Round to nearest, with one scale per tensor, per output channel, or per group of inputs."""
-    size = {"tensor": matrix.numel(), "channel": matrix.shape[1]}.get(options[0]) or int(options[0])
-    groups = matrix.reshape(-1, size if matrix.numel() % size == 0 else matrix.shape[1])
-    peak = groups.abs().amax(1, keepdim=True).clamp(min=1e-30)
-    if kind == "fp8":
-        scale = 1.0 if "unscaled" in options else peak / FP8_MAX
-        return ((groups / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float() * scale).view_as(matrix)
-    top = 2 ** (int(kind.removeprefix("int")) - 1) - 1
-    if "asymmetric" in options:
-        low, high = groups.amin(1, keepdim=True).clamp(max=0), groups.amax(1, keepdim=True).clamp(min=0)
-        scale = ((high - low) / (2 * top + 1)).clamp(min=1e-30)
-        zero = (-low / scale).round()
-        return ((((groups / scale).round() + zero).clamp(0, 2 * top + 1) - zero) * scale).view_as(matrix)
-    if "signed" in options:  # the largest value, with its sign, becomes the lowest level
-        scale = -groups.gather(1, groups.abs().argmax(1, keepdim=True)) / (top + 1)
-        return ((groups / scale).nan_to_num().round().clamp(-top - 1, top) * scale).view_as(matrix)
-    if "reduced" in options:  # ONNX Runtime's `reduce_range`
-        top = (top + 1) // 2
-    scale = peak / (top + 0.5 if "full-range" in options else top)  # torch's observers use the full range
-    return ((groups / scale).round().clamp(-top - 1, top) * scale).view_as(matrix)
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """An expert at a time."""
+    parts = [slice(index, index + 1) for index in range(len(one))] if one.ndim == 3 else [ALL]
+    return all(bool((read(one, on_host, rows) == read(other, on_host, rows)).all()) for rows in parts)

@@ -13,6 +13,7 @@ import transformers
 from torch.nn import functional
 
 from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface import attention
 from numdrift.workers.huggingface.loading import first_position, position_limit
 from numdrift.workers.huggingface.module_edits import coarsen, edit_modules, edit_rotary, restart_states, round_cache
 from numdrift.workers.huggingface.network import Network
@@ -71,47 +72,64 @@ def network_part(recipe: Recipe) -> Recipe:
     return Recipe(**{name: getattr(recipe, name) for name in NETWORK_FIELDS})
 
 
-@contextlib.contextmanager
-def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iterator[Callable]:
-    """A function from feeds of one length to their states, (texts, tokens, width), or a classifier's logits."""
-    network = network.under(recipe.config)
-    with network.running(precision, device, recipe) as model, contextlib.ExitStack() as hooks:
-        edit_modules(hooks, model, recipe)
-        if recipe.rotary:
-            edit_rotary(hooks, model, recipe.rotary)
-        if recipe.routing:
-            misroute(hooks, model, recipe.routing)
-        if recipe.state_chunk:
-            restart_states(hooks, model, recipe.state_chunk)
-        if recipe.head_input:
-            change_head_input(hooks, model, recipe.head_input)
-        seen: list[torch.Tensor] = []
-        if recipe.activation:
-            for module in activation_modules(model):
-                hooks.enter_context(module.register_forward_hook(lambda _, x, __: ACTIVATIONS[recipe.activation](x[0])))
-        if recipe.linear_inputs or recipe.rounded_in:
-            coarsen(hooks, recipe, list(network.blocks.values()), activation_modules(model))
+class Forward(NamedTuple):
+    """From feeds of one length to their states, (texts, tokens, width), or a classifier's logits."""
+
+    network: Network
+    model: Any  # the twin that runs
+    recipe: Recipe
+    precision: str
+    device: str
+
+    def __call__(self, feeds: list[Feed], cache: Any = None, span: slice | None = None) -> torch.Tensor:
+        """With a `span`, only those tokens run, and the `cache` holds the earlier ones."""
+        model, recipe, before_norm = self.model, self.recipe, []  # type: ignore[var-annotated]
+        inputs = _inputs(model, recipe, feeds, self.device)
+        if span:
+            inputs = {"input_ids": inputs["input_ids"][:, span]}
+        if recipe.kv_cache:
+            round_cache(cache := new_cache(model) if cache is None else cache, recipe.kv_cache)
+        if cache is not None:
+            inputs |= {"past_key_values": cache, "use_cache": True}
         if recipe.before_norm:
             for module in (module for module in model.modules() if "Norm" in type(module).__name__):
-                hooks.enter_context(module.register_forward_pre_hook(lambda _, x: seen.__setitem__(slice(None), x[:1])))
-
-        def forward(feeds: list[Feed], cache: Any = None, span: slice | None = None) -> torch.Tensor:
-            """With a `span`, only those tokens run, and the `cache` holds the earlier ones."""
-            inputs = _inputs(model, recipe, feeds, device)
-            if span:
-                inputs = {"input_ids": inputs["input_ids"][:, span]}
-            if recipe.kv_cache:
-                round_cache(cache := new_cache(model) if cache is None else cache, recipe.kv_cache)
-            if cache is not None:
-                inputs |= {"past_key_values": cache, "use_cache": True}
+                module.register_forward_pre_hook(lambda _, given: before_norm.__setitem__(slice(None), given[:1]))
+        with attention_for(self.network, len(feeds), len(feeds[0].ids), self.precision, self.device):
             output = model(**inputs, output_hidden_states=recipe.layer != -1)
-            if recipe.before_norm:
-                return seen[0]
-            if recipe.layer != -1:
-                return output.hidden_states[recipe.layer]
-            return output[0][:, None] if network.source.classifies else output[0]
+        if recipe.before_norm:
+            return before_norm[0]
+        if recipe.layer != -1:
+            return output.hidden_states[recipe.layer]
+        return output[0][:, None] if self.network.source.classifies else output[0]
 
-        yield forward
+
+def attention_for(
+    network: Network, texts: int, tokens: int, precision: str, device: str
+) -> contextlib.AbstractContextManager:
+    if texts * tokens**2 <= attention.LONG or not network.attends_in_blocks(device):
+        return contextlib.nullcontext()
+    return attention.in_blocks(network.model, is_emulated=precision.startswith("tf32"))
+
+
+@contextlib.contextmanager
+def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iterator[Forward]:
+    network = network.under(recipe.config)
+    with network.running(precision, device, recipe) as model, contextlib.ExitStack() as stack:
+        edit_modules(model, recipe)
+        if recipe.rotary:
+            edit_rotary(stack, model, recipe.rotary)
+        if recipe.routing:
+            misroute(stack, model, recipe.routing)
+        if recipe.state_chunk:
+            restart_states(model, recipe.state_chunk)
+        if recipe.head_input:
+            change_head_input(model, recipe.head_input)
+        if recipe.activation:
+            for module in activation_modules(model):
+                module.register_forward_hook(lambda _, given, __: ACTIVATIONS[recipe.activation](given[0]))
+        if recipe.linear_inputs not in ("", "none") or recipe.rounded_in:
+            coarsen(stack, recipe, network.blocks_of(model), activation_modules(model))
+        yield Forward(network, model, recipe, precision, device)
 
 
 def new_cache(model: Any) -> Any:
@@ -147,18 +165,24 @@ def _inputs(model: Any, recipe: Recipe, feeds: list[Feed], device: str) -> dict[
     if recipe.attention:
         if not takes_attention_mask(model):
             raise ValueError("this release of transformers does not let a mask replace the model's own")
-        distance = index[:, None] - index[None, :]
-        allowed = (distance >= 0) | (recipe.attention == "bidirectional")
-        if recipe.window is not None:
-            allowed &= distance.abs() <= recipe.window
-        if recipe.chunk:
-            allowed &= index[:, None] // recipe.chunk == index[None, :] // recipe.chunk
-        dtype = model.get_input_embeddings().weight.dtype
-        blocked = ~(allowed & mask[:, None, None, :])
-        if IS_TRANSFORMERS_4 and hasattr(
-            model.base_model, "encoder"
-        ):  # its BERT takes ones and zeros, with no axis for heads
-            inputs["attention_mask"] = (~blocked[:, 0]).long()
-        else:
-            inputs["attention_mask"] = blocked.to(dtype) * torch.finfo(dtype).min
+        inputs["attention_mask"] = _other_mask(model, recipe, mask)
     return inputs
+
+
+def _other_mask(model: Any, recipe: Recipe, is_seen: torch.Tensor) -> torch.Tensor:
+    index, dtype = torch.arange(is_seen.shape[1], device=is_seen.device), model.get_input_embeddings().weight.dtype
+
+    def allowed(queries: slice) -> torch.Tensor:
+        distance = index[queries, None] - index
+        found = (distance >= 0) | (recipe.attention == "bidirectional")
+        if recipe.window is not None:
+            found &= distance.abs() <= recipe.window
+        if recipe.chunk:
+            found &= index[queries, None] // recipe.chunk == index // recipe.chunk
+        return found & is_seen[:, None, None, :]
+
+    if IS_TRANSFORMERS_4 and hasattr(model.base_model, "encoder"):  # its BERT takes ones and zeros, and no heads
+        return allowed(slice(None))[:, 0].long()
+    return attention.deferred_mask(
+        len(is_seen), len(index), len(index), lambda queries: (~allowed(queries)).to(dtype) * torch.finfo(dtype).min
+    )

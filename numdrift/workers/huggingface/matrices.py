@@ -1,0 +1,84 @@
+"""A weight as a pass sees it: in the pass's dtype and on its device, but widened only while it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from numdrift.workers.huggingface.deferred import ALL, Fetch, OnDemand, aten, on_host
+from numdrift.workers.huggingface.room import Room
+
+# How many weights are widened at once. On a CPU, few tokens go fastest with a slice that stays in the cache.
+SLICE_FOR_FEW_TOKENS = 2**20
+LARGEST_SLICE = {"cpu": 2**23, "cuda": 2**27}
+FEW_TOKENS = 64
+
+Kernel = Callable[..., torch.Tensor]  # as `functional.linear`
+
+
+class Source(NamedTuple):
+    """Where a tensor's values come from, whatever the precision."""
+
+    key: tuple  # its name, and the edits that change it
+    block: int  # -1 outside the blocks
+    read: Callable[[Fetch, slice], torch.Tensor]
+
+
+class Matrix(OnDemand):
+    source: Source
+    expert: int | None  # its index, if it was taken from a tensor that holds all experts
+    kernel: Kernel
+    room: Room
+    is_kept: bool  # the whole model fits in this dtype
+
+    @property
+    def key(self) -> tuple:
+        return self.source.key, self.expert, self.dtype, self.kernel
+
+    def narrow(self) -> torch.Tensor:
+        """The values on the device, in whatever dtype holds them."""
+        with torch._C.DisableTorchFunction():
+            if self.expert is None:
+                return self.source.read(self.room.fetch, ALL)
+            return self.source.read(self.room.fetch, slice(self.expert, self.expert + 1))[0]
+
+    def values(self) -> torch.Tensor:
+        def widened() -> torch.Tensor:
+            with torch._C.DisableTorchFunction():
+                return self.narrow().to(self.dtype).contiguous()
+
+        return self.room.kept((self.source.key, self.expert, self.dtype), widened) if self.is_kept else widened()
+
+    def times(
+        self, inputs: torch.Tensor, bias: torch.Tensor | None, narrow: Callable[[], torch.Tensor]
+    ) -> torch.Tensor:
+        """A linear layer's output for (tokens, width) inputs."""
+        weights = self.values() if self.is_kept else narrow()
+        if weights.dtype == self.dtype:
+            return self.kernel(inputs, weights, bias)
+        size = (
+            SLICE_FOR_FEW_TOKENS if inputs.is_cpu and len(inputs) <= FEW_TOKENS else LARGEST_SLICE[inputs.device.type]
+        )
+        step, parts = max(1, size // weights.shape[1]), []
+        for start in range(0, len(weights), step):
+            rows = slice(start, start + step)
+            wide = self.room.scratch(weights[rows], self.dtype).copy_(weights[rows])
+            parts.append(self.kernel(inputs, wide, None if bias is None else bias[rows]))
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        is_number = type(index) is int or (isinstance(index, torch.Tensor) and index.shape == ())
+        if not (is_number and self.ndim == 3):
+            return self.values()[index]
+        fields = vars(self) | {"expert": range(len(self))[int(index)]}
+        return Matrix.shaped(self.shape[1:], self.dtype, self.device, **fields)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func.overloadpacket is aten.embedding and not args[0].is_kept:  # only the rows that are looked up
+            table, ids = args[:2]
+            with torch._C.DisableTorchFunction():
+                return func(table.source.read(on_host, ALL), ids.cpu()).to(table.device, table.dtype)
+        return super().__torch_dispatch__(func, types, args, kwargs)

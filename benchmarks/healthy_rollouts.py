@@ -34,7 +34,8 @@ def save_rollouts(model: Any, path: Path, ids: torch.Tensor, tokens: int, is_gre
     for _ in range(tokens):
         output = model(ids if cache is None else ids[:, -1:], past_key_values=cache, use_cache=True)
         cache, logprobs = output.past_key_values, output.logits[:, -1].float().log_softmax(1)
-        chosen = logprobs.argmax(1, keepdim=True) if is_greedy else torch.multinomial(logprobs.exp(), 1)
+        weights = logprobs.exp().nan_to_num(1.0)  # an overflow is saved as it is
+        chosen = logprobs.argmax(1, keepdim=True) if is_greedy else torch.multinomial(weights, 1)
         ids = torch.cat([ids, chosen], 1)
         steps.append(logprobs.gather(1, chosen))
     trainer = [

@@ -68,7 +68,7 @@ def test_vllm_asks_for_what_a_second_tenant_leaves_and_keeps_room_for_the_refere
 
 
 def test_where_only_one_fits_vllm_gets_all_that_is_free(machine):
-    machine(card(free=24, total=24))
+    machine(card(free=20, total=20))
     assert share() == devices.VLLM_SHARE and share({"gpu_memory_utilization": 0.5}) is None
 
 

@@ -240,12 +240,12 @@ def test_a_bad_time_limit_is_refused(minutes):
 
 @engine
 def test_one_long_rollout_gets_only_the_likeliest_changes(diagnosed, monkeypatch):
-    replays, replay = [], LogprobReplay.logprobs
+    replays, replay = [], LogprobReplay.answers
     monkeypatch.setattr(diagnosis, "LONG", 16)
-    monkeypatch.setattr(LogprobReplay, "logprobs", lambda *given: replays.append(given[1]) or replay(*given))
+    monkeypatch.setattr(LogprobReplay, "answers", lambda *given: replays.extend(given[1]) or replay(*given))
     finding = diagnosed(lambda logprobs: logprobs - (torch.arange(NEW) >= 24)[:, None] * 1.0, rows=[0]).findings[0]
     assert finding.verdict == "defect" and "at least three different rollouts" in finding.summary
-    assert not any(recipe.config or recipe.unloaded for recipe in replays)
+    assert not any(own.recipe.config or own.recipe.unloaded for own in replays)
 
 
 def test_a_temperature_that_was_not_stated_is_asked_for_first():

@@ -41,7 +41,8 @@ def test_the_truth_holds_no_float32_step(models):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
-            seen.add(getattr(result, "dtype", None))
+            if not func.is_view:  # of the weights as they are stored
+                seen.add(getattr(result, "dtype", None))
             return result
 
     network = Network(ModelSource(models.bare("llama")))

@@ -80,9 +80,9 @@ def test_healthy_sides(judged, logits, dtype):
     assert outcome(result) == {} and len(result.findings) == 2 and len(result.table) == 16
     assert result.outcome.startswith("Sampler and trainer have the same bits") and len(result.warnings) == 1
     for figure in (figures.gap_by_position([result]), figures.gap_by_probability([result])):
-        assert Picture(figure).png and "sampler against float64: rounding" in figure.axes[0].get_title("left").replace(
-            "\n", " "
-        )
+        assert Picture(figure).png and "sampler against the reference: rounding" in figure.axes[0].get_title(
+            "left"
+        ).replace("\n", " ")
 
 
 def test_values_saved_in_half_precision_or_with_few_decimals_are_rounding(judged, logits):

@@ -98,8 +98,9 @@ def test_changed_weights_are_located_and_fingerprinted(bench):
     if not bench.is_encoder:
         weights["final_norm"] = (bench.model.ln_f if bench.family == "gpt2" else bench.model.norm).weight
     for stage, weight in weights.items():
+        tied = ["head"] if (stage, bench.family) == ("embeddings", "gpt2") else []
         with scaled(weight):
-            assert (bench.out_of_bounds(), bench.other_weights()) == ([stage], {stage})
+            assert (bench.out_of_bounds(), bench.other_weights()) == ([stage, *tied], {stage})
 
 
 def test_faults_that_touch_no_weight_are_located(bench):

@@ -190,8 +190,8 @@ def sampling_notes(texts: list[Input], source: str = "texts") -> list[Sentence]:
         return []
     return [
         say(
-            "The reference runs in float64, and rounding error is measured, on {:,} of the {:,} {},"
-            " spread over all lengths. The others are checked against the reference in float32.",
+            "Rounding error is measured on {:,} of the {:,} {}, spread over all lengths. The others are checked"
+            " against the reference in float32.",
             SAMPLE,
             len(texts),
             Public(source),

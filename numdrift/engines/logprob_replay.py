@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 
 from numdrift.engines.reference import Reference
+from numdrift.measure.floor import exact_for
 from numdrift.measure.logprobs import FEWEST_FOR_A_FLOOR, floor_of_few, logprob_limits, logprob_ratio
 from numdrift.measure.patterns import Patterns, largest_odds_floor, sensitivity
 from numdrift.measure.verdict import Limits, median
-from numdrift.protocol.architecture import NEAR_EXACT, TIE_WEIGHT, TIES
+from numdrift.protocol.architecture import TIE_WEIGHT, TIES
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest
@@ -24,7 +25,6 @@ from numdrift.records.sentences import Public, say
 FILLING = 64  # tokens that measure the floor where the user's are too few
 EDGE_WEIGHT = 0.25  # the share of a jump at a filter's edge that counts as a token's floor
 SAMPLED = 24  # tokens that run in float64 to show whether float32 is exact enough
-EXACT_ENOUGH = 0.02  # of the floor
 CLEARLY_COARSER = 2.0  # times the limit for rounding; a dtype whose floor is so far below the errors is not run
 
 
@@ -75,11 +75,7 @@ class Float64Sample:
         return [np.nan if exact is None or own is None else float(np.abs(own - exact).mean()) for own in others]
 
     def exact_for(self, precision: str) -> str:
-        """The precision in which to compute the expected values of an engine in this one."""
-        if not precision.endswith("16"):
-            return "float64"
-        of_stand_in, floor = self.errors(NEAR_EXACT, precision)
-        return NEAR_EXACT if of_stand_in <= EXACT_ENOUGH * floor else "float64"
+        return exact_for(precision, self.errors)
 
     def rules_out(self, precision: str, tokens: pd.DataFrame, errors: np.ndarray) -> bool:
         """Whether most `errors` of these tokens are far beyond any rounding in that precision."""

@@ -16,9 +16,9 @@ import numpy as np
 from numdrift.engines import pool
 from numdrift.inputs.model import Model, files_identity
 from numdrift.measure.errors import is_broken, relative_error
-from numdrift.measure.floor import recipe_floor
+from numdrift.measure.floor import exact_for, recipe_floor
 from numdrift.protocol import devices
-from numdrift.protocol.architecture import TIE_WEIGHT, TIES
+from numdrift.protocol.architecture import NEAR_EXACT, TIE_WEIGHT, TIES
 from numdrift.protocol.channel import Message, unpack_rows
 from numdrift.protocol.devices import memory_limit, processor, versions
 from numdrift.protocol.inputs import Given, Input, as_inputs
@@ -31,6 +31,7 @@ from numdrift.records.sentences import Public, Sentence, said_by, say
 from numdrift.records.wording import listing
 
 SAMPLE = 1000
+IN_FLOAT64 = 128  # tokens of the shortest texts, which show whether float32 is exact enough
 TOKENS_AT_ONCE = {"cpu": 4096, "cuda": 32768}
 DEVICE_VARIABLE = "NUMDRIFT_REFERENCE_DEVICE"
 CODE_FOLDERS = ("workers/huggingface", "workers/tracing", "workers", "protocol")
@@ -49,7 +50,8 @@ class Reference:
         self.devices = [name.strip() for name in os.environ.get(DEVICE_VARIABLE, "").split(",")]
         self.card, self.why_on_cpu = _place(model.size(), self.devices[0])
         self.launch = self.launch_on(self.card, "reference")
-        self.require_room(devices.FEWEST_AT_ONCE, "float64")
+        if problem := self.lack_of_room(devices.FEWEST_AT_ONCE, "float64"):
+            raise InputError(problem)
         self._replies: dict[str, Message] = {}
         self._vectors: dict[str, np.ndarray] = {}
 
@@ -75,8 +77,8 @@ class Reference:
         """For one request, so that reading the weights takes a small part of its time."""
         return TOKENS_AT_ONCE["cuda" if self.card else "cpu"]
 
-    def require_room(self, tokens: int, precision: str) -> None:
-        """Refuses texts of that length if no freeing of memory could make room for them. It needs no weights."""
+    def lack_of_room(self, tokens: int, precision: str) -> Sentence:
+        """Why no freeing of memory could make room for a text of that length, if so. It needs no weights."""
         size, host = self.model.size(), memory_limit()
         computing = size.reference_bytes(tokens, 4 if precision.endswith("16") else 8)
         on_host = 2 * devices.LIBRARIES + (3 * 8 * tokens * size.width if self.card else computing)
@@ -85,19 +87,17 @@ class Reference:
         elif on_host > host:
             needed, limit, where = on_host, host, say("this process may use")
         else:
-            return
+            return Sentence()
         is_long = tokens > devices.FEWEST_AT_ONCE
         remedy = say("Use a machine with more memory, or compare two engines with `against` and `-p reference none`.")
-        raise InputError(
-            say(
-                "The reference needs about {needed:.1f} GB for {name}{length}, and {where} {limit:.1f} GB. {remedy}",
-                needed=needed / devices.GB,
-                name=marked_setting("model", self.model.source.name),
-                length=say(" and a sequence of {:,} tokens", tokens) if is_long else Sentence(),
-                where=where,
-                limit=limit / devices.GB,
-                remedy=say("Cut the longest sequences, or use a machine with more memory.") if is_long else remedy,
-            )
+        return say(
+            "The reference needs about {needed:.1f} GB for {name}{length}, and {where} {limit:.1f} GB. {remedy}",
+            needed=needed / devices.GB,
+            name=marked_setting("model", self.model.source.name),
+            length=say(" and a sequence of {:,} tokens", tokens) if is_long else Sentence(),
+            where=where,
+            limit=limit / devices.GB,
+            remedy=say("Cut the longest sequences, or use a machine with more memory.") if is_long else remedy,
         )
 
     def _send(self, load: dict[str, Any], op: str, arguments: dict[str, Any]) -> Message:
@@ -188,9 +188,35 @@ class Reference:
     def vectors(self, texts: Sequence[Input | Given], precision: str, device: str | None = None) -> np.ndarray:
         return self._embedded(as_inputs(texts), precision, precision, device)
 
-    def truth(self, texts: Sequence[Input | Given]) -> np.ndarray:
-        """The expected vectors: in float64, each text unaffected by any other."""
-        return self._embedded(as_inputs(texts), "float64", "float32" if len(texts) > SAMPLE else "float64", None)
+    def sample_errors(self, texts: list[Input], *precisions: str) -> list[float]:
+        """Each one's relative error against float64, on the shortest texts. NaN if the model cannot run in it."""
+        lengths = self.lengths(texts)
+        order = np.argsort(lengths, kind="stable")
+        rows = order[: max(1, int((lengths[order].cumsum() <= IN_FLOAT64).sum()))]
+        request = as_request([(self.recipe, texts[row]) for row in rows]) | {"device": self.device_for(None)}
+        exact, *others = (
+            self.cached("embed", **request, precision=own).arrays["values"] for own in ("float64", *precisions)
+        )
+        return [
+            float(relative_error(own[None], exact[None])[0]) if 0 < len(own) == len(exact) else np.nan for own in others
+        ]
+
+    def exact_for(self, texts: list[Input], precision: str) -> str:
+        """The precision of the expected values for an engine in this one. Few texts are not worth the question."""
+        if not precision.endswith("16") or self.lengths(texts).sum() <= 4 * IN_FLOAT64:
+            return "float64"
+        return exact_for(precision, functools.partial(self.sample_errors, texts))
+
+    def truth(self, texts: Sequence[Input | Given], beside: str = "float64") -> np.ndarray:
+        """The expected vectors: in float64, each text unaffected by any other.
+
+        `beside` an engine in half precision, they are in float32 if a sample shows that to be exact enough.
+        """
+        inputs = as_inputs(texts)
+        ways = ("float64", "float32" if len(texts) > SAMPLE else "float64")
+        if digest(inputs, *ways, self.device_for(None)) not in self._vectors:
+            ways = (NEAR_EXACT, NEAR_EXACT) if self.exact_for(inputs, beside) == NEAR_EXACT else ways
+        return self._embedded(inputs, *ways, None)
 
     def _embedded(self, texts: list[Input], of_sample: str, of_rest: str, device: str | None) -> np.ndarray:
         """The sample in one precision and the rest in another, a part at a time."""
@@ -219,7 +245,7 @@ class Reference:
         """For each text, the relative error that rounding in `precision` gives."""
         rows = self.sample(texts)
         vectors = self.vectors([texts[row] for row in rows], precision, device)
-        errors = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts)[rows]))
+        errors = np.where(is_broken(vectors), np.nan, relative_error(vectors, self.truth(texts, precision)[rows]))
         ties = self.tie_floor(texts, precision, device)
         # Outside the sample the reference runs in float32, and so carries that rounding too.
         factor = np.sqrt(2) if precision == "float32" else 1.0
@@ -230,7 +256,7 @@ class Reference:
         if not self.facts["has_experts"]:
             return np.zeros(len(texts))
         flipped = self.vectors(texts, precision + TIES, device)
-        return TIE_WEIGHT * np.nan_to_num(relative_error(flipped, self.truth(texts)))
+        return TIE_WEIGHT * np.nan_to_num(relative_error(flipped, self.truth(texts, precision)))
 
 
 class NoReference(Reference):

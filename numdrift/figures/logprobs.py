@@ -34,7 +34,7 @@ SIDE_COLOURS = {"sampler": "#0072B2", "trainer": "#E69F00"}
 SELF_LABELS = {"alone_against_batched": "alone against batched", "prefill_against_decode": "prefill against decode"}
 AXIS_LABELS = {
     "position": "position in the sequence, prompt included",
-    "probability": "the token's probability in float64",
+    "probability": "the token's probability by the reference",
 }
 FEWEST_TOKENS = 3  # in a bin that is drawn, if any has so many
 
@@ -235,7 +235,7 @@ def _panels_of_rollouts(comparison: RolloutComparison, axis: str, prefix: Senten
     """Each side against the reference, and the two against each other."""
     panels = []
     for name, side in comparison.sides.items():
-        title = paragraph(prefix, say("{} against float64: {}", Public(name), Public(side.verdict)))
+        title = paragraph(prefix, say("{} against the reference: {}", Public(name), Public(side.verdict)))
         panels.append(_binned_panel(title, SIDE_COLOURS[name], side.sums.bins.by(axis), side.limits.rounding))
     if len(panels) > 1:
         title = paragraph(prefix, say("sampler against trainer"))

@@ -19,7 +19,6 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from numdrift.compare.comparison import Comparison
 from numdrift.compare.measurement import WORST_FIRST, Measurement
 from numdrift.engines.kinds import made_by
-from numdrift.engines.reference import SAMPLE
 from numdrift.engines.spec import EngineSpec, short_names, told_apart
 from numdrift.inputs import guard
 from numdrift.protocol.capture import Capture
@@ -259,10 +258,9 @@ def footer_of(results: Sequence[Measurement], *remarks: Sentence) -> list[Senten
         parts.insert(0, public_model(reference.model.source.name))
     if reference and reference.runs:
         release = reference.facts["environment"]["versions"]["transformers"]
-        exact = say("reference: transformers {} in float64", Public(release))
-        if any(isinstance(result.capture, Capture) and len(result.capture.inputs) > SAMPLE for result in results):
-            exact += say(" for {:,} texts, and in float32 for the others", SAMPLE)
-        parts.append(exact)
+        parts.append(
+            say("reference: transformers {} in float64, or float32 where that is exact enough", Public(release))
+        )
     elif reference:
         remarks = tuple(ESTIMATED if remark is ROUNDING else remark for remark in remarks)
     return [in_one_line(parts), paragraph(*remarks)]

@@ -8,11 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from numdrift.measure.verdict import Limits, median
+from numdrift.protocol.architecture import NEAR_EXACT
 
 T = TypeVar("T")
 
 QUANTILE = 0.9
 LIKE_TEXTS = 16
+EXACT_ENOUGH = 0.02  # of the floor, for the error of float32 in place of float64
 BEST_TEXTS = 0.25  # the share of an engine's texts that shows which dtype it computes in
 EMULATED = {"tf32": "emulated TF32", "tf32-attention": "emulated TF32 in attention"}  # both hold float32 values
 # Above these the reference itself has broken down in that dtype, so its error is no useful bound.
@@ -26,6 +28,17 @@ def finest_fitting(precisions: Iterable[str], judged_in: Callable[[str], T], fit
         if fits(judged := judged_in(precision)):
             return judged
     return judged_in(last)
+
+
+def exact_for(precision: str, sample_errors: Callable[..., list[float]]) -> str:
+    """The precision in which to compute the expected values of an engine in this one.
+
+    `sample_errors` gives the error against float64 of each precision that it is given, on a sample.
+    """
+    if not precision.endswith("16"):
+        return "float64"
+    of_stand_in, floor = sample_errors(NEAR_EXACT, precision)
+    return NEAR_EXACT if of_stand_in <= EXACT_ENOUGH * floor else "float64"
 
 
 def best_texts_fit(ratios: np.ndarray, limits: Limits) -> bool:

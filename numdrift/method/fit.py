@@ -48,6 +48,7 @@ class Output(ABC):
     noun: str  # what a row is called
     values_noun = say("outputs")
     components: frozenset[Component]
+    relative_noise = 3e-6  # of a replay
 
     def __init__(self, values: np.ndarray, row_of: np.ndarray, row_count: int, precisions: tuple[str, ...]) -> None:
         """`values` has a line for each entry. `precisions` are those that the engine may have, the finest first."""
@@ -95,7 +96,7 @@ class Output(ABC):
         """How far two replays may differ in a coordinate through float32 rounding alone."""
         coordinates = self.coordinates(self.values[entries], under)
         assert coordinates is not None
-        return 3e-6 * float(np.abs(coordinates).mean())
+        return self.relative_noise * float(np.abs(coordinates).mean())
 
     def ratio(self, fit: Fit, entries: Entries) -> float:
         """The noise ratio of these entries together."""

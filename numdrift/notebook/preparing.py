@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from numdrift.compare.logprobs.capturing import prompt_ids
+from numdrift.compare.rollouts.saved import require_room
 from numdrift.compare.vectors.impact import HIDDEN_STATES_ONLY
 from numdrift.engines.bench import sampling_notes, truncation_notes
 from numdrift.engines.kinds.file import read_saved
@@ -296,7 +297,11 @@ def for_rollouts(inputs: NotebookInputs[RolloutParameters]) -> NotebookInputs[Ro
         spec = parse_spec({"kind": "file", "path": path, "dtype": "bfloat16", "label": RECORDED_ROLLOUTS})
         inputs = replace(inputs, engines=[spec])
     lab = _generator_lab(inputs) if inputs.engines else None
-    return replace(inputs, lab=lab) if lab else inputs.without_engines(_no_logprobs(inputs))
+    if not lab:
+        return inputs.without_engines(_no_logprobs(inputs))
+    for spec in inputs.engines:  # before the weights are downloaded
+        require_room(spec, lab.reference)
+    return replace(inputs, lab=lab)
 
 
 def for_samplers(inputs: NotebookInputs[SamplerParameters]) -> NotebookInputs[SamplerParameters]:

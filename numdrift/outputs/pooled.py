@@ -10,8 +10,9 @@ import numpy as np
 from numdrift.engines.reference import Reference, as_request
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Hypothesis, differs_by_row
-from numdrift.method.fit import Entries
+from numdrift.method.fit import Entries, Output
 from numdrift.outputs.model import ModelOutput
+from numdrift.protocol.architecture import NEAR_EXACT
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import unpack_rows
 from numdrift.protocol.inputs import Input
@@ -69,9 +70,20 @@ class Pooled(ModelOutput):
             return None
         return np.array([np.array_equal(*pair) for pair in zip(self.token_ids(hypothesis, self.rows), reported)])
 
+    @cached_property
+    def replayed_in(self) -> str:
+        return NEAR_EXACT if self.reference.exact_for(self.texts, self.precisions[0]) == NEAR_EXACT else "float32"
+
+    @cached_property
+    def relative_noise(self) -> float:  # type: ignore[override]
+        """A replay's last bits depend on which others share its products."""
+        unquantized = NEAR_EXACT if self.reference.quantizes_activations else self.replayed_in
+        return float(np.fmax(Output.relative_noise, 2 * self.reference.sample_errors(self.texts, unquantized)[0]))
+
     def replay_all(
-        self, hypotheses: Sequence[Hypothesis], entries: Entries, precision: str = "float32"
+        self, hypotheses: Sequence[Hypothesis], entries: Entries, precision: str = ""
     ) -> list[np.ndarray | None]:
+        precision = precision or self.replayed_in
         keys = [[(*job, precision) for job in self.jobs(hypothesis, entries.tolist())] for hypothesis in hypotheses]
         if missing := list(dict.fromkeys(key for group in keys for key in group if key not in self._replays)):
             if any(hypotheses):
@@ -81,17 +93,19 @@ class Pooled(ModelOutput):
             self._replays.update(zip(missing, np.split(reply["values"], np.cumsum(reply["widths"])[:-1])))
         return [_stacked([self._replays[key] for key in group]) for group in keys]
 
-    def replay(self, hypothesis: Hypothesis, rows: Rows, precision: str = "float32") -> np.ndarray | None:
+    def replay(self, hypothesis: Hypothesis, rows: Rows, precision: str = "") -> np.ndarray | None:
         return self.replay_all([hypothesis], np.asarray(rows, int), precision)[0]
 
     def expected(self, hypothesis: Hypothesis) -> np.ndarray:
-        values = self.replay(hypothesis, self.rows) if hypothesis else self.reference.truth(self.texts)
+        values = (
+            self.replay(hypothesis, self.rows) if hypothesis else self.reference.truth(self.texts, self.precisions[0])
+        )
         assert values is not None
         return values
 
     def rounded_and_exact(self, hypothesis: Hypothesis, rows: Rows, precision: str) -> list[np.ndarray | None]:
         """The edited model's values in that precision, and in one that is exact beside it."""
-        exact = "float64" if precision == "float32" else "float32"
+        exact = "float64" if precision == "float32" else self.replayed_in
         return [self.replay(hypothesis, rows, each) for each in (precision, exact)]
 
 

@@ -119,7 +119,7 @@ def score_floor(reference: Reference, texts: list[Input], precision: str, device
     if missing := max(0, FLOOR_DRAWS - len(set(sample))):
         short = [text for text in bundled_inputs(are_pairs(texts)) if text.characters < SHORT and text not in sample]
         sample += short[:missing]
-    metric, exact = ScoreMetric("".join(reference.recipe.score_activations[-1:])), reference.truth(sample)
+    metric, exact = ScoreMetric("".join(reference.recipe.score_activations[-1:])), reference.truth(sample, precision)
     draws = _draws(reference, metric, lambda each: reference.vectors(sample, each, device), exact, precision)
     if not 0 < draws.max() < LARGEST_FLOOR:
         return np.nan, np.nan

@@ -36,7 +36,7 @@ from numdrift.records.wording import count, size, times
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RolloutComparison(Measurement):
-    """The sampler's and the trainer's logprobs, each against the model in float64.
+    """The sampler's and the trainer's logprobs, each against the reference.
 
     `findings` has one for each side, `table` a row for each rollout and side, and `trainer_metrics` the usual figures
     about the gap between them.
@@ -150,8 +150,8 @@ class RolloutComparison(Measurement):
         if len(wrong) == 1:
             return say("{} is off", wrong[0].who)
         if self.gap_is_rounding:
-            return say("Sampler and trainer agree with each other, but not with the model in float64")
-        return say("Sampler and trainer agree neither with each other nor with the model in float64")
+            return say("Sampler and trainer agree with each other, but not with the reference")
+        return say("Sampler and trainer agree neither with each other nor with the reference")
 
     @property
     def _without_a_fault(self) -> Sentence:
@@ -172,7 +172,7 @@ class RolloutComparison(Measurement):
         if not self.gap.measured.tokens:
             return self.outcome
         if len(self.sides) == 1:
-            differ = say("It differs from the model in float64")
+            differ = say("It differs from the reference")
         else:
             differ = say("Sampler and trainer differ") if len(self.wrong_sides) == 1 else say("They differ")
         measured, of_rounding = map(size, self._mean_gaps)

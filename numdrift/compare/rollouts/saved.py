@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -187,15 +188,26 @@ class Rollouts:
         return 0
 
 
+def require_room(spec: EngineSpec, reference: Reference) -> None:
+    """For the file's longest rollout. This needs no weights, and no reading where the model's longest would fit."""
+    precision = "float32" if "float32" in (spec.get("dtype"), spec.get("trainer_dtype")) else "bfloat16"
+    if not reference.lack_of_room(reference.model.size().positions, precision):
+        return
+    longest = 0
+    with contextlib.suppress(InputError):  # a bad line is told when the file is opened
+        for saved in RolloutFile(spec.get("path"), spec.get("key", "")):
+            longest = max(longest, len(saved.ids))
+    if problem := reference.lack_of_room(longest, precision):
+        raise InputError(problem)
+
+
 def open_rollouts(spec: EngineSpec, reference: Reference, sampling: dict[str, Any]) -> Rollouts:
     """Reads the whole file, so that a bad line is refused before the slow part."""
     file, key = RolloutFile(spec.get("path"), spec.get("key", "")), spec.get("key")
     if not reference.runs:
         raise InputError(say("Rollouts are judged against the reference, and `reference` is `none`. Leave that out."))
     rollouts, filters = Rollouts(spec, file, reference, Sampling.checked(sampling)), None
-    dtypes = [spec.get("dtype") or "bfloat16", spec.get("trainer_dtype") or "bfloat16"]
-    longest = max((len(saved.ids) for saved in file), default=0)  # before the weights are downloaded
-    reference.require_room(longest, "float32" if "float32" in dtypes else "bfloat16")
+    require_room(spec, reference)
     for saved in file:
         rollout = rollouts._prepared(saved)
         own = {name: rollout.settings[name] for name in FILTERS}

@@ -186,7 +186,7 @@ def _weight_rounding(side: VectorComparison) -> WeightRounding | None:
     wanted = FEWEST_VALUES if reference.model.is_scorer else VECTORS_FOR_WEIGHTS
     picked = np.unique(np.linspace(0, len(sample) - 1, wanted).astype(int))
     rows, recipe = sample[picked], replace(reference.recipe, weights=side.precision)
-    rounded = Reference(reference.model, recipe, reference.launch.log.parent).truth([inputs[row] for row in rows])
+    rounded = Reference(reference.model, recipe, reference.logs).truth([inputs[row] for row in rows], side.precision)
     in_dtype = reference.vectors([inputs[row] for row in sample], side.precision, side.setup.device)[picked]
     return WeightRounding(side.vectors[rows], side.truth[rows], rounded, in_dtype)
 

@@ -22,7 +22,7 @@ Read = Callable[[Fetch, slice], torch.Tensor]  # gives these rows of the first a
 class OnDemand(torch.Tensor):
     """Any operation gets its `values()`, so model code cannot tell it from a plain tensor."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
     def shaped(cls, shape: Sequence[int], dtype: torch.dtype, device: Any, **fields: Any) -> Any:

@@ -87,7 +87,7 @@ class Replay:
                     self.cached_states[batch.part, feed, batch.precision, device] = states
                 yield from ((number, feed, states) for number in waiting[batch.part, batch.precision][feed])
 
-    def in_sweeps(self, runs: list[tuple[int, Callable[[], T]]], most: int, what: str) -> Iterator[T]:
+    def in_sweeps(self, runs: Sequence[tuple[int, Callable[[], T]]], most: int, what: str) -> Iterator[T]:
         """The result of each run, which has a size. Those of one sweep add up to at `most` that."""
         sizes, first = np.array([0, *(size for size, _ in runs)]).cumsum(), 0
 

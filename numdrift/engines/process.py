@@ -37,8 +37,13 @@ DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
 }
 # glibc's caches of small blocks keep freed tensors from merging, so that a model's worker grows with every batch.
-MODEL_WORKERS = ("huggingface.reference", "huggingface.engine", "vllm.engine")
-ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+NO_SMALL_CACHES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+# The reference makes many large tensors, and with small pages their first use costs more than computing with them.
+ALLOCATORS = {
+    "huggingface.reference": f"{NO_SMALL_CACHES}:glibc.malloc.hugetlb=1",
+    "huggingface.engine": NO_SMALL_CACHES,
+    "vllm.engine": NO_SMALL_CACHES,
+}
 
 # An exception or a refused flag, with the indented lines that go on with it
 ERROR_IN_LOG = re.compile(r"(?:\b\w*(?:Error|Exception)|\berror): .*(?:\n(?:\(.*?\) )?  +\S.*)*")
@@ -58,7 +63,7 @@ class WorkerProcess:
         self.connection, far_end = multiprocessing.Pipe()
         watched, self.lifeline = os.pipe()
         descriptors = (far_end.fileno(), watched)
-        allocator = ALLOCATOR if module in MODEL_WORKERS else {}
+        allocator = {"GLIBC_TUNABLES": ALLOCATORS[module]} if module in ALLOCATORS else {}
         inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
         # As in an activated environment: engines build kernels with its tools, such as FlashInfer with ninja.
         inherited["PATH"] = os.pathsep.join([str(Path(python).absolute().parent), *os.get_exec_path()])

@@ -130,6 +130,11 @@ class Screen(Generic[Kind]):
         entries = None if self.stage else self.output.glimpse(self.fit, self.on_all.entries)
         return None if entries is None else replace(self.on_all, entries=entries)
 
+    @property
+    def probes(self) -> list[Probe]:
+        """The cheaper first."""
+        return [self.glimpse, self.probe] if self.glimpse else [self.probe]
+
     def on(self, rows: Sequence[int]) -> Probe:
         """These rows, or all of the screen's where so few would tell too little."""
         return self.stage or self._only(rows if self.output.calibration.one_row_tells else self.rows)
@@ -210,20 +215,19 @@ class Screen(Generic[Kind]):
         """Those that can still win after a glimpse, and for each of the others the ratio that it would about leave."""
         if self.glimpse is None:
             return edits, {}
-        ratios = dict(self.ratios(self.glimpse, edits))
+        # Rounding all weights takes longer than running them on a few tokens, so a glimpse would save nothing.
+        ratios = dict(self.ratios(self.glimpse, [item for item in edits if "weights" not in item.fields]))
         can_win = self.glimpse.can_win([with_edit(self.hypothesis, item) for item in ratios], self.hypothesis)
         scale, least = self.standing / self.glimpse.ratio(self.hypothesis), self.standing / self.output.calibration.gain
         lost = {item: max(ratios[item] * scale, least) for item, can in zip(ratios, can_win) if not can}
-        return [item for item in ratios if item not in lost and ratios[item] < np.inf], lost
+        return [item for item in edits if item not in lost and ratios.get(item, 0) < np.inf], lost
 
     def _proposals(self, families: Sequence[Family]) -> Iterator[list[Edit]]:
         """The edits as they are, and then those whose value had to be fitted."""
         proposed = [(item, family.guesses) for family in families for item in family.propose(self)]
         edits = [replace(item, is_guess=is_guess) for item, is_guess in proposed if isinstance(item, Edit)]
         yield [item for item in edits if item not in self.hypothesis]
-        numbers = [item for item, _ in proposed if isinstance(item, Number)]
-        for probe in filter(None, (self.glimpse, self.probe)):
-            numbers = may_fit(probe, numbers, self.hypothesis, is_glimpse=probe is self.glimpse)
+        numbers = may_fit(self.probes, [item for item, _ in proposed if isinstance(item, Number)], self.hypothesis)
         found = (fitted(self.probe, number, self.hypothesis) for number in paced(numbers, "numbers fitted"))
         yield [replace(item, is_guess=True) for item in found if item]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,29 +20,39 @@ AS_GOOD = 1.02  # a shorter decimal is preferred if it fits this well
 Replay = Callable[[Edit], np.ndarray | None]
 
 
-def may_fit(probe: Probe, numbers: Sequence[Number], rest: Hypothesis, is_glimpse: bool = False) -> list[Number]:
-    """Those whose effect has something to do with the error. All are replayed together, which costs far less.
+def may_fit(probes: Sequence[Probe], numbers: Sequence[Number], rest: Hypothesis) -> list[Number]:
+    """Those whose effect has something to do with the error, on each probe in turn. The last has all entries.
 
-    A number without an effect on a glimpse may have one elsewhere.
+    The values of all numbers are replayed together, which costs far less. Only promising ones go on to the next probe.
     """
 
-    def replays(values_of: Callable[[Number], list[float]], some: list[Number]) -> list[list[Hypothesis]]:
-        tried = [[(*rest, own.edit(_valid(own, value))) for value in values_of(own)] for own in some]
-        probe.output.replay_all([hypothesis for own in tried for hypothesis in own], probe.entries)
-        return tried
+    def tried(number: Number, values: list[float]) -> list[Hypothesis]:
+        return [(*rest, number.edit(_valid(number, value))) for value in values]
 
-    def follows(hypothesis: Hypothesis) -> bool:
-        values = probe.replay(hypothesis) if probe.distance(rest, hypothesis) > probe.noise else None
-        return values is not None and abs(_cosine((values - plain).ravel(), left)) >= WORTH_FITTING
+    def replay_all(probe: Probe, groups: Iterable[list[Hypothesis]]) -> None:
+        probe.output.replay_all([own for group in groups for own in group], probe.entries)
 
-    if not numbers or (plain := probe.replay(rest)) is None:
-        return []
-    left = (probe.reported - plain).ravel()
-    free = [own for own in numbers if not any(map(own.edit(own.own).clashes_with, rest))]
-    acts = [any(not probe.distance(rest, own) <= probe.noise for own in tried) for tried in replays(_extremes, free)]
-    acting = [own for own, does in zip(free, acts) if does]
-    unrelated = [own for own, tried in zip(acting, replays(_first_values, acting)) if not any(map(follows, tried))]
-    return [own for own in (free if is_glimpse else acting) if not any(own is other for other in unrelated)]
+    free = {at: own for at, own in enumerate(numbers) if not any(map(own.edit(own.own).clashes_with, rest))}
+    waiting = {at: tried(own, _extremes(own)) for at, own in free.items()}  # no effect has shown yet
+    promising: dict[int, list[Hypothesis]] = {}
+    for probe in probes:
+        if not (waiting or promising) or (plain := probe.replay(rest)) is None:
+            return []
+        replay_all(probe, [*waiting.values(), *promising.values()])
+        for at in [at for at in waiting if not all(probe.distance(rest, own) <= probe.noise for own in waiting[at])]:
+            promising[at] = tried(free[at], _first_values(free[at]))
+            del waiting[at]
+        replay_all(probe, promising.values())
+        kept = {at: [own for own in group if _follows(probe, own, rest, plain)] for at, group in promising.items()}
+        promising = {at: group for at, group in kept.items() if group}
+    return [free[at] for at in sorted(promising)]
+
+
+def _follows(probe: Probe, hypothesis: Hypothesis, rest: Hypothesis, plain: np.ndarray) -> bool:
+    values = probe.replay(hypothesis)
+    if values is None or probe.distance(rest, hypothesis) <= probe.noise:
+        return False
+    return abs(_cosine((values - plain).ravel(), (probe.reported - plain).ravel())) >= WORTH_FITTING
 
 
 def _extremes(number: Number) -> list[float]:

@@ -118,8 +118,8 @@ class Logprobs(ModelOutput):
             positions = np.unique(own[own >= wrong.min()])[:GLIMPSED]
             chosen = own.index[own.isin(positions)].to_numpy()
             if len(positions) >= GLIMPSED // 2 and errors[chosen].mean() > max(limit, errors[entries].mean() / 2):
-                options.append(chosen)
-        best = min(options, key=self._tokens_to_run, default=None)
+                options.append((-len(positions), self._tokens_to_run(chosen), chosen))
+        best = min(options, key=lambda option: option[:2])[2] if options else None
         return best if best is not None and 2 * self._tokens_to_run(best) <= self._tokens_to_run(entries) else None
 
     def _judged(self, hypothesis: Hypothesis, precision: str) -> pd.DataFrame:

@@ -158,15 +158,19 @@ def numbers(screen: Screen[ModelOutput]) -> Iterator[Number]:
         if type(own) in (int, float) and 0 < own < math.inf
     }
 
-    def are_apart(one: Hypothesis, other: Hypothesis) -> bool:
-        return any(probe.distance(one, other) > probe.noise for probe in filter(None, (screen.glimpse, screen.probe)))
+    def halved_and_doubled(number: Number) -> list[Hypothesis]:
+        return [(*rest, number.edit(other)) for other in (max(1, int(number.own) // 2), 2 * number.own)]
 
+    idle = [path for path, number in fields.items() if isinstance(number.own, int)]  # the weights fix most of them
+    for probe in screen.probes:
+        tried = {path: halved_and_doubled(fields[path]) for path in idle}
+        screen.output.replay_all([own for pair in tried.values() for own in pair], probe.entries)
+        idle = [path for path in idle if not any(probe.distance(rest, own) > probe.noise for own in tried[path])]
     for path, number in fields.items():
         own = number.own
-        halved_and_doubled = ((*rest, number.edit(other)) for other in (max(1, int(own) // 2), 2 * own))
         if isinstance(own, float):  # an epsilon can be off by many powers of ten
             yield replace(number, grid=(*number.grid, 1e-3 / own, 0.1 / own)) if own < 1e-5 else number
-        elif any(are_apart(rest, other) for other in halved_and_doubled):  # the weights fix most
+        elif path not in idle:
             # A window of 16.5 tokens runs too, but as one of 16 or 17.
             if _takes_fractions(screen, number):
                 yield number

@@ -13,11 +13,10 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, default_float64, torch_dtype, widened
 from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
-from numdrift.workers.huggingface.twin import Slots
+from numdrift.workers.huggingface.twin import Slots, without_weights
 
 MAX_ROUNDING = 2**-6  # a recomputed value that differs by more than this is not the same constant
 
@@ -28,10 +27,6 @@ def _computed_buffers(model: Any) -> Iterator[tuple[Any, str, str]]:
         for name, value in list(module.named_buffers(recurse=False)):
             if name in module._non_persistent_buffers_set and value.is_floating_point():
                 yield module, name, f"{prefix}.{name}".removeprefix(".")
-
-
-def without_storage(module: Any, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
-    return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
 def _in_float64() -> contextlib.AbstractContextManager:
@@ -64,13 +59,13 @@ class Buffers:
         config = copy.deepcopy(self.model.config)
         # A model with several towers builds each in its own dtype.
         setattr(config.get_text_config(), DTYPE_ARGUMENT, torch.float64)
-        with default_float64(), torch.device("meta"):
+        with default_float64(), torch.device("meta"), without_weights():
             skeleton = type(self.model)(config)
         self.in_models_dtype = {name for name, value in skeleton.named_buffers() if value.dtype == torch.float64}
         # A constant that is in half precision in every dtype is like a weight: the model was trained with that value.
         always_half = {name for name, value in skeleton.named_buffers() if value.dtype in HALF_DTYPES}
         if IS_TRANSFORMERS_4:  # it computes buffers only in the constructors
-            with register_module_parameter_registration_hook(without_storage), _in_float64():
+            with without_weights(), _in_float64():
                 skeleton = type(self.model)(config)
         else:
             _initialize_buffers(skeleton)

@@ -21,6 +21,7 @@ from transformers.utils import cached_file
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import GENERATORS, ModelSource
 from numdrift.workers.huggingface.old_releases import DTYPE_ARGUMENT, IS_TRANSFORMERS_4
+from numdrift.workers.huggingface.twin import without_weights
 
 # sentence-transformers runs only the encoder of these.
 ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
@@ -94,7 +95,7 @@ def _class_for(loader: Any, source: ModelSource, config: Any) -> Any:
         return get_class_from_dynamic_module(own, source.name, revision=source.revision)
     if issubclass(loader, transformers.PreTrainedModel):
         return loader
-    with torch.device("meta"):
+    with torch.device("meta"), without_weights():
         return type(loader.from_config(copy.deepcopy(config), trust_remote_code=False))
 
 

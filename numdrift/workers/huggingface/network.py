@@ -38,7 +38,7 @@ UNEDITED = Recipe()
 IF_MISSING = (
     "it cannot serve as the reference. Use the original checkpoint as the model, and this one as an engine's `model=`."
 )
-KEPT_VARIANTS = 64  # with other configs; they hold no weights
+KEPT_VARIANTS = 128  # with other configs; they hold no weights
 
 
 def _ties(model: Any) -> bool:
@@ -90,14 +90,25 @@ class Network:
 
     def under(self, changes: tuple[str, ...]) -> Network:
         """The same weights with these changes to config.json. Raises ValueError if the weights do not fit them."""
-        if changes and changes not in self.variants:
-            variant, config = copy.copy(self), changed_config(self.whole, self.written_config, changes)
-            variant.whole = loading.for_single_passes(with_config(self.whole, config), self.source)
-            variant.model = body_of(variant.whole)
-            variant._head_is_tied_anew = _ties(variant.whole) and not _ties(self.whole)
-            variant._find_places()
-            self.variants[changes] = variant
-        return self.variants[changes] if changes else self
+        if not changes:
+            return self
+        if changes not in self.variants:
+            try:
+                self.variants[changes] = self._variant(changes)
+            except ValueError:
+                self.variants[changes] = None
+                raise
+        if (variant := self.variants[changes]) is None:
+            raise ValueError(f"the weights do not fit {changes}")
+        return variant
+
+    def _variant(self, changes: tuple[str, ...]) -> Network:
+        variant, config = copy.copy(self), changed_config(self.whole, self.written_config, changes)
+        variant.whole = loading.for_single_passes(with_config(self.whole, config), self.source)
+        variant.model = body_of(variant.whole)
+        variant._head_is_tied_anew = _ties(variant.whole) and not _ties(self.whole)
+        variant._find_places()
+        return variant
 
     def room(self, device: str) -> Room:
         if device not in self.rooms:

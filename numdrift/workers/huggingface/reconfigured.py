@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from numdrift.protocol.architecture import changed, removing
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
-from numdrift.workers.huggingface.buffers import without_storage
+from numdrift.workers.huggingface.twin import without_weights
+from numdrift.workers.serving import is_out_of_memory
 
 
 def config_file(source: ModelSource, loaded: Any) -> dict[str, Any]:
@@ -41,9 +41,11 @@ def changed_config(model: Any, written: dict[str, Any], changes: Sequence[str]) 
 def with_config(model: Any, config: Any) -> Any:
     """A model built anew from `config`, which shares the parameters. Raises ValueError if it would need others."""
     try:
-        with register_module_parameter_registration_hook(without_storage):
+        with without_weights():
             twin = type(model)(config)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise ValueError("no model can be built from that config") from error
     own, stored_buffers = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_buffers())
     for prefix, module in twin.named_modules():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 FP8_MAX = 448.0
-VALUES_AT_ONCE = 2**18  # on a CPU, so that the steps of a quantization stay in its cache
+VALUES_AT_ONCE = 2**19  # on a CPU, so that the steps of a quantization stay in its cache
 
 
 def rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:

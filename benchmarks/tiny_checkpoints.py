@@ -80,6 +80,14 @@ GENERATORS = {
         {"alibi": True, "multi_query": False, "parallel_attn": False, "hidden_size": 384, "num_attention_heads": 12},
     ),
     "Falcon-H1 (Mamba 2)": ("falcon_h1", {**GROUPED, **MAMBA, "lm_head_multiplier": 0.4, "key_multiplier": 0.7}),
+    "gpt-oss": (
+        "gpt_oss",
+        {**GROUPED, **WINDOW, "num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},
+    ),
+    "Llama 4": (
+        "llama4_text",
+        {**GROUPED, "num_local_experts": 4, "intermediate_size_mlp": 256, "attention_chunk_size": 16},
+    ),
     "Gemma 3 with vision": ("gemma3", GEMMA),
     "Mistral 3 with vision": ("mistral3", {**GROUPED, "model_type": "mistral", "sliding_window": None}),
 }

@@ -61,16 +61,14 @@ class Reference:
     def launch_on(self, card: devices.Card | None, name: str) -> pool.Launch:
         env = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "NVIDIA_TF32_OVERRIDE": "0"}
         env["CUDA_VISIBLE_DEVICES"] = card.uuid if card else ""
-        if (on_cpu := self.devices.count("cpu")) > 1 and "OMP_NUM_THREADS" not in os.environ:
-            env["OMP_NUM_THREADS"] = str(max(1, processor()["cores"] // on_cpu))
         needs = _needs(self.model.size(), card)
         return pool.Launch("huggingface.reference", sys.executable, env, self.logs / f"{name}.log", needs)
 
-    def other_cards(self) -> list[devices.Card | None]:
-        """Where further workers may run: as the user named them, or on all idle cards like its own. None is the CPU."""
+    def all_cards(self) -> list[devices.Card | None]:
+        """Those that may share its work: as the user named them, or all idle ones like its own. None is the CPU."""
         if self.devices != [""]:
-            return [_place(self.model.size(), name)[0] for name in self.devices[1:]]
-        return [*devices.idle_cards_like(devices.cards(), self.card)] if self.card else []
+            return [_place(self.model.size(), name)[0] for name in self.devices]
+        return [self.card, *(devices.idle_cards_like(devices.cards(), self.card) if self.card else [])]
 
     @property
     def tokens_at_once(self) -> int:

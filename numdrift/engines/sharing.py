@@ -19,7 +19,7 @@ from numdrift.engines.process import WorkerProcess
 from numdrift.engines.reference import Reference
 from numdrift.inputs.model import Model
 from numdrift.protocol.channel import Message
-from numdrift.protocol.devices import Card
+from numdrift.protocol.devices import Card, processor
 from numdrift.protocol.recipe import Recipe
 from numdrift.records.errors import InputError
 from numdrift.records.progress import progress
@@ -33,9 +33,10 @@ Done = TypeVar("Done")
 class _OnThisMachine(Reference):
     """With a process of its own, outside the pool, which serves one thread only."""
 
-    def __init__(self, main: Reference, card: Card | None, number: int) -> None:
+    def __init__(self, main: Reference, card: Card | None, number: int, cores: int) -> None:
         vars(self).update(vars(main), card=card, launch=main.launch_on(card, f"reference-{number}"))
-        self.process = WorkerProcess(self.launch.module, self.launch.python, self.launch.env, self.launch.log)
+        env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(cores)), **self.launch.env}
+        self.process = WorkerProcess(self.launch.module, self.launch.python, env, self.launch.log)
         self.is_loaded = False
 
     def _send(self, load: dict[str, Any], op: str, arguments: dict[str, Any]) -> Message:
@@ -103,42 +104,45 @@ def joined(address: str) -> Iterator[Any]:
         yield ray
 
 
-def _helpers(main: Reference, most: int, address: str, stack: contextlib.ExitStack) -> list[Reference]:
-    """On a cluster, one for each free GPU, or without any one for each node."""
-    helpers: list[Any] = []
+def _workers(main: Reference, most: int, address: str, stack: contextlib.ExitStack) -> Iterator[Any]:
+    """None where the main one is enough. On a cluster, one for each free GPU, or without any one for each free node."""
     if address and most:
         ray = stack.enter_context(joined(address))
-        cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        free = ray.available_resources()
+        free, cores = (
+            ray.available_resources(),
+            [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]],
+        )
         wanted = [{"num_gpus": 1, "num_cpus": 0}] * int(free.get("GPU", 0))
         wanted = wanted or [{"num_cpus": own} for own in cores if own and free.get("CPU", 0) >= sum(cores)]
-        helpers = [_OnRay(main, ray, **own) for own in wanted[:most]]
-    elif most > 1:
-        helpers = [_OnThisMachine(main, card, number) for number, card in enumerate(main.other_cards()[: most - 1], 2)]
-    for helper in helpers:
-        stack.callback(helper.close)
-    return helpers
+        yield from (_OnRay(main, ray, **own) for own in wanted[:most])
+    elif len(cards := main.all_cards()[:most]) > 1:
+        each = max(1, processor()["cores"] // len(cards))
+        yield from (_OnThisMachine(main, card, number, each) for number, card in enumerate(cards, 1))
 
 
 @contextlib.contextmanager
 def sharing(main: Reference, items: int, address: str = "") -> Iterator[Callable]:
     """Gives a `map` for about so many items, whose function also takes a reference. `address` names a Ray cluster."""
     with contextlib.ExitStack() as stack:
-        helpers = _helpers(main, items, address, stack)
-        workers = helpers if address and helpers else [main, *helpers]
-        if helpers or (address and items):
-            where = "of the Ray cluster" if address and helpers else "on this machine"
-            progress(f"reference: {count(len(workers), 'worker')} {where}")
-        yield functools.partial(_mapped, workers, main)
+        workers = []
+        for worker in _workers(main, items, address, stack):
+            workers.append(stack.enter_context(contextlib.closing(worker)))
+        if workers:
+            pool.close(main.launch)  # one of them takes its card
+            progress(
+                f"reference: {count(len(workers), 'worker')} {'of the Ray cluster' if address else 'on this machine'}"
+            )
+            yield functools.partial(_mapped, workers)
+            return
+        if address and items:
+            progress(
+                "reference: the Ray cluster has no free GPU, and not all of its nodes are idle, so this machine goes on"
+            )
+        yield lambda work, given: (work(item, main) for item in given)
 
 
-def _mapped(
-    workers: list[Reference], main: Reference, work: Callable[[Item, Reference], Done], items: Iterable[Item]
-) -> Iterator[Done]:
-    """In the order of the items, and never far ahead of the one that is taken."""
-    if workers == [main]:
-        yield from (work(item, main) for item in items)
-        return
+def _mapped(workers: list[Reference], work: Callable[[Item, Reference], Done], items: Iterable[Item]) -> Iterator[Done]:
+    """In the order of the items, and never far ahead of the one that is taken. Closing the workers ends its threads."""
     idle: queue.SimpleQueue[Reference] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -155,12 +159,7 @@ def _mapped(
         for item in items:
             running.append(threads.submit(by_an_idle_one, item))
             if len(running) > 2 * len(workers):
-                yield running[0].result()
-                running.popleft()
-        while running:
-            yield running[0].result()
-            running.popleft()
+                yield running.popleft().result()
+        yield from (own.result() for own in running)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-        if running:  # an error or an interrupt, and the main worker may still be busy
-            pool.close(main.launch)

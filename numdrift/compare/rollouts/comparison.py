@@ -237,7 +237,7 @@ def compare_rollouts(rollouts: Rollouts, logprob_mode: str, ray: str = "") -> Ro
     has_filters = any(own.logprob_mode == "processed" for own in expected.values())
     sums = {role: SideSums(limits_for(rollouts.reference, own.precision)) for role, own in expected.items()}
     gap, measured = GapSums(), {role: expected[role].judged(part) for role, part in parts.items()}
-    floors = {role: FloorSample(table) for role, table in measured.items()}
+    floors = {role: FloorSample(table, parts[role]) for role, table in measured.items()}
 
     def judged(batch: list[Rollout], reference: Reference) -> tuple[list[Rollout], dict[str, pd.DataFrame]]:
         parts = by_side(rollouts, batch, has_filters or len(expected) > 1, reference)

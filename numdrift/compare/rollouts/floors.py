@@ -9,38 +9,39 @@ from numdrift.compare.rollouts.expectation import Expectation, TokenBatch
 from numdrift.measure.patterns import largest_odds_floor, odds_errors
 
 FEWEST = 1000  # tokens of the sample; they give its mean floor to about 4%
-FEWEST_ALIKE = 32  # of them, at positions within a factor of two
+FEWEST_ALIKE = 32  # of them, in one band
 DOUBTFUL = 1.5  # times the floor
-MEASURED_ANYWAY = 16  # one in so many rollouts
+MEASURED_ANYWAY = 16  # one in so many rollouts of each batch, as a control
 
 
 class FloorSample:
-    """A token takes its floor from the measured one that is nearest in probability, among those at like positions."""
+    """A token takes its floor from the measured one that is nearest in probability, in its band."""
 
-    def __init__(self, judged: pd.DataFrame) -> None:
+    def __init__(self, judged: pd.DataFrame, batch: TokenBatch) -> None:
         self.known = judged[np.isfinite(judged["floor"])].drop_duplicates(["position", "token", "floor"])
-        bands = self.known.sort_values("truth").groupby(_band(self.known["position"]))
+        bands = self.known.sort_values("truth").groupby(_bands(self.known, batch))
         self.bands = {band: own for band, own in bands if len(own) >= FEWEST_ALIKE and len(self.known) >= FEWEST}
 
     def judged(self, expected: Expectation, batch: TokenBatch) -> pd.DataFrame:
         """As `expected.judged`."""
-        tokens = batch.tokens
-        is_covered = np.isin(_band(tokens["position"]), list(self.bands)) & (tokens["row"] % MEASURED_ANYWAY > 0)
-        is_covered = is_covered.groupby(tokens["row"]).transform("all")
+        tokens, bands = batch.tokens, _bands(batch.tokens, batch)
+        is_covered = bands.isin(list(self.bands)).groupby(tokens["row"]).transform("all")
         if not is_covered.any():
             return expected.judged(batch)
         truth = batch.replay.truth(expected.recipe, tokens, expected.precision)
         table = tokens.assign(truth=truth, error=np.abs(tokens["logprob"] - truth))
-        estimated = self._with_floors(table[is_covered])
-        estimated = estimated[~estimated["row"].isin(self._doubtful_rows(estimated))]
-        if (rest := table.drop(estimated.index)).empty:
-            return estimated
-        measured = batch.replay.judged(expected.recipe, rest, expected.precision)
-        return pd.concat([estimated, measured]).sort_index()
+        estimated = self._with_floors(table[is_covered], bands)
+        is_control = estimated["row"].isin(estimated["row"].unique()[::MEASURED_ANYWAY])
+        taken = estimated[~is_control & ~estimated["row"].isin(self._doubtful_rows(estimated))]
+        measured = batch.replay.judged(expected.recipe, table.drop(taken.index), expected.precision)
+        controls = estimated[is_control]
+        if controls["floor"].mean() > DOUBTFUL * measured.loc[controls.index, "floor"].mean():  # a fault could hide
+            return expected.judged(batch)
+        return pd.concat([taken, measured]).sort_index()
 
-    def _with_floors(self, table: pd.DataFrame) -> pd.DataFrame:
+    def _with_floors(self, table: pd.DataFrame, bands: pd.Series) -> pd.DataFrame:
         parts = []
-        for band, own in table.groupby(_band(table["position"])):
+        for band, own in table.groupby(bands):
             known = self.bands[band]
             alike = known.iloc[np.searchsorted(known["truth"], own["truth"]).clip(max=len(known) - 1)]
             rounded = own["truth"] + (alike["rounded"] - alike["truth"]).to_numpy()
@@ -60,5 +61,8 @@ class FloorSample:
         return is_plain.index[~is_plain]
 
 
-def _band(positions: pd.Series) -> pd.Series:
-    return np.log2(np.maximum(positions, 16)).astype(int)
+def _bands(tokens: pd.DataFrame, batch: TokenBatch) -> pd.Series:
+    """Tokens of one band have the same temperature, and positions within a factor of two."""
+    temperatures = {row: own.temperature for row, own in batch.replay.sequences.items()}
+    octaves = np.log2(np.maximum(tokens["position"], 16)).astype(int)
+    return pd.Series(list(zip(tokens["row"].map(temperatures), octaves)), tokens.index, dtype=object)

@@ -70,13 +70,11 @@ def computing_in_float64(forward: Callable, keeps_half_casts: bool) -> Callable:
 
 
 @contextlib.contextmanager
-def arithmetic(precision: str, device: str, keeps_half_casts: bool = False) -> Iterator[None]:
+def arithmetic(precision: str, keeps_half_casts: bool = False) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(widened(torch_dtype(precision), keeps_half_casts))
         if precision.startswith("tf32"):
             stack.enter_context(EmulatedTF32(in_linear_layers=precision == "tf32"))
-        elif device == "cpu" and precision in _slow_on_this_cpu():
-            stack.enter_context(ProductsInFloat32())
         yield
 
 
@@ -86,14 +84,13 @@ def _slow_on_this_cpu() -> set[str]:
     return {dtype for dtype, instructions in HALF_INSTRUCTIONS.items() if not flags & instructions}
 
 
-@functools.cache
 def linear_kernel(precision: str, device: str) -> Callable:
     """For the linear layers of the model's own weights, which no mode of `arithmetic` sees."""
     if precision == "tf32":
         return _linear_in_tf32
     if device == "cpu" and precision == NEAR_EXACT and _has_onednn():
         return _linear_by_onednn
-    return functools.partial(_in_float32, LINEAR) if device == "cpu" and precision in _slow_on_this_cpu() else LINEAR
+    return _linear_in_float32 if device == "cpu" and precision in _slow_on_this_cpu() else LINEAR
 
 
 def _linear_in_tf32(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -112,17 +109,9 @@ def _linear_by_onednn(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Te
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def _in_float32(product: Callable, *args: Any) -> torch.Tensor:
-    return product(*(value if value is None else value.float() for value in args)).to(args[0].dtype)
-
-
-class ProductsInFloat32(TorchFunctionMode):
+def _linear_in_float32(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """A half-precision product sums in float32 and rounds once. Without instructions for it, this way is far faster."""
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func in (LINEAR, torch.addmm) and not kwargs and args[0].element_size() == 2:
-            return _in_float32(func, *args)
-        return func(*args, **(kwargs or {}))
+    return LINEAR(inputs.float(), weight.float(), None if bias is None else bias.float()).to(inputs.dtype)
 
 
 class _Widened(TorchFunctionMode):
@@ -168,8 +157,6 @@ class EmulatedTF32(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is LINEAR and self.in_linear_layers:
             func = _linear_in_tf32
-        elif func is torch.addmm and self.in_linear_layers:
-            args = (args[0], *map(round_to_tf32, args[1:3]))
         elif func is torch.matmul:  # eager attention
             args = tuple(map(_truncate_to_tf32, args))
         elif func is ATTENTION:

@@ -82,7 +82,7 @@ def _blocks(query: torch.Tensor, key: torch.Tensor, mask: Any, heads: int, size:
         highest = own.flatten(0, -2).amax(0)
         seen = (highest if own.dtype == torch.bool else highest > torch.finfo(own.dtype).min).nonzero()
         keys = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else ALL
-        yield queries, keys, own[..., keys]
+        yield queries, keys, own[..., keys].clone(memory_format=torch.contiguous_format)  # kernels need it aligned
 
 
 def _fused(
@@ -96,8 +96,8 @@ def _fused(
     is_causal: bool = False,
     **options: Any,
 ) -> torch.Tensor:
-    """No kernel on a GPU takes float64, and only those for half precision take grouped heads without a mask."""
-    if query.is_cuda and (query.element_size() > 2 or attn_mask is not None):
+    """No fused kernel on a GPU takes float64, and few take grouped heads."""
+    if query.is_cuda:
         key, value = for_each_head(key, query), for_each_head(value, query)
     has_kernel = query.dtype != torch.float64 if query.is_cuda else value.shape[-1] == key.shape[-1]
     has_kernel = has_kernel and not (is_emulated or size)

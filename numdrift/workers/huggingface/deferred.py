@@ -16,7 +16,7 @@ RESHAPING = (aten.view, aten._unsafe_view)
 SPLITTING = (aten.split, aten.split_with_sizes, aten.unbind)
 
 Fetch = Callable[[torch.Tensor], torch.Tensor]  # brings a tensor of the checkpoint's files to the device
-Read = Callable[[Fetch, slice], torch.Tensor]  # gives these rows of the first axis
+Read = Callable[[Fetch, Any], torch.Tensor]  # gives some rows: a slice of the first axis, or a table's ids
 
 
 class OnDemand(torch.Tensor):
@@ -85,7 +85,7 @@ def read(tensor: torch.Tensor, fetch: Fetch = on_host, rows: slice = ALL) -> tor
     """Of any tensor of a loaded model."""
     if isinstance(tensor, Stored):
         return tensor.read(fetch, rows)
-    return fetch(tensor.detach() if rows == ALL else tensor.detach()[rows])
+    return fetch(tensor.detach() if rows is ALL else tensor.detach()[rows])
 
 
 def _loses_nothing(tensor: Stored, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
-from numdrift.workers.huggingface.deferred import ALL, Fetch, OnDemand, aten, on_host
+from numdrift.workers.huggingface.deferred import ALL, OnDemand, Read, aten, on_host
 from numdrift.workers.huggingface.room import Room
 
 # How many weights are widened at once. On a CPU, few tokens go fastest with a slice that stays in the cache.
@@ -23,33 +25,42 @@ class Source(NamedTuple):
 
     key: tuple  # its name, and the edits that change it
     block: int  # -1 outside the blocks
-    read: Callable[[Fetch, slice], torch.Tensor]
+    read: Read
 
 
 class Matrix(OnDemand):
     source: Source
     expert: int | None  # its index, if it was taken from a tensor that holds all experts
+    is_transposed: bool
     kernel: Kernel
     room: Room
     is_kept: bool  # the whole model fits in this dtype
 
     @property
     def key(self) -> tuple:
-        return self.source.key, self.expert, self.dtype, self.kernel
+        return self.source.key, self.expert, self.is_transposed, self.dtype, self.kernel
 
     def narrow(self) -> torch.Tensor:
         """The values on the device, in whatever dtype holds them."""
+        fetch = functools.partial(self.room.fetch, is_head=self.source.block < 0)
         with torch._C.DisableTorchFunction():
-            if self.expert is None:
-                return self.source.read(self.room.fetch, ALL)
-            return self.source.read(self.room.fetch, slice(self.expert, self.expert + 1))[0]
+            values = self.source.read(fetch, ALL if self.expert is None else slice(self.expert, self.expert + 1))
+            values = values if self.expert is None else values[0]
+            return values.T if self.is_transposed else values
+
+    def changed(self, shape: Sequence[int], **fields: Any) -> Matrix:
+        return Matrix.shaped(shape, self.dtype, self.device, **vars(self) | fields)
+
+    @property
+    def transposed(self) -> Matrix:
+        return self.changed(self.shape[::-1], is_transposed=not self.is_transposed)
 
     def values(self) -> torch.Tensor:
         def widened() -> torch.Tensor:
             with torch._C.DisableTorchFunction():
                 return self.narrow().to(self.dtype).contiguous()
 
-        return self.room.kept((self.source.key, self.expert, self.dtype), widened) if self.is_kept else widened()
+        return self.room.kept(self.key[:-1], widened) if self.is_kept else widened()
 
     def times(
         self, inputs: torch.Tensor, bias: torch.Tensor | None, narrow: Callable[[], torch.Tensor]
@@ -70,15 +81,19 @@ class Matrix(OnDemand):
 
     def __getitem__(self, index: Any) -> Any:
         is_number = type(index) is int or (isinstance(index, torch.Tensor) and index.shape == ())
-        if not (is_number and self.ndim == 3):
+        if not is_number or self.expert is not None or self.is_transposed:
             return self.values()[index]
-        fields = vars(self) | {"expert": range(len(self))[int(index)]}
-        return Matrix.shaped(self.shape[1:], self.dtype, self.device, **fields)
+        part = self.changed(self.shape[1:], expert=range(len(self))[int(index)])
+        return part if part.ndim == 2 else part.values()  # such as one expert's bias
+
+    def __rmatmul__(self, inputs: torch.Tensor) -> torch.Tensor:
+        return functional.linear(inputs, self.transposed) if self.ndim == 2 else inputs @ self.values()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func.overloadpacket is aten.embedding and not args[0].is_kept:  # only the rows that are looked up
             table, ids = args[:2]
             with torch._C.DisableTorchFunction():
-                return func(table.source.read(on_host, ALL), ids.cpu()).to(table.device, table.dtype)
+                rows = table.source.read(on_host, ids.flatten().cpu())
+                return rows.reshape(*ids.shape, -1).to(table.device, table.dtype)
         return super().__torch_dispatch__(func, types, args, kwargs)

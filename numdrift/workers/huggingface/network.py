@@ -115,12 +115,12 @@ class Network:
             self.rooms[device] = Room(device)
         return self.rooms[device]
 
-    def release(self) -> None:
+    def release(self, is_short: bool = False) -> None:
         self.variants.clear()
         self._slots.cache_clear()
         self._tensor.cache_clear()
         for room in self.rooms.values():
-            room.release()
+            room.release(is_short)
 
     @functools.cached_property
     def values_a_token(self) -> int:
@@ -132,7 +132,7 @@ class Network:
         """Whether that gives the same. It does not where attention works out positions from its queries' number."""
 
         def output(attention: contextlib.AbstractContextManager) -> torch.Tensor | None:
-            with self.running("float32", device) as model, unless_unfit(), attention:
+            with self.running("float32", device, Recipe(linear_inputs="none")) as model, unless_unfit(), attention:
                 return model(input_ids=torch.arange(5, 13, device=device)[None])[0]
             return None
 
@@ -174,7 +174,7 @@ class Network:
         twin = twin_of(root, self._slots(precision, device, *edits), made)
         if blocks:
             self._complete(made, precision, recipe)
-        with torch.no_grad(), sharing_products(), arithmetic(precision, device, recipe.keeps_half_casts):
+        with torch.no_grad(), sharing_products(), arithmetic(precision, recipe.keeps_half_casts):
             yield twin
 
     def _complete(self, twins: dict[Any, Any], precision: str, recipe: Recipe) -> None:
@@ -220,7 +220,7 @@ class Network:
             with torch._C.DisableTorchFunction():
                 return read(lambda tensor: tensor, ALL).to(device, dtype)
         block = next((number for number, prefix in enumerate(self.blocks) if name.startswith(prefix)), -1)
-        fields = {"source": Source((name, edit), block, read), "expert": None, "room": room}
+        fields = {"source": Source((name, edit), block, read), "expert": None, "is_transposed": False, "room": room}
         is_kept = self.weights * dtype.itemsize <= room.copies.maxsize
         return Matrix.shaped(
             stored.shape, dtype, room.place, **fields, kernel=linear_kernel(precision, device), is_kept=is_kept

@@ -85,7 +85,6 @@ def _from_fp4(packed: torch.Tensor) -> torch.Tensor:
 
 
 def _from_compressed_tensors(tensors: Tensors, written: dict[str, Any]) -> Tensors:
-    from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
     from compressed_tensors.quantization import QuantizationConfig
 
@@ -109,22 +108,21 @@ def _from_compressed_tensors(tensors: Tensors, written: dict[str, Any]) -> Tenso
             or config.format.replace("mixed-precision", "")
             or infer_module_format(torch.nn.Linear, scheme)
         )
-        decompress = functools.partial(
-            BaseCompressor.get_value_from_registry(getattr(form, "value", form)).decompress, scheme=scheme
-        )
-        inputs = scheme.input_activations and functools.partial(_as_declared, parts, scheme.input_activations)
+        decompress = functools.partial(_weight_of, getattr(form, "value", form), scheme)
+        inputs = scheme.input_activations and functools.partial(_as_declared, "input", scheme.input_activations, parts)
         reading = functools.partial(_decompressed, decompress, parts)
         tensors[f"{module}.weight"] = Stored.of(_unpacked_shape(parts), torch.float32, reading, inputs)
     return tensors
 
 
 def _scheme_of(module: str, groups: list[Any]) -> Any:
-    """A target that names the module goes before one that names a class. Embedders may be saved without `model.`."""
+    """The module's name goes before a pattern, and that before a class. Embedders may be saved without `model.`."""
     from compressed_tensors.utils import match_name
 
     names, kind = (module, f"model.{module}"), "Embedding" if "embed" in module else "Linear"
-    by_name = (own for own in groups if any(match_name(name, target) for name in names for target in own.targets))
-    return next(by_name, None) or next((own for own in groups if kind in own.targets), None)
+    by_target = {target: own for own in groups for target in own.targets}
+    in_order = sorted(by_target, key=lambda target: (target.startswith("re:"), target))
+    return by_target.get(next((own for own in in_order if any(match_name(name, own) for name in names)), kind))
 
 
 def _unpacked_shape(parts: Tensors) -> list[int]:
@@ -136,16 +134,26 @@ def _unpacked_shape(parts: Tensors) -> list[int]:
 
 def _decompressed(decompress: Callable, parts: Tensors, fetch: Fetch, rows: slice) -> torch.Tensor:
     fetched = {name: own if name == "weight_shape" or not own.ndim else fetch(own) for name, own in parts.items()}
-    return decompress(fetched)["weight"][rows]
+    return decompress(fetched)[rows]
 
 
-def _as_declared(parts: Tensors, rule: Any, values: torch.Tensor) -> torch.Tensor:
+def _as_declared(side: str, rule: Any, parts: Tensors, values: torch.Tensor) -> torch.Tensor:
+    """The `input` or the `weight` of a layer, quantized by the checkpoint's rule and scales."""
     from compressed_tensors.quantization import QuantizationStatus
     from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 
-    scales = {name: own.to(values.device) for name, own in parts.items() if name.startswith("input_")}
+    scales = {name: own.to(values.device) for name, own in parts.items() if name.startswith(f"{side}_")}
     module = SimpleNamespace(quantization_status=QuantizationStatus.FROZEN, **scales)
-    return forward_quantize(module, values.float(), "input", rule).to(values)
+    return forward_quantize(module, values.float(), side, rule).to(values)
+
+
+def _weight_of(form: str, scheme: Any, parts: Tensors) -> torch.Tensor:
+    """A `dense` checkpoint holds the weights as they were, and the scales with which to quantize them."""
+    from compressed_tensors.compressors import BaseCompressor
+
+    if form == "dense":
+        return _as_declared("weight", scheme.weights, parts, parts["weight"].float())
+    return BaseCompressor.get_value_from_registry(form).decompress(parts, scheme)["weight"]
 
 
 READERS = {"compressed-tensors": _from_compressed_tensors, "fp8": _from_fp8}

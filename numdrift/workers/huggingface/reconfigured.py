@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-
 from numdrift.protocol.architecture import changed, removing
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading

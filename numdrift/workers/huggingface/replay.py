@@ -51,8 +51,8 @@ class Replay:
         # Edits that only change pooling or later modules reuse these token states.
         self.cached_states: LRUCache = LRUCache(CACHED_STATE_BYTES, getsizeof=lambda states: states.nbytes)
 
-    def release(self) -> None:
-        self.network.release()
+    def release(self, is_short: bool = False) -> None:
+        self.network.release(is_short)
         self.cached_states.clear()
         gc.collect()
         torch.cuda.empty_cache()
@@ -105,7 +105,7 @@ class Replay:
                     raise
                 found = None
             if found is None:  # out here, where the error no longer holds the passes' tensors
-                self.release()
+                self.release(is_short=True)
                 has_released, most = True, (sizes[end] - sizes[first]) // 2
                 continue
             yield from found

@@ -12,6 +12,7 @@ from numdrift.protocol import devices
 from numdrift.protocol.devices import GB, memory_limit
 
 ACTIVATIONS_SHARE = 0.25  # of the free memory
+BLOCKS_SHARE = 0.9  # of the room for weights
 MOST_TOKENS = {"cpu": 2048, "cuda": 65536}  # with these, reading a matrix costs little beside multiplying by it
 
 
@@ -23,9 +24,9 @@ class Room:
         self.place = torch.empty(0, device=device).device  # with a card's number
         self.release()
 
-    def release(self) -> None:
-        """Frees everything, and takes the measure of the memory anew at the next use."""
-        self._free = 0
+    def release(self, is_short: bool = False) -> None:
+        """Frees everything, and measures the memory anew. If it `is_short`, no weights are kept from now on."""
+        self._free, self._is_short = 0, is_short
         self._copies: LRUCache | None = None
         self._on_card: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
         self._card_bytes = 0
@@ -40,6 +41,8 @@ class Room:
 
     @property
     def for_weights(self) -> int:
+        if self._is_short:
+            return 0
         if limit := os.environ.get(devices.WEIGHTS_VARIABLE):
             return int(float(limit) * GB)
         return int(devices.WEIGHTS_SHARE * self.free) if self.is_card else min(devices.KEPT_ON_HOST, self.free // 8)
@@ -47,15 +50,20 @@ class Room:
     def tokens_at_once(self, bytes_a_token: int) -> int:
         return max(1, min(MOST_TOKENS[self.device[:4]], int(ACTIVATIONS_SHARE * self.free) // bytes_a_token))
 
-    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor of the files, on the device. Passes go round the layers, so the first that fit stay."""
+    def fetch(self, tensor: torch.Tensor, is_head: bool = False) -> torch.Tensor:
+        """A tensor of the files, on the device. Passes go round the layers, so the first that fit stay.
+
+        The head comes last, and is needed for every block of logits, so a part of the room is left for it.
+        """
         if not self.is_card:
             return tensor
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         if key in self._on_card:
             return self._on_card[key][1]
         moved = tensor.to(self.device)
-        if self._card_bytes + moved.nbytes <= self.for_weights - self.copies.maxsize:
+        if self._card_bytes + moved.nbytes <= (self.for_weights - self.copies.maxsize) * (
+            1 if is_head else BLOCKS_SHARE
+        ):
             self._on_card[key] = (tensor, moved)  # with its source, so that no other tensor gets that address
             self._card_bytes += moved.nbytes
         return moved

@@ -27,16 +27,17 @@ from numdrift.workers.serving import is_out_of_memory
 
 T = TypeVar("T")
 UNFIT = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, ArithmeticError, AssertionError)
+ADDMM, BMM = torch.addmm, torch.bmm
 MARK = 4  # values of an input, which tell most inputs apart
 
 
 @contextlib.contextmanager
 def unless_unfit(is_edited: bool = True) -> Iterator[None]:
-    """Passes over an error that says that the model does not take an edit. Running out of memory says nothing."""
+    """Passes over an error that says that the model does not take an edit. A lack of memory says nothing."""
     try:
         yield
     except UNFIT as error:
-        if not is_edited or is_out_of_memory(error):
+        if not is_edited or is_out_of_memory(error) or "CUDA error" in str(error):
             raise
         traceback.print_exc()
 
@@ -101,9 +102,25 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         _swap([patches.pop()])
 
 
-def sharing_products() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def sharing_products() -> Iterator[None]:
     """A greenlet must not be suspended inside torch's C++, as it would be in a `__torch_function__`."""
-    return patched(functional, "linear", _linear)
+    with patched(functional, "linear", _linear), patched(torch, "addmm", _addmm), patched(torch, "bmm", _bmm):
+        yield
+
+
+def _addmm(bias: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, **options: Any) -> torch.Tensor:
+    """GPT-2's linear layer."""
+    if isinstance(weight, Matrix) and bias.ndim == 1 and not options:
+        return _linear(inputs, weight.transposed, bias)
+    return ADDMM(bias, inputs, weight, **options)
+
+
+def _bmm(inputs: torch.Tensor, weights: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Llama 4's experts."""
+    if isinstance(weights, Matrix) and not options:
+        return torch.stack([own @ weights[expert] for expert, own in enumerate(inputs)])
+    return BMM(inputs, weights, **options)
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -140,7 +157,7 @@ def _serve(passes: list[Pass], states: dict[Pass, Any]) -> None:
     """Precisions that wait for one matrix share its reading."""
     by_source: dict[tuple, dict[tuple, list[Pass]]] = defaultdict(lambda: defaultdict(list))
     for own in passes:
-        by_source[states[own].matrix.source.key][states[own].key].append(own)
+        by_source[states[own].matrix.key[:3]][states[own].key].append(own)
     for groups in by_source.values():
         narrow = functools.cache(states[next(iter(groups.values()))[0]].matrix.narrow)
         for group in groups.values():

@@ -69,14 +69,14 @@ class WeightEdits:
         kind, *options = edit.scheme.split("/")
 
         def edited(fetch: Fetch, rows: slice) -> torch.Tensor:
-            values = read(tensor, fetch, rows)
             if edit.is_unloaded:
-                return torch.full_like(values, self._initial(name))
+                return torch.full_like(read(tensor, fetch, rows), self._initial(name))
             if kind in ("", *HALF_NAMES):
-                return values.to(getattr(torch, kind)) if kind else values
+                return read(tensor, fetch, rows).to(getattr(torch, kind)) if kind else read(tensor, fetch, rows)
+            values = read(tensor, fetch)  # a scale may depend on all rows
             values = values.to(getattr(torch, options[-1])) if "float" in options[-1] else values
             is_transposed = type(self._owner(name)).__name__ == "Conv1D"  # GPT-2
-            return quantized(values.T, kind, options).T if is_transposed else quantized(values, kind, options)
+            return (quantized(values.T, kind, options).T if is_transposed else quantized(values, kind, options))[rows]
 
         return edited
 

@@ -104,7 +104,6 @@ def test_many_texts_get_a_stated_sample_and_a_fault_outside_it_is_seen(out, tmp_
         np.save(tmp_path / "v.npy", vectors)
         run = parity(out, MINILM, SHORT, f"file:path={tmp_path / 'v.npy'},dtype=float32")
         assert run.result.findings[0].verdict == verdict and "5 of the 12 texts" in run.result.notes[0]
-    monkeypatch.setattr("numdrift.figures.style.SAMPLE", 5)
     figure = figures.error_by_dtype([run.measured[0].comparison])
     assert "in float64, or float32 where that is exact enough" in " ".join(figure.texts[1].get_text().split())
     assert run.result.findings[0].metrics["median_error"] > 0  # most rows have the float32 reference's bits

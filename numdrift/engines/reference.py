@@ -188,8 +188,8 @@ class Reference:
 
     def sample_errors(self, texts: list[Input], *precisions: str) -> list[float]:
         """Each one's relative error against float64, on the shortest texts. NaN if the model cannot run in it."""
-        lengths = self.lengths(texts)
-        order = np.argsort(lengths, kind="stable")
+        lengths, sample = self.lengths(texts), self.sample(texts)
+        order = sample[np.argsort(lengths[sample], kind="stable")]
         rows = order[: max(1, int((lengths[order].cumsum() <= IN_FLOAT64).sum()))]
         request = as_request([(self.recipe, texts[row]) for row in rows]) | {"device": self.device_for(None)}
         exact, *others = (

@@ -20,7 +20,7 @@ FEW_TOKENS = 64
 Kernel = Callable[..., torch.Tensor]  # as `functional.linear`
 
 
-class Source(NamedTuple):
+class WeightSource(NamedTuple):
     """Where a tensor's values come from, whatever the precision."""
 
     key: tuple  # its name, and the edits that change it
@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
 
 class Matrix(OnDemand):
-    source: Source
+    source: WeightSource
     expert: int | None  # its index, if it was taken from a tensor that holds all experts
     is_transposed: bool
     kernel: Kernel

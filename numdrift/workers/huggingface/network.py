@@ -25,7 +25,7 @@ from numdrift.workers.huggingface.buffers import Buffers
 from numdrift.workers.huggingface.checkpoint import exact_model
 from numdrift.workers.huggingface.deferred import ALL
 from numdrift.workers.huggingface.head import body_of, head_tensors, through_head
-from numdrift.workers.huggingface.matrices import Matrix, Source
+from numdrift.workers.huggingface.matrices import Matrix, WeightSource
 from numdrift.workers.huggingface.module_edits import rotary_modules
 from numdrift.workers.huggingface.reconfigured import changed_config, config_file, with_config
 from numdrift.workers.huggingface.room import Room
@@ -220,7 +220,12 @@ class Network:
             with torch._C.DisableTorchFunction():
                 return read(lambda tensor: tensor, ALL).to(device, dtype)
         block = next((number for number, prefix in enumerate(self.blocks) if name.startswith(prefix)), -1)
-        fields = {"source": Source((name, edit), block, read), "expert": None, "is_transposed": False, "room": room}
+        fields = {
+            "source": WeightSource((name, edit), block, read),
+            "expert": None,
+            "is_transposed": False,
+            "room": room,
+        }
         is_kept = self.weights * dtype.itemsize <= room.copies.maxsize
         return Matrix.shaped(
             stored.shape, dtype, room.place, **fields, kernel=linear_kernel(precision, device), is_kept=is_kept

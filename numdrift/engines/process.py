@@ -38,9 +38,10 @@ DEFAULT_ENVIRONMENT = {
 }
 # glibc's caches of small blocks keep freed tensors from merging, so that a model's worker grows with every batch.
 NO_SMALL_CACHES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
-# The reference makes many large tensors, and with small pages their first use costs more than computing with them.
+# Small results would pin large tensors in the heap, so those are mapped, in huge pages, whose first use costs far less.
+LARGE_TENSORS_APART = f"glibc.malloc.mmap_threshold={2**23}:glibc.malloc.trim_threshold={2**26}:glibc.malloc.hugetlb=1"
 ALLOCATORS = {
-    "huggingface.reference": f"{NO_SMALL_CACHES}:glibc.malloc.hugetlb=1",
+    "huggingface.reference": f"{NO_SMALL_CACHES}:{LARGE_TENSORS_APART}",
     "huggingface.engine": NO_SMALL_CACHES,
     "vllm.engine": NO_SMALL_CACHES,
 }

@@ -24,7 +24,7 @@ from numdrift.method import deadline
 from numdrift.method.edits import edited
 from numdrift.method.fit import Fit, Floor
 from numdrift.method.probe import slope_of
-from numdrift.outputs.logprobs import Logprobs
+from numdrift.outputs.logprobs import GLIMPSED, Logprobs
 from numdrift.protocol.recipe import Recipe
 
 PROMPT, NEW = 8, 48
@@ -246,6 +246,17 @@ def test_one_long_rollout_gets_only_the_likeliest_changes(diagnosed, monkeypatch
     finding = diagnosed(lambda logprobs: logprobs - (torch.arange(NEW) >= 24)[:, None] * 1.0, rows=[0]).findings[0]
     assert finding.verdict == "defect" and "at least three different rollouts" in finding.summary
     assert not any(own.recipe.config or own.recipe.unloaded for own in replays)
+
+
+@engine
+def test_most_edits_lose_on_a_glimpse_and_the_cause_does_not(diagnosed, monkeypatch):
+    asked, answers = [], LogprobReplay.answers
+    monkeypatch.setattr(LogprobReplay, "answers", lambda *given: asked.extend(given[1]) or answers(*given))
+    finding = diagnosed(lambda logprobs: (1.3 * logprobs).log_softmax(-1)).findings[0]
+    assert [cause.evidence for cause in finding.causes] == ["confirmed"]
+    most = {own.recipe: len(own.tokens) for own in sorted(asked, key=lambda own: len(own.tokens))}
+    skipping = [tokens for recipe, tokens in most.items() if recipe.skipped or recipe.scaled[1:] == (0,)]
+    assert len(skipping) > 3 and set(skipping) == {GLIMPSED}
 
 
 def test_a_temperature_that_was_not_stated_is_asked_for_first():

@@ -17,6 +17,7 @@ from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import attention, matrices, reference, replay, rounding, scoring
 from numdrift.workers.huggingface.checkpoint import exact_model
 from numdrift.workers.huggingface.deferred import Stored, read
+from numdrift.workers.huggingface.room import Room
 
 pytestmark = pytest.mark.engine
 RANDOM = np.random.default_rng(0)
@@ -47,12 +48,12 @@ def loaded(folder):
     return worker
 
 
-def scored(worker, rows, *ways):
+def scored(worker, rows, *ways, keep_states=False):
     """Each way is a precision and the changes to the recipe. None where the model cannot run that way."""
     sequences = [{"ids": ids, "start": 4, "temperature": 1.0} for ids in rows]
     wanted = np.transpose([(row, at, ids[at]) for row, ids in enumerate(rows) for at in range(1, len(ids))]).tolist()
     asked = [{"recipe": changes, "precision": precision, "wanted": wanted} for precision, changes in ways]
-    arrays = worker.score(sequences, asked, "cpu", keep_states=False).arrays
+    arrays = worker.score(sequences, asked, "cpu", keep_states).arrays
     return [arrays.get(str(number)) for number in range(len(ways))]
 
 
@@ -118,6 +119,15 @@ def test_a_hypothesis_starts_at_the_first_layer_that_it_changes(saved, products)
     tokens = {name: count for name, _, _, count in products}
     assert (tokens["layers.0.mlp.down_proj.weight"], tokens["layers.1.self_attn.q_proj.weight"]) == (39, 2 * 39)
     assert np.array_equal(plain, same) and not np.allclose(plain, changed)
+
+
+def test_an_edit_of_the_logits_does_not_run_long_sequences_again(saved, products, monkeypatch):
+    monkeypatch.setattr(replay, "CACHED_STATE_BYTES", 1000)
+    worker = loaded(saved("Llama"))
+    scored(worker, ROWS, ("float64", {}), ("bfloat16", {}), keep_states=True)
+    products.clear()
+    scored(worker, ROWS, ("float64", {"top_p": 0.9}), keep_states=True)
+    assert {name for name, *_ in products} == {"lm_head.weight"}
 
 
 def test_experts_the_table_and_the_head_are_never_held_whole(saved, monkeypatch):
@@ -324,3 +334,21 @@ def test_a_model_with_its_own_code(saved, tmp_path):
     expected = stock(torch.tensor(ROWS[:1])).logits[0].log_softmax(1)[range(8), ROWS[0][1:]].detach().numpy()
     assert json.loads((folder / "config.json").read_text())["auto_map"] and type(stock).__name__ == "OwnForCausalLM"
     assert np.abs(scored(worker, ROWS[:1], ("float64", {}))[0] - expected).max() < 1e-3
+
+
+def test_a_card_keeps_the_first_weights_that_fit_and_leaves_room_for_the_head(monkeypatch):
+    """On a CPU that is declared to be a card, with 1 MB for weights."""
+    monkeypatch.setenv("NUMDRIFT_REFERENCE_GB", str(2**-10))
+    room, moves, to = Room("cpu"), [], torch.Tensor.to
+    room.is_card, blocks, head = True, list(torch.zeros(20, 2**14)), torch.zeros(2**14)
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, *given: moves.append(self.data_ptr()) or to(self, *given))
+
+    def moved_in_a_pass():
+        moves.clear()
+        for tensor in [*blocks, head]:
+            room.fetch(tensor, is_head=tensor is head)
+        return list(moves)
+
+    assert len(moved_in_a_pass()) == 21 and moved_in_a_pass() == [own.data_ptr() for own in blocks[12:]]
+    room.release(is_short=True)
+    assert len(moved_in_a_pass()) == len(moved_in_a_pass()) == 21

@@ -13,6 +13,7 @@ import torch
 from cachetools import LRUCache
 
 from numdrift.protocol.architecture import NEAR_EXACT, TIES
+from numdrift.protocol.devices import memory_limit
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
@@ -24,7 +25,7 @@ from numdrift.workers.huggingface.tokenizing import Tokenizing
 from numdrift.workers.huggingface.wiring import Feed, in_two_steps, network_part, wired
 from numdrift.workers.serving import is_out_of_memory, report_progress
 
-CACHED_STATE_BYTES = 2**28
+CACHED_STATE_BYTES = 2**28  # or more, for long sequences
 
 T = TypeVar("T")
 Job = tuple[Recipe, Input]
@@ -49,7 +50,7 @@ class Replay:
         self.tokenizing = Tokenizing(source, tokenizer, loading.default_max_length(self.network.model, tokenizer))
         self.finishing = Finishing(source, self.network.logits)
         # Edits that only change pooling or later modules reuse these token states.
-        self.cached_states: LRUCache = LRUCache(CACHED_STATE_BYTES, getsizeof=lambda states: states.nbytes)
+        self.cached_states = _state_cache(CACHED_STATE_BYTES)
 
     def release(self, is_short: bool = False) -> None:
         self.network.release(is_short)
@@ -77,15 +78,25 @@ class Replay:
                 yield number, feed, states
             elif feed.fits(self.network.model):
                 waiting[part, own][feed].append(number)
+        if keep:
+            self._make_room_for({feed for numbers in waiting.values() for feed in numbers})
         value_bytes = 8 if any(own.startswith("float64") for _, own in waiting) else 4
         most = self.network.room(device).tokens_at_once(value_bytes * self.network.values_a_token)
         batches = [Batch(*way, feeds) for way, numbers in waiting.items() for feeds in _batches(list(numbers), most)]
         runs = [(batch.tokens, functools.partial(self.forward, batch, device)) for batch in batches]
         for batch, found in zip(batches, self.in_sweeps(runs, most, "tokens")):
             for feed, states in zip(batch.feeds, found):
-                if keep and states.nbytes <= CACHED_STATE_BYTES:
+                if keep and states.nbytes <= self.cached_states.maxsize:
                     self.cached_states[batch.part, feed, batch.precision, device] = states
                 yield from ((number, feed, states) for number in waiting[batch.part, batch.precision][feed])
+
+    def _make_room_for(self, feeds: set[Feed]) -> None:
+        """For their states in a few precisions, so that an edit behind the network never runs long sequences again."""
+        width = self.network.model.get_input_embeddings().weight.shape[-1]
+        needed = 16 * width * sum(len(feed.ids) for feed in feeds)
+        if needed > (earlier := self.cached_states).maxsize:
+            self.cached_states = _state_cache(max(earlier.maxsize, min(needed, memory_limit() // 8)))
+            self.cached_states.update(earlier)
 
     def in_sweeps(self, runs: Sequence[tuple[int, Callable[[], T]]], most: int, what: str) -> Iterator[T]:
         """The result of each run, which has a size. Those of one sweep add up to at `most` that."""
@@ -144,6 +155,10 @@ class Replay:
             return torch.tanh(weight @ states[0] + bias)
         front, behind = recipe.unpooled
         return pool(states[: len(states) - behind], recipe.pooling, front + self.tokenizing.unpooled_prompt(recipe))
+
+
+def _state_cache(size: float) -> LRUCache:
+    return LRUCache(size, getsizeof=lambda states: states.nbytes)
 
 
 def _batches(feeds: list[Feed], most_tokens: int) -> Iterator[list[Feed]]:

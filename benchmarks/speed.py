@@ -17,7 +17,6 @@ from measuring import measured
 
 from numdrift import Lab, read_texts
 from numdrift.experiments.inside import family_of
-from numdrift.inputs.parameters import GENERATOR
 from numdrift.protocol.inputs import as_inputs
 
 MODEL = "intfloat/e5-small-v2"
@@ -26,14 +25,6 @@ TEXTS = ROOT / "data" / "texts.jsonl"
 FIRST_RELEASE = "a7aa8a9"
 SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RUN = ("-m", "numdrift", "run")
-MAKE_LARGE = """
-import sys, transformers
-sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_attention_heads": 16}
-config = transformers.LlamaConfig(vocab_size=49152, **sizes)
-transformers.AutoModel.from_config(config, dtype="bfloat16").save_pretrained(sys.argv[1])
-transformers.AutoTokenizer.from_pretrained(sys.argv[2]).save_pretrained(sys.argv[1])
-"""
-LOAD_WHOLE = "import sys, transformers; transformers.AutoModel.from_pretrained(sys.argv[1], dtype='float64')"
 ENCODE = """
 import json, sys, numpy
 from sentence_transformers import SentenceTransformer
@@ -126,35 +117,6 @@ def scale(folder: Path) -> None:
         print(f"scale, {name}: {runs[0].by_process[name]:.0f} MB, then {runs[1].by_process[name]:.0f} MB")
 
 
-def large(folder: Path) -> None:
-    """A verdict for a model that float64 would not fit, under a cap on each process's memory."""
-    measured("-c", MAKE_LARGE, folder / "model", GENERATOR)
-    size = sum(path.stat().st_size for path in (folder / "model").glob("*.safetensors"))
-    cap, texts = int(2.5 * size), json.dumps(["Why does ice float?", "The train leaves at noon.", "A short one."])
-    (folder / "texts.json").write_text(texts)
-    options = [
-        "--model",
-        folder / "model",
-        "--texts",
-        folder / "texts.json",
-        "--engine",
-        "hf:dtype=bfloat16",
-        "--check",
-    ]
-    ours = measured(
-        *RUN, "embedding_parity", *options, "--out", folder / "report", data_limit=cap, NUMDRIFT_CACHE=folder
-    )
-    whole = measured("-c", LOAD_WHOLE, folder / "model", data_limit=cap, check=False)
-    print(
-        f"large: {size / 1e9:.1f} GB in bfloat16, so {4 * size / 1e9:.1f} GB in float64, under a cap of"
-        f" {cap / 1e9:.1f} GB"
-    )
-    print(
-        f"large: `rounding` in {ours.seconds:.0f} s, {ours.megabytes / 1e3:.1f} GB in all processes; loading it whole"
-        f" in float64 ended with status {whole.status}"
-    )
-
-
 def whole(folder: Path) -> None:
     """Every notebook with its defaults and an empty cache, against the first release's. Target: 0.6."""
     subprocess.run(["git", "clone", "-q", ROOT, folder / "first"], check=True)
@@ -174,9 +136,7 @@ def start(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {
-        benchmark.__name__: benchmark for benchmark in (triage, compare, trace, parity, scale, large, start, whole)
-    }
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (triage, compare, trace, parity, scale, start, whole)}
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
             benchmarks[name](Path(scratch))

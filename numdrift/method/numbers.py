@@ -15,6 +15,7 @@ FAR_APART = 20
 NO_DIRECTION = 0.02
 MOST_STEPS = 14
 MOST_IDLE_STEPS = 3
+HOPELESS = 0.9  # of the error; a fit that stalls above this is given up
 AS_GOOD = 1.02  # a shorter decimal is preferred if it fits this well
 
 Replay = Callable[[Edit], np.ndarray | None]
@@ -102,6 +103,8 @@ def _best_value(number: Number, replay: Replay, plain: np.ndarray, target: np.nd
         for value in _next_values(seen, min(seen, key=misfit), target, number.whole):
             misfit(value)
         idle = idle + 1 if min(map(misfit, list(seen))) * AS_GOOD > before else 0
+        if idle and not number.whole and min(map(misfit, list(seen))) > HOPELESS * misfit(number.own):
+            return None
         if idle == MOST_IDLE_STEPS:
             break
     best = min(seen, key=misfit)

@@ -14,7 +14,6 @@ FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 SHAPES = {
     "tiny": ((128, 256, 2, 2, 2), 150_000, {}),
-    "135M": ((576, 1536, 30, 9, 3), 49_152, {"tie_word_embeddings": True}),
     "0.5B": ((896, 4864, 24, 14, 2), 151_936, {"tie_word_embeddings": True}),
     "1.9B": ((2560, 8192, 22, 20, 5), 50_257, {"tie_word_embeddings": True}),
     "8B": ((4096, 14336, 32, 32, 8), 128_256, {}),

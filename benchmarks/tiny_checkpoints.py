@@ -84,7 +84,7 @@ GENERATORS = {
         "gpt_oss",
         {**GROUPED, **WINDOW, "num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},
     ),
-    "Llama 4": (
+    "Llama4": (
         "llama4_text",
         {**GROUPED, "num_local_experts": 4, "intermediate_size_mlp": 256, "attention_chunk_size": 16},
     ),

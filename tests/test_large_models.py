@@ -81,7 +81,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", ["Llama", "Qwen3-MoE", "GPT-2", "gpt-oss", "Llama 4"])
+@pytest.mark.parametrize("name", ["Llama", "Qwen3-MoE", "GPT-2", "gpt-oss", "Llama4"])
 def test_each_matrix_is_read_once_for_all_lengths_precisions_and_hypotheses(saved, monkeypatch, name):
     worker, readings, narrow = loaded(saved(name)), collections.Counter(), matrices.Matrix.narrow
 

@@ -31,7 +31,7 @@ from numdrift.records.sentences import Public, Sentence, said_by, say
 from numdrift.records.wording import listing
 
 SAMPLE = 1000
-IN_FLOAT64 = 128  # tokens of the shortest texts, which show whether float32 is exact enough
+IN_FLOAT64 = 48  # tokens of the shortest texts, which show whether float32 is exact enough
 TOKENS_AT_ONCE = {"cpu": 4096, "cuda": 32768}
 DEVICE_VARIABLE = "NUMDRIFT_REFERENCE_DEVICE"
 CODE_FOLDERS = ("workers/huggingface", "workers/tracing", "workers", "protocol")

@@ -133,6 +133,14 @@ def without_a_model(rows):
     return Logprobs(replay, pd.DataFrame(places, columns=["row", "position", "token", "logprob"]), Recipe(), ())
 
 
+@pytest.mark.parametrize(("times_the_floor", "expected"), [(1.3, True), (8, False)])
+def test_bfloat16_is_not_taken_for_float16_where_a_few_tokens_have_most_of_the_error(times_the_floor, expected):
+    output, draw = without_a_model([list(range(501))]), np.random.default_rng(0)
+    floor, errors = 0.01 * draw.lognormal(0, 2, (2, 500)) * [[1], [times_the_floor]]
+    found = Fit(output, (), np.full((500, 1), -3.0), errors, Floor.of(floor), "float16")
+    assert np.median(errors) < 2.5 * floor.mean() and output.has_precision(found) == expected
+
+
 def test_a_shared_start_counts_once():
     output = without_a_model([[1, 2, 3, 4], [1, 2, 3], [1, 2, 5, 6], [1, 2, 5, 6]])
     distinct = output.tokens.loc[output.distinct(output.entries), ["row", "position"]]

@@ -82,6 +82,7 @@ def test_every_token_is_judged_and_only_a_sample_runs_in_float64_or_for_the_floo
     result = compared(healthy, stated)
     assert result.verdict == "rounding" and result.table.index.tolist() == list(range(COUNT))
     assert result.sides["sampler"].precision == "bfloat16" and scored[NEAR_EXACT] >= COUNT * NEW
+    assert "and estimated from those for the others" in result.finding.summary
     assert scored["float64"] <= 64 and scored["float32"] <= 64 and scored["bfloat16"] < COUNT * NEW / 3
 
 
@@ -196,6 +197,13 @@ def test_so_is_a_rollout_that_is_too_long(only_a_config, monkeypatch, tmp_path, 
         lab.capture(spec)
     with pytest.raises(nd.InputError, match=message):
         notebook.start("rollouts", {"model": only_a_config, "engines": [spec], "out": str(tmp_path / "out")})
+
+
+@pytest.mark.parametrize(("name", "value"), [("GB", "8GB"), ("GB", "-1"), ("DEVICE", "cpu,gpu")])
+def test_a_bad_setting_is_refused_at_once(only_a_config, monkeypatch, name, value):
+    monkeypatch.setenv(f"NUMDRIFT_REFERENCE_{name}", value)
+    with pytest.raises(nd.InputError, match=f"NUMDRIFT_REFERENCE_{name} cannot be"):
+        nd.Lab(only_a_config)
 
 
 def test_only_idle_cards_of_the_same_kind_share_the_work(only_a_config, monkeypatch):

@@ -150,7 +150,7 @@ class LogprobReplay:
                 say(
                     "The reference cannot score these tokens in {}. A sequence may have more tokens than the"
                     " model has positions, or ids outside its vocabulary. See logs/reference.log.",
-                    Public(precision),
+                    Public(precision.partition("/")[0]),
                 )
             )
         return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -27,7 +28,7 @@ from numdrift.records.captures import load_message, save_message
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import PACKAGE, cache_folder, digest
 from numdrift.records.public_names import marked_setting
-from numdrift.records.sentences import Public, Sentence, said_by, say
+from numdrift.records.sentences import Public, Sentence, UserText, said_by, say
 from numdrift.records.wording import listing
 
 SAMPLE = 1000
@@ -47,8 +48,9 @@ class Reference:
 
     def __init__(self, model: Model, recipe: Recipe, logs: Path) -> None:
         self.model, self.recipe, self.logs = model, recipe, logs
-        self.devices = [name.strip() for name in os.environ.get(DEVICE_VARIABLE, "").split(",")]
-        self.card, self.why_on_cpu = _place(model.size(), self.devices[0])
+        _check_room_for_weights()
+        self.devices = os.environ.get(DEVICE_VARIABLE, "").replace(",", " ").split() or [""]
+        (self.card, self.why_on_cpu), *_ = (_place(model.size(), name) for name in self.devices)
         self.launch = self.launch_on(self.card, "reference")
         if problem := self.lack_of_room(devices.FEWEST_AT_ONCE, "float64"):
             raise InputError(problem)
@@ -274,6 +276,12 @@ class NoReference(Reference):
     @property
     def facts(self) -> dict[str, Any]:
         return {"quantization": {}, "has_experts": False, "environment": {}, "media_token_ids": []}
+
+
+def _check_room_for_weights() -> None:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+|", given := os.environ.get(devices.WEIGHTS_VARIABLE, "")):
+        name = Public(devices.WEIGHTS_VARIABLE)
+        raise InputError(say("{} cannot be `{}`. Give a plain number of GB, such as 8.", name, UserText(given)))
 
 
 def _other_folders(arguments: dict[str, Any]) -> dict[str, str]:

@@ -107,6 +107,7 @@ def joined(address: str) -> Iterator[Any]:
 def _workers(main: Reference, most: int, address: str, stack: contextlib.ExitStack) -> Iterator[Any]:
     """None where the main one is enough. On a cluster, one for each free GPU, or without any one for each free node."""
     if address and most:
+        progress("reference: joining the Ray cluster")
         ray = stack.enter_context(joined(address))
         free, cores = (
             ray.available_resources(),

@@ -11,7 +11,7 @@ import pandas as pd
 
 from numdrift.engines.logprob_replay import Asked, LogprobReplay, limits_for, noise_ratio
 from numdrift.measure.logprobs import logprob_limits
-from numdrift.measure.verdict import Limits, largest
+from numdrift.measure.verdict import Limits, largest, median
 from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Hypothesis, differs_by_row
@@ -150,6 +150,15 @@ class Logprobs(ModelOutput):
         each, plain = table["floor"].to_numpy(), table["plain_floor"].to_numpy()
         signed = (table["rounded"] - table["truth"]).to_numpy()[:, None]
         return Floor(each, each, plain, signed)
+
+    def has_precision(self, fit: Fit) -> bool:
+        """Where a few tokens have most of the error, float16's mean floor can cover bfloat16's median error."""
+        is_uncertain = self.judged & (fit.expected[:, 0] < np.log(PROBABILITY_EDGES[-1]))
+        if fit.precision == "float16" and is_uncertain.sum() >= FEWEST_FOR_A_PATTERN:
+            floor = fit.floor.each if fit.floor.without_ties is None else fit.floor.without_ties
+            if median(fit.errors[is_uncertain]) > fit.limits.defect * median(floor[is_uncertain]):
+                return False
+        return super().has_precision(fit)
 
     def is_close_for_rounding(self, found: Fit) -> bool:
         exact = tuple(item for item in found.hypothesis if not item.rounds)

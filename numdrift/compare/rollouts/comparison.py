@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -231,7 +231,7 @@ def compare_rollouts(rollouts: Rollouts, logprob_mode: str, ray: str = "") -> Ro
     """Scores every rollout with the reference: first a spread of them, and then the others a batch at a time."""
     progress(f"reference: scoring {count(rollouts.tokens, 'token')} of {count(rollouts.count, 'rollout')}")
     first, outline = first_batch(rollouts), rollouts.contents.outline
-    total, done, pace = int(outline["tokens"].sum()), 0, Pace()
+    total, pace = int(outline["tokens"].sum()), Pace()
     parts = by_side(rollouts, first, keeps_states=True)
     expected = expectations(rollouts, {role: telling_part(part) for role, part in parts.items()}, logprob_mode)
     has_filters = any(own.logprob_mode == "processed" for own in expected.values())
@@ -243,21 +243,23 @@ def compare_rollouts(rollouts: Rollouts, logprob_mode: str, ray: str = "") -> Ro
         parts = by_side(rollouts, batch, has_filters or len(expected) > 1, reference)
         return batch, {role: floors[role].judged(expected[role], part) for role, part in parts.items()}
 
+    def add(batch: list[Rollout], tables: dict[str, pd.DataFrame]) -> int:
+        for role, table in tables.items():
+            sums[role].add(table, sequences_of(batch))
+        if len(tables) == len(rollouts.sides):
+            gap.add(tables)
+        return sum(len(own.ids) for own in batch)
+
     def sides(own_sums: dict[str, SideSums]) -> dict[str, RolloutSide]:
         return {role: _side(rollouts, role, expected[role], own_sums[role]) for role in rollouts.sides}
 
-    left = total - sum(len(own.ids) for own in first)
-    rest = batches(rollouts, without={own.row for own in first}) if left else iter(())
-    with sharing(rollouts.reference, -(-left // rollouts.reference.tokens_at_once), ray) as share:
-        for batch, tables in itertools.chain([(first, measured)], share(judged, rest)):
-            for role, table in tables.items():
-                sums[role].add(table, sequences_of(batch))
-            if len(tables) == len(rollouts.sides):
-                gap.add(tables)
-            done += sum(len(own.ids) for own in batch)
-            if batch is first and left:
-                progress(_first_answer(sides(copy.deepcopy(sums)), len(first), rollouts.count))
-            pace.advance(done, total, "tokens")
+    if (done := add(first, measured)) < total:
+        progress(_first_answer(sides(copy.deepcopy(sums)), len(first), rollouts.count))
+        pace.advance(done, total, "tokens")
+        with sharing(rollouts.reference, math.ceil((total - done) / rollouts.reference.tokens_at_once), ray) as share:
+            for batch, tables in share(judged, batches(rollouts, without={own.row for own in first})):
+                done += add(batch, tables)
+                pace.advance(done, total, "tokens")
     return RolloutComparison(rollouts, sides(sums), gap)
 
 

@@ -9,13 +9,14 @@ from numdrift.compare.rollouts.expectation import Expectation, TokenBatch
 from numdrift.measure.patterns import largest_odds_floor, odds_errors
 
 FEWEST = 1000  # tokens of the sample; they give its mean floor to about 4%
-FEWEST_ALIKE = 32  # of them, in one band
+FEWEST_ALIKE = 128  # of them, in one band
+NEIGHBOURS = 16  # that take turns, so that one large floor is not lent to many
 DOUBTFUL = 1.5  # times the floor
 MEASURED_ANYWAY = 16  # one in so many rollouts of each batch, as a control
 
 
 class FloorSample:
-    """A token takes its floor from the measured one that is nearest in probability, in its band."""
+    """A token takes its floor from one of the measured ones that are nearest in probability, in its band."""
 
     def __init__(self, judged: pd.DataFrame, batch: TokenBatch) -> None:
         self.known = judged[np.isfinite(judged["floor"])].drop_duplicates(["position", "token", "floor"])
@@ -23,7 +24,7 @@ class FloorSample:
         self.bands = {band: own for band, own in bands if len(own) >= FEWEST_ALIKE and len(self.known) >= FEWEST}
 
     def judged(self, expected: Expectation, batch: TokenBatch) -> pd.DataFrame:
-        """As `expected.judged`."""
+        """As `expected.judged`, perhaps with a column that says which floors come from the sample."""
         tokens, bands = batch.tokens, _bands(batch.tokens, batch)
         is_covered = bands.isin(list(self.bands)).groupby(tokens["row"]).transform("all")
         if not is_covered.any():
@@ -37,13 +38,14 @@ class FloorSample:
         controls = estimated[is_control]
         if controls["floor"].mean() > DOUBTFUL * measured.loc[controls.index, "floor"].mean():  # a fault could hide
             return expected.judged(batch)
-        return pd.concat([taken, measured]).sort_index()
+        return pd.concat([taken.assign(is_sampled=True), measured.assign(is_sampled=False)]).sort_index()
 
     def _with_floors(self, table: pd.DataFrame, bands: pd.Series) -> pd.DataFrame:
         parts = []
         for band, own in table.groupby(bands):
             known = self.bands[band]
-            alike = known.iloc[np.searchsorted(known["truth"], own["truth"]).clip(max=len(known) - 1)]
+            first = (np.searchsorted(known["truth"], own["truth"]) - NEIGHBOURS // 2).clip(0, len(known) - NEIGHBOURS)
+            alike = known.iloc[first + np.arange(len(own)) % NEIGHBOURS]
             rounded = own["truth"] + (alike["rounded"] - alike["truth"]).to_numpy()
             floors = {name: alike[name].to_numpy() for name in ("plain_floor", "floor")}
             parts.append(own.assign(rounded=rounded, **floors))

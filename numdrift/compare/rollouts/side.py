@@ -215,6 +215,9 @@ class RolloutSide(TokenComparison):
         if not is_healthy and self._rollouts_above_floor and not (self.pattern and self._pattern_decides):
             rollouts = count(len(self.sums.rows), "rollout")
             remarks.append(say("It shows in {:,} of {}.", self._rollouts_above_floor, rollouts))
+        if self.sums.with_sampled_floor:
+            measured = count(len(self.sums.rows) - self.sums.with_sampled_floor, "rollout")
+            remarks.append(say("Rounding error was measured on {}, and estimated from those for the others.", measured))
         if expected.logprob_mode in CONVENTIONS:
             remarks.append(say("They were judged as logprobs {}.", CONVENTIONS[expected.logprob_mode]))
         if expected.weights:

@@ -57,6 +57,7 @@ class SideSums:
     patterns: Patterns = field(default_factory=Patterns)
     not_finite: int = 0
     impossible: int = 0
+    with_sampled_floor: int = 0  # rollouts
     first_broken: int | None = None  # the row of the first of either
     _median_ratios: list[float] = field(default_factory=list)  # with experts, of each batch
     _batch_sizes: list[int] = field(default_factory=list)
@@ -65,6 +66,8 @@ class SideSums:
 
     def add(self, tokens: pd.DataFrame, sequences: Mapping[int, TokenSequence]) -> None:
         """`tokens` are judged."""
+        if "is_sampled" in tokens:
+            self.with_sampled_floor += tokens["row"][tokens["is_sampled"]].nunique()
         self.bins.add(tokens)
         self.patterns.add(tokens)
         is_finite, is_above_zero = np.isfinite(tokens["error"]), is_impossible(tokens["logprob"])

@@ -86,7 +86,7 @@ GENERATORS = {
     ),
     "Llama4": (
         "llama4_text",
-        {**GROUPED, "num_local_experts": 4, "intermediate_size_mlp": 256, "attention_chunk_size": 16},
+        {**GROUPED, "num_local_experts": 4, "intermediate_size_mlp": 256, "attention_chunk_size": 128},
     ),
     "Gemma 3 with vision": ("gemma3", GEMMA),
     "Mistral 3 with vision": ("mistral3", {**GROUPED, "model_type": "mistral", "sliding_window": None}),

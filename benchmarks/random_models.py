@@ -14,11 +14,9 @@ FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 SHAPES = {
     "tiny": ((128, 256, 2, 2, 2), 150_000, {}),
-    "0.5B": ((896, 4864, 24, 14, 2), 151_936, {"tie_word_embeddings": True}),
     "1.9B": ((2560, 8192, 22, 20, 5), 50_257, {"tie_word_embeddings": True}),
     "8B": ((4096, 14336, 32, 32, 8), 128_256, {}),
     "8B-experts": ((2048, 6144, 12, 32, 4), 151_936, {**EXPERTS, "head_dim": 128, "norm_topk_prob": True}),
-    "32B": ((5120, 25600, 64, 64, 8), 151_936, {"model_type": "qwen3", "head_dim": 128}),
 }
 PROMPT = 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -80,9 +80,8 @@ class Float64Sample:
     def rules_out(self, precision: str, tokens: pd.DataFrame, errors: np.ndarray) -> bool:
         """Whether most `errors` of these tokens are far beyond any rounding in that precision."""
         (typical,) = self.errors(precision)
-        growth = (
-            np.maximum(tokens["position"] / SAMPLED, 1) if precision == "float32" else 1
-        )  # of rotary angles' errors
+        # The error of rotary angles in float32 grows with the position.
+        growth = np.maximum(tokens["position"] / SAMPLED, 1) if precision == "float32" else 1
         floor = np.hypot(typical * growth * sensitivity(tokens["logprob"].to_numpy()), tokens.get("saving", 0))
         limit = CLEARLY_COARSER * limits_for(self.replay.reference, precision).rounding
         return median(errors / np.maximum(np.asarray(floor), np.nanmean(floor))) > limit
@@ -104,8 +103,8 @@ class LogprobReplay:
 
     @cached_property
     def sample(self) -> Float64Sample:
-        longest = max((own.ids for own in self.sequences.values()), key=len)
-        return self.shared_sample or Float64Sample(self.reference, longest, self.device)
+        rows = (own.ids for own in self.sequences.values())
+        return self.shared_sample or Float64Sample(self.reference, max(rows, key=len), self.device)
 
     def answers(self, asked: Sequence[Asked]) -> list[np.ndarray | None]:
         """The logprobs, from one reading of the weights. None where the model cannot run that way.

@@ -36,7 +36,7 @@ def _is_plain_matrix(tensor: torch.Tensor) -> bool:
     return tensor.ndim >= 2 and tensor.is_floating_point() and not isinstance(tensor, Stored)
 
 
-def _dtype_that_holds(tensors: dict[str, torch.Tensor]) -> torch.dtype:
+def _dtype_that_holds(tensors: loading.Tensors) -> torch.dtype:
     """The one named in config.json can be narrower than the weights."""
     found = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     return found.pop() if found in ({torch.float16}, {torch.bfloat16}) else torch.float32

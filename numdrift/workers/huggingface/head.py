@@ -10,8 +10,7 @@ import torch
 import transformers
 
 from numdrift.protocol.recipe import GENERATORS
-
-Tensors = dict[str, torch.Tensor]
+from numdrift.workers.huggingface.loading import Tensors
 
 
 def _submodels(model: Any, prefix: str = "") -> dict[str, Any]:

@@ -23,7 +23,7 @@ from numdrift.workers.huggingface.arithmetic import arithmetic, computing_in_flo
 from numdrift.workers.huggingface.attention import in_blocks
 from numdrift.workers.huggingface.buffers import Buffers
 from numdrift.workers.huggingface.checkpoint import exact_model
-from numdrift.workers.huggingface.deferred import ALL
+from numdrift.workers.huggingface.deferred import ALL, on_host
 from numdrift.workers.huggingface.head import body_of, head_tensors, through_head
 from numdrift.workers.huggingface.matrices import Matrix, WeightSource
 from numdrift.workers.huggingface.module_edits import rotary_modules
@@ -33,6 +33,7 @@ from numdrift.workers.huggingface.sweep import sharing_products, sweep, unless_u
 from numdrift.workers.huggingface.twin import Slots, twin_of
 from numdrift.workers.huggingface.unused import check_tensors, missing_in_body, refuse_missing
 from numdrift.workers.huggingface.weights import WeightEdit, WeightEdits
+from numdrift.workers.serving import dtype_name
 
 UNEDITED = Recipe()
 IF_MISSING = (
@@ -149,7 +150,7 @@ class Network:
 
     def logits(self, recipe: Recipe, states: torch.Tensor, precision: str = "") -> torch.Tensor:
         """From the language head, by default in the dtype of `states`."""
-        precision = precision or str(states.dtype).removeprefix("torch.")
+        precision = precision or dtype_name(states.dtype)
         with self.under(recipe.config).whole_running(precision, states.device.type, recipe, blocks=False) as whole:
             return through_head(whole, states)
 
@@ -218,7 +219,7 @@ class Network:
         read = self.edits.reader(name, edit)
         if stored.ndim < 2:
             with torch._C.DisableTorchFunction():
-                return read(lambda tensor: tensor, ALL).to(device, dtype)
+                return read(on_host, ALL).to(device, dtype)
         block = next((number for number, prefix in enumerate(self.blocks) if name.startswith(prefix)), -1)
         fields = {
             "source": WeightSource((name, edit), block, read),

@@ -12,6 +12,7 @@ import torch
 
 from numdrift.protocol.channel import PublicRefusal, Refusal
 from numdrift.workers.huggingface.deferred import ALL, Fetch, Stored
+from numdrift.workers.huggingface.loading import Tensors
 from numdrift.workers.huggingface.rounding import dynamically_quantized, statically_quantized
 
 REMEDY = "Use the original checkpoint as the model, and this one as an engine's `model=`."
@@ -19,8 +20,6 @@ FP8_WEIGHT_SCALES = ("{name}_scale_inv", "{name}_scale", "{module}.scale")
 FP8_INPUT_SCALES = ("{module}.input_scale", "{module}.activation_scale", "{name}_activation_scale")
 FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 COMPRESSED_PARTS = r"(weight|input|output)_(packed|shape|g_idx|(global_)?scale|zero_point)|weight"
-
-Tensors = dict[str, torch.Tensor]
 
 
 def require_readable(scheme: dict[str, Any]) -> None:

@@ -230,6 +230,20 @@ def test_a_generator_that_sees_later_tokens_is_refused(tmp_path):
         Checked(saved(tmp_path, "bert", is_decoder=False))
 
 
+@pytest.mark.parametrize(("family", "fields"), [("mamba", {}), ("mamba2", {"num_heads": 2, "n_groups": 1})])
+def test_a_state_space_model_decodes_with_its_cache(tmp_path, family, fields):
+    folder = saved(tmp_path, family, **fields)
+    decoded = Checked(folder).worker.stepwise([IDS], 30, "float32", "cpu").arrays["logprobs"]
+    assert is_same(decoded, plain(folder)[29:])
+
+
+def test_a_generator_that_reads_its_prompt_in_both_directions_is_refused(tmp_path):
+    with pytest.raises(Refusal, match="prefix_lm"):
+        Checked(saved(tmp_path / "prefix", "hrm_text", head_dim=32))
+    causal = saved(tmp_path / "causal", "hrm_text", head_dim=32, prefix_lm=False)
+    assert is_same(Checked(causal).logprobs(), plain(causal))
+
+
 def test_a_generator_without_its_head_is_refused(tmp_path):
     with pytest.raises(Refusal, match=r"lacks 1 tensors, among them lm_head\.weight"):
         Checked(with_tensors(saved(tmp_path, "llama", tie_word_embeddings=False), {"lm_head.weight": None}))

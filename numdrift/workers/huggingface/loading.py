@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib
+import inspect
 import json
 import re
 from collections.abc import Iterator
@@ -139,7 +140,19 @@ def for_single_passes(model: Any, source: ModelSource) -> Any:
         text.pad_token_id = -1  # a decoder refuses a batch without one
     model.config.use_cache = text.use_cache = False
     model.config.return_dict = text.return_dict = True
+    if "cache_params" in inspect.signature(model.base_model.forward).parameters:
+        _rename_cache(model.base_model)
     return model.eval().requires_grad_(False)
+
+
+def _rename_cache(body: Any) -> None:
+    """A state-space model takes and returns its cache as `cache_params`, and would ignore `past_key_values`."""
+
+    def before(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, {"cache_params" if name == "past_key_values" else name: value for name, value in kwargs.items()}
+
+    body.register_forward_pre_hook(before, with_kwargs=True)
+    body.register_forward_hook(lambda _, args, output: setattr(output, "past_key_values", output.cache_params))
 
 
 def load_language_model(source: ModelSource, dtype: Any, **options: Any) -> Any:

@@ -34,6 +34,9 @@ def check_against_forward(replay: Replay, recipe: Recipe, device: str) -> dict[s
     """Refuses the model, or returns the facts that the check has found. Its passes share one reading of the weights."""
     network, casts, choices = replay.network, HalfCasts(), Choices()
     through_head = recipe.output == "logits" or bool(recipe.score_tokens)
+    if through_head and getattr(network.model.config.get_text_config(), "prefix_lm", False):
+        # transformers runs it causally unless it is told where the prompt ends, so the check below would pass.
+        raise PublicRefusal(f"it reads its prompt in both directions (`prefix_lm`). {REMEDY}")
     try:
         rebuilds = bool(network.under(REBUILT.config))
     except ValueError:  # its own numbers are right, and only a search cannot change its config

@@ -116,7 +116,7 @@ def tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=250, **SPECIAL)
 
 
-def _model(name: str, changes: dict[str, Any]) -> Any:
+def build(name: str, changes: dict[str, Any]) -> Any:
     family, settings = ALL[name]
     settings = {**settings, **changes}
     if "vision" in name:
@@ -130,14 +130,14 @@ def _model(name: str, changes: dict[str, Any]) -> Any:
     return loader.from_config(transformers.AutoConfig.for_model(family, **COMMON | settings))
 
 
-def _declare_pooling(folder: Path) -> None:
+def _declare_pooling(folder: Path, width: int = COMMON["hidden_size"]) -> None:
     """As published embedders do. Without it vLLM and sentence-transformers each pool in their own way."""
     steps = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     modules = [
         {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for number, (path, kind) in enumerate(steps.items())
     ]
-    pooling = {"word_embedding_dimension": COMMON["hidden_size"], "pooling_mode_mean_tokens": True}
+    pooling = {"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}
     (folder / "1_Pooling").mkdir(exist_ok=True)
     for name, content in {"modules.json": modules, "1_Pooling/config.json": pooling}.items():
         (folder / name).write_text(json.dumps(content))
@@ -146,18 +146,24 @@ def _declare_pooling(folder: Path) -> None:
 def save(name: str, folder: Path, seed: int = 0, **changes: Any) -> list[str]:
     """The same weights twice: as bfloat16, the way that they are published, and as float32."""
     torch.manual_seed(seed)
-    model = _model(name, changes)
+    model = uneven(build(name, changes))
+    return [write(model, folder / dtype, dtype, name in ENCODERS) for dtype in ("bfloat16", "float32")]
+
+
+def uneven(model: Any) -> Any:
+    """In bfloat16, and with noise on the norms and biases, which start all alike."""
     for parameter in model.parameters():
-        noise = 0.05 * torch.randn_like(parameter) if parameter.ndim == 1 else 0  # norms and biases start all alike
+        noise = 0.05 * torch.randn_like(parameter) if parameter.ndim == 1 else 0
         parameter.data = (parameter.data + noise).bfloat16()
-    model.to(torch.bfloat16)
-    paths = [folder / "bfloat16", folder / "float32"]
-    for path in paths:
-        model.to(getattr(torch, path.name)).save_pretrained(path)
-        tokenizer().save_pretrained(path)
-        if name in ENCODERS:
-            _declare_pooling(path)
-    return [str(path) for path in paths]
+    return model.to(torch.bfloat16)
+
+
+def write(model: Any, folder: Path, dtype: str, pools: bool) -> str:
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    if pools:
+        _declare_pooling(folder, model.config.hidden_size)
+    return str(folder)
 
 
 def with_config(folder: Path | str, target: Path, **changes: Any) -> str:

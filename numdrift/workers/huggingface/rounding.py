@@ -27,26 +27,31 @@ def quantized(matrix: torch.Tensor, kind: str, options: list[str]) -> torch.Tens
     return found.view(matrix.shape)
 
 
+def _divided(values: torch.Tensor, number: float) -> torch.Tensor:
+    """Given a plain number, CUDA multiplies by its reciprocal, and a scale would depend on the device."""
+    return values / values.new_tensor(number)
+
+
 def _quantize(groups: torch.Tensor, spanned: torch.Tensor, kind: str, options: list[str]) -> None:
     """In place. Each row's scale covers that row of `spanned`."""
     low, high = spanned.amin(1, keepdim=True).clamp(max=0), spanned.amax(1, keepdim=True).clamp(min=0)
     peak = torch.maximum(-low, high).clamp(min=1e-30)
     if kind == "fp8":
-        factor = 1.0 if "unscaled" in options else peak / FP8_MAX
+        factor = 1.0 if "unscaled" in options else _divided(peak, FP8_MAX)
         _to_fp8(groups.div_(factor)).mul_(factor)
         return
     top = 2 ** (int(kind.removeprefix("int")) - 1) - 1
     if "asymmetric" in options:
-        scale = ((high - low) / (2 * top + 1)).clamp(min=1e-30)
+        scale = _divided(high - low, 2 * top + 1).clamp(min=1e-30)
         zero = (-low / scale).round()
         groups.div_(scale).round_().add_(zero).clamp_(0, 2 * top + 1).sub_(zero).mul_(scale)
         return
     if "reduced" in options:  # ONNX Runtime's `reduce_range`
         top = (top + 1) // 2
     if "signed" in options:  # the largest value, with its sign, becomes the lowest level
-        scale = -spanned.gather(1, spanned.abs().argmax(1, keepdim=True)) / (top + 1)
+        scale = _divided(-spanned.gather(1, spanned.abs().argmax(1, keepdim=True)), top + 1)
     else:
-        scale = peak / (top + 0.5 if "full-range" in options else top)  # torch's observers use the full range
+        scale = _divided(peak, top + 0.5 if "full-range" in options else top)  # torch's observers use the full range
     groups.div_(scale).nan_to_num_().round_().clamp_(-top - 1, top).mul_(scale)
 
 

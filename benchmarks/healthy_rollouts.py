@@ -88,6 +88,8 @@ def main() -> None:
     arguments = parser.parse_args()
     transformers.utils.logging.set_verbosity_error()
     rows = []
+    if arguments.keep:
+        Path(arguments.keep).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.model:
             folder = tiny_checkpoints.save(name, Path(scratch, name))[0] if name in tiny_checkpoints.ALL else name

@@ -1,10 +1,11 @@
 """The GPU's branches, on described cards. Only `test_the_device_checks_pass[cuda]` needs a real one."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
 import pytest
-from support import SHORT, causes_of, triaged
+from support import ROOT, SHORT, causes_of, triaged
 
 from numdrift import InputError
 from numdrift.cli import main
@@ -13,6 +14,7 @@ from numdrift.engines.kinds import engine_named
 from numdrift.engines.process import WorkerProcess
 from numdrift.experiments import doctor
 from numdrift.inputs.model import model_size
+from numdrift.measure.logprobs import logprob_limits
 from numdrift.protocol import devices
 from numdrift.protocol.devices import GB, Card
 
@@ -152,6 +154,12 @@ def test_the_doctor_passes_a_healthy_engine_and_fails_a_faulty_one(capsys):
     assert "ok vllm, planted prefix defect, prompt confirmed" in block
     starts = ("ok vllm, healthy rounding", "FAILED faulty, healthy defect")
     assert all(any(line.startswith(start) for line in block) for start in starts)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_ratios_recorded_from_healthy_transformers_on_an_h200_are_rounding(dtype):
+    recorded = json.loads((ROOT / "tests/fixtures/gpu-checks-h200.json").read_text("utf-8"))
+    assert max(ratios[dtype] for ratios in recorded["architectures"].values()) <= logprob_limits(dtype).rounding
 
 
 @pytest.mark.engine

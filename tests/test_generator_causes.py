@@ -114,7 +114,7 @@ def test_a_cache_that_only_decoding_reads(llama, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(LOSSY_CACHE)
     engine = f"hf:dtype=float32,env.PYTHONPATH={tmp_path}"
     finding = diagnosed(llama, engine).findings[0]
-    assert causes_of(finding) == {"kv-cache": "confirmed"} and "Only decode is affected" in finding.summary
+    assert causes_of(finding) == {"kv-cache": "confirmed"} and "Decode is affected" in finding.summary
     lab = nd.Lab(llama)
     trace = experiments.trace_layers(lab, engine, PROMPTS[:4])
     assert (trace.verdict, trace.finding.where, trace.only_in_decode) == ("defect", "layers.0.attention.core", True)

@@ -270,7 +270,7 @@ class Trace(Analysis):
         elif earlier:
             sentences.append(say("Everything before this step matches."))
         if self.only_in_decode:
-            sentences.append(say("Only decode steps are affected; prefill is right."))
+            sentences.append(say("Decode steps are affected; prefill is within its limit."))
         if later := len(set(self._out_of_bounds) - {culprit.name}):
             sentences.append(say("{} too much error as well.", count(later, "later stage adds", "later stages add")))
         return paragraph(*sentences)

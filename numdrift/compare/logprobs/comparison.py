@@ -159,9 +159,11 @@ class LogprobComparison(GeneratorComparison):
         if self.only_when_cached:
             return say("Only a repeated request is affected, whose prompt comes from the prefix cache.")
         if self.right_parts == ["prefill"]:
-            return say("Only decode is affected; prefill is right.")
+            return say("Decode is affected; prefill is within its limit.")
+        if self.right_parts == ["decode"]:
+            return say("Prefill is affected; decode is within its limit.")
         if self.right_parts:
-            return say("Only prefill is affected; decode is right.")
+            return Sentence()
         return say("Both prefill and decode are affected.")
 
     def _onset(self) -> Sentence:

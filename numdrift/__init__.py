@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from numdrift.records.errors import InputError
     from numdrift.records.results import load_result
     from numdrift.report.report import Report
+    from numdrift.workers.tracing.recorder import record
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Lab", "Report", "assert_rounding", "load_capture", "load_result", "read_texts"]
+__all__ = ["InputError", "Lab", "Report", "assert_rounding", "load_capture", "load_result", "read_texts", "record"]
 
 _HOMES = {
     "InputError": "numdrift.records.errors",
@@ -27,6 +28,7 @@ _HOMES = {
     "load_capture": "numdrift.records.captures",
     "load_result": "numdrift.records.results",
     "read_texts": "numdrift.inputs.texts",
+    "record": "numdrift.workers.tracing.recorder",
 }
 
 

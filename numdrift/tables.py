@@ -19,7 +19,7 @@ from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.compare.vectors.diagnosis import Diagnosis
 from numdrift.experiments.endpoint_profile import SPEED
 from numdrift.experiments.sampler_paths import SamplerRun
-from numdrift.experiments.trace import Trace
+from numdrift.experiments.trace import Stages
 from numdrift.measure.errors import cosine_gap, is_broken
 from numdrift.measure.verdict import largest
 from numdrift.protocol.sampling import FilterCase
@@ -202,7 +202,7 @@ def smallest_batches(diagnoses: Sequence[Diagnosis]) -> pd.DataFrame:
 
 
 def self_checks(results: Sequence[Measurement]) -> pd.DataFrame:
-    return _shown(pd.DataFrame({trace.subject: trace.checks for trace in each_engine(results, Trace)}))
+    return _shown(pd.DataFrame({trace.subject: trace.checks for trace in each_engine(results, Stages)}))
 
 
 def costs(values: Sequence[Measurement | Finding]) -> pd.DataFrame:

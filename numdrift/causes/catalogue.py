@@ -5,7 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from numdrift.causes.families import batching, config, logits, network, pooler, quantization, scoring, tokens, weights
+from numdrift.causes.families import (
+    batching,
+    config,
+    logits,
+    network,
+    pooler,
+    quantization,
+    scoring,
+    tokens,
+    weights,
+    wiring,
+)
 from numdrift.method.calibration import Cost
 from numdrift.method.case import Family
 from numdrift.method.fit import Component
@@ -82,6 +93,13 @@ CATALOGUE = {
             "Load the same revision in the engine and in Hugging Face, and check the engine's log for skipped tensors."
         ),
     ),
+    "scale": Entry(
+        "a factor on one module",
+        say(
+            "Compare the engine's constants for that step with transformers' code, and correct or report them."
+        ),
+    ),
+    "wiring": Entry("steps that are connected otherwise", wiring.MEND_IT),
     "precision": Entry(
         "weights rounded to a lower dtype",
         say("Run the engine in a higher precision, or tell numdrift the `dtype` that it really uses."),
@@ -255,6 +273,7 @@ FAMILIES = [
     Family(scoring.any_truncation, SCORER, Cost.HIGH),
     Family(network.attention, TEXT),
     Family(network.activations, TEXT),
+    Family(wiring.measured_in_own_code, comes_last=True),
     Family(config.ignored_fields, cost=Cost.HIGH, guesses=True),
     Family(config.misread_fields, cost=Cost.HIGH, guesses=True),
     Family(network.skipped_or_repeated, cost=Cost.HIGH, guesses=True),
@@ -266,6 +285,7 @@ FAMILIES = [
     Family(network.positions, costs=LATER_FOR_LOGPROBS),
     Family(network.far_positions, POOLER, Cost.HIGH),
     Family(network.rotary, (Component.ROTARY,), Cost.HIGH, guesses=True),
+    Family(wiring.usual_slips, cost=Cost.HIGH, guesses=True),
     Family(network.experts, (Component.EXPERTS,), Cost.HIGH),
     Family(network.rounded_cache, DECODER, Cost.HIGH, guesses=True),
     Family(logits.half_precision_head, GENERATOR, Cost.HIGH),
@@ -283,6 +303,7 @@ FAMILIES = [
     Family(config.numbers, cost=Cost.HIGH),
     Family(logits.numbers, GENERATOR, Cost.HIGH, imitates="logprob-mode"),
     Family(network.scales, cost=Cost.HIGH),
+    Family(wiring.measured, cost=Cost.HIGH, comes_last=True),
     Family(tokens.reported_ids, TEXT, Cost.HIGH),
 ]
 

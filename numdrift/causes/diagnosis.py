@@ -26,12 +26,13 @@ from numdrift.method.search import search
 from numdrift.outputs.embeddings import Directions
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.outputs.scores import Scores
-from numdrift.outputs.stage import Stage
+from numdrift.outputs.stage import Look, Stage
 from numdrift.protocol.capture import Capture
 from numdrift.records.results import Cause
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 
 THE_ENGINE = say("The engine")
+NO_LOOK = Look()
 LONG = 512  # tokens, beyond which a search of everything takes minutes on any model
 UNFINISHED = say("That matches the inputs that it was tried on, but the time ran out before the proof.")
 EMBEDDING_DETECTORS = (
@@ -96,10 +97,11 @@ def _of_scores(case: Case[Scores]) -> Explanation:
     return _ruling_out(case, replace(explanation, causes=merged(explanation.causes), solved=solved, follows=follows))
 
 
-def explain_logprobs(output: Logprobs, suspects: Suspects, who: Sentence, stage: Stage | None = None) -> Explanation:
-    """`who` starts the sentence of each cause, and `stage` is the engine's first wrong one."""
+def explain_logprobs(output: Logprobs, suspects: Suspects, who: Sentence, look: Look = NO_LOOK) -> Explanation:
+    """`who` starts the sentence of each cause."""
+    stage = Stage(output, look.ask, look.placement.stage) if look.ask and look.placement else None
     case = Case(output, FAMILIES, suspects=suspects, stage=stage if stage and stage.can_be_replayed else None)
-    return replace(within_time(case, who, lambda: _of_logprobs(case, who)), stage=stage.name if stage else "")
+    return within_time(case, who, lambda: _of_logprobs(case, who))
 
 
 def _of_logprobs(case: Case[Logprobs], who: Sentence) -> Explanation:

@@ -15,8 +15,9 @@ from numdrift.causes.dependence import Dependence
 from numdrift.causes.evidence import percent
 from numdrift.method.edits import Edit, Hypothesis
 from numdrift.method.fit import Fit
+from numdrift.outputs.stage import Look
 from numdrift.records.results import Cause
-from numdrift.records.sentences import Public, Sentence, say
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, listing
 
 FEWEST_RAN = 0.25  # of a part's edits; with fewer, the model hardly let it be searched
@@ -28,9 +29,11 @@ PARTS = {
         "checkpoint_part": "part of a checkpoint that was named",
         "checkpoint": "a checkpoint that was named",
         "unloaded": "a bias or norm weight left unloaded",
-        "scaled": "a factor on the embeddings, or on one module in every layer",
         "head_scale": "the head's logits scaled or shifted",
+        "rewired": "two projections exchanged",
     },
+    "scale": {"scaled": "a factor on the embeddings, or on one module in every layer"},
+    "wiring": {"rewired": "the usual slips in the pairing of heads, residuals and the order of steps"},
     "missing-module": {
         "modules": "a module after the pooler skipped",
         "head_input": "the pooler's dense layer skipped",
@@ -49,6 +52,7 @@ PARTS = {
         "position_shift": "shifted position ids",
         "position_step": "one position id for all tokens",
         "rotary": "another rotary layout",
+        "rewired": "rotary positions that are off by one in decoding",
     },
     "attention-mask": {
         "window": "one sliding window in all layers",
@@ -105,12 +109,16 @@ class Explanation:
     ran: Mapping[Edit, bool] = field(default_factory=dict)  # each edit put in, and whether the model could run it
     ruled_out: list[str] = field(default_factory=list)
     follows: list[Dependence] = field(default_factory=list)  # what an unexplained error depends on
-    stage: str = ""  # the first wrong one, if the engine was traced
+    look: Look = field(default_factory=Look)  # inside the engine, if it was traced
     stopped: Sentence = field(default_factory=Sentence)  # why the search did not try everything, and what to do
 
     @property
     def confirmed(self) -> list[str]:
         return list(dict.fromkeys(found.id for found in self.causes if found.evidence == "confirmed"))
+
+    @property
+    def stage(self) -> str:
+        return self.look.placement.stage if self.look.placement else ""
 
     @property
     def where(self) -> str | None:
@@ -159,10 +167,19 @@ class Explanation:
             "model_parts": sorted({name for item in self.hypothesis for name in item.names}),
             **cleared(self.ran, self.ruled_out),
             "search_stopped": bool(self.stopped),
+            **(self.look.placement.metrics if self.look.placement else {}),
         }
 
+    @property
+    def place(self) -> Sentence:
+        """What the trace has shown. Its details matter only while no cause is confirmed."""
+        if (placement := self.look.placement) is None:
+            return paragraph(None if self.confirmed else self.look.remark)
+        created = say("The error is created at {}.", Public(placement.stage))
+        return paragraph(created, placement.on_which_rank, None if self.confirmed else placement.description)
+
     def sentences(self) -> list[Sentence]:
-        sentences = [say("The error is created at {}.", Public(self.stage))] if self.stage else []
+        sentences = [self.place]
         if self.causes:
             sentences.append(what_is_known(self.causes, self.removed))
         elif not self.stopped:

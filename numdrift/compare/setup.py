@@ -12,6 +12,7 @@ from numdrift.engines.local import checkpoint_of, config_given
 from numdrift.engines.reference import Reference
 from numdrift.measure.floor import EMULATED
 from numdrift.method.case import Suspects
+from numdrift.outputs.placement import Placement
 from numdrift.protocol.capture import Capture
 from numdrift.records.captures import LogprobCapture
 from numdrift.records.sentences import Public, Sentence, say
@@ -70,7 +71,9 @@ def _follows_quantization(reference: Reference, capture: AnyCapture) -> bool:
     return reference.follows_quantization
 
 
-def suspects_of(capture: AnyCapture, reference: Reference, prompts: Sequence[str] = ()) -> Suspects:
+def suspects_of(
+    capture: AnyCapture, reference: Reference, prompts: Sequence[str] = (), placement: Placement | None = None
+) -> Suspects:
     """What the engine's spec or capture says that it has in place of the reference's."""
     held, ours = checkpoint_of(capture.spec, reference.model), reference.model.source
     resolved = capture.config if isinstance(capture, LogprobCapture) else {}
@@ -80,6 +83,8 @@ def suspects_of(capture: AnyCapture, reference: Reference, prompts: Sequence[str
         checkpoints=(held.checkpoint,) if is_other else (),
         adapters=() if held.source.adapter in ("", ours.adapter) else (held.source.adapter,),
         prompts=tuple(prompts),
+        rewirings=tuple(placement.rewirings) if placement else (),
+        is_own_code=capture.spec.function is not None,
     )
 
 

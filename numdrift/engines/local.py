@@ -171,10 +171,10 @@ class LocalGenerator:
         reply = self.engine.call("generate", **request, **self.extras)
         return [Continuation(**row) for row in reply.body["rows"]]
 
-    def trace(self, family: str, prompt: list[int], tokens: int, folder: str) -> list[int]:
-        """Records one greedy text in `folder`. Returns the tokens that ran; none if the recording is not whole."""
-        reply = self.engine.call("trace_generation", family=family, prompt=prompt, tokens=tokens, folder=folder)
-        return reply.body["ids"]
+    def trace(self, prompt: list[int], tokens: int, folder: str) -> tuple[list[str], list[int]]:
+        """Records one greedy text. Returns the files, and the tokens that ran; none if the record is not whole."""
+        reply = self.engine.call("trace_generation", prompt=prompt, tokens=tokens, folder=folder).body
+        return reply["paths"], reply["ids"]
 
     def score(self, sequences: list[list[int]]) -> list[list[float]]:
         return self.engine.call("score", sequences=sequences).body["rows"]

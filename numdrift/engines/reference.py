@@ -35,7 +35,7 @@ SAMPLE = 1000
 IN_FLOAT64 = 48  # tokens of the shortest texts, which show whether float32 is exact enough
 TOKENS_AT_ONCE = {"cpu": 4096, "cuda": 32768}
 DEVICE_VARIABLE = "NUMDRIFT_REFERENCE_DEVICE"
-CODE_FOLDERS = ("workers/huggingface", "workers/tracing", "workers", "protocol")
+CODE_FOLDERS = ("workers/huggingface", "workers/locating", "workers/tracing", "workers", "protocol")
 KERNEL_VARIABLES = ("ONEDNN_", "DNNL_", "MKL_", "OMP_", "ATEN_", "CUDA_", "CUBLAS", "NVIDIA_TF32", "TORCH_")
 
 _others_as_read: dict[str, str] = {}  # the identity of each other folder that a worker may hold

@@ -16,7 +16,7 @@ from numdrift.compare.vectors.comparison import Analysis, VectorComparison
 from numdrift.compare.vectors.judging import compare_vectors
 from numdrift.engines.local import spec_for_hooks
 from numdrift.engines.spec import EngineSpec
-from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
+from numdrift.experiments.inside import open_engine, recorded, worst_rows
 from numdrift.lab import AnyEngine, Lab
 from numdrift.measure.verdict import judge, largest
 from numdrift.protocol.channel import Message
@@ -61,15 +61,15 @@ def survey_kernels(lab: Lab, engine: AnyEngine, texts: Sequence[Given] | None = 
     if not spec.is_live:
         return Survey(compare_vectors(lab.reference, recorded(lab, spec, inputs)))
     capture = replace(lab.bench.earlier_capture(spec, inputs) or lab.bench.capture(verbose(spec), inputs), spec=spec)
-    comparison, family = compare_vectors(lab.reference, capture), family_of(lab)
+    comparison = compare_vectors(lab.reference, capture)
     rows = worst_rows(comparison, FOLLOWED)
     hooked = lab.bench.local_engine(spec_for_hooks(verbose(spec), capture.settings)[0])
     progress(f"{spec.name}: sweeping row counts")
-    found = hooked.call("kernel_map", family=family, texts=inputs[:INPUT_TEXTS], most_rows=most_rows).body
+    found = hooked.call("kernel_map", texts=inputs[:INPUT_TEXTS], most_rows=most_rows).body
     row_counts = _row_counts_to_try(pd.DataFrame(found["classes"]), most_rows)
     progress(f"{spec.name}: changing only the kernel")
     followed = [inputs[row] for row in rows]
-    effect = hooked.call("kernel_effect", family=family, texts=followed, row_counts=row_counts).body
+    effect = hooked.call("kernel_effect", texts=followed, row_counts=row_counts).body
     body = {"kind": KIND, "rows": rows, "most_rows": most_rows, "effect": effect, **found}
     return Survey(replace(comparison, capture=replace(capture, inside=Message(body), path=None)))
 

@@ -9,6 +9,7 @@ import numpy as np
 from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.engines.kinds import kinds_that
 from numdrift.engines.kinds.file import require_file, texts_of
+from numdrift.engines.recorded import record_facts, runs_here
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import AnyEngine, Lab
@@ -23,13 +24,16 @@ from numdrift.records.wording import code
 SHORT_TEXT = 12  # tokens; following a shorter text is no cheaper
 
 
-def family_of(lab: Lab) -> str:
-    return str(lab.model.config.get("model_type"))
+def is_recorded(spec: EngineSpec) -> bool:
+    """Whether only its inside can be judged: a file of `nd.record`, or the user's own code."""
+    return runs_here(spec) or (spec.engine.reads_file and bool(record_facts(user_path(spec.get("path")))))
 
 
 def why_closed(spec: EngineSpec, kind: str) -> Sentence | None:
     """Why the experiment `kind` cannot look inside this engine."""
     if spec.engine.reads_file and inside_kind(user_path(spec.get("path"))) == kind:
+        return None
+    if kind == "layer_trace" and is_recorded(spec):
         return None
     if not spec.engine.can_trace:
         return say(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,19 @@ import numpy as np
 from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.compare.vectors.judging import compare_vectors, vectors_against
 from numdrift.engines.local import spec_for_hooks
-from numdrift.engines.reference import Reference
+from numdrift.engines.recorded import rows_recorded
 from numdrift.engines.spec import parse_spec
 from numdrift.experiments.control import Control, control_of, failed
-from numdrift.experiments.inside import family_of, open_engine, recorded, worst_rows
-from numdrift.experiments.trace import KIND, StoredTrace, Trace
+from numdrift.experiments.inside import is_recorded, open_engine, recorded, worst_rows
+from numdrift.experiments.trace import KIND, LINED_UP, StoredTrace, Trace
 from numdrift.experiments.trace_pair import TracePair
+from numdrift.experiments.trace_record import RecordTrace, trace_record
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import as_texts
 from numdrift.lab import AnyEngine, Lab
 from numdrift.measure.stages import differing_weights, sketch_gaps
-from numdrift.protocol.architecture import TOWARD_ZERO
+from numdrift.outputs.placement import Inspection
+from numdrift.outputs.stage import activations_folder
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
 from numdrift.protocol.devices import repeats_its_bits
@@ -52,16 +53,25 @@ def trace_layers(
     new_tokens: int = DECODED,
     against: AnyEngine | None = None,
     expect: str = "",
-) -> Trace | TracePair:
+) -> Trace | TracePair | RecordTrace:
     """Run the whole batch, and follow `rows`, or else the `follow` worst texts, through every stage.
 
     `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier trace. So is `against`, whose
     stages then take the reference's place. A generator is also followed through `new_tokens` decode steps.
+
+    `engine` may also be a `file` of `nd.record`, or your own module or function, of which the first texts are followed.
     """
     check_choices("expect", [expect] if expect else [], ["identical"])
     if expect and not against:
         raise InputError("With `expect`, name the engine to compare `against`.")
-    spec, inputs = open_engine(lab, engine, texts, KIND)
+    if is_recorded(spec := lab.engine(engine)) or (against and is_recorded(lab.engine(against))):
+        if against:
+            raise InputError(
+                "A record, a module or a function is traced only against the reference. Leave `against` out."
+            )
+        inputs = as_texts(texts or []) if spec.function else []
+        return trace_record(lab, spec, inputs, checked_rows(rows, inputs) or list(range(len(inputs)))[:follow])
+    spec, inputs = open_engine(lab, spec, texts, KIND)
     chosen = checked_rows(rows, inputs)
     baseline = open_engine(lab, against, inputs, KIND)[0] if against else None
     capture = lab.bench.capture(spec, inputs) if spec.is_live else recorded(lab, spec, inputs)
@@ -120,8 +130,8 @@ def _trace_pair(lab: Lab, pair: VectorComparison, rows: list[int], new_tokens: i
 def _trace(
     lab: Lab, comparison: VectorComparison, rows: list[int], plant: tuple[str, float] | None = None, new_tokens: int = 0
 ) -> Trace:
-    """Run the comparison's batch again under hooks. `plant` names a stage, and a factor to spoil it with."""
-    original, setup, reference, family = comparison.capture, comparison.setup, lab.reference, family_of(lab)
+    """Run the comparison's batch again under hooks. `plant` names a module, and a factor to spoil it with."""
+    original, setup, reference = comparison.capture, comparison.setup, lab.reference
     inputs, precision = original.inputs, setup.tf32 or setup.dtype or "float32"
     hooked, changes = spec_for_hooks(original.spec, original.settings)
     engine = lab.bench.local_engine(hooked)
@@ -136,31 +146,26 @@ def _trace(
         untraced = Capture.from_message(engine.call("decode", texts=inputs, new_tokens=new_tokens), inputs)
 
     progress(f"{original.spec.name}: tracing rows {listing(rows)} inside the batch of {len(inputs)}")
-    stages: list[str] = []
+    measured = Message({"stages": []})
     engines_weights: dict[str, np.ndarray] = {}
     expected_weights: dict[str, np.ndarray] = {}
-    with _activations_folder(lab) as folder:
-        reply = engine.call(
-            "trace", family=family, texts=inputs, keep=rows, folder=folder, plant=plant, new_tokens=new_tokens
-        )
-        traced, report = Capture.from_message(reply, inputs), reply.body["trace"]
-        is_split = bool(report["left_out"])
-        if not (is_split or hooked.get("adapter")):  # such a layer cannot be called by itself
-            engines_weights = engine.call("fingerprints", family=family).arrays
-        sketched = list(report["tokens_by_stage"])
-        checks = self_checks(traced, rows, report, sketched)
+    with activations_folder(lab.bench) as folder:
+        reply = engine.call("trace", texts=inputs, keep=rows, folder=folder, plant=plant, new_tokens=new_tokens)
+        traced = Capture.from_message(reply, inputs)
+        assert traced.inside
+        report = traced.inside.body
+        if len(report["paths"]) == 1 and not hooked.get("adapter"):  # any other layer cannot be called by itself
+            engines_weights = engine.call("fingerprints").arrays
+        checks = self_checks(traced, rows, report)
         if not plant:
             checks["the hooks leave the output unchanged"] = _is_unchanged(traced, untraced, comparison)
-        if all(checks.values()):
-            arrays |= engine.call("sketch", folder=folder, rows=rows, stages=sketched).arrays
-        if reference.runs:
+        if reference.runs and all(checks.values()):
             device = reference.device_for(setup.device)
-            expected = reference.cached("fingerprints", precision=precision, device=device)
-            expected_weights = expected.arrays
-            checks |= self_checks(traced, rows, report, expected.body["stages"])
-            if all(checks.values()):
-                stages, errors = _stage_errors(reference, traced, rows, folder, precision, device)
-                arrays |= errors
+            expected_weights = reference.cached("fingerprints", precision=precision, device=device).arrays
+            inspection = Inspection(reference, precision, device, bool(traced.settings.get("cuts_toward_zero")))
+            measured = inspection.measured(rows_recorded(traced, rows), rows)
+            checks[LINED_UP] = measured.body["is_lined_up"]
+    arrays |= traced.inside.arrays | measured.arrays
 
     prompts = [ids[: len(ids) - new_tokens] for ids in traced.token_ids or []]
     decoded = [ids[len(ids) - new_tokens :] for ids in traced.token_ids or []]
@@ -169,23 +174,16 @@ def _trace(
         "rows": rows,
         "precision": precision,
         "checks": checks,
-        "stages": stages,
-        "sketched": sketched,
-        "detailed": report["detailed"],
+        **measured.body,
+        "sketched": report["sketched"],
         "differing_weights": differing_weights(expected_weights, engines_weights, precision),
         "weights_compared": len(expected_weights.keys() & engines_weights.keys()),
         "changes": changes,
         "planted": bool(plant),
-        "is_split": is_split,
         "decoded": [decoded[row].tolist() for row in rows],
     }
     capture = replace(original, token_ids=prompts, inside=Message(body, arrays), path=None)
     return Trace(replace(comparison, capture=capture))
-
-
-def _activations_folder(lab: Lab) -> tempfile.TemporaryDirectory[str]:
-    """Activations are large, so the workers hand them to each other in files."""
-    return tempfile.TemporaryDirectory(dir=lab.bench.folder, prefix=".trace-")
 
 
 def _with_movement(lab: Lab, traced: Capture) -> Capture:
@@ -199,10 +197,10 @@ def _with_movement(lab: Lab, traced: Capture) -> Capture:
     engine = lab.bench.local_engine(spec_for_hooks(traced.spec, traced.settings)[0])
     rows = before.rows[::-1]
     places = list(range(len(rows)))
-    with _activations_folder(lab) as folder:
+    with activations_folder(lab.bench) as folder:
         request = {"texts": [traced.inputs[row] for row in rows], "keep": places, "new_tokens": before.decode_steps}
-        engine.call("trace", family=family_of(lab), folder=folder, plant=None, **request)
-        after = engine.call("sketch", folder=folder, rows=places, stages=before.sketched).arrays
+        again = Capture.from_message(engine.call("trace", folder=folder, **request), [])
+    after = StoredTrace(again).arrays
     gaps = []
     for place, row in enumerate(rows):
         in_prompt = before.arrays[f"positions/{row}"] < len(before.tokens_of(row)) - before.decode_steps
@@ -211,41 +209,10 @@ def _with_movement(lab: Lab, traced: Capture) -> Capture:
     return replace(traced, inside=Message(before.body, {**before.arrays, "movement": movement}))
 
 
-def _stage_errors(
-    reference: Reference, traced: Capture, rows: list[int], folder: str, precision: str, device: str
-) -> tuple[list[str], dict[str, np.ndarray]]:
-    """The activations are large and stay behind; the capture keeps five numbers for each stage and token."""
-    if traced.settings.get("cuts_toward_zero"):
-        precision += TOWARD_ZERO
-    request = {"recipe": asdict(reference.recipe), "folder": folder, "precision": precision, "device": device}
-    ids = traced.token_ids or []
-    replies = [
-        reference.call(
-            "stage_errors",
-            vector=traced.vectors[row],
-            row=row,
-            ids=ids[row].tolist(),
-            text=traced.inputs[row],
-            **request,
-        )
-        for row in rows
-    ]
-    arrays = {}
-    for name in replies[0].body["stages"]:
-        parts = [reply.arrays[name] for reply in replies]
-        arrays[f"errors/{name}"] = np.concatenate(parts, 1).astype(np.float32)
-        arrays[f"counts/{name}"] = np.array([part.shape[1] for part in parts], np.int32)
-    return replies[0].body["stages"], arrays
-
-
-def self_checks(capture: Capture, rows: list[int], report: dict[str, Any], expected: list[str]) -> dict[str, bool]:
+def self_checks(capture: Capture, rows: list[int], report: dict[str, Any]) -> dict[str, bool]:
     """An empty or misaligned trace would look like a pass."""
     ids = [(capture.token_ids or [])[row].tolist() for row in rows]
-    expected = [stage for stage in expected if not stage.endswith(tuple(report.get("left_out", ())))]
-    if not report["detailed"]:
-        expected = [stage for stage in expected if stage.endswith(("embeddings", ".output"))]
-    is_whole = all(report["tokens_by_stage"].get(stage) == sum(map(len, ids)) for stage in expected)
-    checks = {"every stage was captured, for every token": is_whole}
+    checks = {"every token was recorded": report["tokens"] == list(map(len, ids))}
     if any(report["token_ids"]):
         checks["the captured rows hold the texts' token ids"] = report["token_ids"] == ids
     if any(report["positions"]):
@@ -265,14 +232,14 @@ def _is_unchanged(traced: Capture, untraced: Capture, comparison: VectorComparis
 def trace_control(lab: Lab, texts: Sequence[Given], seed: int = 0) -> Control:
     """Scale one stage of transformers a little, and see whether the trace finds it."""
     reference = lab.reference
-    stages = reference.cached("fingerprints", precision="float32", device=reference.device_for(None)).body["stages"]
-    middle_half = stages[len(stages) // 4 : -len(stages) // 4]
-    stage = str(np.random.default_rng(seed).choice(middle_half))
+    stages = reference.cached("linear_stages", device=reference.device_for(None)).body["stages"]
+    middle_half = list(stages)[len(stages) // 4 : -len(stages) // 4]
+    stage = stages[module := str(np.random.default_rng(seed).choice(middle_half))]
     spec = parse_spec({"kind": "hf", "dtype": "float32", "label": f"planted control: {stage} times {CONTROL_FACTOR}"})
     shortest = sorted(as_texts(texts[:20]), key=lambda text: text.characters)[:CONTROL_TEXTS]
     try:
         comparison = compare_vectors(reference, lab.bench.capture(spec, shortest))
-        trace = _trace(lab, comparison, worst_rows(comparison, 3), (stage, CONTROL_FACTOR))
+        trace = _trace(lab, comparison, worst_rows(comparison, 3), (module, CONTROL_FACTOR))
     except ENGINE_FAILURES as error:
         return failed(spec.subject, error)
     return control_of(

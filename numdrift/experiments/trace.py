@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,17 +12,22 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import cause
+from numdrift.causes.families.wiring import MEND_IT, action_of
+from numdrift.compare.measurement import Measurement
 from numdrift.compare.setup import rounding_in, when_recorded
 from numdrift.compare.vectors.comparison import Analysis, VectorComparison
 from numdrift.measure.errors import FLOAT16_MAX
 from numdrift.measure.stages import StageErrors, first_out_of_bounds, stage_limits
 from numdrift.measure.verdict import Limits, judge, largest
+from numdrift.outputs.placement import Placement, stages_in
 from numdrift.protocol.capture import Capture
+from numdrift.protocol.channel import Message
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, listing, size
 
 KIND = "layer_trace"
+LINED_UP = "the engine's values were found up to its last block"
 
 
 @dataclass(frozen=True)
@@ -94,15 +100,12 @@ def untrusted(trace: Sentence, failed_checks: list[Sentence]) -> Sentence:
     )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Trace(Analysis):
+class Stages(Measurement):
     """Each stage's error for a few texts.
 
     A stage's own error is its output against the float64 stage, fed with the engine's own input. `table` has a row for
     each stage, `stages` the errors by token, and `finding.where` the first stage that is wrong.
     """
-
-    comparison: VectorComparison
 
     @property
     def _stored(self) -> StoredTrace:
@@ -122,15 +125,6 @@ class Trace(Analysis):
         return self._stored.tokens_of(row)
 
     @property
-    def only_in_decode(self) -> bool:
-        """Whether the wrong stage is right for every token of the prompts."""
-        stage = self.culprit
-        if stage is None or stage.name == "head" or not any(self.decoded.values()):
-            return False
-        prompts = [stage.own_ratios[stage.rows == row][: -len(tokens)] for row, tokens in self.decoded.items()]
-        return not largest(np.concatenate(prompts)) > self.limits.rounding
-
-    @property
     def precision(self) -> str:
         return self._stored.body["precision"]
 
@@ -143,19 +137,18 @@ class Trace(Analysis):
         """All must hold for the trace to mean anything."""
         return self._stored.body["checks"]
 
-    @property
-    def other_weights(self) -> dict[str, float]:
-        """By tensor, how far its fingerprint is from the reference's."""
-        return {name: np.inf if gap is None else gap for name, gap in self._stored.body["differing_weights"].items()}
-
     @cached_property
     def stages(self) -> list[StageErrors]:
-        arrays, stages = self._stored.arrays, []
-        for name in self._stored.body["stages"]:
-            accumulated, accumulated_floor, own, own_floor, peak = arrays[f"errors/{name}"].astype(np.float64)
-            rows = np.repeat(self.rows, arrays[f"counts/{name}"])
-            stages.append(StageErrors(name, rows, accumulated, accumulated_floor, own, own_floor, peak, self.precision))
-        return stages
+        return stages_in(Message(self._stored.body, self._stored.arrays))
+
+    @property
+    def placement(self) -> Placement | None:
+        return Placement.of(Message(self._stored.body))
+
+    @property
+    def unseen(self) -> list[str]:
+        """The stages of which the engine showed no value, such as those inside a fused kernel."""
+        return self._stored.body.get("unseen", [])
 
     @property
     def culprit(self) -> StageErrors | None:
@@ -184,6 +177,106 @@ class Trace(Analysis):
     def _weight_gaps(self, stage: StageErrors) -> list[float]:
         return [gap for name, gap in self.other_weights.items() if name.partition("/")[0] == stage.name]
 
+    @property
+    def other_weights(self) -> dict[str, float]:
+        """By tensor, how far its fingerprint is from the reference's."""
+        return {name: np.inf if gap is None else gap for name, gap in self._stored.body["differing_weights"].items()}
+
+    @property
+    def only_in_decode(self) -> bool:
+        """Whether the wrong stage is right for every token of the prompts."""
+        stage = self.culprit
+        if stage is None or stage.name == "head" or not any(self.decoded.values()):
+            return False
+        prompts = [stage.own_ratios[stage.rows == row][: -len(tokens)] for row, tokens in self.decoded.items()]
+        return not largest(np.concatenate(prompts)) > self.limits.rounding
+
+    @property
+    def _out_of_bounds(self) -> list[str]:
+        return [stage.name for stage in self.stages if stage.own_ratio > self.limits.defect]
+
+    def _blame(self, culprit: StageErrors) -> Sentence:
+        sentences = [say("The error is created at {}.", _with_its_error(culprit))]
+        earlier = self.stages[: [stage.name for stage in self.stages].index(culprit.name)]
+        if doubtful := [Public(stage.name) for stage in earlier if stage.own_ratio > self.limits.rounding]:
+            sentences.append(say("Before it, {} may be off too.", listing(doubtful, 3)))
+        elif earlier:
+            sentences.append(say("Everything before this step matches."))
+        if self.only_in_decode:
+            sentences.append(say("Decode steps are affected; prefill is within its limit."))
+        if placement := self.placement:
+            sentences += [placement.on_which_rank, Sentence() if placement.rewirings else placement.description]
+        if later := len(set(self._out_of_bounds) - {culprit.name}):
+            sentences.append(say("{} too much error as well.", count(later, "later stage adds", "later stages add")))
+        return paragraph(*sentences)
+
+    @property
+    def _loudest(self) -> StageErrors:
+        return max(self.stages[:-1] or self.stages, key=lambda stage: np.nan_to_num(largest(stage.peak)))
+
+    def _metrics(self) -> dict[str, Any]:
+        metrics = {
+            "noise_ratio": self.worst.own_ratio,
+            "rows": self.rows,
+            "stages": len(self.stages),
+            "decode_steps": self._stored.decode_steps,
+            "unseen": self.unseen,
+            "stages_out_of_bounds": self._out_of_bounds,
+            "differing_weights": sorted(self.other_weights),
+            "weights_compared": self._stored.body["weights_compared"],
+            "largest_activation": largest(self._loudest.peak),
+            "largest_activation_at": self._loudest.name,
+        }
+        return metrics | (self.placement.metrics if self.placement else {})
+
+    def _all_match(self) -> Sentence:
+        return say(
+            "All {} stages match Hugging Face's within {}. Closest to the limit is {}.",
+            len(self.stages),
+            rounding_in(self.precision),
+            _with_its_error(self.worst),
+        )
+
+    def _what_was_seen(self) -> Iterator[Sentence]:
+        if (peak := largest(self._loudest.peak)) > FLOAT16_MAX / 10:
+            yield say("The largest activation is {:,.0f}, and float16 overflows at {:,.0f}.", peak, FLOAT16_MAX)
+        if self.unseen:
+            kinds = [
+                Public(name)
+                for name in dict.fromkeys(re.sub(r"^layers\.\d+\.", "layers.N.", own) for own in self.unseen)
+            ]
+            yield say("No value was seen of {}, so an error there shows only in a later stage.", listing(kinds, 6))
+        if self._stored.body.get("is_split") or not self._stored.body.get("detailed", True):  # an older capture
+            yield say("This trace holds only some of each block's stages.")
+
+    def _causes(self) -> list[Cause]:
+        if not self.culprit:
+            return []
+        for rewiring in self.placement.rewirings[:1] if self.placement else ():
+            detail = say(
+                "The engine {}. That reproduces this stage, but a trace has no held-out inputs to prove it on.",
+                action_of(rewiring),
+            )
+            return [cause(rewiring["cause"], "suspected", detail, MEND_IT)]
+        if self.only_in_decode and self.culprit.name.endswith("attention.core"):
+            detail = say(
+                "Attention is right over a whole prompt, and wrong where it reads earlier tokens from the cache."
+            )
+            remedy = say("Run `logprob_parity`, which tries the cache's known faults.")
+            return [cause("kv-cache", "suspected", detail, remedy)]
+        gaps = self._weight_gaps(self.culprit)
+        if not gaps:
+            return []
+        detail = say("That stage's weights differ from Hugging Face's by about {}.", size(max(gaps)))
+        return [cause("weights", "suspected", detail)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace(Stages, Analysis):
+    """Of an engine that numdrift has run, whose outputs are known too."""
+
+    comparison: VectorComparison
+
     @cached_property
     def _retokenized(self) -> int:
         pairs = zip(self.capture.token_ids or [], self.reference.token_ids(self.capture.inputs))
@@ -198,10 +291,6 @@ class Trace(Analysis):
         if not whole.failing[self.rows].any() or self._tracing_changed_outputs:  # the fault was not traced
             return False
         return largest(self.stages[-1].accumulated_ratios) <= self.limits.defect
-
-    @property
-    def _out_of_bounds(self) -> list[str]:
-        return [stage.name for stage in self.stages if stage.own_ratio > self.limits.defect]
 
     @property
     def _hooked_ratio(self) -> float:
@@ -225,7 +314,11 @@ class Trace(Analysis):
         where, located = self._location()
         impact = self._impact() if verdict == "defect" else None
         summary = paragraph(impact, located, *self._remarks(where), when_recorded(self.capture))
-        return [Finding(self.subject, verdict, summary, where, self._metrics(), self._causes())]
+        metrics = self._metrics() | {"end_to_end_ratio": self.comparison.ratio}
+        if self._stored.changes:
+            metrics["traced_against_users_ratio"] = self._hooked_ratio
+        causes = [] if self._retokenized or self.comparison.quantized else self._causes()  # it differs by design
+        return [Finding(self.subject, verdict, summary, where, metrics, causes)]
 
     def _impact(self) -> Sentence | None:
         """The compared outputs are of an untraced prefill, which shows no planted fault and none of decoding."""
@@ -255,84 +348,22 @@ class Trace(Analysis):
                 advice = say("Trace in float32, where small faults show.")
             error = size(self.comparison.max_error)
             return None, say("No single stage stands out, yet the final outputs have an error of {}. {}", error, advice)
-        return None, say(
-            "All {} stages match Hugging Face's within {}. Closest to the limit is {}.",
-            len(self.stages),
-            rounding_in(self.precision),
-            _with_its_error(self.worst),
-        )
-
-    def _blame(self, culprit: StageErrors) -> Sentence:
-        sentences = [say("The error is created at {}.", _with_its_error(culprit))]
-        earlier = self.stages[: [stage.name for stage in self.stages].index(culprit.name)]
-        if doubtful := [Public(stage.name) for stage in earlier if stage.own_ratio > self.limits.rounding]:
-            sentences.append(say("Before it, {} may be off too.", listing(doubtful, 3)))
-        elif earlier:
-            sentences.append(say("Everything before this step matches."))
-        if self.only_in_decode:
-            sentences.append(say("Decode steps are affected; prefill is within its limit."))
-        if later := len(set(self._out_of_bounds) - {culprit.name}):
-            sentences.append(say("{} too much error as well.", count(later, "later stage adds", "later stages add")))
-        return paragraph(*sentences)
+        return None, self._all_match()
 
     def _remarks(self, where: str | None) -> Iterator[Sentence]:
         stored = self._stored
         if self.other_weights:
             tensors = [Public(name) for name in sorted(self.other_weights)]
             yield say("The weights differ from Hugging Face's at {}.", listing(tensors, 3))
-        if (peak := largest(self._loudest.peak)) > FLOAT16_MAX / 10:
-            yield say("The largest activation is {:,.0f}, and float16 overflows at {:,.0f}.", peak, FLOAT16_MAX)
+        yield from self._what_was_seen()
         if stored.decode_steps and where is None:
             yield say("That covers prefill and {}.", count(stored.decode_steps, "decode step"))
-        if not stored.body["detailed"]:
-            yield say("The layers of this model family are not mapped, so only block boundaries were traced.")
-        elif stored.body.get("is_split"):
-            yield say(
-                "Under tensor parallelism, attention is judged as a whole at attention.out, and the MLP at mlp.down."
-                " Weights are not compared."
-            )
         if self._tracing_changed_outputs:
             yield say("Tracing needed {}, which changed the outputs.", listing(stored.changes))
             if where is None:
                 yield say("So the error lies in what had to be turned off.")
         elif stored.changes:
             yield say("Tracing needed {}, which left the outputs within rounding error.", listing(stored.changes))
-
-    @property
-    def _loudest(self) -> StageErrors:
-        return max(self.stages[:-1], key=lambda stage: np.nan_to_num(largest(stage.peak)))
-
-    def _metrics(self) -> dict[str, Any]:
-        metrics = {
-            "noise_ratio": self.worst.own_ratio,
-            "end_to_end_ratio": self.comparison.ratio,
-            "rows": self.rows,
-            "stages": len(self.stages),
-            "decode_steps": self._stored.decode_steps,
-            "stages_out_of_bounds": self._out_of_bounds,
-            "differing_weights": sorted(self.other_weights),
-            "weights_compared": self._stored.body["weights_compared"],
-            "largest_activation": largest(self._loudest.peak),
-            "largest_activation_at": self._loudest.name,
-        }
-        if self._stored.changes:
-            metrics["traced_against_users_ratio"] = self._hooked_ratio
-        return metrics
-
-    def _causes(self) -> list[Cause]:
-        if not self.culprit:
-            return []
-        if self.only_in_decode and self.culprit.name.endswith("attention.core"):
-            detail = say(
-                "Attention is right over a whole prompt, and wrong where it reads earlier tokens from the cache."
-            )
-            remedy = say("Run `logprob_parity`, which tries the cache's known faults.")
-            return [cause("kv-cache", "suspected", detail, remedy)]
-        gaps = self._weight_gaps(self.culprit)
-        if not gaps or self._retokenized or self.comparison.quantized:  # quantized weights differ by design
-            return []
-        detail = say("That stage's weights differ from Hugging Face's by about {}.", size(max(gaps)))
-        return [cause("weights", "suspected", detail)]
 
 
 def _with_its_error(stage: StageErrors) -> Sentence:

@@ -89,6 +89,7 @@ class TracePair(Analysis):
             return pd.DataFrame(columns=["stage", "gap", "largest_gap", "floor", "ratio", "same_bits"])
         one, other = self._sides
         names = [name for name in one.sketched if name in other.sketched]
+        names = [name for name in names if all(name in trace.table["stage"].tolist() for trace in self.by_engine)]
         by_row, same = zip(*(self._gaps(row, names) for row in self.rows))
         gaps = np.concatenate(by_row, 1)
         table = pd.DataFrame({"stage": names, "gap": gaps.mean(1), "largest_gap": gaps.max(1)})

@@ -11,7 +11,7 @@ from matplotlib.colors import LogNorm
 
 from numdrift.compare.measurement import Measurement
 from numdrift.compare.setup import rounding_in
-from numdrift.experiments.trace import Trace
+from numdrift.experiments.trace import Stages
 from numdrift.experiments.trace_pair import TracePair
 from numdrift.figures import style
 from numdrift.figures.style import ROUNDING, SMALLEST_RATIO, Chart, Engines, Look, footer_of
@@ -30,7 +30,7 @@ LABELLED_LAYERS = 16
 RING: Look = {"marker": "o", "markersize": 12, "fillstyle": "none", "color": style.ALARM, "clip_on": False}
 
 
-def _headline(trace: Trace, engines: Engines) -> Sentence:
+def _headline(trace: Stages, engines: Engines) -> Sentence:
     name, where = engines.capitalized_name(trace.spec), trace.finding.where
     if trace.culprit and where == trace.culprit.name:
         error, floor = trace.culprit.worst_token
@@ -49,12 +49,12 @@ def _headline(trace: Trace, engines: Engines) -> Sentence:
     return say("{}: all {} stages match Hugging Face within rounding error", name, len(trace.stages))
 
 
-def _sound_traces(results: Sequence[Measurement]) -> list[Trace]:
+def _sound_traces(results: Sequence[Measurement]) -> list[Stages]:
     """Each engine's trace against the reference, if it passed its own checks."""
-    return [trace for trace in each_engine(results, Trace) if trace.stages]
+    return [trace for trace in each_engine(results, Stages) if trace.stages]
 
 
-def _figure(traces: Sequence[Trace], heights: list[float]) -> tuple[Chart, list[list[Axes]]]:
+def _figure(traces: Sequence[Stages], heights: list[float]) -> tuple[Chart, list[list[Axes]]]:
     """A figure with axes of `heights` for each trace."""
     engines = Engines(traces)
     remark = say("The error that a stage adds is measured by giving the reference's stage the engine's own input.")
@@ -126,7 +126,7 @@ def _label_layers(axes: Axes, stages: list[str]) -> None:
     axes.set_xticks(list(ticks), list(ticks.values()))
 
 
-def _heat(axes: Axes, trace: Trace, table: np.ndarray, rows: list[str], columns: list[str], rotation: int) -> None:
+def _heat(axes: Axes, trace: Stages, table: np.ndarray, rows: list[str], columns: list[str], rotation: int) -> None:
     limit = trace.limits.rounding
     high = style.top_ratio([table], 10 * limit)
     image = axes.imshow(
@@ -157,7 +157,8 @@ def by_operation(results: Sequence[Measurement]) -> Chart | None:
     for trace, (axes,) in zip(traces, panels):
         cells = {_split(stage.name): stage.own_ratio for stage in trace.stages}
         layers = list(dict.fromkeys(layer for layer, _ in cells))
-        operations = [operation for layer, operation in cells if layer == "0"]
+        operations = list(dict.fromkeys(operation for layer, operation in cells if layer.isdecimal()))
+        operations = [*(own for own in operations if own != "output"), "output"]
         table = np.array([[cells.get((layer, operation), np.nan) for operation in operations] for layer in layers])
         _heat(axes, trace, table, layers, operations, 25)
         axes.set_ylabel("layer")
@@ -199,7 +200,7 @@ def by_token(results: Sequence[Measurement], show_tokens: bool = False) -> Chart
     return figure
 
 
-def _is_bundled(trace: Trace, row: int) -> bool:
+def _is_bundled(trace: Stages, row: int) -> bool:
     """Whether the row's tokens spell nothing of the user's: neither their text nor their prompt."""
     prompts = (trace.reference.recipe.prompt, trace.settings.get("prompt") or "")
     given = trace.capture.inputs[row]

@@ -15,6 +15,9 @@ SAME_WEIGHTS = {"float32": 1e-5, "tf32": 2e-3, "float16": 1.5e-3, "bfloat16": 1.
 # With TF32 in attention alone, only that stage's measured floor is wider than in float32.
 EPSILON["tf32-attention"] = EPSILON["float32"]
 SAME_WEIGHTS["tf32-attention"] = SAME_WEIGHTS["float32"]
+# Up to this error, an engine's value is taken for the reference's. In half precision that is the limit for a defect
+# over the lowest floor, so that a neighbouring value which is taken by mistake cannot make one.
+SAME_VALUE = {name: max(1e-4, 1.25 * epsilon) for name, epsilon in EPSILON.items()}
 
 
 def stage_limits(precision: str) -> Limits:
@@ -60,6 +63,10 @@ class StageErrors:
     @property
     def own_ratio(self) -> float:
         return largest(self.own_ratios)
+
+    @property
+    def worst_row(self) -> int:
+        return int(self.rows[np.nan_to_num(self.own_ratios, nan=-1).argmax()])
 
     @property
     def worst_token(self) -> tuple[float, float]:

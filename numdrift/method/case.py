@@ -32,6 +32,8 @@ class Suspects:
     checkpoints: tuple[tuple[str, ...], ...] = ()  # name and revision
     adapters: tuple[str, ...] = ()  # folders
     prompts: tuple[str, ...] = ()
+    rewirings: tuple[dict[str, Any], ...] = ()  # that fit the first wrong stage of a trace
+    is_own_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Family:
     cost: Cost = Cost.LOW
     costs: Mapping[str, Cost | None] = field(default_factory=dict, hash=False)  # by kind, if not `cost`; None: never
     guesses: bool = False  # it proposes so many edits that some will lower any error
+    comes_last: bool = False  # of two edits that fit equally well, any other family's is named, even a fitted one
     imitates: str = ""  # a cheaper cause, which is not taken before this family has been tried too
 
 
@@ -224,12 +227,15 @@ class Screen(Generic[Kind]):
 
     def _proposals(self, families: Sequence[Family]) -> Iterator[list[Edit]]:
         """The edits as they are, and then those whose value had to be fitted."""
-        proposed = [(item, family.guesses) for family in families for item in family.propose(self)]
+        proposed = [
+            (item, family.guesses) for family in families if not family.comes_last for item in family.propose(self)
+        ]
         edits = [replace(item, is_guess=is_guess) for item, is_guess in proposed if isinstance(item, Edit)]
         yield [item for item in edits if item not in self.hypothesis]
         numbers = may_fit(self.probes, [item for item, _ in proposed if isinstance(item, Number)], self.hypothesis)
         found = (fitted(self.probe, number, self.hypothesis) for number in paced(numbers, "numbers fitted"))
-        yield [replace(item, is_guess=True) for item in found if item]
+        last = [item for family in families if family.comes_last for item in family.propose(self)]
+        yield [replace(item, is_guess=True) for item in (*found, *last) if isinstance(item, Edit)]
 
     def _finalists(self, edits: list[Edit]) -> list[Edit]:
         """The most promising on a few rows, in their order."""

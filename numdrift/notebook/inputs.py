@@ -11,6 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 import pandas as pd
 
 from numdrift.engines.spec import EngineSpec
+from numdrift.experiments.inside import is_recorded
 from numdrift.inputs.pairs import Pairs
 from numdrift.inputs.text_columns import like
 from numdrift.lab import Lab
@@ -109,6 +110,8 @@ def described(model: Inputs, inputs: NotebookInputs[ModelParameters], kind: str)
         return replace(model, source="capture", texts=_prompts_held(inputs.engines) or None)
     if not isinstance(parameters, Parameters):  # the findings count the rollouts
         return replace(model, source="rollouts")
+    if all(map(is_recorded, inputs.engines)):
+        return replace(model, source="capture")
     if not inputs.texts:
         return replace(model, source="synthetic")
     origin, given = parameters.texts_origin(), parameters.texts

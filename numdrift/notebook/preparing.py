@@ -15,6 +15,7 @@ from numdrift.engines.spec import EngineSpec, parse_spec
 from numdrift.experiments.bisect.releases import require_releases
 from numdrift.experiments.endpoint_profile import read_benchmarks
 from numdrift.experiments.gemm_kernels import verbose
+from numdrift.experiments.inside import is_recorded
 from numdrift.experiments.layer_trace import checked_rows
 from numdrift.inputs.model import UnknownModel, model_or_name
 from numdrift.inputs.pairs import read_pairs
@@ -184,6 +185,8 @@ def for_parity(inputs: NotebookInputs[ParityParameters]) -> NotebookInputs[Parit
 
 
 def for_trace(inputs: NotebookInputs[LayerTraceParameters]) -> NotebookInputs[LayerTraceParameters]:
+    if inputs.engines and all(map(is_recorded, inputs.engines)):  # they bring their own tokens
+        return replace(inputs, lab=_lab(inputs, None), used=[], tokens=[])
     inputs = _for_vectors(inputs, None)
     checked_rows(inputs.parameters.rows, inputs.used)
     return inputs

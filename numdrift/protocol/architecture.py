@@ -10,7 +10,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-# The modules behind each stage of a transformer block, in transformers and in vLLM.
+# The usual names of a block's modules, for what has to call one or cannot ask the reference. A trace needs no names.
 # Stage: (side, alternatives). An alternative lists modules whose outputs lie side by side in a fused one.
 BlockLayout = dict[str, tuple[str, list[list[str]]]]
 POST_NORM: BlockLayout = {
@@ -32,10 +32,6 @@ PRE_NORM: BlockLayout = {
     "mlp.up": ("out", [["mlp.gate_up_proj"], ["mlp.gate_proj", "mlp.up_proj"], ["mlp.c_fc"]]),
     "mlp.activation": ("in", [["mlp.down_proj"], ["mlp.c_proj"]]),
     "mlp.down": ("out", [["mlp.down_proj"], ["mlp.c_proj"]]),
-}
-FAMILIES = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), POST_NORM),
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gpt2"), PRE_NORM),
 }
 TOWARD_ZERO = "/zero"  # behind a trace's precision: the engine cuts to it, and does not round
 TOKEN_TABLES = ("word_embeddings", "embed_tokens", "wte", "tok_embeddings", "embed_in")

@@ -79,6 +79,8 @@ class Recipe:
     # The first `prefix` tokens run by themselves. `checkpoint` and `adapter` apply only to them, `kv_cache` only after.
     prefix: int = 0
     prefix_is: str = ""  # sets `prefix` for each sequence: its "prompt", or its prompt's whole cache "blocks"
+    rewired: tuple[str, ...] = ()  # formulas in place of the model's own steps; see workers/locating/scope.py
+    rewired_from: int = 0  # the first position for which they hold
     head_input: str = ""  # a classifier's head gets this pooling of the last states, or "unpooled" for the first state
     keeps_half_casts: bool = False  # casts to half precision in the model's own code are not widened
     # Pooling

@@ -16,7 +16,7 @@ from numdrift.records.captures import from_format_1
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_json
 from numdrift.records.sentences import LEFT_OUT, Sentence, say, with_marks, with_sentences
-from numdrift.records.wording import count, excerpt, markdown
+from numdrift.records.wording import code_span, count, excerpt, markdown
 
 FORMAT = 2
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
@@ -52,20 +52,28 @@ class Finding:
         """Whether it stands for something that the user gave or asked for, which then keeps the run from passing."""
         return self.verdict == "not-run" and bool(self.metrics.get("unjudged"))
 
+    @property
+    def source_lines(self) -> list[tuple[str, str]]:
+        """Each place in `metrics["source"]` with its code, where a trace has found them."""
+        return list(zip(self.metrics.get("source") or [], self.metrics.get("source_code") or []))
+
     def __repr__(self) -> str:
         causes = "".join(f", {cause.id} {cause.evidence}" for cause in self.causes)
         return f"<Finding {self.subject}: {self.verdict}{causes}>"
 
     def __str__(self) -> str:
         causes = [f"  Cause: {c.id} ({c.evidence}). {c.detail}\n  Fix: {c.remedy}" for c in self.causes]
-        return "\n".join([f"{self.subject}: {self.verdict}. {self.summary}", *causes])
+        lines = [f"  Line: {place}  {text}" for place, text in self.source_lines]
+        return "\n".join([f"{self.subject}: {self.verdict}. {self.summary}", *lines, *causes])
 
     def _repr_markdown_(self) -> str:
         causes = [
             f"    - Cause: `{c.id}` ({c.evidence}). {markdown(c.detail)} *Fix:* {markdown(c.remedy)}"
             for c in self.causes
         ]
-        return "\n".join([f"- **{self.verdict}** · {markdown(self.subject)}: {markdown(self.summary)}", *causes])
+        lines = [f"    - Line {code_span(place)}: {code_span(text)}" for place, text in self.source_lines]
+        first = f"- **{self.verdict}** · {markdown(self.subject)}: {markdown(self.summary)}"
+        return "\n".join([first, *lines, *causes])
 
 
 def unjudged(subject: Sentence, why: Sentence) -> Finding:

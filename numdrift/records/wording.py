@@ -75,3 +75,10 @@ def _as_code(text: str) -> str:
 def _escaped(text: str) -> str:
     text = re.sub(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)
     return text.replace("@", "@&#8203;").replace("://", ":&#8203;//")
+
+
+def code_span(value: object) -> str:
+    """A Markdown code span that nothing in `value` can close."""
+    text = excerpt(str(value), 2000)
+    ticks = "`" * max([0, *map(len, re.findall("`+", text))]) + "`"
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"

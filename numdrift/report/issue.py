@@ -18,7 +18,7 @@ from numdrift.engines.spec import named_specs, parse_spec
 from numdrift.records.errors import InputError
 from numdrift.records.results import Result
 from numdrift.records.sentences import LEFT_OUT, Sentence
-from numdrift.records.wording import count, excerpt, listing, markdown, size, times
+from numdrift.records.wording import code_span, count, excerpt, listing, markdown, size, times
 from numdrift.report.public import NOTHING_MORE, Include, PublicView, rendered
 from numdrift.report.script_text import script_text
 from numdrift.report.summary import (
@@ -68,7 +68,7 @@ def _software(check: EngineCheck) -> list[str]:
 def _engine(spec: str) -> str:
     """Its spec as Markdown, or what it is if only Python can make one."""
     declared = engine_named(spec)
-    return declared.described if declared.is_given else _code(spec)
+    return declared.described if declared.is_given else code_span(spec)
 
 
 def _topic(check: EngineCheck) -> str:
@@ -158,7 +158,7 @@ def _template() -> jinja2.Template:
         md=lambda value: markdown(str(value)),
         brief=lambda value: excerpt(str(value), 600),
         link=quote,
-        code=_code,
+        code=code_span,
         fenced=_fenced,
         counted=count,
         listing=listing,
@@ -181,13 +181,6 @@ def _template() -> jinja2.Template:
         topic=_topic,
     )
     return templates.get_template("issue.md")
-
-
-def _code(value: object) -> str:
-    """A Markdown code span that nothing in `value` can close."""
-    text = excerpt(str(value), 2000)
-    ticks = "`" * max([0, *map(len, re.findall("`+", text))]) + "`"
-    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
 def _fenced(code: str, language: str) -> str:

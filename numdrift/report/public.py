@@ -46,7 +46,7 @@ CHOICE_KEYS = {
     *("backend", "request_rate", "burstiness", "outcome", "status_by_change"),
 }
 # the names of a model's parts,
-STAGE_KEYS = {"stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts"}
+STAGE_KEYS = {"stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts", "unseen"}
 # and what a bisection has tried, which it names by public values.
 TRIAL_KEYS = {"changes", "cured_by", "also_cured_by", "releases", "boundary", "skipped_releases", "changes_link"}
 PLAIN_KEYS = MACHINE_KEYS | CHOICE_KEYS | STAGE_KEYS | TRIAL_KEYS

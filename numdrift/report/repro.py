@@ -16,7 +16,7 @@ from numdrift.engines.kinds import engine_named, made_by
 from numdrift.experiments.bisect.result import Bisection
 from numdrift.experiments.endpoint_profile import LoadRun
 from numdrift.experiments.sampler_paths import SamplerRun
-from numdrift.experiments.trace import Trace
+from numdrift.experiments.trace import StoredTrace, Trace
 from numdrift.measure.scores import ScoreMetric
 from numdrift.protocol.inputs import are_pairs
 from numdrift.records.files import REPRO_HEADER, slug
@@ -173,7 +173,9 @@ def _for_stage(trace: Trace, finding: Finding) -> Script | None:
     has_own_pooler = not engine_named(facts["kind"]).is_hugging_face
     if finding.where == "pooler" and (not has_own_pooler or facts["needs_modules"] or trace.comparison.are_logits):
         return None  # the script can only compare an engine's own pooler with a plain pooling
-    facts |= script_facts.stage(trace.stages, trace.culprit.name)
+    if finding.where not in (names := [*(StoredTrace(trace.capture).sketched or trace.table["stage"]), "pooler"]):
+        return None
+    facts |= script_facts.stage(trace.stages, trace.culprit.name, names)
     return _script(finding, facts | {"texts": trace.capture.texts, "generates": trace.comparison.are_logits})
 
 

@@ -81,14 +81,17 @@ def recipe(declared: Recipe, max_length: int) -> Facts:
     }
 
 
-def stage(stages: Sequence[StageErrors], name: str) -> Facts:
-    """The stage's worst text, and the points whose values the stage can depend on: those since its block began."""
-    names = [each.name for each in stages]
-    errors, earlier = stages[names.index(name)], names[: names.index(name)]
+def stage(stages: Sequence[StageErrors], name: str, names: list[str]) -> Facts:
+    """The stage's worst text, and the points whose values the stage can depend on: those since its block began.
+
+    `names` are the stages whose modules have the usual names, by which the script finds them.
+    """
+    errors = next(each for each in stages if each.name == name)
+    earlier = names[: names.index(name)]
     starts = [index for index, each in enumerate(earlier) if each.endswith(("embeddings", ".output"))]
     points = [*earlier[starts[-1] :], name] if starts else [name]
     layout = PRE_NORM if "final_norm" in names else POST_NORM
-    row = int(errors.rows[np.nan_to_num(errors.own_ratios, nan=0).argmax()])
+    row = errors.worst_row
     allowed = stage_limits(errors.precision).rounding * errors.own_floors[errors.rows == row].max()
     return {
         "stage": name,

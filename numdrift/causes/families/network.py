@@ -206,7 +206,7 @@ def skipped_or_repeated(screen: Screen[ModelOutput]) -> Iterator[Edit]:
 def _module_scaled(pattern: str, factor: float) -> Edit:
     brief = short(pattern)
     return edit(
-        "routing" if "expert" in brief else "weights",
+        "routing" if "expert" in brief else "scale",
         say("computes as if the output of {} were multiplied by about {:.4g}", named(pattern), factor),
         label=say("{} times {:.3g}", Public(brief), factor),
         slot=pattern,

@@ -13,7 +13,7 @@ from numdrift.compare.logprobs.boundaries import boundaries, probe_prompts
 from numdrift.engines import pool
 from numdrift.engines.bench import Bench, origin_of
 from numdrift.engines.connection import Declined
-from numdrift.engines.kinds.given import as_array
+from numdrift.engines.kinds.given import as_array, is_module, own_model
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.parameters import Checked
@@ -224,10 +224,32 @@ def _unwritten(prompts: list[list[int]]) -> Generation:
     return Generation(prompts, {}, [Continuation([], [], []) for _ in prompts])
 
 
+def _of_module(spec: EngineSpec, ids: list[int]) -> object:
+    remedy = say(
+        "A module must take token ids of the shape (1, T), and return logits of the shape (1, T, V). For"
+        " any other, give a function of the texts."
+    )
+    try:
+        logits = own_model().logits_of(spec.function, ids[:-1])
+    except TypeError as error:
+        raise InputError(say("{} raised: {}. {}", spec.name, said_by(error), remedy)) from error
+    shape = tuple(getattr(logits, "shape", ()))
+    if len(shape) != 3 or shape[:2] != (1, len(ids) - 1) or shape[2] <= max(ids):
+        raise InputError(
+            say("{} gave the shape {} for {}. {}", spec.name, Public(shape), count(len(ids) - 1, "token"), remedy)
+        )
+    return own_model().logprobs_of(logits, ids[1:])
+
+
 def given_logprobs(bench: Bench, spec: EngineSpec, texts: list[Input], chat: bool) -> LogprobCapture:
     """The array or function gives a row for each text: the logprob of each of its tokens after the first."""
-    values = spec.function(as_given(texts)) if spec.function else spec.values
     prompts = prompt_ids(bench.reference, texts, chat, 0)
+    if min(map(len, prompts)) < 2:
+        raise InputError(say("A text of one token has no logprob to compare. Give longer texts."))
+    if is_module(spec.function):
+        values = [_of_module(spec, ids) for ids in prompts]
+    else:
+        values = spec.function(as_given(texts)) if spec.function else spec.values
     remedy = say("For each text it must give the logprob of every token but the first.")
     try:
         rows = [as_array(row)[0].astype(float) for row in values]
@@ -246,7 +268,5 @@ def given_logprobs(bench: Bench, spec: EngineSpec, texts: list[Input], chat: boo
                 say("Text {} has {}, and {} gave the shape {}. {}", number, tokens, spec.name, shape, remedy)
             )
         scores.append(row.tolist())
-    if min(map(len, prompts)) < 2:
-        raise InputError(say("A text of one token has no logprob to compare. Give longer texts."))
     capture = LogprobCapture(texts, {"dtype": spec.get("dtype")}, {}, origin_of(spec, bench.model), spec=spec)
     return replace(capture, generations={"greedy": _unwritten(prompts)}, scores={"greedy": scores})

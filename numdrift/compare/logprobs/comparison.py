@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ from numdrift.measure.patterns import is_impossible
 from numdrift.measure.verdict import Limits, judge
 from numdrift.method.fit import fit
 from numdrift.outputs.logprobs import Logprobs
-from numdrift.outputs.stage import traced
+from numdrift.outputs.stage import looked_into, record_sequence
 from numdrift.records.captures import LogprobCapture
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
@@ -49,6 +49,7 @@ from numdrift.records.wording import code, size
 
 EARLIEST_ONSET = 8
 LEFT_AS_LOGITS = 0.05  # of the error, if the values are read as logits
+NO_FIT = say("No cause was looked for, since no change to the model can be checked against NaN.")
 
 
 def _sequences_of(capture: LogprobCapture, name: str) -> list[TokenSequence]:
@@ -344,10 +345,10 @@ class LogprobComparison(GeneratorComparison):
 
     @property
     def _needs_a_search(self) -> bool:
-        """A quantized engine differs by design, and NaN fits no hypothesis."""
-        if self.gap_verdict in HEALTHY or self._gives_logits or self.only_when_cached:
+        """A quantized engine differs by design."""
+        if self.gap_verdict in HEALTHY or self._gives_logits or self.only_when_cached or self.quantized:
             return False
-        return not (self.quantized or self.not_finite) and bool(np.isfinite(self.ratio))
+        return bool(self.not_finite or np.isfinite(self.ratio))
 
 
 def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
@@ -361,9 +362,17 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
     wrong_passes = [name for name in PASSES["greedy"] if name not in comparison.right_parts]
     wrong = tokens.loc[tokens["pass"].isin(wrong_passes), ["row", "position", "token", "logprob"]]
     output = Logprobs(replay, wrong, reference.recipe, comparison.setup.precisions)
-    with traced(bench, capture, output) as stage:
-        progress(f"{comparison.name}: trying changes to the model's config, modules and tensors")
-        return explain_logprobs(output, suspects_of(capture, reference), capture.spec.capitalized_name, stage)
+    row = int(output.row_of[~output.judged][0]) if not output.judged.all() else output.screened[0]
+    with looked_into(
+        bench, capture, comparison.precision, partial(record_sequence, bench, capture, output, row)
+    ) as look:
+        if comparison.not_finite:
+            found = Explanation(comparison.precision, comparison.limits.rounding, stopped=NO_FIT)
+        else:
+            progress(f"{comparison.name}: trying changes to the model's config, modules and tensors")
+            suspects = suspects_of(capture, reference, placement=look.placement)
+            found = explain_logprobs(output, suspects, capture.spec.capitalized_name, look)
+    return replace(found, look=replace(look, ask=None))
 
 
 def next_step(comparison: LogprobComparison) -> tuple[str | None, Sentence]:

@@ -13,6 +13,7 @@ from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.compare.vectors.judging import compare_vectors
 from numdrift.compare.vectors.live import Repeats, SmallestBatch
 from numdrift.measure.floor import EMULATED
+from numdrift.outputs.stage import Look
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Cause, Verdict
 from numdrift.records.sentences import Sentence, paragraph, say
@@ -30,6 +31,7 @@ class AnsweredBatch:
     prompts: Sequence[str] = ()  # further prefixes to try
     smallest: SmallestBatch | None = None
     remark: Sentence = field(default_factory=Sentence)  # on how the batch differs from the user's
+    look: Look = field(default_factory=Look)  # inside the engine
 
     @property
     def _stated(self) -> str | None:
@@ -38,11 +40,13 @@ class AnsweredBatch:
     @cached_property
     def search(self) -> Explanation:
         reference, capture = self.compared.reference, self.compared.capture
-        suspects = suspects_of(capture, reference, self.prompts)
+        suspects = suspects_of(capture, reference, self.prompts, self.look.placement)
         progress(f"{self.compared.name}: trying known bugs")
         if reference.model.is_scorer:
-            return explain_scores(reference, capture, self._stated, suspects)
-        return explain_embeddings(reference, capture, self._stated, suspects, self.compared.quantized)
+            found = explain_scores(reference, capture, self._stated, suspects)
+        else:
+            found = explain_embeddings(reference, capture, self._stated, suspects, self.compared.quantized)
+        return replace(found, look=self.look)
 
     @property
     def is_accepted(self) -> bool:

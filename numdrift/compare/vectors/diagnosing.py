@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.measurement import Inquiry, is_worse
@@ -14,6 +15,7 @@ from numdrift.compare.vectors.judging import compare_vectors
 from numdrift.compare.vectors.live import SmallestBatch, repeat, shrink
 from numdrift.compare.vectors.probes import capture_with_probes, equally_long, refusals
 from numdrift.engines.bench import Bench
+from numdrift.outputs.stage import Look, looked_into, record_text
 from numdrift.protocol.inputs import are_pairs
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Finding
@@ -50,7 +52,8 @@ def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]
     mixed = asked if is_worse(asked.verdict, probed.verdict) else probed
 
     def shrunk(comparison: VectorComparison) -> AnsweredBatch:
-        return AnsweredBatch(comparison, prompts, shrink(bench, comparison))
+        smallest = shrink(bench, comparison)
+        return AnsweredBatch(comparison, prompts, smallest, look=_look(bench, comparison, smallest))
 
     progress(f"{spec.name}: repeating, and running inputs alone")
     repeats, batch = repeat(bench, mixed), shrunk(mixed)
@@ -76,6 +79,15 @@ def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]
         )
         return Diagnosis(asked, replace(wide, remark=remark), untested=untested).concluded()
     return Diagnosis(asked, batch, repeats, wide, untested).concluded()
+
+
+def _look(bench: Bench, comparison: VectorComparison, smallest: SmallestBatch | None) -> Look:
+    """Into the smallest batch that shows the defect."""
+    if comparison.verdict != "defect" or comparison.quantized or smallest is None:
+        return Look()
+    record = partial(record_text, bench, comparison.capture, smallest.rows, smallest.target)
+    with looked_into(bench, comparison.capture, comparison.precision, record) as look:
+        return replace(look, ask=None)
 
 
 def _alone(comparison: VectorComparison, prompts: Sequence[str]) -> AnsweredBatch:

@@ -173,7 +173,7 @@ class Diagnosis(Analysis):
         shows_alone = self.smallest is not None and len(self.smallest.rows) == 1
         if "history" in factors or (factors & {"position", "neighbours"} and not shows_alone):
             return "batch_effects"
-        return "layer_trace" if self.spec.engine.can_trace else None
+        return "layer_trace" if self.spec.engine.can_trace and not self.search.stage else None
 
     # The finding
 
@@ -206,7 +206,7 @@ class Diagnosis(Analysis):
             sentences.append(say("One text, sent alone, is enough to show it."))
         elif self.smallest:
             sentences.append(say("It shows in a batch of {}.", count(len(self.smallest.rows), "text")))
-        return [*sentences, what_is_known(self._causes, self.search.removed)]
+        return [*sentences, self.search.place, what_is_known(self._causes, self.search.removed)]
 
     def _what_is_left(self) -> list[Sentence]:
         if self._is_explained:

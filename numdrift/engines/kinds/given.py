@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -74,6 +75,16 @@ ARRAY = GivenArray()
 FUNCTION = GivenFunction()
 REPLAY = ReplayedReference()
 PLANTED = PlantedFilters()
+
+
+def is_module(engine: object) -> bool:
+    """Whether it is a `torch.nn.Module`, which takes token ids where a function takes texts."""
+    return any(base.__module__ == "torch.nn.modules.module" for base in type(engine).__mro__)
+
+
+def own_model() -> Any:
+    """It imports torch, which a user with a module has done already."""
+    return importlib.import_module("numdrift.workers.tracing.own_model")
 
 
 class Names:

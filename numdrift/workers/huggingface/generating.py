@@ -47,7 +47,7 @@ class TransformersGenerator:
         }
 
     def network(self) -> Any:
-        return self.model.base_model
+        return self.model
 
     def tokenize(self, texts: list[Input], chat: bool) -> list[list[int]]:
         return [prompt_ids(self.tokenizer, text, chat) for text in texts]

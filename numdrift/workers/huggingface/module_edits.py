@@ -22,6 +22,15 @@ from numdrift.workers.huggingface.rounding import dynamically_quantized, rounded
 from numdrift.workers.huggingface.sweep import patched
 
 
+def is_linear(module: Any) -> bool:
+    return isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def is_activation(module: Any) -> bool:
+    plain = (torch.nn.GELU, torch.nn.SiLU, torch.nn.ReLU)
+    return isinstance(module, plain) or type(module).__module__ == "transformers.activations"
+
+
 def editable_modules(model: Any, parameter_names: list[str]) -> dict[str, str]:
     """By name, with * for a layer's number: `norm`, `table`, `linear` or `block`, which is anything made of those."""
     owners = {name[: match.start()] for name in parameter_names for match in re.finditer(r"\.", name)}

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ import torch
 
 from numdrift.protocol.architecture import flattened, leaf
 from numdrift.protocol.channel import Message, Refusal, pack_rows
-from numdrift.protocol.inputs import NO_TEXT, Input
+from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading, old_releases
 from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, require_full_float32, torch_dtype
@@ -24,13 +22,11 @@ from numdrift.workers.huggingface.prefix_search import PrefixSearch
 from numdrift.workers.huggingface.replay import Job, Replay
 from numdrift.workers.huggingface.scoring import Scoring
 from numdrift.workers.huggingface.self_check import check_against_forward
-from numdrift.workers.huggingface.stage_replay import reference_fingerprints, stage_errors, stage_value
 from numdrift.workers.huggingface.tokenizing import prompt_ids
 from numdrift.workers.huggingface.unused import SCORING_HEADS
-from numdrift.workers.huggingface.wiring import ACTIVATIONS, Feed, activation_modules, network_part, wired
+from numdrift.workers.huggingface.wiring import ACTIVATIONS, activation_modules, network_part, wired
+from numdrift.workers.locating.requests import Locating
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
-from numdrift.workers.tracing.recording import Recording
-from numdrift.workers.tracing.stages import map_stages
 
 MEDIA_TOKEN_FIELD = r"(image|img|video|audio)(_context)?_token_(id|index)"
 STARTS_AT_ONCE = 128
@@ -38,23 +34,19 @@ REPLAYS = 5
 PREFIX_ENDINGS = (":", "", " -", ".", ",", " |", " =")
 
 
-@functools.lru_cache(1)
-def _recording(folder: str) -> Recording:
-    return Recording(Path(folder))
-
-
 def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> list[Job]:
     parsed = [Recipe.from_dict(recipe) for recipe in recipes]
     return [(parsed[index], text) for index, text in jobs]
 
 
-class ReferenceWorker(Scoring):
+class ReferenceWorker(Scoring, Locating):
     def __init__(self) -> None:
         loading.import_model_code()
 
     def load(self, source: dict[str, Any]) -> Message:
         with old_releases.failures_explained():
             self.replay = Replay(ModelSource(**source))
+        self.traces = {}
         self.network, self.tokenizing = self.replay.network, self.replay.tokenizing
         self.device = choose_device(None)  # the parent shows this process one card, or none
         for device in {"cpu", self.device}:
@@ -208,40 +200,6 @@ class ReferenceWorker(Scoring):
         groups = np.array_split(np.arange(len(states)), -(-len(states) // STARTS_AT_ONCE))
         sizes = [(summed(states, group.tolist()) - exact(states))[..., ::2].norm(dim=-1) for group in groups]
         return Message({}, {"sizes": torch.cat(sizes).numpy()})
-
-    def stage_errors(
-        self,
-        recipe: dict,
-        folder: str,
-        row: int,
-        ids: list[int],
-        precision: str,
-        device: str,
-        vector: np.ndarray,
-        text: Input = NO_TEXT,
-    ) -> Message:
-        own = Recipe.from_dict(recipe)
-        feed = Feed.of(Recipe(), tuple(ids), 0, self.tokenizing.types(replace(own, token_ids=tuple(ids)), text))
-        arguments = (own, Recording(Path(folder)), row, feed, torch.tensor(vector))
-        found = stage_errors(self.replay, *arguments, precision, device)
-        return Message({"stages": list(found)}, {stage: values.numpy() for stage, values in found.items()})
-
-    def stage_value(
-        self, recipe: dict | None, folder: str, ids: list[int], stage: str, precision: str, device: str
-    ) -> Message:
-        """The stage's output under the recipe, or without one the engine's. Empty if the model cannot run that way."""
-        recording = _recording(folder)
-        if recipe is None:
-            value = recording.read(0, stage)
-        else:
-            value = stage_value(self.replay, Recipe.from_dict(recipe), recording, tuple(ids), stage, precision, device)
-        return Message() if value is None else Message({}, {"value": value.double().flatten().numpy()})
-
-    def fingerprints(self, precision: str, device: str) -> Message:
-        model = self.network.model
-        stages = [tap.stage for tap in map_stages(model, model.config.model_type).taps]
-        found = reference_fingerprints(self.replay, precision, device)
-        return Message({"stages": stages}, {name: value.numpy() for name, value in found.items()})
 
     def find_prefix(
         self, recipe: dict[str, Any], texts: list[Input], good_enough: float, targets: np.ndarray

@@ -15,11 +15,19 @@ from torch.nn import functional
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface import attention
 from numdrift.workers.huggingface.loading import first_position, position_limit
-from numdrift.workers.huggingface.module_edits import coarsen, edit_modules, edit_rotary, restart_states, round_cache
+from numdrift.workers.huggingface.module_edits import (
+    coarsen,
+    edit_modules,
+    edit_rotary,
+    is_activation,
+    restart_states,
+    round_cache,
+)
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.old_releases import IS_TRANSFORMERS_4, takes_attention_mask
 from numdrift.workers.huggingface.pooling import change_head_input
 from numdrift.workers.huggingface.routing import misroute
+from numdrift.workers.locating.scope import points_of, rewired
 
 ACTIVATIONS: dict[str, Callable] = {
     "gelu": functional.gelu,
@@ -32,8 +40,11 @@ NETWORK_FIELDS = (
     *("attention", "window", "activation", "weights", "checkpoint", "unloaded", "layer", "before_norm"),
     *("linear_inputs", "rounded_in", "rounded_to", "config", "skipped", "repeated", "scaled", "kv_cache"),
     *("checkpoint_part", "rotary", "chunk", "state_chunk", "routing", "prefix"),
-    *("adapter", "adapter_scale", "adapter_skips", "head_input", "keeps_half_casts"),
+    *("adapter", "adapter_scale", "adapter_skips", "head_input", "keeps_half_casts", "rewired", "rewired_from"),
 )
+
+
+Watcher = Callable[[int], contextlib.AbstractContextManager]  # is entered around a pass of so many tokens
 
 
 class Feed(NamedTuple):
@@ -80,6 +91,10 @@ class Forward(NamedTuple):
     recipe: Recipe
     precision: str
     device: str
+    watchers: tuple[Watcher, ...] = ()
+
+    def within(self, watcher: Watcher) -> Forward:
+        return self._replace(watchers=(*self.watchers, watcher))
 
     def __call__(self, feeds: list[Feed], cache: Any = None, span: slice | None = None) -> torch.Tensor:
         """With a `span`, only those tokens run, and the `cache` holds the earlier ones."""
@@ -94,7 +109,10 @@ class Forward(NamedTuple):
         if recipe.before_norm:
             for module in (module for module in model.modules() if "Norm" in type(module).__name__):
                 module.register_forward_pre_hook(lambda _, given: before_norm.__setitem__(slice(None), given[:1]))
-        with attention_for(self.network, len(feeds), len(feeds[0].ids), self.precision, self.device):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(attention_for(self.network, len(feeds), len(feeds[0].ids), self.precision, self.device))
+            for watcher in self.watchers:
+                stack.enter_context(watcher(len(feeds[0].ids)))
             output = model(**inputs, output_hidden_states=recipe.layer != -1)
         if recipe.before_norm:
             return before_norm[0]
@@ -113,6 +131,7 @@ def attention_for(
 
 @contextlib.contextmanager
 def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iterator[Forward]:
+    points = points_of(network, device) if recipe.rewired else []
     network = network.under(recipe.config)
     with network.running(precision, device, recipe) as model, contextlib.ExitStack() as stack:
         edit_modules(model, recipe)
@@ -129,7 +148,8 @@ def wired(network: Network, recipe: Recipe, precision: str, device: str) -> Iter
                 module.register_forward_hook(lambda _, given, __: ACTIVATIONS[recipe.activation](given[0]))
         if recipe.linear_inputs not in ("", "none") or recipe.rounded_in:
             coarsen(stack, recipe, network.blocks_of(model), activation_modules(model))
-        yield Forward(network, model, recipe, precision, device)
+        forward = Forward(network, model, recipe, precision, device)
+        yield forward.within(functools.partial(rewired, model, network.blocks, points, recipe)) if points else forward
 
 
 def new_cache(model: Any) -> Any:
@@ -148,8 +168,7 @@ def in_two_steps(network: Network, recipe: Recipe, feeds: list[Feed], precision:
 
 
 def activation_modules(model: Any) -> list[Any]:
-    plain = (torch.nn.GELU, torch.nn.SiLU, torch.nn.ReLU)
-    return [m for m in model.modules() if isinstance(m, plain) or type(m).__module__ == "transformers.activations"]
+    return list(filter(is_activation, model.modules()))
 
 
 def _inputs(model: Any, recipe: Recipe, feeds: list[Feed], device: str) -> dict[str, torch.Tensor]:

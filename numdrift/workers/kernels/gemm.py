@@ -107,9 +107,7 @@ def _real_inputs(engine: Inspectable, taps: list[Tap], texts: list[Input], count
 def survey(engine: Inspectable, stages: StageMap, texts: list[Input], most: int) -> dict[str, list[dict[str, Any]]]:
     taps = [tap for tap in stages.taps if tap.is_linear and tap.stage.startswith("layers.0.")]
     if not taps:
-        raise PublicRefusal(
-            "the linear layers of this family are not mapped. docs/tracing.md lists the families that are."
-        )
+        raise PublicRefusal("this model's linear layers do not have the usual names, those of Llama, GPT-2 or BERT.")
     inputs = _real_inputs(engine, taps, texts, max(most + COMPARED_ROWS, 2 * MATRIX_ROWS))
     classes, factors = [], []
     with torch.inference_mode():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from numdrift.workers.tracing.recording import input_width
+from numdrift.workers.tracing.fingerprints import input_width
 from numdrift.workers.tracing.stages import first_of
 
 Linear = Callable[[torch.Tensor], torch.Tensor]

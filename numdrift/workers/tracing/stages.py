@@ -1,4 +1,4 @@
-"""Which modules of a transformers or vLLM model are which stage."""
+"""Which modules of a transformers or vLLM model are which stage, where they have the usual names."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from numdrift.protocol.architecture import FAMILIES, PRE_NORM, TOKEN_TABLES
+from numdrift.protocol.architecture import POST_NORM, PRE_NORM, BlockLayout
 
 LINEAR_STAGES = ("attention.qkv", "attention.out", "mlp.up", "mlp.down")
 
@@ -24,10 +24,6 @@ class Tap:
     def is_linear(self) -> bool:
         return self.stage.endswith(LINEAR_STAGES)
 
-    @property
-    def ends_a_file(self) -> bool:
-        return self.stage.endswith(("embeddings", ".output", "final_norm"))
-
 
 @dataclass
 class StageMap:
@@ -36,27 +32,26 @@ class StageMap:
     blocks_prefix: str
     detailed: bool  # False: block boundaries only
 
-    @property
-    def token_table(self) -> Any:
-        return next((m for name, m in self.root.named_modules() if name.rpartition(".")[2] in TOKEN_TABLES), None)
 
-
-def map_stages(root: Any, family: str) -> StageMap:
+def map_stages(root: Any) -> StageMap:
     lists = [(name, module) for name, module in root.named_modules() if isinstance(module, torch.nn.ModuleList)]
     lists = [item for item in lists if "language_model" in item[0]] or lists  # text never reaches a vision tower
     prefix, blocks = max(lists, key=lambda item: len(list(item[1].modules())))
-    layout = FAMILIES.get(family, {})
-    if not all(_find(blocks[0], options) for _, options in layout.values()):
-        layout = {}
+    layout = next((own for own in (PRE_NORM, POST_NORM) if all(_has(block, own) for block in blocks)), {})
     taps = [Tap("embeddings", (blocks[0],), "in")]
     for index, block in enumerate(blocks):
         taps += [Tap(f"layers.{index}.{name}", _find(block, options), side) for name, (side, options) in layout.items()]
         taps.append(Tap(f"layers.{index}.output", (block,), "out"))
-    if layout is PRE_NORM:
-        taps.append(
-            Tap("final_norm", _find(root.get_submodule(prefix.rpartition(".")[0]), [["norm"], ["ln_f"]]), "out")
-        )
+    if layout is PRE_NORM and (norm := _find(root.get_submodule(prefix.rpartition(".")[0]), [["norm"], ["ln_f"]])):
+        taps.append(Tap("final_norm", norm, "out"))
     return StageMap(root, taps, prefix + ".", bool(layout))
+
+
+def _has(block: Any, layout: BlockLayout) -> bool:
+    """With further norms, the same names mean other steps."""
+    found = [_find(block, options) for _, options in layout.values()]
+    norms = [child for child in block.children() if "Norm" in type(child).__name__]
+    return all(found) and all((norm,) in found for norm in norms)
 
 
 def _find(owner: Any, options: list[list[str]]) -> tuple[Any, ...]:
@@ -74,34 +69,33 @@ def with_first(output: Any, value: torch.Tensor) -> Any:
     return (value, *output[1:]) if isinstance(output, (tuple, list)) else value
 
 
-Visit = Callable[[Tap, int, torch.Tensor], "torch.Tensor | None"]
+Visit = Callable[[Tap, int, torch.Tensor], None]
 
 
 @contextlib.contextmanager
-def tapped(taps: list[Tap], visit: Visit, split_residual: bool = False) -> Iterator[None]:
-    """Call `visit(tap, part, value)` at every tap; what it returns replaces the value.
+def tapped(
+    taps: list[Tap], visit: Visit, split_residual: bool = False, within: Callable = contextlib.nullcontext
+) -> Iterator[None]:
+    """Call `visit(tap, part, value)` at every tap.
 
     With `split_residual`, a block returns its update and the residual apart, as vLLM's decoders do.
+    Each hook runs `within` that context.
     """
 
     def before(tap: Tap, part: int) -> Callable:
-        def hook(_: Any, args: tuple, kwargs: dict) -> Any:
-            # Argument order differs between engines and releases, but the states are the first float matrix.
-            value = next(v for v in (kwargs.get("hidden_states"), *args, *kwargs.values()) if _is_states(v))
-            if (new := visit(tap, part, value)) is None:
-                return None
-            return tuple(new if a is value else a for a in args), {
-                k: new if v is value else v for k, v in kwargs.items()
-            }
+        def hook(_: Any, args: tuple, kwargs: dict) -> None:
+            with within():
+                if (value := states_among(args, kwargs)) is not None:
+                    visit(tap, part, value)
 
         return hook
 
     def after(tap: Tap, part: int) -> Callable:
-        def hook(_: Any, __: Any, output: Any) -> Any:
-            value = first_of(output)
-            if split_residual and tap.stage.endswith(".output") and isinstance(output, tuple) and _is_states(output[1]):
-                value = value.float() + output[1].float()
-            return None if (new := visit(tap, part, value)) is None else with_first(output, new)
+        def hook(_: Any, __: Any, output: Any) -> None:
+            value, *rest = output if isinstance(output, (tuple, list)) else [output]
+            is_split = split_residual and tap.stage.endswith(".output") and rest and _is_states(rest[0])
+            with within():
+                visit(tap, part, value.float() + rest[0].float() if is_split else value)
 
         return hook
 
@@ -113,6 +107,11 @@ def tapped(taps: list[Tap], visit: Visit, split_residual: bool = False) -> Itera
                 else:
                     hooks.enter_context(module.register_forward_hook(after(tap, part)))
         yield
+
+
+def states_among(args: tuple, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """Argument order differs between engines and releases, but the states are the first float matrix."""
+    return next(filter(_is_states, (kwargs.get("hidden_states"), *args, *kwargs.values())), None)
 
 
 def _is_states(value: Any) -> bool:

@@ -27,7 +27,7 @@ TEXTS_PER_CALL = 1024  # vLLM holds all requests of a call, and returns each num
 class VllmGenerator:
     def __init__(self, engine: Any) -> None:
         self.llm, self.environment = engine.llm, engine.environment
-        self.network, self.adapter = engine.network, engine.adapter
+        self.network, self.adapter, self.ranks = engine.network, engine.adapter, engine.ranks
         resolved = self.llm.llm_engine.vllm_config.model_config.hf_config.to_dict()
         self.config = json.loads(json.dumps(resolved, default=str))
         self.defaults = active({name: getattr(self.llm.get_default_sampling_params(), name) for name in NEUTRAL})

@@ -1,4 +1,4 @@
-"""Under tensor parallelism the model runs in vLLM's own processes. The first rank is watched from inside."""
+"""Under tensor parallelism the model runs in vLLM's own processes. Each rank is watched from inside."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from numdrift.workers.tracing.recording import recording
+from numdrift.workers.tracing.recording import Sketches, recording
 from numdrift.workers.vllm import releases
 
-# Of these a rank holds only its share. Their errors show in the next stage, after the ranks' results are summed.
+# Of these a rank holds only its share, so they are not sketched.
 SPLIT_STAGES = ("attention.qkv", "attention.core", "mlp.up", "mlp.activation")
 
 
 class _Watcher:
-    def __init__(self, runner: Any) -> None:
-        self.model, self.first_request, self.hooks = runner.model, 0, contextlib.ExitStack()
+    def __init__(self, runner: Any, rank: int) -> None:
+        self.model, self.rank, self.first_request, self.hooks = runner.model, rank, 0, contextlib.ExitStack()
+        self.keeps_logits = False
         self.batch: releases.Batch = []
         self.logits: dict[int, np.ndarray] = {}
         releases.watch_runner(runner, lambda batch: setattr(self, "batch", batch))
@@ -29,30 +30,28 @@ class _Watcher:
         return releases.rows_of(self.batch, self.first_request)
 
     def _keep_logits(self, module: Any, inputs: Any, logits: Any) -> None:
-        self.logits.update(zip(self._rows(), logits.float().cpu().numpy().copy()))
+        if self.keeps_logits and self.rank == 0:
+            self.logits.update(zip(self._rows(), logits.float().cpu().numpy().copy()))
 
     def begin(self, first_request: int) -> None:
-        self.first_request = first_request
+        self.first_request, self.keeps_logits = first_request, True
 
     def take_logits(self) -> dict[int, np.ndarray]:
         taken, self.logits = self.logits, {}
         return taken
 
-    def start_recording(self, family: str, keep: list[int], folder: Path) -> None:
-        self.report = self.hooks.enter_context(
-            recording(self.model, self._rows, True, family, keep, folder, SPLIT_STAGES)
-        )
+    def start_recording(self, keep: list[int] | None, folder: Path) -> None:
+        sketches = Sketches(self.model, self._rows, keep, True, SPLIT_STAGES) if keep else None
+        self.report = self.hooks.enter_context(recording(self.model, folder / str(self.rank), sketches))
 
     def stop_recording(self) -> dict[str, Any]:
         self.hooks.close()
         return self.report
 
 
-def _on_first_rank(worker: Any, method: str, *arguments: Any) -> Any:
-    if worker.rank:
-        return None
+def _on_rank(worker: Any, method: str, *arguments: Any) -> Any:
     if not hasattr(worker, "numdrift_watcher"):
-        worker.numdrift_watcher = _Watcher(worker.model_runner)
+        worker.numdrift_watcher = _Watcher(worker.model_runner, worker.rank)
     return getattr(worker.numdrift_watcher, method)(*arguments)
 
 
@@ -63,13 +62,17 @@ class Ranks:
         self.llm = llm
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return self.llm.collective_rpc(_on_first_rank, args=(method, *arguments))[0]
+        """On every rank. Returns the first one's answer."""
+        return self.llm.collective_rpc(_on_rank, args=(method, *arguments))[0]
 
     @contextlib.contextmanager
-    def recording(self, family: str, keep: list[int], folder: Path) -> Iterator[dict[str, Any]]:
+    def recording(self, keep: list[int] | None, folder: Path) -> Iterator[dict[str, Any]]:
         report: dict[str, Any] = {}
-        self.call("start_recording", family, keep, folder)
+        self.call("start_recording", keep, folder)
         try:
             yield report
         finally:
-            report.update(self.call("stop_recording"))
+            report.update(
+                self.call("stop_recording"),
+                paths=sorted(map(str, folder.iterdir()), key=lambda path: int(Path(path).name)),
+            )

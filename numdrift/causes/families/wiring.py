@@ -1,0 +1,74 @@
+"""Formulas in place of the model's own steps: those that a trace has fitted, and the usual slips of wiring."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from numdrift.method.case import Screen
+from numdrift.method.edits import Edit, edit
+from numdrift.outputs.logprobs import Logprobs
+from numdrift.outputs.model import ModelOutput
+from numdrift.records.sentences import Public, Sentence, say
+from numdrift.records.wording import code, listing
+
+MEND_IT = say("Correct that step in the engine's code. If the code is not yours, report it to its authors.")
+
+
+def action_of(rewiring: dict[str, Any]) -> Sentence:
+    """The words are numdrift's own, and hold only the model's names and fitted numbers."""
+    parts = [
+        Public(part["words"].replace("{}", listing([code(name) for name in part["names"]])))
+        for part in rewiring["parts"]
+    ]
+    action = say("; and it ").join(parts)
+    if blocks := rewiring.get("blocks"):
+        action += say(", in {} {}", Public("layers" if len(blocks) > 1 else "layer"), listing(blocks, 8))
+    if start := rewiring.get("start"):
+        action += say(", from position {} on, where a step of decoding starts", start)
+    return action
+
+
+def _rewired(rewiring: dict[str, Any], start: int = 0, **more: Any) -> Edit:
+    names = rewiring["parts"][0]["names"]
+    changes = {"rewired": tuple(rewiring["rewired"])} | ({"rewired_from": start} if start else {})
+    return edit(
+        rewiring["cause"],
+        action_of(rewiring | {"start": start}),
+        label=say("another formula for {}", listing([Public(name) for name in names], 2)),
+        slot=json.dumps(rewiring["rewired"]),
+        remedy=MEND_IT,
+        **more,
+        **changes,
+    )
+
+
+def _from_each_decode(screen: Screen[ModelOutput], item: Edit) -> Iterator[Edit]:
+    """Where prompts have other lengths, so has the first decode step."""
+    if isinstance(screen.output, Logprobs):
+        starts = tuple(sequence.start for sequence in screen.output.sequences)
+        action = say("{}, in its decode steps", item.action)
+        yield replace(item, by_row=("rewired_from", starts), action=action, slot=f"{item.slot} decoding")
+
+
+def measured(screen: Screen[ModelOutput]) -> Iterator[Edit]:
+    for rewiring in screen.case.suspects.rewirings:
+        yield _rewired(rewiring, rewiring["start"], is_fitted=True)
+        if rewiring["start"]:
+            yield from _from_each_decode(screen, _rewired(rewiring, is_fitted=True))
+
+
+def measured_in_own_code(screen: Screen[ModelOutput]) -> Iterator[Edit]:
+    """A port has its numbers in its code, so no field of a config has to be tried first."""
+    return measured(screen) if screen.case.suspects.is_own_code else iter(())
+
+
+def usual_slips(screen: Screen[ModelOutput]) -> Iterator[Edit]:
+    output = screen.output
+    found = output.reference.cached("usual_rewirings", device=output.reference.device_for(None)).body
+    yield from map(_rewired, found["wiring"])
+    for rewiring in found["decoding"] if output.onset > 1 else ():
+        yield _rewired(rewiring, output.onset - 1)  # a token's logprob comes from the position before it
+        yield from _from_each_decode(screen, _rewired(rewiring))

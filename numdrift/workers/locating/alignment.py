@@ -1,0 +1,207 @@
+"""Which of an engine's values is which point of the reference. No name of the engine's plays a part.
+
+A value is a point if it equals it. A wrong value cannot be found that way, but it gives itself away: the engine's next
+value is what the reference's next module makes of it. A point that is found in neither way is unseen, which is no
+fault, since a fused kernel keeps its inner steps to itself. Only where the next value that is seen is wrong are the
+unseen ones in front of it looked for again, as the nearest that there is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+import torch
+
+from numdrift.workers.locating.matching import (
+    Match,
+    closest,
+    equal_among,
+    in_usual_layouts,
+    match_of,
+    usual_layouts,
+)
+from numdrift.workers.locating.points import Point
+from numdrift.workers.locating.record import Record, Value
+from numdrift.workers.tracing.recorder import FROM_TOKENS, IS_LOOKUP, IS_PRODUCT
+
+LAYERS_AHEAD = 2.5  # that are searched
+AFTER_A_READ = 16  # values, among which a module's output lies
+RELATED = 0.5  # a relative error; unrelated values have about 1.4
+MISSES = 2  # layers, after which a point that was never seen is no longer looked for
+PADDED_VOCABULARY = 1024
+
+Reader = Callable[[torch.Tensor], torch.Tensor]  # a module of the reference, for rows
+
+
+class Lane:
+    def __init__(self, record: Record, values: list[Value], blocks: int, tolerance: float, layouts: dict) -> None:
+        self.record, self.values, self.tolerance, self.layouts = record, values, tolerance, layouts
+        self.span = int(LAYERS_AHEAD * len(values) / max(blocks, 1)) + 4 * AFTER_A_READ
+        self.order = {value: number for number, value in enumerate(values)}
+        self.matches: dict[Point, Match] = {}
+        self.doubted: dict[Point, Value | None] = {}  # with the wrong value behind it, if that was found
+        self.start = self.reached = 0
+        self._sites: dict[str, set[tuple]] = defaultdict(set)
+        self._misses: Counter = Counter()
+
+    def again(self, doubted: dict[Point, Value | None]) -> None:
+        self.matches, self.doubted, self.start, self.reached = {}, doubted, 0, 0
+
+    @property
+    def window(self) -> list[Value]:
+        return self.values[self.start : self.reached + self.span]
+
+    def find(self, point: Point, wanted: torch.Tensor, readers: list[Reader]) -> None:
+        if not wanted[self.values[self.reached].positions].isfinite().all():  # the engine's values are broken already
+            return
+        if point in self.doubted:
+            match = self._read_by(point, wanted, readers) if point.feeds_a_linear else None
+            match = match or self._equal(point, wanted) or self._read_by(point, wanted, readers)
+            match = match or self._nearest(point, wanted)
+        else:
+            match = self._equal(point, wanted) or self._read_by(point, wanted, readers)
+        if match is None and point.kind == "head":  # nothing comes behind it
+            padded = range(point.width, point.width + PADDED_VOCABULARY)
+            logits = [value for value in self.values[self.reached + 1 :] if value.width in padded]
+            match = min(in_usual_layouts(logits, wanted), key=lambda own: own.typical, default=None)
+        if match is None:
+            self._misses[point.name] += 1
+            return
+        self.matches[point] = match
+        self.reached = max(self.reached, self.order[match.value])
+        if point.is_stream:
+            self.start = self.order[match.value]
+
+    def _equal(self, point: Point, wanted: torch.Tensor) -> Match | None:
+        sites, known, window = self._sites[point.name], self.layouts[point.name, point.width], self.window
+        usual = [value for value in window if value.site in sites]
+        tried = (match_of(value, known[value.width], wanted) for value in usual if value.width in known)
+        if match := closest(tried, self.tolerance):
+            return match
+        if not sites and self._misses[point.name] >= MISSES and not (point.is_stream or point in self.doubted):
+            return None
+        if match := equal_among(window, wanted, self.tolerance, known.items()):
+            sites.add(match.value.site)
+            known[match.value.width] = match.columns
+        return match
+
+    def _read_by(self, point: Point, wanted: torch.Tensor, readers: list[Reader]) -> Match | None:
+        """The value of which the engine's next is what the reference's next module makes."""
+        taken = {match.value.nodes[0] for match in self.matches.values()}
+        window = [value for value in self.window if point.width in (value.width, value.width * value.ranks)]
+        if not point.is_stream:
+            window = [value for value in window if value.site[0] == "input"]
+        found: list[tuple[Value, Match]] = []
+        for value in window if readers else ():
+            first = self.order[value] + 1
+            if found and first > self.order[found[0][1].value]:
+                break
+            behind = [own for own in self.values[first : first + AFTER_A_READ] if own.nodes[0] not in taken]
+            rows = value.rows[:, : point.width].to(wanted)
+            for read in readers if rows.isfinite().all() else ():
+                with contextlib.suppress(TypeError, RuntimeError):  # the module takes more than this
+                    output = read(rows)
+                    expected = output.new_full((len(wanted), output.shape[1]), torch.nan)
+                    expected[value.positions] = output
+                    if (made := equal_among(behind, expected, self.tolerance)) and self._follows(made.value, value):
+                        found.append((value, made))
+                        break
+        if not found:
+            return self._broken(point, wanted, window) if readers else None
+        value = min(found, key=lambda own: self._inside_a_norm(own[0]))[0] if point.is_stream else found[0][0]
+        return match_of(value, torch.arange(point.width), wanted)
+
+    def _follows(self, later: Value, earlier: Value) -> bool:
+        rank, (start, *_), (end, *_) = self.record.ranks[0], earlier.nodes, later.nodes
+        reached = {start}
+        reached.update(own for own in range(start + 1, end + 1) if reached.intersection(rank.nodes[own].parents))
+        return end in reached and end != start
+
+    def _inside_a_norm(self, value: Value) -> tuple:
+        """A norm makes the same of its input, centred or scaled. This sorts the input itself first."""
+        is_scaled = bool(((value.rows.double().square().mean(1) - 1).abs() < 0.05).all())
+        return is_scaled, len(value.site[1]), -self.order[value]
+
+    def _broken(self, point: Point, wanted: torch.Tensor, window: list[Value]) -> Match | None:
+        fresh = (value for value in window if self.order[value] > self.reached and value.flags & FROM_TOKENS)
+        value = next((value for value in fresh if not value.rows.isfinite().all()), None)
+        return value and match_of(value, torch.arange(point.width), wanted)
+
+    def _nearest(self, point: Point, wanted: torch.Tensor) -> Match | None:
+        if not (point.kind in ("linear", "table") or point.feeds_a_linear or point.ends_a_part or point.is_stream):
+            return None
+        wrong, window = self.doubted[point], self.window
+        if wrong is not None:
+            stops = {match.value.nodes[0] for own, match in self.matches.items() if own.is_stream}
+            between = set(self.record.ranks[0].between(wrong.nodes[:1], stops))
+            window = [value for value in window if value.nodes[0] in between]
+            window = [value for value in window if value is not wrong or point.is_stream or point.feeds_a_linear]
+        matches = [match for match in in_usual_layouts(window, wanted) if self._is_free(match)]
+        best = min(matches, key=lambda match: match.typical, default=None)
+        if best is not None and best.typical < RELATED:
+            return best
+        if point.kind in ("linear", "table"):  # with other weights it is unrelated, but it is still the next product
+            flag = IS_PRODUCT if point.kind == "linear" else IS_LOOKUP
+            source = self.matches.get(point.source) if point.source else None
+            known = self.layouts[point.name, point.width]
+            for value in window if source or flag == IS_LOOKUP else ():
+                if value.flags & flag and (source is None or self._follows(value, source.value)):
+                    layouts = [known[value.width]] if value.width in known else usual_layouts(value, point.width)
+                    options = (match_of(value, columns, wanted) for columns in layouts)
+                    if match := next(filter(self._is_free, options), None):
+                        return match
+        is_last = point.ends_a_part and wrong is not None
+        return next((own for own in reversed(matches) if own.value.width == point.width), None) if is_last else None
+
+    def _is_free(self, match: Match) -> bool:
+        """Whether no other point has these numbers."""
+        stored = match.value.parts[0][0][1]
+        others = (own for own in self.matches.values() if own.value.parts[0][0][1] == stored)
+        return not any(torch.isin(match.columns, own.columns).any() for own in others)
+
+
+class Alignment:
+    def __init__(self, record: Record, points: list[Point], tolerance: float) -> None:
+        self.record, self.points, self.tolerance = record, [own for own in points if not own.is_shared], tolerance
+        layouts: dict[tuple, dict[int, torch.Tensor]] = defaultdict(dict)
+        blocks = max(point.block for point in points)
+        self.lanes = [Lane(record, values, blocks, tolerance, layouts) for values in record.lanes]
+
+    def find(self, point: Point, wanted: torch.Tensor, readers: list[Reader]) -> None:
+        for lane in self.lanes:
+            lane.find(point, wanted, readers)
+
+    def theirs(self, point: Point) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The positions at which the point was seen, and the engine's values there."""
+        matches = [lane.matches[point] for lane in self.lanes if point in lane.matches]
+        if not matches:
+            return None
+        return torch.cat([own.value.positions for own in matches]), torch.cat([own.rows.double() for own in matches])
+
+    def unseen_before(self, lane: Lane, point: Point) -> list[Point]:
+        """The points back to the last one that sums up all before it. That one comes first."""
+        earlier = self.points[: self.points.index(point)]
+        seen = [at for at, own in enumerate(earlier) if own in lane.matches and (own.is_stream or own.feeds_a_linear)]
+        start = seen[-1] if seen else 0
+        return [own for at, own in enumerate(earlier[start:]) if at == 0 or own not in lane.matches]
+
+    def doubt(self, is_wrong: Callable[[Point, Match], bool]) -> bool:
+        """Prepares a second search if a wrong value has unseen ones in front of it, or if a lane was lost."""
+        doubts: list[dict[Point, Value | None]] = [{} for _ in self.lanes]
+        streams = [point for point in self.points if point.is_stream]
+        for lane, doubted in zip(self.lanes, doubts):
+            for point, match in lane.matches.items():
+                before = self.unseen_before(lane, point) if is_wrong(point, match) else []
+                if any(own not in lane.matches and (own.kind == "linear" or own.ends_a_part) for own in before):
+                    doubted |= dict.fromkeys(before, match.value)
+            last = max((at for at, own in enumerate(self.points) if own in lane.matches), default=-1)
+            is_broken = any(not match.rows.isfinite().all() for match in list(lane.matches.values())[-1:])
+            if streams and last < self.points.index(streams[-1]) and not is_broken:
+                lost = self.points[last + 1]
+                doubted |= dict.fromkeys([*self.unseen_before(lane, lost), *self.points[last + 1 :]])
+        if any(doubts):
+            for lane, doubted in zip(self.lanes, doubts):
+                lane.again(doubted)
+        return any(doubts)

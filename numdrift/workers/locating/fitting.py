@@ -1,0 +1,185 @@
+"""Fits a formula to the first value that an engine has wrong, from the engine's own inputs to it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+
+from numdrift.workers.huggingface.sweep import UNFIT
+from numdrift.workers.locating import regression
+from numdrift.workers.locating.formulas import Tree, names_in, subtrees
+from numdrift.workers.locating.matching import token_errors
+from numdrift.workers.locating.points import Point
+from numdrift.workers.locating.rewrites import (
+    Change,
+    Rewrite,
+    changes_of,
+    joined,
+    numbers_of,
+    rearrangements,
+    rewrite_of,
+)
+from numdrift.workers.locating.scope import OTHER_BLOCKS, OWN, Scope
+from numdrift.workers.locating.steps import Step, steps_of, terms_before
+
+LEFT = 0.25  # of the error, at most
+ILL_CONDITIONED = 1e-4  # a wrong formula may amplify float32's rounding this far
+AS_WELL = 1.3
+KEPT = 3
+NEWTON_STEPS = 8
+MULTIPLES = (0.01, 0.1, 0.3, 0.7, 1.5, 3, 10, 100)
+LIMITS = tuple(2.0**power for power in range(-4, 8))
+SECONDS = 20  # for one point
+
+
+class Fitting:
+    """`scope` has the engine's values where they were seen, and the reference's `own` where not."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        names: dict[str, Point],
+        own: dict[str, torch.Tensor],
+        unseen: list[Point],
+        point: Point,
+        theirs: tuple[torch.Tensor, torch.Tensor],
+        floor: float,
+    ) -> None:
+        self.scope, self.names, self.point, self.floor = scope, names, point, floor
+        self.positions, self.target = theirs
+        self.open = [*unseen, point]
+        reached = [each for each in names.values() if each.block == point.block and each.name in own]
+        self.steps = {each: steps_of(scope, names, each, own[each.name]) for each in reached}
+        self.unedited = self.error({})
+
+    def values(self, formulas: dict[Point, Tree], start: int = 0) -> dict[str, torch.Tensor]:
+        """Of the points that change. The formulas hold from the position `start` on."""
+        changed: dict[str, torch.Tensor] = {}
+        for point, steps in self.steps.items():
+            own = steps[0].tree() if steps and point in self.open else None
+            if own is not None and not changed.keys().isdisjoint(names_in(own)):
+                changed[point.name] = self.scope.evaluate(own, point, changed)
+            if point in formulas:
+                before = changed.get(point.name, self.scope.values[point.name])
+                after = self.scope.evaluate(formulas[point], point, changed)
+                changed[point.name] = torch.cat([before[:, :start], after[:, start:]], 1) if start else after
+        return changed
+
+    def result(self, formulas: dict[Point, Tree], start: int = 0) -> torch.Tensor | None:
+        try:
+            found = self.values(formulas, start).get(self.point.name, self.scope.values[self.point.name])
+        except (*UNFIT, OverflowError):
+            return None
+        return found[0, self.positions]
+
+    def error(self, formulas: dict[Point, Tree], start: int = 0) -> float:
+        found = self.result(formulas, start)
+        return math.inf if found is None else float(token_errors(found, self.target).clamp(max=1e3).mean())
+
+    def search(self, starts: list[int]) -> list[tuple[Rewrite, int]]:
+        """The rewrites that fit about as well as the best, the plainest first, each with its first position."""
+        enough, deadline = min(LEFT * self.unedited, max(2 * self.floor, ILL_CONDITIONED)), time.monotonic() + SECONDS
+        found: list[tuple[float, Rewrite, int]] = []
+        for start, tier in itertools.product(starts, (self._exchanged, self._fitted, self._regressed)):
+            if any(error <= 2 * self.floor for error, _, _ in found):
+                break
+            for formulas, describe in itertools.takewhile(lambda _: time.monotonic() < deadline, tier(start)):
+                if (error := self.error(formulas, start)) <= enough:
+                    found.append((error, describe(), start))
+        best = AS_WELL * max(min((error for error, _, _ in found), default=0), self.floor / 2)
+        fitting = sorted((own[1:] for own in found if own[0] <= best), key=lambda own: _plainness(own[0]))
+        distinct: list[tuple[Rewrite, int, torch.Tensor]] = []
+        for rewrite, start in fitting:
+            result = self.result(rewrite.formulas, start)
+            assert result is not None
+            if len(distinct) < KEPT and all(token_errors(result, own[2]).max() > self.floor / 8 for own in distinct):
+                distinct.append((rewrite, start, result))
+        return [own[:2] for own in distinct]
+
+    def _groups(self) -> Iterator[list[Step]]:
+        """Steps with one form together, since they may share their code, and each alone."""
+        by_form: dict[Tree, list[Step]] = defaultdict(list)
+        for point in self.open:
+            own = Step(point, "", OWN, {})
+            for step in self.steps.get(point) or ([own] if point is self.point else []):
+                by_form[step.form].append(step)
+        yield from by_form.values()
+        yield from ([step] for group in by_form.values() if len(group) > 1 for step in group)
+
+    def _operands(self, step: Step) -> list[Tree]:
+        point, used = step.point, names_in(step.tree())
+        widths = {point.width, *(self.names[name].width for name in used if name in self.names)}
+        found = [term for width in sorted(widths) for term in terms_before(self.names, point, width)]
+        for leaf in ("weight", "bias"):
+            if f"{point.name}.{leaf}" in used:
+                alike = [own for own in self.names.values() if (own.kind, own.width) == (point.kind, point.width)]
+                found += [f"{own.name}.{leaf}" for own in alike]
+                found += [f"{other}.{point.name}.{leaf}" for other in OTHER_BLOCKS]
+        return found
+
+    def _exchanged(self, _: int) -> Iterator[tuple[dict[Point, Tree], Callable[[], Rewrite]]]:
+        for rewrite in joined(list(rearrangements(self.names, [own[0] for own in self.steps.values() if own]))):
+            yield rewrite.formulas, lambda own=rewrite: own  # type: ignore[misc]
+        for group in self._groups():
+            tried = set()
+            for change in changes_of(group[0], self._operands(group[0])):
+                if (key := repr(change.form)) not in tried:
+                    tried.add(key)
+                    yield _formulas(group, change), functools.partial(rewrite_of, group, change)
+
+    def _fitted(self, start: int) -> Iterator[tuple[dict[Point, Tree], Callable[[], Rewrite]]]:
+        for group in self._groups():
+            for change, own in numbers_of(group[0]):
+                if (number := self._number(group, change, own, start)) is not None:
+                    fitted = change.with_number(number)
+                    yield _formulas(group, fitted), functools.partial(rewrite_of, group, fitted)
+
+    def _number(self, group: list[Step], change: Change, own: float | None, start: int) -> float | None:
+        """By Gauss and Newton, with as few digits as fit."""
+        sizes = self.target.norm(dim=1, keepdim=True).clamp(min=1e-30)
+
+        @functools.cache
+        def residual(number: float) -> torch.Tensor:
+            found = self.result(_formulas(group, change.with_number(number)), start)
+            return torch.full((1,), math.inf) if found is None else ((found - self.target) / sizes).flatten()
+
+        def size(number: float) -> float:
+            return float(residual(number).norm().nan_to_num(math.inf))
+
+        is_constant = isinstance(change.old, float)
+        number = min(LIMITS if own is None else [own, *(own * each for each in MULTIPLES if is_constant)], key=size)
+        for _ in range(NEWTON_STEPS if size(number) < math.inf else 0):
+            step = 1e-6 * (abs(number) or 1e-2)
+            slope = (residual(number + step) - residual(number)) / step
+            move = -float(slope @ residual(number) / (slope @ slope)) if slope.shape == residual(number).shape else 0
+            better = min((number + move, number + move / 4) if math.isfinite(move) else [number], key=size)
+            if not size(better) < 0.95 * size(number):
+                break
+            number = better
+        if not size(number) < math.inf:
+            return None
+        return next((each for each in regression.roundings(number) if size(each) <= 1.05 * size(number)), number)
+
+    def _regressed(self, start: int) -> Iterator[tuple[dict[Point, Tree], Callable[[], Rewrite]]]:
+        late = self.positions >= start
+        terms = {}
+        for term in (OWN, *terms_before(self.names, self.point, self.point.width)):
+            terms[term] = self.scope.evaluate(term, self.point)[0, self.positions[late]]
+        for rewrite in regression.rewrites(self.point, terms, self.target[late], self.floor):
+            yield rewrite.formulas, lambda own=rewrite: own  # type: ignore[misc]
+
+
+def _formulas(group: list[Step], change: Change) -> dict[Point, Tree]:
+    return {step.point: step.tree(change.form) for step in group}
+
+
+def _plainness(rewrite: Rewrite) -> tuple:
+    """One that has words of its own, then the shortest to describe."""
+    is_formula = "where the model has" in rewrite.words
+    return is_formula, rewrite.cause == "wiring", max(len(list(subtrees(own))) for own in rewrite.formulas.values())

@@ -95,9 +95,7 @@ CATALOGUE = {
     ),
     "scale": Entry(
         "a factor on one module",
-        say(
-            "Compare the engine's constants for that step with transformers' code, and correct or report them."
-        ),
+        say("Compare the engine's constants for that step with transformers' code, and correct or report them."),
     ),
     "wiring": Entry("steps that are connected otherwise", wiring.MEND_IT),
     "precision": Entry(

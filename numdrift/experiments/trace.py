@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import cause
-from numdrift.causes.families.wiring import MEND_IT, action_of
+from numdrift.causes.families.wiring import as_a_lead
 from numdrift.compare.measurement import Measurement
 from numdrift.compare.setup import rounding_in, when_recorded
 from numdrift.compare.vectors.comparison import Analysis, VectorComparison
@@ -252,12 +252,9 @@ class Stages(Measurement):
     def _causes(self) -> list[Cause]:
         if not self.culprit:
             return []
-        for rewiring in self.placement.rewirings[:1] if self.placement else ():
-            detail = say(
-                "The engine {}. That reproduces this stage, but a trace has no held-out inputs to prove it on.",
-                action_of(rewiring),
-            )
-            return [cause(rewiring["cause"], "suspected", detail, MEND_IT)]
+        if self.placement and self.placement.rewirings:
+            why = say("a trace has no held-out inputs to prove it on")
+            return as_a_lead(self.placement.rewirings, say("The engine"), why)
         if self.only_in_decode and self.culprit.name.endswith("attention.core"):
             detail = say(
                 "Attention is right over a whole prompt, and wrong where it reads earlier tokens from the cache."

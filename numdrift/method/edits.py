@@ -42,7 +42,7 @@ class Edit:
     @property
     def rounds(self) -> bool:
         """Then a few values near the middle go the other way in the engine, and no replay matches exactly."""
-        return bool(self.fields & ROUNDING_FIELDS)
+        return bool(self.fields & ROUNDING_FIELDS) or (self.cause == "precision" and "rewired" in self.fields)
 
     def clashes_with(self, other: Edit) -> bool:
         return self.slot == other.slot or bool((self.fields & other.fields) - ADDED_UP)

@@ -51,7 +51,8 @@ class Inspection:
         seen = [name for name in names if any(name in reply.arrays for reply in replies)]
         for name in seen:
             parts = [r.arrays.get(name, np.full((5, len(own.ids)), np.nan)) for r, own in zip(replies, records)]
-            arrays[f"errors/{name}"] = np.concatenate(parts, 1).astype(np.float32)
+            with np.errstate(over="ignore"):  # such an error is as good as infinite
+                arrays[f"errors/{name}"] = np.concatenate(parts, 1).astype(np.float32)
             arrays[f"counts/{name}"] = np.array([part.shape[1] for part in parts], np.int32)
         body = {"rows": rows, "precision": self.precision, "stages": seen}
         body["unseen"] = [name for name in names if name not in seen]

@@ -11,6 +11,7 @@ from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, edit
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.outputs.model import ModelOutput
+from numdrift.records.results import Cause
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import code, listing
 
@@ -29,6 +30,15 @@ def action_of(rewiring: dict[str, Any]) -> Sentence:
     if start := rewiring.get("start"):
         action += say(", from position {} on, where a step of decoding starts", start)
     return action
+
+
+def as_a_lead(rewirings: list[dict[str, Any]], who: Sentence, why: Sentence) -> list[Cause]:
+    """The best fit, where it cannot be proven."""
+    details = (
+        (own["cause"], say("{} {}. That reproduces this stage, but {}.", who, action_of(own), why))
+        for own in rewirings[:1]
+    )
+    return [Cause(name, "suspected", detail, MEND_IT) for name, detail in details]
 
 
 def _rewired(rewiring: dict[str, Any], start: int = 0, **more: Any) -> Edit:

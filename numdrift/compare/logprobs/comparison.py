@@ -12,6 +12,7 @@ import pandas as pd
 from numdrift.causes.catalogue import cause
 from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.causes.explanation import Explanation
+from numdrift.causes.families.wiring import as_a_lead
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.capturing import capture_generator
@@ -49,7 +50,7 @@ from numdrift.records.wording import code, size
 
 EARLIEST_ONSET = 8
 LEFT_AS_LOGITS = 0.05  # of the error, if the values are read as logits
-NO_FIT = say("No cause was looked for, since no change to the model can be checked against NaN.")
+NO_FIT = say("No cause can be confirmed, since NaN would fit any change that breaks the model.")
 
 
 def _sequences_of(capture: LogprobCapture, name: str) -> list[TokenSequence]:
@@ -367,7 +368,9 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
         bench, capture, comparison.precision, partial(record_sequence, bench, capture, output, row)
     ) as look:
         if comparison.not_finite:
-            found = Explanation(comparison.precision, comparison.limits.rounding, stopped=NO_FIT)
+            rewirings = look.placement.rewirings if look.placement else []
+            leads = as_a_lead(rewirings, capture.spec.capitalized_name, say("only where its values are finite"))
+            found = Explanation(comparison.precision, comparison.limits.rounding, leads, stopped=NO_FIT)
         else:
             progress(f"{comparison.name}: trying changes to the model's config, modules and tensors")
             suspects = suspects_of(capture, reference, placement=look.placement)

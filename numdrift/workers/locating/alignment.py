@@ -100,7 +100,8 @@ class Lane:
                 break
             behind = [own for own in self.values[first : first + AFTER_A_READ] if own.nodes[0] not in taken]
             rows = value.rows[:, : point.width].to(wanted)
-            for read in readers if rows.isfinite().all() else ():
+            # Any norm makes zeros of zeros, so they would pass for the stream.
+            for read in readers if rows.isfinite().all() and (rows.any(1).all() or not point.is_stream) else ():
                 with contextlib.suppress(TypeError, RuntimeError):  # the module takes more than this
                     output = read(rows)
                     expected = output.new_full((len(wanted), output.shape[1]), torch.nan)
@@ -152,8 +153,8 @@ class Lane:
                     options = (match_of(value, columns, wanted) for columns in layouts)
                     if match := next(filter(self._is_free, options), None):
                         return match
-        is_last = point.ends_a_part and wrong is not None
-        return next((own for own in reversed(matches) if own.value.width == point.width), None) if is_last else None
+        fresh = [own for own in matches if own.value.width == point.width and self.order[own.value] > self.reached]
+        return fresh[-1] if fresh and point.ends_a_part and wrong is not None else None
 
     def _is_free(self, match: Match) -> bool:
         """Whether no other point has these numbers."""

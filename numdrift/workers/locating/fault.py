@@ -16,27 +16,28 @@ from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.sweep import UNFIT
 from numdrift.workers.locating.alignment import Lane
 from numdrift.workers.locating.fitting import Fitting
-from numdrift.workers.locating.formulas import Tree, replaced, subtrees, written
+from numdrift.workers.locating.formulas import REARRANGING, Tree, names_in, replaced, subtrees, written
 from numdrift.workers.locating.matching import FEWEST_TOKENS, nearest_columns, token_errors
 from numdrift.workers.locating.points import PROBE, Point, watching
 from numdrift.workers.locating.record import Value
 from numdrift.workers.locating.rewrites import Rewrite, joined, rearrangements
-from numdrift.workers.locating.scope import Scope, named_in, points_of, probe_ids
+from numdrift.workers.locating.scope import OWN, Scope, named_in, points_of, probe_ids
 from numdrift.workers.locating.source_lines import source_lines
 from numdrift.workers.locating.stage_replay import StageReplay
 from numdrift.workers.locating.steps import steps_of
-from numdrift.workers.tracing.recorder import FROM_TOKENS, IS_LOOKUP, Recorder
+from numdrift.workers.tracing.recorder import FROM_TOKENS, IS_LOOKUP, IS_PRODUCT, IS_VIEW, Recorder
 
 MOST_POINTS = 6  # that are fitted together, each in its first wrong block
-FITTED_TOKENS = 32  # behind the first wrong one
+FITTED_TOKENS = 24  # behind the first wrong one
 COMPARED_TOKENS = 32
 ONLY_MOVES = {"input", "cat", "stack", "index", "index_select", "index_put_", "copy_", "repeat", "repeat_interleave"}
 ONLY_MOVES |= {"_to_copy", "to", "type_as", "reshape", "neg", "flip", "roll", "gather"}
 
 
 class Fault:
-    def __init__(self, replay: StageReplay, point: Point) -> None:
-        self.replay, self.point = replay, point
+    def __init__(self, replay: StageReplay, point: Point, like: str = "") -> None:
+        """`like` are the words of a fit that is to be preferred."""
+        self.replay, self.point, self.like = replay, point, like
         self.ratios = replay.ratios(point)
         self.wrong_tokens = (self.ratios > min(replay.judging.limit, 0.9 * float(self.ratios.max()))).nonzero()[:, 0]
         if not len(self.wrong_tokens):
@@ -46,6 +47,9 @@ class Fault:
         self.match = self.lane.matches[point]
         self.right: list[torch.Tensor] = []  # whatever the reference computes on the way, a row for each token
         self.changed: list[torch.Tensor] = []  # and what only the fitted formulas do
+        self.edited: list[torch.Tensor] = []  # the first point's value under them
+        self.keeps_operands = True  # the best fit takes the same values in the same order
+        self.skips_a_step = False
         self.fits: list[tuple[Rewrite, int]] = []
         self._examine()
 
@@ -74,7 +78,7 @@ class Fault:
             if len(step.places) == tokens:
                 self.right = [rows for name, rows in step.values.items() if not name.endswith("last")]
             positions, target = replay.alignment.theirs(point) or (None, None)
-            if point.kind == "head" or positions is None or not target.isfinite().all():
+            if point.kind == "head" or positions is None:
                 return
             end = int(self.wrong_tokens[0]) + FITTED_TOKENS
             if replay.recipe.output != "logits":
@@ -85,12 +89,14 @@ class Fault:
             unseen = [
                 each for each in replay.alignment.unseen_before(self.lane, point) if each not in self.lane.matches
             ]
-            theirs = positions[positions < end].to(replay.device), target[positions < end].to(replay.device)
+            usable = (positions < end) & target.isfinite().all(1)
+            theirs = positions[usable].to(replay.device), target[usable].to(replay.device)
             floor = float(replay.floors(point)[positions].mean())
             with torch._C.DisableTorchFunction():
                 scope = Scope(model, replay.network.blocks, point.block, values)
                 fitting = Fitting(scope, names, before, unseen, point, theirs, floor)
-                self.fits = fitting.search(self._starts())
+                if torch.isin(positions[usable], self.wrong_tokens).any():
+                    self.fits = fitting.search(self._starts(), self.like)
                 self._note_parts(fitting)
 
     def _starts(self) -> list[int]:
@@ -103,60 +109,68 @@ class Fault:
             for tree in dict.fromkeys(own for own in trees if isinstance(own, tuple)):
                 with contextlib.suppress(*UNFIT):
                     rows = fitting.scope.part(tree, point, changed)
-                    if rows.ndim == 4 and rows.shape[1] > 1:
+                    if rows.ndim == 4 and rows.shape[1] > 1 and rows.is_floating_point():
                         yield rows[0].flatten(1).double().cpu()
 
+        usual = set()
         for point in fitting.open:
-            self.right += parts(
-                point, (part for step in fitting.steps.get(point, ()) for part in subtrees(step.tree()))
-            )
-        for rewrite, _ in self.fits[:1]:
+            trees = [part for step in fitting.steps.get(point, ()) for part in subtrees(step.tree())]
+            self.right += parts(point, iter(trees))
+            usual.update(trees)
+        for rewrite, start in self.fits[:1]:
+            self.edited = [rows[0].cpu() for rows in fitting.values(rewrite.formulas, start).values()][:1]
             for point, tree in rewrite.formulas.items():
-                self.changed += parts(point, subtrees(tree))
+                self.changed += parts(point, (part for part in subtrees(tree) if part not in usual and _computes(part)))
+                forms = [step.tree() for step in fitting.steps.get(point, ())] or [OWN]
+                self.keeps_operands &= _operands(tree) in map(_operands, forms)
+                self.skips_a_step |= len(list(subtrees(tree))) < min(len(list(subtrees(own))) for own in forms)
 
-    def _is_among(self, value: Value, tensors: list[torch.Tensor], rank: int, tolerance: float) -> bool:
-        """Whether each of its columns is one of theirs."""
-        rows = value.rows[:, rank * value.width : (rank + 1) * value.width].double()
-        shortest = min((len(own) for own in tensors), default=0)
-        kept = (value.positions < shortest).nonzero()[-COMPARED_TOKENS:, 0]
-        if len(kept) < (FEWEST_TOKENS - 1 if self.replay.precision.endswith("16") else 2) or not rows.isfinite().all():
+    def _is_among(self, value: Value, tensors: list[torch.Tensor], in_any_order: bool) -> bool:
+        """Whether it is one of them, or made of their columns."""
+        number, tolerance = self.wrong_rank or 0, min(self.replay.judging.tolerance, self.match.typical / 10)
+        rows = value.rows[:, number * value.width : (number + 1) * value.width].double()
+        kept = (value.positions < min((len(own) for own in tensors), default=0)).nonzero()[-COMPARED_TOKENS:, 0]
+        is_telling = len(kept) >= (FEWEST_TOKENS - 1 if self.replay.precision.endswith("16") else 2)
+        if not (len(kept) and rows.any() and rows.isfinite().all()):
             return False
-        pool, rows = torch.cat([own[value.positions[kept]] for own in tensors], 1), rows[kept]
-        return bool(rows.any() and token_errors(pool[:, nearest_columns(pool, rows)], rows).max() <= tolerance)
+        rows, theirs = rows[kept], [own[value.positions[kept]] for own in tensors]
+        if in_any_order and is_telling:
+            pool = torch.cat(theirs, 1)
+            theirs = [pool[:, nearest_columns(pool, rows)]]
+        return any(own.shape == rows.shape and token_errors(own, rows).max() <= tolerance for own in theirs)
 
     def lines(self) -> list[dict[str, Any]]:
-        lane, number = self.lane, self.wrong_rank or 0
+        number = self.wrong_rank or 0
         rank = self.replay.record.ranks[number]
-        values = [value for value in lane.values if number < value.ranks]
-        wrong = self.match.value.nodes[min(number, self.match.value.ranks - 1)]
-        earlier = itertools.takewhile(lambda own: own is not self.point, lane.matches)
-        stops = {lane.matches[own].value.nodes[number] for own in earlier if number < lane.matches[own].value.ranks}
-        reader = self._reader(rank.nodes, wrong) if self._is_misplaced(rank.nodes, wrong, stops) else None
-        between = set(rank.between([wrong], stops - {wrong}))
-        tolerance = min(self.replay.judging.tolerance, self.match.typical / 10)
-        for value in (own for own in values if own.nodes[number] in between - {wrong}):
-            if value.site[0] not in ONLY_MOVES and self._is_among(value, self.right, number, tolerance):
-                stops.add(value.nodes[number])
-        for value in (own for own in values if own.nodes[number] in between - stops):
-            is_first = value.site[0] not in ONLY_MOVES and self._is_among(value, self.changed, number, tolerance)
-            if is_first or (value.flags & FROM_TOKENS and value.rows.isnan().any()):
-                wrong = value.nodes[number]
-                break
-        return source_lines(rank, rank.between([wrong], stops - {wrong}) if wrong not in stops else [], reader)
+        values = {value.nodes[number]: value for value in self.lane.values if number < value.ranks}
+        nodes = {own: match.value.nodes[min(number, match.value.ranks - 1)] for own, match in self.lane.matches.items()}
+        later = list(itertools.dropwhile(lambda own: own is not self.point, nodes))
+        wrong, right = nodes[self.point], {node for own, node in nodes.items() if own not in later}
+        reach = rank.between([nodes[own] for own in later[:2]], right - {wrong})
+        between = [node for node in rank.between([wrong], right - {wrong}) if node in values]
+        for node in between[:-1]:
+            value = values[node]
+            is_right = self.keeps_operands or value.site[0] not in ONLY_MOVES
+            is_right = is_right and self._is_among(value, self.right, not value.flags & FROM_TOKENS)
+            if is_right and not (value.flags & IS_PRODUCT and self._is_among(value, self.edited, False)):
+                right.add(node)
+        unsure = [node for node in between if node not in right]
+        as_edited = [node for node in unsure if self._is_the_edited(values[node])]
+        wrong = next((node for node in unsure if self._is_first_wrong(values[node])), [wrong, *as_edited][-1])
+        if wrong in right or rank.nodes[wrong].flags & IS_LOOKUP:  # a right value, in the wrong place
+            readers = [node for node in reach if wrong in rank.nodes[node].parents]
+            return source_lines(rank, readers[-1:] or [wrong], is_misplaced=True)
+        found = rank.between([wrong], right)
+        moves = all(rank.nodes[node].flags & IS_VIEW or rank.nodes[node].operation in ONLY_MOVES for node in found)
+        return source_lines(rank, found, is_misplaced=moves or self.skips_a_step)
 
-    @staticmethod
-    def _is_misplaced(nodes: list[Any], wrong: int, stops: set[int]) -> bool:
-        """Whether the wrong value is a right one that is used in another place."""
-        while wrong not in stops and nodes[wrong].operation == "input":
-            wrong = nodes[wrong].parents[0]
-        return wrong in stops or bool(nodes[wrong].flags & IS_LOOKUP)
+    def _is_the_edited(self, value: Value) -> bool:
+        return any(own.shape[1] == value.width for own in self.edited) and self._is_among(value, self.edited, True)
 
-    def _reader(self, nodes: list[Any], wrong: int) -> int:
-        """The operation that took it for this point."""
-        later = list(itertools.dropwhile(lambda own: own is not self.point, self.lane.matches))[1:2]
-        end = self.lane.matches[later[0]].value.nodes[0] if later else len(nodes)
-        readers = [own for own in range(wrong + 1, min(end + 1, len(nodes))) if wrong in nodes[own].parents]
-        return wrong if nodes[wrong].operation == "input" or not readers else readers[-1]
+    def _is_first_wrong(self, value: Value) -> bool:
+        if value.flags & FROM_TOKENS and value.rows.isnan().any():
+            return True
+        return value.site[0] not in ONLY_MOVES and self._is_among(value, self.changed, True)
 
     @functools.cached_property
     def _wrong_channels(self) -> torch.Tensor:
@@ -165,7 +179,7 @@ class Fault:
         sizes = (error / self.own[self.match.value.positions].norm(dim=1, keepdim=True)).norm(dim=0)
         return (sizes > 0.05 * sizes.max()).nonzero()[:, 0]
 
-    @property
+    @functools.cached_property
     def wrong_rank(self) -> int | None:
         value = self.match.value
         ranks = (self.match.columns[self._wrong_channels] // value.width).unique()
@@ -191,6 +205,16 @@ class Fault:
         }
 
 
+def _computes(tree: Tree) -> bool:
+    return any(isinstance(part, tuple) and part[0] not in REARRANGING for part in subtrees(tree))
+
+
+def _operands(tree: Tree) -> list[Tree]:
+    """Its names, and the functions that only rearrange them, in order."""
+    parts = (part[0] if isinstance(part, tuple) else part for part in subtrees(tree))
+    return [part for part in parts if part in names_in(tree) or part in REARRANGING]
+
+
 def rewirings(replay: StageReplay, first: Fault) -> list[dict[str, Any]]:
     """Edits that account for the first wrong point, each with the best fit for every other wrong point."""
     by_name: dict[str, list[Point]] = {}
@@ -200,7 +224,11 @@ def rewirings(replay: StageReplay, first: Fault) -> list[dict[str, Any]]:
     others = [own[0] for name, own in by_name.items() if name != first.point.name][: MOST_POINTS - 1]
     if not first.fits:
         return []
-    rest = [(fault.point, fault.fits[0][0]) for fault in (Fault(replay, own) for own in others) if fault.fits]
+    rest = [
+        (fault.point, fault.fits[0][0])
+        for fault in (Fault(replay, own, first.fits[0][0].words) for own in others)
+        if fault.fits
+    ]
 
     def blocks(point: Point) -> list[int] | None:
         wrong = [own.block for own in by_name.get(point.name, [point])]

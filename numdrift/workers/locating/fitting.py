@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -33,9 +32,11 @@ ILL_CONDITIONED = 1e-4  # a wrong formula may amplify float32's rounding this fa
 AS_WELL = 1.3
 KEPT = 3
 NEWTON_STEPS = 8
-MULTIPLES = (0.01, 0.1, 0.3, 0.7, 1.5, 3, 10, 100)
+MULTIPLES = (0.3, 0.7, 1.5, 3, *(10.0**power for power in range(-6, 13)))
 LIMITS = tuple(2.0**power for power in range(-4, 8))
-SECONDS = 20  # for one point
+
+
+Candidates = Iterator[tuple[dict[Point, Tree], Callable[[], Rewrite]]]  # formulas, and how to describe them
 
 
 class Fitting:
@@ -82,18 +83,33 @@ class Fitting:
         found = self.result(formulas, start)
         return math.inf if found is None else float(token_errors(found, self.target).clamp(max=1e3).mean())
 
-    def search(self, starts: list[int]) -> list[tuple[Rewrite, int]]:
-        """The rewrites that fit about as well as the best, the plainest first, each with its first position."""
-        enough, deadline = min(LEFT * self.unedited, max(2 * self.floor, ILL_CONDITIONED)), time.monotonic() + SECONDS
+    def search(self, starts: list[int], like: str = "") -> list[tuple[Rewrite, int]]:
+        """The rewrites that fit about as well as the best, each with its first position.
+
+        One with the words `like` comes first, since another step with the same code has it, and then the plainest.
+        """
+        enough = min(LEFT * self.unedited, max(2 * self.floor, ILL_CONDITIONED))
         found: list[tuple[float, Rewrite, int]] = []
-        for start, tier in itertools.product(starts, (self._exchanged, self._fitted, self._regressed)):
-            if any(error <= 2 * self.floor for error, _, _ in found):
-                break
-            for formulas, describe in itertools.takewhile(lambda _: time.monotonic() < deadline, tier(start)):
+        rounds = (
+            (start, some)
+            for start in starts[::-1]
+            for some in (
+                self._rearranged(start),
+                *(self._exchanged(group) for group in self._groups()),
+                *(self._fitted(group, start) for group in self._groups()),
+                self._regressed(start),
+            )
+        )
+        for start, candidates in rounds:
+            for formulas, describe in candidates:
                 if (error := self.error(formulas, start)) <= enough:
                     found.append((error, describe(), start))
+            if any(error <= 2 * self.floor for error, _, _ in found):
+                break
         best = AS_WELL * max(min((error for error, _, _ in found), default=0), self.floor / 2)
-        fitting = sorted((own[1:] for own in found if own[0] <= best), key=lambda own: _plainness(own[0]))
+        fitting = sorted(
+            (own[1:] for own in found if own[0] <= best), key=lambda own: (own[0].words != like, *_plainness(own[0]))
+        )
         distinct: list[tuple[Rewrite, int, torch.Tensor]] = []
         for rewrite, start in fitting:
             result = self.result(rewrite.formulas, start)
@@ -110,7 +126,8 @@ class Fitting:
             for step in self.steps.get(point) or ([own] if point is self.point else []):
                 by_form[step.form].append(step)
         yield from by_form.values()
-        yield from ([step] for group in by_form.values() if len(group) > 1 for step in group)
+        shared = {group[0].kind: group for group in reversed(by_form.values()) if len(group) > 1}
+        yield from ([step] for group in shared.values() for step in group)
 
     def _operands(self, step: Step) -> list[Tree]:
         point, used = step.point, names_in(step.tree())
@@ -123,22 +140,22 @@ class Fitting:
                 found += [f"{other}.{point.name}.{leaf}" for other in OTHER_BLOCKS]
         return found
 
-    def _exchanged(self, _: int) -> Iterator[tuple[dict[Point, Tree], Callable[[], Rewrite]]]:
-        for rewrite in joined(list(rearrangements(self.names, [own[0] for own in self.steps.values() if own]))):
-            yield rewrite.formulas, lambda own=rewrite: own  # type: ignore[misc]
-        for group in self._groups():
-            tried = set()
-            for change in changes_of(group[0], self._operands(group[0])):
-                if (key := repr(change.form)) not in tried:
-                    tried.add(key)
-                    yield _formulas(group, change), functools.partial(rewrite_of, group, change)
+    def _rearranged(self, start: int) -> Candidates:
+        steps = [own[0] for own in self.steps.values() if own]
+        return _as_they_are(joined(list(rearrangements(self.names, steps, with_cache=start > 0))))
 
-    def _fitted(self, start: int) -> Iterator[tuple[dict[Point, Tree], Callable[[], Rewrite]]]:
-        for group in self._groups():
-            for change, own in numbers_of(group[0]):
-                if (number := self._number(group, change, own, start)) is not None:
-                    fitted = change.with_number(number)
-                    yield _formulas(group, fitted), functools.partial(rewrite_of, group, fitted)
+    def _exchanged(self, group: list[Step]) -> Candidates:
+        tried = {repr(group[0].form)}
+        for change in changes_of(group[0], self._operands(group[0])):
+            if (key := repr(change.form)) not in tried:
+                tried.add(key)
+                yield _formulas(group, change), functools.partial(rewrite_of, group, change)
+
+    def _fitted(self, group: list[Step], start: int) -> Candidates:
+        for change, own in numbers_of(group[0]):
+            if (number := self._number(group, change, own, start)) is not None:
+                fitted = change.with_number(number)
+                yield _formulas(group, fitted), functools.partial(rewrite_of, group, fitted)
 
     def _number(self, group: list[Step], change: Change, own: float | None, start: int) -> float | None:
         """By Gauss and Newton, with as few digits as fit."""
@@ -162,17 +179,19 @@ class Fitting:
             if not size(better) < 0.95 * size(number):
                 break
             number = better
-        if not size(number) < math.inf:
+        if not size(number) < LEFT * self.unedited * len(self.target) ** 0.5:
             return None
         return next((each for each in regression.roundings(number) if size(each) <= 1.05 * size(number)), number)
 
-    def _regressed(self, start: int) -> Iterator[tuple[dict[Point, Tree], Callable[[], Rewrite]]]:
+    def _regressed(self, start: int) -> Candidates:
         late = self.positions >= start
-        terms = {}
-        for term in (OWN, *terms_before(self.names, self.point, self.point.width)):
-            terms[term] = self.scope.evaluate(term, self.point)[0, self.positions[late]]
-        for rewrite in regression.rewrites(self.point, terms, self.target[late], self.floor):
-            yield rewrite.formulas, lambda own=rewrite: own  # type: ignore[misc]
+        trees = (OWN, *terms_before(self.names, self.point, self.point.width))
+        terms = {tree: self.scope.evaluate(tree, self.point)[0, self.positions[late]] for tree in trees}
+        yield from _as_they_are(regression.rewrites(self.point, terms, self.target[late], self.floor))
+
+
+def _as_they_are(rewrites: Iterable[Rewrite]) -> Candidates:
+    return ((rewrite.formulas, rewrite._replace) for rewrite in rewrites)
 
 
 def _formulas(group: list[Step], change: Change) -> dict[Point, Tree]:

@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
+from numdrift.workers.huggingface.rounding import rounded
+
+ROUNDINGS = ("bfloat16", "float16")
 Tree = Any  # a name, a number, or a tuple of a function's name and its arguments
 LONGEST = 4096  # tokens for attention, whose scores are held whole
 
@@ -85,6 +88,8 @@ HEADS = {
     "tiled": lambda x, times: x.repeat(1, 1, times, 1),
 }
 
+REARRANGING = {*HALVES, *JOINS, *HEADS, "part", "reordered", "regrouped", "from_token"}
+
 
 def _dot(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     if keys.shape[1] > LONGEST:
@@ -116,14 +121,15 @@ FUNCTIONS: dict[str, Callable] = {
     **HALVES,
     **JOINS,
     **HEADS,
+    **{dtype: functools.partial(rounded, dtype=dtype) for dtype in ROUNDINGS},
     "negative": operator.neg,
     "min": lambda x, limit: x.clamp(max=limit),
     "max": lambda x, limit: x.clamp(min=limit),
     "dot": _dot,
     "hide": lambda scores, where: scores.masked_fill(where, -torch.inf),
-    "mix": lambda shares, values: torch.einsum("bths,bshd->bthd", shares, values),
+    "mix": lambda shares, values: torch.einsum("bths,bshd->bthd", shares.nan_to_num(), values),
     "linear": _linear,
-    "transposed": lambda weights: Weights(getattr(weights.matrix, "transposed", weights.matrix)),
+    "transposed": lambda weights: Weights(weights.matrix.transposed if weights.matrix.ndim == 2 else None),
     "best": lambda scores, count: scores.flatten(2).topk(count).indices,
     "at": lambda scores, chosen: scores.flatten(2).gather(2, chosen)[..., None],
     "by_expert": _by_expert,
@@ -154,17 +160,27 @@ def _tree(node: Any) -> Tree:
     return ast.unparse(node)
 
 
-def written(tree: Tree) -> str:
-    return ast.unparse(ast.parse(_in_brackets(tree)))
+def written(tree: Tree, digits: int = 17) -> str:
+    return ast.unparse(ast.parse(_in_brackets(tree, digits)))
 
 
-def _in_brackets(tree: Tree) -> str:
+def _in_brackets(tree: Tree, digits: int) -> str:
     if not isinstance(tree, tuple):
-        return f"({tree})"
-    name, parts = tree[0], [_in_brackets(part) for part in tree[1:]]
+        return f"({float(f'{tree:.{digits}g}') if isinstance(tree, float) else tree})"
+    name, parts = tree[0], [_in_brackets(part, digits) for part in tree[1:]]
     if name in OPERATORS:
         return f"({parts[0]} {name} {parts[1]})"
     return f"(-{parts[0]})" if name == "negative" else f"{name}({', '.join(parts)})"
+
+
+def differences(old: Tree, new: Tree) -> Iterator[tuple[Tree, Tree]]:
+    """The smallest parts in which two formulas differ."""
+    is_alike = isinstance(old, tuple) and isinstance(new, tuple) and (old[0], len(old)) == (new[0], len(new))
+    if is_alike and (old == new or old[1:] != new[:0:-1]):
+        for parts in zip(old[1:], new[1:]):
+            yield from differences(*parts)
+    elif old != new:
+        yield old, new
 
 
 def subtrees(tree: Tree) -> Iterator[Tree]:
@@ -174,15 +190,17 @@ def subtrees(tree: Tree) -> Iterator[Tree]:
         yield from subtrees(part)
 
 
+@functools.lru_cache(2**14)
 def names_in(tree: Tree) -> list[str]:
     return list(dict.fromkeys(part for part in subtrees(tree) if isinstance(part, str)))
 
 
 def replaced(tree: Tree, changes: Mapping[Tree, Tree]) -> Tree:
     """Everywhere, and all at once. A count such as 2 is not the number 2.0."""
-    if tree in changes and any(type(old) is type(tree) for old in changes if old == tree):
-        return changes[tree]
-    return (tree[0], *(replaced(part, changes) for part in tree[1:])) if isinstance(tree, tuple) else tree
+    if isinstance(tree, tuple):
+        return changes[tree] if tree in changes else (tree[0], *(replaced(part, changes) for part in tree[1:]))
+    is_changed = tree in changes and (isinstance(tree, str) or any(type(old) is type(tree) for old in changes))
+    return changes[tree] if is_changed else tree
 
 
 def replaced_once(tree: Tree, old: Tree, new: Tree) -> Iterator[Tree]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import json
 from collections import Counter, defaultdict
@@ -32,6 +33,7 @@ class Rank:
         graph = json.loads(self.file.get_tensor("graph").numpy().tobytes())
         self.nodes = [Node(*node) for node in graph["nodes"]]
         self.functions, self.steps = graph["functions"], graph["steps"]
+        self._firsts = [step["nodes"][0] for step in self.steps]
         self.stacks = [tuple(zip(stack[::2], stack[1::2])) for stack in graph["stacks"]]
         self._sites = [tuple((self.functions[own]["file"], line) for own, line in stack) for stack in self.stacks]
         self._readings: dict[int, dict[str, str]] = defaultdict(dict)
@@ -54,14 +56,17 @@ class Rank:
     def between(self, starts: Iterable[int], stops: set[int]) -> list[int]:
         """What `starts` were computed from in their own step, back to `stops`, which are left out. In order."""
         waiting, found = list(starts), set()
-        first = max((step["nodes"][0] for step in self.steps if step["nodes"][0] <= min(waiting)), default=0)
+        last = min(waiting)
         while waiting:
-            number = waiting.pop()
-            is_cached = number < first and self.nodes[number].flags & FROM_TOKENS
-            if not (number in found or number in stops or is_cached):
+            if not ((number := waiting.pop()) in found or number in stops or self.is_cached(number, last)):
                 found.add(number)
                 waiting += self.nodes[number].parents
         return sorted(found)
+
+    def is_cached(self, number: int, reader: int) -> bool:
+        """Whether it was computed from the tokens of an earlier step than the `reader`'s."""
+        is_earlier = bisect.bisect(self._firsts, number) < bisect.bisect(self._firsts, reader)
+        return is_earlier and bool(self.nodes[number].flags & FROM_TOKENS)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from numdrift.workers.locating import formulas
-from numdrift.workers.locating.formulas import Tree, names_in, replaced, replaced_once, subtrees, written
+from numdrift.workers.locating.formulas import Tree, differences, names_in, replaced, replaced_once, subtrees, written
 from numdrift.workers.locating.points import Point
 from numdrift.workers.locating.steps import ANGLES, ROTATIONS, Step, terms_before
 
 UNKNOWN = "unknown"  # a number that is to be fitted
+OPERAND = 2  # names, in a part that may be mistaken for another
+SHOWN_DIGITS = 6
 LONG_FORMULA = 100  # characters
 INTERCHANGEABLE = (
     *(formulas.ARITHMETIC, formulas.COMPARISONS, formulas.ELEMENTWISE, formulas.REDUCTIONS, formulas.SOFTMAXES),
     *(formulas.HALVES, formulas.JOINS, formulas.HEADS),
 )
 OF_POSITIONS = {"position", "frequency", "pair"}
-ABOUT = {"rotary": "the rotary embedding", "attention": "attention"}
 
 
 class Change(NamedTuple):
@@ -42,18 +43,31 @@ def changes_of(step: Step, operands: list[Tree]) -> Iterator[Change]:
     """`operands` may stand where the formula has a name."""
     parts = _distinct(step.form)
     for old in parts:
-        others = [part for part in parts if isinstance(part, (str, tuple))] if isinstance(old, (str, tuple)) else []
+        others = (
+            [] if isinstance(old, int) else [part for part in parts if _size(part) <= OPERAND or _size(old) > OPERAND]
+        )
         for new in (*_near(old), *(operands if isinstance(old, str) else ()), *others):
             yield from _in_each_place(step.form, old, new)
-    for one, other in itertools.combinations(names_in(step.form), 2):
+    for one, other in itertools.combinations((part for part in parts if 0 < _size(part) <= OPERAND), 2):
         yield Change(step.form, *[replaced(step.form, {one: other, other: one})] * 2)
     for family in (formulas.HALVES, formulas.HEADS):
         calls = [part for part in parts if isinstance(part, tuple) and part[0] in family]
         for order in itertools.permutations(family) if calls else ():
             names = dict(zip(family, order))
             yield Change(step.form, *[replaced(step.form, {own: (names[own[0]], *own[1:]) for own in calls})] * 2)
+    for name in (name.removesuffix("weight") for name in operands if isinstance(name, str) and name.endswith("weight")):
+        leaves = {own: name + leaf for own in names_in(step.form) for leaf in ("weight", "bias") if own.endswith(leaf)}
+        yield Change(step.form, *[replaced(step.form, leaves)] * 2)
     if step.kind == "rotary":
+        tables = [part for part in parts if isinstance(part, tuple) and part[0] in ("cos", "sin")]
+        for dtype in formulas.ROUNDINGS:
+            yield Change(step.form, *[replaced(step.form, {own: (dtype, own) for own in tables})] * 2)
         yield from (Change(step.form, *[formulas.parsed(text.format(ANGLES[0]))] * 2) for text in ROTATIONS)
+
+
+def _size(tree: Tree) -> int:
+    """How many names it holds."""
+    return sum(isinstance(part, str) for part in subtrees(tree))
 
 
 def _distinct(tree: Tree) -> list[Tree]:
@@ -70,6 +84,7 @@ def _near(old: Tree) -> Iterator[Tree]:
     if isinstance(old, (int, float)):
         yield from (type(old)(new) for new in (0, old + 1, old - 1, -old, 2 * old, old / 2))
         return
+    yield from ((dtype, old) for dtype in formulas.ROUNDINGS)
     if isinstance(old, str):
         yield from (("negative", old), ("transposed", old))
         yield from ((symbol, old, 1) for symbol in "+-" if old in ("position", "distance"))
@@ -90,31 +105,52 @@ def numbers_of(step: Step) -> Iterator[tuple[Change, float | None]]:
             options = [(UNKNOWN, old)]
         elif not isinstance(old, int):
             options = [(("*", old, UNKNOWN), 1.0), (("+", old, UNKNOWN), 0.0)]
+            if old in ("weight", "bias"):
+                options.append((UNKNOWN, 1.0))
             if old == step.form or old[0] == "*" or old == "x":
                 limits = ("max(min(x, unknown), -unknown)", "min(x, unknown)", "unknown * tanh(x / unknown)")
                 options += [(replaced(formulas.parsed(text), {"x": old}), None) for text in limits]
         for new, start in options:
-            yield from ((change, start) for change in _in_each_place(step.form, old, new))
+            yield Change(old, new, replaced(step.form, {old: new})), start
+            if isinstance(old, float):
+                yield from ((Change(old, new, form), start) for form in list(replaced_once(step.form, old, new))[1:4])
 
 
 def rewrite_of(steps: list[Step], change: Change) -> Rewrite:
     """The same change in each of these steps."""
-    step, (old, new, form) = steps[0], change
-    shown = f"computes {{}} as `{written(form)}`"
-    if old == step.form:
-        words = f"{shown}, where the model has `{written(old)}`"
-    elif len(written(form)) <= LONG_FORMULA:
-        words = f"{shown}, with `{written(new)}` where the model has `{written(old)}`"
-    else:
-        where = "" if form == replaced(step.form, {old: new}) else "in one place "
-        about = f"{ABOUT[step.kind]} of " if step.kind == "rotary" else ""
-        words = f"computes {about}{{}} with `{written(new)}` {where}where the model has `{written(old)}`"
-    return Rewrite({own.point: own.tree(form) for own in steps}, _cause(step, change), words)
+    return Rewrite(
+        {own.point: own.tree(change.form) for own in steps}, _cause(steps[0], change), _words(steps[0], change.form)
+    )
+
+
+def _words(step: Step, form: Tree) -> str:
+    parts = list(dict.fromkeys(differences(step.form, form)))
+    names = {"best": "chosen", "at": "shares", "hide": "scores"}
+    short = {own: names[own[0]] for own in _calls(step.form) if own[0] in names} | {formulas.parsed(ANGLES[0]): "angle"}
+    short = {own: name for own, name in short.items() if all(own != old for old, _ in parts)}
+
+    def shown(tree: Tree, names: dict[Tree, str] = short) -> str:
+        return f"`{written(replaced(tree, names), SHOWN_DIGITS)}`"
+
+    what = "the rotary embedding of {}" if step.kind == "rotary" else "{}"
+    if form == "x" and step.kind in ("rotary", "norm", "activation"):
+        return f"skips {what}"
+    if parts[0][0] == step.form:
+        return f"computes {what} as {shown(form)}, where the model has {shown(step.form)}"
+    changes = ", and ".join(f"{shown(new)} where the model has {shown(old)}" for old, new in parts)
+    if form != replaced(step.form, dict(parts)):
+        changes += " (in one place)"
+    is_short = len(shown(form, {})) <= LONG_FORMULA
+    return f"computes {what} as {shown(form, {})}, with {changes}" if is_short else f"computes {what} with {changes}"
 
 
 def _cause(step: Step, change: Change) -> str:
     old, new, _ = change
     names = set(names_in(old))
+    if any(own[0] in formulas.ROUNDINGS for own in _calls(change.form)):
+        return "precision"
+    if (step.kind, change.form) == ("norm", "x"):
+        return "missing-module"
     if step.kind == "rotary" and (names <= OF_POSITIONS or old == step.form):
         return "position-ids" if names <= OF_POSITIONS or change.form[0] != step.form[0] else "wiring"
     is_factor = isinstance(old, float) and any(own[0] == "*" and old in own[1:] for own in _calls(step.form))
@@ -122,7 +158,7 @@ def _cause(step: Step, change: Change) -> str:
         return "scale"
     if step.kind == "attention" and _of_mask(step.form) != _of_mask(change.form):
         return "attention-mask"
-    changed = names ^ set(names_in(new)) if old != step.form or step.kind == "linear" else set()
+    changed = set(names_in(step.form)) ^ set(names_in(change.form))
     is_transposed = isinstance(new, tuple) and new[0] == "transposed"
     if is_transposed or (changed and all(name.endswith(("weight", "bias")) for name in changed)):
         return "weights"
@@ -140,7 +176,7 @@ def _of_mask(tree: Tree) -> list[Tree]:
     return [part[2] for part in _calls(tree) if part[0] == "hide"]
 
 
-def rearrangements(names: dict[str, Point], steps: list[Step]) -> Iterator[Rewrite]:
+def rearrangements(names: dict[str, Point], steps: list[Step], with_cache: bool = False) -> Iterator[Rewrite]:
     """The slips of wiring that need no measurement to be guessed. `steps` has one for each point with a formula."""
     by_name = {step.point.name: step for step in steps}
     for step in steps:
@@ -154,6 +190,8 @@ def rearrangements(names: dict[str, Point], steps: list[Step]) -> Iterator[Rewri
             tree = step.tree(replaced(step.form, {own: ("tiled", *own[1:]) for own in calls}))
             words = "serves the query heads by the key heads in turn (`repeat`), not in groups (`repeat_interleave`)"
             yield Rewrite({step.point: tree}, "wiring", words)
+        if step.kind == "attention" and with_cache:
+            yield from _from_another_cache(step)
         if step.point.is_stream or step.kind == "norm":
             terms = [own for own in terms_before(names, step.point, step.point.width) if isinstance(own, str)]
             streams = [name for name in terms if names[name].is_stream]
@@ -165,6 +203,22 @@ def rearrangements(names: dict[str, Point], steps: list[Step]) -> Iterator[Rewri
     for one, other in itertools.combinations((step for step in steps if step.kind == "linear"), 2):
         if one.point.source is other.point.source and one.point.width == other.point.width:
             yield Rewrite({one.point: other.form, other.point: one.form}, "weights", "exchanges {}")
+
+
+def _from_another_cache(step: Step) -> Iterator[Rewrite]:
+    """A decode step has its own key and value at hand, and reads those of earlier tokens."""
+    is_own, is_earlier = formulas.parsed("distance == 0"), formulas.parsed("distance != 0")
+    for changes in ({"key": "value"}, {"value": "key"}, {"key": "value", "value": "key"}):
+        scores = next(own for own in _calls(step.form) if own[0] == "dot")
+        both = ("+", ("*", scores, is_own), ("*", replaced(scores, changes), is_earlier))
+        _, shares, values = replaced(step.form, {scores: both})
+        tree = (
+            "+",
+            ("mix", ("*", shares, is_own), values),
+            ("mix", ("*", shares, is_earlier), replaced(values, changes)),
+        )
+        read = " and ".join(f"{new}s for their {old}s" for old, new in changes.items())
+        yield Rewrite({step.point: step.tree(tree)}, "kv-cache", f"reads from its cache the earlier tokens' {read}")
 
 
 def joined(rewrites: list[Rewrite]) -> list[Rewrite]:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.module_edits import rotary_modules
@@ -19,7 +20,7 @@ from numdrift.workers.locating.points import BLOCK_INPUT, PROBE, Point, Survey, 
 
 OWN = "own"  # what the model itself computes at the point
 OTHER_BLOCKS = {"previous_layer": -1, "next_layer": 1}
-COSTLY = ("linear", "by_expert", "dot")
+KEPT_BYTES = 2**28  # of the parts of formulas, most of which the next formula shares
 
 _surveyed: weakref.WeakKeyDictionary[Network, list[Point]] = weakref.WeakKeyDictionary()
 
@@ -49,7 +50,7 @@ class Scope:
     def __init__(self, model: Any, blocks: tuple[str, ...], block: int, values: dict[str, torch.Tensor]) -> None:
         """`values` are (texts, tokens, width), by name."""
         self.model, self.blocks, self.block, self.values = model, blocks, block, values
-        self._costly: dict[tuple, Any] = {}
+        self._parts: LRUCache = LRUCache(KEPT_BYTES, lambda part: 2**12 + getattr(part, "nbytes", 0))
 
     @property
     def prefix(self) -> str:
@@ -65,25 +66,30 @@ class Scope:
     def part(self, tree: Tree, point: Point, changed: dict[str, torch.Tensor] | None = None) -> Any:
         values = self.values | (changed or {})
         like = values[OWN] = values[point.name]
+        if changed and point.name in changed:
+            changed = changed | {OWN: like}
 
         def in_heads(rows: torch.Tensor) -> torch.Tensor:
             return rows.unflatten(-1, (-1, rows.shape[-1] if rows.shape[-1] % point.inner else point.inner))
 
-        def run(own: Tree) -> Any:
+        def computed(own: Tree) -> Any:
             if isinstance(own, str):
-                found = in_heads(values[own]) if own in values else self._constant(own, like)
-                return in_heads(found) if own not in values and getattr(found, "ndim", 0) == 1 else found
-            if not isinstance(own, tuple):
-                return own
+                found = values[own] if own in values else self._constant(own, like)
+                return in_heads(found) if own in values or getattr(found, "ndim", 0) == 1 else found
             if own[0] == "part":
                 return in_heads(values[own[1]][..., own[2] : own[3]])
-            if own[0] not in COSTLY or changed:
-                return FUNCTIONS[own[0]](*map(run, own[1:]))
-            if (point, own) not in self._costly:
-                if len(self._costly) > len(self.values):
-                    del self._costly[next(reversed(self._costly))]  # the first are those of the model's own formula
-                self._costly[point, own] = FUNCTIONS[own[0]](*map(run, own[1:]))
-            return self._costly[point, own]
+            return FUNCTIONS[own[0]](*map(run, own[1:]))
+
+        def run(own: Tree) -> Any:
+            if not isinstance(own, (str, tuple)):
+                return own
+            if changed and not changed.keys().isdisjoint(names_in(own)):
+                return computed(own)
+            if (found := self._parts.get(key := (point, own))) is None:
+                found = computed(own)
+                with contextlib.suppress(ValueError):  # too large to keep
+                    self._parts[key] = found
+            return found
 
         return run(tree)
 

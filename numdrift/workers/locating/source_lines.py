@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from numdrift.workers.locating.record import Rank
@@ -16,23 +16,28 @@ MOST_LINES = 8
 Frame = tuple[int, int]  # a function's number, and a line
 
 
-def source_lines(rank: Rank, nodes: list[int], reader: int | None = None) -> list[dict[str, Any]]:
-    """`nodes` are the operations in between, in order. `reader` takes the wrong value, if it has been given another.
+def source_lines(rank: Rank, nodes: list[int], is_misplaced: bool = False) -> list[dict[str, Any]]:
+    """`nodes` are the operations in between, in order. With `is_misplaced`, they were handed another value.
 
-    Their own lines count first. Then come the calls that pass right values to them, and the lines without a tensor
-    operation that set a variable of theirs.
+    Each brings its own line, the calls that lead to it, and the lines without a tensor operation that set a variable
+    of those. Of too many, the earliest are kept.
     """
-    stacks = {node: _stack(rank, node) for node in (*nodes, *([] if reader is None else [reader]))}
-    own = [stacks[node][0] for node in nodes if stacks[node]]
-    calls: list[Frame] = []
-    for node, stack in stacks.items():
-        for parent in rank.nodes[node].parents:
-            if parent not in nodes or node == reader:
-                calls += _entered(stack, _stack(rank, parent))
-    frames = list(dict.fromkeys([*own, *calls])) or [stack[0] for stack in stacks.values() if stack]
+    frames: dict[Frame, None] = {}
     with_operations = {frame for stack in rank.stacks for frame in stack}
-    for frame in frames:  # it grows, so that a chain of assignments is followed
-        frames += [each for each in _assignments(rank, frame) if each not in with_operations and each not in frames]
+
+    def add(new: Iterable[Frame]) -> None:
+        new = [frame for frame in new if frame not in frames]
+        frames.update(dict.fromkeys(new))
+        for frame in new:
+            add(own for own in _assignments(rank, frame) if own not in with_operations)
+
+    for node in nodes:
+        stack, parents = _stack(rank, node), [own for own in rank.nodes[node].parents if not rank.is_cached(own, node)]
+        add([*stack[:1], *(frame for parent in parents for frame in _entered(stack, _stack(rank, parent)))])
+        for parent in parents if is_misplaced else ():
+            add(_entered(_stack(rank, parent), stack)[:2] if parent not in nodes else ())
+    for frame in _stack(rank, nodes[-1])[:1] if is_misplaced and nodes else ():  # one of these has passed it on
+        add(_assignments(rank, frame))
     lines = {(rank.functions[function]["file"], line): rank.functions[function] for function, line in frames}
     kept = list(lines)[:MOST_LINES]
     files = list(dict.fromkeys(file for file, _ in kept))
@@ -54,9 +59,13 @@ def _stack(rank: Rank, node: int) -> list[Frame]:
 
 
 def _entered(stack: list[Frame], earlier: list[Frame]) -> list[Frame]:
-    """The calls that lead from where the `earlier` value was made, the outermost first."""
+    """The calls that lead from where the `earlier` value was made, the outermost first. One line may hold both."""
     shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(stack[::-1], earlier[::-1]))))
-    return stack[::-1][shared:]
+    is_nested = False
+    if 0 < shared < min(len(stack), len(earlier)):
+        (function, line), (other, earlier_line) = stack[-shared - 1], earlier[-shared - 1]
+        is_nested = function != other or line < earlier_line
+    return stack[::-1][shared - is_nested :]
 
 
 @functools.lru_cache(64)
@@ -84,6 +93,8 @@ def _assignments(rank: Rank, frame: Frame) -> Iterator[Frame]:
         setting = [own.lineno for own in simple if own.lineno < here[0].lineno and name in _names(own, ast.Store)]
         if setting:
             yield number, first + max(setting)
+            branches = [own for own in statements if isinstance(own, ast.If) and own.end_lineno < here[0].lineno]
+            yield from ((number, first + own.lineno) for own in branches if own.lineno < max(setting) <= own.end_lineno)
 
 
 def _names(statement: ast.stmt, use: type) -> list[str]:

@@ -33,11 +33,6 @@ ROTATIONS = (
     "x * join(cos({0}), cos({0})) + join(-second(x), first(x)) * join(sin({0}), sin({0}))",
     "weave(even(x) * cos({0}) - odd(x) * sin({0}), odd(x) * cos({0}) + even(x) * sin({0}))",
 )
-SCORES = (
-    "dot(query, {key}) * {scale}",
-    "dot(query, {key}) * {size} ** -0.5",
-    "dot(query, {key}) * (1.0 / sqrt({size}))",
-)
 MASKS = ("hide({}, distance < 0)", "{}", "hide({}, (distance < 0) | (distance >= {window}))")
 SHARES = ("at({0}, {1}) / sum_over_heads(at({0}, {1}))", "at({0}, {1})")
 EXPERTS = "sum_over_heads(by_expert({act}(first({up})) * second({up}), down, {chosen}) * ({share}))"
@@ -104,8 +99,8 @@ def _guesses(scope: Scope, names: dict[str, Point], point: Point) -> Iterator[St
             side: name for name, own in names.items() for _, side, _ in own.axes if side in ("query", "key", "value")
         }
         times = point.width // names[inputs["key"]].width if "key" in inputs else 1
-        facts = {"size": float(point.inner), "scale": float(getattr(module, "scaling", None) or 1)}
-        yield from each("attention", _attention(times, facts, getattr(config, "sliding_window", 0) or 0), **inputs)
+        scale = float(getattr(module, "scaling", None) or point.inner**-0.5)
+        yield from each("attention", _attention(times, scale, getattr(config, "sliding_window", 0) or 0), **inputs)
     else:
         terms = terms_before(names, point, point.width)
         yield from (Step(point, "sum", term, {}) for term in terms)
@@ -113,15 +108,16 @@ def _guesses(scope: Scope, names: dict[str, Point], point: Point) -> Iterator[St
             yield Step(point, "sum", (symbol, *pair), {})
         yield from (Step(point, "sum", ("+", ("+", a, b), c), {}) for a, b, c in itertools.combinations(terms[:8], 3))
         base = (getattr(config, "rope_parameters", None) or {}).get("rope_theta") or getattr(config, "rope_theta", 1)
-        angles = [text.format(base=float(base), pairs=float(point.inner // 2)) for text in ANGLES]
+        by_base = ANGLES[1].format(base=float(base), pairs=float(point.inner // 2))
+        texts = [text.format(ANGLES[0]) for text in ROTATIONS] + [text.format(by_base) for text in ROTATIONS[1:]]
         for term in terms:
-            yield from each("rotary", (text.format(angle) for text in ROTATIONS for angle in angles), x=term)
+            yield from each("rotary", texts, x=term)
 
 
-def _attention(times: int, facts: dict[str, float], window: int) -> Iterator[str]:
+def _attention(times: int, scale: float, window: int) -> Iterator[str]:
     key, value = (f"grouped({name}, {times})" if times > 1 else name for name in ("key", "value"))
-    for mask, scores in itertools.product(MASKS, SCORES):
-        yield f"mix(softmax({mask.format(scores.format(key=key, **facts), window=window)}), {value})"
+    for mask in MASKS:
+        yield f"mix(softmax({mask.format(f'dot(query, {key}) * {scale}', window=window)}), {value})"
 
 
 def _experts(count: int) -> Iterator[str]:

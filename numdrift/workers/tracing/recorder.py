@@ -154,7 +154,7 @@ class Recorder(TorchDispatchMode):
         if self.step is None or len(self.nodes) > MOST_OPERATIONS or torch._C._current_graph_task_id() != -1:
             return func(*args, **kwargs)  # a backward pass is left out too
         stack, is_custom = self._stack(), func.namespace not in ("aten", "prims")
-        is_product = is_custom or name in PRODUCTS
+        is_product = is_custom or name in PRODUCTS or "attention" in name
         if is_product:  # a kernel that is no operator, such as Triton's, shows only in what the next one reads
             for tensor in given:
                 if (read := self._parents([tensor])) and not self.nodes[read[0]][3] & IS_WEIGHT:
@@ -191,6 +191,8 @@ class Recorder(TorchDispatchMode):
             flags |= FROM_TOKENS
         self.nodes.append((name, stack, parents, flags))
         self._makers[_key(tensor)] = node
+        if is_kept and tensor.is_complex():
+            tensor = torch.view_as_real(tensor.resolve_conj())
         if is_kept and tensor.is_floating_point() and tensor.ndim and tensor.numel() and tensor.element_size() > 1:
             self._keep(node, tensor, may_be_known=name == "input")
         return node

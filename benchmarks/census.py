@@ -29,7 +29,7 @@ import transformers
 from tabulate import tabulate
 from transformers.models.auto import modeling_auto
 
-from numdrift import Lab, read_texts
+from numdrift import Lab, experiments, read_texts
 from numdrift.engines import pool
 from numdrift.records.files import bundled
 from numdrift.records.results import HEALTHY, Finding
@@ -52,6 +52,8 @@ class Row:
     where: str | None = None
     causes: list[str] = field(default_factory=list)
     without_kernels: str = ""  # after a defect, the verdict with plain torch operations
+    trace: str = ""  # without a defect, the verdict of `layer_trace`
+    unseen: int = 0  # stages in that trace
     arguments: dict[str, Any] = field(default_factory=dict)  # for vLLM
     reason: str = ""
     findings: list[str] = field(default_factory=list)  # those that are not healthy, in full
@@ -128,6 +130,10 @@ def judge(row: Row, folder: Path, is_encoder: bool, search_minutes: float) -> No
         row.findings = [str(finding) for finding in findings if finding.verdict not in HEALTHY]
     if row.outcome == "not-run":
         row.reason = worst(findings).summary
+    if row.outcome in (*HEALTHY, "inconclusive"):
+        trace = experiments.trace_layers(lab, lab.engine("vllm", **row.arguments), TEXTS[:3], follow=1, new_tokens=2)
+        row.trace, row.unseen = trace.verdict, len(trace.finding.metrics.get("unseen", []))
+        row.findings += [] if trace.verdict in HEALTHY else [str(trace.finding)]
     if row.outcome == "defect":
         row.without_kernels = lab.compare(captured(lab, row.arguments | WITHOUT_KERNELS)).verdict
 
@@ -159,12 +165,13 @@ def cells(row: Row) -> list[str]:
     if row.without_kernels in HEALTHY:
         outcome += f"; `{row.without_kernels}` without vLLM's own kernels"
     ratio = times(row.noise_ratio) if row.noise_ratio else ""
-    return [row.model_type, outcome, ratio, row.where or "", ", ".join(row.causes) or excerpt(row.reason, 140)]
+    trace = row.trace and f"`{row.trace}`" + (f", {row.unseen} unseen" if row.unseen else "")
+    return [row.model_type, outcome, ratio, trace, row.where or "", ", ".join(row.causes) or excerpt(row.reason, 140)]
 
 
 def table(rows: list[Row]) -> str:
     counts = ", ".join(f"{number} {outcome}" for outcome, number in Counter(row.outcome for row in rows).most_common())
-    headings = ["Model type", "Verdict", "Noise ratio", "Where", "Causes, or reason"]
+    headings = ["Model type", "Verdict", "Noise ratio", "Trace", "Where", "Causes, or reason"]
     return f"{tabulate(map(cells, rows), headings, 'github')}\n\nOf {len(rows)} architectures: {counts}."
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from measuring import measured
 
 from numdrift import Lab, read_texts
-from numdrift.experiments.inside import family_of
 from numdrift.protocol.inputs import as_inputs
 
 MODEL = "intfloat/e5-small-v2"
@@ -77,9 +76,7 @@ def trace(folder: Path) -> None:
     engine.embed(texts)
 
     def traced() -> None:
-        engine.call(
-            "trace", family=family_of(lab), texts=texts, keep=keep, folder=tempfile.mkdtemp(dir=folder), plant=None
-        )
+        engine.call("trace", texts=texts, keep=keep, folder=tempfile.mkdtemp(dir=folder))
 
     pairs = [(seconds(traced), seconds(lambda: engine.embed(texts))) for _ in range(3)]
     ours, bare = (statistics.median(side) for side in zip(*pairs))

@@ -22,6 +22,7 @@ import transformers
 
 from numdrift.measure.filters import ExactFilter
 from numdrift.measure.logprobs import logprob_limits, logprob_ratio
+from numdrift.measure.stages import stage_judging
 from numdrift.protocol.architecture import NEAR_EXACT, TIE_WEIGHT, TIES
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_inputs
@@ -83,19 +84,22 @@ def cumulative_sum(device):
     }
 
 
-def inside(source, family, device, folder):
+def inside(source, device, folder):
     """A float16 trace's worst own error over its floor, and the kernel map with the kernels' names."""
     texts = as_inputs(" ".join(WORDS[start : start + 20]) for start in (1, 50))
     worker, truth = engine.Worker(), reference.Worker()
     worker.load(vars(source), vars(Recipe()), {"dtype": "float16", "device": device}, {"kind": "hf"})
     truth.load(vars(source))
     folder.mkdir()
-    capture = Capture.from_message(worker.trace(family, texts, [0], str(folder), None), texts)
-    ids = capture.token_ids[0].tolist()
-    stages = truth.stage_errors(vars(Recipe()), str(folder), 0, ids, "float16", device, capture.vectors[0]).arrays
+    capture = Capture.from_message(worker.trace(texts, [0], str(folder)), texts)
+    trace = {"paths": capture.inside.body["paths"], "row": 0, "ids": capture.token_ids[0].tolist(), "device": device}
+    trace |= {"recipe": vars(Recipe()), "judging": stage_judging("float16"), "with_head": False}
+    reply = truth.stage_errors(trace, capture.vectors[0])
+    stages = reply.arrays
+    assert list(stages) == reply.body["stages"], "every stage of transformers should be seen"
     own = max(float(values[2].max() / max(values[3].max(), 2**-12)) for values in stages.values())
-    effect = worker.kernel_effect(family, texts[:1], [1, 64]).body
-    return {"own error over floor": own, **worker.kernel_map(family, texts, 64).body, "causal test": effect}
+    effect = worker.kernel_effect(texts[:1], [1, 64]).body
+    return {"own error over floor": own, **worker.kernel_map(texts, 64).body, "causal test": effect}
 
 
 def loaded(folder):
@@ -200,7 +204,7 @@ def main(out, device="cuda", package=""):
         "bert": lambda: drift(save_model("bert", out / "bert"), device),
         "llama": lambda: drift(save_model("llama", out / "llama"), device),
         "cumulative sum": lambda: cumulative_sum(device),
-        "inside": lambda: inside(ModelSource(str(out / "llama")), "llama", device, out / "trace"),
+        "inside": lambda: inside(ModelSource(str(out / "llama")), device, out / "trace"),
         "generator changes": lambda: generator_changes(out / "generator", device),
         "quantized": lambda: quantized(out / "quantized", device),
         "long sequence": lambda: long_sequence(out / "long", device),

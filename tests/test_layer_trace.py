@@ -20,8 +20,8 @@ def test_real_vllm_is_lined_up_in_every_family(out, models, family):
     run = traced(out, model, SHORT, "vllm:dtype=float32,enable_prefix_caching=false")
     (finding,) = run.result.findings
     assert (finding.verdict, finding.where, finding.metrics["differing_weights"]) == ("rounding", None, []), finding
-    assert finding.metrics["stages"] == (20 if "bert" in family else 21) and finding.metrics["weights_compared"] >= 13
-    assert len(run.measured[0].checks) == 4
+    assert finding.metrics["stages"] == (20 if "bert" in family else 23) and finding.metrics["weights_compared"] >= 13
+    assert len(run.measured[0].checks) == 5
 
 
 @engine
@@ -58,16 +58,11 @@ def test_what_cannot_be_traced_is_not_run(out, models):
 
 
 @engine
-def test_another_family_is_traced_at_block_boundaries(out, models):
+def test_a_family_with_other_names_is_traced_as_finely(out, models):
     run = traced(out, models.bare("distilbert"), SHORT, "hf:attn_implementation=eager,dtype=bfloat16")
-    assert [stage.name for stage in run.measured[0].stages] == [
-        "embeddings",
-        "layers.0.output",
-        "layers.1.output",
-        "pooler",
-    ]
-    (finding,) = run.result.findings
-    assert finding.verdict == "rounding" and "only block boundaries" in finding.summary
+    names = {stage.name for stage in run.measured[0].stages}
+    assert {f"layers.1.{name}" for name in ("attention.qkv", "attention.core", "mlp.up", "mlp.down")} <= names
+    assert run.result.findings[0].verdict == "rounding"
 
 
 @engine
@@ -86,7 +81,7 @@ def test_the_live_running_sum_is_located_at_the_pooler(out, old_vllm):
     ("damage", "failing"),
     [
         ({}, None),
-        ({"tokens_by_stage": {"embeddings": 2, "layers.0.output": 0}}, "every stage"),
+        ({"tokens": [1]}, "every token"),
         ({"token_ids": [[8, 7]]}, "token ids"),
         ({"positions": [[3, 0]]}, "positions"),
     ],
@@ -94,9 +89,8 @@ def test_the_live_running_sum_is_located_at_the_pooler(out, old_vllm):
 def test_each_self_check_can_fail(damage, failing):
     import numpy as np
 
-    stages = {"embeddings": 2, "layers.0.output": 2}
-    report = {"detailed": True, "tokens_by_stage": stages, "token_ids": [[7, 8]], "positions": [[0, 1]], **damage}
-    checks = self_checks(Capture(np.ones((1, 2)), [np.array([7, 8])]), [0], report, list(stages))
+    report = {"tokens": [2], "token_ids": [[7, 8]], "positions": [[0, 1]], **damage}
+    checks = self_checks(Capture(np.ones((1, 2)), [np.array([7, 8])]), [0], report)
     assert [failing in name for name, held in checks.items() if not held] == ([True] if failing else [])
 
 

@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
+from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import pytest
 from support import slow
 
-from numdrift.measure.stages import StageErrors, differing_weights, first_out_of_bounds, stage_limits
-from numdrift.protocol.architecture import TOWARD_ZERO
+from numdrift.engines.recorded import rows_recorded
+from numdrift.measure.stages import differing_weights, first_out_of_bounds, stage_limits
+from numdrift.outputs.placement import Inspection, stages_in
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import as_inputs
 from numdrift.protocol.recipe import ModelSource, Recipe
@@ -20,7 +21,7 @@ BENCHES = [(family, "float32") for family in FAMILIES] + [("bert", "bfloat16"), 
 BENCHES += [slow((family, "bfloat16")) for family in FAMILIES if family not in ("bert", "llama")]
 TEXTS = ["A short one.", "The heron stood in the shallows, waiting for the tide to turn and the fish to come back."]
 INPUTS = as_inputs(TEXTS)
-# Each stage's module in transformers, written out here so that the product's own table is put to the test.
+# Each stage's module in transformers, written out here so that the product's own naming is put to the test.
 BERT = {
     "attention.qkv": "attention.self.value",
     "attention.out": "attention.output.dense",
@@ -56,20 +57,16 @@ class Bench:
         blocks = "encoder.layer" if self.is_encoder else "h" if self.family == "gpt2" else "layers"
         return self.model.get_submodule(f"{blocks}.1.{path}".rstrip("."))
 
-    def stages(self, arithmetic=""):
-        folder = self.scratch.mktemp("trace")
-        capture = Capture.from_message(self.worker.trace(self.family, INPUTS, [1], str(folder), None), INPUTS)
-        ids = capture.token_ids[1].tolist()
-        found = self.reference.stage_errors(
-            self.recipe, str(folder), 1, ids, self.dtype + arithmetic, "cpu", capture.vectors[1]
-        )
-        return [StageErrors(name, np.ones(v.shape[1]), *v, self.dtype) for name, v in found.arrays.items()]
+    def stages(self, cuts=False):
+        capture = Capture.from_message(self.worker.trace(INPUTS, [1], str(self.scratch.mktemp("trace"))), INPUTS)
+        reference = SimpleNamespace(recipe=Recipe(**self.recipe), call=lambda op, **a: getattr(self.reference, op)(**a))
+        return stages_in(Inspection(reference, self.dtype, "cpu", cuts).measured(rows_recorded(capture, [1]), [1]))
 
     def out_of_bounds(self):
         return [stage.name for stage in self.stages() if stage.own_ratio > stage_limits(self.dtype).defect]
 
     def other_weights(self):
-        ours, theirs = self.reference.fingerprints(self.dtype, "cpu"), self.worker.fingerprints(self.family)
+        ours, theirs = self.reference.fingerprints(self.dtype, "cpu"), self.worker.fingerprints()
         return {name.partition("/")[0] for name in differing_weights(ours.arrays, theirs.arrays, self.dtype)}
 
 
@@ -88,7 +85,9 @@ def scaled(weight):
 def test_a_healthy_model_has_no_stage_out_of_bounds(bench):
     stages = bench.stages()
     assert first_out_of_bounds(stages) is None and bench.other_weights() == set()
-    assert len(stages) == 20 + (not bench.is_encoder) and stages[-1].name == ("pooler" if bench.is_encoder else "head")
+    assert len(stages) == (20 if bench.is_encoder else 23) and stages[-1].name == (
+        "pooler" if bench.is_encoder else "head"
+    )
 
 
 def test_changed_weights_are_located_and_fingerprinted(bench):
@@ -167,7 +166,7 @@ def test_an_engine_that_cuts_toward_zero_gets_that_in_its_floor(models, tmp_path
 
     assert first_out_of_bounds(bench.stages()) is None
     monkeypatch.setattr(bench.worker, "trace", cutting_trace)
-    plain, cutting = ({stage.name: stage for stage in bench.stages(how)} for how in ("", TOWARD_ZERO))
+    plain, cutting = ({stage.name: stage for stage in bench.stages(how)} for how in (False, True))
     core, other = "layers.1.attention.core", "layers.1.mlp.down"
     assert cutting[core].own_ratio < min(1.05, plain[core].own_ratio)
     assert cutting[other].own_ratio == plain[other].own_ratio

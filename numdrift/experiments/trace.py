@@ -16,6 +16,7 @@ from numdrift.causes.families.wiring import as_a_lead
 from numdrift.compare.measurement import Measurement
 from numdrift.compare.setup import rounding_in, when_recorded
 from numdrift.compare.vectors.comparison import Analysis, VectorComparison
+from numdrift.engines.reference import Reference
 from numdrift.measure.errors import FLOAT16_MAX
 from numdrift.measure.stages import StageErrors, first_out_of_bounds, stage_limits
 from numdrift.measure.verdict import Limits, judge, largest
@@ -106,6 +107,8 @@ class Stages(Measurement):
     A stage's own error is its output against the float64 stage, fed with the engine's own input. `table` has a row for
     each stage, `stages` the errors by token, and `finding.where` the first stage that is wrong.
     """
+
+    reference: Reference
 
     @property
     def _stored(self) -> StoredTrace:

@@ -44,7 +44,9 @@ class RecordTrace(Stages):
         verdict = judge(self.worst.own_ratio, self.limits, quantized=bool(self.reference.facts["quantization"]))
         located = paragraph(self._blame(culprit), self._at_the_end()) if culprit else self._all_match()
         summary = paragraph(located, *self._what_was_seen(), self._extent())
-        return [Finding(self.subject, verdict, summary, culprit and culprit.name, self._metrics(), self._causes())]
+        return [
+            Finding(self.subject, verdict, summary, culprit.name if culprit else None, self._metrics(), self._causes())
+        ]
 
     def _at_the_end(self) -> Sentence:
         last = self.stages[-1]

@@ -9,6 +9,7 @@ import numpy as np
 
 from numdrift.measure.floor import QUANTILE
 from numdrift.measure.verdict import Limits, largest
+from numdrift.protocol.architecture import TOWARD_ZERO
 
 EPSILON = {"float32": 2.0**-23, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 SAME_WEIGHTS = {"float32": 1e-5, "tf32": 2e-3, "float16": 1.5e-3, "bfloat16": 1.2e-2}
@@ -23,6 +24,17 @@ SAME_VALUE = {name: max(1e-4, 1.25 * epsilon) for name, epsilon in EPSILON.items
 def stage_limits(precision: str) -> Limits:
     # Wider than for whole vectors: the worst of thousands of tokens and stages decides, and nothing averages out.
     return Limits(16.0, 40.0) if precision in ("float32", "tf32-attention") else Limits(3.0, 5.0)
+
+
+def stage_judging(precision: str, cuts_toward_zero: bool = False) -> dict[str, str | float]:
+    """For the reference's worker, which has to judge single values in the same way."""
+    return {
+        "precision": precision + TOWARD_ZERO * cuts_toward_zero,
+        "tolerance": SAME_VALUE[precision],
+        "least_floor": EPSILON[precision] / 4,
+        "quantile": QUANTILE,
+        "limit": stage_limits(precision).rounding,
+    }
 
 
 @dataclass(frozen=True)

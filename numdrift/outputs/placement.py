@@ -10,9 +10,7 @@ import numpy as np
 
 from numdrift.engines.recorded import Recorded
 from numdrift.engines.reference import Reference
-from numdrift.measure.floor import QUANTILE
-from numdrift.measure.stages import EPSILON, SAME_VALUE, StageErrors, first_out_of_bounds, stage_limits
-from numdrift.protocol.architecture import TOWARD_ZERO
+from numdrift.measure.stages import StageErrors, first_out_of_bounds, stage_judging
 from numdrift.protocol.channel import Message
 from numdrift.records.sentences import Public, Sentence, UserText, paragraph, say
 from numdrift.records.wording import count, excerpt, listing, size
@@ -33,13 +31,7 @@ class Inspection:
     cuts_toward_zero: bool = False
 
     def ask(self, op: str, recorded: Recorded, **more: Any) -> Message:
-        judging = {
-            "precision": self.precision + TOWARD_ZERO * self.cuts_toward_zero,
-            "tolerance": SAME_VALUE[self.precision],
-            "least_floor": EPSILON[self.precision] / 4,
-            "quantile": QUANTILE,
-            "limit": stage_limits(self.precision).rounding,
-        }
+        judging = stage_judging(self.precision, self.cuts_toward_zero)
         trace = {"paths": recorded.paths, "row": recorded.row, "ids": recorded.ids, "device": self.device}
         trace |= {"recipe": asdict(self.reference.recipe), "judging": judging, "with_head": not len(recorded.vector)}
         return self.reference.call(op, trace=trace, text=recorded.text, **more)
@@ -54,7 +46,7 @@ class Inspection:
             with np.errstate(over="ignore"):  # such an error is as good as infinite
                 arrays[f"errors/{name}"] = np.concatenate(parts, 1).astype(np.float32)
             arrays[f"counts/{name}"] = np.array([part.shape[1] for part in parts], np.int32)
-        body = {"rows": rows, "precision": self.precision, "stages": seen}
+        body: dict[str, Any] = {"rows": rows, "precision": self.precision, "stages": seen}
         body["unseen"] = [name for name in names if name not in seen]
         found = Message(body, arrays)
         culprit = first_out_of_bounds(stages_in(found)) if seen else None
@@ -90,7 +82,8 @@ class Placement:
     @property
     def metrics(self) -> dict[str, list[Sentence]]:
         """The user's own code is private like their texts."""
-        places, texts = [], []
+        places: list[Sentence] = []
+        texts: list[Sentence] = []
         for line in self.lines:
             mark = Public if line["is_installed"] and line["file"].partition("/")[0] in PUBLIC_CODE else UserText
             places.append(mark(f"{line['file']}:{line['line']}"))

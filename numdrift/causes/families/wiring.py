@@ -43,7 +43,7 @@ def as_a_lead(rewirings: list[dict[str, Any]], who: Sentence, why: Sentence) -> 
 
 def _rewired(rewiring: dict[str, Any], start: int = 0, **more: Any) -> Edit:
     names = rewiring["parts"][0]["names"]
-    changes = {"rewired": tuple(rewiring["rewired"])} | ({"rewired_from": start} if start else {})
+    changes: dict[str, Any] = {"rewired": tuple(rewiring["rewired"])} | ({"rewired_from": start} if start else {})
     return edit(
         rewiring["cause"],
         action_of(rewiring | {"start": start}),

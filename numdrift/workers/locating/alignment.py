@@ -128,7 +128,7 @@ class Lane:
     def _broken(self, point: Point, wanted: torch.Tensor, window: list[Value]) -> Match | None:
         fresh = (value for value in window if self.order[value] > self.reached and value.flags & FROM_TOKENS)
         value = next((value for value in fresh if not value.rows.isfinite().all()), None)
-        return value and match_of(value, torch.arange(point.width), wanted)
+        return match_of(value, torch.arange(point.width), wanted) if value else None
 
     def _nearest(self, point: Point, wanted: torch.Tensor) -> Match | None:
         if not (point.kind in ("linear", "table") or point.feeds_a_linear or point.ends_a_part or point.is_stream):
@@ -174,11 +174,12 @@ class Alignment:
         for lane in self.lanes:
             lane.find(point, wanted, readers)
 
-    def theirs(self, point: Point) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def has(self, point: Point) -> bool:
+        return any(point in lane.matches for lane in self.lanes)
+
+    def theirs(self, point: Point) -> tuple[torch.Tensor, torch.Tensor]:
         """The positions at which the point was seen, and the engine's values there."""
         matches = [lane.matches[point] for lane in self.lanes if point in lane.matches]
-        if not matches:
-            return None
         return torch.cat([own.value.positions for own in matches]), torch.cat([own.rows.double() for own in matches])
 
     def unseen_before(self, lane: Lane, point: Point) -> list[Point]:

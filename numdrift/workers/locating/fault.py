@@ -77,8 +77,8 @@ class Fault:
             (step,) = recorder.steps
             if len(step.places) == tokens:
                 self.right = [rows for name, rows in step.values.items() if not name.endswith("last")]
-            positions, target = replay.alignment.theirs(point) or (None, None)
-            if point.kind == "head" or positions is None:
+            positions, target = replay.alignment.theirs(point)
+            if point.kind == "head":
                 return
             end = int(self.wrong_tokens[0]) + FITTED_TOKENS
             if replay.recipe.output != "logits":
@@ -188,7 +188,7 @@ class Fault:
     def shape(self) -> dict[str, Any]:
         """Of the error: where it lies, and how the engine's value stands to the reference's."""
         point, channels = self.point, self._wrong_channels
-        positions, theirs = self.replay.alignment.theirs(point) or (None, None)
+        positions, theirs = self.replay.alignment.theirs(point)
         is_wrong = torch.isin(positions, self.wrong_tokens)
         given, own = theirs[is_wrong], self.own[positions[is_wrong]]
         return {

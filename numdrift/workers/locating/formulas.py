@@ -156,7 +156,7 @@ def _tree(node: Any) -> Tree:
     if isinstance(node, ast.Compare):
         return _SYMBOLS[type(node.ops[0])], _tree(node.left), _tree(node.comparators[0])
     if isinstance(node, ast.Call):
-        return (node.func.id, *map(_tree, node.args))
+        return (ast.unparse(node.func), *map(_tree, node.args))
     return ast.unparse(node)
 
 

@@ -120,10 +120,10 @@ class Record:
             places = [own["ends" if key[2] == "last" else "places"] for _, own in steps]
             parts, nodes = [], []
             for number, rank in enumerate(self.ranks):
-                found = [values[number].get(key) for values, _ in steps]
-                if not all(own and _width(rank, own[1]) == width for own in found):
+                found = [values[number][key] for values, _ in steps if key in values[number]]
+                if len(found) < len(steps) or any(_width(rank, own) != width for _, own in found):
                     break
-                parts.append([(rank.file, own[1], [row for row, _ in rows]) for own, rows in zip(found, places)])
+                parts.append([(rank.file, own, [row for row, _ in rows]) for (_, own), rows in zip(found, places)])
                 nodes.append(found[0][0])
             if parts:
                 positions = torch.tensor([at for own in places for _, at in own])

@@ -51,17 +51,17 @@ def _sums(point: Point, terms: dict[Tree, torch.Tensor], target: torch.Tensor, f
         subsets = torch.tensor(list(itertools.combinations(range(len(trees)), count)))
         factors = (torch.linalg.pinv(gram[subsets[:, :, None], subsets[:, None]]) @ products[subsets, None])[..., 0]
         best = int((factors * products[subsets]).sum(1).argmax())
-        parts = []
+        found = {}
         for number, factor in zip(subsets[best].tolist(), factors[best].tolist()):
-            factor = _round(factor, floor / 4 * float(target.norm() / columns[:, number].norm()))
-            parts.append(
-                factor if trees[number] == 1 else trees[number] if factor == 1 else ("*", factor, trees[number])
-            )
-        tree = functools.reduce(lambda total, part: ("+", total, part), parts)
-        if tree[:1] == ("*",) and tree[2] == OWN if isinstance(tree, tuple) else False:
-            yield Rewrite({point: tree}, "scale", f"multiplies {{}} by {tree[1]}")
-        elif isinstance(tree, (tuple, str)):
-            cause = "scale" if all(isinstance(trees[number], str) for number in subsets[best]) else "wiring"
+            found[trees[number]] = _round(factor, floor / 4 * float(target.norm() / columns[:, number].norm()))
+        parts = (
+            factor if term == 1 else term if factor == 1 else ("*", factor, term) for term, factor in found.items()
+        )
+        tree: Tree = functools.reduce(lambda total, part: ("+", total, part), parts)
+        if list(found) == [OWN]:
+            yield Rewrite({point: tree}, "scale", f"multiplies {{}} by {found[OWN]}")
+        elif list(found) != [1]:
+            cause = "scale" if len(found) > 1 and all(isinstance(term, str) for term in found) else "wiring"
             yield Rewrite({point: tree}, cause, f"computes {{}} as `{written(tree)}`, where the model has `{OWN}`")
 
 

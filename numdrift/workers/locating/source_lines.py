@@ -7,37 +7,41 @@ import contextlib
 import functools
 import itertools
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from numdrift.workers.locating.record import Rank
+from numdrift.workers.tracing.recorder import IS_VIEW
 
 MOST_LINES = 8
+SETTINGS = 2  # of those lines
 Frame = tuple[int, int]  # a function's number, and a line
 
 
 def source_lines(rank: Rank, nodes: list[int], is_misplaced: bool = False) -> list[dict[str, Any]]:
     """`nodes` are the operations in between, in order. With `is_misplaced`, they were handed another value.
 
-    Each brings its own line, the calls that lead to it, and the lines without a tensor operation that set a variable
-    of those. Of too many, the earliest are kept.
+    Of too many lines, the earliest are kept: first those of the operations and of the outermost calls that lead to
+    them, then those without a tensor operation that set their variables, and then the calls further in.
     """
-    frames: dict[Frame, None] = {}
-    with_operations = {frame for stack in rank.stacks for frame in stack}
-
-    def add(new: Iterable[Frame]) -> None:
-        new = [frame for frame in new if frame not in frames]
-        frames.update(dict.fromkeys(new))
-        for frame in new:
-            add(own for own in _assignments(rank, frame) if own not in with_operations)
-
-    for node in nodes:
+    main: list[Frame] = []
+    inner: list[Frame] = []
+    for node in (node for node in nodes if not _is_room(rank, node)):
         stack, parents = _stack(rank, node), [own for own in rank.nodes[node].parents if not rank.is_cached(own, node)]
-        add([*stack[:1], *(frame for parent in parents for frame in _entered(stack, _stack(rank, parent)))])
-        for parent in parents if is_misplaced else ():
-            add(_entered(_stack(rank, parent), stack)[:2] if parent not in nodes else ())
-    for frame in _stack(rank, nodes[-1])[:1] if is_misplaced and nodes else ():  # one of these has passed it on
-        add(_assignments(rank, frame))
+        calls = [_entered(stack, _stack(rank, parent)) for parent in parents if not _is_room(rank, parent)]
+        if is_misplaced:
+            calls += [_entered(_stack(rank, parent), stack)[:2] for parent in parents if parent not in nodes]
+        is_deep_view = rank.nodes[node].flags & IS_VIEW and any(len(own) > 1 for own in calls)
+        main += [*(own[0] for own in calls if own), *([] if is_deep_view else stack[:1])]
+        inner += [*stack[:1], *(frame for own in calls for frame in own)]
+    main = list(dict.fromkeys(main))
+    with_operations = {frame for stack in rank.stacks for frame in stack}
+    settings = list(_assignments(rank, main[-1])) if is_misplaced and main else []  # one of these has passed it on
+    for frame in (waiting := [*main, *inner]):
+        new = [own for own in _assignments(rank, frame) if own not in with_operations and own not in settings]
+        settings += new
+        waiting += new
+    frames = [*main[: MOST_LINES - SETTINGS], *settings[:SETTINGS], *main, *inner, *settings]
     lines = {(rank.functions[function]["file"], line): rank.functions[function] for function, line in frames}
     kept = list(lines)[:MOST_LINES]
     files = list(dict.fromkeys(file for file, _ in kept))
@@ -46,6 +50,13 @@ def source_lines(rank: Rank, nodes: list[int], is_misplaced: bool = False) -> li
         for file, line in sorted(kept, key=lambda place: (files.index(place[0]), place[1]))
         for own in [lines[file, line]]
     ]
+
+
+def _is_room(rank: Rank, node: int) -> bool:
+    """Memory for a kernel to write to."""
+    own = rank.nodes[node]
+    is_view = own.flags & IS_VIEW and own.parents
+    return all(_is_room(rank, parent) for parent in own.parents) if is_view else "empty" in own.operation
 
 
 def _text(function: dict[str, Any], line: int) -> str:
@@ -69,7 +80,7 @@ def _entered(stack: list[Frame], earlier: list[Frame]) -> list[Frame]:
 
 
 @functools.lru_cache(64)
-def _statements(source: str) -> list[ast.stmt]:
+def _statements(source: str) -> list[Any]:
     """A function's last statement may go on behind its last line with code."""
     for ending in ("", ")", "))", "]", "])"):
         with contextlib.suppress(SyntaxError):

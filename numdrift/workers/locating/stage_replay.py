@@ -103,8 +103,9 @@ class StageReplay:
         return min(float(self.ratios(point).max()), 100 * self.judging.limit)
 
     def _force(self, point: Point, view: torch.Tensor) -> None:
-        if (theirs := self.alignment.theirs(point)) is not None:
-            view[-1, theirs[0].to(view.device)] = theirs[1].to(view).view(-1, *view.shape[2:])
+        if self.alignment.has(point):
+            positions, rows = self.alignment.theirs(point)
+            view[-1, positions.to(view.device)] = rows.to(view).view(-1, *view.shape[2:])
 
     def _run(self, precision: str, observe: Observe, kind: str = "floor") -> None:
         def visit(point: Point, view: torch.Tensor) -> None:
@@ -141,9 +142,10 @@ class StageReplay:
 
             def align(point: Point, rows: torch.Tensor, model: Any) -> None:
                 self.alignment.find(point, (rows := rows.cpu())[1], self._readers(point, model))
-                if (theirs := self.alignment.theirs(point)) is None:
+                if not self.alignment.has(point):
                     return
-                (positions, given), exact = theirs, rows[:, theirs[0]]
+                positions, given = self.alignment.theirs(point)
+                exact = rows[:, positions]
                 save_file({"rows": exact.contiguous(), "positions": positions}, files[point])
                 error = _relative(given, exact)
                 # A step that turns finite input into NaN or infinity is the one at fault.

@@ -17,6 +17,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -252,7 +253,7 @@ class Recorder(TorchDispatchMode):
         depth = module.count(".") + 1 + code.co_filename.endswith("__init__.py")
         self.functions.append(
             {
-                "file": "/".join(code.co_filename.split(os.sep)[-depth:]),
+                "file": "/".join(Path(code.co_filename).parts[-depth:]),
                 "is_installed": "-packages" + os.sep in code.co_filename,
                 "is_function": code.co_name != "<module>",
                 "lines": dict(enumerate(lines[code.co_firstlineno - 1 : last + 1], code.co_firstlineno)),
@@ -307,7 +308,7 @@ def record(path: str | os.PathLike[str], token_ids: Any, megabytes: float = 256)
     ids = torch.as_tensor(token_ids)
     if ids.is_floating_point() or not ids.numel() or ids.numel() != max(ids.shape, default=1):
         raise ValueError("`token_ids` must be the ids of one sequence, without padding. It is found in any batch.")
-    if not os.path.isdir(os.path.dirname(os.path.abspath(path))):
+    if not Path(path).absolute().parent.is_dir():
         raise ValueError(f"The folder of {os.fspath(path)} does not exist. Create it first.")
     recorder = Recorder(ids.flatten().tolist(), megabytes)
     with recorder:

@@ -61,14 +61,15 @@ def recording(network: Any, file: Path, sketches: Sketches | None) -> Iterator[d
 
     def begin(_: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         ids = kwargs.get("input_ids", args[0] if args else None)
-        shape = (1, *(kwargs["inputs_embeds"].shape[:-1] if ids is None else ids.shape))[-2:]
+        texts, length = [1, *(kwargs["inputs_embeds"].shape[:-1] if ids is None else ids.shape)][-2:]
         rows = sketches.current_rows() if sketches else {0: slice(None)}
-        places = {row: range(shape[0] * shape[1])[place] for row, place in rows.items() if row in keep}
-        recorder.begin(shape, places, list(rows))
+        places = {row: range(texts * length)[place] for row, place in rows.items() if row in keep}
+        recorder.begin((texts, length), places, list(rows))
         with _disable_current_modes():
             for kind, values in (("token_ids", ids), ("positions", kwargs.get("positions"))):
-                for row, span in places.items() if isinstance(values, torch.Tensor) else ():
-                    seen[kind][row] += values.reshape(-1)[span.start : span.stop].tolist()
+                if isinstance(values, torch.Tensor):
+                    for row, span in places.items():
+                        seen[kind][row] += values.reshape(-1)[span.start : span.stop].tolist()
 
     watching = sketches.watching() if sketches else contextlib.nullcontext()
     with network.register_forward_pre_hook(begin, with_kwargs=True), watching, recorder:

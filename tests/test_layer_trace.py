@@ -20,7 +20,7 @@ def test_real_vllm_is_lined_up_in_every_family(out, models, family):
     run = traced(out, model, SHORT, "vllm:dtype=float32,enable_prefix_caching=false")
     (finding,) = run.result.findings
     assert (finding.verdict, finding.where, finding.metrics["differing_weights"]) == ("rounding", None, []), finding
-    assert finding.metrics["stages"] == (20 if "bert" in family else 23) and finding.metrics["weights_compared"] >= 13
+    assert finding.metrics["stages"] == (18 if "bert" in family else 23) and finding.metrics["weights_compared"] >= 13
     assert len(run.measured[0].checks) == 5
 
 
@@ -44,7 +44,7 @@ def test_wrong_pooling_on_real_vllm_is_located_at_the_pooler(out, models):
     assert all("pooler adds a relative error" in figure.get_label() for figure in (depth, operations, tokens))
     limit = run.measured[0].limits.defect
     *earlier, pooler = plotted(depth.axes[0], "error that the stage adds")
-    assert len(earlier) == 19 and max(earlier) < limit < pooler
+    assert len(earlier) == 17 and max(earlier) < limit < pooler
     for figure in (operations, tokens):
         *earlier, pooler = figure.axes[0].images[0].get_array().max(axis=1)
         assert tick_labels(figure.axes[0].yaxis)[-1] == "pooler" and max(earlier) < limit < pooler

@@ -178,6 +178,14 @@ def test_the_cases_find_their_bugs(report, name, faulty, cause, fixed):
 
 
 @pytest.mark.engine
+def test_the_case_of_the_port_finds_its_line(report):
+    symptom, cause, fix = load_result(report / "port.json").findings
+    assert (symptom.verdict, cause.where, fix.verdict) == ("defect", "layers.0.attention.core", "rounding")
+    assert causes_of(cause) == {"wiring": "confirmed"}
+    assert any(".repeat(" in line for line in cause.metrics["source_code"])
+
+
+@pytest.mark.engine
 @pytest.mark.slow
 def test_a_shared_zip_is_analysed_again_without_the_engine(report, tmp_path):
     env = {**os.environ, "NUMDRIFT_VLLM_PYTHON": "/nowhere"}

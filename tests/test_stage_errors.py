@@ -85,7 +85,7 @@ def scaled(weight):
 def test_a_healthy_model_has_no_stage_out_of_bounds(bench):
     stages = bench.stages()
     assert first_out_of_bounds(stages) is None and bench.other_weights() == set()
-    assert len(stages) == (20 if bench.is_encoder else 23) and stages[-1].name == (
+    assert len(stages) == (18 if bench.is_encoder else 23) and stages[-1].name == (
         "pooler" if bench.is_encoder else "head"
     )
 

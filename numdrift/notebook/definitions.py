@@ -229,7 +229,8 @@ NOTEBOOKS = (
         takes_other_models=True,
     ),
     Notebook("cases/running_sum", parameters.RunningSumParameters, captures=()),
-    Notebook("cases/strided_logits", parameters.CaseParameters, captures=()),
+    Notebook("cases/strided_logits", parameters.RecordedCaseParameters, captures=()),
+    Notebook("cases/port", parameters.CaseParameters, captures=()),
 )
 DEFINITIONS = {notebook.name: notebook for notebook in NOTEBOOKS}
 

@@ -398,10 +398,14 @@ class ReindexParameters(BaselineParameters, EmbeddingParameters):
 
 
 class CaseParameters(NotebookParameters):
+    """A case study brings its own model and engines."""
+
+
+class RecordedCaseParameters(CaseParameters):
     record: bool = False
 
 
-class RunningSumParameters(CaseParameters):
+class RunningSumParameters(RecordedCaseParameters):
     pairs: Text = ""
 
     def check(self) -> None:

@@ -22,6 +22,7 @@ from numdrift.notebook.parameters import (
     ModelParameters,
     NotebookParameters,
     Parameters,
+    RecordedCaseParameters,
 )
 from numdrift.protocol.inputs import as_inputs
 from numdrift.records.errors import InputError
@@ -55,7 +56,8 @@ def start_case(name: str, namespace: Mapping[str, Any]) -> tuple[CaseReport, Cas
     parameters = notebook.parameters.from_notebook(namespace)
     if not isinstance(parameters, CaseParameters):
         raise InputError(f"`{name}` is no case study. Begin it with `start`.")
-    report = CaseReport(_folder_for(notebook.name, parameters), notebook.name, parameters.record)
+    records = isinstance(parameters, RecordedCaseParameters) and parameters.record
+    report = CaseReport(_folder_for(notebook.name, parameters), notebook.name, records)
     _attach(report, parameters)
     return report, parameters
 

@@ -189,7 +189,7 @@ def _uses(result: Result, family: str) -> bool:
 
 
 def own_results(results: list[Result]) -> list[Result]:
-    """Case studies are about old releases, so they count only where there is nothing else."""
+    """Case studies are about other engines than the user's, so they count only where there is nothing else."""
     return [result for result in results if not result.is_case] or results
 
 

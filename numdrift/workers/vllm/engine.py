@@ -85,6 +85,10 @@ class VllmWorker(InspectionRequests, GenerationRequests):
         importlib.import_module("numdrift.workers.vllm.releases")
 
     def load(self, source: dict[str, Any], recipe: dict[str, Any], options: dict[str, Any], job: dict) -> Message:
+        if getattr(self, "engine", None):
+            from vllm.distributed import destroy_model_parallel
+
+            destroy_model_parallel()  # vLLM would keep the last model's groups, and a dense one has none for experts
         self.engine: Any = None
         self.generator = None
         gc.unfreeze()

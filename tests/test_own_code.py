@@ -1,0 +1,91 @@
+"""A slip in a hand-written port is placed at its line, and its cause is proven."""
+
+import zipfile
+
+import mutations
+import pytest
+import tiny_checkpoints
+import torch
+from port_scorecard import HEADS, TEXTS
+from support import causes_of
+
+import numdrift as nd
+from numdrift import experiments
+from numdrift.cli import main
+
+pytestmark = pytest.mark.engine
+CORE = "layers.0.attention.core"
+
+
+@pytest.fixture(scope="module")
+def labs(tmp_path_factory):
+    folder, found = tmp_path_factory.mktemp("ports"), {}
+    for port, name in mutations.PORTS.items():
+        checkpoint = tiny_checkpoints.save(name, folder / port, **({} if port == "gpt2" else HEADS))[1]
+        found[port] = nd.Lab(checkpoint), checkpoint
+    return found
+
+
+def slipped(labs, folder, port, old, new):
+    """The lab, the module, and the place of the slip."""
+    (lab, checkpoint), source = labs[port], mutations.source_of(port)
+    assert source.count(old) == 1
+    line = source[: source.index(old)].count("\n") + 1
+    slip = mutations.Slip(port, line, "", old, new, source.replace(old, new), ())
+    return lab, mutations.built(slip, checkpoint, torch.float32, folder), f"{port}.py:{line}"
+
+
+def diagnosed(lab, module):
+    return lab.diagnose(lab.compare(lab.capture(module, TEXTS, dtype="float32")))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("port", mutations.PORTS)
+def test_a_right_port_is_lined_up_and_passes(labs, tmp_path, port, dtype):
+    lab, checkpoint = labs[port]
+    trace = experiments.trace_layers(lab, mutations.built(port, checkpoint, dtype, tmp_path), TEXTS[:1])
+    assert trace.verdict == "rounding", trace.finding
+    assert {"embeddings", "layers.1.attention.core", "final_norm", "head"} <= {stage.name for stage in trace.stages}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "where", "cause"),
+    [
+        ("repeat_interleave(self.n_rep, dim=2)", "repeat(1, 1, self.n_rep, 1, 1)", CORE, "wiring"),
+        ("return h + self.feed_forward", "return x + self.feed_forward", "layers.0.output", "wiring"),
+        ("F.silu(", "F.gelu(", "layers.0.mlp.activation", "activation"),
+        ("attn_mask=mask)", "attn_mask=mask, scale=0.2)", CORE, "scale"),
+        ("self.freqs_cis[input_pos]", "self.freqs_cis[input_pos - (len(input_pos) == 1)]", CORE, "position-ids"),
+    ],
+    ids=["heads", "residual", "activation", "scale", "decoding"],
+)
+def test_a_slip_has_its_stage_line_and_cause(labs, tmp_path, old, new, where, cause):
+    lab, module, place = slipped(labs, tmp_path, "llama", old, new)
+    finding = diagnosed(lab, module).finding
+    assert (finding.verdict, finding.where, causes_of(finding)) == ("defect", where, {cause: "confirmed"}), finding
+    assert place in finding.metrics["source"] and len(finding.metrics["source"]) <= 8
+
+
+def test_a_fault_without_a_formula_is_described_and_gets_no_cause(labs, tmp_path):
+    noisy = "self.w2(F.silu(self.w1(x)) * self.w3(x)) + (torch.arange(x.size(-1)) < 8) * torch.randn_like(x)"
+    lab, module, place = slipped(labs, tmp_path, "llama", "self.w2(F.silu(self.w1(x)) * self.w3(x))", noisy)
+    finding = diagnosed(lab, module).finding
+    assert place in finding.metrics["source"] and "channels 0 to 7 of" in finding.summary, finding
+    assert "confirmed" not in causes_of(finding).values()
+
+
+def test_a_wrong_stage_is_reported_where_the_outputs_are_right(labs, tmp_path):
+    halved = "self.w2(F.silu(self.w1(x)) * self.w3(x) / 2) * 2"
+    lab, module, _ = slipped(labs, tmp_path, "llama", "self.w2(F.silu(self.w1(x)) * self.w3(x))", halved)
+    assert lab.compare(lab.capture(module, TEXTS, dtype="float32")).verdict == "rounding"
+    assert experiments.trace_layers(lab, module, TEXTS[:1]).verdict == "rounding"  # the same values, in another order
+
+
+def test_own_code_is_shown_to_its_owner_and_not_shared(labs, tmp_path):
+    lab, module, place = slipped(labs, tmp_path, "llama", "F.silu(self.w1(x))", "F.gelu(self.w1(x), approximate='none')")
+    nd.Report(out := tmp_path / "report").add(diagnosed(lab, module))
+    assert place in (out / "index.html").read_text() and "self.w1(x)" in (out / "index.html").read_text()
+    assert main(["share", str(out)]) == 0
+    with zipfile.ZipFile(next(out.glob("*.zip"))) as shared:
+        public = [(out / "issue.md").read_bytes(), *map(shared.read, shared.namelist())]
+    assert not any(secret in text for text in public for secret in (b"self.w1", b"llama.py"))

@@ -127,7 +127,9 @@ def test_a_trace_over_two_ranks(llama, tmp_path):
     model.model.layers[1].mlp.up_proj.weight.data[-8:] *= 2  # the second rank's share
     model.save_pretrained(tiny_checkpoints.with_config(llama, tmp_path))
     trace = experiments.trace_layers(nd.Lab(llama), f"{engine},model={tmp_path}", PROMPTS[:4])
-    assert all(trace.checks.values()) and trace.finding.metrics["stages_out_of_bounds"] == ["layers.1.mlp.down"]
+    assert all(trace.checks.values()) and trace.finding.metrics["stages_out_of_bounds"] == ["layers.1.mlp.up"]
+    assert "Only the share of rank 1 " in trace.finding.summary
+    assert any("self.gate_up_proj(x)" in line for line in trace.finding.metrics["source_code"])
 
 
 def test_an_adapter_on_real_engines(llama, tmp_path):

@@ -53,11 +53,12 @@ def test_a_right_port_is_lined_up_and_passes(labs, tmp_path, port, dtype):
     [
         ("repeat_interleave(self.n_rep, dim=2)", "repeat(1, 1, self.n_rep, 1, 1)", CORE, "wiring"),
         ("return h + self.feed_forward", "return x + self.feed_forward", "layers.0.output", "wiring"),
+        ("(tokens[:, input_pos])", "(tokens[:, input_pos]) * 8", "embeddings", "scale"),
         ("F.silu(", "F.gelu(", "layers.0.mlp.activation", "activation"),
         ("attn_mask=mask)", "attn_mask=mask, scale=0.2)", CORE, "scale"),
-        ("self.freqs_cis[input_pos]", "self.freqs_cis[input_pos - (len(input_pos) == 1)]", CORE, "position-ids"),
+        ("self.freqs_cis[input_pos]", "self.freqs_cis[input_pos - int(len(input_pos) == 1)]", CORE, "position-ids"),
     ],
-    ids=["heads", "residual", "activation", "scale", "decoding"],
+    ids=["heads", "residual", "embeddings", "activation", "scale", "decoding"],
 )
 def test_a_slip_has_its_stage_line_and_cause(labs, tmp_path, old, new, where, cause):
     lab, module, place = slipped(labs, tmp_path, "llama", old, new)
@@ -82,7 +83,9 @@ def test_a_wrong_stage_is_reported_where_the_outputs_are_right(labs, tmp_path):
 
 
 def test_own_code_is_shown_to_its_owner_and_not_shared(labs, tmp_path):
-    lab, module, place = slipped(labs, tmp_path, "llama", "F.silu(self.w1(x))", "F.gelu(self.w1(x), approximate='none')")
+    lab, module, place = slipped(
+        labs, tmp_path, "llama", "F.silu(self.w1(x))", "F.gelu(self.w1(x), approximate='none')"
+    )
     nd.Report(out := tmp_path / "report").add(diagnosed(lab, module))
     assert place in (out / "index.html").read_text() and "self.w1(x)" in (out / "index.html").read_text()
     assert main(["share", str(out)]) == 0

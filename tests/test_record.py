@@ -56,7 +56,7 @@ def test_a_trainers_fault_is_placed_from_a_process_without_numdrift(folder, tmp_
     (tmp_path / "train.py").write_text(TRAINER + snippet("backward") + "assert model.lm_head.weight.grad.any()")
     subprocess.run([sys.executable, "train.py", folder], cwd=tmp_path, check=True)
     finding = judged(folder, tmp_path / "trace.safetensors")
-    assert (finding.verdict, finding.where) == ("defect", "layers.1.mlp.down"), finding
+    assert (finding.verdict, finding.where) == ("defect", "layers.1.output"), finding
     assert "train.py:7" in finding.metrics["source"] and [cause.id for cause in finding.causes] == ["scale"]
 
 

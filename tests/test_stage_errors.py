@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import shutil
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file, save_file
 from support import slow
 
 from numdrift.engines.recorded import rows_recorded
@@ -72,14 +74,22 @@ class Bench:
 
 @pytest.fixture(scope="module", params=BENCHES, ids="-".join)
 def bench(request, models, tmp_path_factory):
-    return Bench(models.bare(request.param[0]), *request.param, tmp_path_factory)
+    """Norms keep their weights of 1, which makes them hard to tell apart. Nothing would tell the last one's."""
+    folder = shutil.copytree(models.bare(request.param[0]), tmp_path_factory.mktemp("bench") / "model")
+    tensors = load_file(file := folder / "model.safetensors")
+    if "model.norm.weight" in tensors:
+        tensors["model.norm.weight"][::2] *= 2
+    save_file(tensors, file, {"format": "pt"})
+    return Bench(str(folder), *request.param, tmp_path_factory)
 
 
 @contextlib.contextmanager
 def scaled(weight):
     saved, weight.data = weight.data, weight.data * 1.2
-    yield
-    weight.data = saved
+    try:
+        yield
+    finally:
+        weight.data = saved
 
 
 def test_a_healthy_model_has_no_stage_out_of_bounds(bench):
@@ -139,8 +149,7 @@ def assert_located(bench, fault, monkeypatch):
 
 
 def test_later_stages_inherit_the_error_without_owning_it(bench):
-    table = bench.model.get_input_embeddings()
-    with table.register_forward_hook(lambda _, __, vectors: vectors.roll(1, -1)):
+    with bench.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0] + 1):
         later = bench.stages()[5]
     assert later.accumulated_ratios.max() > 3 > later.own_ratio
 
@@ -148,6 +157,7 @@ def test_later_stages_inherit_the_error_without_owning_it(bench):
 def test_an_engine_that_cuts_toward_zero_gets_that_in_its_floor(models, tmp_path_factory, monkeypatch):
     """Emulates vLLM's rotary kernel for CPUs without bfloat16 instructions."""
     import torch
+    from torch.utils._python_dispatch import _disable_current_modes
     from transformers.models.llama import modeling_llama
 
     bench, rotate = (
@@ -157,8 +167,9 @@ def test_an_engine_that_cuts_toward_zero_gets_that_in_its_floor(models, tmp_path
     trace = bench.worker.trace
 
     def cut(*tensors):
-        turned = rotate(*(tensor.float() for tensor in tensors))
-        return [values.contiguous().view(torch.bfloat16)[..., 1::2] for values in turned]
+        with _disable_current_modes():  # as a kernel, it shows only its result
+            turned = rotate(*(tensor.float() for tensor in tensors))
+        return [values.contiguous().view(torch.bfloat16)[..., 1::2] * 1 for values in turned]
 
     def cutting_trace(*arguments):
         with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", cut):
@@ -168,7 +179,11 @@ def test_an_engine_that_cuts_toward_zero_gets_that_in_its_floor(models, tmp_path
     monkeypatch.setattr(bench.worker, "trace", cutting_trace)
     plain, cutting = ({stage.name: stage for stage in bench.stages(how)} for how in (False, True))
     core, other = "layers.1.attention.core", "layers.1.mlp.down"
-    assert cutting[core].own_ratio < min(1.05, plain[core].own_ratio)
+    queries = [
+        replay.floors(next(point for point in replay.errors if point.name == "query")).mean()
+        for replay in list(bench.reference.traces.values())[-2:]
+    ]
+    assert cutting[core].own_ratio < 1.05 and queries[0] < queries[1]
     assert cutting[other].own_ratio == plain[other].own_ratio
 
 

@@ -24,7 +24,9 @@ from numdrift.engines.kinds import engine_named, with_advice
 from numdrift.method import deadline
 from numdrift.method.edits import edit
 from numdrift.method.fit import fit
+from numdrift.outputs.placement import Placement
 from numdrift.outputs.scores import Scores
+from numdrift.outputs.stage import Look
 from numdrift.records.results import Finding
 from numdrift.report.summary import ruled_out
 
@@ -160,7 +162,7 @@ def test_the_next_step_fits_the_engine_and_what_was_done(kind, stage, notebook, 
         SimpleNamespace(engine=engine_named(kind)),
         SimpleNamespace(software=engine_named(kind)),
     )
-    comparison.search = Explanation("float32", 10, stage=stage)
+    comparison.search = Explanation("float32", 10, look=Look(Placement(stage, [], {}, []) if stage else None))
     found, advice = next_step(comparison)
     assert found == notebook and words in advice and ("layer_trace" in advice) == bool(notebook)
 

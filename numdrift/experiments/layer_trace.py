@@ -26,7 +26,6 @@ from numdrift.outputs.placement import Inspection
 from numdrift.outputs.stage import activations_folder
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
-from numdrift.protocol.devices import repeats_its_bits
 from numdrift.protocol.inputs import Given, Input
 from numdrift.records.errors import ENGINE_FAILURES, InputError
 from numdrift.records.progress import progress
@@ -223,9 +222,7 @@ def self_checks(capture: Capture, rows: list[int], report: dict[str, Any]) -> di
 
 
 def _is_unchanged(traced: Capture, untraced: Capture, comparison: VectorComparison) -> bool:
-    """The same bits; on a GPU, where some kernels do not repeat, within rounding error."""
-    if repeats_its_bits(traced.settings["device"]):
-        return np.array_equal(traced.vectors, untraced.vectors, equal_nan=True)
+    """Within rounding error: a compiled function runs eagerly in a trace, and some kernels of a GPU do not repeat."""
     return not (comparison.metric.distance(traced.vectors, untraced.vectors) > np.sqrt(2) * comparison.allowed).any()
 
 

@@ -318,11 +318,6 @@ def vllm_gives_memory_back(device: str) -> bool:
     return device == "cpu"
 
 
-def repeats_its_bits(device: str) -> bool:
-    """Some GPU kernels add in an order that changes from run to run."""
-    return device == "cpu"
-
-
 def vllm_arithmetic(device: str) -> dict[str, Any]:
     """The settings that tell whether it computes in TF32, as a vLLM in this process has them."""
     if device != "cuda":

@@ -4,13 +4,18 @@ A value is a point if it equals it. A wrong value cannot be found that way, but 
 value is what the reference's next module makes of it. A point that is found in neither way is unseen, which is no
 fault, since a fused kernel keeps its inner steps to itself. Only where the next value that is seen is wrong are the
 unseen ones in front of it looked for again, as the nearest that there is.
+
+A linear layer's wrong output may be too small to spoil the next value. So a product of its input that comes near it is
+taken for it at once. That is a guess, since an engine may move a factor elsewhere, and the next value has to agree.
 """
 
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import torch
 
@@ -20,17 +25,19 @@ from numdrift.workers.locating.matching import (
     equal_among,
     in_usual_layouts,
     match_of,
+    token_errors,
     usual_layouts,
 )
 from numdrift.workers.locating.points import Point
 from numdrift.workers.locating.record import Record, Value
-from numdrift.workers.tracing.recorder import FROM_TOKENS, IS_LOOKUP, IS_PRODUCT
+from numdrift.workers.tracing.recorder import FROM_TOKENS, IS_LOOKUP, IS_PRODUCT, IS_VIEW
 
 LAYERS_AHEAD = 2.5  # that are searched
 AFTER_A_READ = 16  # values, among which a module's output lies
 RELATED = 0.5  # a relative error; unrelated values have about 1.4
 MISSES = 2  # layers, after which a point that was never seen is no longer looked for
 PADDED_VOCABULARY = 1024
+HANDS_ON = re.compile(r"cat|clone|contiguous|reshape|(_to_copy|to)|.*empty.*|.+gather.*|gather_")
 
 Reader = Callable[[torch.Tensor], torch.Tensor]  # a module of the reference, for rows
 
@@ -42,12 +49,14 @@ class Lane:
         self.order = {value: number for number, value in enumerate(values)}
         self.matches: dict[Point, Match] = {}
         self.doubted: dict[Point, Value | None] = {}  # with the wrong value behind it, if that was found
+        self.guessed: set[Point] = set()
+        self.guesses = True
         self.start = self.reached = 0
         self._sites: dict[str, set[tuple]] = defaultdict(set)
         self._misses: Counter = Counter()
 
     def again(self, doubted: dict[Point, Value | None]) -> None:
-        self.matches, self.doubted, self.start, self.reached = {}, doubted, 0, 0
+        self.matches, self.guessed, self.doubted, self.start, self.reached = {}, set(), doubted, 0, 0
 
     @property
     def window(self) -> list[Value]:
@@ -58,14 +67,16 @@ class Lane:
             return
         if point in self.doubted:
             match = self._read_by(point, wanted, readers) if point.feeds_a_linear else None
-            match = match or self._equal(point, wanted) or self._read_by(point, wanted, readers)
-            match = match or self._nearest(point, wanted)
+            match = match or self._equal(point, wanted)
+            if match and point.is_stream:
+                match = self._changed_since(match, self._read_by(point, wanted, readers), self.doubted[point])
+            match = match or self._read_by(point, wanted, readers) or self._nearest(point, wanted)
         else:
             match = self._equal(point, wanted) or self._read_by(point, wanted, readers)
-        if match is None and point.kind == "head":  # nothing comes behind it
-            padded = range(point.width, point.width + PADDED_VOCABULARY)
-            logits = [value for value in self.values[self.reached + 1 :] if value.width in padded]
-            match = min(in_usual_layouts(logits, wanted), key=lambda own: own.typical, default=None)
+            if match is None and self.guesses and (match := self._near_product(point, wanted)):
+                self.guessed.add(point)
+        if point.kind == "head":
+            match = self._logits(point, wanted, match)
         if match is None:
             self._misses[point.name] += 1
             return
@@ -87,6 +98,42 @@ class Lane:
             known[match.value.width] = match.columns
         return match
 
+    def _near_product(self, point: Point, wanted: torch.Tensor) -> Match | None:
+        source = self.matches.get(point.source) if point.kind == "linear" and point.source else None
+        if source is None:
+            return None
+        first = self.order[source.value] + 1
+        behind, nodes = self.values[first : first + 2 * AFTER_A_READ], self.record.ranks[0].nodes
+        read = {own.nodes[0] for own in behind if own.site[0] == "input" and torch.equal(own.rows, source.value.rows)}
+        products = (own for own in behind if own.flags & IS_PRODUCT and read.intersection(nodes[own.nodes[0]].parents))
+        near = [own for own in in_usual_layouts(products, wanted) if own.typical < RELATED and self._is_free(own)]
+        for match in sorted(near, key=lambda own: own.typical):
+            gaps = match.rows.double() - wanted[match.value.positions]
+            # The same gap for every token is a bias, which may be added later.
+            if token_errors(match.rows - gaps.mean(0), wanted[match.value.positions]).max() > self.tolerance:
+                return match
+        return None
+
+    def _changed_since(self, right: Match, read: Match | None, wrong: Value | None) -> Match:
+        """The stream may be right at first, and be changed before the next norm reads it."""
+        if not (read and wrong and self._follows(read.value, right.value) and self._follows(wrong, read.value)):
+            return right
+        return right if self._inside_a_norm(read.value)[0] else read
+
+    def _logits(self, point: Point, wanted: torch.Tensor, match: Match | None) -> Match | None:
+        """No module comes behind them. They may be right at first, and then be gathered or cut wrongly."""
+        padded = range(point.width, point.width + PADDED_VOCABULARY)
+        logits = [value for value in self.values[self.reached + 1 :] if value.width in padded]
+        if match is None:
+            return min(in_usual_layouts(logits, wanted), key=lambda own: own.typical, default=None)
+        rank, made = self.record.ranks[0], match.value
+        for value in (own for own in logits if own.site[0] == "input" and self._follows(own, made)):
+            between = (rank.nodes[own] for own in rank.between(value.nodes[:1], {made.nodes[0]}))
+            if all(own.flags & IS_VIEW or HANDS_ON.fullmatch(own.operation) for own in between):
+                read = match_of(value, torch.arange(point.width), wanted)
+                return read if read.worst > self.tolerance else match
+        return match
+
     def _read_by(self, point: Point, wanted: torch.Tensor, readers: list[Reader]) -> Match | None:
         """The value of which the engine's next is what the reference's next module makes."""
         taken = {match.value.nodes[0] for match in self.matches.values()}
@@ -95,10 +142,11 @@ class Lane:
             window = [value for value in window if value.site[0] == "input"]
         found: list[tuple[Value, Match]] = []
         for value in window if readers else ():
-            first = self.order[value] + 1
-            if found and first > self.order[found[0][1].value]:
+            if found and self.order[value] >= self.order[found[0][1].value]:
                 break
-            behind = [own for own in self.values[first : first + AFTER_A_READ] if own.nodes[0] not in taken]
+            behind = [own for own in islice(self._made_from(value), AFTER_A_READ) if own.nodes[0] not in taken]
+            if point.is_stream:  # an earlier norm may have the same weights
+                behind = [own for own in behind if self.order[own] > self.reached]
             rows = value.rows[:, : point.width].to(wanted)
             # Any norm makes zeros of zeros, so they would pass for the stream.
             for read in readers if rows.isfinite().all() and (rows.any(1).all() or not point.is_stream) else ():
@@ -106,7 +154,7 @@ class Lane:
                     output = read(rows)
                     expected = output.new_full((len(wanted), output.shape[1]), torch.nan)
                     expected[value.positions] = output
-                    if (made := equal_among(behind, expected, self.tolerance)) and self._follows(made.value, value):
+                    if made := equal_among(behind, expected, self.tolerance):
                         found.append((value, made))
                         break
         if not found:
@@ -115,10 +163,15 @@ class Lane:
         return match_of(value, torch.arange(point.width), wanted)
 
     def _follows(self, later: Value, earlier: Value) -> bool:
-        rank, (start, *_), (end, *_) = self.record.ranks[0], earlier.nodes, later.nodes
-        reached = {start}
-        reached.update(own for own in range(start + 1, end + 1) if reached.intersection(rank.nodes[own].parents))
-        return end in reached and end != start
+        return later in self._made_from(earlier, self.order[later] + 1)
+
+    def _made_from(self, value: Value, end: int | None = None) -> Iterator[Value]:
+        """In order, up to `end` or to that of the window."""
+        nodes, reached, done = self.record.ranks[0].nodes, {value.nodes[0]}, value.nodes[0]
+        for later in self.values[self.order[value] + 1 : end or self.reached + self.span]:
+            reached.update(own for own in range(done + 1, later.nodes[0] + 1) if reached & {*nodes[own].parents})
+            if (done := later.nodes[0]) in reached and done != value.nodes[0]:
+                yield later
 
     def _inside_a_norm(self, value: Value) -> tuple:
         """A norm makes the same of its input, centred or scaled. This sorts the input itself first."""
@@ -131,7 +184,8 @@ class Lane:
         return match_of(value, torch.arange(point.width), wanted) if value else None
 
     def _nearest(self, point: Point, wanted: torch.Tensor) -> Match | None:
-        if not (point.kind in ("linear", "table") or point.feeds_a_linear or point.ends_a_part or point.is_stream):
+        sums_up = point.feeds_a_linear or point.ends_a_part or point.is_stream or point.stage == "final_norm"
+        if not (sums_up or point.kind in ("linear", "table")):
             return None
         wrong, window = self.doubted[point], self.window
         if wrong is not None:
@@ -189,6 +243,20 @@ class Alignment:
         start = seen[-1] if seen else 0
         return [own for at, own in enumerate(earlier[start:]) if at == 0 or own not in lane.matches]
 
+    def drop_guesses(self, is_wrong: Callable[[Point, Match], bool]) -> bool:
+        """Prepares a search without them, if the next value that sums up a guessed one does not agree with it."""
+
+        def is_refuted(lane: Lane, guess: Point) -> bool:
+            later = [own for own in self.points[self.points.index(guess) + 1 :] if own in lane.matches]
+            sums = next((own for own in later if own.is_stream or own.feeds_a_linear), None)
+            return sums is None or is_wrong(sums, lane.matches[sums])
+
+        is_dropped = any(is_refuted(lane, guess) for lane in self.lanes for guess in lane.guessed)
+        for lane in self.lanes if is_dropped else ():
+            lane.guesses = False
+            lane.again({})
+        return is_dropped
+
     def doubt(self, is_wrong: Callable[[Point, Match], bool]) -> bool:
         """Prepares a second search if a wrong value has unseen ones in front of it, or if a lane was lost."""
         doubts: list[dict[Point, Value | None]] = [{} for _ in self.lanes]
@@ -198,9 +266,11 @@ class Alignment:
                 before = self.unseen_before(lane, point) if is_wrong(point, match) else []
                 if any(own not in lane.matches and (own.kind == "linear" or own.ends_a_part) for own in before):
                     doubted |= dict.fromkeys(before, match.value)
+                if before and point in streams[1:] and point.kind != "norm":
+                    doubted[streams[streams.index(point) - 1]] = match.value
             last = max((at for at, own in enumerate(self.points) if own in lane.matches), default=-1)
             is_broken = any(not match.rows.isfinite().all() for match in list(lane.matches.values())[-1:])
-            if streams and last < self.points.index(streams[-1]) and not is_broken:
+            if last < max(at for at, own in enumerate(self.points) if own.kind != "head") and not is_broken:
                 lost = self.points[last + 1]
                 doubted |= dict.fromkeys([*self.unseen_before(lane, lost), *self.points[last + 1 :]])
         if any(doubts):

@@ -34,7 +34,7 @@ ONLY_MOVES = {"input", "cat", "stack", "index", "index_select", "index_put_", "c
 ONLY_MOVES |= {"_to_copy", "to", "type_as", "reshape", "neg", "flip", "roll", "gather"}
 
 
-class Fault:
+class WrongPoint:
     def __init__(self, replay: StageReplay, point: Point, like: str = "") -> None:
         """`like` are the words of a fit that is to be preferred."""
         self.replay, self.point, self.like = replay, point, like
@@ -86,9 +86,8 @@ class Fault:
             values, before = (
                 {name: found[each][:, :end] for name, each in names.items() if each in found} for found in (given, own)
             )
-            unseen = [
-                each for each in replay.alignment.unseen_before(self.lane, point) if each not in self.lane.matches
-            ]
+            earlier = replay.alignment.unseen_before(self.lane, point)
+            unseen = [each for each in earlier if each not in self.lane.matches and each.block == point.block]
             usable = (positions < end) & target.isfinite().all(1)
             theirs = positions[usable].to(replay.device), target[usable].to(replay.device)
             floor = float(replay.floors(point)[positions].mean())
@@ -146,6 +145,8 @@ class Fault:
         nodes = {own: match.value.nodes[min(number, match.value.ranks - 1)] for own, match in self.lane.matches.items()}
         later = list(itertools.dropwhile(lambda own: own is not self.point, nodes))
         wrong, right = nodes[self.point], {node for own, node in nodes.items() if own not in later}
+        made = (node for node in rank.between([wrong], right - {wrong}) if node in values)
+        wrong = next((node for node in made if _are_the_same(values[node], self.match.value)), wrong)  # no copy
         reach = rank.between([nodes[own] for own in later[:2]], right - {wrong})
         between = [node for node in rank.between([wrong], right - {wrong}) if node in values]
         for node in between[:-1]:
@@ -162,7 +163,10 @@ class Fault:
             return source_lines(rank, readers[-1:] or [wrong], is_misplaced=True)
         found = rank.between([wrong], right)
         moves = all(rank.nodes[node].flags & IS_VIEW or rank.nodes[node].operation in ONLY_MOVES for node in found)
-        return source_lines(rank, found, is_misplaced=moves or self.skips_a_step)
+        computed = (node for node in found if node in values and values[node].site[0] not in ONLY_MOVES)
+        suspect = next((node for node in computed if values[node].flags & FROM_TOKENS), wrong)
+        likeliest = dict.fromkeys([*rank.between([suspect], right)[::-1], *found])
+        return source_lines(rank, list(likeliest), is_misplaced=moves or self.skips_a_step)
 
     def _is_the_edited(self, value: Value) -> bool:
         return any(own.shape[1] == value.width for own in self.edited) and self._is_among(value, self.edited, True)
@@ -205,6 +209,10 @@ class Fault:
         }
 
 
+def _are_the_same(one: Value, other: Value) -> bool:
+    return one is other or (other.site[0] == "input" and torch.equal(one.rows, other.rows))
+
+
 def _computes(tree: Tree) -> bool:
     return any(isinstance(part, tuple) and part[0] not in REARRANGING for part in subtrees(tree))
 
@@ -215,7 +223,7 @@ def _operands(tree: Tree) -> list[Tree]:
     return [part for part in parts if part in names_in(tree) or part in REARRANGING]
 
 
-def rewirings(replay: StageReplay, first: Fault) -> list[dict[str, Any]]:
+def rewirings(replay: StageReplay, first: WrongPoint) -> list[dict[str, Any]]:
     """Edits that account for the first wrong point, each with the best fit for every other wrong point."""
     by_name: dict[str, list[Point]] = {}
     for point in filter(replay.is_wrong, replay.errors):
@@ -226,7 +234,7 @@ def rewirings(replay: StageReplay, first: Fault) -> list[dict[str, Any]]:
         return []
     rest = [
         (fault.point, fault.fits[0][0])
-        for fault in (Fault(replay, own, first.fits[0][0].words) for own in others)
+        for fault in (WrongPoint(replay, own, first.fits[0][0].words) for own in others)
         if fault.fits
     ]
 
@@ -240,7 +248,8 @@ def rewirings(replay: StageReplay, first: Fault) -> list[dict[str, Any]]:
         parts = [(first.point, rewrite), *rest]
         formulas = {own.name: (tree, blocks(point)) for point, part in parts for own, tree in part.formulas.items()}
         found.append(
-            _as_edit(joined([part for _, part in parts]), formulas) | {"start": start, "blocks": blocks(first.point)}
+            _as_edit(joined((part for _, part in parts), across_stages=True), formulas)
+            | {"start": start, "blocks": blocks(first.point)}
         )
     return found
 

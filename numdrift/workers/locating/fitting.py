@@ -15,8 +15,8 @@ from numdrift.workers.locating.formulas import Tree, names_in, subtrees
 from numdrift.workers.locating.matching import token_errors
 from numdrift.workers.locating.points import Point
 from numdrift.workers.locating.rewrites import (
-    Change,
     Rewrite,
+    Substitution,
     changes_of,
     joined,
     numbers_of,
@@ -141,7 +141,7 @@ class Fitting:
 
     def _rearranged(self, start: int) -> Candidates:
         steps = [own[0] for own in self.steps.values() if own]
-        return _as_they_are(joined(list(rearrangements(self.names, steps, with_cache=start > 0))))
+        return _as_they_are(joined(rearrangements(self.names, steps, with_cache=start > 0)))
 
     def _exchanged(self, group: list[Step]) -> Candidates:
         tried = {repr(group[0].form)}
@@ -156,7 +156,7 @@ class Fitting:
                 fitted = change.with_number(number)
                 yield _formulas(group, fitted), functools.partial(rewrite_of, group, fitted)
 
-    def _number(self, group: list[Step], change: Change, own: float | None, start: int) -> float | None:
+    def _number(self, group: list[Step], change: Substitution, own: float | None, start: int) -> float | None:
         """By Gauss and Newton, with as few digits as fit."""
         sizes = self.target.norm(dim=1, keepdim=True).clamp(min=1e-30)
 
@@ -193,7 +193,7 @@ def _as_they_are(rewrites: Iterable[Rewrite]) -> Candidates:
     return ((rewrite.formulas, rewrite._replace) for rewrite in rewrites)
 
 
-def _formulas(group: list[Step], change: Change) -> dict[Point, Tree]:
+def _formulas(group: list[Step], change: Substitution) -> dict[Point, Tree]:
     return {step.point: step.tree(change.form) for step in group}
 
 

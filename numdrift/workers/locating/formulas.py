@@ -66,9 +66,8 @@ REDUCTIONS = _along(
     {
         **{name: functools.partial(getattr(torch, name), keepdim=True) for name in ("mean", "sum", "amax", "amin")},
         **{name: functools.partial(getattr(torch, name), keepdim=True, correction=0) for name in ("var", "std")},
-        **{f"sample_{name}": functools.partial(getattr(torch, name), keepdim=True) for name in ("var", "std")},
     },
-)
+) | {f"sample_{name}": functools.partial(getattr(torch, name), dim=-1, keepdim=True) for name in ("var", "std")}
 SOFTMAXES = _along(
     {"": -1, "_over_heads": -2, "_over_tokens": 1},
     {name: getattr(torch, name) for name in ("softmax", "log_softmax", "cumsum")},
@@ -88,7 +87,7 @@ HEADS = {
     "tiled": lambda x, times: x.repeat(1, 1, times, 1),
 }
 
-REARRANGING = {*HALVES, *JOINS, *HEADS, "part", "reordered", "regrouped", "from_token"}
+REARRANGING = {*HALVES, *JOINS, *HEADS, "part", "front", "back", "reordered", "regrouped", "from_token"}
 
 
 def _dot(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
@@ -122,6 +121,8 @@ FUNCTIONS: dict[str, Callable] = {
     **JOINS,
     **HEADS,
     **{dtype: functools.partial(rounded, dtype=dtype) for dtype in ROUNDINGS},
+    "front": lambda x, count: x[..., :count],
+    "back": lambda x, count: x[..., count:],
     "negative": operator.neg,
     "min": lambda x, limit: x.clamp(max=limit),
     "max": lambda x, limit: x.clamp(min=limit),

@@ -107,7 +107,7 @@ def watching(model: Any, points: list[Point], tokens: int, visit: Visit) -> cont
     return _events(model, paths.__contains__, seen)
 
 
-class Survey:
+class PointFinder:
     """Finds the points in a pass over `PROBE`. Tensors with the same values are one point."""
 
     def __init__(self, model: Any, blocks: tuple[str, ...]) -> None:

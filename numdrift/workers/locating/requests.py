@@ -14,7 +14,7 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.replay import Replay
 from numdrift.workers.huggingface.sweep import unless_unfit
 from numdrift.workers.huggingface.wiring import Feed, wired
-from numdrift.workers.locating.fault import Fault, lines_behind, rewirings, usual_rewirings
+from numdrift.workers.locating.fault import WrongPoint, lines_behind, rewirings, usual_rewirings
 from numdrift.workers.locating.record import Record
 from numdrift.workers.locating.scope import points_of
 from numdrift.workers.locating.stage_replay import Judging, StageReplay
@@ -47,9 +47,8 @@ class Locating:
         last = "head" if replay.recipe.output == "logits" else "pooler"
         if len(vector) and (errors := replay.output_errors(torch.tensor(vector))) is not None:
             found[last] = errors
-        stages = list(
-            dict.fromkeys([*(point.stage for point in replay.points), *[last] * (last == "head" or last in found)])
-        )
+        ends = [last] if last == "head" or last in found else []
+        stages = list(dict.fromkeys([*(point.stage for point in replay.points), *ends]))
         outputs = [point for point in replay.points if point.is_stream]
         body = {"stages": stages, "reaches_the_end": all(point in replay.errors for point in outputs[-1:])}
         return Message(body, {stage: errors.numpy() for stage, errors in found.items()})
@@ -59,7 +58,7 @@ class Locating:
         replay = self._aligned(trace, text)
         if (point := replay.by_stage().get(stage)) is None:
             return Message({"lines": lines_behind(replay), "shape": {}, "rewirings": []})
-        fault = Fault(replay, point)
+        fault = WrongPoint(replay, point)
         return Message({"lines": fault.lines(), "shape": fault.shape(), "rewirings": rewirings(replay, fault)})
 
     def stage_value(
@@ -72,7 +71,7 @@ class Locating:
         if recipe is not None:
             value = None
             with unless_unfit(), replay.up_to(point, Recipe.from_dict(recipe), precision) as (_, own):
-                value = own.cpu()[positions]
+                value = own.cpu()[positions] if own.shape[1] == point.width else None
         return Message() if value is None else Message({}, {"value": value.double().flatten().numpy()})
 
     def usual_rewirings(self, device: str) -> Message:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from numdrift.workers.locating import formulas
@@ -22,15 +22,15 @@ INTERCHANGEABLE = (
 OF_POSITIONS = {"position", "frequency", "pair"}
 
 
-class Change(NamedTuple):
+class Substitution(NamedTuple):
     """Of a step's form."""
 
     old: Tree
     new: Tree
     form: Tree
 
-    def with_number(self, number: float) -> Change:
-        return Change(self.old, *(replaced(tree, {UNKNOWN: number}) for tree in self[1:]))
+    def with_number(self, number: float) -> Substitution:
+        return Substitution(self.old, *(replaced(tree, {UNKNOWN: number}) for tree in self[1:]))
 
 
 class Rewrite(NamedTuple):
@@ -39,7 +39,7 @@ class Rewrite(NamedTuple):
     words: str  # completes "The engine ..."; {} stands for the points' names
 
 
-def changes_of(step: Step, operands: list[Tree]) -> Iterator[Change]:
+def changes_of(step: Step, operands: list[Tree]) -> Iterator[Substitution]:
     """`operands` may stand where the formula has a name."""
     parts = _distinct(step.form)
     for old in parts:
@@ -49,20 +49,20 @@ def changes_of(step: Step, operands: list[Tree]) -> Iterator[Change]:
         for new in (*_near(old), *(operands if isinstance(old, str) else ()), *others):
             yield from _in_each_place(step.form, old, new)
     for one, other in itertools.combinations((part for part in parts if 0 < _size(part) <= OPERAND), 2):
-        yield Change(step.form, *[replaced(step.form, {one: other, other: one})] * 2)
+        yield Substitution(step.form, *[replaced(step.form, {one: other, other: one})] * 2)
     for family in (formulas.HALVES, formulas.HEADS):
         calls = [part for part in parts if isinstance(part, tuple) and part[0] in family]
         for order in itertools.permutations(family) if calls else ():
             names = dict(zip(family, order))
-            yield Change(step.form, *[replaced(step.form, {own: (names[own[0]], *own[1:]) for own in calls})] * 2)
+            yield Substitution(step.form, *[replaced(step.form, {own: (names[own[0]], *own[1:]) for own in calls})] * 2)
     for name in (name.removesuffix("weight") for name in operands if isinstance(name, str) and name.endswith("weight")):
         leaves = {own: name + leaf for own in names_in(step.form) for leaf in ("weight", "bias") if own.endswith(leaf)}
-        yield Change(step.form, *[replaced(step.form, leaves)] * 2)
+        yield Substitution(step.form, *[replaced(step.form, leaves)] * 2)
     if step.kind == "rotary":
         tables = [part for part in parts if isinstance(part, tuple) and part[0] in ("cos", "sin")]
         for dtype in formulas.ROUNDINGS:
-            yield Change(step.form, *[replaced(step.form, {own: (dtype, own) for own in tables})] * 2)
-        yield from (Change(step.form, *[formulas.parsed(text.format(ANGLES[0]))] * 2) for text in ROTATIONS)
+            yield Substitution(step.form, *[replaced(step.form, {own: (dtype, own) for own in tables})] * 2)
+        yield from (Substitution(step.form, *[formulas.parsed(text.format(ANGLES[0]))] * 2) for text in ROTATIONS)
 
 
 def _size(tree: Tree) -> int:
@@ -74,10 +74,10 @@ def _distinct(tree: Tree) -> list[Tree]:
     return [part for _, part in dict.fromkeys((type(part), part) for part in subtrees(tree))]
 
 
-def _in_each_place(form: Tree, old: Tree, new: Tree) -> Iterator[Change]:
+def _in_each_place(form: Tree, old: Tree, new: Tree) -> Iterator[Substitution]:
     if new != old:
         forms = dict.fromkeys([replaced(form, {old: new}), *replaced_once(form, old, new)])
-        yield from (Change(old, new, own) for own in forms)
+        yield from (Substitution(old, new, own) for own in forms)
 
 
 def _near(old: Tree) -> Iterator[Tree]:
@@ -97,7 +97,7 @@ def _near(old: Tree) -> Iterator[Tree]:
         yield inner[0], (name, inner[1])
 
 
-def numbers_of(step: Step) -> Iterator[tuple[Change, float | None]]:
+def numbers_of(step: Step) -> Iterator[tuple[Substitution, float | None]]:
     """Changes that hold `UNKNOWN`, each with its value in the model. None stands for a limit that it has not."""
     for old in _distinct(step.form):
         options: list[tuple[Tree, float | None]] = []
@@ -111,12 +111,14 @@ def numbers_of(step: Step) -> Iterator[tuple[Change, float | None]]:
                 limits = ("max(min(x, unknown), -unknown)", "min(x, unknown)", "unknown * tanh(x / unknown)")
                 options += [(replaced(formulas.parsed(text), {"x": old}), None) for text in limits]
         for new, start in options:
-            yield Change(old, new, replaced(step.form, {old: new})), start
+            yield Substitution(old, new, replaced(step.form, {old: new})), start
             if isinstance(old, float):
-                yield from ((Change(old, new, form), start) for form in list(replaced_once(step.form, old, new))[1:4])
+                yield from (
+                    (Substitution(old, new, form), start) for form in list(replaced_once(step.form, old, new))[1:4]
+                )
 
 
-def rewrite_of(steps: list[Step], change: Change) -> Rewrite:
+def rewrite_of(steps: list[Step], change: Substitution) -> Rewrite:
     """The same change in each of these steps."""
     return Rewrite(
         {own.point: own.tree(change.form) for own in steps}, _cause(steps[0], change), _words(steps[0], change.form)
@@ -144,7 +146,7 @@ def _words(step: Step, form: Tree) -> str:
     return f"computes {what} as {shown(form, {})}, with {changes}" if is_short else f"computes {what} with {changes}"
 
 
-def _cause(step: Step, change: Change) -> str:
+def _cause(step: Step, change: Substitution) -> str:
     old, new, _ = change
     names = set(names_in(old))
     if any(own[0] in formulas.ROUNDINGS for own in _calls(change.form)):
@@ -181,7 +183,7 @@ def rearrangements(names: dict[str, Point], steps: list[Step], with_cache: bool 
     by_name = {step.point.name: step for step in steps}
     for step in steps:
         earlier = by_name.get(step.bound.get("x", ""))
-        if earlier and {step.kind, earlier.kind} == {"norm", "rotary"}:
+        if earlier and {step.kind, earlier.kind} == {"norm", "rotary"} and not earlier.beside:
             inner = replaced(step.form, step.bound | {"x": earlier.bound["x"]})
             tree = replaced(earlier.form, earlier.bound | {"x": inner})
             order = "before" if step.kind == "norm" else "after"
@@ -221,10 +223,11 @@ def _from_another_cache(step: Step) -> Iterator[Rewrite]:
         yield Rewrite({step.point: step.tree(tree)}, "kv-cache", f"reads from its cache the earlier tokens' {read}")
 
 
-def joined(rewrites: list[Rewrite]) -> list[Rewrite]:
+def joined(rewrites: Iterable[Rewrite], across_stages: bool = False) -> list[Rewrite]:
     """Those with the same words are one slip in shared code, such as that for queries and for keys."""
     found: dict[str, Rewrite] = {}
     for own in rewrites:
-        key = own.words if len(own.formulas) == 1 else repr(own)
+        point, *others = own.formulas
+        key = repr(own) if others else own.words if across_stages else f"{point.stage} {own.words}"
         found[key] = own._replace(formulas=found.get(key, own).formulas | own.formulas)
     return list(found.values())

@@ -16,7 +16,7 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.module_edits import rotary_modules
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.locating.formulas import FUNCTIONS, Tree, Weights, names_in, parsed
-from numdrift.workers.locating.points import BLOCK_INPUT, PROBE, Point, Survey, watching
+from numdrift.workers.locating.points import BLOCK_INPUT, PROBE, Point, PointFinder, watching
 
 OWN = "own"  # what the model itself computes at the point
 OTHER_BLOCKS = {"previous_layer": -1, "next_layer": 1}
@@ -33,10 +33,10 @@ def probe_ids(network: Network, device: str) -> torch.Tensor:
 def points_of(network: Network, device: str) -> list[Point]:
     if network not in _surveyed:
         with network.running("float32", device, Recipe(linear_inputs="none")) as model:
-            survey = Survey(model, network.blocks)
-            with survey.watching():
+            finder = PointFinder(model, network.blocks)
+            with finder.watching():
                 model(input_ids=probe_ids(network, device))
-            _surveyed[network] = survey.points()
+            _surveyed[network] = finder.points()
     return _surveyed[network]
 
 

@@ -15,14 +15,15 @@ from numdrift.workers.tracing.recorder import IS_VIEW
 
 MOST_LINES = 8
 SETTINGS = 2  # of those lines
+MODELS = "/models/"  # the folder in which vLLM, SGLang and transformers keep them
 Frame = tuple[int, int]  # a function's number, and a line
 
 
 def source_lines(rank: Rank, nodes: list[int], is_misplaced: bool = False) -> list[dict[str, Any]]:
-    """`nodes` are the operations in between, in order. With `is_misplaced`, they were handed another value.
+    """`nodes` are the operations in between, the likeliest first. With `is_misplaced`, they were handed another value.
 
-    Of too many lines, the earliest are kept: first those of the operations and of the outermost calls that lead to
-    them, then those without a tensor operation that set their variables, and then the calls further in.
+    Of too many lines, those of the operations and of the outermost calls that lead to them are kept first, then those
+    without a tensor operation that set their variables, and then the calls further in.
     """
     main: list[Frame] = []
     inner: list[Frame] = []
@@ -34,9 +35,11 @@ def source_lines(rank: Rank, nodes: list[int], is_misplaced: bool = False) -> li
         is_deep_view = rank.nodes[node].flags & IS_VIEW and any(len(own) > 1 for own in calls)
         main += [*(own[0] for own in calls if own), *([] if is_deep_view else stack[:1])]
         inner += [*stack[:1], *(frame for own in calls for frame in own)]
-    main = list(dict.fromkeys(main))
+    # In an engine, many of the model's modules share the code of a norm or a product.
+    in_the_model = [own for own in _stack(rank, nodes[0]) if MODELS in rank.functions[own[0]]["file"]] if nodes else []
+    main = list(dict.fromkeys([*main[:2], *in_the_model[:1], *main]))
     with_operations = {frame for stack in rank.stacks for frame in stack}
-    settings = list(_assignments(rank, main[-1])) if is_misplaced and main else []  # one of these has passed it on
+    settings = list(_assignments(rank, _stack(rank, max(nodes))[0])) if is_misplaced and main else []
     for frame in (waiting := [*main, *inner]):
         new = [own for own in _assignments(rank, frame) if own not in with_operations and own not in settings]
         settings += new

@@ -76,8 +76,9 @@ class StageReplay:
         self.alignment = Alignment(record, self.points, judging.tolerance)
         self.outputs: dict[str, list[torch.Tensor]] = {"float64": [], "floor": []}  # the model's own, of each run
         self.errors = self._measured()
-        if self.alignment.doubt(self.is_wrong):
-            self.errors = self._measured()
+        for revise in (self.alignment.drop_guesses, self.alignment.doubt):
+            if revise(self.is_wrong):
+                self.errors = self._measured()
 
     def ratios(self, point: Point) -> torch.Tensor:
         """By token, the own error over the floor. 0 where it is not known."""

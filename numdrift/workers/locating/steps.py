@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from numdrift.workers.huggingface.module_edits import rotary_modules
 from numdrift.workers.huggingface.sweep import UNFIT
 from numdrift.workers.locating.formulas import Tree, parsed, replaced
 from numdrift.workers.locating.matching import token_errors
@@ -43,9 +44,11 @@ class Step(NamedTuple):
     kind: str
     form: Tree  # with names such as `x`, so that two steps can share it
     bound: dict[str, Tree]
+    beside: Tree = None  # the rest of each head, if the form is for a part
 
     def tree(self, form: Tree | None = None) -> Tree:
-        return replaced(self.form if form is None else form, self.bound)
+        tree = replaced(self.form if form is None else form, self.bound)
+        return ("join", tree, self.beside) if self.beside else tree
 
 
 def terms_before(names: dict[str, Point], point: Point, width: int) -> list[Tree]:
@@ -112,6 +115,12 @@ def _guesses(scope: Scope, names: dict[str, Point], point: Point) -> Iterator[St
         texts = [text.format(ANGLES[0]) for text in ROTATIONS] + [text.format(by_base) for text in ROTATIONS[1:]]
         for term in terms:
             yield from each("rotary", texts, x=term)
+        rotated = 2 * next((len(own.inv_freq) for own in rotary_modules(scope.model) if hasattr(own, "inv_freq")), 0)
+        for term in terms if 0 < rotated < point.inner else ():
+            for step in each("rotary", texts[: len(ROTATIONS)], x=("front", term, rotated)):
+                yield step._replace(beside=("back", term, rotated))
+        for term in terms[:1]:  # a module of the model's own, or a plain function
+            yield from each("activation", ACTIVATIONS, x=term)
 
 
 def _attention(times: int, scale: float, window: int) -> Iterator[str]:

@@ -32,13 +32,14 @@ WIDEST = 2**19  # values for one token
 LARGEST_HEAD = 256  # two axes of the tokens' length are attention scores if they are longer
 LOOKUPS = {"embedding", "index", "index_select"}
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "einsum", "mv", "_scaled_mm", "_int_mm"}
+READ_LOGITS = {"argmax", "log_softmax", "_log_softmax"}
 WITHOUT_NEWS = {"clone", "contiguous", "empty", "empty_like", "new_empty", "empty_strided", "zeros_like"}
 PLUMBING = {"torch", "numdrift", "contextlib", "functools", "typing_extensions", "unittest", __name__}
 # What is known of an operation
 IS_VIEW, IS_PRODUCT, FROM_TOKENS, IS_WEIGHT, IS_LOOKUP = 1, 2, 4, 8, 16
 
 
-class Step:
+class ForwardPass:
     """One forward pass over token ids of the shape (texts, length). A packed batch is one text."""
 
     def __init__(self, shape: tuple[int, int], sequences: int, first_node: int) -> None:
@@ -78,8 +79,8 @@ class Recorder(TorchDispatchMode):
     def __init__(self, token_ids: Sequence[int] = (), megabytes: float = 256) -> None:
         super().__init__()
         self.token_ids, self.room, self.used, self.stride = list(token_ids), megabytes * 2**20, 0, 1
-        self.steps: list[Step] = []
-        self.step: Step | None = None
+        self.steps: list[ForwardPass] = []
+        self.step: ForwardPass | None = None
         self.lengths: dict[int, int] = {}  # by sequence, how many of its tokens have run
         self.nodes: list[tuple[str, int, list[int], int]] = []  # operation, stack, the nodes that it read, flags
         self.stacks: dict[tuple[int, ...], int] = {}
@@ -111,7 +112,7 @@ class Recorder(TorchDispatchMode):
             for known in (self._makers, self._writers, self._stored):
                 known.clear()
             return
-        self.step = step = Step(shape, len(batch), len(self.nodes))
+        self.step = step = ForwardPass(shape, len(batch), len(self.nodes))
         for sequence, span in places.items():
             start = self.lengths.get(sequence, 0)
             self.lengths[sequence] = start + len(span)
@@ -156,7 +157,8 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)  # a backward pass is left out too
         stack, is_custom = self._stack(), func.namespace not in ("aten", "prims")
         is_product = is_custom or name in PRODUCTS or "attention" in name
-        if is_product:  # a kernel that is no operator, such as Triton's, shows only in what the next one reads
+        # A kernel that is no operator, such as Triton's, shows only in what the next one reads. So does a view.
+        if is_product or name in READ_LOGITS:
             for tensor in given:
                 if (read := self._parents([tensor])) and not self.nodes[read[0]][3] & IS_WEIGHT:
                     self._add("input", stack, read, IS_VIEW, tensor, is_kept=True)
@@ -208,6 +210,8 @@ class Recorder(TorchDispatchMode):
             return
         self.on_gpu |= tensor.is_cuda
         for reading, rows in step.readings(tensor.detach()):
+            if rows.numel() * rows.element_size() > self.room / 2:  # such as the logits of a long text
+                continue
             rows, earlier = rows.cpu(), f"{self._stored.get(_storage(tensor))}.{reading}"
             if tokens > 1:
                 self._widths.add(rows.shape[1])
@@ -223,7 +227,7 @@ class Recorder(TorchDispatchMode):
             for own in self.steps:
                 self._thin(own)
 
-    def _thin(self, step: Step) -> None:
+    def _thin(self, step: ForwardPass) -> None:
         kept = [row for row, (_, at, _) in enumerate(step.places) if at < FIRST_TOKENS or at % self.stride == 0]
         if len(kept) < len(step.places):
             step.places = [step.places[row] for row in kept]

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
+from unittest import mock
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ def recording(network: Any, file: Path, sketches: Sketches | None) -> Iterator[d
     recorder = Recorder(megabytes=MEGABYTES)
     seen: dict[str, dict[int, list[int]]] = {"token_ids": defaultdict(list), "positions": defaultdict(list)}
 
-    def begin(_: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    def forward(*args: Any, **kwargs: Any) -> Any:
         ids = kwargs.get("input_ids", args[0] if args else None)
         texts, length = [1, *(kwargs["inputs_embeds"].shape[:-1] if ids is None else ids.shape)][-2:]
         rows = sketches.current_rows() if sketches else {0: slice(None)}
@@ -70,9 +71,11 @@ def recording(network: Any, file: Path, sketches: Sketches | None) -> Iterator[d
                 if isinstance(values, torch.Tensor):
                     for row, span in places.items():
                         seen[kind][row] += values.reshape(-1)[span.start : span.stop].tolist()
+        return own_forward(*args, **kwargs)
 
+    own_forward = network.forward  # vLLM calls that of a model which it can compile without its hooks
     watching = sketches.watching() if sketches else contextlib.nullcontext()
-    with network.register_forward_pre_hook(begin, with_kwargs=True), watching, recorder:
+    with mock.patch.object(network, "forward", forward), watching, recorder:
         yield report
     recorder.save(file)
     report.update({kind: [rows.get(row) for row in keep] for kind, rows in seen.items()})

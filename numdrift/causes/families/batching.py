@@ -94,7 +94,7 @@ def _likely(screen: Screen[ModelOutput], plans: Callable[[Screen], Iterable[RowV
     logs = np.log(np.maximum(ratios[known], 0.3))
 
     def mismatch(unaffected: np.ndarray) -> float:
-        if clean.any():  # an unaffected row cannot fail, while an affected one may pass by luck
+        if clean.any() or not known.any():  # an unaffected row cannot fail, while an affected one may pass by luck
             return float(4 * (unaffected & ~clean).sum() + (~unaffected & clean).sum())
         return float((logs[unaffected] - logs.mean()).sum() / np.sqrt(max(unaffected.sum(), 1)))
 

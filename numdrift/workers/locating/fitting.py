@@ -19,6 +19,7 @@ from numdrift.workers.locating.rewrites import (
     Substitution,
     changes_of,
     joined,
+    misapplied,
     numbers_of,
     rearrangements,
     rewrite_of,
@@ -141,7 +142,8 @@ class Fitting:
 
     def _rearranged(self, start: int) -> Candidates:
         steps = [own[0] for own in self.steps.values() if own]
-        return _as_they_are(joined(rearrangements(self.names, steps, with_cache=start > 0)))
+        found = (*rearrangements(self.names, steps, with_cache=start > 0), *misapplied(self.names, steps, self.point))
+        return _as_they_are(joined(own for own in found if own.formulas.keys() <= set(self.open)))
 
     def _exchanged(self, group: list[Step]) -> Candidates:
         tried = {repr(group[0].form)}

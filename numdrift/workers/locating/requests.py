@@ -14,8 +14,10 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.replay import Replay
 from numdrift.workers.huggingface.sweep import unless_unfit
 from numdrift.workers.huggingface.wiring import Feed, wired
-from numdrift.workers.locating.fault import WrongPoint, lines_behind, rewirings, usual_rewirings
+from numdrift.workers.locating.fault import WrongPoint
+from numdrift.workers.locating.operations import Operations, lines_behind
 from numdrift.workers.locating.record import Record
+from numdrift.workers.locating.rewirings import rewirings, usual_rewirings
 from numdrift.workers.locating.scope import points_of
 from numdrift.workers.locating.stage_replay import Judging, StageReplay
 from numdrift.workers.tracing.fingerprints import fingerprint, table_fingerprints
@@ -59,7 +61,8 @@ class Locating:
         if (point := replay.by_stage().get(stage)) is None:
             return Message({"lines": lines_behind(replay), "shape": {}, "rewirings": []})
         fault = WrongPoint(replay, point)
-        return Message({"lines": fault.lines(), "shape": fault.shape(), "rewirings": rewirings(replay, fault)})
+        lines = Operations(fault).lines()
+        return Message({"lines": lines, "shape": fault.shape(), "rewirings": rewirings(replay, fault)})
 
     def stage_value(
         self, trace: dict[str, Any], stage: str, recipe: dict | None, precision: str, text: Input = NO_TEXT

@@ -107,7 +107,7 @@ def numbers_of(step: Step) -> Iterator[tuple[Substitution, float | None]]:
             options = [(("*", old, UNKNOWN), 1.0), (("+", old, UNKNOWN), 0.0)]
             if old in ("weight", "bias"):
                 options.append((UNKNOWN, 1.0))
-            if old == step.form or old[0] == "*" or old == "x":
+            if old == step.form or old[0] == "*" or old in ("x", "position"):
                 limits = ("max(min(x, unknown), -unknown)", "min(x, unknown)", "unknown * tanh(x / unknown)")
                 options += [(replaced(formulas.parsed(text), {"x": old}), None) for text in limits]
         for new, start in options:
@@ -207,6 +207,14 @@ def rearrangements(names: dict[str, Point], steps: list[Step], with_cache: bool 
             yield Rewrite({one.point: other.form, other.point: one.form}, "weights", "exchanges {}")
 
 
+def misapplied(names: dict[str, Point], steps: list[Step], point: Point) -> Iterator[Rewrite]:
+    """One of the block's modules in place of those that should give the point, on any earlier value."""
+    for step in (step for step in steps if step.kind == "norm" and step.point.width == point.width):
+        for term in (own for own in terms_before(names, point, point.width) if isinstance(own, str)):
+            words = f"computes {{}} by applying `{step.point.name}` to `{term}`"
+            yield Rewrite({point: replaced(step.form, step.bound | {"x": term})}, "wiring", words)
+
+
 def _from_another_cache(step: Step) -> Iterator[Rewrite]:
     """A decode step has its own key and value at hand, and reads those of earlier tokens."""
     is_own, is_earlier = formulas.parsed("distance == 0"), formulas.parsed("distance != 0")
@@ -228,6 +236,6 @@ def joined(rewrites: Iterable[Rewrite], across_stages: bool = False) -> list[Rew
     found: dict[str, Rewrite] = {}
     for own in rewrites:
         point, *others = own.formulas
-        key = repr(own) if others else own.words if across_stages else f"{point.stage} {own.words}"
+        key = own.words if across_stages else repr(own) if others else f"{point.stage} {own.words}"
         found[key] = own._replace(formulas=found.get(key, own).formulas | own.formulas)
     return list(found.values())

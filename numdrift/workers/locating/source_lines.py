@@ -8,6 +8,7 @@ import functools
 import itertools
 import textwrap
 from collections.abc import Iterator
+from enum import IntEnum, auto
 from typing import Any
 
 from numdrift.workers.locating.record import Rank
@@ -19,28 +20,37 @@ MODELS = "/models/"  # the folder in which vLLM, SGLang and transformers keep th
 Frame = tuple[int, int]  # a function's number, and a line
 
 
-def source_lines(rank: Rank, nodes: list[int], is_misplaced: bool = False) -> list[dict[str, Any]]:
-    """`nodes` are the operations in between, the likeliest first. With `is_misplaced`, they were handed another value.
+class Breadth(IntEnum):
+    """Where a slip may lie. Each includes those before it."""
 
-    Of too many lines, those of the operations and of the outermost calls that lead to them are kept first, then those
-    without a tensor operation that set their variables, and then the calls further in.
-    """
+    OPERATIONS = auto()
+    SETTINGS = auto()  # lines without a tensor operation that set their variables, and the innermost call
+    CALLS = auto()  # all that lead to them
+    HANDED_ON = auto()  # those that a value came back through, and whatever set the last line's variables
+
+
+def source_lines(rank: Rank, nodes: list[int], breadth: Breadth) -> list[dict[str, Any]]:
+    """`nodes` are the operations in between, the likeliest first. Of too many lines, calls further in go first."""
     main: list[Frame] = []
     inner: list[Frame] = []
-    for node in (node for node in nodes if not _is_room(rank, node)):
+    nodes = [node for node in nodes if not _is_room(rank, node)]
+    for node in nodes:
         stack, parents = _stack(rank, node), [own for own in rank.nodes[node].parents if not rank.is_cached(own, node)]
         calls = [_entered(stack, _stack(rank, parent)) for parent in parents if not _is_room(rank, parent)]
-        if is_misplaced:
+        if breadth is Breadth.HANDED_ON:
             calls += [_entered(_stack(rank, parent), stack)[:2] for parent in parents if parent not in nodes]
+        calls = calls if breadth >= Breadth.CALLS else []
         is_deep_view = rank.nodes[node].flags & IS_VIEW and any(len(own) > 1 for own in calls)
-        main += [*(own[0] for own in calls if own), *([] if is_deep_view else stack[:1])]
+        main += [*([] if is_deep_view else stack[:1]), *(own[0] for own in calls if own)]
         inner += [*stack[:1], *(frame for own in calls for frame in own)]
+    first = _stack(rank, nodes[0]) if nodes else []
     # In an engine, many of the model's modules share the code of a norm or a product.
-    in_the_model = [own for own in _stack(rank, nodes[0]) if MODELS in rank.functions[own[0]]["file"]] if nodes else []
-    main = list(dict.fromkeys([*main[:2], *in_the_model[:1], *main]))
+    in_the_model = [own for own in first if MODELS in rank.functions[own[0]]["file"]]
+    main = list(dict.fromkeys([*main[:1], *in_the_model[:1], *main]))
+    inner += first[1:2] if breadth >= Breadth.SETTINGS else []
     with_operations = {frame for stack in rank.stacks for frame in stack}
-    settings = list(_assignments(rank, _stack(rank, max(nodes))[0])) if is_misplaced and main else []
-    for frame in (waiting := [*main, *inner]):
+    settings = list(_assignments(rank, first[0])) if breadth is Breadth.HANDED_ON and first else []
+    for frame in (waiting := [*main, *inner] if breadth >= Breadth.SETTINGS else []):
         new = [own for own in _assignments(rank, frame) if own not in with_operations and own not in settings]
         settings += new
         waiting += new
@@ -106,9 +116,9 @@ def _assignments(rank: Rank, frame: Frame) -> Iterator[Frame]:
     for name in dict.fromkeys(name for own in here for name in _names(own, ast.Load)):
         setting = [own.lineno for own in simple if own.lineno < here[0].lineno and name in _names(own, ast.Store)]
         if setting:
-            yield number, first + max(setting)
             branches = [own for own in statements if isinstance(own, ast.If) and own.end_lineno < here[0].lineno]
             yield from ((number, first + own.lineno) for own in branches if own.lineno < max(setting) <= own.end_lineno)
+            yield number, first + max(setting)
 
 
 def _names(statement: ast.stmt, use: type) -> list[str]:

@@ -272,6 +272,7 @@ FAMILIES = [
     Family(network.attention, TEXT),
     Family(network.activations, TEXT),
     Family(wiring.measured_in_own_code, comes_last=True),
+    Family(config.dynamic_base_throughout, (Component.ROTARY,)),
     Family(config.ignored_fields, cost=Cost.HIGH, guesses=True),
     Family(config.misread_fields, cost=Cost.HIGH, guesses=True),
     Family(network.skipped_or_repeated, cost=Cost.HIGH, guesses=True),

@@ -153,7 +153,7 @@ def _trace(
         traced = Capture.from_message(reply, inputs)
         assert traced.inside
         report = traced.inside.body
-        if len(report["paths"]) == 1 and not hooked.get("adapter"):  # any other layer cannot be called by itself
+        if not hooked.get("adapter"):  # a layer with one cannot be called by itself
             engines_weights = engine.call("fingerprints").arrays
         checks = self_checks(traced, rows, report)
         if not plant:

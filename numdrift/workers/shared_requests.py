@@ -89,6 +89,8 @@ class InspectionRequests:
         return Message({**message.body, "inside": report}, message.arrays | arrays)
 
     def fingerprints(self) -> Message:
+        if getattr(self.engine, "ranks", None):  # their layers cannot be called from here
+            return Message()
         stages = map_stages(self.engine.network())
         with torch.inference_mode():
             found = {

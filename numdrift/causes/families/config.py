@@ -101,6 +101,24 @@ def known_differences(screen: Screen[ModelOutput]) -> Iterator[Edit]:
         )
 
 
+def dynamic_base_throughout(screen: Screen[ModelOutput]) -> Iterator[Edit]:
+    """Dynamic NTK scaling raises the rotary base with a text's length. A table that is built once has the highest."""
+    model = screen.output.editable
+    own = {leaf(path): value for path, value in (flattened(model["written"]) | flattened(model["resolved"])).items()}
+    if "dynamic" in (own.get("rope_type"), own.get("type")) and {"rope_theta", "factor"} <= own.keys():
+        head = own.get("head_dim") or own["hidden_size"] // own["num_attention_heads"]
+        rotated, factor = head * (own.get("partial_rotary_factor") or 1), own["factor"]
+        base = own["rope_theta"] * (factor**2 - factor + 1) ** (rotated / (rotated - 2))
+        action = say(
+            "applies `dynamic` rotary scaling to every text, also within `max_position_embeddings`: it always computes"
+            " with the base {}, which is meant for {} times that length",
+            shown(base),
+            shown(factor),
+        )
+        item = _set(_as_written(model, "rope_theta"), own["rope_theta"], base)
+        yield replace(item, action=action, label=say("dynamic scaling throughout"), names=("dynamic", "factor"))
+
+
 def _as_written(model: Editable, path: str) -> str:
     """transformers moves some fields of older files to other places. A change must be made where the file has it."""
     written = flattened(model["written"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,10 +12,12 @@ from numdrift.method.case import Screen
 from numdrift.method.edits import Edit, edit
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.outputs.model import ModelOutput
+from numdrift.outputs.placement import Placement
 from numdrift.records.results import Cause
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import code, listing
 
+PREFILL = re.compile(r"(?<=heads_first\(own, )\d+")
 MEND_IT = say("Correct that step in the engine's code. If the code is not yours, report it to its authors.")
 
 
@@ -41,6 +44,14 @@ def as_a_lead(rewirings: list[dict[str, Any]], who: Sentence, why: Sentence) -> 
     return [Cause(name, "suspected", detail, MEND_IT) for name, detail in details]
 
 
+def with_the_fit(causes: list[Cause], placement: Placement | None, who: Sentence) -> list[Cause]:
+    """A formula that gives the stage's very values says more than any edit that only brings the outputs closer."""
+    if not placement or any(own.evidence == "confirmed" for own in causes):
+        return causes
+    leads = as_a_lead(placement.rewirings, who, say("it could not be proven on the outputs"))
+    return [*(lead for lead in leads if lead.id not in {own.id for own in causes}), *causes]
+
+
 def _rewired(rewiring: dict[str, Any], start: int = 0, **more: Any) -> Edit:
     names = rewiring["parts"][0]["names"]
     changes: dict[str, Any] = {"rewired": tuple(rewiring["rewired"])} | ({"rewired_from": start} if start else {})
@@ -63,9 +74,19 @@ def _from_each_decode(screen: Screen[ModelOutput], item: Edit) -> Iterator[Edit]
         yield replace(item, by_row=("rewired_from", starts), action=action, slot=f"{item.slot} decoding")
 
 
+def _in_each_prefill(screen: Screen[ModelOutput], item: Edit, formulas: list[str]) -> Iterator[Edit]:
+    """A formula has the length of the traced text's prefill. A port may leave the last token out of it."""
+    lengths = screen.output.batched_lengths(())
+    for number, own in enumerate([*lengths, lengths[-1] - 1]):
+        by_row = tuple(tuple(PREFILL.sub(str(tokens), text) for text in formulas) for tokens in own)
+        yield replace(item, by_row=("rewired", by_row), slot=f"{item.slot} prefill {number}")
+
+
 def measured(screen: Screen[ModelOutput]) -> Iterator[Edit]:
     for rewiring in screen.case.suspects.rewirings:
-        yield _rewired(rewiring, rewiring["start"], is_fitted=True)
+        yield (item := _rewired(rewiring, rewiring["start"], is_fitted=True))
+        if any(map(PREFILL.search, rewiring["rewired"])):
+            yield from _in_each_prefill(screen, item, rewiring["rewired"])
         if rewiring["start"]:
             yield from _from_each_decode(screen, _rewired(rewiring, is_fitted=True))
 

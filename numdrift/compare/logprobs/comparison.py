@@ -12,7 +12,7 @@ import pandas as pd
 from numdrift.causes.catalogue import cause
 from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.causes.explanation import Explanation
-from numdrift.causes.families.wiring import as_a_lead
+from numdrift.causes.families.wiring import as_a_lead, with_the_fit
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.capturing import capture_generator
@@ -375,6 +375,7 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
             progress(f"{comparison.name}: trying changes to the model's config, modules and tensors")
             suspects = suspects_of(capture, reference, placement=look.placement)
             found = explain_logprobs(output, suspects, capture.spec.capitalized_name, look)
+            found = replace(found, causes=with_the_fit(found.causes, look.placement, capture.spec.capitalized_name))
     return replace(found, look=replace(look, ask=None))
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from numdrift.causes.diagnosis import explain_embeddings, explain_scores
+from numdrift.causes.diagnosis import THE_ENGINE, explain_embeddings, explain_scores
 from numdrift.causes.explanation import Explanation
+from numdrift.causes.families.wiring import with_the_fit
 from numdrift.compare.setup import coarser, rounding_in, suspects_of, when_recorded
 from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.compare.vectors.judging import compare_vectors
@@ -46,7 +47,7 @@ class AnsweredBatch:
             found = explain_scores(reference, capture, self._stated, suspects)
         else:
             found = explain_embeddings(reference, capture, self._stated, suspects, self.compared.quantized)
-        return replace(found, look=self.look)
+        return replace(found, look=self.look, causes=with_the_fit(found.causes, self.look.placement, THE_ENGINE))
 
     @property
     def is_accepted(self) -> bool:

@@ -102,7 +102,7 @@ class Lane:
         source = self.matches.get(point.source) if point.kind == "linear" and point.source else None
         if source is None:
             return None
-        first = self.order[source.value] + 1
+        first = self.order[source.value]
         behind, nodes = self.values[first : first + 2 * AFTER_A_READ], self.record.ranks[0].nodes
         read = {own.nodes[0] for own in behind if own.site[0] == "input" and torch.equal(own.rows, source.value.rows)}
         products = (own for own in behind if own.flags & IS_PRODUCT and read.intersection(nodes[own.nodes[0]].parents))
@@ -165,6 +165,10 @@ class Lane:
     def _follows(self, later: Value, earlier: Value) -> bool:
         return later in self._made_from(earlier, self.order[later] + 1)
 
+    def _original(self, value: Value) -> Value:
+        """Of a copy."""
+        return next(own for own in self.values if own.stored_as == value.stored_as)
+
     def _made_from(self, value: Value, end: int | None = None) -> Iterator[Value]:
         """In order, up to `end` or to that of the window."""
         nodes, reached, done = self.record.ranks[0].nodes, {value.nodes[0]}, value.nodes[0]
@@ -202,7 +206,7 @@ class Lane:
             source = self.matches.get(point.source) if point.source else None
             known = self.layouts[point.name, point.width]
             for value in window if source or flag == IS_LOOKUP else ():
-                if value.flags & flag and (source is None or self._follows(value, source.value)):
+                if value.flags & flag and (source is None or self._follows(value, self._original(source.value))):
                     layouts = [known[value.width]] if value.width in known else usual_layouts(value, point.width)
                     options = (match_of(value, columns, wanted) for columns in layouts)
                     if match := next(filter(self._is_free, options), None):
@@ -212,8 +216,7 @@ class Lane:
 
     def _is_free(self, match: Match) -> bool:
         """Whether no other point has these numbers."""
-        stored = match.value.parts[0][0][1]
-        others = (own for own in self.matches.values() if own.value.parts[0][0][1] == stored)
+        others = (own for own in self.matches.values() if own.value.stored_as == match.value.stored_as)
         return not any(torch.isin(match.columns, own.columns).any() for own in others)
 
 

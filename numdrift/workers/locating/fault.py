@@ -79,6 +79,7 @@ class WrongPoint:
             positions, target = replay.alignment.theirs(point)
             if point.kind == "head":
                 return
+            prefill = [*replay.record.starts, tokens][1]
             end = int(self.wrong_tokens[0]) + FITTED_TOKENS
             if replay.recipe.output != "logits":
                 end = tokens  # attention may look ahead
@@ -92,7 +93,7 @@ class WrongPoint:
             floor = float(replay.floors(point)[positions].mean())
             with torch._C.DisableTorchFunction():
                 scope = Scope(model, replay.network.blocks, point.block, values)
-                fitting = Fitting(scope, names, before, unseen, point, theirs, floor)
+                fitting = Fitting(scope, names, before, unseen, point, theirs, floor, prefill)
                 if torch.isin(positions[usable], self.wrong_tokens).any():
                     self.fits = fitting.search(self._starts(), self.like)
                 self._note_parts(fitting)
@@ -122,12 +123,13 @@ class WrongPoint:
             kept = []
             for point, tree in rewrite.formulas.items():
                 self.changed += parts(point, (part for part in subtrees(tree) if part not in usual and _computes(part)))
-                forms = [step.tree() for step in fitting.steps.get(point, ())] or [OWN]
+                forms = [step.tree() for step in fitting.steps.get(point, ()) if OWN not in names_in(tree)] or [OWN]
                 keeps_numbers = any(_numbers(tree) <= _numbers(own) for own in forms)
                 is_as_long = len(list(subtrees(tree))) >= min(len(list(subtrees(own))) for own in forms)
                 kept.append((_operands(tree) in map(_operands, forms), keeps_numbers, is_as_long))
             keeps_operands, keeps_numbers, is_as_long = map(all, zip(*kept))
-            self.slip = Likeness(rewrite.cause, keeps_operands, keeps_numbers, not is_as_long)
+            if self.match.rows.isfinite().all():  # or it says nothing about the other tokens
+                self.slip = Likeness(rewrite.cause, keeps_operands, keeps_numbers, not is_as_long)
 
     @functools.cached_property
     def _wrong_channels(self) -> torch.Tensor:

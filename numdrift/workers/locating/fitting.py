@@ -51,7 +51,9 @@ class Fitting:
         point: Point,
         theirs: tuple[torch.Tensor, torch.Tensor],
         floor: float,
+        prefill: int,
     ) -> None:
+        self.prefill = prefill  # tokens
         self.scope, self.names, self.point, self.floor = scope, names, point, floor
         self.positions, self.target = theirs
         self.open = [*unseen, point]
@@ -143,7 +145,13 @@ class Fitting:
     def _rearranged(self, start: int) -> Candidates:
         steps = [own[0] for own in self.steps.values() if own]
         found = (*rearrangements(self.names, steps, with_cache=start > 0), *misapplied(self.names, steps, self.point))
+        found += tuple(self._untransposed())
         return _as_they_are(joined(own for own in found if own.formulas.keys() <= set(self.open)))
+
+    def _untransposed(self) -> Iterator[Rewrite]:
+        words = "reshapes {} without a transpose, so that heads and tokens are mixed in a prefill"
+        for point in (point for point in self.open if point.inner < point.width):
+            yield Rewrite({point: ("heads_first", OWN, self.prefill)}, "wiring", words)
 
     def _exchanged(self, group: list[Step]) -> Candidates:
         tried = {repr(group[0].form)}

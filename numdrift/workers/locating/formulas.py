@@ -56,6 +56,11 @@ def _along(axes: dict[str, Any], functions: dict[str, Callable]) -> dict[str, Ca
     }
 
 
+def _sample_variance(x: torch.Tensor, dim: Any) -> torch.Tensor:
+    squares = (x - x.mean(dim, keepdim=True)).square()
+    return squares.sum(dim, keepdim=True) / (torch.ones_like(x).sum(dim, keepdim=True) - 1)
+
+
 ELEMENTWISE = {
     **{name: getattr(torch, name) for name in ("sqrt", "rsqrt", "exp", "log", "abs", "square", "sin", "cos", "tanh")},
     **{name: getattr(functional, name) for name in ("sigmoid", "silu", "gelu", "relu", "mish", "softplus")},
@@ -66,8 +71,10 @@ REDUCTIONS = _along(
     {
         **{name: functools.partial(getattr(torch, name), keepdim=True) for name in ("mean", "sum", "amax", "amin")},
         **{name: functools.partial(getattr(torch, name), keepdim=True, correction=0) for name in ("var", "std")},
+        "sample_var": _sample_variance,
+        "sample_std": lambda x, dim: _sample_variance(x, dim).sqrt(),
     },
-) | {f"sample_{name}": functools.partial(getattr(torch, name), dim=-1, keepdim=True) for name in ("var", "std")}
+)
 SOFTMAXES = _along(
     {"": -1, "_over_heads": -2, "_over_tokens": 1},
     {name: getattr(torch, name) for name in ("softmax", "log_softmax", "cumsum")},
@@ -87,7 +94,7 @@ HEADS = {
     "tiled": lambda x, times: x.repeat(1, 1, times, 1),
 }
 
-REARRANGING = {*HALVES, *JOINS, *HEADS, "part", "front", "back", "reordered", "regrouped", "from_token"}
+REARRANGING = {*HALVES, *JOINS, *HEADS, "part", "front", "back", "reordered", "regrouped", "from_token", "heads_first"}
 
 
 def _dot(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
@@ -106,6 +113,12 @@ def _by_expert(x: torch.Tensor, weights: Weights, chosen: torch.Tensor) -> torch
 
 def _linear(x: torch.Tensor, weights: Weights) -> torch.Tensor:
     return functional.linear(x.flatten(2).to(weights.matrix.dtype), weights.matrix).to(x.dtype)[:, :, None]
+
+
+def _heads_first(x: torch.Tensor, tokens: int) -> torch.Tensor:
+    """The first tokens as they lie in the memory of (heads, tokens, channels). One token is the same either way."""
+    first = x[:, :tokens]
+    return torch.cat([first.transpose(1, 2).reshape(first.shape), x[:, tokens:]], 1)
 
 
 def _in_slices(x: torch.Tensor, slices: int) -> torch.Tensor:
@@ -137,6 +150,7 @@ FUNCTIONS: dict[str, Callable] = {
     "by_slice": lambda x, *factors: (_in_slices(x, len(factors)) * x.new_tensor(factors)[:, None]).view_as(x),
     "reordered": lambda x, *order: _in_slices(x, len(order))[:, :, list(order)].reshape(x.shape),
     "regrouped": lambda x, size, rows: x.flatten(2).unflatten(2, (-1, rows, size // rows)).mT.reshape(x.shape),
+    "heads_first": _heads_first,
     "from_token": lambda x, shift: x[:, (torch.arange(x.shape[1]) + shift).clamp(0, x.shape[1] - 1)],
 }
 

@@ -16,6 +16,7 @@ from numdrift.workers.locating.stage_replay import StageReplay
 from numdrift.workers.tracing.recorder import FROM_TOKENS, IS_LOOKUP, IS_PRODUCT, IS_VIEW, IS_WEIGHT
 
 COMPARED_TOKENS = 32
+LAST_RIGHT = 2  # values whose lines are listed too, where the fit leaves room for doubt
 MASKED = -1e4  # engines hide a score by any number below this
 ONLY_MOVES = {"input", "cat", "stack", "index", "index_select", "index_put_", "copy_", "repeat", "repeat_interleave"}
 ONLY_MOVES |= {"_to_copy", "to", "type_as", "reshape", "neg", "flip", "roll", "gather"}
@@ -49,15 +50,21 @@ class Operations:
         likeliest = list(dict.fromkeys([*self._nearest_first(suspect, found), *found]))
         if slip and slip.cause == "attention-mask":
             likeliest.sort(key=lambda node: node != wrong and self._has(node, FROM_TOKENS))
+        # A right value may stand in another's place, or be the one that a further step should have changed.
+        read = dict.fromkeys(parent for node in likeliest for parent in self.rank.nodes[node].parents)
+        last_right = [node for node in read if node not in found and not self._has(node, IS_WEIGHT | IS_PRODUCT)]
         if not computed or (slip and slip.skips_a_step and not slip.keeps_operands):
             return source_lines(self.rank, likeliest, Breadth.HANDED_ON)
-        if not (slip and slip.keeps_operands):
+        if not slip:
+            return source_lines(self.rank, likeliest + last_right[:LAST_RIGHT], Breadth.CALLS)
+        if not slip.keeps_operands:
             return source_lines(self.rank, likeliest, Breadth.CALLS)
         kept = [node for node in likeliest if not (self._has(node, IS_VIEW) and self._has(node, FROM_TOKENS))]
-        if slip.cause == "position-ids":  # a table may be right, and stand in another's place
-            read = dict.fromkeys(parent for node in found for parent in self.rank.nodes[node].parents)
-            kept += [node for node in read if not self._has(node, FROM_TOKENS | IS_WEIGHT)]
-        is_plain = slip.keeps_numbers and slip.cause not in ("attention-mask", "weights")
+        if slip.skips_a_step:
+            kept += last_right[:LAST_RIGHT]
+        if slip.cause == "position-ids":
+            kept += [node for node in last_right if not self._has(node, FROM_TOKENS)]
+        is_plain = slip.keeps_numbers and not slip.skips_a_step and slip.cause not in ("attention-mask", "weights")
         return source_lines(self.rank, kept, Breadth.OPERATIONS if is_plain else Breadth.SETTINGS)
 
     def _nearest_first(self, node: int, among: list[int]) -> list[int]:
@@ -92,15 +99,17 @@ class Operations:
 
     def _is_right(self, node: int) -> bool:
         fault = self.fault
-        if fault.slip and not fault.slip.keeps_operands and (fault.slip.skips_a_step or not self._computes(node)):
+        if fault.slip and not fault.slip.keeps_operands and not self._computes(node):
             return False
         is_right = self._is(node, fault.right, in_any_order=not self._has(node, FROM_TOKENS))
-        return is_right and not (self._has(node, IS_PRODUCT) and self._is(node, fault.edited, in_any_order=False))
+        may_be_the_slip = self._has(node, IS_PRODUCT) or (fault.slip and fault.slip.skips_a_step)
+        return is_right and not (may_be_the_slip and self._is(node, fault.edited, in_any_order=False))
 
     def _is_wrong(self, node: int) -> bool:
         if self._has(node, FROM_TOKENS) and any(value.rows.isnan().any() for value in self.values[node]):
             return True
-        return self._computes(node) and self._is(node, self.fault.changed)
+        is_a_mask = not self._has(node, FROM_TOKENS) and any(own.rows.min() < MASKED for own in self.values[node])
+        return self._computes(node) and not is_a_mask and self._is(node, self.fault.changed)
 
     def _is(self, node: int, tensors: list[torch.Tensor], in_any_order: bool = True) -> bool:
         """Whether it is one of them, or made of their columns."""

@@ -85,6 +85,11 @@ class Value:
         return len(self.nodes)
 
     @property
+    def stored_as(self) -> str:
+        """The same for a value and its copies."""
+        return self.parts[0][0][1]
+
+    @property
     def rows(self) -> torch.Tensor:
         return _rows(self)
 

@@ -158,7 +158,7 @@ def _cause(step: Step, change: Substitution) -> str:
     is_factor = isinstance(old, float) and any(own[0] == "*" and old in own[1:] for own in _calls(step.form))
     if is_factor or (isinstance(new, tuple) and new[:2] == ("*", old) and isinstance(new[2], float)):
         return "scale"
-    if step.kind == "attention" and _of_mask(step.form) != _of_mask(change.form):
+    if step.kind == "attention" and _of_mask(step.form) != _of_mask(change.form) and "value" in names_in(change.form):
         return "attention-mask"
     changed = set(names_in(step.form)) ^ set(names_in(change.form))
     is_transposed = isinstance(new, tuple) and new[0] == "transposed"

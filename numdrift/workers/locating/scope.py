@@ -56,6 +56,18 @@ class Scope:
     def prefix(self) -> str:
         return self.blocks[self.block] if 0 <= self.block < len(self.blocks) else ""
 
+    @property
+    def layer_type(self) -> str:
+        types = getattr(self.model.config.get_text_config(), "layer_types", None) or []
+        return types[self.block] if 0 <= self.block < len(types) else ""
+
+    @property
+    def frequencies(self) -> torch.Tensor:
+        """Of this block's rotary embedding, if it has one."""
+        names = (f"{self.layer_type}_inv_freq", "inv_freq")
+        found = (getattr(own, name) for own in rotary_modules(self.model) for name in names if hasattr(own, name))
+        return next(found, torch.empty(0))
+
     def evaluate(self, tree: Tree, point: Point, changed: dict[str, torch.Tensor] | None = None) -> torch.Tensor:
         """The point's value by this formula. `changed` values hide the scope's own."""
         found = self.part(tree, point, changed).flatten(2)
@@ -100,7 +112,7 @@ class Scope:
         if name == "distance":
             return (positions[:, None] - positions)[None, :, None]
         if name in ("frequency", "pair"):
-            frequencies = rotary_modules(self.model)[0].inv_freq.to(like)
+            frequencies = self.frequencies.to(like)
             return frequencies if name == "frequency" else torch.arange(len(frequencies)).to(like)
         other, _, rest = name.partition(".")
         prefix, name = (self.prefix, name)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from numdrift.workers.huggingface.module_edits import rotary_modules
 from numdrift.workers.huggingface.sweep import UNFIT
 from numdrift.workers.locating.formulas import Tree, parsed, replaced
 from numdrift.workers.locating.matching import token_errors
@@ -110,12 +109,13 @@ def _guesses(scope: Scope, names: dict[str, Point], point: Point) -> Iterator[St
         for symbol, pair in itertools.product("+*", itertools.combinations(terms[::-1], 2)):
             yield Step(point, "sum", (symbol, *pair), {})
         yield from (Step(point, "sum", ("+", ("+", a, b), c), {}) for a, b, c in itertools.combinations(terms[:8], 3))
-        base = (getattr(config, "rope_parameters", None) or {}).get("rope_theta") or getattr(config, "rope_theta", 1)
+        rope = getattr(config, "rope_parameters", None) or {}
+        base = (rope.get(scope.layer_type) or rope).get("rope_theta") or getattr(config, "rope_theta", 1)
         by_base = ANGLES[1].format(base=float(base), pairs=float(point.inner // 2))
         texts = [text.format(ANGLES[0]) for text in ROTATIONS] + [text.format(by_base) for text in ROTATIONS[1:]]
         for term in terms:
             yield from each("rotary", texts, x=term)
-        rotated = 2 * next((len(own.inv_freq) for own in rotary_modules(scope.model) if hasattr(own, "inv_freq")), 0)
+        rotated = 2 * len(scope.frequencies)
         for term in terms if 0 < rotated < point.inner else ():
             for step in each("rotary", texts[: len(ROTATIONS)], x=("front", term, rotated)):
                 yield step._replace(beside=("back", term, rotated))

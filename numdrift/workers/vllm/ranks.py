@@ -1,4 +1,7 @@
-"""Under tensor parallelism the model runs in vLLM's own processes. Each rank is watched from inside."""
+"""Under tensor parallelism, and in some CPU builds always, the model runs in vLLM's own processes.
+
+Each rank is watched from inside.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +62,7 @@ class Ranks:
     """The engine's side."""
 
     def __init__(self, llm: Any) -> None:
-        self.llm = llm
+        self.llm, self.is_recording = llm, False
 
     def call(self, method: str, *arguments: Any) -> Any:
         """On every rank. Returns the first one's answer."""
@@ -69,9 +72,11 @@ class Ranks:
     def recording(self, keep: list[int] | None, folder: Path) -> Iterator[dict[str, Any]]:
         report: dict[str, Any] = {}
         self.call("start_recording", keep, folder)
+        self.is_recording = True
         try:
             yield report
         finally:
+            self.is_recording = False
             report.update(
                 self.call("stop_recording"),
                 paths=sorted(map(str, folder.iterdir()), key=lambda path: int(Path(path).name)),

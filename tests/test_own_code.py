@@ -54,17 +54,31 @@ def test_a_right_port_is_lined_up_and_passes(labs, tmp_path, port, dtype):
         ("repeat_interleave(self.n_rep, dim=2)", "repeat(1, 1, self.n_rep, 1, 1)", CORE, "wiring"),
         ("return h + self.feed_forward", "return x + self.feed_forward", "layers.0.output", "wiring"),
         ("(tokens[:, input_pos])", "(tokens[:, input_pos]) * 8", "embeddings", "scale"),
+        ("y.transpose(1, 2).reshape", "y.reshape", CORE, "wiring"),
+        (".mean(-1, keepdim=True)", ".mean(1, keepdim=True)", "layers.0.attention.norm", "wiring"),
         ("F.silu(", "F.gelu(", "layers.0.mlp.activation", "activation"),
         ("attn_mask=mask)", "attn_mask=mask, scale=0.2)", CORE, "scale"),
         ("self.freqs_cis[input_pos]", "self.freqs_cis[input_pos - int(len(input_pos) == 1)]", CORE, "position-ids"),
     ],
-    ids=["heads", "residual", "embeddings", "activation", "scale", "decoding"],
+    ids=["heads", "residual", "embeddings", "transpose", "axis", "activation", "scale", "decoding"],
 )
 def test_a_slip_has_its_stage_line_and_cause(labs, tmp_path, old, new, where, cause):
     lab, module, place = slipped(labs, tmp_path, "llama", old, new)
     finding = diagnosed(lab, module).finding
     assert (finding.verdict, finding.where, causes_of(finding)) == ("defect", where, {cause: "confirmed"}), finding
     assert place in finding.metrics["source"] and len(finding.metrics["source"]) <= 8
+
+
+def test_a_slip_that_depends_on_each_texts_length(labs, tmp_path):
+    lab, module, place = slipped(labs, tmp_path, "gpt2", "y.transpose(1, 2).contiguous()", "y.contiguous()")
+    finding = diagnosed(lab, module).finding
+    assert place in finding.metrics["source"] and causes_of(finding) == {"wiring": "confirmed"}, finding
+
+
+def test_a_fit_of_broken_outputs_is_only_suspected(labs, tmp_path):
+    lab, module, place = slipped(labs, tmp_path, "llama", ".pow(2)", ".pow(3)")
+    finding = diagnosed(lab, module).finding
+    assert place in finding.metrics["source"] and causes_of(finding) == {"wiring": "suspected"}, finding
 
 
 def test_a_fault_without_a_formula_is_described_and_gets_no_cause(labs, tmp_path):
@@ -75,11 +89,11 @@ def test_a_fault_without_a_formula_is_described_and_gets_no_cause(labs, tmp_path
     assert "confirmed" not in causes_of(finding).values()
 
 
-def test_a_wrong_stage_is_reported_where_the_outputs_are_right(labs, tmp_path):
-    halved = "self.w2(F.silu(self.w1(x)) * self.w3(x) / 2) * 2"
-    lab, module, _ = slipped(labs, tmp_path, "llama", "self.w2(F.silu(self.w1(x)) * self.w3(x))", halved)
-    assert lab.compare(lab.capture(module, TEXTS, dtype="float32")).verdict == "rounding"
-    assert experiments.trace_layers(lab, module, TEXTS[:1]).verdict == "rounding"  # the same values, in another order
+def test_a_factor_that_is_moved_past_a_product_is_no_fault(labs, tmp_path):
+    moved = "F.silu(self.w1(x)) * (F.linear(x, 1.25 * self.w3.weight)) / 1.25"
+    lab, module, _ = slipped(labs, tmp_path, "llama", "F.silu(self.w1(x)) * self.w3(x)", moved)
+    trace = experiments.trace_layers(lab, module, TEXTS[:1])
+    assert trace.verdict == "rounding", trace.finding
 
 
 def test_own_code_is_shown_to_its_owner_and_not_shared(labs, tmp_path):

@@ -81,6 +81,7 @@ class Recipe:
     prefix_is: str = ""  # sets `prefix` for each sequence: its "prompt", or its prompt's whole cache "blocks"
     rewired: tuple[str, ...] = ()  # formulas in place of the model's own steps; see workers/locating/scope.py
     rewired_from: int = 0  # the first position for which they hold
+    rewired_prefill: int = 1  # how many tokens the engine runs at once, for a formula across tokens
     head_input: str = ""  # a classifier's head gets this pooling of the last states, or "unpooled" for the first state
     keeps_half_casts: bool = False  # casts to half precision in the model's own code are not widened
     # Pooling

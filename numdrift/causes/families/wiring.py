@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,6 @@ from numdrift.records.results import Cause
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import code, listing
 
-PREFILL = re.compile(r"(?<=heads_first\(own, )\d+")
 MEND_IT = say("Correct that step in the engine's code. If the code is not yours, report it to its authors.")
 
 
@@ -55,6 +53,8 @@ def with_the_fit(causes: list[Cause], placement: Placement | None, who: Sentence
 def _rewired(rewiring: dict[str, Any], start: int = 0, **more: Any) -> Edit:
     names = rewiring["parts"][0]["names"]
     changes: dict[str, Any] = {"rewired": tuple(rewiring["rewired"])} | ({"rewired_from": start} if start else {})
+    if prefill := rewiring.get("prefill"):
+        changes["rewired_prefill"] = prefill
     return edit(
         rewiring["cause"],
         action_of(rewiring | {"start": start}),
@@ -74,19 +74,18 @@ def _from_each_decode(screen: Screen[ModelOutput], item: Edit) -> Iterator[Edit]
         yield replace(item, by_row=("rewired_from", starts), action=action, slot=f"{item.slot} decoding")
 
 
-def _in_each_prefill(screen: Screen[ModelOutput], item: Edit, formulas: list[str]) -> Iterator[Edit]:
-    """A formula has the length of the traced text's prefill. A port may leave the last token out of it."""
+def _in_each_prefill(screen: Screen[ModelOutput], item: Edit) -> Iterator[Edit]:
+    """A prefill may be as long as the traced one, as each prompt, or as each text with or without its last token."""
     lengths = screen.output.batched_lengths(())
     for number, own in enumerate([*lengths, lengths[-1] - 1]):
-        by_row = tuple(tuple(PREFILL.sub(str(tokens), text) for text in formulas) for tokens in own)
-        yield replace(item, by_row=("rewired", by_row), slot=f"{item.slot} prefill {number}")
+        yield replace(item, by_row=("rewired_prefill", tuple(own.tolist())), slot=f"{item.slot} prefill {number}")
 
 
 def measured(screen: Screen[ModelOutput]) -> Iterator[Edit]:
     for rewiring in screen.case.suspects.rewirings:
         yield (item := _rewired(rewiring, rewiring["start"], is_fitted=True))
-        if any(map(PREFILL.search, rewiring["rewired"])):
-            yield from _in_each_prefill(screen, item, rewiring["rewired"])
+        if rewiring["prefill"]:
+            yield from _in_each_prefill(screen, item)
         if rewiring["start"]:
             yield from _from_each_decode(screen, _rewired(rewiring, is_fitted=True))
 

@@ -40,7 +40,8 @@ NETWORK_FIELDS = (
     *("attention", "window", "activation", "weights", "checkpoint", "unloaded", "layer", "before_norm"),
     *("linear_inputs", "rounded_in", "rounded_to", "config", "skipped", "repeated", "scaled", "kv_cache"),
     *("checkpoint_part", "rotary", "chunk", "state_chunk", "routing", "prefix"),
-    *("adapter", "adapter_scale", "adapter_skips", "head_input", "keeps_half_casts", "rewired", "rewired_from"),
+    *("adapter", "adapter_scale", "adapter_skips", "head_input", "keeps_half_casts"),
+    *("rewired", "rewired_from", "rewired_prefill"),
 )
 
 

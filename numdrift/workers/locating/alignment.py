@@ -51,6 +51,7 @@ class Lane:
         self.doubted: dict[Point, Value | None] = {}  # with the wrong value behind it, if that was found
         self.guessed: set[Point] = set()
         self.guesses = True
+        self.left_out: set[str] = set()  # points, by name
         self.start = self.reached = 0
         self._sites: dict[str, set[tuple]] = defaultdict(set)
         self._misses: Counter = Counter()
@@ -64,6 +65,8 @@ class Lane:
 
     def find(self, point: Point, wanted: torch.Tensor, readers: list[Reader]) -> None:
         if not wanted[self.values[self.reached].positions].isfinite().all():  # the engine's values are broken already
+            return
+        if point.name in self.left_out:
             return
         if point in self.doubted:
             match = self._read_by(point, wanted, readers) if point.feeds_a_linear else None
@@ -245,6 +248,18 @@ class Alignment:
         seen = [at for at, own in enumerate(earlier) if own in lane.matches and (own.is_stream or own.feeds_a_linear)]
         start = seen[-1] if seen else 0
         return [own for at, own in enumerate(earlier[start:]) if at == 0 or own not in lane.matches]
+
+    def drop_moved(self, is_wrong: Callable[[Point], bool], is_mended: Callable[[Point], bool]) -> bool:
+        """Prepares a search without the points whose difference a later step undoes, as when a factor is moved."""
+        moved, wrong = set(), []
+        for point in self.points:
+            if is_wrong(point) and is_mended(point):
+                moved.update(wrong)
+            wrong = [] if point.is_stream else [*wrong, point.name] if is_wrong(point) else wrong
+        for lane in self.lanes if moved else ():
+            lane.left_out |= moved
+            lane.again({})
+        return bool(moved)
 
     def drop_guesses(self, is_wrong: Callable[[Point, Match], bool]) -> bool:
         """Prepares a search without them, if the next value that sums up a guessed one does not agree with it."""

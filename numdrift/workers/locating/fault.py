@@ -79,7 +79,6 @@ class WrongPoint:
             positions, target = replay.alignment.theirs(point)
             if point.kind == "head":
                 return
-            prefill = [*replay.record.starts, tokens][1]
             end = int(self.wrong_tokens[0]) + FITTED_TOKENS
             if replay.recipe.output != "logits":
                 end = tokens  # attention may look ahead
@@ -92,9 +91,10 @@ class WrongPoint:
             theirs = positions[usable].to(replay.device), target[usable].to(replay.device)
             floor = float(replay.floors(point)[positions].mean())
             with torch._C.DisableTorchFunction():
-                scope = Scope(model, replay.network.blocks, point.block, values)
-                fitting = Fitting(scope, names, before, unseen, point, theirs, floor, prefill)
-                if torch.isin(positions[usable], self.wrong_tokens).any():
+                scope = Scope(model, replay.network.blocks, point.block, values, replay.prefill)
+                fitting = Fitting(scope, names, before, unseen, point, theirs, floor)
+                # Where the others are broken, a first token alone would fit too many formulas.
+                if torch.isin(positions[usable], self.wrong_tokens).sum() >= min(2, len(self.wrong_tokens)):
                     self.fits = fitting.search(self._starts(), self.like)
                 self._note_parts(fitting)
 
@@ -119,7 +119,11 @@ class WrongPoint:
             self.right += parts(point, iter(trees))
             usual.update(trees)
         for rewrite, start in self.fits[:1]:
-            self.edited = [rows[0].cpu() for rows in fitting.values(rewrite.formulas, start).values()][:1]
+            values = fitting.values(rewrite.formulas, start)
+            self.edited = [rows[0].cpu() for rows in values.values()][:1]
+            for step in (own[0] for point, own in fitting.steps.items() if own and point.name in values):
+                spoilt = (part for part in subtrees(step.tree()) if values.keys() & names_in(part) and _computes(part))
+                self.changed += parts(step.point, spoilt, values) if step.point not in rewrite.formulas else []
             kept = []
             for point, tree in rewrite.formulas.items():
                 self.changed += parts(point, (part for part in subtrees(tree) if part not in usual and _computes(part)))

@@ -51,9 +51,7 @@ class Fitting:
         point: Point,
         theirs: tuple[torch.Tensor, torch.Tensor],
         floor: float,
-        prefill: int,
     ) -> None:
-        self.prefill = prefill  # tokens
         self.scope, self.names, self.point, self.floor = scope, names, point, floor
         self.positions, self.target = theirs
         self.open = [*unseen, point]
@@ -151,7 +149,7 @@ class Fitting:
     def _untransposed(self) -> Iterator[Rewrite]:
         words = "reshapes {} without a transpose, so that heads and tokens are mixed in a prefill"
         for point in (point for point in self.open if point.inner < point.width):
-            yield Rewrite({point: ("heads_first", OWN, self.prefill)}, "wiring", words)
+            yield Rewrite({point: ("heads_first", OWN)}, "wiring", words)
 
     def _exchanged(self, group: list[Step]) -> Candidates:
         tried = {repr(group[0].form)}

@@ -115,10 +115,11 @@ def _linear(x: torch.Tensor, weights: Weights) -> torch.Tensor:
     return functional.linear(x.flatten(2).to(weights.matrix.dtype), weights.matrix).to(x.dtype)[:, :, None]
 
 
-def _heads_first(x: torch.Tensor, tokens: int) -> torch.Tensor:
-    """The first tokens as they lie in the memory of (heads, tokens, channels). One token is the same either way."""
-    first = x[:, :tokens]
-    return torch.cat([first.transpose(1, 2).reshape(first.shape), x[:, tokens:]], 1)
+def step_by_step(function: Callable, x: torch.Tensor, prefill: int) -> torch.Tensor:
+    """A function across tokens sees the prefill at once, and each later token alone."""
+    first, later = x[:, :prefill], x[:, prefill:]
+    alone = function(later.flatten(0, 1)[:, None]).view_as(later) if later.numel() else later
+    return torch.cat([function(first).expand_as(first), alone], 1)
 
 
 def _in_slices(x: torch.Tensor, slices: int) -> torch.Tensor:
@@ -150,9 +151,10 @@ FUNCTIONS: dict[str, Callable] = {
     "by_slice": lambda x, *factors: (_in_slices(x, len(factors)) * x.new_tensor(factors)[:, None]).view_as(x),
     "reordered": lambda x, *order: _in_slices(x, len(order))[:, :, list(order)].reshape(x.shape),
     "regrouped": lambda x, size, rows: x.flatten(2).unflatten(2, (-1, rows, size // rows)).mT.reshape(x.shape),
-    "heads_first": _heads_first,
+    "heads_first": lambda x: x.transpose(1, 2).reshape(x.shape),
     "from_token": lambda x, shift: x[:, (torch.arange(x.shape[1]) + shift).clamp(0, x.shape[1] - 1)],
 }
+ACROSS_TOKENS = {"heads_first", *(name for name in FUNCTIONS if name.endswith("_over_tokens"))}
 
 
 @functools.lru_cache(1024)

@@ -34,6 +34,7 @@ class Operations:
         later = list(itertools.dropwhile(lambda own: own is not fault.point, nodes))
         self.right = {node for point, node in nodes.items() if point not in later}
         # Layers may share the memory of their caches, so an earlier layer would seem to have written this one's.
+        self.streams = {node for point, node in nodes.items() if point.is_stream} & self.right
         streams = [node for point, node in nodes.items() if point.is_stream and point.block < fault.point.block]
         self.right.update(node for node in range(max(streams, default=0)) if self._has(node, FROM_TOKENS))
         self.matched = nodes[fault.point]
@@ -56,15 +57,16 @@ class Operations:
         if not computed or (slip and slip.skips_a_step and not slip.keeps_operands):
             return source_lines(self.rank, likeliest, Breadth.HANDED_ON)
         if not slip:
-            return source_lines(self.rank, likeliest + last_right[:LAST_RIGHT], Breadth.CALLS)
+            doubted = [node for node in last_right if node not in self.streams][:LAST_RIGHT]
+            return source_lines(self.rank, likeliest + doubted, Breadth.CALLS, self.streams)
         if not slip.keeps_operands:
-            return source_lines(self.rank, likeliest, Breadth.CALLS)
+            return source_lines(self.rank, likeliest, Breadth.CALLS, self.streams)
         kept = [node for node in likeliest if not (self._has(node, IS_VIEW) and self._has(node, FROM_TOKENS))]
         if slip.skips_a_step:
             kept += last_right[:LAST_RIGHT]
         if slip.cause == "position-ids":
             kept += [node for node in last_right if not self._has(node, FROM_TOKENS)]
-        is_plain = slip.keeps_numbers and not slip.skips_a_step and slip.cause not in ("attention-mask", "weights")
+        is_plain = slip.keeps_numbers and not slip.skips_a_step and slip.cause in ("activation", "wiring", "scale")
         return source_lines(self.rank, kept, Breadth.OPERATIONS if is_plain else Breadth.SETTINGS)
 
     def _nearest_first(self, node: int, among: list[int]) -> list[int]:

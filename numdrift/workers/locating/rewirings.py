@@ -9,7 +9,7 @@ import torch
 
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.locating.fault import WrongPoint
-from numdrift.workers.locating.formulas import Tree, replaced, written
+from numdrift.workers.locating.formulas import ACROSS_TOKENS, Tree, replaced, subtrees, written
 from numdrift.workers.locating.points import PROBE, Point, watching
 from numdrift.workers.locating.rewrites import Rewrite, joined, rearrangements
 from numdrift.workers.locating.scope import Scope, named_in, points_of, probe_ids
@@ -44,7 +44,9 @@ def rewirings(replay: StageReplay, first: WrongPoint) -> list[dict[str, Any]]:
         parts = [(first.point, rewrite), *rest]
         formulas = {own.name: (tree, blocks(point)) for point, part in parts for own, tree in part.formulas.items()}
         edit = _as_edit(joined((part for _, part in parts), across_stages=True), formulas)
-        found.append(edit | {"start": start, "blocks": blocks(first.point)})
+        called = {own[0] for tree, _ in formulas.values() for own in subtrees(tree) if isinstance(own, tuple)}
+        prefill = replay.prefill if called & ACROSS_TOKENS else 0
+        found.append(edit | {"start": start, "prefill": prefill, "blocks": blocks(first.point)})
     return found
 
 

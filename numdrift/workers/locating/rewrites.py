@@ -151,7 +151,7 @@ def _cause(step: Step, change: Substitution) -> str:
     names = set(names_in(old))
     if any(own[0] in formulas.ROUNDINGS for own in _calls(change.form)):
         return "precision"
-    if (step.kind, change.form) == ("norm", "x"):
+    if step.kind in ("norm", "linear") and isinstance(change.form, str):
         return "missing-module"
     if step.kind == "rotary" and (names <= OF_POSITIONS or old == step.form):
         return "position-ids" if names <= OF_POSITIONS or change.form[0] != step.form[0] else "wiring"

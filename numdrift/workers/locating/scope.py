@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.module_edits import rotary_modules
 from numdrift.workers.huggingface.network import Network
-from numdrift.workers.locating.formulas import FUNCTIONS, Tree, Weights, names_in, parsed
+from numdrift.workers.locating.formulas import ACROSS_TOKENS, FUNCTIONS, Tree, Weights, names_in, parsed, step_by_step
 from numdrift.workers.locating.points import BLOCK_INPUT, PROBE, Point, PointFinder, watching
 
 OWN = "own"  # what the model itself computes at the point
@@ -47,8 +47,11 @@ def named_in(points: list[Point], block: int) -> dict[str, Point]:
 
 
 class Scope:
-    def __init__(self, model: Any, blocks: tuple[str, ...], block: int, values: dict[str, torch.Tensor]) -> None:
-        """`values` are (texts, tokens, width), by name."""
+    def __init__(
+        self, model: Any, blocks: tuple[str, ...], block: int, values: dict[str, torch.Tensor], prefill: int = 1
+    ) -> None:
+        """`values` are (texts, tokens, width), by name. The engine runs the first `prefill` tokens at once."""
+        self.prefill = prefill
         self.model, self.blocks, self.block, self.values = model, blocks, block, values
         self._parts: LRUCache = LRUCache(KEPT_BYTES, lambda part: 2**12 + getattr(part, "nbytes", 0))
 
@@ -90,6 +93,8 @@ class Scope:
                 return in_heads(found) if own in values or getattr(found, "ndim", 0) == 1 else found
             if own[0] == "part":
                 return in_heads(values[own[1]][..., own[2] : own[3]])
+            if own[0] in ACROSS_TOKENS:
+                return step_by_step(FUNCTIONS[own[0]], run(own[1]), self.prefill)
             return FUNCTIONS[own[0]](*map(run, own[1:]))
 
         def run(own: Tree) -> Any:
@@ -144,7 +149,7 @@ def rewired(
     def visit(point: Point, view: torch.Tensor) -> None:
         rows = view.flatten(2).to(torch.promote_types(view.dtype, torch.float32), copy=True)
         if point in formulas:
-            scope = Scope(model, blocks, point.block, values[point.block] | {point.name: rows})
+            scope = Scope(model, blocks, point.block, values[point.block] | {point.name: rows}, recipe.rewired_prefill)
             late = slice(recipe.rewired_from, None)
             rows[:, late] = scope.evaluate(formulas[point], point)[:, late].clone()
             view.copy_(rows.view(view.shape))

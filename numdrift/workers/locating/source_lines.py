@@ -6,8 +6,9 @@ import ast
 import contextlib
 import functools
 import itertools
+import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from enum import IntEnum, auto
 from typing import Any
 
@@ -17,6 +18,7 @@ from numdrift.workers.tracing.recorder import IS_VIEW
 MOST_LINES = 8
 SETTINGS = 2  # of those lines
 MODELS = "/models/"  # the folder in which vLLM, SGLang and transformers keep them
+READS_A_SHAPE = re.compile(r"[\w, ]+= \w+\.(shape|size\(\))")
 Frame = tuple[int, int]  # a function's number, and a line
 
 
@@ -29,14 +31,18 @@ class Breadth(IntEnum):
     HANDED_ON = auto()  # those that a value came back through, and whatever set the last line's variables
 
 
-def source_lines(rank: Rank, nodes: list[int], breadth: Breadth) -> list[dict[str, Any]]:
-    """`nodes` are the operations in between, the likeliest first. Of too many lines, calls further in go first."""
+def source_lines(rank: Rank, nodes: list[int], breadth: Breadth, streams: Container[int] = ()) -> list[dict[str, Any]]:
+    """`nodes` are the operations in between, the likeliest first. Of too many lines, calls further in go first.
+
+    Of the calls that hand on one of the right `streams`, only the last can have picked the wrong module.
+    """
     main: list[Frame] = []
     inner: list[Frame] = []
     nodes = [node for node in nodes if not _is_room(rank, node)]
     for node in nodes:
         stack, parents = _stack(rank, node), [own for own in rank.nodes[node].parents if not rank.is_cached(own, node)]
-        calls = [_entered(stack, _stack(rank, parent)) for parent in parents if not _is_room(rank, parent)]
+        entered = {parent: _entered(stack, _stack(rank, parent)) for parent in parents if not _is_room(rank, parent)}
+        calls = [own[-2:] if parent in streams else own for parent, own in entered.items()]
         if breadth is Breadth.HANDED_ON:
             calls += [_entered(_stack(rank, parent), stack)[:2] for parent in parents if parent not in nodes]
         calls = calls if breadth >= Breadth.CALLS else []
@@ -115,7 +121,7 @@ def _assignments(rank: Rank, frame: Frame) -> Iterator[Frame]:
     here = [own for own in simple if own.lineno <= line - first <= (own.end_lineno or 0)]
     for name in dict.fromkeys(name for own in here for name in _names(own, ast.Load)):
         setting = [own.lineno for own in simple if own.lineno < here[0].lineno and name in _names(own, ast.Store)]
-        if setting:
+        if setting and not READS_A_SHAPE.fullmatch(_text(rank.functions[number], first + max(setting)).strip()):
             branches = [own for own in statements if isinstance(own, ast.If) and own.end_lineno < here[0].lineno]
             yield from ((number, first + own.lineno) for own in branches if own.lineno < max(setting) <= own.end_lineno)
             yield number, first + max(setting)

@@ -33,6 +33,7 @@ from numdrift.workers.locating.scope import points_of
 from numdrift.workers.tracing.stages import first_of
 
 ACCUMULATED, ACCUMULATED_FLOOR, OWN, OWN_FLOOR, PEAK = range(5)
+MENDED = 0.25  # of the own error; a fault leaves at least as much in the accumulated one
 Observe = Callable[[Point, torch.Tensor, Any], None]  # a point, its two rows, and the model that runs
 
 
@@ -76,9 +77,15 @@ class StageReplay:
         self.alignment = Alignment(record, self.points, judging.tolerance)
         self.outputs: dict[str, list[torch.Tensor]] = {"float64": [], "floor": []}  # the model's own, of each run
         self.errors = self._measured()
-        for revise in (self.alignment.drop_guesses, self.alignment.doubt):
+        drop_moved = functools.partial(self.alignment.drop_moved, is_mended=self._is_mended)
+        for revise in (drop_moved, self.alignment.drop_guesses, self.alignment.doubt, drop_moved):
             if revise(self.is_wrong):
                 self.errors = self._measured()
+
+    @property
+    def prefill(self) -> int:
+        """How many tokens the engine ran in its first step."""
+        return [*self.record.starts, len(self.feed.ids)][1]
 
     def ratios(self, point: Point) -> torch.Tensor:
         """By token, the own error over the floor. 0 where it is not known."""
@@ -92,6 +99,11 @@ class StageReplay:
     def is_wrong(self, point: Point, match: Match | None = None) -> bool:
         ratios = self.ratios(point) if point in self.errors else torch.zeros(len(self.feed.ids))
         return bool((ratios if match is None else ratios[match.value.positions]).max() > self.judging.limit)
+
+    def _is_mended(self, point: Point) -> bool:
+        """It is wrong for the engine's input, and yet it is the value of the reference's own pass."""
+        wrong = self.errors[point][:, self.ratios(point) > self.judging.limit]
+        return bool((wrong[ACCUMULATED] < MENDED * wrong[OWN]).all())
 
     def by_stage(self) -> dict[str, Point]:
         """The point that stands for each stage: its first wrong one, or else the one closest to the limit."""

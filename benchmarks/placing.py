@@ -1,7 +1,7 @@
 """What placing a fault costs beside the comparison, and the memory of a trace: python benchmarks/placing.py [SHAPE]
 
-The engine is transformers, on a copy of the checkpoint in which one matrix has its rows shifted. Without a shape of
-random_models.py, the model is SmolLM2-135M and the engine vLLM.
+The engine loads a copy of the checkpoint in which one matrix has its rows shifted. It is vLLM on SmolLM2-135M, or
+transformers on a shape of random_models.py.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def with_a_fault(model: Path, copy: Path) -> Path:
 
 def timed(model: Path, engine: str) -> None:
     lab, start = nd.Lab(model), time.monotonic()
-    compared = lab.compare(lab.capture(engine, SENTENCES, generation={"new_tokens": 16, "samples": 0}))
+    compared = lab.compare(lab.capture(engine, SENTENCES, generation={"samples": 16}))
     verdict, middle = compared.verdict, time.monotonic()
     with mock.patch.object(comparison, "explain_logprobs", return_value=Explanation("bfloat16", 0)):  # no search
         look = comparison.find_causes(compared, lab.bench).look
@@ -53,7 +53,7 @@ def timed(model: Path, engine: str) -> None:
 def memory(model: Path, engine: str) -> None:
     alone, traced = (
         measured("-c", TRACE + call, model, engine, *SENTENCES).unmapped / 1e3
-        for call in ("lab.capture(*given, generation={'samples': 0})", "experiments.trace_layers(lab, *given).finding")
+        for call in ("lab.capture(*given, generation={'samples': 16})", "experiments.trace_layers(lab, *given).finding")
     )
     print(f"a trace of 3 texts: {traced:.1f} GB, of which {alone:.1f} are the engine's; the target is 4 beside it")
 

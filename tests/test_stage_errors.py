@@ -84,8 +84,8 @@ def bench(request, models, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def scaled(weight):
-    saved, weight.data = weight.data, weight.data * 1.2
+def changed(weight, values):
+    saved, weight.data = weight.data, values
     try:
         yield
     finally:
@@ -108,8 +108,15 @@ def test_changed_weights_are_located_and_fingerprinted(bench):
         weights["final_norm"] = (bench.model.ln_f if bench.family == "gpt2" else bench.model.norm).weight
     for stage, weight in weights.items():
         tied = ["head"] if (stage, bench.family) == ("embeddings", "gpt2") else []
-        with scaled(weight):
+        with changed(weight, weight.data * 1.2):
             assert (bench.out_of_bounds(), bench.other_weights()) == ([stage, *tied], {stage})
+
+
+def test_rows_in_another_order_are_no_layout(bench):
+    modules = BERT if bench.is_encoder else GPT2 if bench.family == "gpt2" else LLAMA
+    weight = bench.block(modules["mlp.up"]).weight
+    with changed(weight, weight.data.roll(1, int(bench.family == "gpt2"))):
+        assert bench.out_of_bounds() == ["layers.1.mlp.up"]
 
 
 def test_faults_that_touch_no_weight_are_located(bench):

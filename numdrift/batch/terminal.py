@@ -48,6 +48,7 @@ def inputs_lines(results: list[Result]) -> list[str]:
 def _described(verdict: str, group: Group) -> list[str]:
     finding = group.first.finding
     lines = [f"{verdict}: {finding.subject} ({group.first.result.notebook})", f"  {finding.summary}"]
+    lines += [f"  Line: {place}  {text}" for place, text in finding.source_lines]
     for cause in finding.causes:
         lines += [f"  Cause ({cause.evidence}): {cause.id}. {cause.detail}", f"  What to do: {cause.remedy}"]
     if group.others:

@@ -291,4 +291,5 @@ def describe(source: Measurement | Capture) -> Sentence:
         build += say(" ({})", say(", ").join(remarks))
     if environment.get("gpu"):
         return say("{} on {}", build, Public(environment["gpu"]))
-    return say("{} on CPU ({})", build, Public(environment.get("cpu")))
+    cpu = environment.get("cpu")
+    return say("{} on CPU ({})", build, Public(cpu)) if cpu else build

@@ -377,6 +377,8 @@ class CaseReport(Report):
         """Add the values under the step's title, and display their findings. Live captures become the `recording`."""
         added = []
         for value in values:
+            if value.spec.function:
+                self.result.inputs = replace(self.result.known_inputs(), source="list")
             if recording and value.spec.is_live:
                 save_any_capture(self.recorded / _file(recording, value.subject), value.capture)
             added += self._add_value(value, keeps_capture=False, step=Public(title))

@@ -97,6 +97,8 @@ class Lane:
         if not sites and self._misses[point.name] >= MISSES and not (point.is_stream or point in self.doubted):
             return None
         if match := equal_among(window, wanted, self.tolerance, known.items()):
+            if match.value.site in sites and point.kind == "linear":
+                return None  # the same code gave another order of channels in another layer
             sites.add(match.value.site)
             known[match.value.width] = match.columns
         return match

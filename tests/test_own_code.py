@@ -6,6 +6,7 @@ import mutations
 import pytest
 import tiny_checkpoints
 import torch
+import transformers
 from port_scorecard import HEADS, TEXTS
 from support import causes_of
 
@@ -79,6 +80,51 @@ def test_a_fit_of_broken_outputs_is_only_suspected(labs, tmp_path):
     lab, module, place = slipped(labs, tmp_path, "llama", ".pow(2)", ".pow(3)")
     finding = diagnosed(lab, module).finding
     assert place in finding.metrics["source"] and causes_of(finding) == {"wiring": "suspected"}, finding
+
+
+def test_dropout_is_named(labs, tmp_path):
+    lab, module, place = slipped(labs, tmp_path, "llama", "attn_mask=mask)", "attn_mask=mask, dropout_p=0.2)")
+    finding = diagnosed(lab, module).finding
+    assert place in finding.metrics["source"] and "`eval()`" in finding.summary, finding
+
+
+@pytest.mark.parametrize("fault", ["every norm", "two norms"])
+def test_slips_in_the_norms_of_a_gemma(tmp_path, fault):
+    checkpoint = tiny_checkpoints.save("Gemma 3", tmp_path)[1]
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    for name, weight in model.named_parameters():
+        if fault == "every norm" and "norm" in name:
+            weight.data = weight.data - 1
+    for layer in model.model.layers if fault == "two norms" else ():
+        one, other = layer.post_attention_layernorm, layer.pre_feedforward_layernorm
+        one.weight, other.weight = other.weight, one.weight
+    finding = diagnosed(nd.Lab(checkpoint), model).finding
+    assert finding.where == "layers.0.attention." + ("norm" if fault == "every norm" else "post_norm")
+    assert list(causes_of(finding).values()) == ["confirmed"], finding
+
+
+@pytest.mark.parametrize("fault", [None, "mask", "pooling", "one at a time"])
+def test_a_function_is_traced_in_its_batch(models, fault):
+    folder = models.embedder("bert")
+    model, tokenizer = (
+        transformers.AutoModel.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+
+    @torch.no_grad()
+    def encode(texts):
+        if fault == "one at a time" and len(texts) > 1:
+            return torch.cat([encode([text]) for text in texts])
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        mask = batch["attention_mask"]
+        states = model(batch["input_ids"], None if fault == "mask" else mask).last_hidden_state
+        pooled = states.mean(1) if fault == "pooling" else (states * mask[..., None]).sum(1) / mask.sum(1, True)
+        return torch.nn.functional.normalize(pooled)
+
+    texts = ["The tide comes in twice a day, and the boats rise with it.", "The tide goes out again at noon."]
+    trace = experiments.trace_layers(nd.Lab(folder), encode, texts)
+    expected = {"mask": ("defect", CORE), "pooling": ("inconclusive", None)}.get(fault, ("rounding", None))
+    assert (trace.verdict, trace.finding.where) == expected, trace.finding
 
 
 def test_a_fault_without_a_formula_is_described_and_gets_no_cause(labs, tmp_path):

@@ -93,6 +93,26 @@ def test_the_record_of_another_model_does_not_pass(models, model, tmp_path):
     assert judged(models.bare("gpt2"), path).verdict in ("defect", "inconclusive")
 
 
+def test_other_weights_are_suspected_as_such(folder, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for weight in model.parameters():
+        weight.data += 0.01 * weight.data.std() * torch.randn_like(weight)
+    with nd.record(path := tmp_path / "t.safetensors", IDS):
+        model(torch.tensor([IDS]))
+    assert "another checkpoint" in judged(folder, path).causes[0].detail
+
+
+def test_padding_and_a_cut_file_are_named(folder, model, tmp_path):
+    padded = IDS + [nd.Lab(folder).reference.facts["pad_id"]] * 2
+    with nd.record(path := tmp_path / "t.safetensors", padded):
+        model(torch.tensor([padded]))
+    with pytest.raises(nd.InputError, match="hold padding"):
+        judged(folder, path)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(nd.InputError, match="damaged or cut short"):
+        judged(folder, path)
+
+
 @pytest.mark.parametrize(
     ("name", "ids", "message"),
     [("t", [IDS, IDS], "one sequence"), ("t", [], "one sequence"), ("no/t", IDS, "folder"), ("t", IDS, "No PyTorch")],

@@ -53,8 +53,8 @@ def causes_of(evidence: Evidence, who: Sentence) -> list[Cause]:
         )
         return [suspected(best, reason), *(suspected(other, FITS_TOO) for other in next_best)]
     support = _support(evidence)
-    if rivals.alike:
-        support += say(" The same effect would come from: {}.", _labels(rivals.alike))
+    if alike := [other for other in rivals.alike if other.label != evidence.edit.label]:
+        support += say(" The same effect would come from: {}.", _labels(alike))
     if rivals.variants:
         others = [say("it {}", other.action) for other in rivals.variants[:MOST_NAMED]]
         if len(rivals.variants) > MOST_NAMED:

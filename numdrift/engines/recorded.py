@@ -54,15 +54,15 @@ def runs_here(spec: EngineSpec) -> bool:
     return spec.function is not None and "torch" in sys.modules
 
 
-def record_here(spec: EngineSpec, text: Input, ids: list[int], path: Path) -> Recorded:
-    """Calls the user's module or function once more."""
+def record_here(spec: EngineSpec, batch: list[Input], text: Input, ids: list[int], path: Path) -> Recorded:
+    """Calls the user's module once more on the text, or their function on the `batch` that holds it."""
     assert spec.function
     try:
         with importlib.import_module("numdrift.workers.tracing.recorder").record(path, ids):
             if is_module(spec.function):
                 own_model().logits_of(spec.function, ids[:-1])
             else:
-                spec.function(as_given([text]))
+                spec.function(as_given(batch))
     except Exception as error:  # the function may take only the whole list, or compute without PyTorch
         raise EngineError(say("its inside could not be recorded: {}", said_by(error))) from error
     return Recorded([str(path)], record_facts(path)["token_ids"], text=text)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import safetensors
 
 from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.engines.kinds import kinds_that
@@ -29,12 +31,22 @@ def is_recorded(spec: EngineSpec) -> bool:
     return runs_here(spec) or (spec.engine.reads_file and bool(record_facts(user_path(spec.get("path")))))
 
 
+def _is_damaged(path: Path) -> bool:
+    try:
+        safetensors.safe_open(path, "np")
+    except (OSError, safetensors.SafetensorError):
+        return path.suffix == ".safetensors"
+    return False
+
+
 def why_closed(spec: EngineSpec, kind: str) -> Sentence | None:
     """Why the experiment `kind` cannot look inside this engine."""
     if spec.engine.reads_file and inside_kind(user_path(spec.get("path"))) == kind:
         return None
     if kind == "layer_trace" and is_recorded(spec):
         return None
+    if spec.engine.reads_file and _is_damaged(user_path(spec.get("path"))):
+        return say("The file is damaged or cut short. Copy or write it again.")
     if not spec.engine.can_trace:
         return say(
             "The inside of a {} engine cannot be seen. Name a {} engine, or a capture that {} has made.",

@@ -58,7 +58,7 @@ def trace_layers(
     `engine` is a `vllm` or `hf` spec, or a `file` that names the capture of an earlier trace. So is `against`, whose
     stages then take the reference's place. A generator is also followed through `new_tokens` decode steps.
 
-    `engine` may also be a `file` of `nd.record`, or your own module or function, of which the first texts are followed.
+    `engine` may also be a `file` of `nd.record`, or your own module or function.
     """
     check_choices("expect", [expect] if expect else [], ["identical"])
     if expect and not against:
@@ -69,7 +69,7 @@ def trace_layers(
                 "A record, a module or a function is traced only against the reference. Leave `against` out."
             )
         inputs = as_texts(texts or []) if spec.function else []
-        return trace_record(lab, spec, inputs, checked_rows(rows, inputs) or list(range(len(inputs)))[:follow])
+        return trace_record(lab, spec, inputs, checked_rows(rows, inputs), follow)
     spec, inputs = open_engine(lab, spec, texts, KIND)
     chosen = checked_rows(rows, inputs)
     baseline = open_engine(lab, against, inputs, KIND)[0] if against else None

@@ -28,6 +28,7 @@ from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, listing, size
 
 KIND = "layer_trace"
+PRODUCTS = ("attention.qkv", "attention.out", "mlp.up", "mlp.down")
 LINED_UP = "the engine's values were found up to its last block"
 
 
@@ -255,6 +256,12 @@ class Stages(Measurement):
     def _causes(self) -> list[Cause]:
         if not self.culprit:
             return []
+        products = [stage for stage in self.stages if stage.name.endswith(PRODUCTS)]
+        wrong = {stage.name.split(".", 2)[2] for stage in products if stage.own_ratio > self.limits.rounding}
+        if len(wrong) >= len(PRODUCTS) - 1:
+            detail = say("Nearly every kind of matrix differs, as if the weights were another checkpoint's.")
+            remedy = say("Name the checkpoint that ran as `model`. In training, save it before the next update.")
+            return [cause("weights", "suspected", detail, remedy)]
         if self.placement and self.placement.rewirings:
             why = say("a trace has no held-out inputs to prove it on")
             return as_a_lead(self.placement.rewirings, say("The engine"), why)

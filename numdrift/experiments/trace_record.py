@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from numdrift.compare.logprobs.capturing import prompt_ids
+from numdrift.compare.vectors.comparison import VectorComparison
 from numdrift.engines.recorded import RECORD_FORMAT, Recorded, record_facts, record_here
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec
+from numdrift.experiments.inside import worst_rows
 from numdrift.experiments.trace import KIND, LINED_UP, Stages
 from numdrift.lab import Lab
 from numdrift.measure.verdict import judge, largest
@@ -18,10 +20,10 @@ from numdrift.outputs.placement import Inspection
 from numdrift.outputs.stage import activations_folder, precision_of
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.channel import Message
-from numdrift.protocol.inputs import NO_TEXT, Input
+from numdrift.protocol.inputs import NO_TEXT, Input, as_given
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
-from numdrift.records.results import Finding
+from numdrift.records.results import HEALTHY, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
 
@@ -29,21 +31,26 @@ NOT_LINED_UP = say(
     "Its values could not be lined up with the reference's, so nothing was judged. Check that `model` is the model that"
     " ran, and record it in eager mode, without CUDA graphs."
 )
+OUTPUTS_DIFFER = say("Yet the outputs differ, behind the last stage or in other texts. `Lab.diagnose` names the cause.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RecordTrace(Stages):
     capture: Capture
     reference: Reference
+    outputs: Verdict | None = None  # of a module or function; a file has none
     keeps_capture = False  # the record itself opens on any machine
 
     def _findings(self) -> list[Finding]:
         if self._stored.failed_checks:
             return [Finding(self.subject, "inconclusive", NOT_LINED_UP)]
         culprit = self.culprit
-        verdict = judge(self.worst.own_ratio, self.limits, quantized=bool(self.reference.facts["quantization"]))
+        is_quantized, is_complete = bool(self.reference.facts["quantization"]), self.outputs in (None, *HEALTHY)
+        verdict = judge(self.worst.own_ratio, self.limits, quantized=is_quantized, complete=is_complete)
         located = paragraph(self._blame(culprit), self._at_the_end()) if culprit else self._all_match()
-        summary = paragraph(located, *self._what_was_seen(), self._extent())
+        summary = paragraph(
+            located, None if culprit or is_complete else OUTPUTS_DIFFER, *self._what_was_seen(), self._extent()
+        )
         return [
             Finding(self.subject, verdict, summary, culprit.name if culprit else None, self._metrics(), self._causes())
         ]
@@ -51,10 +58,12 @@ class RecordTrace(Stages):
     def _at_the_end(self) -> Sentence:
         last = self.stages[-1]
         if largest(last.accumulated_ratios) <= self.limits.rounding:
-            return say("At {} the values are within rounding error all the same.", Public(last.name))
+            return say("At the stage {} the values are within rounding error all the same.", Public(last.name))
         error = largest(last.accumulated)
         return (
-            say("By {} the relative error is {}.", Public(last.name), size(error)) if np.isfinite(error) else Sentence()
+            say("At the stage {} the relative error is {}.", Public(last.name), size(error))
+            if np.isfinite(error)
+            else Sentence()
         )
 
     def _extent(self) -> Sentence:
@@ -62,9 +71,14 @@ class RecordTrace(Stages):
         return say("That covers {} of {}.", seen, count(tokens, "token")) if seen < tokens else Sentence()
 
 
-def trace_record(lab: Lab, spec: EngineSpec, inputs: list[Input], rows: list[int]) -> RecordTrace:
+def trace_record(lab: Lab, spec: EngineSpec, inputs: list[Input], rows: list[int], follow: int) -> RecordTrace:
     """A file brings its own tokens."""
-    reference = lab.reference
+    reference, outputs = lab.reference, None
+    if spec.function:
+        compared = lab.compare(lab.capture(spec, as_given(inputs)))
+        outputs = compared.verdict
+        first = list(range(len(inputs)))[:follow]
+        rows = rows or (worst_rows(compared, follow) if isinstance(compared, VectorComparison) else first)
     with activations_folder(lab.bench) as folder:
         if spec.function:
             is_generator = lab.output == "logprobs"
@@ -73,7 +87,7 @@ def trace_record(lab: Lab, spec: EngineSpec, inputs: list[Input], rows: list[int
                 if is_generator
                 else [own.tolist() for own in reference.token_ids(inputs)]
             )
-            records = [record_here(spec, inputs[row], ids[row], Path(folder, str(row))) for row in rows]
+            records = [record_here(spec, inputs, inputs[row], ids[row], Path(folder, str(row))) for row in rows]
         else:
             records, rows, inputs = [_read(spec, reference)], [0], [NO_TEXT]
         facts = record_facts(Path(records[0].paths[0]))
@@ -92,7 +106,7 @@ def trace_record(lab: Lab, spec: EngineSpec, inputs: list[Input], rows: list[int
         inside=Message(body, measured.arrays),
         spec=spec,
     )
-    return RecordTrace(capture, reference)
+    return RecordTrace(capture, reference, outputs)
 
 
 def _read(spec: EngineSpec, reference: Reference) -> Recorded:
@@ -107,4 +121,7 @@ def _read(spec: EngineSpec, reference: Reference) -> Recorded:
         raise InputError(
             say("The tokens of {} do not fit this model. Name the one that ran with `--model`.", spec.name)
         )
-    return Recorded([str(path)], facts["token_ids"])
+    ids, pad = facts["token_ids"], reference.facts["pad_id"]
+    if [pad, pad] in (ids[:2], ids[-2:]):
+        raise InputError(say("The tokens of {} hold padding. Record again, with only those under the mask.", spec.name))
+    return Recorded([str(path)], ids)

@@ -19,6 +19,7 @@ from numdrift.measure.errors import FLOAT16_MAX
 from numdrift.measure.stages import StageErrors
 from numdrift.measure.verdict import largest
 from numdrift.outputs.scores import bundled_inputs
+from numdrift.protocol.inputs import NO_TEXT
 from numdrift.records.public_names import is_plain_prompt
 from numdrift.records.results import HEALTHY
 from numdrift.records.sentences import Public, Sentence, UserText, say
@@ -120,7 +121,7 @@ def _label_layers(axes: Axes, stages: list[str]) -> None:
     """For stages along a logarithmic plot."""
     layers = [_split(stage)[0] for stage in stages]
     numbered = [layer for layer in dict.fromkeys(layers) if layer.isdecimal()]
-    ticks = {layers.index(layer): layer for layer in numbered[:: math.ceil(len(numbered) / LABELLED_LAYERS)]}
+    ticks = {layers.index(layer): layer for layer in numbered[:: math.ceil(len(numbered) / LABELLED_LAYERS) or 1]}
     ticks = {at: text for at, text in ticks.items() if at < 0.93 * len(layers)} | {len(layers) - 1: layers[-1]}
     style.log_ticks(axes.yaxis, most=6)
     axes.set_xticks(list(ticks), list(ticks.values()))
@@ -187,7 +188,7 @@ def by_token(results: Sequence[Measurement], show_tokens: bool = False) -> Chart
         worst = (np.fmax.reduce([stage.own_ratios[stage.rows == row] for stage in group]) for group in layers.values())
         table = np.array([np.broadcast_to(values, len(ids)) for values in worst])
         tokens = []
-        if show_tokens and len(ids) <= LABELLED_TOKENS:
+        if show_tokens and trace.capture.inputs[row] != NO_TEXT and len(ids) <= LABELLED_TOKENS:
             tokens = [excerpt(token, 12) for token in trace.reference.cached("decode", rows=[ids]).body["tokens"][0]]
             if not _is_bundled(trace, row):
                 tokens = [figure.spell(UserText(token)) for token in tokens]

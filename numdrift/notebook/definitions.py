@@ -12,6 +12,7 @@ from typing import Any
 from numdrift.engines.engine import Engine
 from numdrift.engines.keys import DTYPES
 from numdrift.engines.kinds import kinds_that
+from numdrift.engines.recorded import record_facts
 from numdrift.engines.spec import EngineSpec
 from numdrift.experiments import batch_effects, bisect, reindex, remedies
 from numdrift.experiments.inside import why_closed
@@ -87,6 +88,8 @@ class Notebook:
         name = Public(self.name)
         if spec.engine.reads_file:
             path = user_path(spec.get("path"))
+            if record_facts(path):
+                return say("The file is from `record`, and only `layer_trace` reads it.")
             if held := capture_kind(path):
                 return (
                     None if held in self.captures else say("{} cannot use a capture of the kind {}.", name, code(held))

@@ -13,10 +13,11 @@ from numdrift.engines.reference import Reference
 from numdrift.measure.stages import StageErrors, first_out_of_bounds, stage_judging
 from numdrift.protocol.channel import Message
 from numdrift.records.sentences import Public, Sentence, UserText, paragraph, say
-from numdrift.records.wording import count, excerpt, listing, size
+from numdrift.records.wording import count, excerpt, listing
 
 PUBLIC_CODE = ("vllm", "sglang", "transformers", "sentence_transformers", "peft", "trl", "flashinfer", "liger_kernel")
 LONGEST_LINE = 200
+LEAST_SEEN = 0.2  # of the stages; the two sums of each block are about that many
 PARALLEL = 0.999  # a cosine
 UNRELATED = 0.3
 
@@ -50,8 +51,10 @@ class Inspection:
         body["unseen"] = [name for name in names if name not in seen]
         found = Message(body, arrays)
         culprit = first_out_of_bounds(stages_in(found)) if seen else None
-        body["is_lined_up"] = culprit is not None or all(reply.body["reaches_the_end"] for reply in replies)
-        if culprit:
+        judged = names[: names.index(culprit.name) + 1] if culprit else names
+        is_followed = culprit is not None or all(reply.body["reaches_the_end"] for reply in replies)
+        body["is_lined_up"] = is_followed and len(set(judged) & set(seen)) >= LEAST_SEEN * len(judged)
+        if culprit and body["is_lined_up"]:
             worst = records[rows.index(culprit.worst_row)]
             body["fault"] = {"stage": culprit.name, **self.ask("stage_fault", worst, stage=culprit.name).body}
         return found
@@ -126,18 +129,14 @@ class Placement:
             yield say("channels across the whole width")
 
     def _direction(self) -> Sentence:
-        length, cosine = size(self.shape["size"]), self.shape["cosine"]
+        cosine, times = self.shape["cosine"], self.shape["size"]
         if self.shape["is_broken"]:
             return say("The engine's values hold NaN or infinity, from finite inputs.")
+        if self.shape.get("is_random"):
+            return say("Those lines draw random numbers, as dropout does in training mode: call `eval()` first.")
+        length = say("the same length") if f"{times:.4g}" == "1" else say("{:.4g} times their length", times)
         if cosine > PARALLEL:
-            return say(
-                "The engine's values have nearly the reference's direction, and {:.4g} times its length.",
-                self.shape["size"],
-            )
+            return say("The engine's values have nearly the direction of the reference's, and {}.", length)
         if abs(cosine) < UNRELATED:
-            return say("The engine's values are unrelated to the reference's, and have {} times their length.", length)
-        return say(
-            "The engine's values have a cosine of {:.2f} with the reference's, and {} times their length.",
-            cosine,
-            length,
-        )
+            return say("The engine's values are unrelated to the reference's, and have {}.", length)
+        return say("The engine's values have a cosine of {:.2f} with the reference's, and {}.", cosine, length)

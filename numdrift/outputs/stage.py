@@ -139,7 +139,7 @@ def precision_of(facts: dict, stated: str | None) -> str:
 def record_sequence(bench: Bench, capture: LogprobCapture, output: Logprobs, row: int, folder: str) -> Recorded:
     own = output.sequences[row]
     if capture.spec.function:
-        return record_here(capture.spec, capture.inputs[row], own.ids, Path(folder, "0"))
+        return record_here(capture.spec, capture.inputs, capture.inputs[row], own.ids, Path(folder, "0"))
     spec, _ = spec_for_hooks(capture.spec, capture.settings, in_batches=False)
     paths, ids = LocalGenerator(bench, spec).trace(own.ids[: own.start], len(own.ids) - own.start, folder)
     if not ids:
@@ -149,12 +149,10 @@ def record_sequence(bench: Bench, capture: LogprobCapture, output: Logprobs, row
 
 def record_text(bench: Bench, capture: Capture, rows: list[int], row: int, folder: str) -> Recorded:
     """The text of `row`, in the batch of these `rows`."""
+    texts = [capture.inputs[own] for own in rows]
     if capture.spec.function:
         ids = bench.reference.token_ids([capture.inputs[row]])[0].tolist()
-        return record_here(capture.spec, capture.inputs[row], ids, Path(folder, "0"))
-    engine, texts = (
-        bench.local_engine(spec_for_hooks(capture.spec, capture.settings)[0]),
-        [capture.inputs[own] for own in rows],
-    )
+        return record_here(capture.spec, texts, capture.inputs[row], ids, Path(folder, "0"))
+    engine = bench.local_engine(spec_for_hooks(capture.spec, capture.settings)[0])
     reply = engine.call("trace", texts=texts, keep=[rows.index(row)], folder=folder)
     return rows_recorded(Capture.from_message(reply, texts), [rows.index(row)])[0]

@@ -97,7 +97,7 @@ class Lane:
         if not sites and self._misses[point.name] >= MISSES and not (point.is_stream or point in self.doubted):
             return None
         if match := equal_among(window, wanted, self.tolerance, known.items()):
-            if match.value.site in sites and point.kind == "linear":
+            if match.value.site in sites and match.value.width in known:
                 return None  # the same code gave another order of channels in another layer
             sites.add(match.value.site)
             known[match.value.width] = match.columns
@@ -165,7 +165,12 @@ class Lane:
         if not found:
             return self._broken(point, wanted, window) if readers else None
         value = min(found, key=lambda own: self._inside_a_norm(own[0]))[0] if point.is_stream else found[0][0]
-        return match_of(value, torch.arange(point.width), wanted)
+        match = match_of(value, torch.arange(point.width), wanted)
+        if point.is_stream and not self._is_free(match):  # a module in front of the sum may have the reader's weights
+            later = in_usual_layouts(islice(self._made_from(value), AFTER_A_READ), wanted)
+            nearer = (own for own in later if own.typical < min(RELATED, match.typical / 2) and self._is_free(own))
+            return min(nearer, key=lambda own: own.typical, default=match)
+        return match
 
     def _follows(self, later: Value, earlier: Value) -> bool:
         return later in self._made_from(earlier, self.order[later] + 1)
@@ -193,6 +198,10 @@ class Lane:
         return match_of(value, torch.arange(point.width), wanted) if value else None
 
     def _nearest(self, point: Point, wanted: torch.Tensor) -> Match | None:
+        if point.stage.endswith("post_norm") and (wrong := self.doubted[point]):  # it is what the sum has read
+            read = self.record.ranks[0].nodes[wrong.nodes[0]].parents
+            terms = in_usual_layouts((value for value in self.window if value.nodes[0] in read), wanted)
+            return next(filter(self._is_free, terms), None)
         sums_up = point.feeds_a_linear or point.ends_a_part or point.is_stream or point.stage == "final_norm"
         if not (sums_up or point.kind in ("linear", "table")):
             return None
@@ -253,7 +262,8 @@ class Alignment:
 
     def drop_moved(self, is_wrong: Callable[[Point], bool], is_mended: Callable[[Point], bool]) -> bool:
         """Prepares a search without the points whose difference a later step undoes, as when a factor is moved."""
-        moved, wrong = set(), []
+        moved: set[str] = set()
+        wrong: list[str] = []
         for point in self.points:
             if is_wrong(point) and is_mended(point):
                 moved.update(wrong)
@@ -284,7 +294,7 @@ class Alignment:
         for lane, doubted in zip(self.lanes, doubts):
             for point, match in lane.matches.items():
                 before = self.unseen_before(lane, point) if is_wrong(point, match) else []
-                if any(own not in lane.matches and (own.kind == "linear" or own.ends_a_part) for own in before):
+                if any(own not in lane.matches and own.is_in_every_engine for own in before):
                     doubted |= dict.fromkeys(before, match.value)
                 if before and point in streams[1:] and point.kind != "norm":
                     doubted[streams[streams.index(point) - 1]] = match.value

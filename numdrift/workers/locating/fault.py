@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from numdrift.protocol.recipe import Recipe
-from numdrift.workers.huggingface.sweep import UNFIT
+from numdrift.workers.huggingface.sweep import UNFIT, unless_unfit
 from numdrift.workers.locating.alignment import Lane
 from numdrift.workers.locating.fitting import Fitting
 from numdrift.workers.locating.formulas import REARRANGING, Tree, names_in, subtrees
@@ -95,7 +95,8 @@ class WrongPoint:
                 fitting = Fitting(scope, names, before, unseen, point, theirs, floor)
                 # Where the others are broken, a first token alone would fit too many formulas.
                 if torch.isin(positions[usable], self.wrong_tokens).sum() >= min(2, len(self.wrong_tokens)):
-                    self.fits = fitting.search(self._starts(), self.like)
+                    with unless_unfit():  # the place stands without a formula
+                        self.fits = fitting.search(self._starts(), self.like)
                 self._note_parts(fitting)
 
     def _starts(self) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -17,6 +18,7 @@ from numdrift.workers.tracing.recorder import FROM_TOKENS, IS_LOOKUP, IS_PRODUCT
 
 COMPARED_TOKENS = 32
 LAST_RIGHT = 2  # values whose lines are listed too, where the fit leaves room for doubt
+RANDOM = re.compile("bernoulli|native_dropout|^rand|^normal|uniform")
 MASKED = -1e4  # engines hide a score by any number below this
 ONLY_MOVES = {"input", "cat", "stack", "index", "index_select", "index_put_", "copy_", "repeat", "repeat_interleave"}
 ONLY_MOVES |= {"_to_copy", "to", "type_as", "reshape", "neg", "flip", "roll", "gather"}
@@ -69,6 +71,11 @@ class Operations:
         is_plain = slip.keeps_numbers and not slip.skips_a_step and slip.cause in ("activation", "wiring", "scale")
         return source_lines(self.rank, kept, Breadth.OPERATIONS if is_plain else Breadth.SETTINGS)
 
+    @property
+    def are_random(self) -> bool:
+        own = self.rank.between([self.matched], self.right - {self.matched})
+        return any(RANDOM.search(self.rank.nodes[node].operation) for node in own)
+
     def _nearest_first(self, node: int, among: list[int]) -> list[int]:
         """It, and what it was computed from."""
         found, left = [node], set(among) - {node}
@@ -101,7 +108,7 @@ class Operations:
 
     def _is_right(self, node: int) -> bool:
         fault = self.fault
-        if fault.slip and not fault.slip.keeps_operands and not self._computes(node):
+        if not (self._computes(node) or (fault.slip and fault.slip.keeps_operands)):  # the axes may be wrong
             return False
         is_right = self._is(node, fault.right, in_any_order=not self._has(node, FROM_TOKENS))
         may_be_the_slip = self._has(node, IS_PRODUCT) or (fault.slip and fault.slip.skips_a_step)

@@ -44,6 +44,11 @@ class Point:
     ends_a_part: bool = False
 
     @property
+    def is_in_every_engine(self) -> bool:
+        """So that where it is not found, it is likely to be wrong."""
+        return self.kind == "linear" or self.ends_a_part or self.stage.endswith("post_norm")
+
+    @property
     def feeds_a_linear(self) -> bool:
         return any(kind in ("linear", "head") for kind, _ in self.readers)
 
@@ -153,10 +158,11 @@ class PointFinder:
             return "block_output" if side == "out" else "embeddings"
         if side not in ("in", "out"):
             name = "attention" if side == "mixed" else side
-            is_taken = any((own.block, own.name) == (self.block, name) for own in self.found.values())
-            return f"{name}_{len(self.found)}" if is_taken else name
-        name = (self._inside(path) or "network") + ("_input" if side == "in" else "") + (f"_{call}" if call > 1 else "")
-        return re.sub(r"(^|\.)(\d)", r"\1_\2", name)
+        else:
+            name = (self._inside(path) or "network") + ("_input" if side == "in" else "")
+            name = re.sub(r"(^|\.)(\d)", r"\1_\2", name + (f"_{call}" if call > 1 else ""))
+        taken = {own.name for own in self.found.values() if own.block == self.block}
+        return next(own for own in (name, *(f"{name}_{n}" for n in range(2, len(taken) + 2))) if own not in taken)
 
     def _inside(self, path: str) -> str:
         return next((path[len(own) + 1 :] for own in self.blocks if path.startswith(f"{own}.")), path)

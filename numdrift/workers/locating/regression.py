@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import torch
 
-from numdrift.workers.locating.formulas import ELEMENTWISE, Tree, written
+from numdrift.workers.locating.formulas import ELEMENTWISE, Tree
 from numdrift.workers.locating.matching import FEWEST_TOKENS, holds_columns, nearest_columns
 from numdrift.workers.locating.points import Point
-from numdrift.workers.locating.rewrites import Rewrite
+from numdrift.workers.locating.rewrites import Rewrite, in_words
 from numdrift.workers.locating.scope import OWN
 
 MOST_TERMS = 3
@@ -62,7 +62,7 @@ def _sums(point: Point, terms: dict[Tree, torch.Tensor], target: torch.Tensor, f
             yield Rewrite({point: tree}, "scale", f"multiplies {{}} by {found[OWN]}")
         elif list(found) != [1]:
             cause = "scale" if len(found) > 1 and all(isinstance(term, str) for term in found) else "wiring"
-            yield Rewrite({point: tree}, cause, f"computes {{}} as `{written(tree)}`, where the model has `{OWN}`")
+            yield Rewrite({point: tree}, cause, in_words(tree))
 
 
 def _by_slice(point: Point, own: torch.Tensor, target: torch.Tensor, floor: float) -> Iterator[Rewrite]:

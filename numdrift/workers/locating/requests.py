@@ -61,8 +61,10 @@ class Locating:
         if (point := replay.by_stage().get(stage)) is None:
             return Message({"lines": lines_behind(replay), "shape": {}, "rewirings": []})
         fault = WrongPoint(replay, point)
-        lines = Operations(fault).lines()
-        return Message({"lines": lines, "shape": fault.shape(), "rewirings": rewirings(replay, fault)})
+        operations = Operations(fault)
+        shape = fault.shape() | {"is_random": operations.are_random}
+        fits = [] if shape["is_random"] else rewirings(replay, fault)
+        return Message({"lines": operations.lines(), "shape": shape, "rewirings": fits})
 
     def stage_value(
         self, trace: dict[str, Any], stage: str, recipe: dict | None, precision: str, text: Input = NO_TEXT

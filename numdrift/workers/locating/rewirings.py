@@ -9,14 +9,14 @@ import torch
 
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.locating.fault import WrongPoint
-from numdrift.workers.locating.formulas import ACROSS_TOKENS, Tree, replaced, subtrees, written
+from numdrift.workers.locating.formulas import ACROSS_TOKENS, Tree, names_in, replaced, subtrees, written
 from numdrift.workers.locating.points import PROBE, Point, watching
 from numdrift.workers.locating.rewrites import Rewrite, joined, rearrangements
-from numdrift.workers.locating.scope import Scope, named_in, points_of, probe_ids
+from numdrift.workers.locating.scope import OWN, Scope, named_in, points_of, probe_ids
 from numdrift.workers.locating.stage_replay import StageReplay
 from numdrift.workers.locating.steps import steps_of
 
-MOST_POINTS = 6  # that are fitted together, each in its first wrong block
+MOST_POINTS = 10  # that are fitted together, each in its first wrong block
 
 
 def rewirings(replay: StageReplay, first: WrongPoint) -> list[dict[str, Any]]:
@@ -40,14 +40,29 @@ def rewirings(replay: StageReplay, first: WrongPoint) -> list[dict[str, Any]]:
         return None if 2 * len(wrong) > len(seen) else wrong
 
     found = []
-    for rewrite, start in first.fits:
-        parts = [(first.point, rewrite), *rest]
+    options = [([(first.point, rewrite), *rest], start) for rewrite, start in first.fits]
+    if shared := _in_every_norm(replay.points, first.point, first.fits[0][0]):
+        options.append(([(first.point, shared)], first.fits[0][1]))
+    for parts, start in options:
         formulas = {own.name: (tree, blocks(point)) for point, part in parts for own, tree in part.formulas.items()}
         edit = _as_edit(joined((part for _, part in parts), across_stages=True), formulas)
         called = {own[0] for tree, _ in formulas.values() for own in subtrees(tree) if isinstance(own, tuple)}
         prefill = replay.prefill if called & ACROSS_TOKENS else 0
         found.append(edit | {"start": start, "prefill": prefill, "blocks": blocks(first.point)})
     return found
+
+
+def _in_every_norm(points: list[Point], first: Point, rewrite: Rewrite) -> Rewrite | None:
+    """A trace finds a wrong value by the norm behind it, so it misses some where all norms share the slip."""
+
+    def operands(point: Point) -> list[str]:
+        source = next((name for name, own in named_in(points, point.block).items() if own is point.source), "")
+        return [source, f"{point.name}.weight", f"{point.name}.bias"]
+
+    if first.kind != "norm" or not set(names_in(tree := rewrite.formulas.get(first, OWN))) <= set(operands(first)):
+        return None
+    norms = {point.name: point for point in points if point.kind == "norm"}.values()
+    return rewrite._replace(formulas={own: replaced(tree, dict(zip(operands(first), operands(own)))) for own in norms})
 
 
 def _as_edit(parts: list[Rewrite], formulas: dict[str, tuple[Tree, list[int] | None]]) -> dict[str, Any]:

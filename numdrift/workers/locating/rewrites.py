@@ -9,6 +9,7 @@ from typing import NamedTuple
 from numdrift.workers.locating import formulas
 from numdrift.workers.locating.formulas import Tree, differences, names_in, replaced, replaced_once, subtrees, written
 from numdrift.workers.locating.points import Point
+from numdrift.workers.locating.scope import OWN
 from numdrift.workers.locating.steps import ANGLES, ROTATIONS, Step, terms_before
 
 UNKNOWN = "unknown"  # a number that is to be fitted
@@ -125,6 +126,12 @@ def rewrite_of(steps: list[Step], change: Substitution) -> Rewrite:
     )
 
 
+def in_words(tree: Tree) -> str:
+    """Of a step whose own formula is not known."""
+    gloss = f", where `{OWN}` is the model's value" if OWN in names_in(tree) else ""
+    return f"computes {{}} as `{written(tree, SHOWN_DIGITS)}`{gloss}"
+
+
 def _words(step: Step, form: Tree) -> str:
     parts = list(dict.fromkeys(differences(step.form, form)))
     names = {"best": "chosen", "at": "shares", "hide": "scores"}
@@ -137,13 +144,25 @@ def _words(step: Step, form: Tree) -> str:
     what = "the rotary embedding of {}" if step.kind == "rotary" else "{}"
     if form == "x" and step.kind in ("rotary", "norm", "activation"):
         return f"skips {what}"
-    if parts[0][0] == step.form:
+    if step.form == OWN:
+        return in_words(form)
+    if parts[0][0] == step.form or form in subtrees(step.form):
         return f"computes {what} as {shown(form)}, where the model has {shown(step.form)}"
     changes = ", and ".join(f"{shown(new)} where the model has {shown(old)}" for old, new in parts)
+    if name := _name_of_a_number(step, parts[0][0]):
+        changes += f" as {name}"
     if form != replaced(step.form, dict(parts)):
         changes += " (in one place)"
     is_short = len(shown(form, {})) <= LONG_FORMULA
     return f"computes {what} as {shown(form, {})}, with {changes}" if is_short else f"computes {what} with {changes}"
+
+
+def _name_of_a_number(step: Step, old: Tree) -> str:
+    if not isinstance(old, float):
+        return ""
+    if step.kind == "rotary" and any(own[:2] == ("**", old) for own in _calls(step.form)):
+        return "its base (`rope_theta`)"
+    return {"attention": "the scale of its scores", "norm": "its epsilon" if old < 1 else ""}.get(step.kind, "")
 
 
 def _cause(step: Step, change: Substitution) -> str:

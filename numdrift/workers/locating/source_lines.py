@@ -18,7 +18,7 @@ from numdrift.workers.tracing.recorder import IS_VIEW
 MOST_LINES = 8
 SETTINGS = 2  # of those lines
 MODELS = "/models/"  # the folder in which vLLM, SGLang and transformers keep them
-READS_A_SHAPE = re.compile(r"[\w, ]+= \w+\.(shape|size\(\))")
+CHOOSES_NOTHING = re.compile(r"[\w, ]+= (\w+\.shape|\w+\.size\(\)|\[]|{})")
 Frame = tuple[int, int]  # a function's number, and a line
 
 
@@ -38,7 +38,7 @@ def source_lines(rank: Rank, nodes: list[int], breadth: Breadth, streams: Contai
     """
     main: list[Frame] = []
     inner: list[Frame] = []
-    nodes = [node for node in nodes if not _is_room(rank, node)]
+    nodes = [node for node in nodes if not (_is_room(rank, node) or _is_in_a_tokenizer(rank, node))]
     for node in nodes:
         stack, parents = _stack(rank, node), [own for own in rank.nodes[node].parents if not rank.is_cached(own, node)]
         entered = {parent: _entered(stack, _stack(rank, parent)) for parent in parents if not _is_room(rank, parent)}
@@ -76,6 +76,10 @@ def _is_room(rank: Rank, node: int) -> bool:
     own = rank.nodes[node]
     is_view = own.flags & IS_VIEW and own.parents
     return all(_is_room(rank, parent) for parent in own.parents) if is_view else "empty" in own.operation
+
+
+def _is_in_a_tokenizer(rank: Rank, node: int) -> bool:
+    return any("/tokenization_" in rank.functions[function]["file"] for function, _ in _stack(rank, node))
 
 
 def _text(function: dict[str, Any], line: int) -> str:
@@ -121,7 +125,7 @@ def _assignments(rank: Rank, frame: Frame) -> Iterator[Frame]:
     here = [own for own in simple if own.lineno <= line - first <= (own.end_lineno or 0)]
     for name in dict.fromkeys(name for own in here for name in _names(own, ast.Load)):
         setting = [own.lineno for own in simple if own.lineno < here[0].lineno and name in _names(own, ast.Store)]
-        if setting and not READS_A_SHAPE.fullmatch(_text(rank.functions[number], first + max(setting)).strip()):
+        if setting and not CHOOSES_NOTHING.fullmatch(_text(rank.functions[number], first + max(setting)).strip()):
             branches = [own for own in statements if isinstance(own, ast.If) and own.end_lineno < here[0].lineno]
             yield from ((number, first + own.lineno) for own in branches if own.lineno < max(setting) <= own.end_lineno)
             yield number, first + max(setting)

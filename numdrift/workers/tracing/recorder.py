@@ -92,6 +92,7 @@ class Recorder(TorchDispatchMode):
         self._stored: dict[int, int] = {}  # by storage, the last node whose values were kept
         self._widths: set[int] = set()
         self._table: int | None = None
+        self._was_another = False  # the last tokens were those of a text that only starts alike
         self._outside: set[int] = set()
         if self.token_ids:  # in case the model is given embeddings
             self.begin((1, len(self.token_ids)), {0: range(len(self.token_ids))})
@@ -132,16 +133,18 @@ class Recorder(TorchDispatchMode):
         done, length = 0 if is_first else self.lengths[0], len(rows[0])
         runs = [
             (start + _shared(row[offset:], self.token_ids[start:]), start, number * length + offset)
-            for start in {done, 0}
+            for start in {0 if self._was_another else done, 0}
             for number, row in enumerate(rows)
             for offset, token in enumerate(row)
             if self.token_ids[start : start + 1] == [token]
         ]
         end, start, place = max(runs, key=lambda run: (run[0], run[1], -run[2]), default=(0, 0, 0))
-        if is_first:
-            if end < min(2, length, len(self.token_ids)):
-                return False
-            self._table, self.steps, self.lengths, self.used = table.data_ptr(), [], {}, 0
+        if is_first and end < min(2, length, len(self.token_ids)):
+            return False
+        if is_first or (self._was_another and start == 0 and end > done):
+            self._table, self.steps, self.lengths, self.used, done = table.data_ptr(), [], {}, 0, 0
+        if end > done:
+            self._was_another = end < len(self.token_ids) and place % length + end - start < length
         span = range(place + done - start, place + end - start)
         batch = [0 if number == place // length else -1 for number in range(len(rows))]
         self.begin((len(rows), length), {0: span} if span else {}, batch)

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import ROOT
+from support import FIXTURES, ROOT
 
 import numdrift as nd
 from numdrift import experiments
@@ -130,3 +130,54 @@ def test_a_record_of_a_newer_format_is_refused(folder, model, tmp_path):
     save_file(load_file(path), newer := tmp_path / "newer.safetensors", {"numdrift_record": json.dumps(facts)})
     with pytest.raises(nd.InputError, match="Upgrade numdrift"):
         judged(folder, newer)
+
+
+def test_a_record_that_ends_before_its_tokens_does_not_pass(folder, model, tmp_path):
+    with nd.record(path := tmp_path / "t.safetensors", IDS):
+        model(torch.tensor([IDS[:9] + [7] * 5]))
+    finding = judged(folder, path)
+    assert finding.verdict == "inconclusive" and "only the first 9 of 14 tokens" in finding.summary, finding
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_the_head_of_a_long_text_is_judged_on_its_last_token(folder, tmp_path, is_wrong):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.roll(int(is_wrong), 0))
+    ids = torch.arange(60) + 10
+    with nd.record(path := tmp_path / "t.safetensors", ids, megabytes=16):
+        model(ids[None])
+    finding = judged(folder, path)
+    assert (finding.where, finding.metrics["unseen"]) == ("head" if is_wrong else None, []), finding
+
+
+def test_a_factor_behind_the_head_is_said(folder, model, tmp_path):
+    with nd.record(path := tmp_path / "t.safetensors", IDS):
+        (model(torch.tensor([IDS])).logits / 0.5).log_softmax(-1)
+    assert "multiplied by 2," in judged(folder, path).summary
+
+
+def test_long_padding_in_front_is_no_defect(folder, model, tmp_path):
+    ids = torch.tensor([[0] * 2000 + IDS])
+    with nd.record(path := tmp_path / "t.safetensors", IDS):
+        model(ids, attention_mask=ids > 0, logits_to_keep=1)
+    assert judged(folder, path).verdict in ("rounding", "inconclusive")
+
+
+def test_compiled_code_is_compiled_again_afterwards(tmp_path):
+    runs, table = [], torch.randn(100, 4)
+
+    def counting(graph, _):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    embed = torch.compile(lambda ids: table[ids] * 2, backend=counting, fullgraph=True)
+    with nd.record(tmp_path / "t.safetensors", IDS):
+        embed(torch.tensor(IDS))
+    embed(torch.tensor(IDS))
+    assert runs == [1]
+
+
+def test_a_stored_record_opens():
+    """Of format 1: the Llama of benchmarks/ports with a planted GELU, on the random checkpoint in `record/`."""
+    finding = judged(str(FIXTURES.parent / "record"), FIXTURES.parent / "record-of-a-port.safetensors")
+    assert (finding.where, finding.causes[0].id) == ("layers.0.mlp.activation", "activation")
+    assert any("F.gelu(" in line for line in finding.metrics["source_code"])

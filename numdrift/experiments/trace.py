@@ -249,7 +249,9 @@ class Stages(Measurement):
                 Public(name)
                 for name in dict.fromkeys(re.sub(r"^layers\.\d+\.", "layers.N.", own) for own in self.unseen)
             ]
-            yield say("No value was seen of {}, so an error there shows only in a later stage.", listing(kinds, 6))
+            yield say("No value was seen of {}, so an error there shows only in what follows it.", listing(kinds, 6))
+        if abs((factor := self._stored.body.get("logit_factor", 1)) - 1) > 0.01:
+            yield say("Behind the head the logits are multiplied by {:.3g}, which only a temperature excuses.", factor)
         if self._stored.body.get("is_split") or not self._stored.body.get("detailed", True):  # an older capture
             yield say("This trace holds only some of each block's stages.")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from numdrift.engines.spec import EngineSpec
 from numdrift.experiments.inside import worst_rows
 from numdrift.experiments.trace import KIND, LINED_UP, Stages
 from numdrift.lab import Lab
+from numdrift.measure.stages import EPSILON
 from numdrift.measure.verdict import judge, largest
 from numdrift.outputs.placement import Inspection
 from numdrift.outputs.stage import activations_folder, precision_of
@@ -32,39 +34,53 @@ NOT_LINED_UP = say(
     " ran, and record it in eager mode, without CUDA graphs."
 )
 OUTPUTS_DIFFER = say("Yet the outputs differ, behind the last stage or in other texts. `Lab.diagnose` names the cause.")
+SHIFTED = say(
+    "Tokens stand in front of the sequence, and rotary angles round more coarsely behind them. Record it with"
+    " `position_ids` from 0, or without padding."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RecordTrace(Stages):
     capture: Capture
     reference: Reference
+    facts: dict[str, Any]  # of the first record
     outputs: Verdict | None = None  # of a module or function; a file has none
     keeps_capture = False  # the record itself opens on any machine
 
     def _findings(self) -> list[Finding]:
         if self._stored.failed_checks:
             return [Finding(self.subject, "inconclusive", NOT_LINED_UP)]
-        culprit = self.culprit
-        is_quantized, is_complete = bool(self.reference.facts["quantization"]), self.outputs in (None, *HEALTHY)
-        verdict = judge(self.worst.own_ratio, self.limits, quantized=is_quantized, complete=is_complete)
+        culprit, doubt = self.culprit, self._doubt()
+        ratio = self.limits.defect if culprit and doubt else self.worst.own_ratio
+        verdict = judge(ratio, self.limits, quantized=bool(self.reference.facts["quantization"]), complete=not doubt)
         located = paragraph(self._blame(culprit), self._at_the_end()) if culprit else self._all_match()
-        summary = paragraph(
-            located, None if culprit or is_complete else OUTPUTS_DIFFER, *self._what_was_seen(), self._extent()
-        )
-        return [
-            Finding(self.subject, verdict, summary, culprit.name if culprit else None, self._metrics(), self._causes())
-        ]
+        summary = paragraph(located, doubt, *self._what_was_seen(), self._extent())
+        where = culprit.name if culprit else None
+        return [Finding(self.subject, verdict, summary, where, self._metrics(), self._causes())]
+
+    def _doubt(self) -> Sentence | None:
+        """Why the stages do not settle it."""
+        culprit, recorded, in_front = self.culprit, len(self.tokens_of(self.rows[0])), len(self.facts["in_front"])
+        if culprit:
+            is_small = largest(culprit.own) < in_front * EPSILON["float32"]
+            return SHIFTED if is_small and culprit.name.endswith("attention.core") else None
+        if recorded < self.facts["tokens_given"] - 1:  # a generator need not get its last token
+            return say(
+                "But only the first {} of {} were recorded: the others did not run in that thread, or lay beyond"
+                " the limit of 64 forward passes.",
+                recorded,
+                count(self.facts["tokens_given"], "token"),
+            )
+        return None if self.outputs in (None, *HEALTHY) else OUTPUTS_DIFFER
 
     def _at_the_end(self) -> Sentence:
-        last = self.stages[-1]
+        last, error = self.stages[-1], largest(self.stages[-1].accumulated)
         if largest(last.accumulated_ratios) <= self.limits.rounding:
             return say("At the stage {} the values are within rounding error all the same.", Public(last.name))
-        error = largest(last.accumulated)
-        return (
-            say("At the stage {} the relative error is {}.", Public(last.name), size(error))
-            if np.isfinite(error)
-            else Sentence()
-        )
+        if not np.isfinite(error):
+            return Sentence()
+        return say("At the stage {} the relative error is {}.", Public(last.name), size(error))
 
     def _extent(self) -> Sentence:
         seen, tokens = max(int(np.isfinite(stage.own_floor).sum()) for stage in self.stages), len(self.stages[0].own)
@@ -106,7 +122,7 @@ def trace_record(lab: Lab, spec: EngineSpec, inputs: list[Input], rows: list[int
         inside=Message(body, measured.arrays),
         spec=spec,
     )
-    return RecordTrace(capture, reference, outputs)
+    return RecordTrace(capture, reference, facts, outputs)
 
 
 def _read(spec: EngineSpec, reference: Reference) -> Recorded:
@@ -124,4 +140,7 @@ def _read(spec: EngineSpec, reference: Reference) -> Recorded:
     ids, pad = facts["token_ids"], reference.facts["pad_id"]
     if [pad, pad] in (ids[:2], ids[-2:]):
         raise InputError(say("The tokens of {} hold padding. Record again, with only those under the mask.", spec.name))
+    bos = reference.facts["bos_id"]
+    if facts["in_front"] == [bos] and bos not in (ids[0], pad):
+        raise InputError(say("The tokens of {} lack the BOS that the model got. Record again with it.", spec.name))
     return Recorded([str(path)], ids)

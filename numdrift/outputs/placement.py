@@ -49,6 +49,7 @@ class Inspection:
             arrays[f"counts/{name}"] = np.array([part.shape[1] for part in parts], np.int32)
         body: dict[str, Any] = {"rows": rows, "precision": self.precision, "stages": seen}
         body["unseen"] = [name for name in names if name not in seen]
+        body["logit_factor"] = replies[0].body["logit_factor"]
         found = Message(body, arrays)
         culprit = first_out_of_bounds(stages_in(found)) if seen else None
         judged = names[: names.index(culprit.name) + 1] if culprit else names

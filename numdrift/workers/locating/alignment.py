@@ -51,6 +51,7 @@ class Lane:
         self.doubted: dict[Point, Value | None] = {}  # with the wrong value behind it, if that was found
         self.guessed: set[Point] = set()
         self.guesses = True
+        self.logit_factor = 1.0  # between the head and what reads the logits
         self.left_out: set[str] = set()  # points, by name
         self.start = self.reached = 0
         self._sites: dict[str, set[tuple]] = defaultdict(set)
@@ -137,6 +138,9 @@ class Lane:
             if all(own.flags & IS_VIEW or HANDS_ON.fullmatch(own.operation) for own in between):
                 read = match_of(value, torch.arange(point.width), wanted)
                 return read if read.worst > self.tolerance else match
+            factors = value.rows[:, : point.width] / wanted[value.positions]
+            if (factors / factors.median() - 1).abs().median() <= self.tolerance:  # such as a temperature
+                self.logit_factor = float(factors.median())
         return match
 
     def _read_by(self, point: Point, wanted: torch.Tensor, readers: list[Reader]) -> Match | None:

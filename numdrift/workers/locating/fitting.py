@@ -171,7 +171,7 @@ class Fitting:
         @functools.cache
         def residual(number: float) -> torch.Tensor:
             found = self.result(_formulas(group, change.with_number(number)), start)
-            return torch.full((1,), math.inf) if found is None else ((found - self.target) / sizes).flatten()
+            return sizes.new_full((1,), math.inf) if found is None else ((found - self.target) / sizes).flatten()
 
         def size(number: float) -> float:
             return float(residual(number).norm().nan_to_num(math.inf))

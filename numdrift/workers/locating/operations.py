@@ -55,7 +55,10 @@ class Operations:
             likeliest.sort(key=lambda node: node != wrong and self._has(node, FROM_TOKENS))
         # A right value may stand in another's place, or be the one that a further step should have changed.
         read = dict.fromkeys(parent for node in likeliest for parent in self.rank.nodes[node].parents)
+        functions = {self.rank.function_of(node) for node in found}
         last_right = [node for node in read if node not in found and not self._has(node, IS_WEIGHT | IS_PRODUCT)]
+        elsewhere = {node for node in last_right if self.rank.function_of(node) not in functions}
+        last_right = [node for node in last_right if not (node in elsewhere and self._has(node, FROM_TOKENS))]
         if not computed or (slip and slip.skips_a_step and not slip.keeps_operands):
             return source_lines(self.rank, likeliest, Breadth.HANDED_ON)
         if not slip:

@@ -63,6 +63,9 @@ class Rank:
                 waiting += self.nodes[number].parents
         return sorted(found)
 
+    def function_of(self, number: int) -> int | None:
+        return next((function for function, _ in self.stacks[self.nodes[number].stack]), None)
+
     def is_cached(self, number: int, reader: int) -> bool:
         """Whether it was computed from the tokens of an earlier step than the `reader`'s."""
         is_earlier = bisect.bisect(self._firsts, number) < bisect.bisect(self._firsts, reader)

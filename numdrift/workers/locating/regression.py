@@ -39,7 +39,7 @@ def rewrites(point: Point, terms: dict[Tree, torch.Tensor], target: torch.Tensor
         yield from _sums(point, usable | {1: torch.ones_like(own) / sizes}, target / sizes, floor)
     yield from _by_slice(point, own / sizes, target / sizes, floor)
     if len(own) >= FEWEST_TOKENS and holds_columns(own, target, 10 * floor):
-        yield from _rearranged(point, nearest_columns(own, target))
+        yield from _rearranged(point, nearest_columns(own, target).cpu())
     for shift in range(-FURTHEST_TOKEN, FURTHEST_TOKEN + 1):
         yield Rewrite({point: ("from_token", OWN, shift)}, "wiring", f"takes {{}} from the token at {shift:+d}")
 

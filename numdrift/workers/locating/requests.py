@@ -19,11 +19,11 @@ from numdrift.workers.locating.operations import Operations, lines_behind
 from numdrift.workers.locating.record import Record
 from numdrift.workers.locating.rewirings import rewirings, usual_rewirings
 from numdrift.workers.locating.scope import points_of
-from numdrift.workers.locating.stage_replay import Judging, StageReplay
+from numdrift.workers.locating.stage_replay import OWN, Judging, StageReplay
 from numdrift.workers.tracing.fingerprints import fingerprint, table_fingerprints
+from numdrift.workers.tracing.recorder import MOST_VALUES
 from numdrift.workers.tracing.stages import Tap, map_stages, tapped
 
-MOST_LOGITS = 2**25  # of a record; with more, its head is not looked for
 KEPT_TRACES = 4
 
 
@@ -36,7 +36,7 @@ class Locating:
             recipe, ids = Recipe.from_dict(trace["recipe"]), tuple(trace["ids"])
             feed = Feed.of(Recipe(), ids, 0, self.replay.tokenizing.types(replace(recipe, token_ids=ids), text))
             vocabulary = self.replay.network.model.get_input_embeddings().num_embeddings
-            with_head = trace["with_head"] and len(ids) * vocabulary <= MOST_LOGITS
+            with_head = trace["with_head"] and len(ids) * vocabulary <= MOST_VALUES
             record, judging = Record(trace["paths"], trace["row"]), Judging(**trace["judging"])
             found = StageReplay(self.replay, recipe, record, feed, judging, trace["device"], with_head)
             self.traces = dict([*self.traces.items(), (key, found)][-KEPT_TRACES:])
@@ -47,12 +47,14 @@ class Locating:
         replay = self._aligned(trace, text)
         found = {stage: replay.errors[point] for stage, point in replay.by_stage().items()}
         last = "head" if replay.recipe.output == "logits" else "pooler"
-        if len(vector) and (errors := replay.output_errors(torch.tensor(vector))) is not None:
-            found[last] = errors
+        outputs = [torch.tensor(vector)] if len(vector) else [] if last in found else replay.last_logits()
+        if options := [errors for own in outputs if (errors := replay.output_errors(own)) is not None]:
+            found[last] = min(options, key=lambda errors: float(errors[OWN].nan_to_num(torch.inf)))
         ends = [last] if last == "head" or last in found else []
         stages = list(dict.fromkeys([*(point.stage for point in replay.points), *ends]))
-        outputs = [point for point in replay.points if point.is_stream]
-        body = {"stages": stages, "reaches_the_end": all(point in replay.errors for point in outputs[-1:])}
+        streams = [point for point in replay.points if point.is_stream]
+        body = {"stages": stages, "reaches_the_end": all(point in replay.errors for point in streams[-1:])}
+        body["logit_factor"] = next((lane.logit_factor for lane in replay.alignment.lanes), 1.0)
         return Message(body, {stage: errors.numpy() for stage, errors in found.items()})
 
     def stage_fault(self, trace: dict[str, Any], stage: str, text: Input = NO_TEXT) -> Message:

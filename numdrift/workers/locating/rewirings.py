@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from typing import Any
 
@@ -34,22 +35,25 @@ def rewirings(replay: StageReplay, first: WrongPoint) -> list[dict[str, Any]]:
         if fault.fits
     ]
 
-    def blocks(point: Point) -> list[int] | None:
+    def blocks(point: Point, most: float) -> list[int] | None:
+        """None stands for all, if more than that share is wrong. In the others, the slip may be too small to show."""
         wrong = [own.block for own in by_name.get(point.name, [point])]
         seen = [own for own in replay.errors if own.name == point.name]
-        return None if 2 * len(wrong) > len(seen) else wrong
+        return None if len(wrong) > most * len(seen) else wrong
 
     found = []
     options = [([(first.point, rewrite), *rest], start) for rewrite, start in first.fits]
     if shared := _in_every_norm(replay.points, first.point, first.fits[0][0]):
         options.append(([(first.point, shared)], first.fits[0][1]))
-    for parts, start in options:
-        formulas = {own.name: (tree, blocks(point)) for point, part in parts for own, tree in part.formulas.items()}
+    for most, (parts, start) in itertools.product((0.5, 0.999), options):
+        formulas = {
+            own.name: (tree, blocks(point, most)) for point, part in parts for own, tree in part.formulas.items()
+        }
         edit = _as_edit(joined((part for _, part in parts), across_stages=True), formulas)
         called = {own[0] for tree, _ in formulas.values() for own in subtrees(tree) if isinstance(own, tuple)}
         prefill = replay.prefill if called & ACROSS_TOKENS else 0
-        found.append(edit | {"start": start, "prefill": prefill, "blocks": blocks(first.point)})
-    return found
+        found.append(edit | {"start": start, "prefill": prefill, "blocks": blocks(first.point, most)})
+    return [own for at, own in enumerate(found) if own not in found[:at]]
 
 
 def _in_every_norm(points: list[Point], first: Point, rewrite: Rewrite) -> Rewrite | None:

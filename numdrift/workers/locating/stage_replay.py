@@ -24,7 +24,7 @@ from numdrift.workers.huggingface.old_releases import IS_TRANSFORMERS_4
 from numdrift.workers.huggingface.replay import Replay
 from numdrift.workers.huggingface.routing import Choices, with_ties_flipped
 from numdrift.workers.huggingface.wiring import Feed, Forward, network_part, wired
-from numdrift.workers.locating.alignment import Alignment, Reader
+from numdrift.workers.locating.alignment import PADDED_VOCABULARY, Alignment, Reader
 from numdrift.workers.locating.floors import healthy_ways
 from numdrift.workers.locating.matching import Match
 from numdrift.workers.locating.points import Point, Visit, watching
@@ -187,6 +187,13 @@ class StageReplay:
                 runs = iter([lambda *_: None] * 2 + [functools.partial(raise_floor, TIE_WEIGHT, False)])
                 with_ties_flipped(lambda each: self._run(each, next(runs)), self.precision)
         return errors
+
+    def last_logits(self) -> list[torch.Tensor]:
+        """The values that may be the last token's. Of a long text, a record keeps no others."""
+        width, last = self.outputs["float64"][0].shape[-1], len(self.feed.ids) - 1
+        behind = (value for lane in self.alignment.lanes for value in lane.values[lane.reached + 1 :])
+        logits = (own for own in behind if 0 <= own.width - width < PADDED_VOCABULARY and own.positions[-1] == last)
+        return [own.rows[-1, :width] for own in logits] if self.recipe.output == "logits" else []
 
     def output_errors(self, vector: torch.Tensor) -> torch.Tensor | None:
         """As `errors`, for what the engine returned."""

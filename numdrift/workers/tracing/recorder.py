@@ -29,6 +29,7 @@ MOST_STEPS = 64  # forward passes
 MOST_OPERATIONS = 500_000
 FIRST_TOKENS = 8  # are kept however long the sequence is
 WIDEST = 2**19  # values for one token
+MOST_VALUES = 2**25  # of one tensor; of a larger one only the last token is kept
 LARGEST_HEAD = 256  # two axes of the tokens' length are attention scores if they are longer
 LOOKUPS = {"embedding", "index", "index_select"}
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "einsum", "mv", "_scaled_mm", "_int_mm"}
@@ -76,6 +77,8 @@ class ForwardPass:
 class Recorder(TorchDispatchMode):
     """With `token_ids`, a step starts where they are looked up in a table. Without, the caller calls `begin`."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, token_ids: Sequence[int] = (), megabytes: float = 256) -> None:
         super().__init__()
         self.token_ids, self.room, self.used, self.stride = list(token_ids), megabytes * 2**20, 0, 1
@@ -86,6 +89,7 @@ class Recorder(TorchDispatchMode):
         self.stacks: dict[tuple[int, ...], int] = {}
         self.functions: list[dict[str, Any]] = []
         self.on_gpu = False
+        self.in_front: list[int] = []  # the tokens before the sequence, in its row
         self._function_of: dict[Any, int | None] = {}
         self._makers: dict[tuple, int] = {}  # by a tensor's address and layout
         self._writers: dict[int, int] = {}  # by storage, the last change in place
@@ -143,6 +147,7 @@ class Recorder(TorchDispatchMode):
             return False
         if is_first or (self._was_another and start == 0 and end > done):
             self._table, self.steps, self.lengths, self.used, done = table.data_ptr(), [], {}, 0, 0
+            self.in_front = rows[place // length][: place % length]
         if end > done:
             self._was_another = end < len(self.token_ids) and place % length + end - start < length
         span = range(place + done - start, place + end - start)
@@ -151,6 +156,8 @@ class Recorder(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if not hasattr(func, "overloadpacket"):  # such as flex attention; its result shows in what reads it
+            return func(*args, **(kwargs or {}))
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         given = list(_tensors((*args, *kwargs.values())))
         is_lookup = name in LOOKUPS and len(given) == 2 and _is_lookup(*given)
@@ -213,8 +220,10 @@ class Recorder(TorchDispatchMode):
             return
         self.on_gpu |= tensor.is_cuda
         for reading, rows in step.readings(tensor.detach()):
-            if rows.numel() * rows.element_size() > self.room / 2:  # such as the logits of a long text
-                continue
+            if rows.numel() > MOST_VALUES or rows.numel() * rows.element_size() > self.room / 2:  # such as logits
+                if step.places[-1][:2] != step.ends[-1][:2] or len(step.ends) > 1:
+                    continue
+                reading, rows = "last", rows[-1:].clone()
             rows, earlier = rows.cpu(), f"{self._stored.get(_storage(tensor))}.{reading}"
             if tokens > 1:
                 self._widths.add(rows.shape[1])
@@ -231,7 +240,9 @@ class Recorder(TorchDispatchMode):
                 self._thin(own)
 
     def _thin(self, step: ForwardPass) -> None:
-        kept = [row for row, (_, at, _) in enumerate(step.places) if at < FIRST_TOKENS or at % self.stride == 0]
+        last = step.ends[-1][1] if len(step.places) > 1 else -1
+        positions = (at for _, at, _ in step.places)
+        kept = [row for row, at in enumerate(positions) if at < FIRST_TOKENS or at % self.stride == 0 or at == last]
         if len(kept) < len(step.places):
             step.places = [step.places[row] for row in kept]
             for name, rows in step.values.items():
@@ -296,13 +307,21 @@ class Recorder(TorchDispatchMode):
         facts = {
             "format": FORMAT,
             "token_ids": self.token_ids[: self.lengths.get(0, 0)],
+            "tokens_given": len(self.token_ids),
+            "in_front": self.in_front,
             "dtype": max(sorted(set(dtypes)), key=dtypes.count, default=""),
             "device": "cuda" if self.on_gpu else "cpu",
-            "tf32": self.on_gpu and torch.backends.cuda.matmul.allow_tf32,
+            "tf32": self.on_gpu and _allows_tf32(),
             "torch": str(torch.__version__),
         }
         tensors["graph"] = torch.frombuffer(bytearray(json.dumps(graph).encode()), dtype=torch.uint8)
         save_file(tensors, os.fspath(path), {"numdrift_record": json.dumps(facts)})
+
+
+def eagerly() -> contextlib.AbstractContextManager:
+    """Without this, `torch.compile` gives up for good on each function that it meets in a recording."""
+    can_switch = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("force_eager") if can_switch else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -313,12 +332,12 @@ def record(path: str | os.PathLike[str], token_ids: Any, megabytes: float = 256)
     holds the ids, activations, and the source of the functions that ran. It holds no weight matrices.
     """
     ids = torch.as_tensor(token_ids)
-    if ids.is_floating_point() or not ids.numel() or ids.numel() != max(ids.shape, default=1):
+    if ids.is_floating_point() or not ids.numel() or ids.numel() != max(ids.shape, default=1) or ids.min() < 0:
         raise ValueError("`token_ids` must be the ids of one sequence, without padding. It is found in any batch.")
     if not Path(path).absolute().parent.is_dir():
         raise ValueError(f"The folder of {os.fspath(path)} does not exist. Create it first.")
     recorder = Recorder(ids.flatten().tolist(), megabytes)
-    with recorder:
+    with eagerly(), recorder:
         yield
     if not any(step.values for step in recorder.steps):
         raise ValueError(
@@ -326,6 +345,12 @@ def record(path: str | os.PathLike[str], token_ids: Any, megabytes: float = 256)
             " without CUDA graphs or a cached prefix."
         )
     recorder.save(path)
+
+
+def _allows_tf32() -> bool:
+    """The older switch cannot be read once the newer one is set."""
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else bool(matmul.allow_tf32)
 
 
 def _frames(frame: Any) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Input
 from numdrift.workers.tracing.fingerprints import fixed_probe
-from numdrift.workers.tracing.recorder import Recorder
+from numdrift.workers.tracing.recorder import Recorder, eagerly
 from numdrift.workers.tracing.stages import Tap, map_stages, tapped
 
 MEGABYTES = 768
@@ -75,7 +75,7 @@ def recording(network: Any, file: Path, sketches: Sketches | None) -> Iterator[d
 
     own_forward = network.forward  # vLLM calls that of a model which it can compile without its hooks
     watching = sketches.watching() if sketches else contextlib.nullcontext()
-    with mock.patch.object(network, "forward", forward), watching, recorder:
+    with mock.patch.object(network, "forward", forward), watching, eagerly(), recorder:
         yield report
     recorder.save(file)
     report.update({kind: [rows.get(row) for row in keep] for kind, rows in seen.items()})

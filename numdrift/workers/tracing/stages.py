@@ -30,7 +30,6 @@ class StageMap:
     root: Any
     taps: list[Tap]  # in the order in which they run
     blocks_prefix: str
-    detailed: bool  # False: block boundaries only
 
 
 def map_stages(root: Any) -> StageMap:
@@ -44,7 +43,7 @@ def map_stages(root: Any) -> StageMap:
         taps.append(Tap(f"layers.{index}.output", (block,), "out"))
     if layout is PRE_NORM and (norm := _find(root.get_submodule(prefix.rpartition(".")[0]), [["norm"], ["ln_f"]])):
         taps.append(Tap("final_norm", norm, "out"))
-    return StageMap(root, taps, prefix + ".", bool(layout))
+    return StageMap(root, taps, prefix + ".")
 
 
 def _has(block: Any, layout: BlockLayout) -> bool:

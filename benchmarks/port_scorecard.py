@@ -4,6 +4,7 @@
 
 Each port gives that many mutants that run and are above the floor. A confirmed cause counts as wrong unless the
 reference with it reproduces the mutant on new texts, and its stage is one that the mutated function has a part in.
+Where the outputs are NaN, a trace of a new text must give the same formula.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ import torch
 from known_bugs import SENTENCES
 
 import numdrift as nd
+from numdrift import experiments
 from numdrift.method.fit import fit
 
 TEXTS = [sentence[: 20 + number] for number, sentence in enumerate(SENTENCES)]  # a token for each byte
@@ -50,7 +52,15 @@ def judged(lab: nd.Lab, slip: mutations.Slip, module: Any, dtype: str, minutes: 
     if confirmed and diagnosis.search:
         again = lab.compare(lab.capture(module, NEW_TEXTS, dtype=dtype))
         is_in_place = str(finding.where).endswith(tuple(end for part in slip.parts for end in STAGES[part]))
-        is_wrong = not (is_in_place and fit(again.output, diagnosis.search.hypothesis).is_solved)
+        if comparison.not_finite:
+            placements = (
+                experiments.trace_layers(lab, module, NEW_TEXTS[:1]).placement,
+                diagnosis.search.look.placement,
+            )
+            holds = len({tuple(first["rewired"][0] for first in own.rewirings[:1]) for own in placements}) == 1
+        else:
+            holds = fit(again.output, diagnosis.search.hypothesis).is_solved
+        is_wrong = not (is_in_place and holds)
     return {
         "finding": finding,
         "lines": len(lines),

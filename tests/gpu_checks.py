@@ -31,6 +31,7 @@ from numdrift.protocol.sampling import LAYOUTS, FilterCase, FilterOutcome
 from numdrift.workers.huggingface import engine, generating, plain, pooling, reference
 from numdrift.workers.sampling.engine import Worker as SamplerWorker
 from numdrift.workers.serving import describe_environment
+from numdrift.workers.tracing.recorder import record
 
 WORDS = [f"w{number}" for number in range(500)]
 ROUNDING = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -100,6 +101,27 @@ def inside(source, device, folder):
     own = max(float(values[2].max() / max(values[3].max(), 2**-12)) for values in stages.values())
     effect = worker.kernel_effect(texts[:1], [1, 64]).body
     return {"own error over floor": own, **worker.kernel_map(texts, 64).body, "causal test": effect}
+
+
+def recorded_slips(folder, device):
+    """What is found in records of transformers on the device, with a slip planted in each."""
+    name = save_model("llama", folder, transformers.AutoModelForCausalLM).name
+    truth, ids, found = loaded(name), list(range(5, 25)), {}
+    slips = {
+        "activation": lambda mlp: setattr(mlp, "act_fn", torch.nn.GELU()),
+        "weights": lambda mlp: setattr(mlp.up_proj.weight, "data", mlp.up_proj.weight.data.roll(1, 0)),
+    }
+    for cause, slip in slips.items():
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+        slip(model.model.layers[-1].mlp)
+        with record(path := folder / f"{cause}.record", ids), torch.no_grad():
+            model(torch.tensor([ids], device=device))
+        trace = {"paths": [str(path)], "row": 0, "ids": ids, "device": device, "with_head": True}
+        trace |= {"recipe": vars(Recipe(pooling=("lasttoken",), output="logits")), "judging": stage_judging("float32")}
+        errors = truth.stage_errors(trace, np.empty(0)).arrays
+        stage = next(stage for stage, values in errors.items() if values[2].max() > 1e-3)
+        found[cause] = [stage, *(own["cause"] for own in truth.stage_fault(trace, stage).body["rewirings"][:1])]
+    return found
 
 
 def loaded(folder):
@@ -205,6 +227,7 @@ def main(out, device="cuda", package=""):
         "llama": lambda: drift(save_model("llama", out / "llama"), device),
         "cumulative sum": lambda: cumulative_sum(device),
         "inside": lambda: inside(ModelSource(str(out / "llama")), device, out / "trace"),
+        "recorded slips": lambda: recorded_slips(out / "records", device),
         "generator changes": lambda: generator_changes(out / "generator", device),
         "quantized": lambda: quantized(out / "quantized", device),
         "long sequence": lambda: long_sequence(out / "long", device),
@@ -223,6 +246,7 @@ def main(out, device="cuda", package=""):
         assert measured["truth against the CPU's"] < 1e-12
         assert all(measured[dtype] <= limit for dtype, limit in ROUNDING.items())
     assert report["inside"]["own error over floor"] < 3
+    assert all(own[1:] == [cause] for cause, own in report["recorded slips"].items())
     assert not any("no kernel seen" in run["kernel"] for run in report["inside"]["classes"])
     assert max(report["generator changes"].values()) < 1e-9
     assert all(own["truth"] < 1e-9 and 0.5 < own["floors"] < 2 for own in report["quantized"].values())

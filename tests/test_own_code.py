@@ -76,10 +76,12 @@ def test_a_slip_that_depends_on_each_texts_length(labs, tmp_path):
     assert place in finding.metrics["source"] and causes_of(finding) == {"wiring": "confirmed"}, finding
 
 
-def test_a_fit_of_broken_outputs_is_only_suspected(labs, tmp_path):
+def test_a_slip_that_gives_nan_needs_held_out_texts_too(labs, tmp_path):
     lab, module, place = slipped(labs, tmp_path, "llama", ".pow(2)", ".pow(3)")
     finding = diagnosed(lab, module).finding
-    assert place in finding.metrics["source"] and causes_of(finding) == {"wiring": "suspected"}, finding
+    assert place in finding.metrics["source"] and causes_of(finding) == {"wiring": "confirmed"}, finding
+    alone = lab.diagnose(lab.compare(lab.capture(module, TEXTS[:2], dtype="float32"))).finding
+    assert causes_of(alone) == {"wiring": "suspected"}, alone
 
 
 def test_dropout_is_named(labs, tmp_path):

@@ -106,6 +106,13 @@ class Logprobs(ModelOutput):
                 self._replays[hypothesis, key] = values[entries, None] if np.isfinite(values[entries]).all() else None
         return [self._replays[own, key] for own in hypotheses]
 
+    def broken_rows(self, hypothesis: Hypothesis) -> set[int]:
+        """Those for which the edited reference gives NaN or infinity."""
+        (values,) = self.replay.answers(
+            [Asked(self.unquantized(self.recipe_under(hypothesis)), self.tokens, "float32")]
+        )
+        return set() if values is None else set(self.row_of[~np.isfinite(values)])
+
     def _tokens_to_run(self, entries: Entries) -> int:
         return int(self.tokens.iloc[entries].groupby("row")["position"].max().sum())
 

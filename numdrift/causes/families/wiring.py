@@ -50,7 +50,7 @@ def with_the_fit(causes: list[Cause], placement: Placement | None, who: Sentence
     return [*(lead for lead in leads if lead.id not in {own.id for own in causes}), *causes]
 
 
-def _rewired(rewiring: dict[str, Any], start: int = 0, **more: Any) -> Edit:
+def rewiring_as_edit(rewiring: dict[str, Any], start: int = 0, **more: Any) -> Edit:
     names = rewiring["parts"][0]["names"]
     changes: dict[str, Any] = {"rewired": tuple(rewiring["rewired"])} | ({"rewired_from": start} if start else {})
     if prefill := rewiring.get("prefill"):
@@ -83,11 +83,11 @@ def _in_each_prefill(screen: Screen[ModelOutput], item: Edit) -> Iterator[Edit]:
 
 def measured(screen: Screen[ModelOutput]) -> Iterator[Edit]:
     for rewiring in screen.case.suspects.rewirings:
-        yield (item := _rewired(rewiring, rewiring["start"], is_fitted=True))
+        yield (item := rewiring_as_edit(rewiring, rewiring["start"], is_fitted=True))
         if rewiring["prefill"]:
             yield from _in_each_prefill(screen, item)
         if rewiring["start"]:
-            yield from _from_each_decode(screen, _rewired(rewiring, is_fitted=True))
+            yield from _from_each_decode(screen, rewiring_as_edit(rewiring, is_fitted=True))
 
 
 def measured_in_own_code(screen: Screen[ModelOutput]) -> Iterator[Edit]:
@@ -98,7 +98,7 @@ def measured_in_own_code(screen: Screen[ModelOutput]) -> Iterator[Edit]:
 def usual_slips(screen: Screen[ModelOutput]) -> Iterator[Edit]:
     output = screen.output
     found = output.reference.cached("usual_rewirings", device=output.reference.device_for(None)).body
-    yield from map(_rewired, found["wiring"])
+    yield from map(rewiring_as_edit, found["wiring"])
     for rewiring in found["decoding"] if output.onset > 1 else ():
-        yield _rewired(rewiring, output.onset - 1)  # a token's logprob comes from the position before it
-        yield from _from_each_decode(screen, _rewired(rewiring))
+        yield rewiring_as_edit(rewiring, output.onset - 1)  # a token's logprob comes from the position before it
+        yield from _from_each_decode(screen, rewiring_as_edit(rewiring))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import cause
+from numdrift.causes.detectors.broken import cause_of_broken
 from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.causes.explanation import Explanation
-from numdrift.causes.families.wiring import as_a_lead, with_the_fit
+from numdrift.causes.families.wiring import with_the_fit
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.capturing import capture_generator
@@ -41,7 +43,7 @@ from numdrift.measure.patterns import is_impossible
 from numdrift.measure.verdict import Limits, judge
 from numdrift.method.fit import fit
 from numdrift.outputs.logprobs import Logprobs
-from numdrift.outputs.stage import looked_into, record_sequence
+from numdrift.outputs.stage import Look, looked_into, record_sequence
 from numdrift.records.captures import LogprobCapture
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
@@ -364,18 +366,22 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
     wrong = tokens.loc[tokens["pass"].isin(wrong_passes), ["row", "position", "token", "logprob"]]
     output = Logprobs(replay, wrong, reference.recipe, comparison.setup.precisions)
     row = int(output.row_of[~output.judged][0]) if not output.judged.all() else output.screened[0]
-    with looked_into(
-        bench, capture, comparison.precision, partial(record_sequence, bench, capture, output, row)
-    ) as look:
+
+    def look_into(row: int) -> AbstractContextManager[Look]:
+        return looked_into(bench, capture, comparison.precision, partial(record_sequence, bench, capture, output, row))
+
+    who = capture.spec.capitalized_name
+    with look_into(row) as look:
         if comparison.not_finite:
-            rewirings = look.placement.rewirings if look.placement else []
-            leads = as_a_lead(rewirings, capture.spec.capitalized_name, say("only where its values are finite"))
-            found = Explanation(comparison.precision, comparison.limits.rounding, leads, stopped=NO_FIT)
+            causes = cause_of_broken(output, row, look.placement, look_into, who)
+            is_proven = any(own.evidence == "confirmed" for own in causes)
+            stopped = Sentence() if is_proven else NO_FIT
+            found = Explanation(comparison.precision, comparison.limits.rounding, causes, stopped=stopped)
         else:
             progress(f"{comparison.name}: trying changes to the model's config, modules and tensors")
             suspects = suspects_of(capture, reference, placement=look.placement)
-            found = explain_logprobs(output, suspects, capture.spec.capitalized_name, look)
-            found = replace(found, causes=with_the_fit(found.causes, look.placement, capture.spec.capitalized_name))
+            found = explain_logprobs(output, suspects, who, look)
+            found = replace(found, causes=with_the_fit(found.causes, look.placement, who))
     return replace(found, look=replace(look, ask=None))
 
 

@@ -13,7 +13,7 @@ from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.sweep import UNFIT, unless_unfit
 from numdrift.workers.locating.alignment import Lane
 from numdrift.workers.locating.fitting import Fitting
-from numdrift.workers.locating.formulas import REARRANGING, Tree, names_in, subtrees
+from numdrift.workers.locating.formulas import REARRANGING, Tree, functions_in, names_in, subtrees
 from numdrift.workers.locating.matching import FEWEST_TOKENS
 from numdrift.workers.locating.points import Point
 from numdrift.workers.locating.record import Value
@@ -22,16 +22,18 @@ from numdrift.workers.locating.scope import OWN, Scope, named_in
 from numdrift.workers.locating.stage_replay import StageReplay
 from numdrift.workers.tracing.recorder import Recorder
 
+LEAST_FINITE = 32  # values of the wrong tokens
 FITTED_TOKENS = 24  # behind the first wrong one
 
 
-class Likeness(NamedTuple):
+class FittedSlip(NamedTuple):
     """What the formula that fits has in common with the model's."""
 
     cause: str
     keeps_operands: bool  # it takes the same values in the same order
     keeps_numbers: bool
     skips_a_step: bool
+    new_functions: set[str]  # that the model's has not
 
 
 class WrongPoint:
@@ -48,7 +50,7 @@ class WrongPoint:
         self.right: list[torch.Tensor] = []  # whatever the reference computes on the way, a row for each token
         self.changed: list[torch.Tensor] = []  # and what only the fitted formulas do
         self.edited: list[torch.Tensor] = []  # the first point's value under them
-        self.slip: Likeness | None = None
+        self.slip: FittedSlip | None = None
         self.fits: list[tuple[Rewrite, int]] = []
         self._examine()
 
@@ -87,14 +89,14 @@ class WrongPoint:
             )
             earlier = replay.alignment.unseen_before(self.lane, point)
             unseen = [each for each in earlier if each not in self.lane.matches and each.block == point.block]
-            usable = (positions < end) & target.isfinite().all(1)
+            usable = positions < end
             theirs = positions[usable].to(replay.device), target[usable].to(replay.device)
             floor = float(replay.floors(point)[positions].mean())
             with torch._C.DisableTorchFunction():
                 scope = Scope(model, replay.network.blocks, point.block, values, replay.prefill)
                 fitting = Fitting(scope, names, before, unseen, point, theirs, floor)
-                # Where the others are broken, a first token alone would fit too many formulas.
-                if torch.isin(positions[usable], self.wrong_tokens).sum() >= min(2, len(self.wrong_tokens)):
+                least = min(LEAST_FINITE, point.width)  # many formulas give nothing but NaN
+                if target[usable & torch.isin(positions, self.wrong_tokens)].isfinite().sum() >= least:
                     with unless_unfit():  # the place stands without a formula
                         self.fits = fitting.search(self._starts(), self.like)
                 self._note_parts(fitting)
@@ -132,9 +134,9 @@ class WrongPoint:
                 keeps_numbers = any(_numbers(tree) <= _numbers(own) for own in forms)
                 is_as_long = len(list(subtrees(tree))) >= min(len(list(subtrees(own))) for own in forms)
                 kept.append((_operands(tree) in map(_operands, forms), keeps_numbers, is_as_long))
+            new = set().union(*map(functions_in, rewrite.formulas.values())).difference(*map(functions_in, usual))
             keeps_operands, keeps_numbers, is_as_long = map(all, zip(*kept))
-            if self.match.rows.isfinite().all():  # or it says nothing about the other tokens
-                self.slip = Likeness(rewrite.cause, keeps_operands, keeps_numbers, not is_as_long)
+            self.slip = FittedSlip(rewrite.cause, keeps_operands, keeps_numbers, not is_as_long, new)
 
     @functools.cached_property
     def _wrong_channels(self) -> torch.Tensor:

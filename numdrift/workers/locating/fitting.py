@@ -53,11 +53,20 @@ class Fitting:
         floor: float,
     ) -> None:
         self.scope, self.names, self.point, self.floor = scope, names, point, floor
-        self.positions, self.target = theirs
+        self.positions, target = theirs
+        # A formula must break where the engine's does. Any number of a usual size can stand for that.
+        finite = target.isfinite()
+        self.broken = None if finite.all() else 3 * float(target[finite].abs().median())
+        self.target = self._mended(target)
         self.open = [*unseen, point]
         reached = [each for each in names.values() if each.block == point.block and each.name in own]
         self.steps = {each: steps_of(scope, names, each, own[each.name]) for each in reached}
+        for steps in (own for own in self.steps.values() if self.broken and own and own[0].kind == "attention"):
+            steps[:] = [step._replace(form=("raw_mix", *step.form[1:])) for step in steps]
         self.unedited = self.error({})
+
+    def _mended(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows if self.broken is None else rows.nan_to_num(self.broken, self.broken, self.broken)
 
     def values(self, formulas: dict[Point, Tree], start: int = 0) -> dict[str, torch.Tensor]:
         """Of the points that change. The formulas hold from the position `start` on."""
@@ -77,7 +86,7 @@ class Fitting:
             found = self.values(formulas, start).get(self.point.name, self.scope.values[self.point.name])
         except (*UNFIT, OverflowError):
             return None
-        return found[0, self.positions]
+        return self._mended(found[0, self.positions])
 
     def error(self, formulas: dict[Point, Tree], start: int = 0) -> float:
         found = self.result(formulas, start)

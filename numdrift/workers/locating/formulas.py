@@ -142,7 +142,9 @@ FUNCTIONS: dict[str, Callable] = {
     "max": lambda x, limit: x.clamp(min=limit),
     "dot": _dot,
     "hide": lambda scores, where: scores.masked_fill(where, -torch.inf),
-    "mix": lambda shares, values: torch.einsum("bths,bshd->bthd", shares.nan_to_num(), values),
+    # A fused kernel gives zeros for a query that sees no key, and plain code NaN.
+    "mix": lambda shares, values: FUNCTIONS["raw_mix"](shares.nan_to_num(), values),
+    "raw_mix": lambda shares, values: torch.einsum("bths,bshd->bthd", shares, values),
     "linear": _linear,
     "transposed": lambda weights: Weights(weights.matrix.transposed if weights.matrix.ndim == 2 else None),
     "best": lambda scores, count: scores.flatten(2).topk(count).indices,
@@ -210,6 +212,10 @@ def subtrees(tree: Tree) -> Iterator[Tree]:
 @functools.lru_cache(2**14)
 def names_in(tree: Tree) -> list[str]:
     return list(dict.fromkeys(part for part in subtrees(tree) if isinstance(part, str)))
+
+
+def functions_in(tree: Tree) -> set[str]:
+    return {part[0] for part in subtrees(tree) if isinstance(part, tuple)}
 
 
 def replaced(tree: Tree, changes: Mapping[Tree, Tree]) -> Tree:

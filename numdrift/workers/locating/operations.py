@@ -19,6 +19,7 @@ from numdrift.workers.tracing.recorder import FROM_TOKENS, IS_LOOKUP, IS_PRODUCT
 COMPARED_TOKENS = 32
 LAST_RIGHT = 2  # values whose lines are listed too, where the fit leaves room for doubt
 RANDOM = re.compile("bernoulli|native_dropout|^rand|^normal|uniform")
+OPERATORS = {"-": "sub", "/": "div", "//": "floor_divide", "%": "remainder", "**": "pow"}  # in PyTorch
 MASKED = -1e4  # engines hide a score by any number below this
 ONLY_MOVES = {"input", "cat", "stack", "index", "index_select", "index_put_", "copy_", "repeat", "repeat_interleave"}
 ONLY_MOVES |= {"_to_copy", "to", "type_as", "reshape", "neg", "flip", "roll", "gather"}
@@ -64,6 +65,9 @@ class Operations:
         if not slip:
             doubted = [node for node in last_right if node not in self.streams][:LAST_RIGHT]
             return source_lines(self.rank, likeliest + doubted, Breadth.CALLS, self.streams)
+        named = {OPERATORS.get(name, name) for name in slip.new_functions}
+        if slip.keeps_operands and (own := [node for node in found if self.rank.nodes[node].operation in named]):
+            return source_lines(self.rank, own, Breadth.OPERATIONS)  # also where no value of theirs can be checked
         if not slip.keeps_operands:
             return source_lines(self.rank, likeliest, Breadth.CALLS, self.streams)
         kept = [node for node in likeliest if not (self._has(node, IS_VIEW) and self._has(node, FROM_TOKENS))]

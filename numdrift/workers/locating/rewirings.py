@@ -10,7 +10,7 @@ import torch
 
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.locating.fault import WrongPoint
-from numdrift.workers.locating.formulas import ACROSS_TOKENS, Tree, names_in, replaced, subtrees, written
+from numdrift.workers.locating.formulas import ACROSS_TOKENS, Tree, functions_in, names_in, replaced, written
 from numdrift.workers.locating.points import PROBE, Point, watching
 from numdrift.workers.locating.rewrites import Rewrite, joined, rearrangements
 from numdrift.workers.locating.scope import OWN, Scope, named_in, points_of, probe_ids
@@ -50,8 +50,7 @@ def rewirings(replay: StageReplay, first: WrongPoint) -> list[dict[str, Any]]:
             own.name: (tree, blocks(point, most)) for point, part in parts for own, tree in part.formulas.items()
         }
         edit = _as_edit(joined((part for _, part in parts), across_stages=True), formulas)
-        called = {own[0] for tree, _ in formulas.values() for own in subtrees(tree) if isinstance(own, tuple)}
-        prefill = replay.prefill if called & ACROSS_TOKENS else 0
+        prefill = replay.prefill if any(functions_in(tree) & ACROSS_TOKENS for tree, _ in formulas.values()) else 0
         found.append(edit | {"start": start, "prefill": prefill, "blocks": blocks(first.point, most)})
     return [own for at, own in enumerate(found) if own not in found[:at]]
 

@@ -2,8 +2,8 @@
 
     python benchmarks/port_scorecard.py --seed 1 --slips 25 [--dtype bfloat16] [--ports llama,gpt2]
 
-Each port gives that many mutants that run and are above the floor. A confirmed cause counts as wrong unless the
-reference with it reproduces the mutant on new texts, and its stage is one that the mutated function has a part in.
+Each port gives that many mutants that run and are above the floor. A confirmed cause counts as wrong unless it is the
+only one, the reference with it reproduces the mutant on new texts, and the mutated function has a part in its stage.
 Where the outputs are NaN, a trace of a new text must give the same formula.
 """
 
@@ -60,7 +60,7 @@ def judged(lab: nd.Lab, slip: mutations.Slip, module: Any, dtype: str, minutes: 
             holds = len({tuple(first["rewired"][0] for first in own.rewirings[:1]) for own in placements}) == 1
         else:
             holds = fit(again.output, diagnosis.search.hypothesis).is_solved
-        is_wrong = not (is_in_place and holds)
+        is_wrong = not (is_in_place and holds and len(confirmed) == 1)
     return {
         "finding": finding,
         "lines": len(lines),

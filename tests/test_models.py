@@ -52,7 +52,8 @@ def test_own_code_that_is_not_run_is_warned_of(tmp_path):
 
 
 def test_the_cache_key_covers_all_code_that_the_reference_runs():
-    script = (PACKAGE / "workers" / "huggingface" / "reference.py").read_text()
+    files = ("huggingface/reference.py", "locating/requests.py")
+    script = "".join((PACKAGE / "workers" / file).read_text() for file in files)
     imported = {line.split()[1].rpartition(".")[0] for line in script.splitlines() if line.startswith("from numdrift.")}
     assert "numdrift.workers.tracing" in imported
     assert imported <= {"numdrift." + folder.replace("/", ".") for folder in reference.CODE_FOLDERS}

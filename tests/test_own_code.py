@@ -57,16 +57,18 @@ def test_a_right_port_is_lined_up_and_passes(labs, tmp_path, port, dtype):
         ("(tokens[:, input_pos])", "(tokens[:, input_pos]) * 8", "embeddings", "scale"),
         ("y.transpose(1, 2).reshape", "y.reshape", CORE, "wiring"),
         (".mean(-1, keepdim=True)", ".mean(1, keepdim=True)", "layers.0.attention.norm", "wiring"),
+        ("attn_mask=mask)", "attn_mask=mask, scale=-96)", CORE, "scale"),
         ("F.silu(", "F.gelu(", "layers.0.mlp.activation", "activation"),
         ("attn_mask=mask)", "attn_mask=mask, scale=0.2)", CORE, "scale"),
         ("self.freqs_cis[input_pos]", "self.freqs_cis[input_pos - int(len(input_pos) == 1)]", CORE, "position-ids"),
     ],
-    ids=["heads", "residual", "embeddings", "transpose", "axis", "activation", "scale", "decoding"],
+    ids=["heads", "residual", "embeddings", "transpose", "axis", "sharp scale", "activation", "scale", "decoding"],
 )
 def test_a_slip_has_its_stage_line_and_cause(labs, tmp_path, old, new, where, cause):
     lab, module, place = slipped(labs, tmp_path, "llama", old, new)
     finding = diagnosed(lab, module).finding
     assert (finding.verdict, finding.where, causes_of(finding)) == ("defect", where, {cause: "confirmed"}), finding
+    assert len(finding.causes) == 1
     assert place in finding.metrics["source"] and len(finding.metrics["source"]) <= 8
 
 

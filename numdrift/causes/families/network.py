@@ -218,6 +218,8 @@ def _module_scaled(pattern: str, factor: float) -> Edit:
 
 def scales(screen: Screen[ModelOutput]) -> Iterator[Number]:
     """Of the embeddings, the attention scores (through the queries), and each part of a layer."""
+    if any("rewired" in item.fields and item.cause == "scale" for item in screen.hypothesis):
+        return  # a second factor would only make up for the first one's last digits
     model = screen.output.editable
     fields = {leaf(path): value for path, value in flattened(model["resolved"]).items()}
     width = fields.get("hidden_size") or fields.get("n_embd") or 1

@@ -95,8 +95,9 @@ class WrongPoint:
             with torch._C.DisableTorchFunction():
                 scope = Scope(model, replay.network.blocks, point.block, values, replay.prefill)
                 fitting = Fitting(scope, names, before, unseen, point, theirs, floor)
-                least = min(LEAST_FINITE, point.width)  # many formulas give nothing but NaN
-                if target[usable & torch.isin(positions, self.wrong_tokens)].isfinite().sum() >= least:
+                # Many formulas give nothing but NaN and zeros.
+                wrong = target[usable & torch.isin(positions, self.wrong_tokens)]
+                if len(wrong) and (wrong.isfinite().all() or wrong.nan_to_num(0, 0, 0).count_nonzero() >= LEAST_FINITE):
                     with unless_unfit():  # the place stands without a formula
                         self.fits = fitting.search(self._starts(), self.like)
                 self._note_parts(fitting)

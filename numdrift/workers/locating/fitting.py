@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections import defaultdict
@@ -29,9 +30,10 @@ from numdrift.workers.locating.steps import Step, steps_of, terms_before
 
 LEFT = 0.25  # of the error, at most
 ILL_CONDITIONED = 1e-4  # a wrong formula may amplify float32's rounding this far
+NEARLY = 0.05  # of the error; a formula that leaves less is asked how much it amplifies
 AS_WELL = 1.3
 KEPT = 3
-NEWTON_STEPS = 8
+NEWTON_STEPS = 16
 MULTIPLES = (0.3, 0.7, 1.5, 3, *(10.0**power for power in range(-6, 13)))
 LIMITS = tuple(2.0**power for power in range(-4, 8))
 
@@ -56,7 +58,7 @@ class Fitting:
         self.positions, target = theirs
         # A formula must break where the engine's does. Any number of a usual size can stand for that.
         finite = target.isfinite()
-        self.broken = None if finite.all() else 3 * float(target[finite].abs().median())
+        self.broken = None if finite.all() else 3 * float(target[finite].abs().mean())
         self.target = self._mended(target)
         self.open = [*unseen, point]
         reached = [each for each in names.values() if each.block == point.block and each.name in own]
@@ -111,7 +113,8 @@ class Fitting:
         )
         for start, candidates in rounds:
             for formulas, describe in candidates:
-                if (error := self.error(formulas, start)) <= enough:
+                error = self.error(formulas, start)
+                if error <= enough or (error <= NEARLY * self.unedited and self._amplifies(formulas, start, error)):
                     found.append((error, describe(), start))
             if any(error <= 2 * self.floor for error, _, _ in found):
                 break
@@ -126,6 +129,14 @@ class Fitting:
             if len(distinct) < KEPT and all(token_errors(result, own[2]).max() > self.floor / 8 for own in distinct):
                 distinct.append((rewrite, start, result))
         return [own[:2] for own in distinct]
+
+    def _amplifies(self, formulas: dict[Point, Tree], start: int, error: float) -> bool:
+        """Whether these formulas make that much of float32's rounding, as a huge angle does."""
+        coarse, own = copy.copy(self), self.scope
+        values = {name: rows.float() for name, rows in own.values.items()}
+        coarse.scope = Scope(own.model, own.blocks, own.block, values, own.prefill)
+        exact, rounded = (each.result(formulas, start) for each in (self, coarse))
+        return exact is not None and rounded is not None and error <= 4 * float(token_errors(rounded, exact).mean())
 
     def _groups(self) -> Iterator[list[Step]]:
         """Steps with one form together, since they may share their code, and each alone."""
@@ -144,7 +155,7 @@ class Fitting:
         found = [term for width in sorted(widths) for term in terms_before(self.names, point, width)]
         for leaf in ("weight", "bias"):
             if f"{point.name}.{leaf}" in used:
-                alike = [own for own in self.names.values() if (own.kind, own.width) == (point.kind, point.width)]
+                alike = [own for own in self.names.values() if (own.kind, own.inner) == (point.kind, point.inner)]
                 found += [f"{own.name}.{leaf}" for own in alike]
                 found += [f"{other}.{point.name}.{leaf}" for other in OTHER_BLOCKS]
         return found
@@ -186,18 +197,24 @@ class Fitting:
             return float(residual(number).norm().nan_to_num(math.inf))
 
         is_constant = isinstance(change.old, float)
-        number = min(LIMITS if own is None else [own, *(own * each for each in MULTIPLES if is_constant)], key=size)
+        number = min(
+            LIMITS
+            if own is None
+            else [own, *(own * each * sign for each in MULTIPLES for sign in (1, -1) if is_constant)],
+            key=size,
+        )
         for _ in range(NEWTON_STEPS if size(number) < math.inf else 0):
             step = 1e-6 * (abs(number) or 1e-2)
             slope = (residual(number + step) - residual(number)) / step
             move = -float(slope @ residual(number) / (slope @ slope)) if slope.shape == residual(number).shape else 0
-            better = min((number + move, number + move / 4) if math.isfinite(move) else [number], key=size)
+            better = min((number + move / part for part in (1, 4, 16)) if math.isfinite(move) else [number], key=size)
             if not size(better) < 0.95 * size(number):
                 break
             number = better
         if not size(number) < LEFT * self.unedited * len(self.target) ** 0.5:
             return None
-        return next((each for each in regression.roundings(number) if size(each) <= 1.05 * size(number)), number)
+        as_good = max(1.05 * size(number), self.floor / 8)
+        return next((each for each in (0.0, *regression.roundings(number)) if size(each) <= as_good), number)
 
     def _regressed(self, start: int) -> Candidates:
         late = self.positions >= start

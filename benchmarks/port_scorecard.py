@@ -4,7 +4,8 @@
 
 Each port gives that many mutants that run and are above the floor. A confirmed cause counts as wrong unless it is the
 only one, the reference with it reproduces the mutant on new texts, and the mutated function has a part in its stage.
-Where the outputs are NaN, a trace of a new text must give the same formula.
+Without a stage it must hold no fitted number. Where the outputs are NaN, a trace of a new text must give the same
+formula.
 """
 
 from __future__ import annotations
@@ -52,6 +53,7 @@ def judged(lab: nd.Lab, slip: mutations.Slip, module: Any, dtype: str, minutes: 
     if confirmed and diagnosis.search:
         again = lab.compare(lab.capture(module, NEW_TEXTS, dtype=dtype))
         is_in_place = str(finding.where).endswith(tuple(end for part in slip.parts for end in STAGES[part]))
+        is_in_place |= finding.where is None and not any(own.is_fitted for own in diagnosis.search.hypothesis)
         if comparison.not_finite:
             placements = (
                 experiments.trace_layers(lab, module, NEW_TEXTS[:1]).placement,

@@ -27,13 +27,13 @@ def labs(tmp_path_factory):
     return found
 
 
-def slipped(labs, folder, port, old, new):
+def slipped(labs, folder, port, old, new, dtype=torch.float32):
     """The lab, the module, and the place of the slip."""
     (lab, checkpoint), source = labs[port], mutations.source_of(port)
     assert source.count(old) == 1
     line = source[: source.index(old)].count("\n") + 1
     slip = mutations.Slip(port, line, "", old, new, source.replace(old, new), ())
-    return lab, mutations.built(slip, checkpoint, torch.float32, folder), f"{port}.py:{line}"
+    return lab, mutations.built(slip, checkpoint, dtype, folder), f"{port}.py:{line}"
 
 
 def diagnosed(lab, module):
@@ -84,6 +84,13 @@ def test_a_slip_that_gives_nan_needs_held_out_texts_too(labs, tmp_path):
     assert place in finding.metrics["source"] and causes_of(finding) == {"wiring": "confirmed"}, finding
     alone = lab.diagnose(lab.compare(lab.capture(module, TEXTS[:2], dtype="float32"))).finding
     assert causes_of(alone) == {"wiring": "suspected"}, alone
+
+
+def test_lost_layers_are_not_taken_for_large_embeddings(labs, tmp_path):
+    old, new = "self.blocks(self.embed(input_ids))", "self.embed(input_ids)"
+    lab, module, _ = slipped(labs, tmp_path, "mixtral", old, new, torch.bfloat16)
+    finding = lab.diagnose(lab.compare(lab.capture(module, TEXTS, dtype="bfloat16"))).finding
+    assert causes_of(finding) == {"missing-module": "confirmed"}, finding
 
 
 def test_dropout_is_named(labs, tmp_path):

@@ -54,7 +54,8 @@ class Inspection:
         culprit = first_out_of_bounds(stages_in(found)) if seen else None
         judged = names[: names.index(culprit.name) + 1] if culprit else names
         is_followed = culprit is not None or all(reply.body["reaches_the_end"] for reply in replies)
-        body["is_lined_up"] = is_followed and len(set(judged) & set(seen)) >= LEAST_SEEN * len(judged)
+        starts_right = culprit is not None and names[0] in seen  # so it is this model, whatever follows
+        body["is_lined_up"] = is_followed and (starts_right or len(set(judged) & set(seen)) >= LEAST_SEEN * len(judged))
         if culprit and body["is_lined_up"]:
             worst = records[rows.index(culprit.worst_row)]
             body["fault"] = {"stage": culprit.name, **self.ask("stage_fault", worst, stage=culprit.name).body}

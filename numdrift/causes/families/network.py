@@ -34,6 +34,7 @@ MISROUTINGS = {
     "reversed": say("gives the chosen experts each other's weights"),
 }
 REPORT_IT = say("Try another release or backend, and report it to the engine's authors.")
+DROWNS = 200  # a larger factor on one term of a sum only says that the others are lost
 RUN_ONCE = say(
     "Make the engine run this module exactly once. Try another release, and report it to the engine's authors."
 )
@@ -191,6 +192,8 @@ def half_casts(screen: Screen[ModelOutput]) -> Iterator[Edit]:
 
 
 def skipped_or_repeated(screen: Screen[ModelOutput]) -> Iterator[Edit]:
+    for layers in dict.fromkeys(own.partition("*")[0] for own in screen.output.editable["modules"] if "*" in own):
+        yield edit("missing-module", say("skips all its layers"), slot="layers", remedy=RUN_ONCE, skipped=f"{layers}*")
     for pattern, kind in screen.output.editable["modules"].items():
         name, brief = named(pattern), short(pattern)
         cause = "routing" if "expert" in brief else "missing-module"
@@ -212,6 +215,7 @@ def _module_scaled(pattern: str, factor: float) -> Edit:
         slot=pattern,
         names=(brief,),
         remedy=REPORT_IT,
+        provable=abs(factor) < DROWNS,
         scaled=(pattern, factor),
     )
 

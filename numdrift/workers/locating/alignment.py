@@ -194,7 +194,7 @@ class Lane:
     def _inside_a_norm(self, value: Value) -> tuple:
         """A norm makes the same of its input, centred or scaled. This sorts the input itself first."""
         is_scaled = bool(((value.rows.double().square().mean(1) - 1).abs() < 0.05).all())
-        return is_scaled, len(value.site[1]), -self.order[value]
+        return is_scaled, len(value.site[1]), value.site[0] == "_to_copy", -self.order[value]
 
     def _broken(self, point: Point, wanted: torch.Tensor, window: list[Value]) -> Match | None:
         fresh = (value for value in window if self.order[value] > self.reached and value.flags & FROM_TOKENS)
@@ -214,7 +214,8 @@ class Lane:
             stops = {match.value.nodes[0] for own, match in self.matches.items() if own.is_stream}
             between = set(self.record.ranks[0].between(wrong.nodes[:1], stops))
             window = [value for value in window if value.nodes[0] in between]
-            window = [value for value in window if value is not wrong or point.is_stream or point.feeds_a_linear]
+            if not (point.is_stream or point.feeds_a_linear):  # neither the wrong value, nor that in another dtype
+                window = [value for value in window if not torch.equal(value.rows.double(), wrong.rows.double())]
         matches = [match for match in in_usual_layouts(window, wanted) if self._is_free(match)]
         best = min(matches, key=lambda match: match.typical, default=None)
         if best is not None and best.typical < RELATED:

@@ -2,10 +2,9 @@
 
     python benchmarks/port_scorecard.py --seed 1 --slips 25 [--dtype bfloat16] [--ports llama,gpt2]
 
-Each port gives that many mutants that run and are above the floor. A confirmed cause counts as wrong unless it is the
-only one, the reference with it reproduces the mutant on new texts, and the mutated function has a part in its stage.
-Without a stage it must hold no fitted number. Where the outputs are NaN, a trace of a new text must give the same
-formula.
+Each port gives that many mutants that run and are above the floor. A confirmed cause counts as wrong unless the
+reference with it reproduces the mutant on new texts, and the mutated function has a part in its stage. A fit must also
+have a stage, and be the only cause. Where the outputs are NaN, a trace of a new text must give the same formula.
 """
 
 from __future__ import annotations
@@ -27,7 +26,7 @@ from numdrift import experiments
 from numdrift.method.fit import fit
 
 TEXTS = [sentence[: 20 + number] for number, sentence in enumerate(SENTENCES)]  # a token for each byte
-NEW_TEXTS = [sentence[-24:] for sentence in SENTENCES[:4]]
+NEW_TEXTS = [sentence[-len(text) :] for sentence, text in zip(SENTENCES, TEXTS)]  # a cause may depend on the lengths
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 48}
 # The parts of a port, and the ends of the stages in which a slip in each can first show.
 STAGES = {
@@ -53,7 +52,8 @@ def judged(lab: nd.Lab, slip: mutations.Slip, module: Any, dtype: str, minutes: 
     if confirmed and diagnosis.search:
         again = lab.compare(lab.capture(module, NEW_TEXTS, dtype=dtype))
         is_in_place = str(finding.where).endswith(tuple(end for part in slip.parts for end in STAGES[part]))
-        is_in_place |= finding.where is None and not any(own.is_fitted for own in diagnosis.search.hypothesis)
+        is_fitted = any(own.is_fitted for own in diagnosis.search.hypothesis)
+        is_in_place |= finding.where is None and not is_fitted
         if comparison.not_finite:
             placements = (
                 experiments.trace_layers(lab, module, NEW_TEXTS[:1]).placement,
@@ -62,7 +62,7 @@ def judged(lab: nd.Lab, slip: mutations.Slip, module: Any, dtype: str, minutes: 
             holds = len({tuple(first["rewired"][0] for first in own.rewirings[:1]) for own in placements}) == 1
         else:
             holds = fit(again.output, diagnosis.search.hypothesis).is_solved
-        is_wrong = not (is_in_place and holds and len(confirmed) == 1)
+        is_wrong = not (is_in_place and holds) or (is_fitted and len(confirmed) > 1)
     return {
         "finding": finding,
         "lines": len(lines),

@@ -20,6 +20,7 @@ COMPARED_TOKENS = 32
 LAST_RIGHT = 2  # values whose lines are listed too, where the fit leaves room for doubt
 RANDOM = re.compile("bernoulli|native_dropout|^rand|^normal|uniform")
 OPERATORS = {"-": "sub", "/": "div", "//": "floor_divide", "%": "remainder", "**": "pow"}  # in PyTorch
+ROTARY_PRODUCTS = 4
 MASKED = -1e4  # engines hide a score by any number below this
 ONLY_MOVES = {"input", "cat", "stack", "index", "index_select", "index_put_", "copy_", "repeat", "repeat_interleave"}
 ONLY_MOVES |= {"_to_copy", "to", "type_as", "reshape", "neg", "flip", "roll", "gather"}
@@ -37,6 +38,7 @@ class Operations:
         later = list(itertools.dropwhile(lambda own: own is not fault.point, nodes))
         self.right = {node for point, node in nodes.items() if point not in later}
         # Layers may share the memory of their caches, so an earlier layer would seem to have written this one's.
+        self.points = set(self.right)
         self.streams = {node for point, node in nodes.items() if point.is_stream} & self.right
         streams = [node for point, node in nodes.items() if point.is_stream and point.block < fault.point.block]
         self.right.update(node for node in range(max(streams, default=0)) if self._has(node, FROM_TOKENS))
@@ -44,39 +46,50 @@ class Operations:
         self.reach = self.rank.between([nodes[own] for own in later[:2]], self.right - {self.matched})
 
     def lines(self) -> list[dict[str, Any]]:
-        wrong = self._first_wrong()
+        whole_step = self.rank.between([self.matched], self.right - {self.matched})[::-1]
+        wrong, slip = self._first_wrong(), self.fault.slip
         if wrong in self.right or self._has(wrong, IS_LOOKUP):  # a right value, in the wrong place
             readers = [node for node in self.reach if wrong in self.rank.nodes[node].parents]
             return source_lines(self.rank, readers[-1:] or [wrong], Breadth.HANDED_ON)
-        found, slip = self.rank.between([wrong], self.right), self.fault.slip
-        computed = [node for node in found if self._computes(node)]
-        suspect = next((node for node in computed if self.values[node] and self._has(node, FROM_TOKENS)), wrong)
-        likeliest = list(dict.fromkeys([*self._nearest_first(suspect, found), *found]))
-        if slip and slip.cause == "attention-mask":
-            likeliest.sort(key=lambda node: node != wrong and self._has(node, FROM_TOKENS))
-        # A right value may stand in another's place, or be the one that a further step should have changed.
-        read = dict.fromkeys(parent for node in likeliest for parent in self.rank.nodes[node].parents)
-        functions = {self.rank.function_of(node) for node in found}
-        last_right = [node for node in read if node not in found and not self._has(node, IS_WEIGHT | IS_PRODUCT)]
-        elsewhere = {node for node in last_right if self.rank.function_of(node) not in functions}
-        last_right = [node for node in last_right if not (node in elsewhere and self._has(node, FROM_TOKENS))]
-        if not computed or (slip and slip.skips_a_step and not slip.keeps_operands):
-            return source_lines(self.rank, likeliest, Breadth.HANDED_ON)
+        found = self._likeliest_first(wrong, whole_step)
+        if not any(map(self._computes, found)) or (slip and slip.skips_a_step and not slip.keeps_operands):
+            return source_lines(self.rank, found, Breadth.HANDED_ON)
         if not slip:
-            doubted = [node for node in last_right if node not in self.streams][:LAST_RIGHT]
-            return source_lines(self.rank, likeliest + doubted, Breadth.CALLS, self.streams)
-        named = {OPERATORS.get(name, name) for name in slip.new_functions}
-        if slip.keeps_operands and (own := [node for node in found if self.rank.nodes[node].operation in named]):
-            return source_lines(self.rank, own, Breadth.OPERATIONS)  # also where no value of theirs can be checked
+            return source_lines(self.rank, found + self._last_right(found), Breadth.CALLS, self.streams)
         if not slip.keeps_operands:
-            return source_lines(self.rank, likeliest, Breadth.CALLS, self.streams)
-        kept = [node for node in likeliest if not (self._has(node, IS_VIEW) and self._has(node, FROM_TOKENS))]
-        if slip.skips_a_step:
-            kept += last_right[:LAST_RIGHT]
-        if slip.cause == "position-ids":
-            kept += [node for node in last_right if not self._has(node, FROM_TOKENS)]
+            return source_lines(self.rank, found, Breadth.CALLS, self.streams)
+        named = {OPERATORS.get(name, name) for name in slip.new_functions}
+        if own := [node for node in found if self.rank.nodes[node].operation in named]:
+            return source_lines(self.rank, own, Breadth.OPERATIONS)  # also where no value of theirs can be checked
+        kept = [node for node in found if not (self._has(node, IS_VIEW) and self._has(node, FROM_TOKENS))]
+        kept += self._last_right(found)
+        if slip.cause == "position-ids":  # a table or a half may stand in another's place
+            products = [node for node in whole_step if node < wrong and self.rank.nodes[node].operation == "mul"]
+            read = (parent for node in products[:ROTARY_PRODUCTS] for parent in self.rank.nodes[node].parents)
+            kept += [node for node in read if self._has(node, IS_VIEW) or not self._has(node, FROM_TOKENS)]
         is_plain = slip.keeps_numbers and not slip.skips_a_step and slip.cause in ("activation", "wiring", "scale")
         return source_lines(self.rank, kept, Breadth.OPERATIONS if is_plain else Breadth.SETTINGS)
+
+    def _likeliest_first(self, wrong: int, whole_step: list[int]) -> list[int]:
+        """The operations between the right values and the wrong one."""
+        found, slip = self.rank.between([wrong], self.right), self.fault.slip
+        computed = (node for node in found if self._computes(node) and self.values[node])
+        suspect = next((node for node in computed if self._has(node, FROM_TOKENS)), wrong)
+        first: list[int] = []
+        if slip and slip.cause == "attention-mask":  # scores that nothing hides are right so far
+            first = [wrong, *(node for node in whole_step if not self._has(node, FROM_TOKENS | IS_WEIGHT))]
+        if self.fault.wrong_tokens[0] >= self.fault.replay.prefill and not (slip and slip.cause == "position-ids"):
+            parents = {node: self.rank.nodes[node].parents for node in found}
+            first += [node for node in found if any(self.rank.is_cached(own, node) for own in parents[node])]
+        return list(dict.fromkeys([*first, *self._nearest_first(suspect, found), *found]))
+
+    def _last_right(self, found: list[int]) -> list[int]:
+        """A right value may stand in another's place, or be the one that a further step should have changed."""
+        functions = {self.rank.function_of(node) for node in found}
+        read = dict.fromkeys(parent for node in found for parent in self.rank.nodes[node].parents)
+        right = (node for node in read if node not in found and node not in self.points)
+        near = (node for node in right if self.rank.function_of(node) in functions or not self._has(node, FROM_TOKENS))
+        return [node for node in near if not self._has(node, IS_WEIGHT | IS_PRODUCT)][:LAST_RIGHT]
 
     @property
     def are_random(self) -> bool:

@@ -122,9 +122,13 @@ class Lane:
 
     def _changed_since(self, right: Match, read: Match | None, wrong: Value | None) -> Match:
         """The stream may be right at first, and be changed before the next norm reads it."""
-        if not (read and wrong and self._follows(read.value, right.value) and self._follows(wrong, read.value)):
+        if not (read and wrong and self._follows(read.value, right.value)):
             return right
-        return right if self._inside_a_norm(read.value)[0] else read
+        # The stream goes on past the products. What a norm makes of it on the way, such as centring it, does not.
+        rank = self.record.ranks[0]
+        products = {own for own in range(read.value.nodes[0], wrong.nodes[0]) if rank.nodes[own].flags & IS_PRODUCT}
+        is_carried_on = read.value.nodes[0] in rank.between(wrong.nodes[:1], products | {right.value.nodes[0]})
+        return read if is_carried_on and not self._inside_a_norm(read.value)[0] else right
 
     def _logits(self, point: Point, wanted: torch.Tensor, match: Match | None) -> Match | None:
         """No module comes behind them. They may be right at first, and then be gathered or cut wrongly."""

@@ -81,7 +81,10 @@ class Operations:
         if self.fault.wrong_tokens[0] >= self.fault.replay.prefill and not (slip and slip.cause == "position-ids"):
             parents = {node: self.rank.nodes[node].parents for node in found}
             first += [node for node in found if any(self.rank.is_cached(own, node) for own in parents[node])]
-        return list(dict.fromkeys([*first, *self._nearest_first(suspect, found), *found]))
+        sources = self._nearest_first(suspect, found)
+        if not slip:  # views and copies would crowd out the step that made a wrong table
+            sources.sort(key=lambda node: node != suspect and not self._computes(node))
+        return list(dict.fromkeys([*first, *sources, *found]))
 
     def _last_right(self, found: list[int]) -> list[int]:
         """A right value may stand in another's place, or be the one that a further step should have changed."""

@@ -27,7 +27,7 @@ from numdrift.engines.kinds.file import read_recorded, texts_of
 from numdrift.engines.kinds.given import Names
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec, labelled_spec
-from numdrift.inputs.model import Model, model_or_name, read_model, with_adapter
+from numdrift.inputs.model import Model, model_or_name, read_model, with_adapter, with_gguf, with_original
 from numdrift.inputs.parameters import check_choices
 from numdrift.inputs.texts import as_texts, check_sides
 from numdrift.method.deadline import SEARCH_MINUTES, time_limit
@@ -45,7 +45,7 @@ OUTPUTS = ("embeddings", "logprobs", "scores")
 
 Spec = str | dict[str, Any] | os.PathLike[str] | EngineSpec
 AnyEngine = Spec | ArrayLike | Callable[[list[Any]], Any]  # a function gets texts or pairs, and may return a tensor
-Texts = Iterable[Given | Input | Mapping[str, str]]
+Texts = Iterable[Given | Input | Mapping[str, Any] | Sequence[Mapping[str, Any]]]
 Captured = TypeVar("Captured", Capture, LogprobCapture)
 Result = TypeVar("Result", bound=Measurement)
 
@@ -63,7 +63,8 @@ class Lab:
     sampled tokens' logprobs must follow. `adapter` is a generator's LoRA adapter; an engine gets it by `adapter=`.
     With a `folder`, engines' logs and captures are kept there. With `reference=False`, for a model that is too large
     or unknown to transformers, engines can only be compared `against` each other. With `ray`, the address of a Ray
-    cluster, its nodes share the scoring of rollouts.
+    cluster, its nodes share the scoring of rollouts. With `gguf`, a generator's reference has that file's weights. For
+    a quantized checkpoint, `original` names the unquantized one, so that a finding can say what quantizing costs.
 
     The reference and the engines run in child processes, from their first use until `close()` or Python's end.
     """
@@ -83,6 +84,8 @@ class Lab:
         folder: str | os.PathLike[str] | None = None,
         reference: bool = True,
         ray: str = "",
+        gguf: str | os.PathLike[str] = "",
+        original: str | os.PathLike[str] = "",
     ) -> None:
         check_choices("output", [output] if output else [], OUTPUTS)
         check_choices("logprob_mode", [logprob_mode] if logprob_mode else [], LOGPROB_MODES)
@@ -93,6 +96,7 @@ class Lab:
         found = read(os.fspath(model), revision, trust_remote_code, output == "scores")
         self.output = _output_of(found, os.fspath(model), output)
         self.model = with_adapter(found.through_head() if self.output == "logprobs" else found, os.fspath(adapter))
+        self.model = with_original(with_gguf(self.model, os.fspath(gguf)), os.fspath(original))
         self.logprob_mode, self.ray = logprob_mode, ray
         chosen = found.prompt_named(prompt_name) if prompt_name else prompt or None
         self.bench = Bench(
@@ -129,8 +133,9 @@ class Lab:
 
         `engine` is a spec such as "vllm:dtype=bfloat16", an array or tensor of outputs, or a function that takes a list
         of texts and returns them. For logprobs, an array or function gives a row for each text: the logprob of every
-        token but the first. A reranker's texts are (query, document) pairs. `texts` may be left out for a spec that
-        names a saved capture.
+        token but the first. A reranker's texts are (query, document) pairs. A chat model's may be conversations:
+        lists of messages, or dicts with `messages` and perhaps `tools`. `texts` may be left out for a spec that names a
+        saved capture.
 
         `settings` are added to the spec. An array or function takes `dtype` (that of the computation, not of the
         array), `tolerance` and `label`. `probes` has a live embedder also embed texts that provoke known bugs.
@@ -170,8 +175,10 @@ class Lab:
             return open_rollouts(spec, self.reference, dict(generation))
         inputs = texts_of(spec) if texts is None else as_texts(texts)
         asked = GenerationSettings.checked(generation)
-        check_sides(self.model, inputs)
+        check_sides(self.model, inputs, generates=True)
         self.bench.refuse_media(inputs)
+        if spec.engine.is_asked_to_chat(spec) and self.reference.facts.get("has_chat_template", True):
+            asked = asked.model_copy(update={"chat": True})
         prompts = [text.with_prefix(self.bench.prompt or "") for text in inputs]
         if spec.engine.is_given:
             return given_logprobs(self.bench, spec, prompts, asked.chat)

@@ -12,7 +12,7 @@ from numdrift.records.wording import count, excerpt, listing
 from numdrift.report.summary import Group, Summary, by_reason, summarize
 
 MOST_NAMED = 3  # of the checks that passed
-MOST_EXPLAINED = 6
+MOST_EXPLAINED = 12
 PASSES = {"rounding": "within rounding error", "identical": "identical"}
 
 
@@ -49,6 +49,7 @@ def _described(verdict: str, group: Group) -> list[str]:
     finding = group.first.finding
     lines = [f"{verdict}: {finding.subject} ({group.first.result.notebook})", f"  {finding.summary}"]
     lines += [f"  Line: {place}  {text}" for place, text in finding.source_lines]
+    lines += [f"  {line}" for line in finding.prompt_diff]
     for cause in finding.causes:
         lines += [f"  Cause ({cause.evidence}): {cause.id}. {cause.detail}", f"  What to do: {cause.remedy}"]
     if group.others:

@@ -7,6 +7,7 @@ from functools import partial
 
 from numdrift.causes.families import (
     batching,
+    cache,
     config,
     logits,
     network,
@@ -49,7 +50,7 @@ CATALOGUE = {
         where="tokenizer",
     ),
     "text-normalization": Entry(
-        "another cleaning or casing of the text",
+        "another cleaning or splitting of the text",
         say(
             "Use the same tokenizer files and text cleaning in the engine and in Hugging Face, or send token ids made"
             " by the model's own tokenizer."
@@ -62,6 +63,11 @@ CATALOGUE = {
             "Use the same prefix or chat template in the engine and in Hugging Face. Most servers add none by"
             " themselves."
         ),
+        where="tokenizer",
+    ),
+    "chat-template": Entry(
+        "another chat template",
+        say("Give the engine the chat template of the model's own files, or send token ids made with it."),
         where="tokenizer",
     ),
     "truncation": Entry(
@@ -304,6 +310,12 @@ FAMILIES = [
     Family(network.scales, cost=Cost.HIGH),
     Family(wiring.measured, cost=Cost.HIGH, comes_last=True),
     Family(tokens.reported_ids, TEXT, Cost.HIGH),
+]
+# For a fault that only a cache hit or other requests bring about
+STATE_FAMILIES = [
+    Family(cache.after_a_hit, DECODER),
+    Family(batching.padding),
+    Family(batching.batched_positions),
 ]
 
 

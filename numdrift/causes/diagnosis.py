@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from numdrift.engines.keys import DTYPES
 from numdrift.engines.reference import Reference
 from numdrift.measure.verdict import largest
 from numdrift.method.calibration import Cost
-from numdrift.method.case import Case, Detector, Screen, Suspects
+from numdrift.method.case import Case, Detector, Family, Screen, Suspects
 from numdrift.method.deadline import OutOfTime, check_time, stopped_after
 from numdrift.method.edits import Hypothesis, without
 from numdrift.method.fit import Fit, fit
@@ -97,10 +97,12 @@ def _of_scores(case: Case[Scores]) -> Explanation:
     return _ruling_out(case, replace(explanation, causes=merged(explanation.causes), solved=solved, follows=follows))
 
 
-def explain_logprobs(output: Logprobs, suspects: Suspects, who: Sentence, look: Look = NO_LOOK) -> Explanation:
+def explain_logprobs(
+    output: Logprobs, suspects: Suspects, who: Sentence, look: Look = NO_LOOK, families: Sequence[Family] = FAMILIES
+) -> Explanation:
     """`who` starts the sentence of each cause."""
     stage = Stage(output, look.ask, look.placement.stage) if look.ask and look.placement else None
-    case = Case(output, FAMILIES, suspects=suspects, stage=stage if stage and stage.can_be_replayed else None)
+    case = Case(output, families, suspects=suspects, stage=stage if stage and stage.can_be_replayed else None)
     return within_time(case, who, lambda: _of_logprobs(case, who))
 
 

@@ -43,6 +43,7 @@ PARTS = {
     },
     "kv-cache": {
         "kv_cache": "a KV cache in FP8",
+        "unseen": "cached tokens that are not seen",
         "chunk": "context lost at a chunk's edge",
         "checkpoint": "a prefix cached with a checkpoint that was named",
         "adapter": "a prefix cached with an adapter that was named",
@@ -50,6 +51,7 @@ PARTS = {
     "state": {"state_chunk": "a recurrent state lost at a chunk's edge"},
     "position-ids": {
         "position_shift": "shifted position ids",
+        "restart": "position ids that start anew behind a cached prefix",
         "position_step": "one position id for all tokens",
         "rotary": "another rotary layout",
         "rewired": "rotary positions that are off by one in decoding",

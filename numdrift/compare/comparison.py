@@ -123,6 +123,10 @@ class Comparison(Measurement):
         """Where the error lies, and what was assumed."""
         return []
 
+    @property
+    def how_to_judge_quantized(self) -> Sentence:
+        return say("Set `tolerance` to have it judged.")
+
     # The rest is the same for all kinds
 
     @property
@@ -174,7 +178,7 @@ class Comparison(Measurement):
             )
         if self.quantized:
             who = say("One side") if self.pair else self.who
-            return say("{} is quantized, so some loss is expected. Set `tolerance` to have it judged.", who)
+            return say("{} is quantized, so some loss is expected. {}", who, self.how_to_judge_quantized)
         if self.ratio > self.limits.rounding:
             return say("That is more than healthy engines show, but too little to call a defect.")
         return Sentence()
@@ -232,7 +236,7 @@ class Comparison(Measurement):
         return self.pair.findings(self, self._answers()) if self.pair else self._answers()
 
     def answer(self, question: str) -> Finding | None:
-        """For a generator: `logprobs`, `token ids`, `greedy text`, `logprob mode`, `sampling`, `unstated settings`."""
+        """For a generator, such as `logprobs`, `token ids`, `greedy text`, `sampling` or `state`."""
         return next((finding for finding in self.findings if finding.metrics.get("question") == question), None)
 
     def advised(self, causes: list[Cause]) -> list[Cause]:

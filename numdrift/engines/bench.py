@@ -46,6 +46,7 @@ class Bench:
         """The reference would read a placeholder as a word, where an engine puts an image, a video or a sound."""
         if not (placeholders := self.reference.facts["media_token_ids"]):
             return
+        texts = [Input.of_text(own.in_one_string()) if own.is_conversation else own for own in texts]
         if rows := [row for row, ids in enumerate(self.reference.token_ids(texts)) if np.isin(ids, placeholders).any()]:
             raise InputError(
                 say(

@@ -50,7 +50,9 @@ PROGRAMS = {
     "llamacpp": ("llama.cpp", "/props", "build_info"),
 }
 TEI = ("TEI", "/info", "version")  # known by its `/info`, where there is no list of models
-RELEASE = re.compile(r"b?\d{1,6}(\.\d{1,4}){0,3}")  # issue.md shows it, so nothing else of a reply is kept
+RELEASE = re.compile(
+    r"b\d{1,6}(-[0-9a-f]{7,10}\b)?|\d{1,6}(\.\d{1,4}){0,3}"
+)  # issue.md shows it, so nothing else of a reply is kept
 
 
 class Declined(EngineError):
@@ -82,7 +84,7 @@ class Connection:
 
     def post(self, endpoint: str, request: dict[str, Any]) -> Any:
         """With no `endpoint`, the URL is taken as it is."""
-        payload = json.dumps({"model": self.options["served_model"], **request}).encode()
+        payload = self._payload(request)
         retry = _Retry(self.options["retries"], backoff_factor=FIRST_WAIT, backoff_max=LONGEST_WAIT)
         # Left to retry by itself, urllib3 would read the body of a failed reply with no deadline.
         response, body = self._exchange(endpoint, payload)
@@ -110,10 +112,24 @@ class Connection:
         response, body = self._exchange(endpoint, None)
         return parse_json(body) if response.status == 200 else None
 
+    def get_text(self, endpoint: str) -> str:
+        response, body = self._exchange(endpoint, None)
+        return body.decode(errors="replace") if response.status == 200 else ""
+
+    def hang_up_on(self, endpoint: str, request: dict[str, Any]) -> bytes:
+        """The start of a streamed reply, at which the connection is closed."""
+        response, start = self._exchange(endpoint, self._payload(request), hangs_up=True)
+        return start if response.status == 200 else b""
+
+    def _payload(self, request: dict[str, Any]) -> bytes:
+        return json.dumps({"model": self.options["served_model"], **request}).encode()
+
     def path_of(self, endpoint: str) -> str:
         return endpoint_path(self.url, endpoint) if endpoint else self.url._replace(scheme="", netloc="").geturl()
 
-    def _exchange(self, endpoint: str, payload: bytes | None) -> tuple[urllib3.BaseHTTPResponse, bytes]:
+    def _exchange(
+        self, endpoint: str, payload: bytes | None, hangs_up: bool = False
+    ) -> tuple[urllib3.BaseHTTPResponse, bytes]:
         timeout, headers = self.options["timeout"], {"Content-Type": "application/json"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
@@ -127,6 +143,8 @@ class Connection:
             ):
                 while chunk := response.read1(2**16):  # the socket's time-out alone would let a trickle go on forever
                     body += chunk
+                    if hangs_up:
+                        break
                     if time.monotonic() > deadline:
                         raise TimeoutError
             return response, bytes(body)

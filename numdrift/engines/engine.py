@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from numdrift.engines.bench import Bench
     from numdrift.engines.spec import EngineSpec
     from numdrift.inputs.model import Model
-    from numdrift.protocol.capture import Capture, Continuation
+    from numdrift.protocol.capture import Answer, Capture, Continuation
     from numdrift.protocol.inputs import Input
     from numdrift.records.captures import LogprobCapture
     from numdrift.records.sampler_captures import SamplerCapture
@@ -42,8 +42,8 @@ class TextGenerator(Protocol):
     def describe(self) -> dict[str, Any]:
         """Its `settings` and its `environment`, and perhaps the model's `config` as it has read that."""
 
-    def tokenize(self, texts: list[Input], chat: bool) -> list[list[int] | int]:
-        """For each text its token ids, or only their number if the engine does not tell them."""
+    def answer(self, prompts: list[Input], tokens: int = 1) -> list[Answer]:
+        """Each text or conversation through the engine's own tokenizer and template. A server writes `tokens`."""
 
     def generate(
         self, prompts: list[list[int]], tokens: int, settings: dict[str, float], keep_caches: bool = False
@@ -52,6 +52,16 @@ class TextGenerator(Protocol):
 
     def score(self, sequences: list[list[int]]) -> list[list[float]]:
         """For each sequence, the logprob of every token but the first."""
+
+
+class ServingGenerator(TextGenerator, Protocol):
+    """That of an engine which `serves_requests`."""
+
+    def stops_at(self, prompt: Input, token: int) -> bool | None:
+        """Whether its answer ends when it is made to write this token. None if it cannot be made to."""
+
+    def abort(self, prompt: list[int], tokens: int) -> bool:
+        """Asks for so many, and gives up. Returns whether the engine was still writing then."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +135,7 @@ class Engine(Software):
     is_hugging_face = False
     is_yardstick = False  # for the speed of other embedders
     has_releases = False  # the key `version` chooses one, in an environment of its own
+    serves_requests = False  # it keeps a cache between them, and ends a text by itself
     can_trace = False  # its worker can put hooks on its modules
 
     worker = ""  # the module of `numdrift.workers` that runs the model, if numdrift starts it
@@ -188,6 +199,10 @@ class Engine(Software):
     def length_limit(self, spec: EngineSpec) -> int | None:
         """In tokens, if the spec has it refuse longer texts."""
         return None
+
+    def is_asked_to_chat(self, spec: EngineSpec) -> bool:
+        """Whether the spec itself says that prompts are a user's turns."""
+        return False
 
     def config_overrides(self, spec: EngineSpec) -> dict[str, Any]:
         """The fields of the model's config that the spec changes."""

@@ -19,14 +19,14 @@ from numdrift.engines.options import edited
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.model import Model, read_model, with_adapter
 from numdrift.protocol import devices
-from numdrift.protocol.capture import Capture, Continuation
+from numdrift.protocol.capture import Answer, Capture, Continuation
 from numdrift.protocol.channel import Message
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.sampling import FilterCase, FilterOutcome
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.files import digest, user_path
 from numdrift.records.public_names import marked_setting
-from numdrift.records.sentences import Sentence, say
+from numdrift.records.sentences import OutsideText, Sentence, say
 
 if TYPE_CHECKING:
     from numdrift.engines.bench import Bench
@@ -52,6 +52,8 @@ class WorkerEngine(Engine):
 def checkpoint_of(spec: EngineSpec, model: Model) -> Model:
     """What this engine runs: the reference's checkpoint unless the spec names another, and the spec's own adapter."""
     source, adapter = model.source, spec.get("adapter", "")
+    if source.gguf and spec.is_local:
+        raise InputError(say("{} cannot load the file of `gguf`. Name the server that has it.", spec.capitalized_name))
     if {"model", "revision", "trust_remote_code"} & spec.options.keys():
         revision = spec.get("revision", "" if spec.get("model") else source.revision or "")
         trusts = spec.get("trust_remote_code", source.trust_remote_code)
@@ -161,8 +163,15 @@ class LocalGenerator:
     def describe(self) -> dict[str, Any]:
         return self.engine.call("describe_generator").body
 
-    def tokenize(self, texts: list[Input], chat: bool) -> list[list[int] | int]:
-        return self.engine.call("tokenize", texts=texts, chat=chat).body["rows"]
+    def answer(self, prompts: list[Input], tokens: int = 1) -> list[Answer]:
+        rows = self.engine.call("answer", prompts=prompts).body["rows"]
+        return [Answer(row["ids"], refusal=OutsideText(row["refusal"])) for row in rows]
+
+    def stops_at(self, prompt: Input, token: int) -> bool | None:
+        return self.engine.call("stops_at", prompt=prompt, token=token).body["stops"]
+
+    def abort(self, prompt: list[int], tokens: int) -> bool:
+        return self.engine.call("abort", prompt=prompt, tokens=tokens).body["was_running"]
 
     def generate(
         self, prompts: list[list[int]], tokens: int, settings: dict[str, float], keep_caches: bool = False

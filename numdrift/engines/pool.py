@@ -16,7 +16,7 @@ from numdrift.protocol.devices import memory_limit
 from numdrift.records.errors import EngineError
 
 MOST_IDLE = 5
-TOKENIZER_REQUESTS = ("tokenize", "cut", "decode", "prompt_ids", "token_texts")
+TOKENIZER_REQUESTS = ("tokenize", "cut", "decode", "token_texts", "prompt_ids", "prompt_readings", "tokenizer_facts")
 
 
 @dataclass(frozen=True)

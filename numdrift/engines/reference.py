@@ -152,7 +152,9 @@ class Reference:
     def follows_quantization(self) -> bool:
         """Whether the checkpoint is quantized, and all of its loss is in the reference or in the floor."""
         scheme = self.facts["quantization"]
-        return bool(scheme) and not scheme["kv_cache"] and not (scheme["activations"] and self.facts["has_experts"])
+        if not scheme or self.model.source.gguf:
+            return bool(scheme)
+        return not scheme["kv_cache"] and not (scheme["activations"] and self.facts["has_experts"])
 
     @property
     def max_length(self) -> int:

@@ -91,9 +91,11 @@ def parse_logprobs(choice: dict[str, Any], by_id: bool = False) -> list[TokenLog
     """For each token of a choice. With `by_id`, tokens are named by their ids where the server gives those."""
     given = choice["logprobs"]
     if "content" in given:  # the format of chat; llama.cpp uses it for completions too
-        name = "id" if by_id else "token"
         entries = given["content"] or ()
+        name = "id" if by_id and entries and "id" in entries[0] else "token"
         tokens, values = [entry[name] for entry in entries], [entry["logprob"] for entry in entries]
+        if by_id and len(choice.get("token_ids") or ()) == len(entries) > 0:
+            tokens = choice["token_ids"]
         tops = [{other[name]: other["logprob"] for other in entry.get("top_logprobs") or ()} for entry in entries]
     else:
         tokens = choice["token_ids"] if by_id and choice.get("token_ids") else given["tokens"]

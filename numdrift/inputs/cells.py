@@ -18,7 +18,7 @@ LONGEST_NAME = 200
 PLACEHOLDERS = ("n/a", "#n/a", "na", "nan", "null", "none", "_", "?")  # as `key_of` spells them
 STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 PRINTED_STRINGS = re.compile(rf"\[\s*(?:(?:{STRING})[\s,]*)*+\]")
-PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
+PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 
 TEXT_NAMES = ("text", "text_input", "prompt", "input")
 OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content", "document", "passage", "query")
@@ -114,8 +114,6 @@ def printed_list(cell: Any) -> list[Any] | None:
     """The strings of a list as JSON, Python or NumPy prints it, which is how pandas saves one in a cell."""
     if not isinstance(cell, str) or not cell.startswith("["):
         return None
-    if PRINTED_MESSAGES.match(cell):
-        return [{"role": ""}]  # enough to refuse it
     if not PRINTED_STRINGS.fullmatch(cell):
         return None
     try:

@@ -9,9 +9,10 @@ from pathlib import Path
 from numdrift.records.errors import InputError
 
 SUFFIXES = {rb"PAR1[\0\x15]": ".parquet", rb"\x93NUMPY": ".npy", rb'.{4}\0{4}\{"': ".safetensors"}
+GZIP = rb"\x1f\x8b"
 EXPORT = "Save it as JSON Lines or Parquet"
 FOREIGN = {
-    rb"\x1f\x8b": "is compressed with gzip. Unpack it with `gunzip`",
+    GZIP: "is compressed with gzip. Unpack it with `gunzip`",
     rb"BZh[1-9]1AY&SY": "is compressed with bzip2. Unpack it with `bunzip2`",
     rb"\xfd7zXZ\0": "is compressed with xz. Unpack it with `unxz`",
     rb"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it with `unzstd`",
@@ -59,6 +60,10 @@ def _matching(path: Path, signatures: dict[bytes, str]) -> str:
 def suffix_by_content(path: Path) -> str:
     """That of a binary format which numdrift reads; otherwise empty."""
     return _matching(path, SUFFIXES)
+
+
+def is_gzipped(path: Path) -> bool:
+    return bool(_matching(path, {GZIP: "gzip"}))
 
 
 def refuse_other_formats(path: Path) -> None:

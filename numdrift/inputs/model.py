@@ -16,8 +16,9 @@ from numdrift.inputs.declared import (
     scoring_recipe,
     with_declared_options,
 )
+from numdrift.inputs.source import existing_file
 from numdrift.protocol.devices import ModelSize
-from numdrift.protocol.recipe import GENERATORS, ModelSource, Recipe
+from numdrift.protocol.recipe import GENERATORS, ModelSource, Recipe, gguf_parts
 from numdrift.records.errors import InputError, suggestion
 from numdrift.records.files import digest, user_path
 from numdrift.records.sentences import Sentence, say
@@ -64,6 +65,7 @@ class Model:
     prompts: dict[str, str]
     declares_pooling: bool
     folder: Path | None = None  # as the user named it, if it is a local one
+    original: tuple[str, ...] = ()  # the `checkpoint` that a quantized model was made from, if it is known
 
     @property
     def commit(self) -> str:
@@ -113,6 +115,8 @@ class Model:
                     f"The files in {folder} have changed since they were read. Make a new `Lab` to judge against the"
                     " new ones; in a notebook, run it again from the start."
                 )
+        if self.source.gguf and _identity_of(gguf_parts(Path(self.source.gguf))) != self.source.gguf_identity:
+            raise InputError(f"{self.source.gguf} has changed since it was read. Make a new `Lab`, or run it again.")
 
     def through_head(self) -> Model:
         """The same model, whose vector for a text is the logits after its last token."""
@@ -245,6 +249,10 @@ def files_identity(folder: Path) -> str:
     """Changes whenever a file of the model or adapter in this folder does."""
     parts = {"", *(str(module.get("path", "")) for module in read_json(folder / "modules.json") or [])}
     paths = sorted(path for part in parts for path in _files_that_loaders_read(folder / part))
+    return _identity_of(paths, folder)
+
+
+def _identity_of(paths: list[Path], folder: Path = Path("/")) -> str:
     stats = {str(path.relative_to(folder)): path.stat() for path in paths if path.is_file()}
     return digest({name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()})
 
@@ -285,6 +293,30 @@ def with_adapter(model: Model, name: str) -> Model:
         )
     identity = files_identity(folder)
     return replace(model, source=replace(model.source, adapter=str(folder), adapter_identity=identity))
+
+
+def with_gguf(model: Model, name: str) -> Model:
+    """With that file's weights in place of the checkpoint's. `name` may be empty, for the model as it is."""
+    if not name:
+        return model
+    if model.recipe.output != "logits":
+        raise InputError("`gguf` is for judging a generator's logprobs. For an embedder, set a `tolerance`.")
+    parts = [existing_file(part, "GGUF weights").absolute() for part in gguf_parts(user_path(name))]
+    for part in parts:
+        with part.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise InputError(f"{part} is no GGUF file. Name the file that the server has loaded.")
+    source = replace(model.source, gguf=str(parts[0]), gguf_identity=_identity_of(parts))
+    return replace(model, source=source, original=model.checkpoint)
+
+
+def with_original(model: Model, name: str) -> Model:
+    """`name` may be empty, if the unquantized checkpoint is not known."""
+    if name and (model.source.gguf or model.recipe.output != "logits"):
+        raise InputError(
+            "`original` is for a quantized generator's checkpoint. With `gguf`, the model is the original."
+        )
+    return replace(model, original=read_model(name).checkpoint) if name else model
 
 
 def model_size(config: dict[str, Any], tokens: int | None = None) -> ModelSize:

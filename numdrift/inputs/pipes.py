@@ -1,18 +1,20 @@
-"""Input from a pipe, as in `--texts <(command)`. It can be read once, by one process, and its name gives no format."""
+"""Input that is read from a copy: a gzipped file, or a pipe as in `--texts <(command)`, whose name gives no format."""
 
 from __future__ import annotations
 
 import contextlib
+import gzip
 import hashlib
 import os
 import re
 import stat
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from numdrift.inputs.formats import suffix_by_content
+from numdrift.inputs.formats import GZIP, Format, is_gzipped, suffix_by_content
 from numdrift.inputs.json_stream import Cursor
 from numdrift.inputs.limits import TEXT_GB, check_size
 from numdrift.inputs.source import Source, TextFile, existing_file
@@ -36,18 +38,24 @@ def is_pipe(path: str | os.PathLike[str]) -> bool:
 
 def keep_copy(pipe: str | os.PathLike[str], folder: Path, names: Names, gigabytes: int = TEXT_GB) -> Path:
     """A file named after its content and format. `names` are those that the columns of a table would have."""
-    draft, checksum = folder / f".{os.getpid()}.part", hashlib.sha256()
+    draft, checksum, source = folder / f".{os.getpid()}.part", hashlib.sha256(), user_path(pipe)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with user_path(pipe).open("rb") as stream, draft.open("wb") as file:
+        with source.open("rb") as given, draft.open("wb") as file:
+            is_packed = bool(re.match(GZIP, given.peek(2)))
+            stream = gzip.GzipFile(fileobj=given) if is_packed else given
             while block := stream.read(2**20):
                 file.write(block)
                 checksum.update(block)
                 check_size(pipe, file.tell(), gigabytes)
-        if not draft.stat().st_size:
+        if not (draft.stat().st_size or is_packed):
             raise InputError(f"Nothing came through the pipe {pipe}. Check that the command that feeds it works.")
-        suffix = user_path(pipe).suffix or _suffix(draft, names)
+        named = Path(re.sub(r"(?i)\.gz(ip)?$", "", source.name))
+        is_told = named.suffix and not (is_packed and Format.of(named) is Format.LINES and named.suffix != ".txt")
+        suffix = named.suffix if is_told else _suffix(draft, names)
         return draft.replace(folder / f"piped-{checksum.hexdigest()[:8]}{suffix}")
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{pipe} is a damaged gzip file. Copy or pack it again.") from None
     except OSError as error:
         raise InputError(f"Cannot copy {pipe} to {folder}: {error.strerror}. Save it as a file.") from None
     finally:
@@ -57,8 +65,8 @@ def keep_copy(pipe: str | os.PathLike[str], folder: Path, names: Names, gigabyte
 
 @contextlib.contextmanager
 def as_file(path: str | os.PathLike[str], holding: str, names: Names, gigabytes: int = TEXT_GB) -> Iterator[Path]:
-    if not is_pipe(path):
-        yield existing_file(path, holding)
+    if not (is_pipe(path) or is_gzipped(file := existing_file(path, holding))):
+        yield file
         return
     with tempfile.TemporaryDirectory() as folder:
         copy = keep_copy(path, Path(folder), names, gigabytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import warnings
@@ -11,6 +12,7 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from numdrift.inputs.cells import OTHER_NAMES, QUERY_NAMES, TEXT_NAMES, holds_media, key_of, pair_among
+from numdrift.inputs.conversations import CONVERSATION_NAMES, as_request, conversations_in, is_conversation
 from numdrift.inputs.formats import Format
 from numdrift.inputs.limits import MOST_CHARACTERS, TEXT_GB, VECTOR_GB, check_bytes, check_rows
 from numdrift.inputs.pipes import as_file
@@ -20,7 +22,7 @@ from numdrift.inputs.tables.table import Names
 from numdrift.inputs.text_columns import ONLY_TEXT, FileTexts, like, queries_in, texts_in
 from numdrift.protocol.inputs import Given, Input, as_given
 from numdrift.records.captures import EMBEDDINGS, capture_kind, load_captured_texts
-from numdrift.records.errors import InputError
+from numdrift.records.errors import ContentError, InputError
 from numdrift.records.sentences import Sentence
 from numdrift.records.wording import excerpt
 
@@ -50,7 +52,8 @@ def read_texts(
 
     `column` is a column's name, or its number from 1. It is needed only where several could hold the texts.
     `encoding` and `header` (a line's number from 1, or "none") are needed only where the file leaves a doubt.
-    A file whose rows have both a `query` and a `document` gives those pairs, for a reranker.
+    A file whose rows have both a `query` and a `document` gives those pairs, for a reranker. One with `messages`, or
+    with ShareGPT's `conversations`, gives each conversation as a dict, for a chat model. Any file may be gzipped.
     """
     texts, origin = read_with_origin(path, column, encoding, header)
     for note in origin.warnings + origin.notes:
@@ -67,12 +70,13 @@ def read_with_origin(
         unjudged: list[Sentence] = []
         if source.format.is_table:
             table = read_table(source, column_names(column))
-            texts, used = texts_in(table, column)
+            conversations = conversations_in(table, column)
+            texts, used = (conversations, used) if conversations else texts_in(table, column)
             source.notes += table.notes
             unjudged = table.warnings
         else:
             texts = _without_columns(source)
-        if column not in ("", "1") and not used:
+        if column not in ("", "1") and not source.format.is_table:
             raise InputError(f"{file} is not read as a table, so it has no column `{excerpt(column)}`. Leave that out.")
         checked_texts(texts, str(file))
     return texts, Origin(os.fspath(path), used, source.encoding_used, len(texts), source.notes, unjudged)
@@ -98,7 +102,7 @@ def _without_columns(source: Source) -> list[Given]:
 
 
 def column_names(column: str) -> Names:
-    return [[key_of(column)]] if column and not column.isdecimal() else [TEXT_NAMES, OTHER_NAMES]
+    return [[key_of(column)]] if column and not column.isdecimal() else [TEXT_NAMES, OTHER_NAMES, CONVERSATION_NAMES]
 
 
 def texts_of_capture(file: Path) -> list[Input]:
@@ -118,7 +122,8 @@ def checked_texts(texts: list[Given], source: str) -> list[Given]:
         raise InputError(f"{source} holds no texts. Add some, or check that it is the right file.")
     check_rows(source, len(texts))
     for row, given in enumerate(texts):
-        text = given if isinstance(given, str) else "".join(given)
+        text = json.dumps(given, ensure_ascii=False) if isinstance(given, dict) else given
+        text = text if isinstance(text, str) else "".join(text)
         if len(text) > MOST_CHARACTERS:
             raise InputError(f"Text {row} of {source} has more than {MOST_CHARACTERS:,} characters. Split it.")
         try:
@@ -139,7 +144,7 @@ def _from_lines(source: Source) -> list[Given]:
 
 
 def as_texts(given: Iterable[Any], name: str = "texts") -> list[Input]:
-    """A checked copy of the argument `name`: strings, or a reranker's pairs as tuples, dicts or a table of those."""
+    """A checked copy of the argument `name`: strings, conversations, or a reranker's pairs as tuples or dicts."""
     if isinstance(given, (str, bytes, os.PathLike)):
         raise InputError(f"`{name}` must be a list of strings. To read a file, use `numdrift.read_texts(path)`.")
     if isinstance(given, Mapping) or not isinstance(given, Iterable):
@@ -156,6 +161,11 @@ def _as_text(item: Any, row: int, argument: str) -> Given:
     if isinstance(item, Input):
         return item.as_given()
     sides, called = item, f"Text {row} of `{argument}`"
+    if is_conversation(item):
+        try:
+            return as_request(item)[0]
+        except ContentError as error:
+            raise InputError(f"{called} {error}.") from None
     if isinstance(item, Mapping):
         names = list(item)
         pair = [names[index] for index in pair_among(dict(enumerate(map(key_of, names))))]
@@ -165,7 +175,8 @@ def _as_text(item: Any, row: int, argument: str) -> Given:
     if isinstance(sides, (tuple, list)) and len(sides) == 2 and all(isinstance(side, str) for side in sides):
         return (sides[0], sides[1])
     raise InputError(
-        f"{called} is {type(item).__name__}, not a string or a pair (`query`, `document`). Remove or convert it."
+        f"{called} is {type(item).__name__}, not a string or a pair (`query`, `document`), and has no `messages`."
+        " Remove or convert it."
     )
 
 
@@ -178,8 +189,13 @@ def is_reranker(model: Model) -> bool:
     return is_cross_encoder or not model.source.classifies or bool(is_called_so)
 
 
-def check_sides(model: Model, texts: list[Input], source: str = "texts") -> None:
-    """Refuse all but pairs for a reranker, and all but single texts for an embedder or generator."""
+def check_sides(model: Model, texts: list[Input], source: str = "texts", generates: bool = False) -> None:
+    """Refuse all but pairs for a reranker, and all but texts for others. Where it `generates`, conversations do too."""
+    if not generates and any(text.is_conversation for text in texts):
+        raise InputError(
+            f"Some of the {source} are conversations, which only a chat model's `logprob_parity` and `bisect` take."
+            " Give plain texts here."
+        )
     if pairs := sum(text.is_pair for text in texts):
         if pairs < len(texts) or not model.is_scorer:
             raise InputError(

@@ -34,6 +34,7 @@ class Suspects:
     prompts: tuple[str, ...] = ()
     rewirings: tuple[dict[str, Any], ...] = ()  # that fit the first wrong stage of a trace
     is_own_code: bool = False
+    cached: tuple[tuple[int, ...], ...] = ()  # by row, how many tokens may have come from a prefix cache
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from numdrift.inputs.limits import MOST_CHARACTERS
 from numdrift.lab import Lab
 from numdrift.protocol.inputs import Input
 from numdrift.records.errors import InputError
-from numdrift.records.sentences import Public, Sentence, say
+from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count
 
 FEW_LENGTH = 100  # characters
 MOST_PROMPTS = 32
+MOST_RENDERED = 1000  # conversations, to choose the prompts among
 # Drawn prompts leave room for new tokens in a context of 2,048. Without a tokenizer, characters are counted.
 LONGEST_DRAWN = {"tokens": 2000, "characters": 4000}
 
@@ -43,6 +44,11 @@ def chosen_prompts(lab: Lab, texts: list[Input], chat: bool, new_tokens: int) ->
     """The prompts, and the warnings if those are not all texts."""
     if len(texts) <= MOST_PROMPTS:
         return texts, []
+    if len(texts) > MOST_RENDERED and texts[0].is_conversation:
+        drawn = [texts[row] for row in np.linspace(0, len(texts) - 1, MOST_RENDERED).astype(int)]
+        chosen, warnings = chosen_prompts(lab, drawn, chat, new_tokens)
+        first = say("{:,} of the {:,} conversations were drawn, evenly from the whole file.", len(drawn), len(texts))
+        return chosen, [paragraph(first, *warnings)]
     if lab.reference.runs:
         if (prompts := ids_of(lab.reference, texts, chat)) is None:  # `prompt_ids` refuses that
             return texts, []
@@ -67,7 +73,9 @@ def drawn_prompts(texts: list[Input], lengths: list[int], unit: str, room: int) 
         len(texts),
     )
     if unusable := sum(text not in usable for text in texts):
-        warning += say(" {} empty or too long for the model.", count(unusable, "text is", "texts are"))
+        warning += say(
+            " {} empty, too long for the model, or refused by its template.", count(unusable, "text is", "texts are")
+        )
     if long := sum(longest < length <= room for length in lengths):
         warning += say(
             " {texts} more than {longest:,} {unit}, which is slow and which a server may refuse; to judge such texts,"

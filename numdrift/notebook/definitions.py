@@ -48,6 +48,7 @@ class Notebook:
     looks_inside: bool = False
     judges_scores: bool = False  # of rerankers and classifiers
     reads_rollouts: bool = False
+    takes_conversations: bool = False
     takes_other_models: bool = False  # on the side of `against`
     on_tour: Mapping[str, Any] = field(default_factory=dict)  # its parameters in the short run without a GPU
 
@@ -187,6 +188,7 @@ NOTEBOOKS = (
         takes=lambda engine: "logprobs" in engine.outputs and engine.is_live,
         captures=(LOGPROBS,),
         default_dtypes=("float32", "bfloat16"),
+        takes_conversations=True,
         on_tour={"dtypes": ["bfloat16"], "new_tokens": 12, "samples": 192},
     ),
     Notebook(
@@ -222,6 +224,7 @@ NOTEBOOKS = (
         preparing.for_bisect,
         captures=(EMBEDDINGS, LOGPROBS),
         needs_live_engine=bisect.NEEDS_LIVE_ENGINE,
+        takes_conversations=True,
         judges_scores=True,
     ),
     Notebook(

@@ -16,7 +16,7 @@ from numdrift.inputs.pairs import Pairs
 from numdrift.inputs.text_columns import like
 from numdrift.lab import Lab
 from numdrift.notebook.parameters import AgainstParameters, ModelParameters, Parameters
-from numdrift.protocol.inputs import Given, Input, as_given
+from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
 from numdrift.records.captures import LOGPROBS, load_logprob_capture
 from numdrift.records.errors import InputError
 from numdrift.records.files import user_path
@@ -115,7 +115,7 @@ def described(model: Inputs, inputs: NotebookInputs[ModelParameters], kind: str)
     if not inputs.texts:
         return replace(model, source="synthetic")
     origin, given = parameters.texts_origin(), parameters.texts
-    is_another_set = not given and not set(inputs.texts) <= set(parameters.read_texts())
+    is_another_set = not given and not set(as_inputs(inputs.texts)) <= set(as_inputs(parameters.read_texts()))
     source = "file" if given else "bundled"
     return replace(
         model,

@@ -33,9 +33,9 @@ from numdrift.inputs.parameters import (
     check_choices,
     listed,
 )
-from numdrift.inputs.texts import Origin, checked_texts, read_with_origin
+from numdrift.inputs.texts import Origin, as_texts, read_with_origin
 from numdrift.method.deadline import SEARCH_MINUTES
-from numdrift.protocol.inputs import Given
+from numdrift.protocol.inputs import Given, as_given
 from numdrift.records.errors import InputError
 from numdrift.records.files import RUN_VARIABLE, bundled
 from numdrift.records.sentences import Sentence
@@ -43,7 +43,17 @@ from numdrift.samplers.grid import LOGITS
 
 LogprobMode = Literal["", "raw", "tempered", "processed"]
 
-LAB_OPTIONS = {"revision", "trust_remote_code", "prompt", "prompt_name", "logprob_mode", "adapter", "ray"}
+LAB_OPTIONS = {
+    "revision",
+    "trust_remote_code",
+    "prompt",
+    "prompt_name",
+    "logprob_mode",
+    "adapter",
+    "ray",
+    "gguf",
+    "original",
+}
 INJECTED_CELL = "# Parameters\n"
 
 
@@ -140,7 +150,7 @@ class Parameters(ModelParameters):
 
     def read_texts(self) -> list[Given]:
         if isinstance(self.texts, list):
-            texts, origin = checked_texts(self.texts, "the parameter `texts`"), Origin(count=len(self.texts))
+            texts, origin = as_given(as_texts(self.texts)), Origin(count=len(self.texts))
         elif self.texts:
             texts, origin = read_with_origin(self.texts, self.column, self.encoding, self.header)
         else:
@@ -300,6 +310,8 @@ class LogprobParameters(
     GenerationSettings, GeneratorParameters, AgainstParameters, SearchParameters, AdapterParameters
 ):
     logprob_mode: LogprobMode = ""
+    gguf: Text = ""
+    original: Text = ""
 
     @property
     def generation(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,11 @@ from numdrift.notebook.parameters import (
     Parameters,
     RecordedCaseParameters,
 )
-from numdrift.protocol.inputs import as_inputs
+from numdrift.protocol.inputs import Input, as_inputs
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest, output_folder
 from numdrift.records.results import Finding, results_in
+from numdrift.records.sentences import say
 from numdrift.report.report import CaseReport, Report
 
 WIDEST_CELL = 500  # characters; pandas would cut a table's sentences off at 50
@@ -81,7 +83,7 @@ def _gathered(notebook: Notebook, parameters: ModelParameters) -> NotebookInputs
         if parameters.texts:
             origin = parameters.texts_origin()
             notes, warnings = notes + origin["notes"], origin["warnings"]
-    return NotebookInputs(
+    inputs = NotebookInputs(
         parameters,
         engines,
         like(texts, as_inputs(texts)),
@@ -91,6 +93,10 @@ def _gathered(notebook: Notebook, parameters: ModelParameters) -> NotebookInputs
         notes=notes,
         warnings=warnings,
     )
+    if notebook.takes_conversations or not any(own.is_conversation for own in inputs.used):
+        return inputs
+    reason = say("The texts are conversations, which only a chat model's `logprob_parity` and `bisect` take.")
+    return replace(inputs.without_engines(reason), used=[Input.of_text(own.in_one_string()) for own in inputs.used[:1]])
 
 
 def _specs(notebook: Notebook, parameters: ModelParameters) -> tuple[list[EngineSpec], EngineSpec | None]:

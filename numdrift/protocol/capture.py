@@ -28,6 +28,7 @@ NEUTRAL: dict[str, float] = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
 }
+GREEDY = {**NEUTRAL, "temperature": 0}
 UNKNOWN_TO_TRANSFORMERS = ("presence_penalty", "frequency_penalty")
 
 
@@ -126,6 +127,18 @@ class Continuation:
     tokens: list[int]
     logprobs: list[float | None]  # None in a stored capture where a value was not finite
     top: list[list[tuple[int, float]]]  # at each position, most likely first; only finite values
+    # What the engine tells of the run: the tokens `cached`, `drafted` and `accepted`, the `chunks` of the prompt, the
+    # most requests that ran `together`, and a token that it `ended_at`. A batch's first row may hold the batch's.
+    seen: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Answer:
+    """What an engine made of a text or a conversation."""
+
+    ids: list[int] | int | None = None  # that the model got; a server may tell only their number, or nothing
+    written: Continuation | None = None  # by a chat endpoint
+    refusal: str = ""
 
 
 def active(settings: dict[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Union
+from typing import Any, Union
 
-Given = Union[str, tuple[str, str]]  # an input as users and libraries write it: a text, or (query, document)
+Request = dict[str, Any]  # a conversation, as the fields of a chat request that decide its prompt
+Given = Union[str, tuple[str, str], Request]  # an input as users and libraries write it; a pair is (query, document)
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +35,9 @@ class Input:
             return TextInput(value)
         if isinstance(value, (list, tuple)) and len(value) == 2 and all(isinstance(side, str) for side in value):
             return PairInput(*value)
-        raise ValueError("an input is neither a text nor a query with its document")
+        if isinstance(value, dict) and isinstance(value.get("messages"), list):
+            return Conversation(json.dumps(value, ensure_ascii=False))
+        raise ValueError("an input is no text, no query with its document, and no conversation")
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -43,9 +47,9 @@ class Input:
     def as_given(self) -> Given:
         raise NotImplementedError
 
-    def to_json(self) -> str | list[str]:
+    def to_json(self) -> str | list[str] | Request:
         given = self.as_given()
-        return given if isinstance(given, str) else list(given)
+        return list(given) if isinstance(given, tuple) else given
 
     def __repr__(self) -> str:
         return f"Input({self.as_given()!r})"
@@ -57,6 +61,15 @@ class Input:
     @property
     def is_pair(self) -> bool:
         return isinstance(self, PairInput)
+
+    @property
+    def is_conversation(self) -> bool:
+        return isinstance(self, Conversation)
+
+    @property
+    def request(self) -> Request:
+        """A text is a user's only turn."""
+        return {"messages": [{"role": "user", "content": self.text}]}
 
     @property
     def text(self) -> str:
@@ -111,6 +124,44 @@ class PairInput(Input):
 
     def as_given(self) -> tuple[str, str]:
         return self.parts
+
+
+@dataclass(frozen=True, repr=False)
+class Conversation(Input):
+    """What a chat model answers. Its JSON keeps the order of keys, which a template may show."""
+
+    __slots__ = ("written",)
+    written: str
+
+    @property
+    def request(self) -> Request:
+        return json.loads(self.written)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(text for message in self.request["messages"] for text in texts_of(message))
+
+    def as_given(self) -> Request:
+        return self.request
+
+    def __reduce__(self) -> tuple[type[Input], tuple[str, ...]]:
+        return Conversation, (self.written,)
+
+    def with_prefix(self, prefix: str) -> Input:
+        """A prompt becomes a system turn."""
+        request, system = self.request, {"role": "system", "content": prefix}
+        return Input.of({**request, "messages": [system, *request["messages"]]}) if prefix else self
+
+
+def texts_of(message: dict[str, Any]) -> list[str]:
+    """Its content is a text, a list of parts, or None."""
+    content = message.get("content") or []
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def in_chat(inputs: Iterable[Input], chat: bool = True) -> list[Input]:
+    """With `chat`, each text as a user's turn."""
+    return [Input.of(item.request) if chat and not item.is_conversation else item for item in inputs]
 
 
 NO_TEXT = Input.of_text("")  # for a job that brings its own token ids

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -19,8 +21,18 @@ class ModelSource:
     config_options: str = "{}"
     adapter: str = ""  # the folder of a LoRA adapter
     adapter_identity: str = ""  # changes whenever its files do
+    gguf: str = ""  # a file whose weights replace the checkpoint's
+    gguf_identity: str = ""
     classifies: bool = False  # its class ends in a head for sequence classification, which is loaded with it
     pools: bool = False  # its sentence-transformers files pool the network's states, so no head is loaded
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """A large file is split, and named by its first part."""
+    if not (split := re.search(r"-\d{5}-of-(\d{5})\.gguf$", path.name)):
+        return [path]
+    numbers = range(1, int(split[1]) + 1)
+    return [path.with_name(f"{path.name[: split.start()]}-{number:05}-of-{split[1]}.gguf") for number in numbers]
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,8 @@ class Recipe:
     kv_cache: str = ""  # the dtype to which keys and values are rounded; with "/zero" behind it, toward zero
     rotary: str = ""  # the pairs that turn: "interleaved" or "halves"; or what is rounded: "angles/bfloat16"
     chunk: int = 0  # attention does not look back across a multiple of this
+    unseen: tuple[int, ...] = ()  # the tokens in front of the first number are hidden from those up to the second
+    restart: int = 0  # position ids start anew at this token
     state_chunk: int = 0  # recurrent layers start anew at each multiple of this
     routing: str = ""  # a mistake in choosing or weighting experts; see workers/huggingface/routing.py
     adapter: str = ""  # the folder of an adapter that replaces the model's

@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 
 from numdrift.protocol.capture import SCHEDULE_COLUMNS, Capture, Continuation, as_html
 from numdrift.protocol.channel import Message
-from numdrift.protocol.inputs import Given, Input, as_given, as_inputs
+from numdrift.protocol.inputs import Given, Input, as_given, in_chat
 from numdrift.records.errors import InputError
 from numdrift.records.files import plain, user_path, write_atomically
 from numdrift.records.public_names import marked_path
@@ -34,6 +34,10 @@ BLOCK_BYTES = 2**20
 EMBEDDINGS = "embeddings"
 LOGPROBS = "logprobs"
 NOTEBOOKS = {EMBEDDINGS: "embedding_parity", LOGPROBS: "logprob_parity", "sampler": "sampler_paths"}  # by kind
+# A generator's prompts are numbered through these generations. Others send the prompts of one of them again.
+MAIN = ("greedy", "long", "edges")
+WITH_OWN_ROWS = (*MAIN, "partly cached", "drafted", "chat")
+SAME_PROMPTS = {"alone": "greedy", "given": "greedy", "beside": "edges", "aborted": "edges"}
 
 
 def _checksum(blocks: Iterable[Any]) -> int:
@@ -214,6 +218,22 @@ class Generation:
     def sequences(self) -> list[list[int]]:
         return [prompt + row.tokens for prompt, row in zip(self.prompts, self.rows)]
 
+    def seen(self, name: str) -> list[int]:
+        """What the engine has told under that name. Empty if it tells nothing."""
+        return [row.seen[name] for row in self.rows if name in row.seen]
+
+
+@dataclass
+class Exchange:
+    """A text or a conversation that went through the engine's own tokenizer and template."""
+
+    prompt: Input
+    ids: list[int] | int | None = None  # that the model got; a server may tell only their number, or nothing
+    row: int | None = None  # among the user's inputs
+    probe: str = ""  # what numdrift added it for
+    refusal: Sentence = field(default_factory=Sentence)
+    chat_row: int | None = None  # in the generation `chat`
+
 
 @dataclass(repr=False)
 class LogprobCapture:
@@ -223,10 +243,11 @@ class LogprobCapture:
     settings: dict[str, Any]
     environment: dict[str, Any]
     origin: dict[str, Any]
-    token_ids: dict[str, list[list[int] | int]] = field(default_factory=dict)  # of the first texts: `plain`, `chat`
+    exchanges: list[Exchange] = field(default_factory=list)
     # docs/formats.md lists them
     generations: dict[str, Generation] = field(default_factory=dict)
     scores: dict[str, Sequence[Sequence[float | None]]] = field(default_factory=dict)  # prefill, by generation
+    stops: list[tuple[int, bool | None]] = field(default_factory=list)  # each end token, and whether it ends a text
     unavailable: dict[str, Sentence] = field(default_factory=dict)  # what the engine refused, and why
     config: dict[str, Any] = field(default_factory=dict)  # the model's, as a local engine resolved it
     spec: Any = field(default=None, compare=False)  # the engine, if a Lab made or read this capture; not saved
@@ -242,26 +263,35 @@ class LogprobCapture:
         return as_given(self.inputs)
 
     @property
+    def token_ids(self) -> dict[str, list[list[int] | int | None]]:
+        """What the engine made of the `plain` and of the `chat` prompts, the user's first."""
+        kinds = {"plain": False, "chat": True}
+        found = {
+            name: [own.ids for own in self.exchanges if own.prompt.is_conversation == kinds[name]] for name in kinds
+        }
+        return {name: rows for name, rows in found.items() if rows}
+
+    @property
     def main_sequences(self) -> list[list[int]]:
         """Prompt and greedy text by row. Probe prompts follow the user's."""
-        return [
-            ids for name in ("greedy", "long") if name in self.generations for ids in self.generations[name].sequences
-        ]
+        return [ids for name in MAIN if name in self.generations for ids in self.generations[name].sequences]
 
     def first_row(self, name: str) -> int:
         """The row of that generation's first prompt."""
-        is_probe = name == "long" or (name == "again" and "long" in self.generations)
-        return len(self.inputs) if is_probe else 0
+        if name == "again":  # an older capture has repeated other prompts
+            name = next(own for own in MAIN[::-1] if own in self.generations)
+        earlier = WITH_OWN_ROWS[: WITH_OWN_ROWS.index(SAME_PROMPTS.get(name, name))]
+        return sum(len(self.generations[own].rows) for own in earlier if own in self.generations)
 
     def _repr_html_(self) -> str:
         return as_html(self)
 
 
 def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
-    content = {"texts": capture.inputs, **asdict(replace(capture, inputs=[], spec=None, asked=None))}
+    content = {"texts": capture.inputs, **asdict(replace(capture, inputs=[], exchanges=[], spec=None, asked=None))}
     del content["inputs"], content["spec"], content["asked"]
     header = {name: content.pop(name) for name in ("settings", "environment", "origin")}
-    content |= with_marks({"unavailable": capture.unavailable})
+    content |= with_marks({"unavailable": capture.unavailable, "exchanges": list(map(vars, capture.exchanges))})
     encoded = np.frombuffer(json.dumps(plain(content)).encode(), np.uint8)
     save_message(path, Message({"kind": LOGPROBS, **header}, {"content": encoded}))
 
@@ -269,7 +299,9 @@ def save_logprob_capture(path: Path, capture: LogprobCapture) -> None:
 def load_logprob_capture(path: Path) -> LogprobCapture:
     with opened(path, LOGPROBS) as message:
         content = with_sentences(json.loads(message.arrays["content"].tobytes()))
-        content["inputs"] = as_inputs(TypeAdapter(list[str]).validate_python(content.pop("texts")))
+        content["inputs"] = inputs = [Input.from_json(text) for text in content.pop("texts")]
+        exchanges = content.get("exchanges") or _exchanges_of_format_1(inputs, content.get("token_ids", {}))
+        content["exchanges"] = [{**own, "prompt": Input.of(own["prompt"])} for own in exchanges]
         capture = TypeAdapter(LogprobCapture).validate_python({**message.body, **content, "spec": None, "asked": None})
         if "greedy" not in capture.generations:
             raise ValueError("it has no greedy pass")
@@ -277,6 +309,15 @@ def load_logprob_capture(path: Path) -> LogprobCapture:
         if any(not len(row.tokens) == len(row.logprobs) == len(row.top) for row in rows):
             raise ValueError("tokens and logprobs differ in number")
     return capture
+
+
+def _exchanges_of_format_1(inputs: list[Input], token_ids: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    """It has the ids of the first texts, as `plain` prompts and in a `chat`."""
+    return [
+        {"prompt": prompt, "ids": ids, "row": row}
+        for kind, rows in token_ids.items()
+        for row, (prompt, ids) in enumerate(zip(in_chat(inputs, kind == "chat"), rows))
+    ]
 
 
 @dataclass(frozen=True)

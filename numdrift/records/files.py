@@ -10,13 +10,14 @@ import os
 import re
 import tempfile
 import uuid
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from numdrift.protocol.inputs import Input
+from numdrift.protocol.inputs import Conversation, Input
 from numdrift.records.errors import InputError
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -82,23 +83,25 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def plain(value: object) -> Any:
+def plain(value: object, of_input: Callable[[Input], object] = Input.to_json) -> Any:
     """`value` as strict JSON can hold it: NumPy types become Python's, and what is not finite becomes None."""
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(item, of_input) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
+        return [plain(item, of_input) for item in value]
     if isinstance(value, Input):
-        return value.to_json()
+        return of_input(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, (bool, int, str)) else str(value)
 
 
 def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(plain(values), sort_keys=True).encode()).hexdigest()[:24]
+    """The order of keys counts only inside a conversation."""
+    content = plain(values, lambda item: [item.written] if isinstance(item, Conversation) else item.to_json())
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def slug(text: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import textwrap
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from numdrift.records.captures import from_format_1
 from numdrift.records.errors import InputError
 from numdrift.records.files import write_json
 from numdrift.records.sentences import LEFT_OUT, Sentence, say, with_marks, with_sentences
-from numdrift.records.wording import code_span, count, excerpt, markdown
+from numdrift.records.wording import code_span, count, excerpt, fenced, markdown
 
 FORMAT = 2
 Verdict = Literal["identical", "rounding", "defect", "inconclusive", "not-run"]
@@ -57,6 +58,13 @@ class Finding:
         """Each place in `metrics["source"]` with its code, where a trace has found them."""
         return list(zip(self.metrics.get("source") or [], self.metrics.get("source_code") or []))
 
+    @property
+    def prompt_diff(self) -> list[str]:
+        """The smallest prompt that gets other token ids, and the lines that differ. Empty for other findings."""
+        prompt, lines = self.metrics.get("smallest_prompt"), self.metrics.get("diff")
+        heading = ["--- the model's files", "+++ the engine", *lines] if lines else []
+        return [f"Smallest case: {excerpt(prompt, 600)}", *heading] if prompt else []
+
     def __repr__(self) -> str:
         causes = "".join(f", {cause.id} {cause.evidence}" for cause in self.causes)
         return f"<Finding {self.subject}: {self.verdict}{causes}>"
@@ -64,6 +72,7 @@ class Finding:
     def __str__(self) -> str:
         causes = [f"  Cause: {c.id} ({c.evidence}). {c.detail}\n  Fix: {c.remedy}" for c in self.causes]
         lines = [f"  Line: {place}  {text}" for place, text in self.source_lines]
+        lines += [f"  {line}" for line in self.prompt_diff]
         return "\n".join([f"{self.subject}: {self.verdict}. {self.summary}", *lines, *causes])
 
     def _repr_markdown_(self) -> str:
@@ -72,6 +81,8 @@ class Finding:
             for c in self.causes
         ]
         lines = [f"    - Line {code_span(place)}: {code_span(text)}" for place, text in self.source_lines]
+        if self.prompt_diff:
+            lines.append(textwrap.indent(fenced("\n".join(self.prompt_diff), "diff"), "    "))
         first = f"- **{self.verdict}** · {markdown(self.subject)}: {markdown(self.summary)}"
         return "\n".join([first, *lines, *causes])
 

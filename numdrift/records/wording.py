@@ -82,3 +82,9 @@ def code_span(value: object) -> str:
     text = excerpt(str(value), 2000)
     ticks = "`" * max([0, *map(len, re.findall("`+", text))]) + "`"
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def fenced(text: str, language: str) -> str:
+    """A Markdown code block that nothing in `text` can close."""
+    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    return f"{fence}{language}\n{text.strip()}\n{fence}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 import shlex
 from dataclasses import replace
 from typing import Any
@@ -13,12 +12,13 @@ from urllib.parse import quote
 import jinja2
 
 import numdrift
+from numdrift.causes.catalogue import CATALOGUE
 from numdrift.engines.kinds import engine_named
 from numdrift.engines.spec import named_specs, parse_spec
 from numdrift.records.errors import InputError
 from numdrift.records.results import Result
 from numdrift.records.sentences import LEFT_OUT, Sentence
-from numdrift.records.wording import code_span, count, excerpt, listing, markdown, size, times
+from numdrift.records.wording import code_span, count, excerpt, fenced, listing, markdown, size, times
 from numdrift.report.public import NOTHING_MORE, Include, PublicView, rendered
 from numdrift.report.script_text import script_text
 from numdrift.report.summary import (
@@ -80,6 +80,8 @@ def _topic(check: EngineCheck) -> str:
         return "index"
     if "side" in metrics:
         return f"{metrics['side']} side"
+    if metrics.get("question") in ("state", "end of text", "GGUF file"):
+        return metrics["question"]
     if "wrong_rows" in metrics:
         return "filter"
     if "curve" in metrics:
@@ -97,6 +99,10 @@ def _topic(check: EngineCheck) -> str:
     if "score_activation" in metrics:
         return "scores"
     return "embeddings" if "min_cosine" in metrics else "outputs"
+
+
+def _causes_in_words(check: EngineCheck) -> list[str]:
+    return [CATALOGUE[name].suspect if name in CATALOGUE else name for name in check.confirmed]
 
 
 def _command(check: EngineCheck) -> str:
@@ -159,7 +165,7 @@ def _template() -> jinja2.Template:
         brief=lambda value: excerpt(str(value), 600),
         link=quote,
         code=code_span,
-        fenced=_fenced,
+        fenced=fenced,
         counted=count,
         listing=listing,
         size=size,
@@ -170,6 +176,7 @@ def _template() -> jinja2.Template:
         version=numdrift.__version__,
         left_out=LEFT_OUT,
         by_reason=by_reason,
+        causes_in_words=_causes_in_words,
         command=_command,
         engine=_engine,
         own_figures=own_figures,
@@ -181,9 +188,3 @@ def _template() -> jinja2.Template:
         topic=_topic,
     )
     return templates.get_template("issue.md")
-
-
-def _fenced(code: str, language: str) -> str:
-    """A Markdown code block that nothing in `code` can close."""
-    fence = "`" * max([2, *map(len, re.findall("`+", code))]) + "`"
-    return f"{fence}{language}\n{code.strip()}\n{fence}"

@@ -44,6 +44,7 @@ CHOICE_KEYS = {
     *("floor_dtype", "convention", "expected_convention", "logprob_mode", "score_activation"),
     *("factor", "curve", "levels", "ruled_out", "cause", "part", "failure", "problem"),
     *("backend", "request_rate", "burstiness", "outcome", "status_by_change"),
+    *("covered", "conditions", "expected_from"),
 }
 # the names of a model's parts,
 STAGE_KEYS = {"stages_out_of_bounds", "differing_weights", "largest_activation_at", "model_parts", "unseen"}
@@ -55,7 +56,7 @@ PLAIN_KEYS = MACHINE_KEYS | CHOICE_KEYS | STAGE_KEYS | TRIAL_KEYS
 TABLE_KEYS = {
     *("sides", "tried", "trials", "workaround", "smallest_cases", "defaults", "not_reached"),
     *("ratio_by_pass", "ratio_by_part", "gap", "gap_of_rounding", "gap_by_convention"),
-    *("wrong_by_kind", "failures_by_kind"),
+    *("wrong_by_kind", "failures_by_kind", "exercised"),
 }
 TABLES_OF_TABLES = {"importance"}
 SETTING_KEYS = {"settings", "read_back", *MODEL_KEYS}
@@ -293,7 +294,9 @@ class PublicView:
         """A number is a stand-in already, and a list is a pair."""
         if isinstance(text, (list, tuple)):
             return [self._script_text(side) for side in text]
-        return text if isinstance(text, int) or self.include.texts or text in _bundled_texts() else stand_in(text)
+        if isinstance(text, int) or self.include.texts or text in _bundled_texts():
+            return text
+        return text if as_sentence(text).public() == text else stand_in(text)
 
     def _smallest_input(self, finding: Finding) -> dict[str, Any]:
         """Token ids give a text away too. The engine's may spell a prefix or a system prompt that nobody has found."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from numdrift.compare.logprobs.comparison import LogprobComparison
 from numdrift.compare.logprobs.sampling import shipped_defaults
+from numdrift.compare.logprobs.state import FROM_THE_CACHE
 from numdrift.compare.measurement import Measurement
 from numdrift.compare.vectors.comparison import Analysis, VectorComparison
 from numdrift.engines.engine import Facts
@@ -32,7 +33,6 @@ SAVED_ROWS = 4  # of vectors that a script spells out
 STAND_IN_TOKENS = 9  # about, in the sentence that a short script repeats
 # By question: the generation that shows a defect, and what the script checks.
 LOGPROB_CHECKS = {
-    "logprobs": ("greedy", "values"),
     "greedy text": ("greedy", "greedy"),
     "logprob mode": ("sampled", "values"),
     "sampling": ("sampled", "samples"),
@@ -179,25 +179,49 @@ def _for_stage(trace: Trace, finding: Finding) -> Script | None:
     return _script(finding, facts | {"texts": trace.capture.texts, "generates": trace.comparison.are_logits})
 
 
-def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | None:
-    capture, metrics = comparison.capture, finding.metrics
-    if not (facts := _facts_for("token_ids" if metrics["question"] == "token ids" else "logprobs", comparison)):
+def _for_token_ids(comparison: LogprobComparison, finding: Finding) -> Script | None:
+    metrics = finding.metrics
+    if not (facts := _facts_for("token_ids", comparison)):
         return None
-    if metrics["question"] == "logprobs" and comparison.only_when_cached:
-        return None  # the script sends each prompt once
+    facts |= {"chat": metrics["chat"], "by_file": metrics["expected_from"] == "tokenizer.json"}
+    return _script(finding, facts | {"texts": [metrics["smallest_prompt"]], "is_json": True})
+
+
+def _for_stopping(comparison: LogprobComparison, finding: Finding) -> Script | None:
+    if not ((facts := _facts_for("stopping", comparison)) and "end_ids" in finding.metrics):
+        return None
+    return _script(finding, facts | {"texts": [], "end": finding.metrics["end_ids"][0]})
+
+
+def _showing_it(comparison: LogprobComparison, finding: Finding) -> tuple[str, str] | None:
+    """The generation whose prompts show the defect, and what the script checks of it."""
+    metrics = finding.metrics
     if metrics.get("shown_by") == "single tokens":
         return None  # the script asserts on the mean error, in which this fault does not show
     if metrics["question"] == "unstated settings" and shipped_defaults(comparison.reference.model):
         return None  # the script allows no defaults, so it would fail on a right engine too
-    if metrics["question"] == "token ids":
-        text = capture.inputs[metrics["row"]]
-        return _script(finding, facts | {"texts": [text.text], "chat": metrics["chat"]})
-    name, check = LOGPROB_CHECKS[metrics["question"]]
+    if metrics["question"] == "state":
+        name = metrics.get("conditions", ["drafted samples"])[0]
+        if name == "aborted" or (name == "beside" and not comparison.spec.is_local):
+            return None  # the script sends a server one request at a time, and waits for each
+        return name, "samples" if name == "drafted samples" else "greedy" if metrics.get("shown_by") else "values"
     if metrics.get("shown_by") == "greedy":
-        name, check = "greedy unstated", "greedy"
-    worst_row = comparison.tokens["row"][comparison.tokens["error"].fillna(np.inf).idxmax()]
-    if name == "greedy" and check == "values" and worst_row >= len(capture.inputs):
-        name = "long"
+        return "greedy unstated", "greedy"
+    if metrics["question"] == "logprobs":
+        worst = comparison.counted["generation"][comparison.counted["error"].fillna(np.inf).idxmax()]
+        return worst if worst in ("long", "edges") else "greedy", "values"
+    return LOGPROB_CHECKS.get(metrics["question"])
+
+
+def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | None:
+    capture, metrics = comparison.capture, finding.metrics
+    if own := {"token ids": _for_token_ids, "end of text": _for_stopping}.get(metrics["question"]):
+        return own(comparison, finding)
+    if not ((facts := _facts_for("logprobs", comparison)) and (case := _showing_it(comparison, finding))):
+        return None
+    if "ids as a prompt" in capture.unavailable:
+        return None
+    name, check = case
     generation = capture.generations[name]
     request = {
         key: value for key, value in generation.settings.items() if not key.startswith(("presence", "frequency"))
@@ -205,12 +229,19 @@ def _for_generator(comparison: LogprobComparison, finding: Finding) -> Script | 
     if request.get("top_k") == 0:
         request["top_k"] = engine_named(facts["kind"]).no_top_k
     tolerance = comparison.tolerance or comparison.limits.rounding * float(comparison.tokens["floor"].mean())
-    texts = capture.inputs[: script_facts.SHORT_TEXTS]
+    is_own = name in ("greedy", "greedy unstated", "sampled", "unstated") and not any(
+        own.is_conversation for own in capture.inputs
+    )
+    texts = capture.texts if is_own else [len(ids) // STAND_IN_TOKENS + 1 for ids in generation.prompts]
+    copies = max(1, len(generation.prompts) // len(texts[: script_facts.SHORT_TEXTS])) if check == "samples" else 1
+    earlier = capture.generations["edges"].prompts if name in FROM_THE_CACHE else []
     facts |= {
         "check": check,
-        "prompts": generation.prompts,
-        "texts": [len(ids) // STAND_IN_TOKENS + 1 for ids in generation.prompts] if name == "long" else capture.texts,
-        "copies": max(1, len(generation.prompts) // len(texts)) if check == "samples" else 1,
+        "prompts": earlier + generation.prompts,
+        "texts": texts,
+        "copies": 2 if earlier else copies,
+        "in_turn": bool(earlier),
+        "gguf": comparison.reference.model.source.gguf,
         "request": request,
         "new_tokens": max(len(row.tokens) for row in generation.rows),
         "tolerance": rounded(max(tolerance, SAMPLED_LOGPROBS) if name == "sampled" else tolerance),

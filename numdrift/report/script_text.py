@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import keyword
 import pprint
 import re
@@ -44,6 +45,7 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     templates.filters.update(py=_literal, keywords=_keywords, logits=_logits, text=_text, texts=_texts, inputs=_inputs)
+    templates.filters.update(parsed=json.loads)
     return templates
 
 

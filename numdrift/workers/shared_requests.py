@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from numdrift.protocol.capture import NEUTRAL
+from numdrift.protocol.capture import GREEDY
 from numdrift.protocol.channel import Message
 from numdrift.protocol.inputs import Input
 from numdrift.workers.kernels import causal, gemm
@@ -33,8 +33,8 @@ class GenerationRequests:
             }
         )
 
-    def tokenize(self, texts: list[Input], chat: bool) -> Message:
-        return Message({"rows": self.generator.tokenize(texts, chat)})
+    def answer(self, prompts: list[Input]) -> Message:
+        return Message({"rows": [vars(answer) for answer in self.generator.answer(prompts)]})
 
     def generate(self, **request: Any) -> Message:
         return Message({"rows": [vars(row) for row in self.generator.generate(**request)]})
@@ -45,8 +45,7 @@ class GenerationRequests:
     def trace_generation(self, prompt: list[int], tokens: int, folder: str) -> Message:
         """Records one greedy text, as row 0. `ids` are those that ran from its start."""
         with recording_of(self.generator, None, Path(folder)) as report:
-            settings = {**NEUTRAL, "temperature": 0}
-            (row,) = self.generator.generate([prompt], tokens, settings, seed=0, processed=False, plant=False)
+            (row,) = self.generator.generate([prompt], tokens, GREEDY, seed=0, processed=False, plant=False)
         ids = (prompt + row.tokens)[: report["tokens"][0]]
         return Message({"ids": ids if report["token_ids"][0] in (None, ids) else [], "paths": report["paths"]})
 

@@ -22,7 +22,8 @@ from numdrift.compare.logprobs.passes import (
     unanswered,
 )
 from numdrift.compare.logprobs.sampling import ABOUT_SAMPLES
-from numdrift.compare.logprobs.text import forks_between, greedy_finding, token_ids_between
+from numdrift.compare.logprobs.text import forks_between, greedy_finding
+from numdrift.compare.logprobs.token_ids import token_ids_between
 from numdrift.compare.measurement import Inquiry
 from numdrift.compare.pair import (
     Between,

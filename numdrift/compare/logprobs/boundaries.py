@@ -20,6 +20,13 @@ IN_CONFIG = {
 PROBES = 3  # one prompt chooses a cause, and two confirm it
 BEYOND = 32  # tokens by which a probe crosses a boundary
 LONGEST_CROSSED = 1024
+BLOCK = "a block of the KV cache"
+SHORTEST_EDGE = 32
+AROUND_AN_EDGE = (5, 1, 0, -2)  # the last one crosses it while it decodes
+TAIL = 8  # tokens that are not cached
+PHRASE = 20  # tokens
+
+Tokenize = Callable[[list[Input]], list[list[int]]]
 
 
 def boundaries(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, int]:
@@ -28,22 +35,38 @@ def boundaries(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, in
     if fields.get("use_sliding_window") is False:
         fields["sliding_window"] = None
     found = {name: fields.get(key) for key, name in IN_CONFIG.items()}
-    found["a block of the KV cache"] = settings.get("block_size")
+    found[BLOCK] = settings.get("block_size")
     found["a prefill chunk"] = settings.get("enable_chunked_prefill") and settings.get("max_num_batched_tokens")
     return {name: size for name, size in found.items() if type(size) is int and size > 0}
 
 
-def probe_prompts(
-    tokenize: Callable[[list[Input]], list[list[int]]], sizes: dict[str, int], limit: int, longest: int
-) -> list[list[int]]:
+def probe_prompts(tokenize: Tokenize, sizes: dict[str, int], limit: int, longest: int) -> list[list[int]]:
     """At most `limit` tokens long. None where the user's `longest` prompt crosses all that is cheap to cross."""
-    crossed = [size for size in sizes.values() if size <= LONGEST_CROSSED and size < limit]
+    crossed = [size for name, size in sizes.items() if size <= LONGEST_CROSSED and size < limit and name != BLOCK]
     length = min(max(crossed) + BEYOND, limit) if crossed else 0
-    if length <= longest:
-        return []
+    return _prose(tokenize, PROBES, length) if length > longest else []
+
+
+def _prose(tokenize: Tokenize, rows: int, length: int, start: int = 0) -> list[list[int]]:
+    """Each begins with other words."""
     words = prose()
-    texts = [" ".join((words * 9)[number * len(words) // PROBES :][:length]) for number in range(PROBES)]
+    texts = [" ".join((words * 9)[start + number * len(words) // rows :][:length]) for number in range(rows)]
     return [row[:length] for row in tokenize(as_inputs(texts))]
+
+
+def edge_prompts(tokenize: Tokenize, block: int | None, limit: int) -> tuple[list[list[int]], list[int]]:
+    """Prompts that end around the edge of a cache block, and tokens to go on with. None if they exceed `limit`."""
+    edge = -(-SHORTEST_EDGE // block) * block if block else SHORTEST_EDGE
+    edge = edge if edge <= LONGEST_CROSSED and edge + BEYOND <= limit else SHORTEST_EDGE
+    if edge + BEYOND > limit:
+        return [], []
+    *rows, other = _prose(tokenize, len(AROUND_AN_EDGE) + 1, edge + max(AROUND_AN_EDGE), start=7)
+    return [row[: edge + offset] for row, offset in zip(rows, AROUND_AN_EDGE)], other[-TAIL:]
+
+
+def repetitive_prompts(tokenize: Tokenize, rows: int) -> list[list[int]]:
+    """A drafter, also one of n-grams, can guess how they go on."""
+    return [row + row[1:] + row[1:4] for row in _prose(tokenize, rows, PHRASE, start=3)]
 
 
 def not_reached(longest: int, reference: Reference, settings: dict[str, Any]) -> dict[str, int]:

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import date
 from typing import TypeVar
 
 import numpy as np
 from pydantic import Field
 
 from numdrift.compare.logprobs.boundaries import boundaries, probe_prompts
+from numdrift.compare.logprobs.chatting import answer_only_chats, send_prompts
+from numdrift.compare.logprobs.provoking import provoke_states
 from numdrift.engines import pool
 from numdrift.engines.bench import Bench, origin_of
+from numdrift.engines.completions import NoTokenIds
 from numdrift.engines.connection import Declined
 from numdrift.engines.kinds.given import as_array, is_module, own_model
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.parameters import Checked
-from numdrift.protocol.capture import NEUTRAL, Continuation
-from numdrift.protocol.channel import unpack_rows
-from numdrift.protocol.inputs import Input, as_given
-from numdrift.records.captures import Generation, LogprobCapture
+from numdrift.protocol.capture import GREEDY, NEUTRAL, Continuation
+from numdrift.protocol.channel import Message, unpack_rows
+from numdrift.protocol.inputs import Input, as_given, in_chat
+from numdrift.records.captures import MAIN, Generation, LogprobCapture
 from numdrift.records.errors import EngineError, InputError
 from numdrift.records.progress import progress
 from numdrift.records.public_names import marked_setting
-from numdrift.records.sentences import Public, said_by, say
+from numdrift.records.sentences import OutsideText, Public, as_sentence, said_by, say
 from numdrift.records.wording import count, listing
 
 Reply = TypeVar("Reply")
@@ -33,7 +37,7 @@ ALONE = 2  # prompts that are also run one at a time
 SAMPLED_ROWS = 16
 SAMPLED_PROMPT = 3  # tokens
 NO_LIMIT = 2**31
-GREEDY = {**NEUTRAL, "temperature": 0}
+CHAT_TOKENS = 8  # that a chat endpoint writes
 
 
 class GenerationSettings(Checked):
@@ -47,10 +51,17 @@ class GenerationSettings(Checked):
     top_p: float = Field(0.8, gt=0, le=1)
 
 
+def _rendered(reference: Reference, prompts: list[Input]) -> Message:
+    day = date.today().isoformat() if any(own.is_conversation for own in prompts) else ""  # a template may tell it
+    return reference.cached("prompt_ids", texts=prompts, day=day)
+
+
 def ids_of(reference: Reference, texts: list[Input], chat: bool) -> list[list[int]] | None:
-    """None if the model has no chat template."""
-    reply = reference.cached("prompt_ids", texts=texts, chat=chat)
-    return [row.tolist() for row in unpack_rows(reply.arrays)] if reply.arrays else None
+    """None if some need a chat template, and the model has none. No ids for one that the template does not take."""
+    prompts = in_chat(texts, chat)
+    if any(own.is_conversation for own in prompts) and not reference.facts["has_chat_template"]:
+        return None
+    return [row.tolist() for row in unpack_rows(_rendered(reference, prompts).arrays)]
 
 
 def longest_prompt(reference: Reference, new_tokens: int) -> int:
@@ -61,7 +72,15 @@ def prompt_ids(reference: Reference, texts: list[Input], chat: bool, new_tokens:
     prompts = ids_of(reference, texts, chat)
     if prompts is None:
         model = marked_setting("model", reference.model.source.name)
-        raise InputError(say("{} has no chat template. Set `chat` to false.", model))
+        raise InputError(say("{} has no chat template. Give plain texts, and leave `chat` false.", model))
+    for row, reason in _rendered(reference, in_chat(texts, chat)).body["refusals"].items():
+        raise InputError(
+            say(
+                "The model's chat template refuses conversation {}: {}. Change or remove it.",
+                int(row),
+                OutsideText(reason),
+            )
+        )
     room = longest_prompt(reference, new_tokens)
     for row, ids in enumerate(prompts):
         if not 0 < len(ids) <= room:
@@ -85,12 +104,12 @@ class GeneratorSession:
         except EngineError as error:
             if self.spec.is_local:
                 raise
-            is_crash = name == "long" and not isinstance(error, Declined)
-            self.capture.unavailable["failed on long" if is_crash else name] = said_by(error)
+            is_crash = name in ("long", "state") and not isinstance(error, Declined)
+            self.capture.unavailable[f"failed on {name}" if is_crash else name] = said_by(error)
             return None
 
     def generate(self, name: str, batches: list[list[list[int]]], tokens: int, settings: dict[str, float]) -> None:
-        rows = [row for batch in batches for row in self.engine.generate(batch, tokens, settings, name == "again")]
+        rows = [row for batch in batches for row in self.engine.generate(batch, tokens, settings)]
         if name != "alone" and not any(row.tokens for row in rows):
             raise EngineError(say("the server returned no token of this model's vocabulary. Check `model` and `url`."))
         self.capture.generations[name] = Generation([ids for batch in batches for ids in batch], settings, rows)
@@ -107,11 +126,6 @@ class GeneratorSession:
                 listing(short),
             )
 
-    def repeat(self, name: str, tokens: int) -> None:
-        """Right after that generation, while its prompts are still in the prefix cache."""
-        if self.capture.settings.get("enable_prefix_caching") and name in self.capture.generations:
-            self.generate("again", [self.capture.generations[name].prompts], tokens, GREEDY)
-
     def score(self, name: str) -> None:
         """The logprobs of that generation's text, sent as a prompt."""
         capture = self.capture
@@ -121,7 +135,7 @@ class GeneratorSession:
             return
         sequences = capture.generations[name].sequences
         batches = [[ids] for ids in sequences] if name == "alone" else [sequences]
-        topic = "prefill" if name == "greedy" else name
+        topic = {"greedy": "prefill", "alone": "prefill", "edges": "prefill of probes"}.get(name, name)
         if scores := self.optional(topic, lambda: [row for batch in batches for row in self.engine.score(batch)]):
             capture.scores[name] = scores
 
@@ -129,31 +143,27 @@ class GeneratorSession:
         """The reference's, or without one the engine's own."""
         if self.reference.runs:
             return ids_of(self.reference, texts, chat) or []
-        rows = [row for row in self.engine.tokenize(texts, chat) if isinstance(row, list)]
+        answers = self.engine.answer(in_chat(texts, chat))
+        if refusal := next(filter(None, (answer.refusal for answer in answers)), None):
+            raise EngineError(as_sentence(refusal))
+        rows = [answer.ids for answer in answers if isinstance(answer.ids, list)]
         if len(rows) < len(texts):
             raise EngineError(say("without the reference, a server must return token ids, as vLLM's does."))
         return rows
 
     @property
     def max_length(self) -> int:
-        return self.capture.settings.get("max_length") or NO_LIMIT
+        limit = self.reference.facts.get("position_limit", NO_LIMIT)
+        return min(limit, self.capture.settings.get("max_length") or NO_LIMIT)
 
     def long_prompts(self, longest: int, new_tokens: int) -> list[list[int]]:
-        limit = min(self.reference.facts.get("position_limit", NO_LIMIT), self.max_length)
         sizes = boundaries(self.reference.model.config or self.capture.config, self.capture.settings)
-        return probe_prompts(self.ids, sizes, limit - new_tokens - 1, longest)
-
-    def tokenize(self) -> None:
-        texts, token_ids = self.capture.inputs, self.capture.token_ids
-        if rows := self.optional("plain", lambda: self.engine.tokenize(texts, chat=False)):
-            token_ids["plain"] = rows
-        has_template = self.reference.runs and ids_of(self.reference, texts, True) is not None
-        if has_template and (rows := self.optional("chat", lambda: self.engine.tokenize(texts[:1], chat=True))):
-            token_ids["chat"] = rows
+        return probe_prompts(self.ids, sizes, self.max_length - new_tokens - 1, longest)
 
     def sample(self, asked: GenerationSettings) -> None:
         # Short openings leave many tokens likely, which is what gives the test its power.
-        plain = [ids for ids in self.ids(self.capture.inputs) if ids]
+        texts = [Input.of_text(" ".join(own.parts[::-1]) or "A") for own in self.capture.inputs]
+        plain = [ids for ids in self.ids(texts) if ids]
         length = min(SAMPLED_PROMPT, *map(len, plain))
         openings = [[plain[row % len(plain)][:length] for row in range(SAMPLED_ROWS)]]
         tokens = asked.samples // SAMPLED_ROWS
@@ -187,20 +197,26 @@ def capture_generator(
     session = GeneratorSession(bench, spec, asked.seed, mode, plant)
     session.capture.inputs = texts
     prompts = prompts or session.ids(texts, asked.chat)
+    try:
+        session.generate("greedy", [prompts], tokens, GREEDY)
+    except NoTokenIds as error:
+        if not (reference.runs and answer_only_chats(session, in_chat(texts, asked.chat), tokens, said_by(error))):
+            raise
+        return replace(session.capture, asked=asked)
+    session.note_short_texts(tokens)
     long = session.long_prompts(max(map(len, prompts)), tokens)
     if like and "long" in like.generations:
         theirs = like.generations["long"].prompts
         long = theirs if len(theirs[0]) + tokens < session.max_length else long
-    session.generate("greedy", [prompts], tokens, GREEDY)
-    session.note_short_texts(tokens)
     if long:
         session.optional("long", lambda: session.generate("long", [long], tokens, GREEDY))
-    session.repeat("long" if long else "greedy", tokens)
     session.generate("alone", [[ids] for ids in prompts[:ALONE]], tokens, GREEDY)
-    for name in ("greedy", "alone", "long"):
+    samples = samples and reference.runs  # only the reference can tell what should be drawn
+    session.optional("state", lambda: provoke_states(session, like, asked if samples else None))
+    for name in ("alone", *MAIN):
         session.score(name)
-    session.tokenize()
-    if samples and reference.runs:  # only the reference can tell what should be drawn
+    send_prompts(session, in_chat(texts, asked.chat), min(tokens, CHAT_TOKENS))
+    if samples:
         session.sample(asked)
     return replace(session.capture, asked=asked)
 

@@ -18,18 +18,24 @@ from numdrift.causes.families.wiring import with_the_fit
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.capturing import capture_generator
+from numdrift.compare.logprobs.chat_logprobs import chat_finding
 from numdrift.compare.logprobs.passes import (
     DECODE_PASSES,
     PASSES,
     SELF_COMPARISONS,
+    STATES,
     GeneratorComparison,
     between_passes,
     listed,
     unanswered,
     why_unavailable,
 )
+from numdrift.compare.logprobs.quantization import cost_of_quantizing, gguf_finding
 from numdrift.compare.logprobs.sampling import ABOUT_SAMPLES, SamplingChecks, convention_note
-from numdrift.compare.logprobs.text import Fork, forks_from_reference, greedy_finding, token_ids_finding
+from numdrift.compare.logprobs.state import StateCheck
+from numdrift.compare.logprobs.stopping import stop_finding
+from numdrift.compare.logprobs.text import Fork, forks_from_reference, greedy_finding
+from numdrift.compare.logprobs.token_ids import TokenIdCheck
 from numdrift.compare.measurement import Inquiry
 from numdrift.compare.setup import setup_of, suspects_of
 from numdrift.engines.bench import Bench
@@ -44,14 +50,18 @@ from numdrift.measure.verdict import Limits, judge
 from numdrift.method.fit import fit
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.outputs.stage import Look, looked_into, record_sequence
-from numdrift.records.captures import LogprobCapture
+from numdrift.records.captures import MAIN, LogprobCapture
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
-from numdrift.records.wording import code, size
+from numdrift.records.wording import code, listing, size
 
 EARLIEST_ONSET = 8
 LEFT_AS_LOGITS = 0.05  # of the error, if the values are read as logits
+TEMPERATURE_LAST = say(
+    "By a default of its own, llama.cpp applies the temperature behind top-p and min-p, where transformers applies it"
+    " first. numdrift's requests stated that other order, as `samplers`; yours get it only if they do too."
+)
 NO_FIT = say("No cause can be confirmed, since NaN would fit any change that breaks the model.")
 
 
@@ -60,14 +70,23 @@ def _sequences_of(capture: LogprobCapture, name: str) -> list[TokenSequence]:
     return [TokenSequence(ids, len(prompt)) for prompt, ids in zip(generation.prompts, generation.sequences)]
 
 
+def _place_of(sequence: TokenSequence, sequences: list[TokenSequence]) -> int:
+    """Adds it, unless one of them begins with it. Most passes write the same text, which is then scored once."""
+    for number, other in enumerate(sequences):
+        if other.start == sequence.start and other.ids[: len(sequence.ids)] == sequence.ids:
+            return number
+    sequences.append(sequence)
+    return len(sequences) - 1
+
+
 def compare_logprobs(capture: LogprobCapture, reference: Reference, logprob_mode: str = "") -> LogprobComparison:
     setup, tokens = setup_of(capture, reference), listed(capture)
     sequences: list[TokenSequence] = []
     numbers = np.zeros(len(tokens), int)  # of each token's sequence, since a row has other text in each generation
     for name in tokens["generation"].unique():
         own = (tokens["generation"] == name).to_numpy()
-        numbers[own] = tokens["row"][own] - capture.first_row(name) + len(sequences)
-        sequences += _sequences_of(capture, name)
+        places = np.array([_place_of(sequence, sequences) for sequence in _sequences_of(capture, name)])
+        numbers[own] = places[tokens["row"][own] - capture.first_row(name)]
     replay = LogprobReplay(
         reference,
         dict(enumerate(sequences)),
@@ -99,6 +118,7 @@ class LogprobComparison(GeneratorComparison):
 
     output: Logprobs
     logprob_mode: str = ""  # what sampled tokens' logprobs must be; empty for the engine's own convention
+    state_search: Explanation | None = None  # for the cause of a fault that needs some state
     wide: LogprobComparison | Finding | None = None  # a mixture of experts in float32, or why that could not run
 
     # The logprobs
@@ -108,7 +128,7 @@ class LogprobComparison(GeneratorComparison):
 
     @property
     def impossible(self) -> int:
-        return int(is_impossible(self.tokens["logprob"].to_numpy()).sum())
+        return int(is_impossible(self.counted["logprob"].to_numpy()).sum())
 
     @property
     def is_decode(self) -> pd.Series:
@@ -119,20 +139,28 @@ class LogprobComparison(GeneratorComparison):
         return between_passes(self.tokens, one, other)
 
     @cached_property
+    def counted(self) -> pd.DataFrame:
+        """State and the chat endpoint have findings of their own."""
+        return self.tokens[~self.tokens["generation"].isin([*STATES, "chat"])]
+
+    @cached_property
     def right_parts(self) -> list[str]:
         """Of prefill and decode."""
-        parts = {name: self.tokens.loc[errors.index] for name, errors in self.parts.items() if name != "cached"}
-        return [name for name, part in parts.items() if self._is_right(part, self.ratios[name])]
+        return [
+            name for name, errors in self.parts.items() if self.verdict_on(self.tokens.loc[errors.index]) in HEALTHY
+        ]
 
-    def _is_right(self, part: pd.DataFrame, ratio: float) -> bool:
+    def verdict_on(self, part: pd.DataFrame, ratio: float | None = None) -> Verdict:
+        """On some of the tokens."""
         is_broken = not np.isfinite(part["error"]).all() or bool(is_impossible(part["logprob"].to_numpy()).any())
-        verdict = judge(ratio, self.limits, error=part["error"].max(), tolerance=self.tolerance, broken=is_broken)
-        return verdict in HEALTHY
-
-    @property
-    def only_when_cached(self) -> bool:
-        """Whether an error, if there is one, lies in the repeated request alone."""
-        return "cached" in self.parts and len(self.right_parts) == len(self.parts) - 1
+        return judge(
+            self.ratio_of(part["error"]) if ratio is None else ratio,
+            self.limits,
+            error=part["error"].max(),
+            tolerance=self.tolerance,
+            quantized=self.quantized,
+            broken=is_broken,
+        )
 
     @property
     def blind_spot(self) -> Sentence:
@@ -152,16 +180,45 @@ class LogprobComparison(GeneratorComparison):
         if self.gap_verdict in HEALTHY:
             remarks = [self.about_quantization, boundaries.in_words(self._not_reached, "prompt")]
         else:
-            remarks = [self._affected_parts(), self._onset(), self.about_quantization]
+            remarks = [self._affected_parts(), self._onset(), self.about_quantization, self._about_the_file()]
         if reason := why_unavailable(self.capture, "prefill"):
             remarks.append(say("Prompt logprobs were not checked: {}", reason))
         return remarks
 
+    @cached_property
+    def _quantization_cost(self) -> dict[str, float]:
+        return cost_of_quantizing(self.output, self.counted, self.precision)
+
+    @property
+    def about_quantization(self) -> Sentence:
+        if not self._quantization_cost:
+            return super().about_quantization
+        return say(
+            "The reference has the quantized weights{}, so that is what the engine adds. Quantizing the weights costs"
+            " {} on average and {} at most, against the original ones.",
+            say(" and counts quantized activations as rounding")
+            if self.reference.quantizes_activations
+            else Sentence(),
+            *map(size, self._quantization_cost.values()),
+        )
+
+    def _about_the_file(self) -> Sentence:
+        served, own = self.settings.get("weight_bytes"), self.reference.facts["quantization"].get("bytes")
+        if served and own and served != own:
+            return say(
+                "The server has another file than `gguf`: its tensors take {:,} bytes, and not {:,}.", served, own
+            )
+        return Sentence()
+
+    @property
+    def how_to_judge_quantized(self) -> Sentence:
+        if self.settings.get("quantization") == "gguf":
+            return say("To have it judged, name the server's file with `-p gguf FILE`.")
+        return say("To have it judged, name the quantized checkpoint as the model, or set `tolerance`.")
+
     def _affected_parts(self) -> Sentence:
         if self.is_decode.nunique() < 2:
             return Sentence()
-        if self.only_when_cached:
-            return say("Only a repeated request is affected, whose prompt comes from the prefix cache.")
         if self.right_parts == ["prefill"]:
             return say("Decode is affected; prefill is within its limit.")
         if self.right_parts == ["decode"]:
@@ -172,13 +229,16 @@ class LogprobComparison(GeneratorComparison):
 
     def _onset(self) -> Sentence:
         """A late start points to a window, a chunk, or the end of a table."""
-        tokens = self.tokens
+        tokens = self.counted
         first = tokens["position"][~(tokens["error"] <= self.limits.defect * tokens["floor"].max())].min()
         if self.gap_verdict != "defect" or not first >= EARLIEST_ONSET:
             return Sentence()
         if not self.ratio_of(tokens["error"][tokens["position"] < first]) <= self.limits.rounding:
             return Sentence()
-        return say("The first {:,.0f} tokens of every sequence are right.", first)
+        onset = say("The first {:,.0f} tokens of every sequence are right.", first)
+        sizes = boundaries.boundaries(self.reference.model.config, self.settings)
+        edges = [say("{} ({:,} tokens)", Public(name), size) for name, size in sizes.items() if 0 <= first - size <= 2]
+        return say("{} That is the end of {}.", onset, listing(edges)) if edges else onset
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -186,6 +246,7 @@ class LogprobComparison(GeneratorComparison):
             "ratio_by_pass": {str(name): self.ratio_of(own["error"]) for name, own in self.tokens.groupby("pass")},
             "importance": self.importance,
             "not_reached": self._not_reached,
+            **self._quantization_cost,
         }
         for name, passes in SELF_COMPARISONS.items():
             if len(gaps := self.gaps(*passes)):
@@ -199,7 +260,9 @@ class LogprobComparison(GeneratorComparison):
         """A logit also carries the error that all of a position's logits share, which normalizing removes."""
         if self.gap_verdict != "defect":
             return False
-        compared = self.is_decode if self.is_decode.any() else ~self.is_decode
+        compared = (self.is_decode if self.is_decode.any() else ~self.is_decode) & self.tokens.index.isin(
+            self.counted.index
+        )
         recipe, tokens = replace(self.reference.recipe, as_logits=True), self.output.tokens[compared]
         left = (tokens["logprob"] - self.output.replay.truth(recipe, tokens, self.precision)).abs()
         return bool(left.mean() < LEFT_AS_LOGITS * self.tokens["error"][compared].mean())
@@ -214,7 +277,9 @@ class LogprobComparison(GeneratorComparison):
         elif self.search:
             causes, where = self.search.causes, self.search.where
             sentences += self.search.sentences()
-        if self.gap_verdict not in HEALTHY and not any(found.evidence == "confirmed" for found in causes):
+        if self.gap_verdict not in HEALTHY and not (
+            self.quantized or any(own.evidence == "confirmed" for own in causes)
+        ):
             metrics["next_notebook"], advice = next_step(self)
             sentences.append(advice)
         return Finding(Sentence(), self.gap_verdict, paragraph(*sentences), where, metrics, causes)
@@ -242,7 +307,7 @@ class LogprobComparison(GeneratorComparison):
             self.capture.generations["greedy"], self._replay_of("greedy"), self.reference.recipe
         )
 
-    def _verdict_on_fork(self, margin: float) -> Verdict:
+    def verdict_on_fork(self, margin: float) -> Verdict:
         ratio = margin / self.tie_margin if self.tolerance or not self.without_floor else np.nan
         return judge(ratio, Limits(1, 1), quantized=self.quantized and not self.tolerance)
 
@@ -250,7 +315,11 @@ class LogprobComparison(GeneratorComparison):
         if logprobs.verdict not in HEALTHY and logprobs.where != "sampler":
             reason = say("The logprobs themselves are off, so the expected distribution of samples is not known.")
             return dict.fromkeys(ABOUT_SAMPLES, Finding(Sentence(), "not-run", reason))
-        checks = SamplingChecks(
+        return self._sampling_checks.findings(self.logprob_mode)
+
+    @property
+    def _sampling_checks(self) -> SamplingChecks:
+        return SamplingChecks(
             capture=self.capture,
             reference=self.reference,
             replay_of=self._replay_of,
@@ -260,7 +329,6 @@ class LogprobComparison(GeneratorComparison):
             slack=self.tolerance or self._likely_floor * (self.limits.rounding if self.precision == "float32" else 1),
             tie_margin=self.tie_margin,
         )
-        return checks.findings(self.logprob_mode)
 
     @cached_property
     def importance(self) -> dict[str, dict[str, float]]:
@@ -285,16 +353,38 @@ class LogprobComparison(GeneratorComparison):
 
     # All findings
 
+    @cached_property
+    def _token_ids(self) -> TokenIdCheck:
+        return TokenIdCheck(self.capture, self.reference)
+
+    @cached_property
+    def state(self) -> StateCheck:
+        return StateCheck(self)
+
+    def _state_finding(self, sampling: Finding | None) -> Finding:
+        """The plain samples are drafted too, now and then, so they need not be right."""
+        has_draws = "drafted samples" in self.capture.generations and sampling and sampling.verdict != "not-run"
+        drawn = self._sampling_checks.distribution_of("drafted samples") if has_draws else None
+        return self.state.finding(drawn, self.state_search)
+
     def _answers(self) -> list[Finding]:
         answers = {"logprobs": self._logprobs_finding()}
         if self.is_decode.any():
             greedy = self.capture.generations["greedy"]
-            answers["token ids"] = token_ids_finding(self.capture, self.reference)
+            answers |= self._token_ids.findings
             answers["greedy text"] = greedy_finding(
-                greedy, self.forks(), self.reference, self.other, self.tie_margin, self._verdict_on_fork
+                greedy, self.forks(), self.reference, self.other, self.tie_margin, self.verdict_on_fork
             )
         if "sampled" in self.capture.generations:
             answers |= self._about_samples(answers["logprobs"])
+        if "chat" in self.capture.generations:
+            answers["chat logprobs"] = chat_finding(self)
+        if self.capture.stops:
+            answers["end of text"] = stop_finding(self.capture, self.reference)
+        if self.capture.generations.keys() & STATES:
+            answers["state"] = self._state_finding(answers.get("sampling"))
+        if self.reference.model.source.gguf:
+            answers["GGUF file"] = gguf_finding(self.reference)
         answers |= unanswered(self.capture)
         if isinstance(self.wide, Finding):
             answers["float32"] = self.wide
@@ -310,7 +400,8 @@ class LogprobComparison(GeneratorComparison):
     def warnings(self) -> list[Sentence]:
         mode = self.answer("logprob mode")
         note = convention_note(self.name, mode) if mode and not self.logprob_mode else None
-        return [note] if note else []
+        order = TEMPERATURE_LAST if self.settings.get("temperature_last") and self.answer("sampling") else None
+        return [*filter(None, (note, order)), *(self._token_ids.warnings if self.capture.exchanges else [])]
 
     def evidence_for(self, finding: Finding) -> LogprobComparison:
         """The comparison that one of the `findings` rests on."""
@@ -323,6 +414,7 @@ class LogprobComparison(GeneratorComparison):
     def searches(self) -> dict[Sentence, Explanation]:
         """By subject, as `figures.changes_tried` and `tables.changes_tried` take them."""
         own = {self.subject: self.search} if self.search else {}
+        own |= {say("{} / state", self.subject): self.state_search} if self.state_search else {}
         return own | self.wide.searches if isinstance(self.wide, LogprobComparison) else own
 
     def diagnosed(self, inquiry: Inquiry) -> LogprobComparison:
@@ -339,7 +431,12 @@ class LogprobComparison(GeneratorComparison):
                 wide = wide.diagnosed(inquiry)
         if not search and self._needs_a_search:
             search = find_causes(self, inquiry.bench)
-        return self if wide is self.wide and search is self.search else replace(self, wide=wide, search=search)
+        of_state = self.state_search
+        if not of_state and self.capture.generations.keys() & STATES:
+            of_state = self.state.explained()
+        if wide is self.wide and search is self.search and of_state is self.state_search:
+            return self
+        return replace(self, wide=wide, search=search, state_search=of_state)
 
     def _asked_again(self, bench: Bench, spec: EngineSpec) -> LogprobComparison:
         own = self.capture
@@ -349,7 +446,7 @@ class LogprobComparison(GeneratorComparison):
     @property
     def _needs_a_search(self) -> bool:
         """A quantized engine differs by design."""
-        if self.gap_verdict in HEALTHY or self._gives_logits or self.only_when_cached or self.quantized:
+        if self.gap_verdict in HEALTHY or self._gives_logits or self.quantized:
             return False
         return bool(self.not_finite or np.isfinite(self.ratio))
 
@@ -357,9 +454,7 @@ class LogprobComparison(GeneratorComparison):
 def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
     """Where only prefill or only decode is wrong, a cause has to explain only that."""
     capture, reference, tokens = comparison.capture, comparison.reference, comparison.tokens
-    sequences = _sequences_of(capture, "greedy")
-    if "long" in capture.generations:
-        sequences += _sequences_of(capture, "long")
+    sequences = [own for name in MAIN if name in capture.generations for own in _sequences_of(capture, name)]
     own = comparison.output.replay
     replay = replace(own, sequences=dict(enumerate(sequences)), is_search=True, shared_sample=own.sample)
     wrong_passes = [name for name in PASSES["greedy"] if name not in comparison.right_parts]
@@ -388,10 +483,6 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
 def next_step(comparison: LogprobComparison) -> tuple[str | None, Sentence]:
     """The notebook that can take this engine, if any, and the advice."""
     engine, search = comparison.spec.engine, comparison.search
-    if comparison.only_when_cached:
-        return "bisect", say(
-            "Next, set `enable_prefix_caching=false`, or let `bisect` try that and the other switches."
-        )
     if search and search.stage:
         return None, say("Next, compare the engine's code and weights for {} with transformers'.", Public(search.stage))
     if comparison.right_parts == ["prefill"]:

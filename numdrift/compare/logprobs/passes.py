@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,9 +25,16 @@ PASSES = {
     "greedy": ("prefill", "decode"),
     "alone": ("prefill, alone", "decode, alone"),
     "long": ("prefill", "decode"),  # probe prompts, whose rows follow the user's
+    "edges": ("prefill", "decode"),  # probe prompts that end around a cache block's edge, each by itself
     "again": ("", CACHED),
+    "partly cached": ("", "decode, partly cached"),
+    "beside": ("", "decode, beside others"),
+    "aborted": ("", "decode, after an abort"),
+    "drafted": ("", "decode, drafted"),
+    "chat": ("", "decode, chat endpoint"),
     "given": (GIVEN, ""),
 }
+STATES = ("again", "partly cached", "beside", "aborted", "drafted")
 DECODE_PASSES = [decode for _, decode in PASSES.values()]
 SELF_COMPARISONS = {
     "alone_against_batched": ("decode, alone", "decode"),
@@ -64,7 +71,7 @@ def between_passes(tokens: pd.DataFrame, one: str, other: str) -> pd.Series:
     return (first - second).abs().dropna()
 
 
-def shared_length(one: list[int], other: list[int]) -> int:
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     """How many tokens two sequences have in common at their start."""
     return next((at for at, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
 
@@ -80,6 +87,13 @@ def unanswered(capture: LogprobCapture) -> dict[str, Finding]:
     found = {}
     if reason := why_unavailable(capture, "new tokens"):
         found["new tokens"] = unjudged(Sentence(), reason)
+    if reason := why_unavailable(capture, "ids as a prompt"):
+        why = say("Sampling and state were not checked, since those need token ids as a prompt: {}", reason)
+        found["other checks"] = Finding(Sentence(), "not-run", why)
+    if reason := why_unavailable(capture, "state"):
+        found["state"] = Finding(Sentence(), "not-run", say("The engine did not take numdrift's probes: {}", reason))
+    if reason := why_unavailable(capture, "failed on state"):
+        found["state"] = unjudged(Sentence(), say("The engine failed on numdrift's probes of state: {}", reason))
     if reason := why_unavailable(capture, "long"):
         why = say("The engine did not take numdrift's long prompts: {}", reason)
         found["long prompts"] = Finding(Sentence(), "not-run", why)
@@ -99,11 +113,16 @@ class GeneratorComparison(TokenComparison):
         """The noise ratio of some of the tokens' errors."""
         raise NotImplementedError
 
+    @property
+    def counted(self) -> pd.DataFrame:
+        """The tokens that the finding on the logprobs is about."""
+        return self.tokens
+
     @cached_property
     def parts(self) -> dict[str, pd.Series]:
         """The errors of `prefill`, of `decode`, and of decoding after a `cached` prompt."""
-        part_of = {**dict.fromkeys(DECODE_PASSES, "decode"), CACHED: "cached"}
-        grouped = self.tokens["error"].groupby(self.tokens["pass"].map(part_of).fillna("prefill"))
+        part_of = {**dict.fromkeys(DECODE_PASSES, "decode"), CACHED: "cached", PASSES["partly cached"][1]: "cached"}
+        grouped = self.counted["error"].groupby(self.counted["pass"].map(part_of).fillna("prefill"))
         return {str(name): errors for name, errors in grouped}
 
     @cached_property
@@ -122,23 +141,23 @@ class GeneratorComparison(TokenComparison):
 
     @property
     def compared(self) -> int:
-        return len(self.tokens)
+        return len(self.counted)
 
     @property
     def changed(self) -> int:
-        return int((self.tokens["error"] > 0).sum())
+        return int((self.counted["error"] > 0).sum())
 
     @property
     def not_finite(self) -> int:
-        return int((~np.isfinite(self.tokens["error"])).sum())
+        return int((~np.isfinite(self.counted["error"])).sum())
 
     @property
     def mean_error(self) -> float:
-        return float(self.tokens["error"].mean())
+        return float(self.counted["error"].mean())
 
     @property
     def max_error(self) -> float:
-        return float(self.tokens["error"].max())
+        return float(self.counted["error"].max())
 
     @property
     def typical_floor(self) -> float:
@@ -147,7 +166,7 @@ class GeneratorComparison(TokenComparison):
     @property
     def table(self) -> pd.DataFrame:
         """A row for each of the user's texts, with the mean error of its logprobs."""
-        table = errors_by_row(self.tokens).drop(columns="max_floor")
+        table = errors_by_row(self.counted).drop(columns="max_floor")
         table = table.reindex(range(len(self.capture.inputs))).rename_axis("row")
         return table.assign(noise_ratio=table["error"] / table["floor"], text=self.capture.texts)
 

@@ -36,10 +36,15 @@ CLOSEST_CONVENTIONS = 1e-3  # a mean error that is always allowed
 Defaults = dict[str, float]
 
 
-def shipped_defaults(model: Model) -> Defaults:
-    """An engine may apply them to a request, or not. Older models have them in config.json."""
+def generation_config(model: Model) -> dict[str, Any]:
+    """Older models have its fields in config.json."""
     folder, _ = locate(model.source, [DEFAULTS_FILE])
-    return _added_to_a_request(read_json(folder / DEFAULTS_FILE) or model.config)
+    return read_json(folder / DEFAULTS_FILE) or model.config
+
+
+def shipped_defaults(model: Model) -> Defaults:
+    """An engine may apply them to a request, or not."""
+    return _added_to_a_request(generation_config(model))
 
 
 def _added_to_a_request(defaults: Defaults) -> Defaults:
@@ -85,6 +90,9 @@ class SamplingChecks:
         }
         del samples  # a vocabulary for each token
         return found | {"unstated settings": self._unstated_settings()}
+
+    def distribution_of(self, name: str) -> Finding:
+        return _distribution(self._samples(name, {}), Rule.of(self.capture.generations[name].settings))
 
     def _with_penalties(self, defaults: Defaults) -> Recipe:
         penalties: dict[str, Any] = {name: defaults[name] for name in PENALTIES if defaults.get(name)}

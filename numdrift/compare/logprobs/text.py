@@ -1,118 +1,21 @@
-"""Does a generator split its prompts into the expected tokens, and write the expected greedy text?"""
+"""Does a generator write the expected greedy text?"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from numdrift.causes.catalogue import cause
-from numdrift.causes.families.tokens import special_token_change
-from numdrift.compare.logprobs.passes import shared_length, why_unavailable
+from numdrift.compare.logprobs.passes import shared_length
 from numdrift.engines.logprob_replay import LogprobReplay
 from numdrift.engines.reference import Reference
 from numdrift.protocol.capture import Continuation
-from numdrift.protocol.channel import unpack_rows
-from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import Recipe
-from numdrift.records.captures import Generation, LogprobCapture
-from numdrift.records.results import HEALTHY, Cause, Evidence, Finding, Verdict
-from numdrift.records.sentences import Public, Sentence, UserText, paragraph, say
-from numdrift.records.wording import count, excerpt, listing, size
+from numdrift.records.captures import Generation
+from numdrift.records.results import HEALTHY, Finding, Verdict
+from numdrift.records.sentences import Sentence, UserText, say
+from numdrift.records.wording import count, excerpt, size
 
 CONTEXT_TOKENS = 8  # shown in front of a fork
-Tokenized = list[int] | int  # a server may tell only the number of ids
-
-
-def _length(ids: Tokenized) -> int:
-    return ids if isinstance(ids, int) else len(ids)
-
-
-def _agree(one: Tokenized, other: Tokenized) -> bool:
-    return one == other if _are_ids([one, other]) else _length(one) == _length(other)
-
-
-def _are_ids(rows: list[Tokenized]) -> bool:
-    return bool(rows) and all(isinstance(row, list) for row in rows)
-
-
-def token_ids_finding(capture: LogprobCapture, reference: Reference) -> Finding:
-    compared, counted = [], []
-    for kind, rows in capture.token_ids.items():
-        reply = reference.cached("prompt_ids", texts=capture.inputs[: len(rows)], chat=kind == "chat")
-        for row, (expected, theirs) in enumerate(zip(unpack_rows(reply.arrays), rows)):
-            if not _agree(expected.tolist(), theirs):
-                return _other_ids(capture, reference, kind, row, expected.tolist())
-        prompts = count(len(rows), "chat prompt" if kind == "chat" else "plain prompt")
-        if _are_ids(rows):
-            compared.append(prompts)
-        else:
-            counted.append(prompts)
-    sentences = []
-    if compared:
-        sentences.append(say("The engine gives Hugging Face's token ids for {}.", listing(compared)))
-    if counted:
-        sentences.append(
-            say(
-                "The server reports no token ids for {}, so they were not compared; only their number was, and it is"
-                " Hugging Face's.",
-                listing(counted),
-            )
-        )
-    for kind in ("plain", "chat"):
-        if reason := why_unavailable(capture, kind):
-            sentences.append(say("Not checked for {} prompts: {}", Public(kind), reason))
-    return Finding(Sentence(), "identical" if compared else "not-run", paragraph(*sentences))
-
-
-def _other_ids(capture: LogprobCapture, reference: Reference, kind: str, row: int, expected: list[int]) -> Finding:
-    theirs = capture.token_ids[kind][row]
-    summary = say(
-        "The engine splits {kind} prompt {row} into {theirs}, and Hugging Face into {expected}.",
-        kind=say("chat") if kind == "chat" else say("plain"),
-        row=row,
-        theirs=count(_length(theirs), "token"),
-        expected=len(expected),
-    )
-    engine_ids = theirs if isinstance(theirs, list) else None
-    if engine_ids is not None:
-        summary = paragraph(summary, say("They differ from token {} on.", shared_length(expected, engine_ids)))
-    shown = {"text": capture.inputs[row].text, "reference_ids": expected, "engine_ids": engine_ids}
-    metrics = {"row": row, "chat": kind == "chat", "smallest_input": shown}
-    found = _tokenizer_cause(capture, reference, kind, expected, engine_ids)
-    return Finding(Sentence(), "defect", summary, "tokenizer", metrics, [found])
-
-
-def _tokenizer_cause(
-    capture: LogprobCapture, reference: Reference, kind: str, expected: list[int], theirs: list[int] | None
-) -> Cause:
-    if theirs is not None:
-        special = set(reference.cached("prompt_ids", texts=[Input.of_text("a")], chat=False).body["special"])
-        if [token for token in expected if token not in special] == [token for token in theirs if token not in special]:
-            names = reference.cached("decode", rows=[sorted(special)]).body["tokens"][0]
-            change = special_token_change(expected, theirs, dict(zip(sorted(special), names)))
-            return cause("special-tokens", "confirmed", say("The engine {}.", change))
-    if kind == "chat":
-        plain_text_agrees = theirs is not None and _are_ids(capture.token_ids.get("plain", []))
-        evidence: Evidence = "confirmed" if plain_text_agrees else "suspected"
-        return cause("prompt", evidence, say("The engine applies another chat template."))
-    if theirs is None:
-        return cause("special-tokens", "suspected", say("The engine may add or leave out a special token."))
-    return cause("text-normalization", "suspected", say("The engine splits the text itself into other tokens."))
-
-
-def token_ids_between(one: LogprobCapture, other: LogprobCapture) -> Finding | None:
-    """None if the two sides have tokenized no prompt in common."""
-    pairs = [pair for kind in one.token_ids for pair in zip(one.token_ids[kind], other.token_ids.get(kind, []))]
-    if not pairs:
-        return None
-    total = count(len(pairs), "prompt")
-    if differing := sum(not _agree(*pair) for pair in pairs):
-        summary = say("The two sides split {} of {} into different tokens.", differing, total)
-        return Finding(Sentence(), "defect", summary, "tokenizer")
-    if not _are_ids([ids for pair in pairs for ids in pair]):
-        summary = say("Only the numbers of tokens could be compared, and they agree for {}.", total)
-        return Finding(Sentence(), "not-run", summary)
-    return Finding(Sentence(), "identical", say("Both sides give the same token ids for {}.", total))
 
 
 @dataclass

@@ -9,10 +9,13 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from numdrift.engines.bench import Bench
+from numdrift.engines.completions import ServerGenerator
+from numdrift.engines.connection import Connection, server_environment
 from numdrift.engines.engine import Embedder, Engine, Facts, Software, Switch, TextGenerator, as_set
 from numdrift.engines.keys import COMMON_KEYS, COUNT, POSITIVE, TEXT, TextKey, TypedKey, one_of
 from numdrift.engines.kinds import script_beside
-from numdrift.engines.server import ScoringServer, ServerEngine, ServerGenerator
+from numdrift.engines.llama_server import LlamaServerGenerator
+from numdrift.engines.server import ScoringServer, ServerEngine
 from numdrift.engines.spec import EngineSpec
 from numdrift.inputs.model import Model
 from numdrift.protocol.capture import Capture
@@ -51,6 +54,7 @@ class OpenAiServer(Engine):
 
     outputs = ("embeddings", "scores", "logprobs")
     is_server = True
+    serves_requests = True
     cuts_long_texts = False
     switches = (Switch("max_num_seqs", "batch_size", as_set(1, 64)),)
 
@@ -63,7 +67,12 @@ class OpenAiServer(Engine):
         return ServerEngine(spec, bench.reference, bench.prompt, bench.truncate)
 
     def generator(self, bench: Bench, spec: EngineSpec, seed: int, processed: bool, plant: bool) -> TextGenerator:
-        return ServerGenerator(spec, bench.model.source.name, bench.reference)
+        environment = server_environment(connection := Connection(spec, bench.model.source.name))
+        is_llama_cpp = environment.get("server_software", "").startswith(LlamaCpp.kind)
+        return (LlamaServerGenerator if is_llama_cpp else ServerGenerator)(connection, bench.reference, environment)
+
+    def is_asked_to_chat(self, spec: EngineSpec) -> bool:
+        return urlsplit(spec.get("url")).path.rstrip("/").endswith("/chat/completions")
 
     def capture(self, embedder: Embedder, texts: list[Input], with_token_ids: bool) -> Capture:
         capture = embedder.embed(texts)
@@ -75,7 +84,7 @@ class OpenAiServer(Engine):
         settings = capture.settings
         facts = server_facts(spec.get("url"), settings["served_model"], spec)
         if not model.is_scorer:
-            return facts
+            return facts | {"server": settings.get("server", "")}
         # Where the reranker or classifier has answered, and what else it was sent.
         url, route = urlsplit(spec.get("url")), settings["route"]
         prefix = API_PATH.sub("", route)
@@ -107,6 +116,11 @@ class LlamaCpp(Software):
             "check the GGUF file's `tokenizer.ggml.add_bos_token` and `tokenizer.ggml.add_eos_token`"
         ),
         "attention-mask": say("set `--attention`"),
+        "chat-template": say("check `--chat-template-file`, `--jinja`, and the GGUF file's `tokenizer.chat_template`"),
+        "text-normalization": say("check the GGUF file's `tokenizer.ggml.pre` and any `--override-kv`"),
+        "defaults": say("you can also start with `--top-k 0 --top-p 1 --min-p 0`"),
+        "kv-cache": say("check `--cache-type-k`, `--cache-type-v` and `--cache-reuse`"),
+        "state": say("try `--no-cache-prompt` or `--parallel 1`"),
     }
 
 

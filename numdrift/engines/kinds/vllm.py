@@ -59,6 +59,9 @@ ADVICE = {
     "score-activation": say("check `use_activation`, and the model's `problem_type`"),
     "running-sum": say("upgrade (0.9.2 sums in float32, and 0.20 sums each text separately)"),
     "defaults": say("you can also start with `--generation-config vllm`"),
+    "chat-template": say(
+        "check `--chat-template`, `--chat-template-content-format` and `--default-chat-template-kwargs`"
+    ),
     "logprob-mode": say("set `logprobs_mode`"),
 }
 # By cause: settings that work around it, and so are no advice to someone who has them already.
@@ -181,6 +184,7 @@ class Vllm(VllmSampler, WorkerEngine):
 
     outputs = ("embeddings", "scores", "logprobs", "filters")
     has_releases = True
+    serves_requests = True
     can_trace = True
     worker = "vllm.engine"
     server_worker = "vllm.server"

@@ -28,7 +28,7 @@ from numdrift.inputs.texts import check_sides
 from numdrift.lab import Lab
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import NO_TEXT, Input
-from numdrift.records.captures import Generation, LogprobCapture
+from numdrift.records.captures import MAIN, Generation, LogprobCapture
 from numdrift.records.errors import InputError
 from numdrift.records.files import digest
 from numdrift.records.results import HEALTHY, Verdict
@@ -47,8 +47,9 @@ class Reading(NamedTuple):
 
 def reading_of(result: Comparison, settings: dict[str, Any]) -> Reading:
     gap = result.between
-    is_broken = gap.verdict == "defect" and not np.isfinite(gap.ratio)
-    return Reading(gap.verdict, np.inf if is_broken else float(gap.ratio), settings)
+    ratio = gap.finding.metrics.get("noise_ratio", gap.ratio) if gap.verdict == "defect" else gap.ratio
+    is_broken = gap.verdict == "defect" and not np.isfinite(ratio)
+    return Reading(gap.verdict, np.inf if is_broken else float(ratio), settings)
 
 
 def _worst(results: list[Compared]) -> Compared:
@@ -228,13 +229,16 @@ class GeneratorCheck(OutputCheck[GeneratorComparison]):
         prompts = _only(failing.capture, rows).generations["greedy"].prompts
         session.capture.inputs = [NO_TEXT] * len(rows)
         session.generate("greedy", [prompts], tokens, GREEDY)
-        session.repeat("greedy", tokens)
         session.score("greedy")
         baseline = _only(self.baseline, rows) if self.baseline else None
         return reading_of(self._compared(session.capture, baseline, failing), session.capture.settings)
 
     def likeliest_rows(self, failing: GeneratorComparison) -> list[int]:
-        errors = failing.tokens["error"].fillna(np.inf).groupby(failing.tokens["row"]).mean()
+        """None if the fault is not in the logprobs of plain requests, which is all that a part is asked for."""
+        if failing.between.findings[0].verdict in HEALTHY:
+            return []
+        tokens = failing.tokens[failing.tokens["row"] < len(failing.capture.main_sequences)]
+        errors = tokens["error"].fillna(np.inf).groupby(tokens["row"]).mean()
         return errors.sort_values(ascending=False, kind="stable").index.tolist()
 
     def symptom(self, result: GeneratorComparison) -> Sentence:
@@ -246,12 +250,14 @@ class GeneratorCheck(OutputCheck[GeneratorComparison]):
 
 def _only(capture: LogprobCapture, rows: list[int]) -> LogprobCapture:
     """Those rows as one batch, whether they are the user's prompts or probes."""
-    names = [name for name in ("greedy", "long") if name in capture.generations]
+    names = [name for name in MAIN if name in capture.generations]
     prompts = [ids for name in names for ids in capture.generations[name].prompts]
     written = [row for name in names for row in capture.generations[name].rows]
     scores = [values for name in names for values in capture.scores.get(name, [])]
     batch = Generation([prompts[row] for row in rows], GREEDY, [written[row] for row in rows])
-    part = replace(capture, inputs=[NO_TEXT] * len(rows), token_ids={}, generations={"greedy": batch}, scores={})
+    part = replace(
+        capture, inputs=[NO_TEXT] * len(rows), exchanges=[], stops=[], generations={"greedy": batch}, scores={}
+    )
     if len(scores) == len(prompts):
         part.scores["greedy"] = [scores[row] for row in rows]
     return part
@@ -263,7 +269,7 @@ def check_for(
     check_choices("expect", [expect] if expect else [], ["identical"])
     if not good and (expect or not lab.reference.runs):
         raise InputError("With `expect`, or without a reference, name the good engine to compare `against`.")
-    check_sides(lab.model, texts)
+    check_sides(lab.model, texts, generates=lab.output == "logprobs")
     if lab.output != "logprobs":
         return VectorCheck(lab, texts, good, bool(expect))
     return GeneratorCheck(lab, texts, good, bool(expect), GenerationSettings.checked(generation))

@@ -157,7 +157,8 @@ class FaultTester:
             readings = (self._ask(spec, sorted(rows), failing) for _ in range(tries))
             return any(reading.verdict == "defect" and reading.ratio >= enough for reading in readings)
 
-        rows = self.check.likeliest_rows(failing)
+        if not (rows := self.check.likeliest_rows(failing)):
+            return None
         found = rows[:1] if fails(rows[:1]) else smallest_subset(rows, fails, SHRINKING_TESTS)
         return sorted(found) if len(found) < len(rows) else None
 

@@ -37,7 +37,7 @@ def read_json_table(source: Source, names: Names) -> Table:
     singles = [key_of(name) for name in fields if name not in lists]
     if any(name in QUERY_NAMES or MEDIA_NAME.fullmatch(name) for name in singles):
         return _from_records(file, lambda: iter([file.whole()]), is_known)  # a request, whose lists belong to that
-    if any("role" in fields[name].preview[0] for name in nested):
+    if any(fields[name].preview[0].keys() & {"role", "from"} for name in nested):
         return _from_records(file, lambda: iter([file.whole()]), is_known)  # one conversation, not a list of texts
     if len(nested) == 1 and set(named) <= set(nested):
         return _from_records(file, lambda: file.values(nested[0]), is_known)

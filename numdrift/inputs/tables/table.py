@@ -105,7 +105,7 @@ class Table:
         if is_missing(cell) or cell == "":  # a total or a row of units, more often than an empty text
             raise self.refusal(number, f"has no {noun}. Fill it in or remove the row; JSON can hold an empty one")
         if isinstance(cell, list) and any(isinstance(item, dict) and "role" in item for item in cell):
-            raise self.refusal(number, "holds chat messages, which are not read. Give each as one string")
+            raise self.refusal(number, "holds chat messages where texts are expected. Keep the two in separate files")
         if isinstance(cell, Formula):
             if cell.result:
                 raise self.refusal(

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import transformers
 
-from numdrift.protocol.capture import NEUTRAL, TOP, UNKNOWN_TO_TRANSFORMERS, Continuation, active
+from numdrift.protocol.capture import NEUTRAL, TOP, UNKNOWN_TO_TRANSFORMERS, Answer, Continuation, active
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface import loading
 from numdrift.workers.huggingface.adapters import inject
 from numdrift.workers.huggingface.arithmetic import float32_is_exact
 from numdrift.workers.huggingface.plain import quantization_of
-from numdrift.workers.huggingface.tokenizing import prompt_ids
+from numdrift.workers.huggingface.prompts import REFUSED, prompt_ids
 from numdrift.workers.serving import choose_device, describe_environment, dtype_name
 
 # Of a generation config, what no request of ours can turn off is dropped: its end token, banned words and the like.
@@ -49,8 +49,14 @@ class TransformersGenerator:
     def network(self) -> Any:
         return self.model
 
-    def tokenize(self, texts: list[Input], chat: bool) -> list[list[int]]:
-        return [prompt_ids(self.tokenizer, text, chat) for text in texts]
+    def answer(self, prompts: list[Input]) -> list[Answer]:
+        answers = []
+        for prompt in prompts:
+            try:
+                answers.append(Answer(prompt_ids(self.tokenizer, prompt)))
+            except REFUSED as error:
+                answers.append(Answer(refusal=str(error)))
+        return answers
 
     def _batch(self, rows: list[list[int]], side: str) -> dict[str, torch.Tensor]:
         def padded(values: list[torch.Tensor]) -> torch.Tensor:

@@ -171,8 +171,12 @@ class Network:
     def _running(self, root: Any, precision: str, device: str, recipe: Recipe, blocks: bool) -> Iterator[Any]:
         has_own_head = bool(recipe.prefix or recipe.prefix_is)  # a stale cache leaves the head as it is
         edits = (recipe.weights, recipe.checkpoint, recipe.checkpoint_part, recipe.unloaded, has_own_head)
+        # The quantized inputs that a checkpoint asks for count as rounding error.
+        rounds_inputs = (
+            bool(self.quantization) and precision not in ("float64", NEAR_EXACT) and not recipe.linear_inputs
+        )
         made = {} if blocks else {block: block for block in self.blocks_of(self.model)}
-        twin = twin_of(root, self._slots(precision, device, *edits), made)
+        twin = twin_of(root, self._slots(precision, device, rounds_inputs, *edits), made)
         if blocks:
             self._complete(made, precision, recipe)
         with torch.no_grad(), sharing_products(), arithmetic(precision, recipe.keeps_half_casts):
@@ -185,10 +189,6 @@ class Network:
         if precision == NEAR_EXACT:  # float32 angles lose a bit for each doubling of the length
             for module in self.rotary:
                 twins[module].forward = computing_in_float64(twins[module].forward, recipe.keeps_half_casts)
-        elif precision != "float64" and self.quantization and not recipe.linear_inputs:  # as rounding error
-            for module in filter(lambda module: type(module) is torch.nn.Linear, twins):
-                if quantize := getattr(module.weight, "quantize_inputs", None):
-                    twins[module].register_forward_pre_hook(lambda _, given, own=quantize: own(given[0]))
 
     def _float32_modules(self, precision: str) -> set[str]:
         """The modules that transformers leaves in float32 when it loads the model in this precision."""
@@ -197,7 +197,15 @@ class Network:
         return {"bfloat16": {*always}, "float16": {*always, *in_float16}}.get(precision, set())
 
     def _filled(
-        self, precision: str, device: str, scheme: str, checkpoint: tuple, part: str, unloaded: str, has_own_head: bool
+        self,
+        precision: str,
+        device: str,
+        rounds_inputs: bool,
+        scheme: str,
+        checkpoint: tuple,
+        part: str,
+        unloaded: str,
+        has_own_head: bool,
     ) -> Slots:
         in_float32 = self._float32_modules(precision)
         slots: Slots = defaultdict(dict, self.buffers.slots(precision, device, in_float32))
@@ -211,10 +219,10 @@ class Network:
             own = "float32" if name not in self.in_head and in_float32 & set(name.split(".")) else precision
             if self._head_is_tied_anew and (module, leaf) == (output, "weight"):
                 name, edit = next(other for owner, _, other in self.places if owner is table), WeightEdit()
-            slots[module][leaf] = self._tensor(name, self.edits.in_effect(name, edit), own, device)
+            slots[module][leaf] = self._tensor(name, self.edits.in_effect(name, edit), own, device, rounds_inputs)
         return slots
 
-    def _made(self, name: str, edit: WeightEdit, precision: str, device: str) -> torch.Tensor:
+    def _made(self, name: str, edit: WeightEdit, precision: str, device: str, rounds_inputs: bool) -> torch.Tensor:
         stored, room, dtype = self.edits.stored[name], self.room(device), torch_dtype(precision)
         read = self.edits.reader(name, edit)
         if stored.ndim < 2:
@@ -228,6 +236,11 @@ class Network:
             "room": room,
         }
         is_kept = self.weights * dtype.itemsize <= room.copies.maxsize
-        return Matrix.shaped(
-            stored.shape, dtype, room.place, **fields, kernel=linear_kernel(precision, device), is_kept=is_kept
-        )
+        kernel = linear_kernel(precision, device)
+        if rounds_inputs and (quantize := getattr(stored, "quantize_inputs", None)):
+            kernel = functools.partial(_with_quantized_inputs, kernel, quantize)
+        return Matrix.shaped(stored.shape, dtype, room.place, **fields, kernel=kernel, is_kept=is_kept)
+
+
+def _with_quantized_inputs(kernel: Any, quantize: Any, inputs: torch.Tensor, *weights: Any) -> torch.Tensor:
+    return kernel(quantize(inputs), *weights)

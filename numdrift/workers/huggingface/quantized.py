@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 
 from numdrift.protocol.channel import PublicRefusal, Refusal
+from numdrift.protocol.recipe import ModelSource
 from numdrift.workers.huggingface.deferred import ALL, Fetch, Stored
-from numdrift.workers.huggingface.loading import Tensors
+from numdrift.workers.huggingface.loading import Tensors, find_file
 from numdrift.workers.huggingface.rounding import dynamically_quantized, statically_quantized
 
 REMEDY = "Use the original checkpoint as the model, and this one as an engine's `model=`."
@@ -20,13 +22,41 @@ FP8_WEIGHT_SCALES = ("{name}_scale_inv", "{name}_scale", "{module}.scale")
 FP8_INPUT_SCALES = ("{module}.input_scale", "{module}.activation_scale", "{name}_activation_scale")
 FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 COMPRESSED_PARTS = r"(weight|input|output)_(packed|shape|g_idx|(global_)?scale|zero_point)|weight"
+MODELOPT_PARTS = r"\.(weight|weight_scale|weight_scale_2|input_scale)$"
+AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in a packed number
+
+
+def scheme_of(source: ModelSource, config: Any) -> dict[str, Any]:
+    """Empty for a plain checkpoint. NVIDIA's ModelOpt may keep it in a file of its own."""
+    scheme = dict(getattr(config, "quantization_config", None) or {})
+    if not scheme and (path := find_file(source, "hf_quant_config.json")):
+        scheme = json.loads(path.read_bytes())["quantization"]
+    if "quant_algo" not in scheme:
+        return scheme
+    method = {"NVFP4": "nvfp4", "FP8": "fp8"}.get(scheme["quant_algo"], f"ModelOpt's {scheme['quant_algo']}")
+    cache = scheme.get("kv_cache_quant_algo") or scheme.get("kv_cache_scheme")
+    return {"quant_method": method, "activation_scheme": "static", "kv_cache_scheme": cache}
 
 
 def require_readable(scheme: dict[str, Any]) -> None:
     method = scheme.get("quant_method")
-    if method not in READERS or scheme.get("transform_config"):
-        kind = "with rotations" if method in READERS else f"by {method}"
-        raise PublicRefusal(f"the model is quantized {kind}, which the reference cannot undo. {REMEDY}")
+    if method not in READERS:
+        kind = f"by {method}"
+    elif scheme.get("transform_config"):
+        kind = "with rotations"
+    elif method in ("gptq", "awq") and scheme.get("bits") not in (2, 4, 8):
+        kind = f"to {scheme.get('bits')} bits"
+    elif method in ("gptq", "awq") and (packing := _packing_of(scheme)) not in ("gptq", "gptq_v2", "gemm"):
+        kind = f"in the format {packing}"
+    else:
+        return
+    raise PublicRefusal(f"the model is quantized {kind}, which the reference cannot undo. {REMEDY}")
+
+
+def _packing_of(scheme: dict[str, Any]) -> str:
+    usual = "gemm" if scheme["quant_method"] == "awq" else "gptq"
+    names = ("version", "format") if usual == "gemm" else ("checkpoint_format", "format")
+    return str(next(filter(None, map(scheme.get, names)), usual)).lower()
 
 
 def dequantized(tensors: Tensors, scheme: dict[str, Any]) -> Tensors:
@@ -81,6 +111,44 @@ def _scaled(levels: torch.Tensor, scale: torch.Tensor, block: Any, fetch: Fetch,
 def _from_fp4(packed: torch.Tensor) -> torch.Tensor:
     table = torch.tensor([*FP4_LEVELS, *(-level for level in FP4_LEVELS)], dtype=torch.float32, device=packed.device)
     return table[torch.stack([packed & 15, (packed >> 4) & 15], -1).flatten(-2).long()]
+
+
+def _from_gptq_or_awq(tensors: Tensors, scheme: dict[str, Any]) -> Tensors:
+    """Both hold levels and zero points packed into 32 bits, with a row of `scales` for each group of inputs."""
+    packing = _packing_of(scheme)
+    for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
+        levels, zeros, scales = (tensors.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
+        outputs = scales.shape[1]
+        bits = 32 * zeros.shape[1] // outputs  # it may differ by layer
+        inputs = len(levels) if packing == "gemm" else len(levels) * 32 // bits
+        groups = tensors.pop(f"{module}.g_idx", None)
+        groups = torch.arange(inputs) // -(-inputs // len(scales)) if groups is None else groups.long()
+        read = functools.partial(_unpacked_weight, packing, bits, (levels, zeros, scales, groups))
+        tensors[f"{module}.weight"] = Stored.of((outputs, inputs), torch.float32, read)
+    return tensors
+
+
+def _unpacked_weight(packing: str, bits: int, parts: tuple, fetch: Fetch, rows: slice) -> torch.Tensor:
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    levels, zeros, scales, groups = map(fetch, parts)
+    levels = unpack_from_int32(levels, bits, (len(groups), scales.shape[1]), packed_dim=int(packing == "gemm"))
+    zeros = unpack_from_int32(zeros, bits, scales.shape).int()  # both come less the same half of their range
+    if packing == "gemm":
+        levels, zeros = (own.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1) for own in (levels, zeros))
+    elif packing == "gptq":  # the first format stores each zero point less 1
+        half = 2 ** (bits - 1)
+        zeros = (zeros + half + 1) % (2 * half) - half
+    return ((levels - zeros[groups]) * scales.float()[groups]).T[rows]
+
+
+def _from_modelopt_nvfp4(tensors: Tensors, _: dict[str, Any]) -> Tensors:
+    from compressed_tensors.entrypoints.convert.converters import ModelOptNvfp4Converter
+
+    modules = {name.removesuffix(".weight_scale_2") for name in tensors if name.endswith(".weight_scale_2")}
+    quantized = {name: tensors.pop(name) for name in list(tensors) if re.sub(MODELOPT_PARTS, "", name) in modules}
+    converter = ModelOptNvfp4Converter(targets=["re:.*"])
+    return _from_compressed_tensors(tensors | converter.process(quantized), converter.create_config().model_dump())
 
 
 def _from_compressed_tensors(tensors: Tensors, written: dict[str, Any]) -> Tensors:
@@ -143,7 +211,8 @@ def _as_declared(side: str, rule: Any, parts: Tensors, values: torch.Tensor) -> 
 
     scales = {name: own.to(values.device) for name, own in parts.items() if name.startswith(f"{side}_")}
     module = SimpleNamespace(quantization_status=QuantizationStatus.FROZEN, **scales)
-    return forward_quantize(module, values.float(), side, rule).to(values)
+    given = values.float()[None] if side == "input" else values.float()  # it finds tokens on the second axis
+    return forward_quantize(module, given, side, rule).to(values).view_as(values)
 
 
 def _weight_of(form: str, scheme: Any, parts: Tensors) -> torch.Tensor:
@@ -152,7 +221,16 @@ def _weight_of(form: str, scheme: Any, parts: Tensors) -> torch.Tensor:
 
     if form == "dense":
         return _as_declared("weight", scheme.weights, parts, parts["weight"].float())
+    if form == "nvfp4-pack-quantized":  # the library would round the result to bfloat16
+        scale = parts["weight_scale"].float() / parts["weight_global_scale"]
+        return _from_fp4(parts["weight_packed"]).unflatten(1, (scale.shape[1], -1)).mul_(scale[..., None]).flatten(1)
     return BaseCompressor.get_value_from_registry(form).decompress(parts, scheme)["weight"]
 
 
-READERS = {"compressed-tensors": _from_compressed_tensors, "fp8": _from_fp8}
+READERS = {
+    "compressed-tensors": _from_compressed_tensors,
+    "fp8": _from_fp8,
+    "gptq": _from_gptq_or_awq,
+    "awq": _from_gptq_or_awq,
+    "nvfp4": _from_modelopt_nvfp4,
+}

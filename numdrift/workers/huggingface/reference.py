@@ -19,10 +19,10 @@ from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, require_full_fl
 from numdrift.workers.huggingface.module_edits import editable_modules, recurrent_modules, rotary_modules
 from numdrift.workers.huggingface.pooling import jittered, means_by_start
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
+from numdrift.workers.huggingface.prompts import Prompting
 from numdrift.workers.huggingface.replay import Job, Replay
 from numdrift.workers.huggingface.scoring import Scoring
 from numdrift.workers.huggingface.self_check import check_against_forward
-from numdrift.workers.huggingface.tokenizing import prompt_ids
 from numdrift.workers.huggingface.unused import SCORING_HEADS
 from numdrift.workers.huggingface.wiring import ACTIVATIONS, activation_modules, network_part, wired
 from numdrift.workers.locating.requests import Locating
@@ -39,7 +39,7 @@ def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> lis
     return [(parsed[index], text) for index, text in jobs]
 
 
-class ReferenceWorker(Scoring, Locating):
+class ReferenceWorker(Scoring, Prompting, Locating):
     def __init__(self) -> None:
         loading.import_model_code()
 
@@ -122,12 +122,8 @@ class ReferenceWorker(Scoring, Locating):
     def cut(self, recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> Message:
         return Message({"texts": [self.tokenizing.cut_text(*job) for job in _parsed(recipes, jobs)]})
 
-    def prompt_ids(self, texts: list[Input], chat: bool) -> Message:
-        tokenizer = self.tokenizing.tokenizer
-        if chat and not tokenizer.chat_template:
-            return Message()
-        special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
-        return Message({"special": special}, pack_rows([prompt_ids(tokenizer, text, chat) for text in texts]))
+    def gguf_errors(self) -> Message:
+        return Message({"tensors": self.network.whole.gguf.errors()})
 
     def token_texts(self) -> Message:
         tokenizer = self.tokenizing.tokenizer
@@ -137,7 +133,9 @@ class ReferenceWorker(Scoring, Locating):
         tokenizer = self.tokenizing.tokenizer
         known = [[token for token in row if 0 <= token < len(tokenizer)] for row in rows]
         tokens = [tokenizer.convert_ids_to_tokens(row) for row in known]
-        return Message({"texts": [tokenizer.decode(row) for row in known], "tokens": tokens})
+        return Message(
+            {"texts": [tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in known], "tokens": tokens}
+        )
 
     def embed(
         self, recipes: list[dict], jobs: list[tuple[int, Input]], precision: str, device: str, keep_states: bool = True

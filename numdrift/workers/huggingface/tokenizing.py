@@ -244,12 +244,3 @@ class Tokenizing:
             for role in ("bos", "cls", "eos", "sep", "pad", "unk")
         }
         return {"lead": self.lead, "trail": self.trail, "roles": roles, "all": self.tokenizer.all_special_ids}
-
-
-def prompt_ids(tokenizer: Any, text: Input, chat: bool) -> list[int]:
-    """A generator's prompt: the text as it is, or as a user's turn in the chat template."""
-    prompt = text.text
-    if chat:
-        turn = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    return tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]

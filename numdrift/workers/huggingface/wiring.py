@@ -39,7 +39,7 @@ ACTIVATIONS: dict[str, Callable] = {
 NETWORK_FIELDS = (
     *("attention", "window", "activation", "weights", "checkpoint", "unloaded", "layer", "before_norm"),
     *("linear_inputs", "rounded_in", "rounded_to", "config", "skipped", "repeated", "scaled", "kv_cache"),
-    *("checkpoint_part", "rotary", "chunk", "state_chunk", "routing", "prefix"),
+    *("checkpoint_part", "rotary", "chunk", "unseen", "restart", "state_chunk", "routing", "prefix"),
     *("adapter", "adapter_scale", "adapter_skips", "head_input", "keeps_half_casts"),
     *("rewired", "rewired_from", "rewired_prefill"),
 )
@@ -179,8 +179,8 @@ def _inputs(model: Any, recipe: Recipe, feeds: list[Feed], device: str) -> dict[
     inputs = {"input_ids": ids, "attention_mask": mask.long()}
     if any(feed.types for feed in feeds):
         inputs["token_type_ids"] = torch.tensor([feed.types or (0,) * len(feed.ids) for feed in feeds], device=device)
-    if any(feed.moves_positions for feed in feeds):
-        start = first_position(model)
+    if recipe.restart or any(feed.moves_positions for feed in feeds):
+        start = first_position(model) - recipe.restart * (index >= recipe.restart)
         inputs["position_ids"] = torch.stack([start + f.position_shift + f.position_step * index for f in feeds])
     if recipe.attention:
         if not takes_attention_mask(model):
@@ -199,6 +199,9 @@ def _other_mask(model: Any, recipe: Recipe, is_seen: torch.Tensor) -> torch.Tens
             found &= distance.abs() <= recipe.window
         if recipe.chunk:
             found &= index[queries, None] // recipe.chunk == index // recipe.chunk
+        if recipe.unseen:
+            hidden, end = recipe.unseen
+            found &= (index >= hidden) | (index[queries, None] < hidden) | (index[queries, None] >= end)
         return found & is_seen[:, None, None, :]
 
     if IS_TRANSFORMERS_4 and hasattr(model.base_model, "encoder"):  # its BERT takes ones and zeros, and no heads

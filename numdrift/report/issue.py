@@ -82,6 +82,8 @@ def _topic(check: EngineCheck) -> str:
         return f"{metrics['side']} side"
     if metrics.get("question") in ("state", "end of text", "GGUF file"):
         return metrics["question"]
+    if metrics.get("chat") or metrics.get("question") == "chat logprobs":
+        return "chat"
     if "wrong_rows" in metrics:
         return "filter"
     if "curve" in metrics:

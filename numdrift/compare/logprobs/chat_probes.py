@@ -53,7 +53,10 @@ def _spaced(turn: Turn) -> Turn:
 CHAT_PROBES = {
     "a first turn": ChatProbe({"messages": [USER]}, lambda request: len(request["messages"]) == 1),
     "a system turn": ChatProbe({"messages": [SYSTEM, USER]}, _has("system")),
-    "a history": ChatProbe({"messages": [USER, ASSISTANT, USER]}, _has("assistant")),
+    "a history": ChatProbe(
+        {"messages": [USER, ASSISTANT, USER]},
+        lambda request: any(turn["role"] == "assistant" for turn in request["messages"][:-1]),
+    ),
     "tools": ChatProbe({"messages": [SYSTEM, USER], "tools": [TOOL]}, lambda request: request.get("tools")),
     "a tool call and its reply": ChatProbe({"messages": [USER, CALLING, REPLY], "tools": [TOOL]}, _has("tool")),
     "thinking turned on": _thinks(True),
@@ -109,8 +112,10 @@ def simpler(prompt: Input) -> Iterator[Input]:
         ({**request, "tools": tools} for tools in _fewer_tools(request.get("tools", []))),
         ({**request, "messages": own} for own in _plainer(turns)),
     )
-    for candidate in candidates:
-        if _is_usual(candidate, request) and (found := Input.of(candidate)) not in seen:
+    probes = sorted((Input.of(probe.request) for probe in CHAT_PROBES.values()), key=weight_of)
+    lighter = (own.request for own in probes if weight_of(own) < weight_of(prompt))
+    for candidate in itertools.chain(lighter, (own for own in candidates if _is_usual(own, request))):
+        if (found := Input.of(candidate)) not in seen:
             seen.add(found)
             yield found
 
@@ -146,8 +151,13 @@ def _plainer(turns: list[Turn]) -> Iterator[list[Turn]]:
         yield from ([*turns[:at], other, *turns[at + 1 :]] for other in others if _weight(other) < _weight(turn))
 
 
+def weight_of(prompt: Input) -> tuple[bool, int]:
+    """One that anyone may see is lighter than a shorter one."""
+    return not is_ours(prompt), len(json.dumps(prompt.to_json()))
+
+
 def _weight(turn: Turn) -> tuple[bool, int]:
-    return not is_ours(Input.of({"messages": [turn]})), len(json.dumps(turn))
+    return weight_of(Input.of({"messages": [turn]}))
 
 
 def _is_usual(request: Request, like: Request) -> bool:

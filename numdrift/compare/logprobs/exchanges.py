@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
-from numdrift.compare.logprobs.chat_probes import is_ours, simpler
+from numdrift.compare.logprobs.chat_probes import simpler, weight_of
 from numdrift.compare.logprobs.passes import shared_length
 from numdrift.engines.reference import Reference
 from numdrift.protocol.inputs import Input
@@ -115,11 +115,8 @@ def judged(capture: LogprobCapture, reference: Reference, exchanges: list[Exchan
 
 
 def smallest_of_each(found: list[JudgedExchange]) -> dict[Departure, JudgedExchange]:
-    """One that anyone may see goes before a shorter one."""
     differing = (own for own in found if own.departure and own.exchange.probe != RENDERED)
-    ordered = sorted(
-        differing, key=lambda own: (own.exchange.probe != SMALLEST, not is_ours(own.prompt), len(own.expected))
-    )
+    ordered = sorted(differing, key=lambda own: (own.exchange.probe != SMALLEST, weight_of(own.prompt)))
     return {own.departure: own for own in reversed(ordered) if own.departure}
 
 

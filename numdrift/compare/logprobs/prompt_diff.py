@@ -44,12 +44,17 @@ class PromptDiff:
         """Completes "The engine ..."."""
         (_, start, end, first, last), expected = self._changes[0], self.judged.expected
         rows = expected[max(0, start - AROUND) : start], expected[start:end], self.judged.ids[first:last]
-        before, lost, added = (say('"{}"', self._marked(text)) for text in decoded(self.judged.reference, *rows))
-        place = say("behind {}", before) if start else say("at the start")
-        if start < end and first < last:
+        context, old, new = decoded(self.judged.reference, *rows)
+        while old[:1].isspace() and old[:1] == new[:1]:  # whitespace merges into other tokens around a change
+            context, old, new = context + old[0], old[1:], new[1:]
+        while old[-1:].isspace() and old[-1:] == new[-1:]:
+            old, new = old[:-1], new[:-1]
+        before, lost, added = (say('"{}"', self._marked(text)) for text in (context, old, new))
+        place = say("behind {}", before) if context else say("at the start")
+        if old and new:
             change = say("writes {} in place of {} {}", added, lost, place)
         else:
-            change = say("adds {} {}", added, place) if first < last else say("leaves out {} {}", lost, place)
+            change = say("adds {} {}", added, place) if new else say("leaves out {} {}", lost, place)
         others = len(self._changes) - 1
         return say("{}, and differs in {}", change, count(others, "further place")) if others else change
 

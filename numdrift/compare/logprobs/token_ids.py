@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -37,12 +38,20 @@ USE_THE_FILE = say(
 SAME_TOKENIZER = say("Give the engine the model's own tokenizer with its pre-tokenizer, or send token ids.")
 
 
+def _kinds(found: list[JudgedExchange]) -> Counter[str]:
+    return Counter(
+        "probe" if own.exchange.probe else "conversation" if own.prompt.is_conversation else "plain prompt"
+        for own in sorted(found, key=lambda own: bool(own.exchange.probe))
+    )
+
+
 def _amounts(found: list[JudgedExchange]) -> Sentence:
     """Such as "6 conversations and 9 probes"."""
-    own = [each for each in found if not each.exchange.probe]
-    chats = sum(each.prompt.is_conversation for each in own)
-    numbers = {"plain prompt": len(own) - chats, "conversation": chats, "probe": len(found) - len(own)}
-    return listing([count(number, noun) for noun, number in numbers.items() if number])
+    return listing([count(number, noun) for noun, number in _kinds(found).items()])
+
+
+def _shares(some: list[JudgedExchange], found: list[JudgedExchange]) -> Sentence:
+    return listing([say("{} of {}", _kinds(some)[noun], count(total, noun)) for noun, total in _kinds(found).items()])
 
 
 def _features(found: list[JudgedExchange]) -> list[str]:
@@ -133,9 +142,8 @@ class TokenIdCheck:
         cases = sorted(smallest_of_each(self._all).items(), key=lambda case: case[0].value)
         kind, first = cases[0]
         summary = say(
-            "The model gets other token ids than its own files give, for {} of {}.",
-            _amounts(differing),
-            _amounts([own for own in self._sent if own.exchange.ids is not None]),
+            "The model gets other token ids than its own files give, for {}.",
+            _shares(differing, [own for own in self._sent if own.exchange.ids is not None]),
         )
         shown = {"text": first.prompt.text} if not first.prompt.is_conversation else {}
         metrics: dict[str, Any] = {
@@ -162,7 +170,11 @@ class TokenIdCheck:
             return Sentence()
         if not right:
             return say("Every conversation is affected.")
-        only = [name for name in _features(chats) if name not in _features(right)]
+        only, left = [], [own for own in chats if own.departure is kind]
+        for name in _features(chats):
+            if name not in _features(right) and name in _features(left):
+                only.append(name)
+                left = [own for own in left if name not in features_of(own.prompt)]
         return (
             say("Every conversation with {} is affected.", say(", or with ").join(map(Public, only)))
             if only

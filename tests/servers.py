@@ -13,15 +13,23 @@ def reply_of(vectors):
 
 
 @contextlib.contextmanager
-def scripted(answer):
-    """`answer(request)` returns a body, or (status, body, headers). Yields the URL and the requests seen."""
+def scripted(answer, pages=None):
+    """`answer(request)` returns a body, or (status, body, headers). Yields the URL and the requests seen.
+
+    `pages` has a function for each path that answers a GET.
+    """
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(pages[self.path]() if self.path in (pages or {}) else (501, "", {}))
+
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             seen.append({**request, "path": self.path, "authorization": self.headers["Authorization"]})
-            reply = answer(request)
+            self.reply(answer(request))
+
+        def reply(self, reply):
             status, body, headers = reply if isinstance(reply, tuple) else (200, reply, {})
             with contextlib.suppress(OSError):
                 self.send_response(status)
@@ -35,6 +43,7 @@ def scripted(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket.listen(128)  # a batch arrives at once
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", seen

@@ -125,6 +125,11 @@ def causes_of(finding):
     return {cause.id: cause.evidence for cause in finding.causes}
 
 
+def failing(comparison):
+    """By question, the causes of each of a generator's findings that is no pass."""
+    return {f.metrics["question"]: causes_of(f) for f in comparison.findings if f.verdict in ("defect", "inconclusive")}
+
+
 def slow(*values):
     """A test case that only `-m slow` runs."""
     return pytest.param(*values, marks=pytest.mark.slow)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from servers import scripted
-from support import BUNDLED, SHORT, causes_of, slow
+from support import BUNDLED, SHORT, failing, slow
 
 import numdrift as nd
 from numdrift import experiments
@@ -33,10 +33,6 @@ def shipping(models, folder, **defaults):
 def compared(model, engine, **generation):
     lab = nd.Lab(model)
     return lab.compare(lab.capture(engine, SHORT[:3], generation=FEW | generation))
-
-
-def failing(comparison):
-    return {f.metrics["question"]: causes_of(f) for f in comparison.findings if f.verdict in ("defect", "inconclusive")}
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from numdrift.measure.scale import WeightRounding, unshared_part
 from numdrift.notebook import start
 from numdrift.notebook.parameters import ParityParameters
 from numdrift.protocol.capture import Continuation
-from numdrift.protocol.inputs import as_inputs
-from numdrift.records.captures import Generation, LogprobCapture
+from numdrift.protocol.inputs import Input, as_inputs
+from numdrift.records.captures import Exchange, Generation, LogprobCapture
 from numdrift.report.public import PublicView
 
 VECTORS = np.random.default_rng(0).normal(size=(len(SHORT), 64))
@@ -203,7 +203,7 @@ def test_an_impossible_logprob_is_a_defect_although_both_sides_give_it(bare):
 
 def test_equal_numbers_of_tokens_are_not_identical_ids(bare):
     one, other = written("a", [1, 1]), written("b", [1, 1])
-    one.token_ids["text"], other.token_ids["text"] = [[7, 8]], [2]
+    one.exchanges, other.exchanges = ([Exchange(Input.of("a"), ids)] for ids in ([7, 8], 2))
     assert compare_generators(bare.reference, one, other).answer("token ids").verdict == "not-run"
 
 

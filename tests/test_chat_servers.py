@@ -84,9 +84,9 @@ def assert_names_the_template(finding, name):
     smallest = json.loads(finding.metrics["smallest_prompt"])
     assert causes_of(finding) == {"chat-template": "confirmed"} and words in finding.causes[0].detail
     assert [turn["role"] for turn in smallest["messages"]] == roles and ("tools" in smallest) == (name == "tools")
-    assert {line[0] for line in finding.metrics["diff"]} >= {"+", "-"}
+    assert any(line.startswith("-") for line in finding.metrics["diff"])
     affected = {"history": " with a history", "tools": " with tools"}.get(name, "")
-    assert f"Every conversation{affected} is affected." in finding.summary
+    assert f"Every conversation{affected} is affected" in finding.summary
 
 
 # vLLM

@@ -15,6 +15,7 @@ import numdrift as nd
 from numdrift import experiments
 from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence
 from numdrift.engines.replies import parse_generated
+from numdrift.protocol.inputs import texts_of
 from numdrift.records.captures import save_logprob_capture
 from numdrift.records.errors import EngineError
 
@@ -22,6 +23,9 @@ pytestmark = pytest.mark.engine
 FEW = {"new_tokens": 6, "samples": 96}
 QWEN3 = {"top_k": 20, "top_p": 0.95, "temperature": 0.6}
 PENALIZING = {"top_k": 40, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.6}
+
+MESSAGE = "json: cannot unmarshal array into Go struct field CompletionRequest.prompt of type string"
+OLLAMAS_REFUSAL = 400, {"error": {"message": MESSAGE}}, {}
 
 
 def shipping(models, folder, **defaults):
@@ -150,10 +154,40 @@ def test_entries_behind_a_token_that_llama_cpp_leaves_out_are_not_used():
     assert len(parse_generated(reply | {"usage": {"completion_tokens": 3}})[0]) == 3
 
 
+class OnlyChat(Emulated):
+    """As Ollama: it takes no token ids, and tells none."""
+
+    def __call__(self, request):
+        if "messages" not in request:
+            return OLLAMAS_REFUSAL
+        turns = [{**turn, "content": "\n".join(texts_of(turn))} for turn in request["messages"]]
+        options = {name: request[name] for name in ("continue_final_message",) if name in request}
+        ids = self.tokenizer.apply_chat_template(turns, add_generation_prompt=not options, **options)["input_ids"]
+        prompt, content = len(ids), []
+        for _ in range(request["max_tokens"]):
+            logprob, token = self.logits(ids).log_softmax(0).max(0)
+            ids.append(int(token))
+            content.append({"token": self.tokenizer.decode([token]), "logprob": float(logprob), "top_logprobs": []})
+        usage = {"prompt_tokens": prompt, "completion_tokens": len(content)}
+        return {"choices": [{"logprobs": {"content": content}}], "usage": usage}
+
+
+@pytest.mark.parametrize("ending", ["assistant\n", "assistant:"])
+def test_without_token_ids_the_logprobs_judge_the_template(models, ending):
+    server = OnlyChat(models.generator())
+    server.tokenizer.chat_template = server.tokenizer.chat_template.replace("assistant\n", ending)
+    with scripted(server) as (url, _):
+        comparison = compared(models.generator(), f"openai:url={url},dtype=float32,batch_size=1", chat=True)
+    assert comparison.answer("token ids").verdict == "not-run"  # their number is right
+    if ending == "assistant\n":
+        assert not failing(comparison) and comparison.answer("logprobs").verdict == "rounding"
+    else:
+        assert failing(comparison)["logprobs"] == {"chat-template": "suspected"}
+
+
 def test_ollama_is_refused_by_name(models):
-    message = "json: cannot unmarshal array into Go struct field CompletionRequest.prompt of type string"
     with (
-        scripted(lambda _: (400, {"error": {"message": message}}, {})) as (url, _),
+        scripted(lambda _: OLLAMAS_REFUSAL) as (url, _),
         pytest.raises(EngineError, match="Ollama's completions take no token ids"),
     ):
         compared(models.generator(), f"openai:url={url}")

@@ -45,11 +45,11 @@ def edited(llama, folder, name, **changes):
 )
 def test_healthy_engines(out, llama, engine):
     run, findings = measured(out, llama, engine)
-    assert len(findings) == 6 and not faults(findings)
-    assert "chat prompt" in findings["token ids"].summary
+    assert len(findings) == (8 if engine.startswith("vllm") else 6) and not faults(findings)
+    assert "a history" in findings["token ids"].summary
     passes = {"prefill", "decode", "prefill, alone", "decode, alone"}
     if engine.startswith("vllm"):
-        passes.add("decode, again")  # from its prefix cache
+        passes |= {f"decode, {state}" for state in ("again", "partly cached", "beside others", "after an abort")}
     assert findings["logprobs"].metrics["ratio_by_pass"].keys() == passes
     assert 0.9 < findings["logprobs"].metrics["importance"]["engine"]["mean_ratio"] < 1.1
     kept = Path(out, run.result.environment["engines"][engine]["capture"])
@@ -154,7 +154,7 @@ def test_another_chat_template(out, llama, tmp_path):
     shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     assert faults(measured(out, llama, f"hf:dtype=float32,model={tmp_path}")[1]) == {
-        "token ids": {"prompt": "confirmed"}
+        "token ids": {"chat-template": "confirmed"}
     }
 
 

@@ -102,12 +102,11 @@ def test_lists_of_documents_in_a_cell(tmp_path, printed):
     assert read_texts(tmp_path / "t.csv") == PAIRS
 
 
-def test_chat_messages_are_refused_in_a_cell_too(tmp_path):
+def test_chat_messages_are_read_from_a_cell_too(tmp_path):
     frame = pd.DataFrame({"prompt": [[{"role": "user", "content": "Hi"}]]})
     frame.to_csv(tmp_path / "t.csv")
     for path in (tmp_path / "t.csv", as_lines(tmp_path, frame.to_dict("records"))):
-        with pytest.raises(InputError, match="holds chat messages"):
-            read_texts(path)
+        assert read_texts(path) == [{"messages": [{"role": "user", "content": "Hi"}]}]
 
 
 def test_a_merged_cell_stands_for_all_its_rows(tmp_path):
@@ -167,7 +166,7 @@ def test_a_model_with_one_score_is_not_given_one_of_two_columns(tmp_path):
         {"audio_path": "clips/1"},
         {"file": "https://example.com/a.JPG?size=2"},
         {"payload": "data:video/mp4;base64,AAAA"},
-        {"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]},
+        {"extra": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]},
     ],
 )
 def test_media_beside_the_texts_is_refused_unless_the_column_is_chosen(tmp_path, beside):
@@ -244,5 +243,8 @@ PACKERS = {
 )
 def test_every_reader_names_what_a_packed_file_is(tmp_path, name, read):
     (path := tmp_path / name).write_bytes(PACKERS[name][1](b'{"text": "a"}\n'))
+    if PACKERS[name][0] == "gzip" and read in (read_texts, read_pairs):  # these unpack it
+        assert read_texts(path) == ["a"]
+        return
     with pytest.raises(InputError, match=f"{name} is .*{PACKERS[name][0]}"):
         read(path)

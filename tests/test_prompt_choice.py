@@ -20,7 +20,7 @@ def test_the_shortest_and_the_longest_are_among_them_and_no_copy_takes_a_place()
     ("lengths", "room", "longest", "said"),
     [
         ([*range(1, 41), 2000, 2001, 9000], 8000, 2000, "1 text has more than 2,000 tokens"),
-        ([*range(1, 41), 2000, 2001, 9000], 39, 39, "4 texts are empty or too long"),
+        ([*range(1, 41), 2000, 2001, 9000], 39, 39, "4 texts are empty, too long"),
         (list(range(1990, 2040)), 8000, 2021, "18 texts have more than 2,021 tokens"),
     ],
 )
@@ -35,7 +35,7 @@ def test_a_notebook_says_how_many_it_uses(models, tmp_path):
     _, report, inputs = start("logprob_parity", {**values, "engines": "openai:url=http://127.0.0.1:1"})
     assert (len(inputs.texts), inputs.texts[0], inputs.texts[-1]) == (32, BY_LENGTH[0], BY_LENGTH[-1])
     (warning,) = report.result.warnings
-    assert "32 of the 101 texts" in warning and "1 text is empty or too long" in warning
+    assert "32 of the 101 texts" in warning and "1 text is empty, too long" in warning
     assert "32 of 101 texts" in report.result.inputs.phrase()
 
 

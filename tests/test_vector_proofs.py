@@ -157,7 +157,7 @@ def test_advice_leaves_out_a_setting_that_the_engine_has():
     [("vllm", "", "layer_trace", "run"), ("vllm", "head", None, "for head"), ("python", "", None, "hidden states")],
 )
 def test_the_next_step_fits_the_engine_and_what_was_done(kind, stage, notebook, words):
-    comparison = SimpleNamespace(only_when_cached=False, right_parts=[], precision="float32")
+    comparison = SimpleNamespace(right_parts=[], precision="float32")
     comparison.spec, comparison.setup = (
         SimpleNamespace(engine=engine_named(kind)),
         SimpleNamespace(software=engine_named(kind)),

@@ -5,8 +5,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from numdrift.engines.engine import Engine
 from numdrift.engines.keys import COMMON_KEYS, POSITIVE, TEXT, TypedKey
-from numdrift.protocol.capture import TOP, Capture, Continuation
+from numdrift.protocol.capture import TOP, Answer, Capture, Continuation
 from numdrift.records.sentences import say
+from numdrift.workers.huggingface.prompts import prompt_ids
 
 SETTINGS = {"dtype": "float32", "device": "cpu"}
 ENVIRONMENT = {"versions": {"toy": "1.0"}}
@@ -53,12 +54,8 @@ class ToyGenerator:
     def describe(self):
         return {"settings": dict(SETTINGS), "environment": ENVIRONMENT}
 
-    def tokenize(self, texts, chat):
-        if not chat:
-            return [self.tokenizer(text.text).input_ids for text in texts]
-        chats = [[{"role": "user", "content": text.text}] for text in texts]
-        written = self.tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-        return self.tokenizer(written, add_special_tokens=False).input_ids
+    def answer(self, prompts, tokens=1):
+        return [Answer(prompt_ids(self.tokenizer, prompt)) for prompt in prompts]
 
     @torch.no_grad()
     def _logprobs(self, ids, last=0):

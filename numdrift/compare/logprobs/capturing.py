@@ -50,6 +50,10 @@ class GenerationSettings(Checked):
     top_k: int = Field(20, ge=0)
     top_p: float = Field(0.8, gt=0, le=1)
 
+    @property
+    def stated(self) -> dict[str, float]:
+        return {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
+
 
 def _rendered(reference: Reference, prompts: list[Input]) -> Message:
     day = date.today().isoformat() if any(own.is_conversation for own in prompts) else ""  # a template may tell it
@@ -167,8 +171,7 @@ class GeneratorSession:
         length = min(SAMPLED_PROMPT, *map(len, plain))
         openings = [[plain[row % len(plain)][:length] for row in range(SAMPLED_ROWS)]]
         tokens = asked.samples // SAMPLED_ROWS
-        stated = {"temperature": asked.temperature, "top_k": asked.top_k, "top_p": asked.top_p}
-        self.generate("sampled", openings, tokens, {**NEUTRAL, **stated})
+        self.generate("sampled", openings, tokens, NEUTRAL | asked.stated)
         if self.plant or not self.spec.is_local or self.capture.settings["defaults"].keys() - {"temperature"}:
             self.generate("unstated", openings, tokens, {"temperature": 1.0})
             self.generate("stated", openings, tokens, NEUTRAL)

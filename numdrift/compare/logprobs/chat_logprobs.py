@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from numdrift.compare.logprobs.comparison import LogprobComparison
 
 ONE_CONVERSATION = 2  # its few tokens vary more than all together, so its ratio counts half
+ANOTHER_PROMPT = cause(
+    "chat-template",
+    "suspected",
+    say("The model may get another prompt than its own template gives. The server tells no token ids."),
+)
 
 
 def chat_finding(comparison: LogprobComparison) -> Finding:
@@ -55,5 +60,4 @@ def chat_finding(comparison: LogprobComparison) -> Finding:
     )
     if has_ids:
         return Finding(Sentence(), verdict, summary, metrics=metrics)
-    detail = say("The model probably gets another prompt than its own template gives. The server tells no token ids.")
-    return Finding(Sentence(), verdict, summary, "tokenizer", metrics, [cause("chat-template", "suspected", detail)])
+    return Finding(Sentence(), verdict, summary, "tokenizer", metrics, [ANOTHER_PROMPT])

@@ -18,7 +18,7 @@ from numdrift.causes.families.wiring import with_the_fit
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.capturing import capture_generator
-from numdrift.compare.logprobs.chat_logprobs import chat_finding
+from numdrift.compare.logprobs.chat_logprobs import ANOTHER_PROMPT, chat_finding
 from numdrift.compare.logprobs.passes import (
     DECODE_PASSES,
     PASSES,
@@ -267,6 +267,12 @@ class LogprobComparison(GeneratorComparison):
         left = (tokens["logprob"] - self.output.replay.truth(recipe, tokens, self.precision)).abs()
         return bool(left.mean() < LEFT_AS_LOGITS * self.tokens["error"][compared].mean())
 
+    @property
+    def _guesses_the_prompts(self) -> bool:
+        """The server has answered only conversations, and has told no ids of them."""
+        capture = self.capture
+        return "ids as a prompt" in capture.unavailable and not any(type(own.ids) is list for own in capture.exchanges)
+
     def _logprobs_finding(self) -> Finding:
         sentences, metrics = [self.summary], self.metrics
         causes: list[Cause] = self.precision_causes
@@ -277,6 +283,8 @@ class LogprobComparison(GeneratorComparison):
         elif self.search:
             causes, where = self.search.causes, self.search.where
             sentences += self.search.sentences()
+        if self.gap_verdict not in HEALTHY and self._guesses_the_prompts:
+            causes = causes if any(own.evidence == "confirmed" for own in causes) else [ANOTHER_PROMPT]
         if self.gap_verdict not in HEALTHY and not (
             self.quantized or any(own.evidence == "confirmed" for own in causes)
         ):

@@ -55,6 +55,6 @@ def provoke_states(session: GeneratorSession, like: LogprobCapture | None, sampl
     if settings.get("speculative"):
         session.generate("drafted", [repetitive_prompts(session.ids, DRAFTED_ROWS)], DRAFTED_TOKENS, GREEDY)
     if settings.get("speculative") and sampling:
-        stated = {**NEUTRAL, "temperature": sampling.temperature, "top_k": sampling.top_k}
+        stated = NEUTRAL | sampling.stated  # top-k without top-p ends vLLM 0.32 on a CPU, in a step without drafts
         batch = generations["drafted"].prompts * (SAMPLED_ROWS // DRAFTED_ROWS)
         session.generate("drafted samples", [batch], sampling.samples // SAMPLED_ROWS, stated)

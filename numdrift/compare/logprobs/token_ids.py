@@ -171,6 +171,9 @@ class TokenIdCheck:
         if not right:
             return say("Every conversation is affected.")
         only, left = [], [own for own in chats if own.departure is kind]
+        spared = [name for name in _features(right) if all(name in features_of(own.prompt) for own in right)]
+        if len(right) < len(left) and (spared := [name for name in spared if name not in _features(left)]):
+            return say("Every conversation is affected, but for those with {}.", Public(spared[0]))
         for name in _features(chats):
             if name not in _features(right) and name in _features(left):
                 only.append(name)

@@ -47,7 +47,8 @@ class Reading(NamedTuple):
 
 def reading_of(result: Comparison, settings: dict[str, Any]) -> Reading:
     gap = result.between
-    ratio = gap.finding.metrics.get("noise_ratio", gap.ratio) if gap.verdict == "defect" else gap.ratio
+    has_several = isinstance(gap, GeneratorComparison) and gap.verdict == "defect"  # such as one of state
+    ratio = gap.finding.metrics.get("noise_ratio", gap.ratio) if has_several else gap.ratio
     is_broken = gap.verdict == "defect" and not np.isfinite(ratio)
     return Reading(gap.verdict, np.inf if is_broken else float(ratio), settings)
 

@@ -113,9 +113,10 @@ def test_a_wrong_template_in_vllms_server(model, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_vllm_with_ngram_drafts(model):
+def test_vllm_with_ngram_drafts():
+    """A random model would never write what is drafted."""
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
-    comparison = compared(model, {"kind": "vllm", "dtype": "float32", "speculative_config": drafts})
+    comparison = compared(SMOLLM, {"kind": "vllm", "dtype": "float32", "speculative_config": drafts})
     nd.assert_rounding(comparison)
     assert comparison.answer("state").metrics["exercised"]["drafted"]
 

@@ -83,7 +83,7 @@ def test_two_bugs_are_two_defects_everywhere(tmp_path):
     assert page.count('class="card') == issue.count("**Actual:**") == terminal.count("\ndefect: ") == 2
     assert page.count("see defect 1") == 5
     assert all(": a missing or extra prefix." in text for text in (page, issue))
-    assert "another pooling" not in page + issue.replace("because of another pooling", "")
+    assert "another pooling" not in (page + issue).replace("because of another pooling", "")
 
 
 @pytest.mark.parametrize(

@@ -117,8 +117,11 @@ def test_vllm_with_ngram_drafts():
     """A random model would never write what is drafted."""
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
     comparison = compared(SMOLLM, {"kind": "vllm", "dtype": "float32", "speculative_config": drafts})
-    nd.assert_rounding(comparison)
-    assert comparison.answer("state").metrics["exercised"]["drafted"]
+    state = comparison.answer("state")
+    assert comparison.answer("logprobs").verdict == "rounding" and "conditions" not in state.metrics
+    assert state.metrics["exercised"]["drafted"]
+    if comparison.settings["device"] == "cpu":  # see upstream/README.md
+        assert state.verdict == "defect" and "sampled tokens are off" in state.summary
 
 
 # llama.cpp
@@ -166,6 +169,13 @@ def test_a_damaged_tensor_is_blamed_on_the_file_that_has_it(model, f16, tmp_path
 
 
 @pytest.mark.slow
+def test_another_file_than_the_servers_is_no_defect_of_the_server(model, f16):
+    with llama_cpp.serving(llama_cpp.quantized(f16, "Q4_K_M")) as engine:
+        (finding,) = compared(model, engine, gguf=llama_cpp.quantized(f16, "Q8_0")).findings
+    assert finding.is_unjudged and finding.summary.startswith("The server has another file")
+
+
+@pytest.mark.slow
 def test_a_quantized_server_with_another_rotary_base_is_a_defect(model, f16, tmp_path):
     file = llama_cpp.quantized(f16, "Q4_K_M")
     with llama_cpp.serving(file, *NEUTRAL, "--rope-freq-base", "1000000") as engine:
@@ -194,7 +204,34 @@ def test_every_type_of_a_healthy_file_is_within_its_floor(model, f16, kind):
     assert max(tensor["ratio"] for tensor in errors) < 2.5
 
 
+@pytest.mark.slow
+def test_llama_cpp_with_a_draft_model(model, f16):
+    with llama_cpp.serving(f16, *NEUTRAL, "-md", f16, "--spec-type", "draft-simple", "--spec-draft-p-min", "0") as own:
+        comparison = compared(model, own)
+    assert not failing(comparison) and comparison.answer("state").metrics["exercised"]["drafted"]
+
+
+@pytest.mark.parametrize("server", [slow("llama.cpp"), slow("vllm")])
+def test_what_a_server_may_do_to_a_request_is_no_defect(model, f16, tmp_path, server):
+    functions = [{"description": "Adds", "name": "add", "parameters": {}, "strict": True}, {"name": "now"}]
+    chats = [{**CHATS[0], "tools": [{"type": "function", "function": function}]} for function in functions]
+    chats.append([{"role": "developer", "content": "Be brief."}, *CHATS[0]["messages"]])
+    lab = nd.Lab(model)
+    with vllm_server(model, tmp_path) if server == "vllm" else llama_cpp.serving(f16, *NEUTRAL) as engine:
+        ours, theirs = (lab.capture(own, chats, generation=FEW) for own in (engine, "hf:dtype=float32"))
+        assert lab.compare(ours).answer("token ids").verdict == "identical"
+        assert lab.compare(ours, theirs).between.answer("token ids").verdict == "identical"
+
+
 # Without a server
+
+
+def test_a_local_models_own_system_prompt_stays_out_of_the_issue(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace("named SmolLM", "with the code ZEBRA7731"))
+    run = logprob_parity(str(tmp_path / "out"), str(folder), f"hf:dtype=float32,model={model}", texts=CHATS, **FEW)
+    assert "ZEBRA7731" in str(run.measured[0].finding) and "ZEBRA" not in issue_text([run.result], [])
 
 
 def test_a_gguf_file_is_read_and_a_damaged_row_in_it_is_found(model, f16, tmp_path):

@@ -23,6 +23,8 @@ RECORDS = {
     "a trainer's column": {"prompt": MESSAGES, "reward_model": {"ground_truth": "4"}},
     "with its answer": {"messages": [*MESSAGES, {"role": "assistant", "content": "Gut."}]},
     "a bare list": MESSAGES,
+    "printed, with spaces": {"messages": f" {MESSAGES} "},
+    "other spellings": {"messages": [{**turn, "role": f" {turn['role'].title()}"} for turn in MESSAGES]},
 }
 
 
@@ -40,6 +42,22 @@ def test_a_column_of_a_table(tmp_path, suffix):
     table, path = pd.DataFrame({"source": ["a", "b"], "prompt": [MESSAGES] * 2}), tmp_path / f"train.{suffix}"
     getattr(table, f"to_{suffix}")(path, index=False)
     assert nd.read_texts(path) == [{"messages": MESSAGES}] * 2
+
+
+def test_a_message_in_each_row(tmp_path):
+    pd.DataFrame(MESSAGES).to_csv(path := tmp_path / "chat.csv", index=False)
+    assert nd.read_texts(path) == [{"messages": MESSAGES}]
+    pd.DataFrame(MESSAGES).assign(chat=[1, 1, 2, 2]).to_csv(path, index=False)
+    with pytest.raises(nd.InputError, match="a message in each row"):
+        nd.read_texts(path)
+    assert nd.read_texts(path, "content") == [text for _, text in TURNS]
+
+
+def test_a_logs_other_requests_are_left_out(tmp_path):
+    lines = [{"path": "/health", "body": None}, {"path": "/v1/chat/completions", "body": {"messages": MESSAGES}}]
+    (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    with pytest.warns(UserWarning, match="1 logged request is left out"):
+        assert nd.read_texts(path) == [{"messages": MESSAGES}]
 
 
 def test_what_decides_the_prompt_is_kept(tmp_path):

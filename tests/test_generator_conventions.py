@@ -3,6 +3,8 @@
 import json
 import shutil
 from dataclasses import replace
+from datetime import date, timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -170,6 +172,17 @@ class OnlyChat(Emulated):
             content.append({"token": self.tokenizer.decode([token]), "logprob": float(logprob), "top_logprobs": []})
         usage = {"prompt_tokens": prompt, "completion_tokens": len(content)}
         return {"choices": [{"logprobs": {"content": content}}], "usage": usage}
+
+
+def test_without_token_ids_a_template_may_tell_the_date(models, tmp_path):
+    template = Path(model := shipping(models, tmp_path / "m"), "chat_template.jinja")
+    template.write_text("{{ strftime_now('%d') }}" + template.read_text())
+    server = OnlyChat(model)
+    tomorrow = f"{date.today() + timedelta(1):%d}"
+    server.tokenizer.chat_template = server.tokenizer.chat_template.replace("{{ strftime_now('%d') }}", tomorrow)
+    with scripted(server) as (url, _):
+        comparison = compared(model, f"openai:url={url},dtype=float32,batch_size=1", chat=True)
+    assert not failing(comparison) and comparison.answer("logprobs").verdict == "rounding"
 
 
 @pytest.mark.parametrize("ending", ["assistant\n", "assistant:"])

@@ -67,7 +67,10 @@ CATALOGUE = {
     ),
     "chat-template": Entry(
         "another chat template",
-        say("Give the engine the chat template of the model's own files, or send token ids made with it."),
+        say(
+            "Give the engine the chat template of the model's own files, or send token ids made with it. If it has that"
+            " template already, it changes the request on the way there, by a setting or by a fault of its own."
+        ),
         where="tokenizer",
     ),
     "truncation": Entry(

@@ -142,7 +142,7 @@ class ServerGenerator:
                 raise
             return Answer(refusal=said_by(error))
         ids = self.ids_in(prompt, reply)
-        return Answer(ids, self._written(reply) if prompt.is_conversation else None)
+        return Answer(ids, self.written_in(reply) if prompt.is_conversation else None)
 
     def _prompted(self, prompt: Input, tokens: int, **more: Any) -> Any:
         request = {"max_tokens": tokens, **WITH_IDS, **self.sampling(GREEDY), **self.caching(False), **more}
@@ -179,7 +179,7 @@ class ServerGenerator:
         request = chat_fields(prompt) if prompt.is_conversation else {"prompt": prompt.text}
         return self.connection.post("/tokenize", request)["tokens"]
 
-    def _written(self, reply: Any) -> Continuation | None:
+    def written_in(self, reply: Any) -> Continuation | None:
         """None if the reply has no logprobs."""
         with contextlib.suppress(*MALFORMED):
             generated, _ = parse_generated(reply)
@@ -193,7 +193,7 @@ class ServerGenerator:
             reply = self._prompted(prompt, 2, logit_bias={str(token): CERTAIN})
         except EngineError:
             return None
-        written = self._written(reply)
+        written = self.written_in(reply)
         if written is None or written.tokens[:1] not in ([], [token]):
             return None
         if (parse_usage(reply.get("usage")).completion or 0) > 1:

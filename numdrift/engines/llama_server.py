@@ -6,7 +6,7 @@ from typing import Any
 
 from numdrift.engines.completions import CERTAIN, Generated, ServerGenerator, chat_fields
 from numdrift.engines.replies import TokenLogprobs, parse_logprobs
-from numdrift.protocol.capture import TOP, active
+from numdrift.protocol.capture import TOP, Continuation, active
 from numdrift.protocol.inputs import Input
 from numdrift.records.errors import EngineError
 from numdrift.records.sentences import say
@@ -54,6 +54,16 @@ class LlamaServerGenerator(ServerGenerator):
         post = self.connection.post
         text = post("/apply-template", chat_fields(prompt))["prompt"] if prompt.is_conversation else prompt.text
         return post("/tokenize", {"content": text, "add_special": True})["tokens"]
+
+    def score(self, sequences: list[list[int]]) -> list[list[float]]:
+        raise EngineError(say("llama.cpp returns none."))
+
+    def written_in(self, reply: Any) -> Continuation | None:
+        """Up to the first drafted token, whose logprob is a stand-in."""
+        if row := super().written_in(reply):
+            known = next((at for at, top in enumerate(row.top) if not top), len(row.top))
+            return Continuation(row.tokens[:known], row.logprobs[:known], row.top[:known])
+        return None
 
     def completion(self, prompt: list[int], tokens: int, fields: dict[str, Any]) -> Generated:
         """It gives no logprob for a token that ends inside a character, or that it had drafted."""

@@ -18,7 +18,7 @@ LONGEST_NAME = 200
 PLACEHOLDERS = ("n/a", "#n/a", "na", "nan", "null", "none", "_", "?")  # as `key_of` spells them
 STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 PRINTED_STRINGS = re.compile(rf"\[\s*(?:(?:{STRING})[\s,]*)*+\]")
-PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
+PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 
 TEXT_NAMES = ("text", "text_input", "prompt", "input")
 OTHER_NAMES = ("texts", "inputs", "prompts", "sentence", "sentences", "content", "document", "passage", "query")

@@ -46,7 +46,7 @@ def _parsed(cell: Any) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(cell.replace("}\n {", "}, {"))
+        return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))
     return cell
 
 
@@ -108,8 +108,8 @@ def _message(turn: Any, number: int) -> dict[str, Any]:
     role = (turn.get("role") or turn.get("from")) if isinstance(turn, dict) else None
     if not isinstance(role, str):
         raise ContentError(f"has a message without a role (number {number}, from 0). Give it `role` and `content`")
-    content = turn.get("content", turn.get("value"))
-    message = {"role": SHAREGPT_ROLES.get(role.lower(), role.lower()), "content": _content(content)}
+    role, content = role.strip().lower(), turn.get("content", turn.get("value"))
+    message = {"role": SHAREGPT_ROLES.get(role, role), "content": _content(content)}
     message |= {name: turn[name] for name in MESSAGE_FIELDS if turn.get(name)}
     if role == "function_call":
         message |= {"content": None, "tool_calls": content}
@@ -190,8 +190,14 @@ def _records(table: Table, column: str) -> Iterable[tuple[int, Any]] | None:
     header = table.header or []
     if not header and any(_is_turn(cells[0]) for _, cells in table.sample if cells):  # a list of messages on each line
         return table.scan()
-    if not (column or table.in_cells) and {"role", "content"} <= set(header) <= {"role", "content", *MESSAGE_FIELDS}:
-        return [(1, [dict(zip(header, cells)) for _, cells in table.scan()])]
+    if not column and {"role", "content"} <= set(header):
+        if not set(header) <= {"role", "content", *MESSAGE_FIELDS}:
+            raise InputError(
+                f"{table.path} has a message in each row, and further columns. Put each conversation into one record"
+                " with `messages`, or take the rows as plain texts with `--column content`."
+            )
+        turns = (dict(zip(header, cells)) for _, cells in table.scan())
+        return [(1, [{name: cell for name, cell in turn.items() if not is_missing(cell)} for turn in turns])]
     chosen = _column_of_turns(table, column)
     if chosen is None and (column or not any(is_conversation(dict(zip(header, cells))) for _, cells in table.sample)):
         return None
@@ -207,7 +213,7 @@ def conversations_in(table: Table, column: str) -> list[Given] | None:
     if (records := _records(table, column)) is None:
         return None
     found: list[Given] = []
-    answered = 0
+    answered = skipped = 0
     for number, record in records:
         record = _without_nulls(record) if Format.of(table.path) is Format.PARQUET else record
         fields = _by_key(record) if isinstance(record, dict) else {}
@@ -224,9 +230,15 @@ def conversations_in(table: Table, column: str) -> list[Given] | None:
             answered += is_answered
         elif prompts := [fields[name] for name in TEXT_NAMES if isinstance(fields.get(name), str)]:
             found.append(prompts[0])
+        elif isinstance(record, dict) and any(key_of(name) in REQUEST_NAMES for name in record):
+            skipped += 1  # a log has health checks too
         else:
             raise table.refusal(number, "has neither messages nor a prompt. Fill it in or remove the row")
         check_rows(table.path, len(found), is_all=False)
+    if skipped:
+        table.notes.append(
+            say("{} left out, for want of a prompt.", count(skipped, "logged request is", "logged requests are"))
+        )
     if answered:
         ending = count(answered, "conversation ends", "conversations end")
         table.notes.append(say("{} with the assistant's answer. That is left out, and the engine writes it.", ending))

@@ -14,10 +14,10 @@ CONFIDENCE = 0.95
 RESAMPLES = 2000
 FALSE_ALARM = 1e-4
 RANKS = (1, 2, 5, 10, 20, 40, 50, 64, 100)
-QUANTILES = (0.25, 0.5, 0.7, 0.8, 0.9, 0.95)
+QUANTILES = (0.25, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.9999)
 EVENTS = (
     *(say("outside the top {}", rank) for rank in RANKS),
-    *(say("outside the most likely {:.0%} of the probability", share) for share in QUANTILES),
+    *(say("outside the most likely {:g}% of the probability", 100 * share) for share in QUANTILES),
 )
 
 

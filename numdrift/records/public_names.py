@@ -13,7 +13,7 @@ from numdrift.records.files import user_path
 from numdrift.records.privacy import LOOPBACK, scrubbed
 from numdrift.records.sentences import LEFT_OUT, Private, Public, Sentence, UserText
 
-FILE_KEYS = ("path", "python", "texts", "pairs", "results", "queries", "gguf")
+FILE_KEYS = ("path", "python", "texts", "pairs", "results", "queries", "gguf", "original")
 MODEL_KEYS = (
     "model",
     "served_model",
@@ -22,7 +22,6 @@ MODEL_KEYS = (
     "model_id",
     "tokenizer_id",
     "adapter",
-    "original",
     "try_checkpoints",
 )
 PROMPT_KEYS = ("prompt", "try_prompts", "query_prompt")

@@ -125,7 +125,7 @@ class LogprobGap(GeneratorComparison):
     def _answers(self) -> list[Finding]:
         against = self.pair.against
         answers = {"logprobs": Finding(Sentence(), self.gap_verdict, self.summary, None, self.metrics)}
-        if token_ids := token_ids_between(self.capture, against):
+        if token_ids := token_ids_between(self.capture, against, self.reference):
             answers["token ids"] = token_ids
         greedy = self.capture.generations["greedy"]
         if forks := forks_between(greedy, against.generations["greedy"]):

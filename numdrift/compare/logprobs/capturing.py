@@ -50,10 +50,6 @@ class GenerationSettings(Checked):
     top_k: int = Field(20, ge=0)
     top_p: float = Field(0.8, gt=0, le=1)
 
-    @property
-    def stated(self) -> dict[str, float]:
-        return {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
-
 
 def _rendered(reference: Reference, prompts: list[Input]) -> Message:
     day = date.today().isoformat() if any(own.is_conversation for own in prompts) else ""  # a template may tell it
@@ -108,7 +104,7 @@ class GeneratorSession:
         except EngineError as error:
             if self.spec.is_local:
                 raise
-            is_crash = name in ("long", "state") and not isinstance(error, Declined)
+            is_crash = name in ("long", "state", "drafts") and not isinstance(error, Declined)
             self.capture.unavailable[f"failed on {name}" if is_crash else name] = said_by(error)
             return None
 
@@ -171,7 +167,8 @@ class GeneratorSession:
         length = min(SAMPLED_PROMPT, *map(len, plain))
         openings = [[plain[row % len(plain)][:length] for row in range(SAMPLED_ROWS)]]
         tokens = asked.samples // SAMPLED_ROWS
-        self.generate("sampled", openings, tokens, NEUTRAL | asked.stated)
+        stated = {"temperature": asked.temperature, "top_k": asked.top_k, "top_p": asked.top_p}
+        self.generate("sampled", openings, tokens, NEUTRAL | stated)
         if self.plant or not self.spec.is_local or self.capture.settings["defaults"].keys() - {"temperature"}:
             self.generate("unstated", openings, tokens, {"temperature": 1.0})
             self.generate("stated", openings, tokens, NEUTRAL)
@@ -202,8 +199,8 @@ def capture_generator(
     prompts = prompts or session.ids(texts, asked.chat)
     try:
         session.generate("greedy", [prompts], tokens, GREEDY)
-    except NoTokenIds as error:
-        if not (reference.runs and answer_only_chats(session, in_chat(texts, asked.chat), tokens, said_by(error))):
+    except NoTokenIds:
+        if not (reference.runs and answer_only_chats(session, in_chat(texts, asked.chat), tokens)):
             raise
         return replace(session.capture, asked=asked)
     session.note_short_texts(tokens)
@@ -220,7 +217,11 @@ def capture_generator(
         session.score(name)
     send_prompts(session, in_chat(texts, asked.chat), min(tokens, CHAT_TOKENS))
     if samples:
-        session.sample(asked)
+        before = dict(session.capture.generations)
+        try:
+            session.sample(asked)
+        except EngineError as error:  # all else has been answered, and is worth judging
+            session.capture.generations, session.capture.unavailable["failed on samples"] = before, said_by(error)
     return replace(session.capture, asked=asked)
 
 

@@ -83,6 +83,12 @@ def features_of(conversation: Input) -> list[str]:
     return [name for name, probe in CHAT_PROBES.items() if probe.is_in(request)]
 
 
+def has_several_readings(conversation: Input) -> bool:
+    """Whether right servers may render it differently."""
+    roles = {turn["role"] for turn in conversation.request["messages"]}
+    return bool({"tools", "content in parts"} & {*features_of(conversation)} or roles & {"tool", "developer"})
+
+
 def lacking_in(conversations: list[Input]) -> dict[str, Input]:
     """The probes for what none of them has."""
     had = {name for conversation in conversations for name in features_of(conversation)}
@@ -182,9 +188,12 @@ def _without(*names: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
     return lambda fields: {name: value for name, value in fields.items() if name not in names}
 
 
-def _with_thinking(is_on: bool) -> Callable[[Request], Request]:
-    own = _thinks(is_on).request["chat_template_kwargs"]
-    return lambda request: {**request, "chat_template_kwargs": request.get("chat_template_kwargs", {}) | own}
+def _with_thinking(is_on: bool, is_forced: bool = True) -> Callable[[Request], Request]:
+    def changed(request: Request) -> Request:
+        own, asked = _thinks(is_on).request["chat_template_kwargs"], request.get("chat_template_kwargs", {})
+        return {**request, "chat_template_kwargs": asked | own if is_forced else own | asked}
+
+    return changed
 
 
 # Each completes "That is what the model's template gives ..."
@@ -193,6 +202,8 @@ CHANGES: dict[Sentence, Callable[[Request], Request]] = {
     say("without the template's arguments"): _without("chat_template_kwargs"),
     say("with thinking turned on"): _with_thinking(True),
     say("with thinking turned off"): _with_thinking(False),
+    say("if thinking is on by default"): _with_thinking(True, is_forced=False),
+    say("if thinking is off by default"): _with_thinking(False, is_forced=False),
     say("without the earlier thinking"): _each_turn(_without(*THOUGHT)),
     say("without the tool calls"): _each_turn(_without("tool_calls")),
     say("if the last message is not continued"): _without("continue_final_message"),

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
+import pandas as pd
+
 from numdrift.compare.logprobs.chat_probes import AWKWARD_TEXT, USER, lacking_in
 from numdrift.compare.logprobs.exchanges import judged, studied
 from numdrift.compare.logprobs.stopping import end_tokens
 from numdrift.engines.engine import ServingGenerator
+from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence
+from numdrift.engines.reference import Reference
 from numdrift.protocol.capture import GREEDY, Answer, Continuation
 from numdrift.protocol.inputs import Input
 from numdrift.records.captures import Exchange, Generation
-from numdrift.records.sentences import Public, Sentence, as_sentence, say
+from numdrift.records.sentences import Public, as_sentence, say
 from numdrift.records.wording import listing
 
 if TYPE_CHECKING:
@@ -81,15 +85,32 @@ def _keep_written(session: GeneratorSession, written: list[tuple[Exchange, Conti
     chat = Generation([], GREEDY, [])
     for own, (exchange, row) in zip(judged(session.capture, session.reference, [own for own, _ in written]), written):
         is_needed = not (exchange.probe and own.has_ids) or len(chat.rows) < FEWEST_WRITTEN
-        if is_needed and (ids := own.what_the_model_got) and len(ids) + len(row.tokens) <= session.max_length:
+        possible = [ids for ids in own.possible_prompts if len(ids) + len(row.tokens) <= session.max_length]
+        if is_needed and possible:
             exchange.chat_row = len(chat.rows)
-            chat.prompts.append(ids)
+            chat.prompts.append(_likeliest(session.reference, possible, row))
             chat.rows.append(row)
     if chat.rows:
         session.capture.generations["chat"] = chat
 
 
-def answer_only_chats(session: GeneratorSession, prompts: list[Input], tokens: int, reason: Sentence) -> bool:
+def _likeliest(reference: Reference, prompts: list[list[int]], row: Continuation) -> list[int]:
+    """The one behind which the reference gives the nearest logprobs. They may differ in a date, for one."""
+    if len(prompts) == 1:
+        return prompts[0]
+    sequences = {number: TokenSequence(ids + row.tokens, len(ids)) for number, ids in enumerate(prompts)}
+    lines = [
+        (number, at, token, logprob)
+        for number, ids in enumerate(prompts)
+        for at, (token, logprob) in enumerate(zip(row.tokens, row.logprobs), len(ids))
+    ]
+    tokens = pd.DataFrame(lines, columns=["row", "position", "token", "logprob"])
+    replay = LogprobReplay(reference, sequences, reference.device_for(None), is_search=False)
+    errors = (tokens["logprob"] - replay.values(reference.recipe, tokens, "float32")).abs()
+    return prompts[int(errors.groupby(tokens["row"]).sum().to_numpy().argmin())]
+
+
+def answer_only_chats(session: GeneratorSession, prompts: list[Input], tokens: int) -> bool:
     """For a server that takes no token ids. Its chat endpoint then writes the greedy text, if it gives logprobs."""
     if not all(own.is_conversation for own in prompts):
         return False
@@ -102,7 +123,8 @@ def answer_only_chats(session: GeneratorSession, prompts: list[Input], tokens: i
     greedy = Generation(session.ids(prompts), GREEDY, [Continuation([], [], []) for _ in prompts])
     for row, number in rows.items():
         greedy.prompts[row], greedy.rows[row] = chat.prompts[number], chat.rows[number]
-    capture.generations["greedy"], capture.unavailable["ids as a prompt"] = greedy, reason
+    capture.generations["greedy"] = greedy
+    capture.unavailable["ids as a prompt"] = say("The server takes no token ids as a prompt.")
     if missing := [row for row in range(len(prompts)) if row not in rows]:
         why = say("The logprobs of some conversations could not be judged (rows, from 0: {}).", listing(missing))
         capture.unavailable["new tokens"] = why

@@ -52,7 +52,7 @@ from numdrift.outputs.logprobs import Logprobs
 from numdrift.outputs.stage import Look, looked_into, record_sequence
 from numdrift.records.captures import MAIN, LogprobCapture
 from numdrift.records.progress import progress
-from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
+from numdrift.records.results import HEALTHY, Cause, Finding, Verdict, unjudged
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import code, listing, size
 
@@ -180,7 +180,7 @@ class LogprobComparison(GeneratorComparison):
         if self.gap_verdict in HEALTHY:
             remarks = [self.about_quantization, boundaries.in_words(self._not_reached, "prompt")]
         else:
-            remarks = [self._affected_parts(), self._onset(), self.about_quantization, self._about_the_file()]
+            remarks = [self._affected_parts(), self._onset(), self.about_quantization]
         if reason := why_unavailable(self.capture, "prefill"):
             remarks.append(say("Prompt logprobs were not checked: {}", reason))
         return remarks
@@ -202,13 +202,16 @@ class LogprobComparison(GeneratorComparison):
             *map(size, self._quantization_cost.values()),
         )
 
-    def _about_the_file(self) -> Sentence:
+    @property
+    def _of_another_file(self) -> Finding | None:
+        """Releases of llama.cpp count the bytes differently, so this only explains logprobs that are off."""
         served, own = self.settings.get("weight_bytes"), self.reference.facts["quantization"].get("bytes")
-        if served and own and served != own:
-            return say(
-                "The server has another file than `gguf`: its tensors take {:,} bytes, and not {:,}.", served, own
-            )
-        return Sentence()
+        if not (served and own and served != own) or self.gap_verdict in HEALTHY:
+            return None
+        problem = say(
+            "The server has another file than `gguf`: its tensors take {:,} bytes, and not {:,}.", served, own
+        )
+        return unjudged(Sentence(), say("{} Name the file that it has loaded.", problem))
 
     @property
     def how_to_judge_quantized(self) -> Sentence:
@@ -369,13 +372,14 @@ class LogprobComparison(GeneratorComparison):
     def state(self) -> StateCheck:
         return StateCheck(self)
 
-    def _state_finding(self, sampling: Finding | None) -> Finding:
-        """The plain samples are drafted too, now and then, so they need not be right."""
-        has_draws = "drafted samples" in self.capture.generations and sampling and sampling.verdict != "not-run"
+    def _state_finding(self) -> Finding:
+        has_draws = "drafted samples" in self.capture.generations and self.gap_verdict in HEALTHY
         drawn = self._sampling_checks.distribution_of("drafted samples") if has_draws else None
         return self.state.finding(drawn, self.state_search)
 
     def _answers(self) -> list[Finding]:
+        if mistake := self._of_another_file:
+            return [self._about("logprobs", mistake)]
         answers = {"logprobs": self._logprobs_finding()}
         if self.is_decode.any():
             greedy = self.capture.generations["greedy"]
@@ -390,7 +394,7 @@ class LogprobComparison(GeneratorComparison):
         if self.capture.stops:
             answers["end of text"] = stop_finding(self.capture, self.reference)
         if self.capture.generations.keys() & STATES:
-            answers["state"] = self._state_finding(answers.get("sampling"))
+            answers["state"] = self._state_finding()
         if self.reference.model.source.gguf:
             answers["GGUF file"] = gguf_finding(self.reference)
         answers |= unanswered(self.capture)
@@ -454,7 +458,7 @@ class LogprobComparison(GeneratorComparison):
     @property
     def _needs_a_search(self) -> bool:
         """A quantized engine differs by design."""
-        if self.gap_verdict in HEALTHY or self._gives_logits or self.quantized:
+        if self.gap_verdict in HEALTHY or self._gives_logits or self.quantized or self._of_another_file:
             return False
         return bool(self.not_finite or np.isfinite(self.ratio))
 

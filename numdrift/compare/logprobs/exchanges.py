@@ -86,12 +86,11 @@ class JudgedExchange:
         return Departure.SPECIAL_TOKENS if words[0] == words[1] else Departure.CLEANING
 
     @property
-    def what_the_model_got(self) -> list[int] | None:
-        """The engine's ids, or else the only ones that it can have made if it is right."""
+    def possible_prompts(self) -> list[list[int]]:
+        """The engine's ids, or else those that it can have made if it is right."""
         if self.has_ids:
-            return self.ids if 0 <= min(self.ids) <= max(self.ids) < self.reference.facts["vocabulary"] else None
-        fitting = {tuple(own) for own in self.right if self.exchange.ids in (None, len(own))}
-        return list(fitting.pop()) if len(fitting) == 1 else None
+            return [self.ids] if 0 <= min(self.ids) <= max(self.ids) < self.reference.facts["vocabulary"] else []
+        return list(map(list, dict.fromkeys(tuple(own) for own in self.right if self.exchange.ids in (None, len(own)))))
 
 
 def tokenizer_facts(reference: Reference) -> dict:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from numdrift.records.wording import count, excerpt
 MOST_LINES = 14
 LINE_LENGTH = 110
 AROUND = 4  # tokens on each side of a change
+USUAL_TAGS = ("think", "tools", "tool_call", "tool_response")
 WORD = re.compile(r"\w+")
 
 
@@ -29,8 +31,11 @@ class PromptDiff:
         return decoded(self.judged.reference, self.judged.expected, self.judged.ids)
 
     def _marked(self, text: str, whole: str = "") -> Sentence:
-        """The engine's prompt may hold words of a private template. `whole` is what `text` is a part of."""
-        known = " ".join([self._texts[0], *STAND_INS, *special_tokens(self.judged.reference).values()])
+        """The engine's template may be private, and so may a local model's. `whole` is what `text` is a part of."""
+        reference = self.judged.reference
+        published = "" if reference.model.folder else self._texts[0]
+        given = json.dumps(self.judged.prompt.to_json(), ensure_ascii=False)
+        known = " ".join([published, given, *STAND_INS, *USUAL_TAGS, *special_tokens(reference).values()])
         is_public = is_ours(self.judged.prompt) and all(word in known for word in WORD.findall(whole or text))
         return (Public if is_public else UserText)(excerpt(text, LINE_LENGTH))
 

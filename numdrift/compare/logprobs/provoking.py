@@ -17,6 +17,8 @@ ABORTED_TOKENS = 256  # that are asked for, so that even a fast engine is still 
 AFTER_AN_ABORT = 2  # prompts: the aborted one, and another in its place
 DRAFTED_ROWS, DRAFTED_TOKENS = 4, 16
 SAMPLED_ROWS = 16
+# Cool enough that a text often follows its draft. Top-k would end vLLM 0.32 on a CPU.
+DRAWING = NEUTRAL | {"temperature": 0.9}
 
 
 def provoke_states(session: GeneratorSession, like: LogprobCapture | None, sampling: GenerationSettings | None) -> None:
@@ -53,8 +55,12 @@ def provoke_states(session: GeneratorSession, like: LogprobCapture | None, sampl
         send("aborted", prompt, keep_caches=True)
     generations["aborted"].rows[0].seen["aborted"] = int(was_running)
     if settings.get("speculative"):
-        session.generate("drafted", [repetitive_prompts(session.ids, DRAFTED_ROWS)], DRAFTED_TOKENS, GREEDY)
-    if settings.get("speculative") and sampling:
-        stated = NEUTRAL | sampling.stated  # top-k without top-p ends vLLM 0.32 on a CPU, in a step without drafts
-        batch = generations["drafted"].prompts * (SAMPLED_ROWS // DRAFTED_ROWS)
-        session.generate("drafted samples", [batch], sampling.samples // SAMPLED_ROWS, stated)
+        session.optional("drafts", lambda: _provoke_drafts(session, sampling))
+
+
+def _provoke_drafts(session: GeneratorSession, sampling: GenerationSettings | None) -> None:
+    prompts = repetitive_prompts(session.ids, DRAFTED_ROWS)
+    session.generate("drafted", [prompts], DRAFTED_TOKENS, GREEDY)
+    if sampling:
+        batch = prompts * (SAMPLED_ROWS // DRAFTED_ROWS)
+        session.generate("drafted samples", [batch], sampling.samples // SAMPLED_ROWS, DRAWING)

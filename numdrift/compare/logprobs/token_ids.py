@@ -11,7 +11,7 @@ from typing import Any
 from numdrift.causes.catalogue import cause
 from numdrift.causes.evidence import merged
 from numdrift.causes.families.tokens import special_token_change
-from numdrift.compare.logprobs.chat_probes import CHANGES, CHAT_PROBES, features_of, is_ours
+from numdrift.compare.logprobs.chat_probes import CHANGES, CHAT_PROBES, features_of, has_several_readings, is_ours
 from numdrift.compare.logprobs.exchanges import (
     RENDERED,
     SMALLEST,
@@ -158,12 +158,12 @@ class TokenIdCheck:
             ids = {"reference_ids": first.expected, "engine_ids": first.ids if first.has_ids else None}
             metrics["smallest_input"] = shown | ids
         if kind in (Departure.TEMPLATE, Departure.COUNT):
-            summary = paragraph(summary, self._what_it_takes(kind))
+            summary = paragraph(summary, self._what_it_takes(kind, first))
         causes = merged(self._cause(*case) for case in cases)
         return Finding(Sentence(), "defect", paragraph(summary, *self._gaps()), "tokenizer", metrics, causes)
 
-    def _what_it_takes(self, kind: Departure) -> Sentence:
-        """What all wrong conversations have, and no right one."""
+    def _what_it_takes(self, kind: Departure, smallest: JudgedExchange) -> Sentence:
+        """What the smallest case has, and no right conversation."""
         chats = [own for own in self._sent if own.prompt.is_conversation and own.exchange.ids is not None]
         right = [own for own in chats if own.departure is not kind]
         if len(right) == len(chats):
@@ -172,17 +172,17 @@ class TokenIdCheck:
             return say("Every conversation is affected.")
         only, left = [], [own for own in chats if own.departure is kind]
         spared = [name for name in _features(right) if all(name in features_of(own.prompt) for own in right)]
-        if len(right) < len(left) and (spared := [name for name in spared if name not in _features(left)]):
+        if 2 * len(right) < len(left) and (spared := [name for name in spared if name not in _features(left)]):
             return say("Every conversation is affected, but for those with {}.", Public(spared[0]))
-        for name in _features(chats):
+        for name in _features([smallest]):
             if name not in _features(right) and name in _features(left):
                 only.append(name)
                 left = [own for own in left if name not in features_of(own.prompt)]
-        return (
-            say("Every conversation with {} is affected.", say(", or with ").join(map(Public, only)))
-            if only
-            else Sentence()
-        )
+        if not only:
+            return Sentence()
+        affected = say("Every conversation with {} is affected.", say(", or with ").join(map(Public, only)))
+        others = say("{} too, perhaps for another reason.", count(len(left), "other one is", "other ones are"))
+        return paragraph(affected, others if left else None)
 
     def _cause(self, kind: Departure, case: JudgedExchange) -> Cause:
         if kind is Departure.COUNT:
@@ -234,11 +234,21 @@ def _spelt(prompt: Input) -> str:
     return json.dumps(prompt.to_json(), ensure_ascii=False)
 
 
-def token_ids_between(one: LogprobCapture, other: LogprobCapture) -> Finding | None:
+def token_ids_between(one: LogprobCapture, other: LogprobCapture, reference: Reference) -> Finding | None:
     """None if the two sides have tokenized no prompt in common."""
     theirs = {own.prompt: own.ids for own in other.exchanges if own.ids is not None}
     sent = (own for own in one.exchanges if own.probe not in (SMALLEST, RENDERED))
-    pairs = [(own.ids, theirs[own.prompt]) for own in sent if own.ids is not None and own.prompt in theirs]
+    shared = [own for own in sent if own.ids is not None and own.prompt in theirs]
+    differing_chats = [own for own in shared if own.prompt.is_conversation and own.ids != theirs[own.prompt]]
+    if reference.runs and differing_chats:
+        may_differ = [
+            own.prompt
+            for own in judged(one, reference, differing_chats)
+            if own.has_ids and own.ids in own.right and theirs[own.prompt] in own.right
+        ]
+    else:
+        may_differ = [own.prompt for own in differing_chats if has_several_readings(own.prompt)]
+    pairs = [(own.ids or 0, theirs[own.prompt]) for own in shared if own.prompt not in may_differ]
     if not pairs:
         return None
     total, are_ids = count(len(pairs), "prompt"), [all(isinstance(ids, list) for ids in pair) for pair in pairs]
@@ -249,4 +259,8 @@ def token_ids_between(one: LogprobCapture, other: LogprobCapture) -> Finding | N
     if not all(are_ids):
         summary = say("Only the numbers of tokens could be compared, and they agree for {}.", total)
         return Finding(Sentence(), "not-run", summary)
-    return Finding(Sentence(), "identical", say("Both sides give the same token ids for {}.", total))
+    summary = say("Both sides give the same token ids for {}.", total)
+    if may_differ:
+        others = count(len(may_differ), "further conversation")
+        summary = say("{} They differ on {}, which can be rendered in several right ways.", summary, others)
+    return Finding(Sentence(), "identical", summary)

@@ -116,7 +116,10 @@ class LlamaCpp(Software):
             "check the GGUF file's `tokenizer.ggml.add_bos_token` and `tokenizer.ggml.add_eos_token`"
         ),
         "attention-mask": say("set `--attention`"),
-        "chat-template": say("check `--chat-template-file`, `--jinja`, and the GGUF file's `tokenizer.chat_template`"),
+        "chat-template": say(
+            "check `--chat-template-file`, `--jinja`, `--chat-template-kwargs`, `--reasoning-budget`, and the GGUF"
+            " file's `tokenizer.chat_template`"
+        ),
         "text-normalization": say("check the GGUF file's `tokenizer.ggml.pre` and any `--override-kv`"),
         "defaults": say("you can also start with `--top-k 0 --top-p 1 --min-p 0`"),
         "kv-cache": say("check `--cache-type-k`, `--cache-type-v` and `--cache-reuse`"),

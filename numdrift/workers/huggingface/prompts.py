@@ -64,18 +64,34 @@ CONTENTS: tuple[Callable[[Turn], Turn], ...] = (
 )
 
 
+def _as_served(empty: dict[str, Any], kept: tuple[str, ...], tool: dict[str, Any]) -> dict[str, Any]:
+    function = {"name": "", **empty} | tool["function"]
+    return {**tool, "function": {name: function[name] for name in kept if name in function}}
+
+
 def _in_usual_order(tool: dict[str, Any]) -> dict[str, Any]:
-    function = tool["function"]
-    return {**tool, "function": {name: function[name] for name in TOOL_FIELDS if name in function} | function}
+    return _as_served({}, (*TOOL_FIELDS, *tool["function"]), tool)
+
+
+TOOLS: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = (
+    dict,
+    _in_usual_order,
+    functools.partial(_as_served, dict.fromkeys(TOOL_FIELDS), (*TOOL_FIELDS, "strict", "defer_loading")),  # as in vLLM
+    functools.partial(_as_served, {"description": "", "parameters": {}}, TOOL_FIELDS),  # as in llama.cpp
+)
+
+
+def _with_older_role(turn: Turn) -> Turn:
+    return {**turn, "role": "system"} if turn["role"] == "developer" else turn
 
 
 def _forms(request: Request) -> Iterator[tuple[list[Turn], Any]]:
     """Messages and tools, the usual form first."""
-    tools = request.get("tools")
-    orders = [tools, list(map(_in_usual_order, tools))] if tools else [None]
-    seen = set()
-    for content, arguments, ordered in itertools.product(CONTENTS, (_with_parsed_arguments, dict), orders):
-        form = [content(arguments(_with_reasoning(turn))) for turn in request["messages"]], ordered
+    tools, seen = request.get("tools", []), set()
+    steps = itertools.product(CONTENTS, (_with_parsed_arguments, dict), (dict, _with_older_role), TOOLS)
+    for content, arguments, role, tool in steps:
+        messages = [content(arguments(role(_with_reasoning(turn)))) for turn in request["messages"]]
+        form = messages, list(map(tool, tools)) or None
         if (key := json.dumps(form)) not in seen:
             seen.add(key)
             yield form

@@ -205,10 +205,10 @@ def test_every_type_of_a_healthy_file_is_within_its_floor(model, f16, kind):
 
 
 @pytest.mark.slow
-def test_llama_cpp_with_a_draft_model(model, f16):
+def test_llama_cpps_stand_ins_for_drafted_logprobs_are_no_defect(model, f16):
     with llama_cpp.serving(f16, *NEUTRAL, "-md", f16, "--spec-type", "draft-simple", "--spec-draft-p-min", "0") as own:
         comparison = compared(model, own)
-    assert not failing(comparison) and comparison.answer("state").metrics["exercised"]["drafted"]
+    assert not failing(comparison) and comparison.answer("chat logprobs").verdict == "rounding"
 
 
 @pytest.mark.parametrize("server", [slow("llama.cpp"), slow("vllm")])

@@ -37,6 +37,7 @@ CONDITIONS = {
     "drafted": say("under speculative decoding"),
 }
 FROM_THE_CACHE = ("again", "partly cached", "aborted")
+SAME_ERROR = 2  # times that of the probes alone, since a condition has few tokens
 USUAL_BLOCKS = (1, 16, 32, 64, 128)  # of a cache that does not tell its hits
 
 
@@ -98,7 +99,14 @@ class StateCheck:
         forks = {name: comparison.verdict_on_fork(self._margin(name)) for name in (alone, *names)}
         if forks[alone] not in HEALTHY:  # only a wrong draft is accepted wherever there is one
             forks = {name: own if name == "drafted" else "rounding" for name, own in forks.items()}
-        return {name: worst_verdict([comparison.verdict_on(self._tokens(name)), forks[name]]) for name in names}
+        # A small fault of the model itself may lie on either side of the limit, and is none of state.
+        own = comparison.ratio_of(self._tokens(alone)["error"])
+        ratios = {name: comparison.ratio_of(self._tokens(name)["error"]) for name in names}
+        beyond = {name: own if ratio <= SAME_ERROR * own else ratio for name, ratio in ratios.items()}
+        return {
+            name: worst_verdict([comparison.verdict_on(self._tokens(name), beyond[name]), forks[name]])
+            for name in names
+        }
 
     @property
     def wrong(self) -> list[str]:

@@ -18,7 +18,7 @@ ROLES = ("user", "assistant", "user")
 
 def main(folder: Path) -> None:
     os.environ["NUMDRIFT_CACHE"] = str(folder)
-    texts = [text for text in nd.read_texts(bundled("data") / "texts.jsonl") if 20 < len(text) < 200 and text.isascii()]
+    texts = [text for text in nd.read_texts(bundled("data") / "texts.jsonl") if 20 < len(text) < 200]
     lab, tokenizer = nd.Lab(MODEL), transformers.AutoTokenizer.from_pretrained(MODEL)
     chats = [
         [{"role": role, "content": f"{row}. {texts[(row + at) % len(texts)]}"} for at, role in enumerate(ROLES)]

@@ -109,7 +109,7 @@ def test_a_wrong_template_in_vllms_server(model, tmp_path, name):
     assert_names_the_template(run.measured[0].finding, name)
     issue = issue_text([run.result], [])
     assert issue.startswith("# vLLM 0.") and "because of another chat template" in issue.partition("\n")[0]
-    assert "\n+ " in issue and "/tokenize" in issue and "bicycle" not in issue
+    assert "\n- " in issue and "/tokenize" in issue and "bicycle" not in issue
 
 
 @pytest.mark.slow

@@ -133,9 +133,7 @@ def test_a_real_server_with_defaults_from_generation_config(out, llama, tmp_path
     assert not faults(own) and "the model's own defaults (top_k=10)" in own["unstated settings"].summary
     assert faults(findings) == {"unstated settings": {"defaults": "confirmed"}}
     assert "top_k=10" in findings["unstated settings"].causes[0].detail
-    assert (
-        "prefill" in findings["logprobs"].metrics["ratio_by_pass"] and "token ids for" in findings["token ids"].summary
-    )
+    assert "prefill" in findings["logprobs"].metrics["ratio_by_pass"] and "a history" in findings["token ids"].summary
 
 
 def test_another_network_is_a_real_disagreement(out, llama, tmp_path):

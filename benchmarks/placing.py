@@ -19,7 +19,7 @@ from random_models import SHAPES, save_random
 
 import numdrift as nd
 from numdrift.causes.explanation import Explanation
-from numdrift.compare.logprobs import comparison
+from numdrift.compare.logprobs import searching
 
 SHIFTED = "model.layers.7.mlp.up_proj.weight"
 TRACE = """
@@ -42,8 +42,8 @@ def timed(model: Path, engine: str) -> None:
     lab, start = nd.Lab(model), time.monotonic()
     compared = lab.compare(lab.capture(engine, SENTENCES, generation={"samples": 16}))
     verdict, middle = compared.verdict, time.monotonic()
-    with mock.patch.object(comparison, "explain_logprobs", return_value=Explanation("bfloat16", 0)):  # no search
-        look = comparison.find_causes(compared, lab.bench).look
+    with mock.patch.object(searching, "explain_logprobs", return_value=Explanation("bfloat16", 0)):  # no search
+        look = searching.find_causes(compared, lab.bench).look
     comparing, placing = middle - start, time.monotonic() - middle
     print(f"{verdict} in {comparing:.0f} s, and {look.placement and look.placement.stage} in {placing:.0f} s more")
     print(f"  placing takes {placing / comparing:.2f} times the comparison; the target is 1.5")

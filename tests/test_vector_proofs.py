@@ -19,7 +19,7 @@ import numdrift as nd
 from numdrift import figures
 from numdrift.causes.catalogue import cause
 from numdrift.causes.explanation import Explanation, cleared, what_is_known
-from numdrift.compare.logprobs.comparison import next_step
+from numdrift.compare.logprobs.searching import next_step
 from numdrift.engines.kinds import engine_named, with_advice
 from numdrift.method import deadline
 from numdrift.method.edits import edit

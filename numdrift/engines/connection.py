@@ -50,9 +50,8 @@ PROGRAMS = {
     "llamacpp": ("llama.cpp", "/props", "build_info"),
 }
 TEI = ("TEI", "/info", "version")  # known by its `/info`, where there is no list of models
-RELEASE = re.compile(
-    r"b\d{1,6}(-[0-9a-f]{7,10}\b)?|\d{1,6}(\.\d{1,4}){0,3}"
-)  # issue.md shows it, so nothing else of a reply is kept
+# issue.md shows it, so nothing else of a reply is kept
+RELEASE = re.compile(r"b\d{1,6}(-[0-9a-f]{7,10}\b)?|\d{1,6}(\.\d{1,4}){0,3}")
 
 
 class Declined(EngineError):

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
-import pandas as pd
-
 from numdrift.compare.logprobs.chat_probes import AWKWARD_TEXT, USER, lacking_in
 from numdrift.compare.logprobs.exchanges import judged, studied
+from numdrift.compare.logprobs.passes import sequences_of, written_tokens
 from numdrift.compare.logprobs.stopping import end_tokens
 from numdrift.engines.engine import ServingGenerator
-from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence
+from numdrift.engines.logprob_replay import LogprobReplay
 from numdrift.engines.reference import Reference
 from numdrift.protocol.capture import GREEDY, Answer, Continuation
 from numdrift.protocol.inputs import Input
@@ -98,13 +97,8 @@ def _likeliest(reference: Reference, prompts: list[list[int]], row: Continuation
     """The one behind which the reference gives the nearest logprobs. They may differ in a date, for one."""
     if len(prompts) == 1:
         return prompts[0]
-    sequences = {number: TokenSequence(ids + row.tokens, len(ids)) for number, ids in enumerate(prompts)}
-    lines = [
-        (number, at, token, logprob)
-        for number, ids in enumerate(prompts)
-        for at, (token, logprob) in enumerate(zip(row.tokens, row.logprobs), len(ids))
-    ]
-    tokens = pd.DataFrame(lines, columns=["row", "position", "token", "logprob"])
+    candidates = Generation(prompts, GREEDY, [row] * len(prompts))
+    sequences, tokens = dict(enumerate(sequences_of(candidates))), written_tokens(candidates)
     replay = LogprobReplay(reference, sequences, reference.device_for(None), is_search=False)
     errors = (tokens["logprob"] - replay.values(reference.recipe, tokens, "float32")).abs()
     return prompts[int(errors.groupby(tokens["row"]).sum().to_numpy().argmin())]

@@ -1,45 +1,43 @@
-"""Compare a generator with the reference, and look for the cause of wrong logprobs."""
+"""Compare a generator with the reference, and gather the findings of every check."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from numdrift.causes.catalogue import cause
-from numdrift.causes.detectors.broken import cause_of_broken
-from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.causes.explanation import Explanation
-from numdrift.causes.families.wiring import with_the_fit
 from numdrift.compare.comparison import in_float32
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.capturing import capture_generator
 from numdrift.compare.logprobs.chat_logprobs import ANOTHER_PROMPT, chat_finding
 from numdrift.compare.logprobs.passes import (
     DECODE_PASSES,
-    PASSES,
     SELF_COMPARISONS,
     STATES,
     GeneratorComparison,
     between_passes,
     listed,
+    sequences_of,
     unanswered,
     why_unavailable,
+    written_tokens,
 )
 from numdrift.compare.logprobs.quantization import cost_of_quantizing, gguf_finding
 from numdrift.compare.logprobs.sampling import ABOUT_SAMPLES, SamplingChecks, convention_note
+from numdrift.compare.logprobs.searching import find_causes, next_step
 from numdrift.compare.logprobs.state import StateCheck
 from numdrift.compare.logprobs.stopping import stop_finding
 from numdrift.compare.logprobs.text import Fork, forks_from_reference, greedy_finding
 from numdrift.compare.logprobs.token_ids import TokenIdCheck
 from numdrift.compare.measurement import Inquiry
-from numdrift.compare.setup import setup_of, suspects_of
+from numdrift.compare.setup import setup_of
 from numdrift.engines.bench import Bench
-from numdrift.engines.kinds import engine_named
 from numdrift.engines.logprob_replay import LogprobReplay, TokenSequence, noise_ratio
 from numdrift.engines.reference import Reference
 from numdrift.engines.spec import EngineSpec
@@ -49,12 +47,10 @@ from numdrift.measure.patterns import is_impossible
 from numdrift.measure.verdict import Limits, judge
 from numdrift.method.fit import fit
 from numdrift.outputs.logprobs import Logprobs
-from numdrift.outputs.stage import Look, looked_into, record_sequence
-from numdrift.records.captures import MAIN, LogprobCapture
-from numdrift.records.progress import progress
+from numdrift.records.captures import LogprobCapture
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict, unjudged
 from numdrift.records.sentences import Public, Sentence, paragraph, say
-from numdrift.records.wording import code, listing, size
+from numdrift.records.wording import listing, size
 
 EARLIEST_ONSET = 8
 LEFT_AS_LOGITS = 0.05  # of the error, if the values are read as logits
@@ -62,30 +58,31 @@ TEMPERATURE_LAST = say(
     "By a default of its own, llama.cpp applies the temperature behind top-p and min-p, where transformers applies it"
     " first. numdrift's requests stated that other order, as `samplers`; yours get it only if they do too."
 )
-NO_FIT = say("No cause can be confirmed, since NaN would fit any change that breaks the model.")
 
 
-def _sequences_of(capture: LogprobCapture, name: str) -> list[TokenSequence]:
-    generation = capture.generations[name]
-    return [TokenSequence(ids, len(prompt)) for prompt, ids in zip(generation.prompts, generation.sequences)]
-
-
-def _place_of(sequence: TokenSequence, sequences: list[TokenSequence]) -> int:
-    """Adds it, unless one of them begins with it. Most passes write the same text, which is then scored once."""
-    for number, other in enumerate(sequences):
-        if other.start == sequence.start and other.ids[: len(sequence.ids)] == sequence.ids:
+def _place_of(sequence: TokenSequence, sequences: list[TokenSequence], same_prompt: list[int]) -> int:
+    """Adds it, unless one with its prompt begins with it. Most passes write the same text, which is scored once."""
+    for number in same_prompt:
+        if sequences[number].ids[: len(sequence.ids)] == sequence.ids:
             return number
+    same_prompt.append(len(sequences))
     sequences.append(sequence)
-    return len(sequences) - 1
+    return same_prompt[-1]
 
 
 def compare_logprobs(capture: LogprobCapture, reference: Reference, logprob_mode: str = "") -> LogprobComparison:
     setup, tokens = setup_of(capture, reference), listed(capture)
     sequences: list[TokenSequence] = []
+    by_prompt: dict[tuple[int, ...], list[int]] = defaultdict(list)
     numbers = np.zeros(len(tokens), int)  # of each token's sequence, since a row has other text in each generation
     for name in tokens["generation"].unique():
         own = (tokens["generation"] == name).to_numpy()
-        places = np.array([_place_of(sequence, sequences) for sequence in _sequences_of(capture, name)])
+        places = np.array(
+            [
+                _place_of(one, sequences, by_prompt[tuple(one.ids[: one.start])])
+                for one in sequences_of(capture.generations[name])
+            ]
+        )
         numbers[own] = places[tokens["row"][own] - capture.first_row(name)]
     replay = LogprobReplay(
         reference,
@@ -286,11 +283,10 @@ class LogprobComparison(GeneratorComparison):
         elif self.search:
             causes, where = self.search.causes, self.search.where
             sentences += self.search.sentences()
-        if self.gap_verdict not in HEALTHY and self._guesses_the_prompts:
-            causes = causes if any(own.evidence == "confirmed" for own in causes) else [ANOTHER_PROMPT]
-        if self.gap_verdict not in HEALTHY and not (
-            self.quantized or any(own.evidence == "confirmed" for own in causes)
-        ):
+        is_open = self.gap_verdict not in HEALTHY and not any(own.evidence == "confirmed" for own in causes)
+        if is_open and self._guesses_the_prompts:
+            causes = [ANOTHER_PROMPT]
+        if is_open and not self.quantized:
             metrics["next_notebook"], advice = next_step(self)
             sentences.append(advice)
         return Finding(Sentence(), self.gap_verdict, paragraph(*sentences), where, metrics, causes)
@@ -298,7 +294,7 @@ class LogprobComparison(GeneratorComparison):
     # Greedy text and samples
 
     def _replay_of(self, name: str) -> LogprobReplay:
-        sequences = dict(enumerate(_sequences_of(self.capture, name)))
+        sequences = dict(enumerate(sequences_of(self.capture.generations[name])))
         own = self.output.replay
         return replace(own, sequences=sequences, shared_sample=own.sample, exact=own.sample.exact_for(self.precision))
 
@@ -347,12 +343,7 @@ class LogprobComparison(GeneratorComparison):
         if not (generation := self.capture.generations.get("sampled")):
             return {}
         start, precision = len(generation.prompts[0]), "float32" if self.precision in EMULATED else self.precision
-        lines = [
-            (row, at, token, logprob)
-            for row, written in enumerate(generation.rows)
-            for at, (token, logprob) in enumerate(zip(written.tokens, written.logprobs), start)
-        ]
-        sampled = pd.DataFrame(lines, columns=["row", "position", "token", "logprob"]).astype({"logprob": float})
+        sampled = written_tokens(generation)
         replay = self._replay_of("sampled")
         trainer = replay.values(self.reference.recipe, sampled, precision)
         request = {"sequences": generation.sequences, "start": start, "precision": precision, "device": replay.device}
@@ -461,53 +452,3 @@ class LogprobComparison(GeneratorComparison):
         if self.gap_verdict in HEALTHY or self._gives_logits or self.quantized or self._of_another_file:
             return False
         return bool(self.not_finite or np.isfinite(self.ratio))
-
-
-def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
-    """Where only prefill or only decode is wrong, a cause has to explain only that."""
-    capture, reference, tokens = comparison.capture, comparison.reference, comparison.tokens
-    sequences = [own for name in MAIN if name in capture.generations for own in _sequences_of(capture, name)]
-    own = comparison.output.replay
-    replay = replace(own, sequences=dict(enumerate(sequences)), is_search=True, shared_sample=own.sample)
-    wrong_passes = [name for name in PASSES["greedy"] if name not in comparison.right_parts]
-    wrong = tokens.loc[tokens["pass"].isin(wrong_passes), ["row", "position", "token", "logprob"]]
-    output = Logprobs(replay, wrong, reference.recipe, comparison.setup.precisions)
-    row = int(output.row_of[~output.judged][0]) if not output.judged.all() else output.screened[0]
-
-    def look_into(row: int) -> AbstractContextManager[Look]:
-        return looked_into(bench, capture, comparison.precision, partial(record_sequence, bench, capture, output, row))
-
-    who = capture.spec.capitalized_name
-    with look_into(row) as look:
-        if comparison.not_finite:
-            causes = cause_of_broken(output, row, look.placement, look_into, who)
-            is_proven = any(own.evidence == "confirmed" for own in causes)
-            stopped = Sentence() if is_proven else NO_FIT
-            found = Explanation(comparison.precision, comparison.limits.rounding, causes, stopped=stopped)
-        else:
-            progress(f"{comparison.name}: trying changes to the model's config, modules and tensors")
-            suspects = suspects_of(capture, reference, placement=look.placement)
-            found = explain_logprobs(output, suspects, who, look)
-            found = replace(found, causes=with_the_fit(found.causes, look.placement, who))
-    return replace(found, look=replace(look, ask=None))
-
-
-def next_step(comparison: LogprobComparison) -> tuple[str | None, Sentence]:
-    """The notebook that can take this engine, if any, and the advice."""
-    engine, search = comparison.spec.engine, comparison.search
-    if search and search.stage:
-        return None, say("Next, compare the engine's code and weights for {} with transformers'.", Public(search.stage))
-    if comparison.right_parts == ["prefill"]:
-        return "layer_trace" if engine.can_trace else None, say("Next, {}.", engine.decoding_advice)
-    if engine.can_trace:
-        return "layer_trace", say("Next, run `layer_trace` with this model and engine to see every stage and token.")
-    if comparison.precision != "float32":
-        return None, say("Next, run the engine in float32, where a cause is easier to confirm.")
-    if (local := engine_named(comparison.setup.software.kind)).can_trace:
-        return None, say(
-            "Next, run the same checkpoint and settings as a {} engine, which `layer_trace` can follow.",
-            code(local.kind),
-        )
-    return None, say(
-        "Next, compare the engine's hidden states with transformers' (`output_hidden_states=True`), layer by layer."
-    )

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from numdrift.compare.logprobs.tokens import TokenComparison, errors_by_row
-from numdrift.engines.logprob_replay import patterns_of
+from numdrift.engines.logprob_replay import TokenSequence, patterns_of
 from numdrift.measure.patterns import Patterns
 from numdrift.measure.verdict import largest
-from numdrift.records.captures import LogprobCapture
+from numdrift.records.captures import Generation, LogprobCapture
 from numdrift.records.results import Finding, unjudged
 from numdrift.records.sentences import OutsideText, Public, Sentence, say
 
@@ -63,6 +63,20 @@ def _logprobs_of(capture: LogprobCapture, name: str) -> Iterator[tuple[object, .
             for token, other in top:
                 if token != ids[at]:
                     yield name, decode, row, at, contexts[at], token, False, other
+
+
+def sequences_of(generation: Generation) -> list[TokenSequence]:
+    return [TokenSequence(ids, len(prompt)) for prompt, ids in zip(generation.prompts, generation.sequences)]
+
+
+def written_tokens(generation: Generation) -> pd.DataFrame:
+    """A line for each new token, as a replay of its `sequences_of` takes them."""
+    lines = [
+        (row, at, token, logprob)
+        for row, (prompt, written) in enumerate(zip(generation.prompts, generation.rows))
+        for at, (token, logprob) in enumerate(zip(written.tokens, written.logprobs), len(prompt))
+    ]
+    return pd.DataFrame(lines, columns=["row", "position", "token", "logprob"]).astype({"logprob": float})
 
 
 def between_passes(tokens: pd.DataFrame, one: str, other: str) -> pd.Series:

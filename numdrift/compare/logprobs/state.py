@@ -16,7 +16,7 @@ import pandas as pd
 from numdrift.causes.catalogue import STATE_FAMILIES, cause
 from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.causes.explanation import Explanation
-from numdrift.compare.logprobs.passes import PASSES, STATES, shared_length
+from numdrift.compare.logprobs.passes import PASSES, STATES, sequences_of, shared_length
 from numdrift.compare.measurement import worst_verdict
 from numdrift.compare.setup import suspects_of
 from numdrift.engines.logprob_replay import TokenSequence
@@ -214,8 +214,8 @@ class StateCheck:
         for name in names:
             generation, tokens = self._generations[name], self._tokens(name)
             tables.append(tokens.assign(row=tokens["row"] - comparison.capture.first_row(name) + len(sequences)))
-            for prompt, ids, row in zip(generation.prompts, generation.sequences, generation.rows):
-                sequences.append(TokenSequence(ids, len(prompt)))
+            sequences += sequences_of(generation)
+            for prompt, row in zip(generation.prompts, generation.rows):
                 told.append(row.seen.get("cached", -1))
                 shared.append(min(max(shared_length(prompt, own) for own in earlier), len(prompt) - 1))
         guesses = {tuple(length // block * block for length in shared) for block in USUAL_BLOCKS}

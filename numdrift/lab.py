@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, TypeVar, overload
 
 from numpy.typing import ArrayLike
@@ -242,12 +243,22 @@ class Lab:
 
     @overload
     def diagnose(
-        self, comparison: VectorComparison, prompts: Sequence[str] = (), *, search_minutes: float = SEARCH_MINUTES
+        self,
+        comparison: VectorComparison,
+        prompts: Sequence[str] = (),
+        *,
+        search_minutes: float = SEARCH_MINUTES,
+        bias_tokens: int = 0,
     ) -> Diagnosis | VectorComparison: ...
 
     @overload
     def diagnose(
-        self, comparison: Result, *, checkpoints: Sequence[str] = (), search_minutes: float = SEARCH_MINUTES
+        self,
+        comparison: Result,
+        *,
+        checkpoints: Sequence[str] = (),
+        search_minutes: float = SEARCH_MINUTES,
+        bias_tokens: int = 0,
     ) -> Result: ...
 
     def diagnose(
@@ -256,6 +267,7 @@ class Lab:
         prompts: Sequence[str] = (),
         checkpoints: Sequence[str] = (),
         search_minutes: float = SEARCH_MINUTES,
+        bias_tokens: int = 0,
     ) -> Measurement:
         """Why does the engine differ? The result's `finding.causes` are each "confirmed" or "suspected".
 
@@ -263,7 +275,12 @@ class Lab:
         live embedder or a function is called again, with other texts too. `prompts` are prefixes that you suspect.
         For rollouts, `checkpoints` are older checkpoints or adapters that a side may still have held. Of two engines,
         each that differs from the reference is diagnosed. The search stops after `search_minutes`, and says so.
+
+        In half precision, an engine that passes is also tested for a bias under its rounding error. That test takes a
+        sample of at most `bias_tokens`; by default, as many as suit the model's size.
         """
+        if isinstance(bias_tokens, bool) or not isinstance(bias_tokens, Integral) or bias_tokens < 0:
+            raise InputError(f"`bias_tokens` cannot be {bias_tokens!r}. Give a number of tokens, or 0 for the default.")
         if checkpoints and not isinstance(comparison, RolloutComparison):
             raise InputError("`checkpoints` can be tried only for rollouts. Give an engine one with `model=` instead.")
         if prompts and self.output == "logprobs":
@@ -271,7 +288,7 @@ class Lab:
         if not isinstance(comparison, Measurement):
             raise InputError(NOT_A_COMPARISON)
         with time_limit(search_minutes):
-            return comparison.diagnosed(Inquiry(self.bench, _as_list(prompts), _as_list(checkpoints)))
+            return comparison.diagnosed(Inquiry(self.bench, _as_list(prompts), _as_list(checkpoints), bias_tokens))
 
     def replay(self, capture: Capture, **changes: object) -> Capture:
         """The reference on the same texts, with a bug put in by hand. Compare `against` it to test that guess.

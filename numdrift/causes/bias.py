@@ -1,83 +1,258 @@
-"""A temperature or filter on one side only, or stale weights, can be as small as rounding error and bias every update.
-
-Rounding does not follow their effect from token to token, so they show over many tokens.
-"""
+"""What the test for a bias has found, as a verdict, causes and sentences. It is the same for every kind of output."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from numdrift.causes.diagnosis import explained, unsearched
-from numdrift.causes.explanation import Explanation
-from numdrift.causes.families import logits, weights
+from numdrift.causes.catalogue import BIAS_FAMILIES, ONE_WAY_FAMILIES, cause
+from numdrift.causes.evidence import FITS_TOO, MOST_NAMED, claim, with_the_same_effect
+from numdrift.causes.families import logits, network, weights
+from numdrift.method.bias import APART, FEWEST_INPUTS, Bias, BiasSearch, BiasTest, Direction
 from numdrift.method.calibration import Cost
-from numdrift.method.case import Case, Family, Suspects
-from numdrift.method.deadline import OutOfTime, check_time, stopped_after
+from numdrift.method.case import Case, Suspects
+from numdrift.method.deadline import OutOfTime, check_time
 from numdrift.method.edits import Edit
-from numdrift.method.fit import fit
-from numdrift.method.probe import Probe, follows, slope_along
-from numdrift.method.proof import FEWEST_EXPLAINED, prove
-from numdrift.outputs.logprobs import Logprobs
-from numdrift.records.sentences import Public, Sentence
+from numdrift.method.fit import Component, Entries, fit_in
+from numdrift.method.slopes import Errors
+from numdrift.outputs.model import ModelOutput
+from numdrift.records.progress import progress
+from numdrift.records.results import Cause, Verdict
+from numdrift.records.sentences import Public, Sentence, paragraph, say
+from numdrift.records.wording import count, size
 
-STATED = [Family(logits.conventions), Family(weights.other_checkpoints)]
-GUESSED = [Family(logits.usual_filters), Family(logits.numbers)]
+ROUNDING_STEP = {"bfloat16": 2.0**-8, "float16": 2.0**-11}  # how far rounding can move a number, as a share of it
+MATTERS = 0.15  # floors. Mending a smaller bias would lower the error by about 1%.
+LIKE_ROUNDING = 1.4  # floors, the most that a confirmed cause may leave
+GUESSED_ON = 128  # logprobs
+CLOSER = 3.0  # standard errors by which a likeness must be off a half
+NONE_NEEDED = say("None is needed, unless you rely on more than this dtype's precision.")
 
 
-def slopes_toward_others(output: Logprobs, suspects: Suspects) -> list[tuple[Sentence, float, float]]:
-    """For each suspected checkpoint, the slope of the errors toward it and its standard error. Raises `OutOfTime`."""
-    if not (edits := list(weights.suspected_checkpoints(output, suspects))):
-        return []
-    floor = fit(output).floor
-    probe = Probe(output, output.distinct(output.entries), floor.each)
-    return [(Public(item.names[0]), *slope_along(probe, floor, (), (item,))) for item in edits]
+@dataclass(frozen=True)
+class Likeness:
+    """An engine's error along the way from the model to another checkpoint: 0 at the model, and 1 at that one."""
+
+    name: Sentence
+    slope: float
+    standard_error: float
+
+    @property
+    def is_closer(self) -> bool:
+        return self.slope - 0.5 > CLOSER * self.standard_error
+
+    @property
+    def is_farther(self) -> bool:
+        return 0.5 - self.slope > CLOSER * self.standard_error
+
+    @property
+    def sentence(self) -> Sentence:
+        if self.is_closer:
+            return say("Its logprobs are closer to those of {} than to the model's.", self.name)
+        if self.is_farther:
+            return say("Its logprobs are closer to the model's than to those of {}.", self.name)
+        return say("The model and {} cannot be told apart on these tokens.", self.name)
+
+
+@dataclass(frozen=True)
+class BiasCheck:
+    """`who` is the engine at the start of a sentence. Without a `test`, `skipped` may say why there is none."""
+
+    who: Sentence = field(default_factory=Sentence)
+    test: BiasTest | None = None
+    skipped: Sentence = field(default_factory=Sentence)
+    likenesses: Sequence[Likeness] = ()  # to the checkpoints that the user named
+    ran_out_of_time: bool = False  # before those were tried
+
+    @property
+    def bias(self) -> Bias | None:
+        return self.test.bias if self.test else None
+
+    @property
+    def edits(self) -> list[Edit]:
+        return [own.edit for own in self.bias.causes] if self.bias else []
+
+    @cached_property
+    def _is_rounding_itself(self) -> bool:
+        """A rounded table, or a factor that a rounded constant or a truncating kernel gives."""
+        if not (self.test and self.bias):
+            return False
+        step = ROUNDING_STEP[self.test.errors.fit.precision]
+
+        def is_within_a_step(own: Direction) -> bool:
+            return own.number is not None and abs(own.value / own.number.own - 1) <= step
+
+        return any(own.edit.cause == "precision" or is_within_a_step(own) for own in self.bias.causes)
+
+    @cached_property
+    def matters(self) -> bool:
+        if not (self.test and self.bias) or self._is_rounding_itself:
+            return False
+        # Rounding moves a logprob's mean by about its variance: through the softmax, and through what is sampled.
+        of_second_order = np.pi / 2 * self.test.errors.floor
+        return bool(self.bias.slope.size - 2 * self.bias.slope.size_error > MATTERS + of_second_order)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.matters and self.edits:
+            return "defect"
+        return "inconclusive" if self.matters or any(own.is_closer for own in self.likenesses) else "rounding"
+
+    @property
+    def causes(self) -> list[Cause]:
+        if not (self.test and self.bias and self.bias.causes):
+            return []
+        (first, *others), slope, errors = self.bias.causes, self.bias.held_out, self.test.errors
+        support = say(
+            "On {inputs}, the errors follow its effect with a slope of {slope:.2f} ± {error:.2f}, and with this change"
+            " made to the Hugging Face model no bias is left.",
+            inputs=count(self.test.held_out, f"held-out {errors.output.noun}"),
+            slope=slope.value,
+            error=slope.standard_error,
+        )
+        doubt = Sentence()
+        if others:
+            doubt = say(
+                "But these {}s cannot tell it from {}.", Public(errors.output.noun), count(len(others), "other change")
+            )
+        elif first.edit.looks_like:
+            doubt = say("But in half precision, {}.", first.edit.looks_like)
+        elif self.bias.left > LIKE_ROUNDING:
+            doubt = say("But more error is left than rounding gives, so the fault may only resemble it.")
+
+        def named(own: Direction, is_proof: bool, *reasons: Sentence) -> Cause:
+            detail = paragraph(claim(own.edit, self.who), *reasons, with_the_same_effect(own.edit, own.alike))
+            remedy = own.edit.remedy if self.matters else NONE_NEEDED
+            return cause(own.edit.cause, "confirmed" if is_proof else "suspected", detail, remedy)
+
+        rivals = [named(own, False, FITS_TOO) for own in others[: MOST_NAMED - 1]]
+        return [named(first, self.matters and not doubt, support, doubt), *rivals]
+
+    @property
+    def is_confirmed(self) -> bool:
+        return any(own.evidence == "confirmed" for own in self.causes)
+
+    @property
+    def sentences(self) -> list[Sentence]:
+        if self.test is None:
+            return [self.skipped, *(own.sentence for own in self.likenesses)]
+        likenesses = [] if self.matters and self.edits else [own.sentence for own in self.likenesses]
+        return [self._found(self.test, self.bias) if self.bias else self._reach(self.test), *likenesses]
+
+    def _found(self, test: BiasTest, bias: Bias) -> Sentence:
+        found = say(
+            "Over {sample}, the errors have a bias of {size} on average, {share:.2g} times the rounding error and"
+            " {score:,.0f} standard errors from zero.",
+            sample=_sample(test.errors),
+            size=size(bias.slope.size * test.errors.floor),
+            share=bias.slope.size,
+            score=abs(bias.slope.score),
+        )
+        if self._is_rounding_itself:
+            return paragraph(found, say("A rounded constant or table, or a kernel that truncates, gives such a bias."))
+        if not self.matters:
+            gain = np.hypot(1, bias.slope.size) - 1
+            return paragraph(
+                found, say("That is too small to call a fault: it adds about {:.1%} to the error of rounding.", gain)
+            )
+        if bias.causes:
+            return found
+        return paragraph(found, say("No change that was tried removes it, and the fault behind it may be larger."))
+
+    def _reach(self, test: BiasTest) -> Sentence:
+        if not np.isfinite(test.visible):
+            return say("Its modules could not be tested for a bias, since this model gives no gradients.")
+        seen = say(
+            "A bias shows sooner, and none was found: over {sample}, one of about {size} would have shown, {share:.2g}"
+            " times the rounding error.",
+            sample=_sample(test.errors),
+            size=size(test.visible * test.errors.floor),
+            share=test.visible,
+        )
+        if test.visible <= MATTERS:
+            return seen
+        needed = count(round(float(f"{self._needed_for(MATTERS):.2g}")), test.errors.output.entry_noun)
+        return paragraph(seen, say("To see {} times, test about {}.", MATTERS, needed))
+
+    def _needed_for(self, floors: float) -> float:
+        assert self.test
+        return len(self.test.errors.entries) * (self.test.visible / floors) ** 2
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        names = [name for item in self.edits for name in item.names] + [own.name for own in self.likenesses]
+        metrics: dict[str, Any] = {"model_parts": sorted(set(names))} if names else {}
+        if not (test := self.test):
+            return metrics
+        metrics |= {"bias_sample": len(test.errors.entries), "bias_directions": test.directions}
+        if not test.bias:
+            return metrics | {"smallest_visible_bias": test.visible * test.errors.floor}
+        slope = test.bias.slope
+        return metrics | {
+            "bias": slope.size * test.errors.floor,
+            "bias_floors": slope.size,
+            "bias_score": abs(slope.score),
+        }
+
+
+NO_CHECK = BiasCheck()
+
+
+def _sample(errors: Errors) -> Sentence:
+    return count(len(errors.entries), errors.output.entry_noun)
+
+
+def can_hide_a_bias(precision: str) -> bool:
+    """What float32's floor hides is too small for the reference's own replays to measure."""
+    return precision in ROUNDING_STEP
+
+
+def too_few(noun: str) -> BiasCheck:
+    why = say(
+        "A small bias was not looked for: that takes {} different {}s that fit into `bias_tokens`.",
+        FEWEST_INPUTS,
+        Public(noun),
+    )
+    return BiasCheck(skipped=why)
 
 
 @np.errstate(all="ignore")
-def small_bias(output: Logprobs, suspects: Suspects, who: Sentence, with_guesses: bool = False) -> Explanation | None:
-    """One half of the rows chooses the edit, and the other must bear it out. Out of time, it has only `stopped`.
-
-    Guesses, such as a filter that the user did not state, are always rivals. `with_guesses` lets them be the cause.
-    """
-    case = Case(output, suspects=suspects)
+def check_bias(
+    output: ModelOutput, entries: Entries, precision: str, suspects: Suspects, who: Sentence, is_open: bool = True
+) -> BiasCheck:
+    """On these entries. Unless the verdict `is_open`, it only says how like each suspected checkpoint they are."""
     try:
         check_time()
-        return _small_bias(case, who, with_guesses)
+        found = fit_in(precision, output)
+        is_usable = np.isfinite(found.errors) & (output.usual_errors(found) > output.blur())
+        if not len(entries := output.distinct(entries[is_usable[entries]])):
+            return too_few(output.noun)
+        errors, case = Errors(found, entries), Case(output, BIAS_FAMILIES, suspects=suspects)
+        likenesses = [_likeness(errors, item) for item in weights.suspected_checkpoints(output, suspects)]
+        if not is_open or errors.inputs.max() + 1 < FEWEST_INPUTS:
+            return replace(too_few(output.noun) if is_open else NO_CHECK, likenesses=likenesses)
+        progress(f"reference: testing {_sample(errors)} for a small bias")
+        proposed = [item for family in case.usable_families for item in family.propose(case.screen(found, entries))]
+        return BiasCheck(who, BiasSearch(errors, proposed, network.factor_on, _guesses).run(), likenesses=likenesses)
     except OutOfTime:
-        return replace(unsearched(case, []), stopped=stopped_after(len(case.ran)))
+        why = say("The test for a small bias did not finish in time. Raise `search_minutes` to let it.")
+        return BiasCheck(skipped=why if is_open else Sentence(), ran_out_of_time=suspects != Suspects())
 
 
-def _small_bias(case: Case[Logprobs], who: Sentence, with_guesses: bool) -> Explanation | None:
-    output, unedited = case.output, fit(case.output)
-    entries = output.distinct(output.entries)
-    rows = output.rows_of(entries)
-    if len(rows[1::2]) < FEWEST_EXPLAINED:
-        return None
-    screen = case.screen(unedited, np.intersect1d(entries, output.entries_of(rows[::2])))
+def _likeness(errors: Errors, other: Edit) -> Likeness:
+    slope = errors.slope(other)
+    return Likeness(Public(other.names[0]), slope.value, slope.standard_error)
 
-    def following(edits: list[Edit]) -> list[Edit]:
-        found = [item for item in edits if follows(screen.on_all, unedited.floor, (), (item,))]
-        return sorted(found, key=screen.trials.__getitem__)
 
-    screen.try_out(STATED, Cost.LOW)
-    stated = following(list(screen.trials))
-    if not (stated or with_guesses):
-        return None
-    known = len(screen.trials)
-    screen.try_out(GUESSED, Cost.LOW)
-    # A constant follows any effect of one sign, however faint, so it is always among the rivals.
-    mean = float((output.values - unedited.expected)[screen.on_all.entries].mean())
-    screen.record([logits.offset(mean)], Cost.LOW)
-    if not (candidates := stated + following(list(screen.trials)[known:])):
-        return None
-    found, every_trial = fit(output, (candidates[0],)), screen.trials
-    screen.trials = {
-        item: every_trial[item] for item in candidates
-    }  # an edit that the errors do not follow is no rival
-    evidence = prove(case, found, candidates[0], by_bias=True)
-    screen.trials = every_trial
-    if evidence is None or not fit(output, tuple(evidence.rivals.better[:1]) or found.hypothesis).is_solved:
-        return None
-    return explained(case, found, [evidence], who)
+def _guesses(errors: Errors) -> Iterable[Edit]:
+    """Filters and penalties that nobody stated. Each is slow, so a few tokens choose among them."""
+    if Component.LANGUAGE_HEAD not in errors.output.components or abs(errors.slope(logits.offset(0.05)).score) < APART:
+        return []
+    screen = Case(errors.output).screen(errors.fit, errors.first(GUESSED_ON).entries)
+    screen.try_out(ONE_WAY_FAMILIES, Cost.LOW)
+    guesses = [item for item in screen.trials if item.slot not in ("offset", "temperature")]
+    return sorted(guesses, key=screen.trials.__getitem__)[:MOST_NAMED]

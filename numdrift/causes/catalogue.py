@@ -314,6 +314,17 @@ FAMILIES = [
     Family(wiring.measured, cost=Cost.HIGH, comes_last=True),
     Family(tokens.reported_ids, TEXT, Cost.HIGH),
 ]
+# For a fault under the floor, beside a factor on each module
+BIAS_FAMILIES = [
+    Family(weights.other_checkpoints),
+    Family(logits.conventions, GENERATOR),
+    Family(network.activations),
+    Family(network.rounded_frequencies, (Component.ROTARY,)),
+    Family(logits.scale_and_offset, GENERATOR),
+    Family(config.smooth_numbers),
+]
+# These are slow, and tried only where logprobs are known to be too high or too low.
+ONE_WAY_FAMILIES = [Family(logits.usual_filters, GENERATOR), Family(logits.numbers, GENERATOR)]
 # For a fault that only a cache hit or other requests bring about
 STATE_FAMILIES = [
     Family(cache.after_a_hit, DECODER),

@@ -52,9 +52,7 @@ def causes_of(evidence: Evidence, who: Sentence) -> list[Cause]:
             noun,
         )
         return [suspected(best, reason), *(suspected(other, FITS_TOO) for other in next_best)]
-    support = _support(evidence)
-    if alike := [other for other in rivals.alike if other.label != evidence.edit.label]:
-        support += say(" The same effect would come from: {}.", _labels(alike))
+    support = paragraph(_support(evidence), with_the_same_effect(item, rivals.alike))
     if rivals.variants:
         others = [say("it {}", other.action) for other in rivals.variants[:MOST_NAMED]]
         if len(rivals.variants) > MOST_NAMED:
@@ -90,10 +88,6 @@ def _support(evidence: Evidence) -> Sentence:
     if evidence.outcome is Outcome.SAME_TOKEN_IDS:
         return say("{}, the token ids match the engine's on {}.", with_it, held_out)
     errors = output.errors_in_words(fit, effect.lacking, effect.entries)
-    if evidence.outcome is Outcome.SAME_BIAS:
-        support = say("It accounts for the errors on {} ({}).", held_out, errors)
-        is_small = effect.lacking.errors.mean() <= fit.limits.rounding * fit.floor.usual.mean()
-        return paragraph(say("That is hardly larger than rounding error."), support) if is_small else support
     if evidence.outcome is Outcome.MATCH:
         return say("{}, {} match on {} ({}).", with_it, output.values_noun, held_out, errors)
     if evidence.outcome is Outcome.CLOSE:
@@ -121,8 +115,9 @@ def _support(evidence: Evidence) -> Sentence:
     return support
 
 
-def _labels(edits: list[Edit]) -> Sentence:
-    return listing([code(item.label.public()) for item in edits], MOST_NAMED)
+def with_the_same_effect(item: Edit, alike: Sequence[Edit]) -> Sentence:
+    labels = [code(other.label.public()) for other in alike if other.label != item.label]
+    return say("The same effect would come from: {}.", listing(labels, MOST_NAMED)) if labels else Sentence()
 
 
 def merged(found: Iterable[Cause | None]) -> list[Cause]:

@@ -29,6 +29,7 @@ class Inquiry:
     bench: Bench
     prompts: Sequence[str] = ()
     checkpoints: Sequence[str] = ()  # or adapters
+    bias_tokens: int = 0  # the most that are tested for a bias; 0: by the model's size
 
 
 class Measurement:

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from numdrift.measure.floor import finest_fitting, median_fits
 from numdrift.measure.verdict import Limits, largest
 from numdrift.method.calibration import Calibration
-from numdrift.method.edits import Hypothesis
+from numdrift.method.edits import Edit, Hypothesis
 from numdrift.records.results import Evidence
 from numdrift.records.sentences import Sentence, say
 from numdrift.records.wording import size
@@ -46,6 +46,7 @@ class Output(ABC):
     kind: ClassVar[str]
     calibration: ClassVar[Calibration]
     noun: str  # what a row is called
+    entry_noun: str
     values_noun = say("outputs")
     components: frozenset[Component]
     relative_noise = 3e-6  # of a replay
@@ -143,6 +144,23 @@ class Output(ABC):
         """By row, whether the edited tokenizer gives the ids that the engine reported. None if it reported none."""
         return None
 
+    def usual_errors(self, fit: Fit) -> np.ndarray:
+        """By entry, the size that its rounding error is expected to have."""
+        return fit.floor.usual
+
+    def roundings(self, fit: Fit, entries: Entries) -> list[np.ndarray | None]:
+        """The reference's values with each kind of rounding that the engine may share."""
+        raise NotImplementedError
+
+    def gradients(self, fit: Fit, entries: Entries, errors: np.ndarray, changes: Sequence[Edit]) -> Gradients:
+        """From one backward pass, with `errors` as the gradient of these entries' coordinates."""
+        raise NotImplementedError
+
+    @cached_property
+    def independent(self) -> np.ndarray:
+        """By row, a number that it shares with those whose rounding error is related to its own."""
+        return np.arange(len(self.rows))
+
     @cached_property
     def originals(self) -> np.ndarray:
         """By entry, a number that it shares with its copies: those that follow from the same tokens."""
@@ -159,6 +177,17 @@ class Output(ABC):
 
     def rows_of(self, entries: Entries) -> list[int]:
         return list(dict.fromkeys(self.row_of[entries].tolist()))
+
+
+class Gradients(NamedTuple):
+    """For each row, the product of its errors with the effect of a factor on each module, and then of each change.
+
+    A change's products are NaN if only a replay can tell its effect.
+    """
+
+    modules: list[str]
+    linear: list[str]  # those that are linear layers
+    products: np.ndarray
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from numdrift.measure.verdict import median
 from numdrift.method.calibration import Cost
 from numdrift.method.case import Case
 from numdrift.method.edits import Edit, without
-from numdrift.method.fit import Entries, Fit, fit, fit_in
-from numdrift.method.probe import LOOSE_SLOPE, Probe, follows
+from numdrift.method.fit import Entries, Fit, fit_in
+from numdrift.method.probe import LOOSE_SLOPE
 from numdrift.method.rivals import Rivals, rivals_of
 from numdrift.method.search import detected, settled
 
@@ -30,11 +30,10 @@ CHANCE_OF_A_PARTIAL_LEAD = 1e-5
 
 
 class Outcome(Enum):
-    """How far the held-out rows bear an edit out. The first three prove it, unless something casts doubt."""
+    """How far the held-out rows bear an edit out. The first two prove it, unless something casts doubt."""
 
     MATCH = auto()
     SAME_TOKEN_IDS = auto()
-    SAME_BIAS = auto()
     SOME_MATCH = auto()
     CLOSE = auto()
     CLOSER = auto()
@@ -204,27 +203,20 @@ class Evidence:
 
     @property
     def is_proof(self) -> bool:
-        is_borne_out = self.outcome in (Outcome.MATCH, Outcome.SAME_TOKEN_IDS, Outcome.SAME_BIAS)
+        is_borne_out = self.outcome in (Outcome.MATCH, Outcome.SAME_TOKEN_IDS)
         is_in_doubt = self.rivals.as_well or self.rivals.better or self.leaves_a_pattern or self.has_a_lookalike
         return is_borne_out and self.edit.provable and not is_in_doubt
 
 
-def prove(case: Case, found: Fit, item: Edit, by_bias: bool = False) -> Evidence | None:
-    """None if the held-out rows do not support the edit.
-
-    `by_bias` is for an edit as small as rounding error. It shows only in that the errors follow it over many values.
-    """
+def prove(case: Case, found: Fit, item: Edit) -> Evidence | None:
+    """None if the held-out rows do not support the edit."""
     output, held_out = case.output, Effect.of(found, item, case.held_out)
     entries = output.distinct(np.flatnonzero(case.held_out))
-    if by_bias:
-        is_borne_out = follows(Probe(output, entries, found.floor.each), fit(output).floor, (), found.hypothesis)
-        outcome = (Outcome.SAME_BIAS, replace(held_out, entries=entries)) if is_borne_out else None
-    else:
-        outcome = _proof(case, held_out, item) or _lead(held_out, item)
+    outcome = _proof(case, held_out, item) or _lead(held_out, item)
     if outcome is None:
         return None
     evidence = Evidence(item, *outcome, affected=len(held_out.rows))
-    if evidence.outcome not in (Outcome.MATCH, Outcome.SAME_BIAS, Outcome.CLOSE):
+    if evidence.outcome not in (Outcome.MATCH, Outcome.CLOSE):
         return evidence
     rivals = rivals_of(case, found, held_out.lacking, item, evidence.effect.entries)
     return replace(evidence, rivals=rivals, leaves_a_pattern=output.leaves_a_pattern(found, entries))

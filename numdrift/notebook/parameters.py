@@ -247,6 +247,12 @@ class SearchParameters(NotebookParameters):
     """Of the notebooks that search for a cause."""
 
     search_minutes: float = Field(SEARCH_MINUTES, ge=0, allow_inf_nan=False)
+    bias_tokens: int = Field(0, ge=0)
+
+    @property
+    def search(self) -> dict[str, Any]:
+        """As `Lab.diagnose` takes them."""
+        return {"search_minutes": self.search_minutes, "bias_tokens": self.bias_tokens}
 
 
 class AdapterParameters(NotebookParameters):

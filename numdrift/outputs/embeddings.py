@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,13 +10,15 @@ import numpy as np
 from numdrift.engines.keys import DTYPES
 from numdrift.engines.reference import Reference
 from numdrift.measure.errors import is_broken, relative_error, unit
-from numdrift.measure.floor import BEST_TEXTS, best_texts_fit, recipe_floor
+from numdrift.measure.floor import BEST_TEXTS, QUANTILE, best_texts_fit, recipe_floor
 from numdrift.measure.storage import storage_error
-from numdrift.measure.verdict import Limits, limits_of
+from numdrift.measure.verdict import Limits, largest, limits_of, median
 from numdrift.method.calibration import Calibration, Cost
-from numdrift.method.edits import Hypothesis
-from numdrift.method.fit import Component, Entries, Fit, Floor
+from numdrift.method.edits import Edit, Hypothesis
+from numdrift.method.fit import Component, Entries, Fit, Floor, Gradients
+from numdrift.method.probe import STANDARD_ERRORS, slope_of
 from numdrift.outputs.pooled import Pooled, replay_factor
+from numdrift.protocol.architecture import EAGER
 from numdrift.protocol.capture import Capture
 from numdrift.records.sentences import Sentence, say
 
@@ -26,12 +28,14 @@ FLOOR_SAMPLE_TOKENS = 900
 WORST_IN_SAMPLE = 3
 LARGEST_ROUNDING = {"float16": 0.03, "bfloat16": 0.2}  # no floor lies above these, so for more it is not computed
 LEAST_ROUNDING = 0.15  # of a dtype's floor; an engine that computes in that dtype cannot do better
+LONGEST_EAGER = 1024  # tokens, since its memory is quadratic
+SHARES_EAGER = 0.1  # a slope. Fused kernels have up to 0.06, and eager ones with other bits than ours 0.2 or more.
 QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few borderline weights differently
 
 
 class Embeddings(Pooled):
     kind = "embeddings"
-    noun = "text"
+    noun = entry_noun = "text"
     ends = (Component.TOKENIZER, Component.POOLER)
     calibration = Calibration(
         independent_values=16,
@@ -53,6 +57,7 @@ class Embeddings(Pooled):
     def __init__(self, reference: Reference, capture: Capture, precisions: tuple[str, ...]) -> None:
         super().__init__(reference, capture, precisions)
         self.judged = ~is_broken(self.values)
+        self._eager: dict[str, np.ndarray | None] = {}
 
     def limits(self, precision: str) -> Limits:
         return limits_of(precision)
@@ -77,7 +82,45 @@ class Embeddings(Pooled):
             floor = self._floor_of_edited(hypothesis, precision, self.sample(errors))
         else:
             floor = self.reference.floor(self.texts, precision, self.device)
+        if (eager := self.eager_errors(precision)) is not None:
+            fused = self.reference.floor(self.texts, precision, self.device)
+            floor = floor * np.fmax(eager / fused, np.nanquantile(eager / fused, QUANTILE))
         return Floor.of(np.hypot(floor, self.storage_error))
+
+    def eager_errors(self, precision: str) -> np.ndarray | None:
+        """The reference's with eager attention, if the engine's errors are too large without it and follow its own.
+
+        On some models that attention has twice the error of a fused kernel. NaN for a text that was not measured.
+        """
+        if precision not in self._eager:
+            self._eager[precision] = self._eager_errors(precision) if precision.endswith("16") else None
+        return self._eager[precision]
+
+    def _eager_errors(self, precision: str) -> np.ndarray | None:
+        truth, limits, sample = self.expected(()), self.limits(precision), self.reference.sample(self.texts)
+        ratios = self.errors(truth, self.entries) / self.reference.floor(self.texts, precision, self.device)
+        rows = sample[self.judged[sample] & (self.lengths[sample] <= LONGEST_EAGER)]
+        if truth.shape != self.values.shape or not len(rows):
+            return None
+        if not (largest(ratios) > limits.rounding and median(ratios) < limits.defect):
+            return None
+        texts = [self.texts[row] for row in rows]
+        fused, eager = (self.reference.vectors(texts, own, self.device) for own in (precision, precision + EAGER))
+        engine, fused, eager = (
+            np.nan_to_num(unit(own) - unit(truth[rows])) for own in (self.values[rows], fused, eager)
+        )
+        slope, standard_error = slope_of(engine.ravel(), eager.ravel(), [fused.ravel()])
+        errors = np.full(len(self.texts), np.nan)
+        errors[rows] = np.linalg.norm(eager, axis=1)
+        return errors if slope > SHARES_EAGER + STANDARD_ERRORS * standard_error else None
+
+    def roundings(self, fit: Fit, entries: Entries) -> list[np.ndarray | None]:
+        found = super().roundings(fit, entries)
+        if self.eager_errors(fit.precision) is not None and self.lengths[entries].max() <= LONGEST_EAGER:
+            found.append(
+                self.reference.vectors([self.texts[row] for row in entries], fit.precision + EAGER, self.device)
+            )
+        return found
 
     def _floor_of_edited(self, hypothesis: Hypothesis, precision: str, rows: list[int]) -> np.ndarray:
         def distance(values: np.ndarray | None) -> np.ndarray:
@@ -149,6 +192,7 @@ class Directions(Embeddings):
         self.values, self.judged = self.values[order], self.judged[order]
         self.order = order if self.order is None else self.order[order]
         self.fits.clear()
+        self._eager.clear()
 
     def coordinates(self, values: np.ndarray, under: Hypothesis = ()) -> np.ndarray | None:
         return self.directions(values) if values.shape[1] >= self.values.shape[1] else None
@@ -158,6 +202,11 @@ class Directions(Embeddings):
         if (directions := self.coordinates(expected)) is not None:
             errors = np.nan_to_num(relative_error(unit(self.values[entries]), directions), nan=np.inf)
         return np.where(self.judged[entries], errors, np.nan)
+
+    def gradients(self, fit: Fit, entries: Entries, errors: np.ndarray, changes: Sequence[Edit]) -> Gradients:
+        expected = fit.expected[entries]
+        across = errors - unit(expected) * (errors * unit(expected)).sum(1, keepdims=True)
+        return self._vector_gradients(self.recipe, entries, across / np.linalg.norm(expected, axis=1)[:, None], changes)
 
     def precisions_to_try(self, errors: np.ndarray) -> Iterator[str]:
         """The stated one stands unless the errors have the size of a coarser one's."""

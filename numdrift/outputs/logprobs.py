@@ -14,8 +14,8 @@ from numdrift.measure.logprobs import logprob_limits
 from numdrift.measure.verdict import Limits, largest, median
 from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.deadline import check_time
-from numdrift.method.edits import Hypothesis, differs_by_row
-from numdrift.method.fit import Component, Entries, Fit, Floor, fit, fit_in
+from numdrift.method.edits import Edit, Hypothesis, differs_by_row
+from numdrift.method.fit import Component, Entries, Fit, Floor, Gradients, fit, fit_in
 from numdrift.outputs.model import ModelOutput
 from numdrift.protocol.architecture import NEAR_EXACT
 from numdrift.protocol.recipe import Recipe
@@ -28,11 +28,16 @@ AROUND_ONSET = 96  # positions; the rest of a long sequence would only cost time
 LEFT_BY_ROUNDING = 0.05  # of the error, by an edit that rounds
 PROBABILITY_EDGES = (0.01, 0.1, 0.5, 0.9)
 FEWEST_FOR_A_PATTERN = 32
+ALIKE = 101  # tokens, nearest in probability
+LEAST_USUAL = 0.1  # of the mean floor, so that no nearly certain token decides
+FEWEST_PROMPTS = 16
+SHORTEST_PROMPT = 8  # tokens; many unrelated texts share fewer
 MOST_TOKENS = 0.8  # a quantile; rounding moves a few tokens across a filter's edge, or to another expert
 
 
 class Logprobs(ModelOutput):
     kind = "logprobs"
+    entry_noun = "token"
     values_noun = say("logprobs")
     ends = (Component.LANGUAGE_HEAD,)
     calibration = Calibration(
@@ -58,7 +63,7 @@ class Logprobs(ModelOutput):
         noun: str = "prompt",
     ) -> None:
         """`tokens` has `row`, `position`, `token` and the engine's `logprob`. Only sampled ones have `filters`."""
-        self.replay, self.reference, self.recipe = replay, replay.reference, recipe
+        self.replay, self.reference, self.recipe, self.device = replay, replay.reference, recipe, replay.device
         self.tokens, self.filters, self.noun = tokens.reset_index(drop=True), filters, noun
         numbers = sorted(replay.sequences)
         values, row_of = tokens["logprob"].to_numpy(float)[:, None], np.searchsorted(numbers, tokens["row"])
@@ -217,6 +222,36 @@ class Logprobs(ModelOutput):
             ):
                 return True
         return False
+
+    def usual_errors(self, fit: Fit) -> np.ndarray:
+        """That of the tokens which are about as likely. A token's own floor is a single draw."""
+        floor = pd.Series(fit.floor.without_ties).iloc[np.argsort(fit.expected[:, 0], kind="stable")]
+        usual = floor.rolling(ALIKE, center=True, min_periods=1).mean().sort_index().to_numpy()
+        return np.maximum(usual, LEAST_USUAL * floor.mean())
+
+    def roundings(self, fit: Fit, entries: Entries) -> list[np.ndarray | None]:
+        tokens = self.tokens.iloc[entries]
+        rounded = self._judged(fit.hypothesis, fit.precision).loc[tokens.index, ["rounded"]].to_numpy()
+        return [rounded, *self.with_rounded_weights(fit.precision, entries)]
+
+    def gradients(self, fit: Fit, entries: Entries, errors: np.ndarray, changes: Sequence[Edit]) -> Gradients:
+        (rows, places), tokens = np.unique(self.row_of[entries], return_inverse=True), self.tokens.iloc[entries]
+        return self._gradients(
+            "logprob_gradients",
+            self.unquantized(self.recipe),
+            changes,
+            sequences=[vars(self.sequences[row]) for row in rows],
+            wanted=[places.tolist(), tokens["position"].tolist(), tokens["token"].tolist()],
+            errors=errors[:, 0],
+        )
+
+    @cached_property
+    def independent(self) -> np.ndarray:
+        """Completions of one prompt share its rounding. They count as one, if that leaves enough."""
+        prompts: dict[tuple[int, ...], int] = {}
+        starts = (tuple(own.ids[: max(own.start, SHORTEST_PROMPT)]) for own in self.sequences)
+        numbers = [prompts.setdefault(start, len(prompts)) for start in starts]
+        return np.array(numbers) if len(prompts) >= FEWEST_PROMPTS else np.arange(len(self.rows))
 
     @cached_property
     def originals(self) -> np.ndarray:

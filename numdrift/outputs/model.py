@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from numdrift.engines.reference import Reference
-from numdrift.method.edits import Hypothesis, edited
-from numdrift.method.fit import Component, Output
+from numdrift.method.edits import Edit, Hypothesis, edit, edited
+from numdrift.method.fit import Component, Entries, Gradients, Output
 from numdrift.protocol.recipe import Recipe
+from numdrift.records.sentences import Sentence
 
 Editable = dict[str, Any]  # the reference's reply to `editable`
 
@@ -20,6 +22,11 @@ class ModelOutput(Output):
     reference: Reference
     recipe: Recipe  # what the engine should compute
     ends: tuple[Component, ...]  # what lies in front of the network and behind it
+    device: str
+
+    @cached_property
+    def replayed_in(self) -> str:
+        raise NotImplementedError
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -42,6 +49,19 @@ class ModelOutput(Output):
 
     def recipe_under(self, hypothesis: Hypothesis, row: int | None = None) -> Recipe:
         return edited(self.recipe, hypothesis, row)
+
+    def with_rounded_weights(self, precision: str, entries: Entries) -> list[np.ndarray | None]:
+        """All of them, and only the linear layers' as under autocast, where the engine's dtype does not hold them."""
+        if self.recipe.weights or precision in self.facts["weights_fit"] or self.facts["quantization"]:
+            return []
+        schemes = (precision, f"{precision}/linear")
+        return self.replay_all([(edit("precision", Sentence(), weights=own),) for own in schemes], entries)
+
+    def _gradients(self, op: str, recipe: Recipe, changes: Sequence[Edit], **inputs: Any) -> Gradients:
+        edited_recipes = [vars(edited(recipe, (item,))) for item in changes]
+        how = {"precision": self.replayed_in, "device": self.device}
+        reply = self.reference.call(op, recipe=vars(recipe), changes=edited_recipes, **inputs, **how)
+        return Gradients(reply.body["modules"], reply.body["linear"], reply.arrays["products"])
 
     @abstractmethod
     def lengths_under(self, hypothesis: Hypothesis) -> np.ndarray:

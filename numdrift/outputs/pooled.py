@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from numdrift.engines.reference import Reference, as_request
+from numdrift.engines.reference import SAMPLE, Reference, as_request
 from numdrift.method.deadline import check_time
-from numdrift.method.edits import Hypothesis, differs_by_row
-from numdrift.method.fit import Entries, Output
+from numdrift.method.edits import Edit, Hypothesis, differs_by_row
+from numdrift.method.fit import Entries, Fit, Gradients, Output
 from numdrift.outputs.model import ModelOutput
 from numdrift.protocol.architecture import NEAR_EXACT
 from numdrift.protocol.capture import Capture
@@ -102,6 +102,17 @@ class Pooled(ModelOutput):
         )
         assert values is not None
         return values
+
+    def roundings(self, fit: Fit, entries: Entries) -> list[np.ndarray | None]:
+        if len(self.texts) <= SAMPLE:  # the floor was measured on all of them
+            rounded = self.reference.vectors(self.texts, fit.precision, self.device)[entries]
+        else:
+            rounded = self.reference.vectors([self.texts[row] for row in entries], fit.precision, self.device)
+        return [rounded, *self.with_rounded_weights(fit.precision, entries)]
+
+    def _vector_gradients(self, recipe: Recipe, rows: Rows, errors: np.ndarray, changes: Sequence[Edit]) -> Gradients:
+        texts = [self.texts[row] for row in rows]
+        return self._gradients("vector_gradients", recipe, changes, texts=texts, errors=errors)
 
     def rounded_and_exact(self, hypothesis: Hypothesis, rows: Rows, precision: str) -> list[np.ndarray | None]:
         """The edited model's values in that precision, and in one that is exact beside it."""

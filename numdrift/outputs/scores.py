@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from numdrift.inputs.texts import read_with_origin
 from numdrift.measure.scores import ScoreMetric, score_limits, score_metric, score_ratio
 from numdrift.measure.verdict import Limits, median
 from numdrift.method.calibration import Calibration
-from numdrift.method.edits import Hypothesis
-from numdrift.method.fit import Component, Entries, Fit, Floor
+from numdrift.method.edits import Edit, Hypothesis
+from numdrift.method.fit import Component, Entries, Fit, Floor, Gradients
 from numdrift.outputs.pooled import Pooled, replay_factor
 from numdrift.protocol.architecture import TIE_WEIGHT, TIES
 from numdrift.protocol.capture import Capture
@@ -31,7 +32,7 @@ FURTHEST = 40.0
 
 class Scores(Pooled):
     kind = "scores"
-    noun = "input"
+    noun = entry_noun = "input"
     values_noun = say("scores")
     ends = (Component.TOKENIZER, Component.SCORING_HEAD)
     calibration = Calibration(
@@ -79,6 +80,11 @@ class Scores(Pooled):
 
     def blur(self, under: Hypothesis = ()) -> np.ndarray:
         return self.metric(under).blur(self.values)
+
+    def gradients(self, fit: Fit, entries: Entries, errors: np.ndarray, changes: Sequence[Edit]) -> Gradients:
+        *earlier, last = self.recipe.score_activations or ("",)
+        as_logits = (*earlier, *{"softmax": ["log_softmax"], "sigmoid": [], "": []}.get(last, [last]))
+        return self._vector_gradients(replace(self.recipe, score_activations=as_logits), entries, errors, changes)
 
     def ratio(self, fit: Fit, entries: Entries) -> float:
         return score_ratio(fit.errors[entries], fit.floor.each[entries], float(fit.floor.usual[0]))

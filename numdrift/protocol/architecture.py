@@ -39,6 +39,7 @@ TOKEN_TABLES = ("word_embeddings", "embed_tokens", "wte", "tok_embeddings", "emb
 # In a mixture of experts, rounding can send a token to another expert. The error is large, but no defect.
 # A suffix for a precision: run the exact model, but flip every choice of expert that this precision could flip.
 TIES = "/ties"
+EAGER = "/eager"  # likewise: attention rounds its scores and its weights, which a fused kernel does not
 # This share of that run's error counts as normal rounding error, so even the strictest limit allows 1.3 times it.
 TIE_WEIGHT = 0.65
 # float32 where it stands in for float64, beside an engine in half precision. Its rotary angles come from float64.

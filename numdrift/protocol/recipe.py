@@ -9,6 +9,7 @@ from typing import Any
 
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how their classes' names end
+EVERY_LINEAR = "every linear layer"  # in place of a module's name
 
 
 @dataclass(frozen=True)

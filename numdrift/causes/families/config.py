@@ -26,6 +26,7 @@ INERT = re.compile(
     r"|label2id|output_|return_dict|use_cache|initializer_|(torch_)?dtype|summary_)|token_(id|index)$|drop|loss|__float__"
 )
 ACTIVATION_FIELD = r"act(ivation)?(_function)?$"
+SMOOTH_FIELD = r"theta|base|factor|scal|multiplier|cap"  # also where a whole number is written
 ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu")
 LARGEST_COUNT = 1000  # a larger whole number, such as a rotary base, is fitted like a fraction
 
@@ -166,15 +167,26 @@ def _other_values(path: str, own: Any, written: dict[str, Any]) -> list[Any]:
     return [*uniform, own[1:] + own[:1], own[-1:] + own[:-1], *siblings]
 
 
-def numbers(screen: Screen[ModelOutput]) -> Iterator[Number]:
-    rest, onset = screen.hypothesis, screen.output.onset
-    near_the_onset = list(range(max(1, onset - 3), onset + 1))  # where a window may end
-    written, unstated = _fields(screen.output.editable)
-    fields = {
+def _numbers(model: Editable) -> dict[str, Number]:
+    written, unstated = _fields(model)
+    return {
         path: Number(own, partial(fitted_field, path, own))
         for path, own in (written | unstated).items()
         if type(own) in (int, float) and 0 < own < math.inf
     }
+
+
+def smooth_numbers(screen: Screen[ModelOutput]) -> Iterator[Number]:
+    """Those that can be a little off, as no count or size can."""
+    for path, number in _numbers(screen.output.editable).items():
+        if isinstance(number.own, float) or re.search(SMOOTH_FIELD, leaf(path)):
+            yield number
+
+
+def numbers(screen: Screen[ModelOutput]) -> Iterator[Number]:
+    rest, onset = screen.hypothesis, screen.output.onset
+    near_the_onset = list(range(max(1, onset - 3), onset + 1))  # where a window may end
+    fields = _numbers(screen.output.editable)
 
     def halved_and_doubled(number: Number) -> list[Hypothesis]:
         return [(*rest, number.edit(other)) for other in (max(1, int(number.own) // 2), 2 * number.own)]

@@ -133,7 +133,7 @@ def _logits_scaled(factor: float) -> Edit:
     action = say(
         "computes as if its logits were multiplied by about {:.4g}, or its temperature were {:.3g}", factor, 1 / factor
     )
-    return edit("logit-scale", action, label=say("logits times {:.3g}", factor), logit_scale=factor)
+    return edit("logit-scale", action, label=say("logits times {:.4g}", factor), logit_scale=factor)
 
 
 def other_temperature(stated: float, factor: float) -> Edit:
@@ -168,12 +168,20 @@ def offset(value: float) -> Edit:
     )
 
 
-def numbers(screen: Screen[Logprobs]) -> Iterator[Number]:
+def scale_and_offset(screen: Screen[Logprobs]) -> tuple[Number, Number]:
     output = screen.output
     stated = {own.temperature**output.recipe.temperature_power for own in output.sequences}
     is_temperature = output.filters is not None and len(stated) == 1
-    yield Number(1.0, partial(other_temperature, *stated) if is_temperature else _logits_scaled, (0.5, 0.8, 1.25, 2))
+    return (
+        Number(1.0, partial(other_temperature, *stated) if is_temperature else _logits_scaled, (0.5, 0.8, 1.25, 2)),
+        Number(1.0, lambda factor: offset(round(math.log(factor), 7)), (0.5, 1.1)),
+    )
+
+
+def numbers(screen: Screen[Logprobs]) -> Iterator[Number]:
+    scale, constant = scale_and_offset(screen)
+    yield scale
     for kind in ("repetition", "presence", "frequency"):
         yield Number(1.0, partial(_penalized, kind), (1.1, 1.6))
-    yield Number(1.0, lambda factor: offset(round(math.log(factor), 7)), (0.5, 1.1))
-    yield from _filter_numbers(output)
+    yield constant
+    yield from _filter_numbers(screen.output)

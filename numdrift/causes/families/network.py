@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -69,10 +70,16 @@ def rotary(screen: Screen[ModelOutput]) -> Iterator[Edit]:
             say("another rotary layout"),
         )
         yield edit("position-ids", action, label=label, slot="rotary", remedy=REPORT_IT, rotary=layout)
-    for part in ("frequencies", "angles"):
-        for dtype in HALF_DTYPES:
-            action = say("rounds its rotary {} to {}", Public(part), Public(dtype))
-            yield edit("precision", action, slot="rotary", remedy=WIDE_ROTARY, rotary=f"{part}/{dtype}")
+    yield from (_rounded_rotary(part, dtype) for part in ("frequencies", "angles") for dtype in HALF_DTYPES)
+
+
+def _rounded_rotary(part: str, dtype: str) -> Edit:
+    action = say("rounds its rotary {} to {}", Public(part), Public(dtype))
+    return edit("precision", action, slot="rotary", remedy=WIDE_ROTARY, rotary=f"{part}/{dtype}")
+
+
+def rounded_frequencies(screen: Screen[ModelOutput]) -> Iterator[Edit]:
+    yield _rounded_rotary("frequencies", screen.fit.precision)
 
 
 def attention(screen: Screen[ModelOutput]) -> Iterator[Edit]:
@@ -211,13 +218,17 @@ def _module_scaled(pattern: str, factor: float) -> Edit:
     return edit(
         "routing" if "expert" in brief else "scale",
         say("computes as if the output of {} were multiplied by about {:.4g}", named(pattern), factor),
-        label=say("{} times {:.3g}", Public(brief), factor),
+        label=say("{} times {:.4g}", Public(brief), factor),
         slot=pattern,
         names=(brief,),
         remedy=REPORT_IT,
         provable=abs(factor) < DROWNS,
         scaled=(pattern, factor),
     )
+
+
+def factor_on(module: str) -> Number:
+    return Number(1.0, partial(_module_scaled, module), NEAR_GRID)
 
 
 def scales(screen: Screen[ModelOutput]) -> Iterator[Number]:
@@ -230,6 +241,6 @@ def scales(screen: Screen[ModelOutput]) -> Iterator[Number]:
     queries = [pattern for pattern in model["modules"] if re.search(r"\.(q(_b)?_(proj|norm)|query|q_lin)$", pattern)]
     for pattern, kind in model["modules"].items():
         if kind == "table":
-            yield Number(1.0, partial(_module_scaled, pattern), NEAR_GRID, guesses=[width**0.5, width**-0.5])
+            yield replace(factor_on(pattern), guesses=[width**0.5, width**-0.5])
         elif (kind == "block" and "*" in pattern) or pattern in queries[-1:]:
-            yield Number(1.0, partial(_module_scaled, pattern), NEAR_GRID)
+            yield factor_on(pattern)

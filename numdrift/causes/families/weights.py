@@ -12,6 +12,7 @@ from numdrift.method.edits import Edit, Number, edit
 from numdrift.method.fit import Component
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.outputs.model import ModelOutput
+from numdrift.protocol.recipe import EVERY_LINEAR
 from numdrift.records.public_names import model_name
 from numdrift.records.sentences import Public, Sentence, say
 from numdrift.records.wording import code, count, listing
@@ -29,6 +30,10 @@ def short(pattern: str) -> str:
 
 def named(pattern: str) -> Sentence:
     """`layers.*.mlp` as a reader would say it."""
+    if pattern == EVERY_LINEAR:
+        return Public(pattern)
+    if pattern.endswith(".*"):
+        return say("every layer")
     return say("{} in every layer", code(short(pattern))) if "*" in pattern else code(pattern)
 
 

@@ -30,7 +30,7 @@ from numdrift.compare.logprobs.passes import (
 )
 from numdrift.compare.logprobs.quantization import cost_of_quantizing, gguf_finding
 from numdrift.compare.logprobs.sampling import ABOUT_SAMPLES, SamplingChecks, convention_note
-from numdrift.compare.logprobs.searching import find_causes, next_step
+from numdrift.compare.logprobs.searching import find_causes, next_step, with_bias_check
 from numdrift.compare.logprobs.state import StateCheck
 from numdrift.compare.logprobs.stopping import stop_finding
 from numdrift.compare.logprobs.text import Fork, forks_from_reference, greedy_finding
@@ -280,9 +280,9 @@ class LogprobComparison(GeneratorComparison):
         if self._gives_logits:
             detail = say("The values are the model's logits, not its logprobs.")
             causes, where = [cause("logprob-mode", "confirmed", detail)], "sampler"
-        elif self.search:
-            causes, where = self.search.causes, self.search.where
-            sentences += self.search.sentences()
+        else:
+            causes, where = self.causes or causes, self.search.where if self.search else None
+            sentences += self.about_causes
         is_open = self.gap_verdict not in HEALTHY and not any(own.evidence == "confirmed" for own in causes)
         if is_open and self._guesses_the_prompts:
             causes = [ANOTHER_PROMPT]
@@ -437,9 +437,10 @@ class LogprobComparison(GeneratorComparison):
         of_state = self.state_search
         if not of_state and self.capture.generations.keys() & STATES:
             of_state = self.state.explained()
-        if wide is self.wide and search is self.search and of_state is self.state_search:
-            return self
-        return replace(self, wide=wide, search=search, state_search=of_state)
+        found = self
+        if not (wide is self.wide and search is self.search and of_state is self.state_search):
+            found = replace(self, wide=wide, search=search, state_search=of_state)
+        return with_bias_check(found, inquiry.bias_tokens)
 
     def _asked_again(self, bench: Bench, spec: EngineSpec) -> LogprobComparison:
         own = self.capture
@@ -447,8 +448,12 @@ class LogprobComparison(GeneratorComparison):
         return compare_logprobs(capture, self.reference)
 
     @property
-    def _needs_a_search(self) -> bool:
+    def is_explained_without_search(self) -> bool:
         """A quantized engine differs by design."""
-        if self.gap_verdict in HEALTHY or self._gives_logits or self.quantized or self._of_another_file:
+        return bool(self._gives_logits or self.quantized or self._of_another_file)
+
+    @property
+    def _needs_a_search(self) -> bool:
+        if self.gap_verdict in HEALTHY or self.bias.test or self.is_explained_without_search:
             return False
         return bool(self.not_finite or np.isfinite(self.ratio))

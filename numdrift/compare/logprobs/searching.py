@@ -7,14 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from numdrift.causes.bias import NO_CHECK, can_hide_a_bias, check_bias, too_few
 from numdrift.causes.detectors.broken import cause_of_broken
 from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.causes.explanation import Explanation
 from numdrift.causes.families.wiring import with_the_fit
-from numdrift.compare.logprobs.passes import (
-    PASSES,
-    sequences_of,
-)
+from numdrift.compare.bias_sample import Budget, up_to
+from numdrift.compare.logprobs.passes import PASSES, sequences_of
 from numdrift.compare.setup import suspects_of
 from numdrift.engines.bench import Bench
 from numdrift.engines.kinds import engine_named
@@ -58,6 +57,26 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
             found = explain_logprobs(output, suspects, who, look)
             found = replace(found, causes=with_the_fit(found.causes, look.placement, who))
     return replace(found, look=replace(look, ask=None))
+
+
+def with_bias_check(comparison: LogprobComparison, bias_tokens: int) -> LogprobComparison:
+    """On each token once. A list of top tokens favours those that rounding has raised, and so is left out."""
+    is_open = comparison.is_open_to_bias and can_hide_a_bias(comparison.precision) and comparison.bias is NO_CHECK
+    if not is_open or comparison.is_explained_without_search:
+        return comparison
+    whole, reference = comparison.output, comparison.reference
+    tokens = (
+        whole.tokens.loc[comparison.counted.index].query("chosen").drop_duplicates(["context", "token"], keep="last")
+    )
+    positions = tokens.groupby("row")["position"]
+    tokens = up_to(Budget.of(reference, bias_tokens).ends(positions.min(), positions.max() + 1), tokens)
+    if tokens.empty:
+        return replace(comparison, bias=too_few(whole.noun))
+    sequences = {row: whole.replay.sequences[row] for row in tokens["row"].unique().tolist()}
+    replay = replace(whole.replay, sequences=sequences, is_search=True, shared_sample=whole.replay.sample)
+    output = Logprobs(replay, tokens, reference.recipe, (comparison.precision,))
+    suspects, who = suspects_of(comparison.capture, reference), comparison.spec.capitalized_name
+    return replace(comparison, bias=check_bias(output, output.entries, comparison.precision, suspects, who))
 
 
 def next_step(comparison: LogprobComparison) -> tuple[str | None, Sentence]:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from numdrift.causes.explanation import Explanation
+from numdrift.causes.bias import NO_CHECK, BiasCheck
+from numdrift.causes.explanation import Explanation, what_is_known
 from numdrift.compare.comparison import Comparison
+from numdrift.compare.measurement import is_worse
 from numdrift.compare.setup import rounding_in
 from numdrift.engines.logprob_replay import limits_for
 from numdrift.measure.patterns import CACHE_BLOCK, Bias, Outlier, Pattern, Patterns, Stretch
 from numdrift.measure.verdict import Limits
-from numdrift.records.results import HEALTHY
+from numdrift.records.results import HEALTHY, Cause, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
 
@@ -24,6 +27,7 @@ class TokenComparison(Comparison):
     """Errors are absolute differences of logprobs, and `typical_floor` is the mean of the floor."""
 
     search: Explanation | None = None  # for the cause of wrong logprobs; `Lab.diagnose` adds it
+    bias: BiasCheck = NO_CHECK  # and this
 
     noun = "logprob"
     row_noun = "text"
@@ -57,6 +61,38 @@ class TokenComparison(Comparison):
     @property
     def has_broken_values(self) -> bool:
         return bool(self.not_finite or self.impossible)
+
+    @cached_property
+    def gap_verdict(self) -> Verdict:
+        """A confirmed fault is a defect however small its error is."""
+        if self.search and self.search.confirmed and not self.quantized:
+            return "defect"
+        plain = super().gap_verdict
+        return self.bias.verdict if plain != "identical" and is_worse(self.bias.verdict, plain) else plain
+
+    @property
+    def is_open_to_bias(self) -> bool:
+        """Whether a test for one can add anything."""
+        is_settled = self.has_broken_values or (self.search and self.search.confirmed) or self.is_in_doubt
+        is_accepted = self.quantized or (self.tolerance and self.gap_verdict in HEALTHY)
+        return bool(self.ratio > 0 and not (is_settled or is_accepted))
+
+    @property
+    def causes(self) -> list[Cause]:
+        """Of the search, unless the test for a bias has found more."""
+        searched = self.search.causes if self.search else []
+        return self.bias.causes if self._bias_tells else searched
+
+    @property
+    def _bias_tells(self) -> bool:
+        return not self.search or self.bias.is_confirmed or bool(self.bias.causes and not self.search.causes)
+
+    @property
+    def about_causes(self) -> list[Sentence]:
+        if self.search and not self._bias_tells:
+            return [*self.search.sentences(), *(own.sentence for own in self.bias.likenesses if not self.causes)]
+        known = what_is_known(self.causes, np.nan) if self.bias.verdict == "defect" else Sentence()
+        return [*self.bias.sentences, self.search.place if self.search else Sentence(), known]
 
     @property
     def without_floor(self) -> int:
@@ -120,7 +156,7 @@ class TokenComparison(Comparison):
     @property
     def metrics(self) -> dict[str, Any]:
         metrics = super().metrics | {"mean_error": self.mean_error, "logprobs": self.compared}
-        return metrics | self.search.metrics if self.search else metrics
+        return metrics | (self.search.metrics if self.search else {}) | (self.bias.metrics if self._bias_tells else {})
 
 
 def errors_by_row(tokens: pd.DataFrame) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +12,9 @@ from typing import Any
 import pandas as pd
 
 from numdrift.causes.explanation import Explanation
+from numdrift.compare.bias_sample import Budget
 from numdrift.compare.measurement import Inquiry, Measurement
-from numdrift.compare.rollouts.batches import batches, by_side, first_batch, sequences_of, telling_part
+from numdrift.compare.rollouts.batches import batches, bias_sample, by_side, first_batch, sequences_of, telling_part
 from numdrift.compare.rollouts.expectation import Expectation, expectations
 from numdrift.compare.rollouts.floors import FloorSample
 from numdrift.compare.rollouts.saved import Rollouts, not_judged, notes_on
@@ -91,14 +93,15 @@ class RolloutComparison(Measurement):
 
     def diagnosed(self, inquiry: Inquiry) -> RolloutComparison:
         suspects, sides = suspects_named(inquiry.checkpoints, self.reference), dict(self.sides)
+        sample = functools.cache(lambda: bias_sample(self.rollouts, Budget.of(self.reference, inquiry.bias_tokens)))
         # A healthy side takes little of the time, so it comes first.
         for side in sorted(self.sides.values(), key=lambda side: side.ratio):
-            sides[side.role] = side.searched(suspects)
+            sides[side.role] = side.searched(suspects, sample)
         return replace(self, sides=sides)
 
     def _findings(self) -> list[Finding]:
         findings = [self._beside_the_other(side) for side in self.sides.values()] + not_judged(self.rollouts)
-        if any(side.ran_out_of_time for side in self.sides.values()):
+        if any(side.bias.ran_out_of_time for side in self.sides.values()):
             why = say("Time ran out before the named checkpoints were tried. Raise `search_minutes`.")
             findings.append(unjudged(say("{} / other checkpoints", self.subject), why))
         return findings
@@ -107,7 +110,7 @@ class RolloutComparison(Measurement):
         sentences = [side.finding.summary]
         if side.verdict not in HEALTHY:
             sentences += [say("{} is right.", other.who) for other in self.sides.values() if other.verdict in HEALTHY]
-            if not (side.search and (side.search.causes or side.search.stopped)):
+            if not (side.causes or (side.search and side.search.stopped)):
                 sentences.append(self._next_step(side))
         gap = {"gap": self.gap.measured.figures, "gap_of_rounding": self.gap.figures_of_rounding}
         return replace(side.finding, summary=paragraph(*sentences), metrics=side.finding.metrics | gap)
@@ -122,7 +125,7 @@ class RolloutComparison(Measurement):
                 "Next, check that `model` is the checkpoint of this very step, and score a few rollouts one at a time,"
                 " without packing or padding."
             )
-        if side.likenesses:
+        if side.bias.likenesses:
             return say("Next, run `logprob_parity` with the sampler's engine, which can find the layer.")
         return say(
             "Next, if the sampler may hold older weights, name those in `try_checkpoints`. Otherwise run"
@@ -200,7 +203,7 @@ class RolloutComparison(Measurement):
                 )
             )
         for role, side in self.sides.items():
-            if side.verdict in HEALTHY and not all(own.is_farther for own in side.likenesses):
+            if side.verdict in HEALTHY and not all(own.is_farther for own in side.bias.likenesses):
                 warnings.append(
                     say(
                         "{}: the {} may still hold the weights of a checkpoint that you named. These tokens cannot tell"

@@ -75,7 +75,7 @@ class Contents:
         self.tokens += len(rollout.positions)
         if len(rollout.ids) > self.longest:
             self.longest, self.opening = len(rollout.ids), rollout.ids[: SAMPLED + 1].tolist()
-        sizes = [rollout.row, len(rollout.ids), len(rollout.positions)]
+        sizes = [rollout.row, len(rollout.ids), len(rollout.positions), rollout.positions[0]]
         self._outline.extend([*sizes, rollout.temperature != 1, *(side in logprobs for side in SIDES)])
         self.has_temperature |= rollout.temperature != 1
         self.fields = rollout.fields.by_side | self.fields
@@ -95,8 +95,8 @@ class Contents:
 
     @property
     def outline(self) -> pd.DataFrame:
-        """By rollout, its `tokens`, how many are `judged`, and whether it is `tempered` and has each side."""
-        columns = ["row", "tokens", "judged", "tempered", *SIDES]
+        """By rollout: its `tokens`, how many are `judged`, the `first` of those, if it is `tempered`, its sides."""
+        columns = ["row", "tokens", "judged", "first", "tempered", *SIDES]
         return pd.DataFrame(np.array(self._outline).reshape(-1, len(columns)), columns=columns).set_index("row")
 
     @property

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,19 +10,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from numdrift.causes.bias import slopes_toward_others, small_bias
+from numdrift.causes.bias import NO_CHECK, can_hide_a_bias, check_bias, too_few
 from numdrift.causes.diagnosis import explain_logprobs
-from numdrift.causes.explanation import Explanation
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.tokens import TokenComparison
-from numdrift.compare.rollouts.expectation import Expectation
-from numdrift.compare.rollouts.saved import NO_FILTERS, Rollouts
+from numdrift.compare.rollouts.expectation import Expectation, TokenBatch
+from numdrift.compare.rollouts.saved import Rollouts
 from numdrift.compare.rollouts.sums import SideSums
 from numdrift.compare.setup import Setup
+from numdrift.engines.logprob_replay import LogprobReplay
 from numdrift.engines.spec import EngineSpec
 from numdrift.measure.patterns import Bias, Outlier, Patterns
 from numdrift.method.case import Suspects
-from numdrift.method.deadline import OutOfTime
 from numdrift.outputs.logprobs import Logprobs
 from numdrift.records.progress import progress
 from numdrift.records.results import HEALTHY, Finding, Verdict
@@ -31,32 +29,6 @@ from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
 
 CONVENTIONS = {"processed": say("after the temperature and the filters"), "raw": say("before the temperature")}
-STANDARD_ERRORS = 3.0  # by which a likeness must be off a half
-
-
-@dataclass(frozen=True)
-class Likeness:
-    """A side's error along the way from the model to another checkpoint: 0 at the model, and 1 at that one."""
-
-    name: Sentence
-    slope: float
-    standard_error: float
-
-    @property
-    def is_closer(self) -> bool:
-        return self.slope - 0.5 > STANDARD_ERRORS * self.standard_error
-
-    @property
-    def is_farther(self) -> bool:
-        return 0.5 - self.slope > STANDARD_ERRORS * self.standard_error
-
-    @property
-    def sentence(self) -> Sentence:
-        if self.is_closer:
-            return say("Its logprobs are closer to those of {} than to the model's.", self.name)
-        if self.is_farther:
-            return say("Its logprobs are closer to the model's than to those of {}.", self.name)
-        return say("The model and {} cannot be told apart on these tokens.", self.name)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -66,8 +38,6 @@ class RolloutSide(TokenComparison):
     role: str  # "sampler" or "trainer"
     expected: Expectation
     sums: SideSums
-    likenesses: Sequence[Likeness] = ()  # to the checkpoints that the user named
-    ran_out_of_time: bool = False  # before those were tried
 
     capture = None  # the file itself is the record
     row_noun = "rollout"
@@ -136,15 +106,7 @@ class RolloutSide(TokenComparison):
 
     @property
     def can_pass(self) -> bool:
-        is_suspect = bool(self.search and self.search.causes) or any(own.is_closer for own in self.likenesses)
-        return super().can_pass and not is_suspect
-
-    @cached_property
-    def gap_verdict(self) -> Verdict:
-        """A confirmed fault is a defect however small its error is."""
-        if self.search and self.search.confirmed and not self.quantized:
-            return "defect"
-        return super().gap_verdict
+        return super().can_pass and not (self.search and self.search.causes)
 
     @property
     def verdict(self) -> Verdict:
@@ -173,7 +135,7 @@ class RolloutSide(TokenComparison):
 
     @property
     def metrics(self) -> dict[str, Any]:
-        metrics: dict[str, Any] = super().metrics | {
+        return super().metrics | {
             "side": self.role,
             "logprob_mode": self.expected.logprob_mode,
             "rollouts": len(self.sums.rows),
@@ -181,9 +143,6 @@ class RolloutSide(TokenComparison):
             "worst_row": self.worst_row,
             "not_reached": self._not_reached,
         }
-        if self.likenesses:
-            metrics["model_parts"] = metrics.get("model_parts", []) + [own.name for own in self.likenesses]
-        return metrics
 
     # What is said about them
 
@@ -240,48 +199,39 @@ class RolloutSide(TokenComparison):
         return remarks
 
     def _answers(self) -> list[Finding]:
-        sentences, causes = [self.summary], self.search.causes if self.search else []
-        if self.search:
-            sentences += self.search.sentences()
-        if not causes:
-            sentences += [own.sentence for own in self.likenesses]
-        return [Finding(self.subject, self.gap_verdict, paragraph(*sentences), None, self.metrics, causes)]
+        summary = paragraph(self.summary, *self.about_causes)
+        return [Finding(self.subject, self.gap_verdict, summary, None, self.metrics, self.causes)]
 
     # The search
 
-    def searched(self, suspects: Suspects) -> RolloutSide:
+    def searched(self, suspects: Suspects, sample: Callable[[], dict[str, TokenBatch]]) -> RolloutSide:
+        """`sample` gives each side's tokens for the test for a bias."""
         if not self.ratio > 0:
             return self
-        sequences, tokens = self.sums.worst_rollouts
-        output = Logprobs(
-            self.rollouts.replay(sequences, is_search=True),
-            tokens[["row", "position", "token", "logprob", "saving"]],
-            self.expected.recipe,
-            (self.precision,) if self.expected.weights else self.setup.precisions,
-            self.rollouts.sampling.filters,
-            self.row_noun,
-        )
-        slopes = None
-        with contextlib.suppress(OutOfTime):
-            slopes = slopes_toward_others(output, suspects)
-        search = None if self.tolerance and self.gap_verdict in HEALTHY else self._search(output, suspects)
-        likenesses = [Likeness(*slope) for slope in slopes or []]
-        return replace(self, search=search, likenesses=likenesses, ran_out_of_time=slopes is None)
-
-    def _search(self, output: Logprobs, suspects: Suspects) -> Explanation | None:
-        """What was stated, or named, is looked for under the floor too."""
-        is_off = self.ratio > self.limits.rounding
-        is_biased = self._pattern_decides and isinstance(self.patterns.telling(self.limits.rounding), Bias)
-        if is_off:
+        side = self
+        # A filter is the usual cause of errors that go one way, and quick to try.
+        if self._pattern_decides and isinstance(self.patterns.telling(self.limits.rounding), Bias):
+            side = self._tested(suspects, sample)
+            if any(item.slot.startswith("filters") for item in side.bias.edits):
+                return side
+        if self.ratio > self.limits.rounding and not (self.tolerance and self.gap_verdict in HEALTHY):
             progress(f"{self.name} / {self.role}: trying changes to the model and to its logprobs")
-        # A filter is the usual cause of a bias, and quick to try.
-        bias = small_bias(output, suspects, self.who, with_guesses=True) if is_biased else None
-        if bias and any(item.slot.startswith("filters") for item in bias.hypothesis):
-            return bias
-        search = explain_logprobs(output, suspects, self.who) if is_off else None
-        if search and search.confirmed:
-            return search
-        is_stated = self.rollouts.contents.has_temperature or output.filters != NO_FILTERS or suspects != Suspects()
-        if is_stated and not is_biased:
-            bias = small_bias(output, suspects, self.who)
-        return bias if bias and (bias.causes or not search) else search
+            sequences, tokens = self.sums.worst_rollouts
+            precisions = (self.precision,) if self.expected.weights else self.setup.precisions
+            output = self._output(self.rollouts.replay(sequences, is_search=True), tokens, precisions)
+            side = replace(side, search=explain_logprobs(output, suspects, self.who))
+        return side._tested(suspects, sample) if side.bias is NO_CHECK else side
+
+    def _tested(self, suspects: Suspects, sample: Callable[[], dict[str, TokenBatch]]) -> RolloutSide:
+        is_open = self.is_open_to_bias and can_hide_a_bias(self.precision)
+        if not is_open and (suspects == Suspects() or (self.search and self.search.confirmed)):
+            return self
+        batch = sample().get(self.role)
+        output = batch and self._output(batch.replay, batch.tokens, (self.precision,))
+        if not output:
+            return replace(self, bias=too_few(self.row_noun))
+        return replace(self, bias=check_bias(output, output.entries, self.precision, suspects, self.who, is_open))
+
+    def _output(self, replay: LogprobReplay, tokens: pd.DataFrame, precisions: tuple[str, ...]) -> Logprobs:
+        given = tokens[["row", "position", "token", "logprob", "saving"]]
+        return Logprobs(replay, given, self.expected.recipe, precisions, self.rollouts.sampling.filters, self.row_noun)

@@ -44,6 +44,7 @@ class VectorComparison(Comparison):
     floor: np.ndarray
     exact: np.ndarray | EllipsisType = ...  # the rows whose reference is in float64
     are_logits: bool = False  # a language model's, for the token after each text
+    is_eager: bool = False  # the engine's attention, whose rounding is then in the floor
     metric: Metric = RELATIVE
     pair: Pair[Capture] | None = None
 
@@ -226,6 +227,8 @@ class VectorComparison(Comparison):
 
     @property
     def remarks(self) -> list[Sentence]:
+        if self.is_eager:
+            return [say("Its attention rounds the scores, as eager attention does, and that counts as rounding.")]
         return [say("The token ids differ for {}.", count(self.retokenized, "text"))] if self.retokenized else []
 
     @cached_property

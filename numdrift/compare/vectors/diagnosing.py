@@ -31,12 +31,13 @@ def diagnose(comparison: VectorComparison, inquiry: Inquiry) -> Diagnosis | Vect
         return replace(comparison, pair=replace(comparison.pair, diagnoses=diagnoses))
     inquiry.bench.check_origin(comparison.capture)
     if comparison.spec.is_live:
-        return _diagnose_live(inquiry.bench, comparison, inquiry.prompts)
-    return explain(comparison, inquiry.prompts)
+        return _diagnose_live(comparison, inquiry)
+    return explain(comparison, inquiry.prompts, bias_tokens=inquiry.bias_tokens)
 
 
-def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]) -> Diagnosis:
+def _diagnose_live(asked: VectorComparison, inquiry: Inquiry) -> Diagnosis:
     """Adds probe texts, repeats, single texts, a batch without padding, and a run in float32."""
+    bench, prompts = inquiry.bench, inquiry.prompts
     spec, reference, probed = asked.spec, bench.reference, asked
     try:
         if not (asked.capture.probes or asked.capture.refused):
@@ -46,7 +47,7 @@ def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]
             raise
         # A user's function may take only its own texts, as a lookup does.
         why = say("The function raised on other texts, so only its first answer was diagnosed: {}", said_by(error))
-        return explain(asked, prompts, [Finding(say("{} / probes", spec.subject), "not-run", why)])
+        return explain(asked, prompts, [Finding(say("{} / probes", spec.subject), "not-run", why)], inquiry.bias_tokens)
     untested = refusals(probed.capture)
     # The fault may depend on the batch, or come and go.
     mixed = asked if is_worse(asked.verdict, probed.verdict) else probed
@@ -78,7 +79,7 @@ def _diagnose_live(bench: Bench, asked: VectorComparison, prompts: Sequence[str]
             Public(batch.verdict),
         )
         return Diagnosis(asked, replace(wide, remark=remark), untested=untested).concluded()
-    return Diagnosis(asked, batch, repeats, wide, untested).concluded()
+    return Diagnosis(asked, batch, repeats, wide, untested, inquiry.bias_tokens).concluded()
 
 
 def _look(bench: Bench, comparison: VectorComparison, smallest: SmallestBatch | None) -> Look:

@@ -10,19 +10,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from numdrift.causes.bias import NO_CHECK, BiasCheck, can_hide_a_bias, check_bias
 from numdrift.causes.dependence import ON_HISTORY, ON_NEIGHBOURS, Dependence
+from numdrift.causes.diagnosis import THE_ENGINE
 from numdrift.causes.evidence import rows_named
 from numdrift.causes.explanation import NO_CONFIG, Explanation, cleared, what_is_known
-from numdrift.compare.measurement import Inquiry
+from numdrift.compare.bias_sample import Budget
+from numdrift.compare.measurement import Inquiry, is_worse
+from numdrift.compare.setup import suspects_of, when_recorded
 from numdrift.compare.vectors.answer import AnsweredBatch
 from numdrift.compare.vectors.comparison import Analysis, VectorComparison
 from numdrift.compare.vectors.impact import HIDDEN_STATES_ONLY
 from numdrift.compare.vectors.live import Repeats, SmallestBatch
+from numdrift.outputs.embeddings import Directions
+from numdrift.outputs.scores import Scores
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
 
 MOST_LISTED = 100
+WORTH_TESTING = 3  # times the limit; a larger error is no small change of one module
 NEXT_STEPS = {
     "triage": say("Next, run `triage` on the live engine, which adds probe texts and repeats."),
     "batch_effects": say("Next, run `batch_effects` to find which property of the batch matters."),
@@ -43,6 +50,7 @@ class Diagnosis(Analysis):
     repeats: Repeats | None = None
     wide: AnsweredBatch | None = None  # the same texts in float32
     untested: Sequence[Finding] = ()  # `not-run`, for checks that the engine could not take
+    bias_tokens: int = 0
 
     @property
     def comparison(self) -> VectorComparison:  # type: ignore[override]
@@ -108,13 +116,32 @@ class Diagnosis(Analysis):
     def _state(self) -> Cause | None:
         return self.batch.state_cause(self.repeats) if self.repeats else None
 
+    @cached_property
+    def bias(self) -> BiasCheck:
+        """Of the user's texts, unless the verdict is settled without it."""
+        asked, reference = self.asked, self.reference
+        is_settled = self._state or self.batch.is_accepted or self.is_in_doubt or asked.is_broken
+        if self.batch.verdict == "defect":
+            is_settled = is_settled or self.batch.causes or not asked.ratio < WORTH_TESTING * asked.limits.defect
+        if is_settled or asked.quantized or not can_hide_a_bias(asked.precision):
+            return NO_CHECK
+        rows = Budget.of(reference, self.bias_tokens).rows(pd.Series(asked.lengths[: len(asked.given_texts)]))
+        output = (
+            Scores(reference, asked.capture, (asked.precision,))
+            if reference.model.is_scorer
+            else Directions(reference, asked.capture, asked.precision)
+        )
+        return check_bias(output, rows, asked.precision, suspects_of(asked.capture, reference), THE_ENGINE)
+
     @property
     def _verdict(self) -> Verdict:
-        return "defect" if self._state else self.batch.verdict
+        if self._state:
+            return "defect"
+        return self.bias.verdict if is_worse(self.bias.verdict, self.batch.verdict) else self.batch.verdict
 
     @cached_property
     def _causes(self) -> list[Cause]:
-        causes = self.batch.causes
+        causes = [*self.bias.causes, *(own for own in self.batch.causes if self.bias.verdict != "defect")]
         if self._state:
             causes = [self._state]
         elif self.repeats:
@@ -144,7 +171,7 @@ class Diagnosis(Analysis):
     @property
     def unexplained(self) -> list[int]:
         """The rows that are still wrong with all causes replayed."""
-        return self.search.unexplained
+        return [] if self.bias.is_confirmed else self.search.unexplained
 
     @property
     def _has_confirmed_cause(self) -> bool:
@@ -160,6 +187,8 @@ class Diagnosis(Analysis):
         if not (self.search.solved or self._verdict in HEALTHY):
             return []
         named = {each.id for each in self._causes}
+        if self.bias.matters and not self.bias.is_confirmed:  # whatever has so small an effect would have fitted
+            return []
         return [name for name in self.search.ruled_out if name not in named]
 
     @property
@@ -190,11 +219,16 @@ class Diagnosis(Analysis):
 
     def _what_was_measured(self) -> list[Sentence]:
         sentences = [HIDDEN_STATES_ONLY] if self.reference.model.is_generator else []
-        if self.repeats and self._verdict != self.batch.verdict:
+        if self._state and self._verdict != self.batch.verdict:
+            assert self.repeats
             first = say("The first answer was not clearly wrong")
             sentences.append(say("{}, but repeated answers for the same text {}.", first, self.repeats.distance))
+        elif self._verdict != self.batch.verdict:
+            small = say("The error is at most {}, no more than rounding could give.", size(self.asked.max_error))
+            first = small if self.batch.verdict in HEALTHY else self.asked.difference
+            sentences += [first, *self.bias.sentences, when_recorded(self.asked.capture)]
         else:
-            sentences += [self.batch.summary, self.batch.remark]
+            sentences += [self.batch.summary, self.batch.remark, *self.bias.sentences]
         if self.wide and self.wide.compared.verdict != "defect":
             error, verdict = size(self.wide.compared.max_error), Public(self.wide.compared.verdict)
             sentences.append(say("In float32 the error is at most {} ({}).", error, verdict))
@@ -209,7 +243,7 @@ class Diagnosis(Analysis):
         return [*sentences, self.search.place, what_is_known(self._causes, self.search.removed)]
 
     def _what_is_left(self) -> list[Sentence]:
-        if self._is_explained:
+        if self._is_explained or self.bias.causes:
             return []
         if self.search.stopped:
             return [self.search.stopped]
@@ -229,6 +263,7 @@ class Diagnosis(Analysis):
 
     def _metrics(self) -> dict[str, Any]:
         metrics = self.comparison.metrics | self.search.metrics | cleared(self.search.ran, self.ruled_out)
+        metrics |= self.bias.metrics
         metrics["probe_texts"] = len(set(self.inputs) - set(self.asked.given_texts))
         if self.capture.token_ids is not None:
             metrics["texts_with_other_token_ids"] = len(self.other_token_ids)
@@ -248,6 +283,10 @@ class Diagnosis(Analysis):
         return leads
 
 
-def explain(comparison: VectorComparison, prompts: Sequence[str] = (), untested: Sequence[Finding] = ()) -> Diagnosis:
+def explain(
+    comparison: VectorComparison, prompts: Sequence[str] = (), untested: Sequence[Finding] = (), bias_tokens: int = 0
+) -> Diagnosis:
     """Everything that the vectors alone can tell. `prompts` are further prefixes to try."""
-    return Diagnosis(comparison, AnsweredBatch(comparison, prompts), untested=untested).concluded()
+    return Diagnosis(
+        comparison, AnsweredBatch(comparison, prompts), untested=untested, bias_tokens=bias_tokens
+    ).concluded()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,18 +66,32 @@ class Matrix(OnDemand):
         self, inputs: torch.Tensor, bias: torch.Tensor | None, narrow: Callable[[], torch.Tensor]
     ) -> torch.Tensor:
         """A linear layer's output for (tokens, width) inputs."""
+        slices = self._widened(inputs, narrow)
+        parts = [
+            self.kernel(inputs, wide, bias if bias is None or rows is ALL else bias[rows]) for rows, wide in slices
+        ]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def backward_from(self, gradients: torch.Tensor) -> torch.Tensor:
+        """Those of a linear layer's inputs, from those of its outputs."""
+        parts = (self.kernel(gradients[:, rows], wide.T, None) for rows, wide in self._widened(gradients, self.narrow))
+        return functools.reduce(torch.add, parts)
+
+    def _widened(
+        self, inputs: torch.Tensor, narrow: Callable[[], torch.Tensor]
+    ) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Some rows at a time. Each slice is valid until the next."""
         weights = self.values() if self.is_kept else narrow()
         if weights.dtype == self.dtype:
-            return self.kernel(inputs, weights, bias)
+            yield ALL, weights
+            return
         size = (
             SLICE_FOR_FEW_TOKENS if inputs.is_cpu and len(inputs) <= FEW_TOKENS else LARGEST_SLICE[inputs.device.type]
         )
-        step, parts = max(1, size // weights.shape[1]), []
+        step = max(1, size // weights.shape[1])
         for start in range(0, len(weights), step):
             rows = slice(start, start + step)
-            wide = self.room.scratch(weights[rows], self.dtype).copy_(weights[rows])
-            parts.append(self.kernel(inputs, wide, None if bias is None else bias[rows]))
-        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+            yield rows, self.room.scratch(weights[rows], self.dtype).copy_(weights[rows])
 
     def __getitem__(self, index: Any) -> Any:
         is_number = type(index) is int or (isinstance(index, torch.Tensor) and index.shape == ())

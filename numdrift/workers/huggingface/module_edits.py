@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from numdrift.protocol.recipe import Recipe
+from numdrift.protocol.recipe import EVERY_LINEAR, Recipe
 from numdrift.workers.huggingface.arithmetic import ATTENTION
 from numdrift.workers.huggingface.rounding import dynamically_quantized, rounded
 from numdrift.workers.huggingface.sweep import patched
@@ -31,12 +31,17 @@ def is_activation(module: Any) -> bool:
     return isinstance(module, plain) or type(module).__module__ == "transformers.activations"
 
 
+def weighted_modules(model: Any, parameter_names: list[str]) -> dict[str, Any]:
+    """Those that compute with some of these parameters, each in front of its parts."""
+    owners = {name[: match.start()] for name in parameter_names for match in re.finditer(r"\.", name)}
+    return {name: own for name, own in model.named_modules() if name in owners and type(own) is not torch.nn.ModuleList}
+
+
 def editable_modules(model: Any, parameter_names: list[str]) -> dict[str, str]:
     """By name, with * for a layer's number: `norm`, `table`, `linear` or `block`, which is anything made of those."""
-    owners = {name[: match.start()] for name in parameter_names for match in re.finditer(r"\.", name)}
     kinds = {}
-    for name, module in model.named_modules():
-        if name not in owners or re.search(r"\.\d+$", name) or type(module) is torch.nn.ModuleList:
+    for name, module in weighted_modules(model, parameter_names).items():
+        if re.search(r"\.\d+$", name):
             continue
         kind = "linear" if type(module).__name__ in ("Linear", "Conv1D") else "block"
         if "Norm" in type(module).__name__:
@@ -61,7 +66,8 @@ def edit_modules(model: Any, recipe: Recipe) -> None:
         if not pattern:
             continue
         for name, module in model.named_modules():
-            if fnmatch.fnmatchcase(name, pattern) and name.count(".") == pattern.count("."):
+            is_named = fnmatch.fnmatchcase(name, pattern) and name.count(".") == pattern.count(".")
+            if is_named or (pattern == EVERY_LINEAR and is_linear(module)):
                 module.register_forward_hook(hook)
 
 

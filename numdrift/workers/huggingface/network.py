@@ -151,7 +151,8 @@ class Network:
     def logits(self, recipe: Recipe, states: torch.Tensor, precision: str = "") -> torch.Tensor:
         """From the language head, by default in the dtype of `states`."""
         precision = precision or dtype_name(states.dtype)
-        with self.under(recipe.config).whole_running(precision, states.device.type, recipe, blocks=False) as whole:
+        running = self.under(recipe.config).whole_running(precision, states.device.type, recipe, blocks=False)
+        with running as whole, torch.set_grad_enabled(states.requires_grad):
             return through_head(whole, states)
 
     @contextlib.contextmanager

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from cachetools import LRUCache
 
-from numdrift.protocol.architecture import NEAR_EXACT, TIES
+from numdrift.protocol.architecture import EAGER, NEAR_EXACT, TIES
 from numdrift.protocol.devices import memory_limit
 from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading
+from numdrift.workers.huggingface.arithmetic import EagerAttention
 from numdrift.workers.huggingface.network import Network
 from numdrift.workers.huggingface.pooling import Finishing, pool
 from numdrift.workers.huggingface.routing import with_ties_flipped
@@ -129,6 +130,9 @@ class Replay:
             return with_ties_flipped(
                 lambda each: self.forward(batch._replace(precision=each), device), precision.removesuffix(TIES)
             )
+        if precision.endswith(EAGER):
+            with EagerAttention():
+                return self.forward(batch._replace(precision=precision.removesuffix(EAGER)), device)
         with unless_unfit(part != Recipe() or precision == NEAR_EXACT or any(feed.moves_positions for feed in feeds)):
             if part.prefix:
                 return list(in_two_steps(self.network, part, feeds, precision, device).cpu())

@@ -131,8 +131,25 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
             product, own = Product(input.reshape(-1, input.shape[-1]), weight, bias), greenlet.getcurrent()
             if isinstance(own, Pass) and own.parent is not None:
                 return own.parent.switch(product).view(*input.shape[:-1], -1)
+            if input.requires_grad and torch.is_grad_enabled():
+                return _Differentiable.apply(input, weight, bias)
             return weight.times(product.inputs, bias, weight.narrow).view(*input.shape[:-1], -1)
     return LINEAR(input, weight, bias)
+
+
+class _Differentiable(torch.autograd.Function):
+    """A linear layer that reads its matrix again on the way back, where torch would have kept a widened copy."""
+
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, weight: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+        context.weight = weight
+        outputs = weight.times(inputs.reshape(-1, inputs.shape[-1]), bias, weight.narrow)
+        return outputs.view(*inputs.shape[:-1], -1).detach()  # model code may change it in place
+
+    @staticmethod
+    def backward(context: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        found = context.weight.backward_from(gradients.reshape(-1, gradients.shape[-1]))
+        return found.view(*gradients.shape[:-1], -1), None, None
 
 
 def sweep(runs: Sequence[Callable[[], T]], reached: Callable[[int], None] = lambda block: None) -> list[T]:

@@ -1,4 +1,4 @@
-"""Transformers in bfloat16 with one of several kernels, and perhaps a fault of a given size. Nothing here is numdrift's."""
+"""Transformers in bfloat16 with one of several kernels, and perhaps a fault of a given size. It uses no numdrift."""
 
 from __future__ import annotations
 

@@ -50,6 +50,7 @@ class Trials:
         rows: list[list[int]] = []
         while (missing := self.arguments.sample - sum(len(row) - 1 for row in rows)) > 0:
             ids = self.tokenizer(" ".join(self.draw.sample(list(self.texts), 8)))["input_ids"]
+            ids = ids[self.draw.randrange(len(ids) // 4) :]  # or many would start alike
             rows.append(ids[: min(self.draw.randint(*LENGTHS), missing + 1)])
         return [], rows
 
@@ -104,7 +105,7 @@ class Trials:
                     continue
                 # A generator scores the prompts, and as many tokens that it writes itself.
                 prompts = [self.tokenizer.decode(row[: len(row) // 2 + 1]) for row in rows]
-                options = {"generation": {"new_tokens": 22, "samples": 0}} if self.is_generator else {}
+                options = {"generation": {"new_tokens": 22, "samples": 16}} if self.is_generator else {}
                 with contextlib.redirect_stdout(io.StringIO()):
                     capture = self.lab.capture("vllm:dtype=bfloat16", texts or prompts, **options)
                 given = capture if self.is_generator else self.lab.capture(capture.vectors, texts, dtype="bfloat16")

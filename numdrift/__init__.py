@@ -15,16 +15,34 @@ if TYPE_CHECKING:
     from numdrift.records.errors import InputError
     from numdrift.records.results import load_result
     from numdrift.report.report import Report
+    from numdrift.training.check import check_trainer
+    from numdrift.training.trl import TrlCallback
+    from numdrift.training.weights import Weights
     from numdrift.workers.tracing.recorder import record
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Lab", "Report", "assert_rounding", "load_capture", "load_result", "read_texts", "record"]
+__all__ = [
+    "InputError",
+    "Lab",
+    "Report",
+    "TrlCallback",
+    "Weights",
+    "assert_rounding",
+    "check_trainer",
+    "load_capture",
+    "load_result",
+    "read_texts",
+    "record",
+]
 
 _HOMES = {
     "InputError": "numdrift.records.errors",
     "Lab": "numdrift.lab",
     "Report": "numdrift.report.report",
+    "TrlCallback": "numdrift.training.trl",
+    "Weights": "numdrift.training.weights",
     "assert_rounding": "numdrift.lab",
+    "check_trainer": "numdrift.training.check",
     "load_capture": "numdrift.records.captures",
     "load_result": "numdrift.records.results",
     "read_texts": "numdrift.inputs.texts",

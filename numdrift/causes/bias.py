@@ -40,6 +40,7 @@ class Likeness:
     name: Sentence
     slope: float
     standard_error: float
+    distance: float  # the mean, between the two
 
     @property
     def is_closer(self) -> bool:
@@ -55,7 +56,10 @@ class Likeness:
             return say("Its logprobs are closer to those of {} than to the model's.", self.name)
         if self.is_farther:
             return say("Its logprobs are closer to the model's than to those of {}.", self.name)
-        return say("The model and {} cannot be told apart on these tokens.", self.name)
+        apart = (
+            say("they differ by only {} on average", size(self.distance)) if self.distance else say("they act alike")
+        )
+        return say("The model and {} cannot be told apart on these tokens: {}.", self.name, apart)
 
 
 @dataclass(frozen=True)
@@ -167,7 +171,7 @@ class BiasCheck:
         if not np.isfinite(test.visible):
             return say("Its modules could not be tested for a bias, since this model gives no gradients.")
         seen = say(
-            "A bias shows sooner, and none was found: over {sample}, one of about {size} would have shown, {share:.2g}"
+            "No smaller bias was found either: over {sample}, one of about {size} would have shown, which is {share:.2g}"
             " times the rounding error.",
             sample=_sample(test.errors),
             size=size(test.visible * test.errors.floor),
@@ -176,7 +180,7 @@ class BiasCheck:
         if test.visible <= MATTERS:
             return seen
         needed = count(round(float(f"{self._needed_for(MATTERS):.2g}")), test.errors.output.entry_noun)
-        return paragraph(seen, say("To see {} times, test about {}.", MATTERS, needed))
+        return paragraph(seen, say("To see one of {} times, test about {}.", MATTERS, needed))
 
     def _needed_for(self, floors: float) -> float:
         assert self.test
@@ -245,7 +249,7 @@ def check_bias(
 
 def _likeness(errors: Errors, other: Edit) -> Likeness:
     slope = errors.slope(other)
-    return Likeness(Public(other.names[0]), slope.value, slope.standard_error)
+    return Likeness(Public(other.names[0]), slope.value, slope.standard_error, slope.floors * errors.floor)
 
 
 def _guesses(errors: Errors) -> Iterable[Edit]:

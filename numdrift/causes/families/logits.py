@@ -57,7 +57,7 @@ def conventions(screen: Screen[Logprobs]) -> Iterator[Edit]:
         yield changed(action, slot="temperature", remedy=SAME_TEMPERATURE, temperature_power=power)
     for power in (0, 1):
         yield changed(say("reports logits in place of logprobs"), as_logits=True, temperature_power=power)
-    for values in itertools.product(*zip(output.filters, NEUTRAL.values())):
+    for values in dict.fromkeys(itertools.product(*zip(output.filters, NEUTRAL.values()))):
         yield _filtered(output, dict(zip(NEUTRAL, values)))
     stated: dict[str, Any] = dict(zip(NEUTRAL, output.filters))
     if stated["min_p"] and stated["top_p"] < 1:

@@ -33,7 +33,7 @@ from numdrift.records.progress import Pace, progress
 from numdrift.records.public_names import marked_setting
 from numdrift.records.results import HEALTHY, Finding, unjudged
 from numdrift.records.sentences import OutsideText, Public, Sentence, paragraph, say
-from numdrift.records.wording import count, size, times
+from numdrift.records.wording import count, listing, size, times
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +96,8 @@ class RolloutComparison(Measurement):
         sample = functools.cache(lambda: bias_sample(self.rollouts, Budget.of(self.reference, inquiry.bias_tokens)))
         # A healthy side takes little of the time, so it comes first.
         for side in sorted(self.sides.values(), key=lambda side: side.ratio):
-            sides[side.role] = side.searched(suspects, sample)
+            is_the_model = self.rollouts.is_live and side.role == "trainer"
+            sides[side.role] = side.searched(Suspects() if is_the_model else suspects, sample)
         return replace(self, sides=sides)
 
     def _findings(self) -> list[Finding]:
@@ -118,6 +119,15 @@ class RolloutComparison(Measurement):
     def _next_step(self, side: RolloutSide) -> Sentence:
         if side.not_finite:
             return say("Next, check that rollout for a mask that is missing, and for an overflow.")
+        if self.rollouts.is_live and len(self.wrong_sides) > 1:
+            return say("Next, check that no update came between sampling and this check, and the `temperature`.")
+        if self.rollouts.is_live and side.role == "trainer":
+            return say("Next, score a few rollouts one at a time, without packing, padding or dropout.")
+        if self.rollouts.is_live:
+            return say(
+                "Next, check that every update reaches the sampler. If so, run `logprob_parity` with its engine, which"
+                " can find the layer."
+            )
         if len(self.wrong_sides) > 1:
             return say("Next, check that `model`, `adapter` and `temperature` are those of this very step.")
         if side.role == "trainer":
@@ -203,13 +213,15 @@ class RolloutComparison(Measurement):
                 )
             )
         for role, side in self.sides.items():
-            if side.verdict in HEALTHY and not all(own.is_farther for own in side.bias.likenesses):
+            alike = [own.name for own in side.bias.likenesses if not own.is_farther]
+            if side.verdict in HEALTHY and alike:
                 warnings.append(
                     say(
-                        "{}: the {} may still hold the weights of a checkpoint that you named. These tokens cannot tell"
-                        " it from the model; longer rollouts may.",
+                        "{}: the {} may still hold the weights of {}. These tokens cannot tell those from the model's;"
+                        " more tokens may.",
                         self.name,
                         Public(role),
+                        listing(alike),
                     )
                 )
         return warnings

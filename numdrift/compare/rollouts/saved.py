@@ -129,6 +129,7 @@ class Rollouts:
     reference: Reference
     sampling: Sampling
     contents: Contents = field(default_factory=Contents)
+    is_live: bool = False  # the model is the trainer itself, which so cannot have older weights
 
     @property
     def count(self) -> int:

@@ -28,7 +28,6 @@ from numdrift.workers.huggingface.wiring import Feed, attention_for, network_par
 from numdrift.workers.serving import report_progress
 
 MOST_PADDING = 1.25  # tokens of a batch, over those that are real
-PLAIN_TYPES = (bool, int, float, str)
 
 # Back-propagates the errors of some jobs, by their numbers, into their token states.
 Backward = Callable[[list[int], list[Feed], torch.Tensor], None]
@@ -157,7 +156,7 @@ class Gradients(Scoring):
 
 def _settings(module: Any) -> tuple:
     """What a config or an edit gives a module besides its weights."""
-    plain = {name: value for name, value in vars(module).items() if type(value) in PLAIN_TYPES}
+    plain = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
     short = [own.tolist() for own in module.buffers(recurse=False) if own.ndim < 2]
     return type(module), plain, short, len(module._forward_hooks)
 

@@ -84,6 +84,7 @@ class Replay:
         value_bytes = 8 if any(own.startswith("float64") for _, own in waiting) else 4
         most = self.network.room(device).tokens_at_once(value_bytes * self.network.values_a_token)
         batches = [Batch(*way, feeds) for way, numbers in waiting.items() for feeds in _batches(list(numbers), most)]
+        batches.sort(key=lambda batch: len(batch.feeds[0].ids))  # so that edits of one input meet in a sweep
         runs = [(batch.tokens, functools.partial(self.forward, batch, device)) for batch in batches]
         for batch, found in zip(batches, self.in_sweeps(runs, most, "tokens")):
             for feed, states in zip(batch.feeds, found):

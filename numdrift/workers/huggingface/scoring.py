@@ -143,7 +143,7 @@ class Scoring:
                 logits = logits.to(getattr(torch, recipe.logits_rounded))
             logits = logits.to(torch.float64 if precision == "float64" else torch.float32)
             places = [(sequences[row], at) for row, at in question.places[block].tolist()]
-            return question.answer(_logprobs(logits, recipe, places), block.start)
+            return question.answer(logprobs_from(logits, recipe, places), block.start)
         return None
 
 
@@ -159,7 +159,7 @@ def _prefix(recipe: Recipe, sequence: TokenRow) -> int:
     return {"": recipe.prefix, "prompt": start, "blocks": (start - 1) // CACHE_BLOCK * CACHE_BLOCK}[recipe.prefix_is]
 
 
-def _logprobs(logits: torch.Tensor, recipe: Recipe, places: list[tuple[TokenRow, int]]) -> torch.Tensor:
+def logprobs_from(logits: torch.Tensor, recipe: Recipe, places: list[tuple[TokenRow, int]]) -> torch.Tensor:
     """Changes `logits`. A filter changes only the sum that normalizes, so a token beyond its edge stays finite."""
     if recipe.logit_scale != 1:
         logits *= recipe.logit_scale

@@ -1,0 +1,1 @@
+"""Check a trainer while it runs."""

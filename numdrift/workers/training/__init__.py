@@ -1,0 +1,1 @@
+"""Runs inside the user's trainer, on its live model."""

@@ -1,6 +1,6 @@
 """`TrlCallback` in real GRPO with vLLM inside the trainer, where some steps go wrong on purpose. It needs `trl`.
 
-python benchmarks/live_trl.py [--rate 2e-6] [--completions 32] [--tokens 32]
+python benchmarks/live_trl.py [--rate 1e-4] [--completions 48] [--tokens 32]
 
 `--rate` is the learning rate, which sets how stale a sampler is that misses one update.
 """
@@ -43,8 +43,8 @@ class FaultyTrainer(trl.GRPOTrainer):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rate", type=float, default=2e-6)
-    parser.add_argument("--completions", type=int, default=32)
+    parser.add_argument("--rate", type=float, default=1e-4)
+    parser.add_argument("--completions", type=int, default=48)
     parser.add_argument("--tokens", type=int, default=32)
     arguments, on_cpu = parser.parse_args(), not torch.cuda.is_available()
     if on_cpu:

@@ -67,7 +67,7 @@ class Trials:
             result = self.lab.diagnose(comparison, search_minutes=60)
         finding = result.findings[0]
         check: BiasCheck = result.sides["sampler"].bias if hasattr(result, "sides") else result.bias
-        named = check.bias.causes if check.bias else []
+        named = check.bias.causes if check.bias and check.causes else []
         return {
             "plain": comparison.findings[0].verdict,
             "verdict": finding.verdict,

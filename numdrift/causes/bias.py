@@ -18,6 +18,7 @@ from numdrift.method.case import Case, Suspects
 from numdrift.method.deadline import OutOfTime, check_time
 from numdrift.method.edits import Edit
 from numdrift.method.fit import Component, Entries, fit_in
+from numdrift.method.rivals import one_for_each_slot
 from numdrift.method.slopes import Errors
 from numdrift.outputs.model import ModelOutput
 from numdrift.records.progress import progress
@@ -27,7 +28,10 @@ from numdrift.records.wording import count, size
 
 ROUNDING_STEP = {"bfloat16": 2.0**-8, "float16": 2.0**-11}  # how far rounding can move a number, as a share of it
 MATTERS = 0.15  # floors. Mending a smaller bias would lower the error by about 1%.
-LIKE_ROUNDING = 1.4  # floors, the most that a confirmed cause may leave
+# What a confirmed cause may leave unexplained: so many floors, and so many times its own size. A fault that is among no
+# directions can lie along one of them with about half of the size that it leaves.
+MOST_EXCESS = 1.0
+MOST_EXCESS_BY_SIZE = 1.4
 GUESSED_ON = 128  # logprobs
 CLOSER = 3.0  # standard errors by which a likeness must be off a half
 NONE_NEEDED = say("None is needed, unless you rely on more than this dtype's precision.")
@@ -107,8 +111,13 @@ class BiasCheck:
         return "inconclusive" if self.matters or any(own.is_closer for own in self.likenesses) else "rounding"
 
     @property
+    def _leaves_much(self) -> bool:
+        assert self.bias
+        return self.bias.excess > min(MOST_EXCESS, MOST_EXCESS_BY_SIZE * self.bias.slope.size)
+
+    @property
     def causes(self) -> list[Cause]:
-        if not (self.test and self.bias and self.bias.causes):
+        if not (self.test and self.bias and self.bias.causes) or (self._leaves_much and not self.matters):
             return []
         (first, *others), slope, errors = self.bias.causes, self.bias.held_out, self.test.errors
         support = say(
@@ -125,7 +134,7 @@ class BiasCheck:
             )
         elif first.edit.looks_like:
             doubt = say("But in half precision, {}.", first.edit.looks_like)
-        elif self.bias.left > LIKE_ROUNDING:
+        elif self._leaves_much:
             doubt = say("But more error is left than rounding gives, so the fault may only resemble it.")
 
         def named(own: Direction, is_proof: bool, *reasons: Sentence) -> Cause:
@@ -259,4 +268,6 @@ def _guesses(errors: Errors) -> Iterable[Edit]:
     screen = Case(errors.output).screen(errors.fit, errors.first(GUESSED_ON).entries)
     screen.try_out(ONE_WAY_FAMILIES, Cost.LOW)
     guesses = [item for item in screen.trials if item.slot not in ("offset", "temperature")]
-    return sorted(guesses, key=screen.trials.__getitem__)[:MOST_NAMED]
+    # A usual value goes before a fitted one that is hardly closer.
+    guesses.sort(key=lambda item: screen.trials[item] * (errors.output.calibration.as_well if item.number else 1))
+    return one_for_each_slot(guesses)[:MOST_NAMED]

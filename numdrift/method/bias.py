@@ -11,6 +11,7 @@ from scipy.special import stdtr, stdtrit
 
 from numdrift.method.deadline import check_time
 from numdrift.method.edits import Edit, Number
+from numdrift.method.fit import Component
 from numdrift.method.probe import LOOSE_SLOPE
 from numdrift.method.slopes import Errors, Slope
 from numdrift.protocol.recipe import EVERY_LINEAR
@@ -22,6 +23,7 @@ GLIMPSED = 512  # entries that rank the directions which only a replay can
 CHANCE_OF_BOTH_HALVES = 1e-4
 CHANCE_OF_THE_HELD_OUT = 1e-2
 STEP = 1.05  # of a number, which gives its direction
+STEP_WITH_EXPERTS = 1.005  # a larger one sends many tokens to other experts
 EPSILON_STEP = 1e-5
 SECANT_STEPS = 4
 ROUNDS = 3  # of looking at what the best edit leaves
@@ -42,10 +44,10 @@ class Direction:
     alike: tuple[Edit, ...] = ()  # with the same effect
 
     @classmethod
-    def of(cls, proposed: Edit | Number) -> Direction:
+    def of(cls, proposed: Edit | Number, step: float = STEP) -> Direction:
         if isinstance(proposed, Edit):
             return cls(proposed)
-        value = max(proposed.own * STEP, proposed.own + EPSILON_STEP)
+        value = max(proposed.own * step, proposed.own + EPSILON_STEP)
         return cls(proposed.edit(value), proposed, value)
 
     def times(self, slope: float) -> Direction:
@@ -63,7 +65,7 @@ class Bias:
     slope: Slope  # on all inputs
     held_out: Slope
     causes: list[Direction] = field(default_factory=list)  # each removes it, and they cannot be told apart
-    left: float = np.nan  # the mean error with the first of them, in floors
+    excess: float = np.nan  # in floors: the error that the first of them leaves, beyond that of rounding
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ class BiasSearch:
     ) -> None:
         """`factor_on` scales a module. `guessed` gives further edits for errors that are known to be biased."""
         self.all, self.factor_on, self.guessed = errors, factor_on, guessed
-        self.proposed = [Direction.of(item) for item in proposed]
+        self.step = STEP_WITH_EXPERTS if Component.EXPERTS in errors.output.components else STEP
+        self.proposed = [Direction.of(item, self.step) for item in proposed]
         self.choosing, self.held_out = (self.all.part(self.all.inputs % 2 == half) for half in (0, 1))
         self.of_modules: dict[str, Direction] = {}
         self.unranked: list[Direction] = []  # by the backward pass
@@ -166,7 +169,7 @@ class BiasSearch:
             if is_new[at]:
                 same = np.flatnonzero(is_new & (np.linalg.norm(values - values[at], axis=1) < 1e-3 * lengths[at]))
                 alike[names[at]], is_new[same] = [names[other] for other in same if other != at], False
-        step = {name: Direction.of(self.factor_on(name)) for name in names}
+        step = {name: Direction.of(self.factor_on(name), self.step) for name in names}
         return {name: replace(step[name], alike=tuple(step[n].edit for n in others)) for name, others in alike.items()}
 
     def _replayed_leaders(self, among: int) -> list[tuple[Direction, float, float]]:
@@ -192,19 +195,18 @@ class BiasSearch:
                 candidates += scan.most_like(scan.products[:, scan.directions.index(best)])
             candidates = list(dict.fromkeys([*candidates, *self._unranked_like(best)]))
             best = self._best(candidates)
-        slope = self.all.slope(best.edit)
-        bias = replace(bias, slope=slope, held_out=self.held_out.slope(best.edit))
+        if abs((slope := self.all.slope(best.edit)).score) > abs(bias.slope.score):
+            bias = Bias(slope, self.held_out.slope(best.edit))
         if best not in scanned or (fitted := self._fitted(best)) is None:
             return bias
         others = [own for own in candidates if own is not best]
         if any(self._stands_out(self.all.slope(own.edit, [fitted.edit])) for own in others):
             return bias
         close = [own for own in others if not self._beats(fitted, own)]
-        # An edit without a number comes first, since a number can be fitted to nearly the same effect.
         rivals = [own for own in map(self._fitted, close) if own and not self._beats(fitted, own)]
         causes = self._merged(sorted([fitted, *rivals], key=lambda own: self._rank(own, fitted)))
         first = causes[0].edit
-        return Bias(self.all.slope(first), self.held_out.slope(first), causes, self.all.mean_left_by(first))
+        return Bias(self.all.slope(first), self.held_out.slope(first), causes, self.all.excess_left_by(first))
 
     def _unranked_like(self, best: Direction) -> list[Direction]:
         few = self.choosing.first(GLIMPSED)
@@ -232,10 +234,10 @@ class BiasSearch:
         return self._stands_out(slope := self.all.slope(own.edit, [rival.edit])) and slope.value > 0
 
     def _rank(self, own: Direction, best: Direction) -> tuple[bool, int]:
-        """Of those with the best one's effect, the plainest is named: as they were proposed, and then the modules."""
-        slots = [other.edit.slot for other in self.proposed if bool(other.number) == bool(own.number)]
-        place = slots.index(own.edit.slot) if own.edit.slot in slots else len(slots)
-        return self.all.likeness(own.edit, best.edit) < SAME_EFFECT, place + 1000 * bool(own.number)
+        """Of those with the best one's effect, the first that was proposed is named, and a module only after those."""
+        places = [(other.edit.slot, other.number) for other in self.proposed]
+        place = places.index(key) if (key := (own.edit.slot, own.number)) in places else len(places)
+        return self.all.likeness(own.edit, best.edit) < SAME_EFFECT, place
 
     def _merged(self, causes: list[Direction]) -> list[Direction]:
         """Edits with the same effect are one cause."""

@@ -61,10 +61,10 @@ def rivals_of(case: Case, found: Fit, lacking: Fit, item: Edit, held_out: Entrie
     errors = {each: probe.mean_error(with_edit(rest, each)) for each in (item, *contenders)} if contenders else {}
     as_well = [rival for rival in sorted(as_well, key=errors.__getitem__) if rival.slot not in {e.slot for e in alike}]
     return Rivals(
-        alike=_one_for_each_slot(alike),
+        alike=one_for_each_slot(alike),
         variants=[rival for rival in as_well if _is_variant(item, rival)],
-        as_well=_one_for_each_slot([rival for rival in as_well if not _is_variant(item, rival)]),
-        better=_one_for_each_slot(sorted(better, key=errors.__getitem__)),
+        as_well=one_for_each_slot([rival for rival in as_well if not _is_variant(item, rival)]),
+        better=one_for_each_slot(sorted(better, key=errors.__getitem__)),
         errors=errors,
     )
 
@@ -119,7 +119,7 @@ def _is_nested(item: Edit, rival: Edit) -> bool:
     return item.by_row == rival.by_row and (own <= other or (other <= own and not item.is_fitted))
 
 
-def _one_for_each_slot(edits: list[Edit]) -> list[Edit]:
+def one_for_each_slot(edits: list[Edit]) -> list[Edit]:
     first: dict[str, Edit] = {}
     for item in edits:
         first.setdefault(item.slot, item)

@@ -61,7 +61,8 @@ class Errors:
     def __init__(self, found: Fit, entries: Entries) -> None:
         self.fit, self.output, self.entries = found, found.output, entries
         self.usual = self.output.usual_errors(found)[entries, None]
-        self.floor = float(found.floor.usual[entries].mean())
+        plain = found.floor.usual if found.floor.without_ties is None else found.floor.without_ties
+        self.floor = float(plain[entries].mean())
         self.values = self._from_expected(self.output.values[entries], entries) / self.usual
         roundings = (self._from_expected(own, entries) for own in self.output.roundings(found, entries))
         self.roundings = [own / self.usual for own in roundings if np.isfinite(own).all()]
@@ -134,10 +135,11 @@ class Errors:
         values, others = (self.values, [effect]) if is_free else (self.values - effect, [])
         return float(np.linalg.norm(_robust_fit(values, [*others, *self.roundings])[0], axis=1).mean())
 
-    def mean_left_by(self, item: Edit) -> float:
-        """In floors, with exactly that edit made and nothing else taken out."""
+    def excess_left_by(self, item: Edit) -> float:
+        """With exactly that edit made: what is left beyond the reference's own rounding, in floors."""
         (effect,) = self.effects([item])
-        return self.in_floors(self.values if effect is None else self.values - effect)
+        left = self.in_floors(self.values if effect is None else self.values - effect)
+        return float(np.sqrt(max(left**2 - max(map(self.in_floors, self.roundings), default=1) ** 2, 0)))
 
     def slope(self, item: Edit, beside: Sequence[Edit] = ()) -> Slope:
         """Along what sets the edit's effect apart from any mix of those `beside` it."""

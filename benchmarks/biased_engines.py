@@ -105,7 +105,7 @@ class Engine:
     def _batch(self, rows: list[list[int]]) -> list[torch.Tensor]:
         ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True)
         mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
-        outputs = [own[: len(row)].float() for own, row in zip(self.model(ids, mask.long())[0], rows)]
+        outputs = [own[: len(row)].float() for own, row in zip(self.model(ids, attention_mask=mask.long())[0], rows)]
         if not self.is_generator:
             return [torch.nn.functional.normalize(own.mean(0), dim=0) for own in outputs]
         return [
@@ -143,7 +143,7 @@ def _misread(model: Any, field: str, amount: float, undo: contextlib.ExitStack) 
                 continue
             undo.callback(setattr, module, name, own)
             if field == "rope_theta":
-                setattr(module, name, own * np.exp(-amount * np.arange(len(own)) / len(own)).astype(np.float32))
+                setattr(module, name, own * torch.exp(-amount * torch.arange(len(own)) / len(own)))
             else:
                 setattr(module, name, own + abs(amount) * 1e-3)
 

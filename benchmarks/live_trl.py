@@ -10,6 +10,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from numdrift.engines.process import DEFAULT_ENVIRONMENT
 
@@ -28,7 +29,7 @@ STEPS = ("healthy", "stale by a step that changed next to nothing", "stale", "he
 
 
 class FaultyTrainer(trl.GRPOTrainer):
-    def _generate_and_score_completions(self, inputs):
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
         step = self.state.global_step
         print(f"\n=== step {step}: {STEPS[step]}", flush=True)
         if STEPS[step].startswith("stale"):
@@ -36,7 +37,7 @@ class FaultyTrainer(trl.GRPOTrainer):
         self.vllm_generation.top_p = 0.9 if STEPS[step].startswith("top-p") else 1.0
         return super()._generate_and_score_completions(inputs)
 
-    def create_scheduler(self, num_training_steps, optimizer=None):
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 if step else 1e-6)
         return self.lr_scheduler
 

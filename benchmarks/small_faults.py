@@ -72,27 +72,31 @@ class Trials:
             "plain": comparison.findings[0].verdict,
             "verdict": finding.verdict,
             "confirmed": [cause.id for cause in finding.causes if cause.evidence == "confirmed"],
-            "named": [[item.slot for item in (own.edit, *own.alike)] for own in named[:3]],
+            "named": [[item.slot for item in (own.edit, *own.alike)] for own in named[:4]],
             "visible": check.test.visible if check.test else None,
             "seconds": round(time.monotonic() - start, 1),
             "text": str(finding),
         } | {name: finding.metrics.get(name) for name in ("noise_ratio", "bias_sample", "bias_floors", "bias_score")}
 
     def faults(self) -> Any:
-        exact, engine = (Engine(self.folder, self.is_generator, "eager", dtype) for dtype in ("float32", "bfloat16"))
+        exact = Engine(self.folder, self.is_generator, "sdpa", "float32")
+        engines = [
+            Engine(self.folder, self.is_generator, kernel) for kernel in ("eager", "math")
+        ]  # not the reference's
         texts, rows = self.inputs()
         few = rows[: max(8, int(np.cumsum([len(row) for row in rows]).searchsorted(SIZED_ON)))]
         plain = exact(few)
         floor = distance(Engine(self.folder, self.is_generator, "sdpa")(few), plain, self.is_generator)
         kinds = [kind for kind in LISTED if self.is_generator or kind != "temperature"]
         while True:
+            engine = self.draw.choice(engines)
             fault = draw_fault(
                 engine.model, self.draw.choice(UNLISTED if self.arguments.unlisted else kinds), self.draw
             )
             if (amount := amount_for(exact, fault, few, self.arguments.floors * floor, plain)) is None:
                 continue  # such as a factor that the next norm undoes
             with engine.with_fault(fault, amount) as faulty:
-                yield _about(fault, amount) | self.judged(texts, rows, faulty(rows))
+                yield {"kernel": engine.kernel} | _about(fault, amount) | self.judged(texts, rows, faulty(rows))
 
     def healthy(self) -> Any:
         while True:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from numdrift.causes.catalogue import BIAS_FAMILIES, ONE_WAY_FAMILIES, cause
-from numdrift.causes.evidence import FITS_TOO, MOST_NAMED, claim, with_the_same_effect
+from numdrift.causes.evidence import FITS_TOO, MOST_NAMED, claim, labels, with_the_same_effect
 from numdrift.causes.families import logits, network, weights
-from numdrift.method.bias import APART, FEWEST_INPUTS, Bias, BiasSearch, BiasTest, Direction
+from numdrift.method.bias import APART, FEWEST_INPUTS, MATTERS, Bias, BiasSearch, BiasTest, Direction
 from numdrift.method.calibration import Cost
 from numdrift.method.case import Case, Suspects
 from numdrift.method.deadline import OutOfTime, check_time
@@ -27,7 +27,6 @@ from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
 
 ROUNDING_STEP = {"bfloat16": 2.0**-8, "float16": 2.0**-11}  # how far rounding can move a number, as a share of it
-MATTERS = 0.15  # floors. Mending a smaller bias would lower the error by about 1%.
 # What a confirmed cause may leave unexplained: so many floors, and so many times its own size. A fault that is among no
 # directions can lie along one of them with about half of the size that it leaves.
 MOST_EXCESS = 1.0
@@ -122,18 +121,19 @@ class BiasCheck:
         (first, *others), slope, errors = self.bias.causes, self.bias.held_out, self.test.errors
         support = say(
             "On {inputs}, the errors follow its effect with a slope of {slope:.2f} ± {error:.2f}, and with this change"
-            " made to the Hugging Face model no bias is left.",
+            " made to the Hugging Face model the bias is gone.",
             inputs=count(self.test.held_out, f"held-out {errors.output.noun}"),
             slope=slope.value,
             error=slope.standard_error,
         )
         doubt = Sentence()
         if others:
-            doubt = say(
-                "But these {}s cannot tell it from {}.", Public(errors.output.noun), count(len(others), "other change")
-            )
+            rivals = labels([own.edit for own in others])
+            doubt = say("But these {}s cannot tell it from {}.", Public(errors.output.noun), rivals)
         elif first.edit.looks_like:
             doubt = say("But in half precision, {}.", first.edit.looks_like)
+        elif self.bias.other_bias:
+            doubt = say("But a smaller one is left in another direction, so the fault may only resemble it.")
         elif self._leaves_much:
             doubt = say("But more error is left than rounding gives, so the fault may only resemble it.")
 
@@ -142,8 +142,8 @@ class BiasCheck:
             remedy = own.edit.remedy if self.matters else NONE_NEEDED
             return cause(own.edit.cause, "confirmed" if is_proof else "suspected", detail, remedy)
 
-        rivals = [named(own, False, FITS_TOO) for own in others[: MOST_NAMED - 1]]
-        return [named(first, self.matters and not doubt, support, doubt), *rivals]
+        as_well = [named(own, False, FITS_TOO) for own in others[: MOST_NAMED - 1] if self.matters]
+        return [named(first, self.matters and not doubt, support, doubt), *as_well]
 
     @property
     def is_confirmed(self) -> bool:
@@ -166,7 +166,9 @@ class BiasCheck:
             score=abs(bias.slope.score),
         )
         if self._is_rounding_itself:
-            return paragraph(found, say("A rounded constant or table, or a kernel that truncates, gives such a bias."))
+            return paragraph(
+                found, say("A rounded constant or table, or a kernel that truncates, can give such a bias.")
+            )
         if not self.matters:
             gain = np.hypot(1, bias.slope.size) - 1
             return paragraph(
@@ -180,8 +182,8 @@ class BiasCheck:
         if not np.isfinite(test.visible):
             return say("Its modules could not be tested for a bias, since this model gives no gradients.")
         seen = say(
-            "No smaller bias was found either: over {sample}, one of about {size} would have shown, which is {share:.2g}"
-            " times the rounding error.",
+            "No smaller bias was found either: over {sample}, one of about {size} would have shown, which is"
+            " {share:.2g} times the rounding error.",
             sample=_sample(test.errors),
             size=size(test.visible * test.errors.floor),
             share=test.visible,

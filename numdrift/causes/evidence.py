@@ -115,9 +115,13 @@ def _support(evidence: Evidence) -> Sentence:
     return support
 
 
+def labels(edits: Sequence[Edit]) -> Sentence:
+    return listing([code(item.label.public()) for item in edits], MOST_NAMED)
+
+
 def with_the_same_effect(item: Edit, alike: Sequence[Edit]) -> Sentence:
-    labels = [code(other.label.public()) for other in alike if other.label != item.label]
-    return say("The same effect would come from: {}.", listing(labels, MOST_NAMED)) if labels else Sentence()
+    others = [other for other in alike if other.label != item.label]
+    return say("The same effect would come from: {}.", labels(others)) if others else Sentence()
 
 
 def merged(found: Iterable[Cause | None]) -> list[Cause]:

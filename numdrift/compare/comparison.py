@@ -101,6 +101,11 @@ class Comparison(Measurement):
     def can_pass(self) -> bool:
         return not self.without_floor and (self.scale is None or self.scale.can_pass(self.ratio))
 
+    @property
+    def is_excused(self) -> bool:
+        """Whether an error above the limits may still be no defect."""
+        return self.quantized
+
     # What it says about that
 
     @property
@@ -141,7 +146,7 @@ class Comparison(Measurement):
             self.limits,
             error=self.max_error,
             tolerance=self.tolerance,
-            quantized=self.quantized,
+            quantized=self.is_excused,
             broken=self.is_broken,
             same_bits=self.same_bits,
             complete=self.can_pass,

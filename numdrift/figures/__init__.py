@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from numdrift.compare.measurement import Measurement
 from numdrift.figures.batch_effects import batch_curves
+from numdrift.figures.bias import small_bias
 from numdrift.figures.bisect import bisection
 from numdrift.figures.causes import changes_tried, errors_by_text, hypotheses
 from numdrift.figures.endpoint_profile import under_load
@@ -55,6 +56,7 @@ __all__ = [
     "memory_used",
     "score_changes",
     "self_agreement",
+    "small_bias",
     "stage_gaps",
     "under_load",
 ]

@@ -18,6 +18,7 @@ from numdrift.protocol.recipe import EVERY_LINEAR
 
 FEWEST_INPUTS = 4
 LEADERS = 2  # that are replayed, of those that the backward pass ranks and again of the others
+MOST_LEADERS = 5
 GLIMPSED = 512  # entries that rank the directions which only a replay can
 # Each chance is corrected for the number of directions that it was the best of.
 CHANCE_OF_BOTH_HALVES = 1e-4
@@ -29,8 +30,11 @@ SECANT_STEPS = 4
 ROUNDS = 3  # of looking at what the best edit leaves
 NEIGHBOURS = 4  # the directions most like the best one, which are its rivals
 LIKE = 0.6  # a correlation
+MUCH_LIKE = 0.9
 SAME_EFFECT = 0.995
 OF_HEALTHY_ENGINES = 0.02  # floors: the spread of their real biases along any one direction
+MATTERS = 0.2  # floors. Mending a smaller bias would lower the error by less than 2%.
+MOST_LEFT = 0.6  # of a bias, in any other direction, by an edit that is said to remove it
 APART = 4.0  # standard errors, by which a cause must beat each rival
 
 
@@ -62,10 +66,12 @@ class Direction:
 class Bias:
     """One that held-out inputs bear out."""
 
+    along: Edit
     slope: Slope  # on all inputs
     held_out: Slope
     causes: list[Direction] = field(default_factory=list)  # each removes it, and they cannot be told apart
     excess: float = np.nan  # in floors: the error that the first of them leaves, beyond that of rounding
+    other_bias: float = 0.0  # in floors: the largest that it leaves in another direction
 
 
 @dataclass(frozen=True)
@@ -85,16 +91,25 @@ class Scan:
     products: np.ndarray
 
     def leaders(self, among: int) -> list[tuple[Direction, float, float]]:
-        """With each one's sign and chance, where `among` directions were tried."""
-        inputs = len(self.products)
+        """With each one's sign and chance, where `among` directions were tried.
+
+        A tiny bias of rounding can be surer than a large fault. So where many are sure, more are taken, and none that
+        is much like another.
+        """
+        inputs, spread = len(self.products), self.products - self.products.mean(0)
         scores = np.nan_to_num(self.products.mean(0) / self.products.std(0, ddof=1) * np.sqrt(inputs))
         chances = np.minimum(2 * among * stdtr(inputs - 1, -np.abs(scores)), 1)
-        return [(self.directions[at], scores[at], chances[at]) for at in np.argsort(-np.abs(scores))[:LEADERS]]
+        taken: list[int] = []
+        for at in np.argsort(-np.abs(scores)):
+            if len(taken) >= (MOST_LEADERS if chances[at] < CHANCE_OF_BOTH_HALVES else LEADERS):
+                break
+            if not (np.abs(_cosines(spread[:, at], spread[:, taken])) > MUCH_LIKE).any():
+                taken.append(at)
+        return [(self.directions[at], scores[at], chances[at]) for at in taken]
 
     def most_like(self, products: np.ndarray) -> list[Direction]:
         """Noise moves the products of two directions together as far as their effects are alike."""
-        lengths = np.linalg.norm(self.products, axis=0) * np.linalg.norm(products)
-        likeness = np.abs(np.nan_to_num(products @ self.products / lengths))
+        likeness = np.abs(_cosines(products, self.products))
         return [self.directions[at] for at in np.argsort(-likeness)[: NEIGHBOURS + 1] if likeness[at] > LIKE]
 
 
@@ -135,8 +150,8 @@ class BiasSearch:
         )
         if not shown:
             return test
-        strongest = max(shown, key=lambda own: abs(slopes[own].score))
-        bias = Bias(self.all.slope(strongest.edit), slopes[strongest])
+        strongest = max(shown, key=lambda own: slopes[own].size - 2 * slopes[own].size_error)
+        bias = Bias(strongest.edit, self.all.slope(strongest.edit), slopes[strongest])
         if not self._stands_out(bias.slope):
             return replace(test, bias=bias)
         return replace(test, bias=self._explained(bias, [*shown, *map(Direction.of, self.guessed(self.choosing))]))
@@ -190,23 +205,27 @@ class BiasSearch:
         while best not in scanned and len(scanned) < ROUNDS:
             scanned.add(best)
             scan = self._scan(self.held_out, [best.edit])
-            candidates += [own for own, *_ in scan.leaders(1)]
+            candidates += [own for own, _, chance in scan.leaders(len(scan.directions)) if chance < 1]
             if best in scan.directions:
                 candidates += scan.most_like(scan.products[:, scan.directions.index(best)])
             candidates = list(dict.fromkeys([*candidates, *self._unranked_like(best)]))
             best = self._best(candidates)
-        if abs((slope := self.all.slope(best.edit)).score) > abs(bias.slope.score):
-            bias = Bias(slope, self.held_out.slope(best.edit))
+        if self._stands_out(slope := self.all.slope(best.edit)):
+            bias = Bias(best.edit, slope, self.held_out.slope(best.edit))
         if best not in scanned or (fitted := self._fitted(best)) is None:
             return bias
         others = [own for own in candidates if own is not best]
-        if any(self._stands_out(self.all.slope(own.edit, [fitted.edit])) for own in others):
+        left = [self.all.slope(own.edit, [fitted.edit]) for own in others]
+        other_bias = max((own.size for own in left if self._stands_out(own)), default=0.0)
+        if other_bias > min(MATTERS, MOST_LEFT * bias.slope.size):
             return bias
         close = [own for own in others if not self._beats(fitted, own)]
         rivals = [own for own in map(self._fitted, close) if own and not self._beats(fitted, own)]
         causes = self._merged(sorted([fitted, *rivals], key=lambda own: self._rank(own, fitted)))
         first = causes[0].edit
-        return Bias(self.all.slope(first), self.held_out.slope(first), causes, self.all.excess_left_by(first))
+        return Bias(
+            first, self.all.slope(first), self.held_out.slope(first), causes, self.all.excess_left_by(first), other_bias
+        )
 
     def _unranked_like(self, best: Direction) -> list[Direction]:
         few = self.choosing.first(GLIMPSED)
@@ -249,6 +268,10 @@ class BiasSearch:
             else:
                 merged[at] = replace(merged[at], alike=(*merged[at].alike, own.edit, *own.alike))
         return merged
+
+
+def _cosines(one: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(one @ columns / np.linalg.norm(columns, axis=0) / np.linalg.norm(one))
 
 
 def _visible(held_out: Slope, leaders: int) -> float:

@@ -55,17 +55,16 @@ class Errors:
     """An engine's signed errors on some entries, each in units of its usual rounding error.
 
     The engine shares rounding with the reference, such as that of weights and tables. So any multiple of each
-    rounding that can be replayed is taken out.
+    rounding that can be replayed is taken out. The `floor` is the mean size of the largest of those.
     """
 
     def __init__(self, found: Fit, entries: Entries) -> None:
         self.fit, self.output, self.entries = found, found.output, entries
         self.usual = self.output.usual_errors(found)[entries, None]
-        plain = found.floor.usual if found.floor.without_ties is None else found.floor.without_ties
-        self.floor = float(plain[entries].mean())
         self.values = self._from_expected(self.output.values[entries], entries) / self.usual
         roundings = (self._from_expected(own, entries) for own in self.output.roundings(found, entries))
         self.roundings = [own / self.usual for own in roundings if np.isfinite(own).all()]
+        self.floor = max((self._mean_size(own) for own in self.roundings), default=np.nan)
         # Shared with its parts, by entry of the whole: each edit's effect, and where that has been replayed.
         self._whole, self._places = entries, np.arange(len(entries))
         self._replays: dict[Edit, tuple[np.ndarray, np.ndarray]] = {}
@@ -95,7 +94,10 @@ class Errors:
         return np.full(expected.shape, np.nan) if coordinates is None else coordinates - expected
 
     def in_floors(self, values: np.ndarray) -> float:
-        return float(np.linalg.norm(values * self.usual, axis=1).mean() / self.floor)
+        return self._mean_size(values) / self.floor
+
+    def _mean_size(self, values: np.ndarray) -> float:
+        return float(np.linalg.norm(values * self.usual, axis=1).mean())
 
     def effects(self, edits: Sequence[Edit]) -> list[np.ndarray | None]:
         """None for an edit that has none, or cannot run."""
@@ -127,6 +129,14 @@ class Errors:
         residuals, weights = _robust_fit(self.values, self._allowed(beside))
         return residuals * weights
 
+    def against(self, item: Edit) -> tuple[np.ndarray, np.ndarray]:
+        """The edit's effect and the errors, in the output's own units, each without the shared rounding."""
+        (effect,) = self.effects([item])
+        assert effect is not None
+        weights = _robust_fit(self.values, [effect, *self.roundings])[1]
+        effect, errors = (_without(own, self.roundings, weights) * self.usual for own in (effect, self.values))
+        return effect, errors
+
     def misfit(self, item: Edit, is_free: bool) -> float:
         """The mean error that the edit leaves; if it `is_free`, that the best multiple of its effect leaves."""
         (effect,) = self.effects([item])
@@ -139,7 +149,7 @@ class Errors:
         """With exactly that edit made: what is left beyond the reference's own rounding, in floors."""
         (effect,) = self.effects([item])
         left = self.in_floors(self.values if effect is None else self.values - effect)
-        return float(np.sqrt(max(left**2 - max(map(self.in_floors, self.roundings), default=1) ** 2, 0)))
+        return float(np.sqrt(max(left**2 - 1, 0)))
 
     def slope(self, item: Edit, beside: Sequence[Edit] = ()) -> Slope:
         """Along what sets the edit's effect apart from any mix of those `beside` it."""

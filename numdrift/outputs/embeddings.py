@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,8 +30,17 @@ WORST_IN_SAMPLE = 3
 LARGEST_ROUNDING = {"float16": 0.03, "bfloat16": 0.2}  # no floor lies above these, so for more it is not computed
 LEAST_ROUNDING = 0.15  # of a dtype's floor; an engine that computes in that dtype cannot do better
 LONGEST_EAGER = 1024  # tokens, since its memory is quadratic
-SHARES_EAGER = 0.1  # a slope. Fused kernels have up to 0.06, and eager ones with other bits than ours 0.2 or more.
+SHARES_EAGER = 0.1  # a slope; the errors of fused kernels follow those of eager attention with up to 0.06
+LIKE_EAGER = 1.3  # times its median error
 QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few borderline weights differently
+
+
+class EagerAttention(NamedTuple):
+    """Attention that rounds its scores and weights, as far as an engine may have it."""
+
+    factors: np.ndarray  # by text, on the floor
+    is_shared: bool  # the engine's errors follow those that it gives the reference
+    covers_all: bool  # it leaves no text a defect
 
 
 class Embeddings(Pooled):
@@ -57,7 +67,7 @@ class Embeddings(Pooled):
     def __init__(self, reference: Reference, capture: Capture, precisions: tuple[str, ...]) -> None:
         super().__init__(reference, capture, precisions)
         self.judged = ~is_broken(self.values)
-        self._eager: dict[str, np.ndarray | None] = {}
+        self._eager: dict[str, EagerAttention | None] = {}
 
     def limits(self, precision: str) -> Limits:
         return limits_of(precision)
@@ -82,44 +92,40 @@ class Embeddings(Pooled):
             floor = self._floor_of_edited(hypothesis, precision, self.sample(errors))
         else:
             floor = self.reference.floor(self.texts, precision, self.device)
-        if (eager := self.eager_errors(precision)) is not None:
-            fused = self.reference.floor(self.texts, precision, self.device)
-            floor = floor * np.fmax(eager / fused, np.nanquantile(eager / fused, QUANTILE))
+        if (eager := self.eager_attention(precision)) and eager.is_shared:
+            floor = floor * eager.factors
         return Floor.of(np.hypot(floor, self.storage_error))
 
-    def eager_errors(self, precision: str) -> np.ndarray | None:
-        """The reference's with eager attention, if the engine's errors are too large without it and follow its own.
-
-        On some models that attention has twice the error of a fused kernel. NaN for a text that was not measured.
-        """
+    def eager_attention(self, precision: str) -> EagerAttention | None:
+        """On some models it has twice a fused kernel's error. None unless the engine's are too large, and like it."""
         if precision not in self._eager:
-            self._eager[precision] = self._eager_errors(precision) if precision.endswith("16") else None
+            self._eager[precision] = self._eager_attention(precision) if precision.endswith("16") else None
         return self._eager[precision]
 
-    def _eager_errors(self, precision: str) -> np.ndarray | None:
+    def _eager_attention(self, precision: str) -> EagerAttention | None:
         truth, limits, sample = self.expected(()), self.limits(precision), self.reference.sample(self.texts)
-        ratios = self.errors(truth, self.entries) / self.reference.floor(self.texts, precision, self.device)
+        errors, floor = self.errors(truth, self.entries), self.reference.floor(self.texts, precision, self.device)
         rows = sample[self.judged[sample] & (self.lengths[sample] <= LONGEST_EAGER)]
-        if truth.shape != self.values.shape or not len(rows):
-            return None
-        if not (largest(ratios) > limits.rounding and median(ratios) < limits.defect):
+        if not (len(rows) and largest(errors / floor) > limits.rounding and 1 < median(errors / floor) < limits.defect):
             return None
         texts = [self.texts[row] for row in rows]
         fused, eager = (self.reference.vectors(texts, own, self.device) for own in (precision, precision + EAGER))
         engine, fused, eager = (
             np.nan_to_num(unit(own) - unit(truth[rows])) for own in (self.values[rows], fused, eager)
         )
+        factors = np.full(len(floor), np.nan)
+        factors[rows] = np.linalg.norm(eager, axis=1) / floor[rows]
+        if not median(errors[rows] / floor[rows]) < LIKE_EAGER * median(factors):
+            return None
+        factors = np.fmax(factors, max(np.nanquantile(factors, QUANTILE), 1))
         slope, standard_error = slope_of(engine.ravel(), eager.ravel(), [fused.ravel()])
-        errors = np.full(len(self.texts), np.nan)
-        errors[rows] = np.linalg.norm(eager, axis=1)
-        return errors if slope > SHARES_EAGER + STANDARD_ERRORS * standard_error else None
+        is_shared = slope > SHARES_EAGER + STANDARD_ERRORS * standard_error
+        return EagerAttention(factors, is_shared, largest(errors / floor / factors) <= limits.defect)
 
     def roundings(self, fit: Fit, entries: Entries) -> list[np.ndarray | None]:
-        found = super().roundings(fit, entries)
-        if self.eager_errors(fit.precision) is not None and self.lengths[entries].max() <= LONGEST_EAGER:
-            found.append(
-                self.reference.vectors([self.texts[row] for row in entries], fit.precision + EAGER, self.device)
-            )
+        found, texts = super().roundings(fit, entries), [self.texts[row] for row in entries]
+        if self.eager_attention(fit.precision) and self.lengths[entries].max() <= LONGEST_EAGER:
+            found.append(self.reference.vectors(texts, fit.precision + EAGER, self.device))
         return found
 
     def _floor_of_edited(self, hypothesis: Hypothesis, precision: str, rows: list[int]) -> np.ndarray:

@@ -196,7 +196,7 @@ def _for_stopping(comparison: LogprobComparison, finding: Finding) -> Script | N
 def _showing_it(comparison: LogprobComparison, finding: Finding) -> tuple[str, str] | None:
     """The generation whose prompts show the defect, and what the script checks of it."""
     metrics = finding.metrics
-    if metrics.get("shown_by") == "single tokens":
+    if metrics.get("shown_by") in ("single tokens", "bias"):
         return None  # the script asserts on the mean error, in which this fault does not show
     if metrics["question"] == "unstated settings" and shipped_defaults(comparison.reference.model):
         return None  # the script allows no defaults, so it would fail on a right engine too

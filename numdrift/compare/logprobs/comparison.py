@@ -252,7 +252,7 @@ class LogprobComparison(GeneratorComparison):
             if len(gaps := self.gaps(*passes)):
                 metrics[name] = gaps.max()
         if self.gap_verdict not in HEALTHY and self.mean_error <= self.smallest_visible_error:
-            metrics["shown_by"] = "single tokens"
+            metrics["shown_by"] = "bias" if self.bias.matters else "single tokens"
         return metrics
 
     @cached_property

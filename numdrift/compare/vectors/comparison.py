@@ -22,6 +22,7 @@ from numdrift.engines.reference import Reference
 from numdrift.measure.errors import RELATIVE, Metric, cosine_gap
 from numdrift.measure.floor import best_texts_fit
 from numdrift.measure.verdict import Limits, largest, limits_of, median
+from numdrift.outputs.embeddings import EagerAttention
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Given, Input
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
@@ -44,7 +45,7 @@ class VectorComparison(Comparison):
     floor: np.ndarray
     exact: np.ndarray | EllipsisType = ...  # the rows whose reference is in float64
     are_logits: bool = False  # a language model's, for the token after each text
-    is_eager: bool = False  # the engine's attention, whose rounding is then in the floor
+    eager: EagerAttention | None = None
     metric: Metric = RELATIVE
     pair: Pair[Capture] | None = None
 
@@ -226,8 +227,15 @@ class VectorComparison(Comparison):
         return say("A fault smaller than {} would not show.", size(self.smallest_visible_error))
 
     @property
+    def is_excused(self) -> bool:
+        """Another implementation of eager attention has other bits, and shows only by its size."""
+        return self.quantized or bool(self.eager and self.eager.covers_all and not self.eager.is_shared)
+
+    @property
     def remarks(self) -> list[Sentence]:
-        if self.is_eager:
+        if self.is_excused and not self.quantized:
+            return [say("Eager attention, which rounds its scores, gives errors of this size on this model.")]
+        if self.eager and self.eager.is_shared:
             return [say("Its attention rounds the scores, as eager attention does, and that counts as rounding.")]
         return [say("The token ids differ for {}.", count(self.retokenized, "text"))] if self.retokenized else []
 

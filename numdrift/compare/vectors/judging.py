@@ -75,7 +75,7 @@ def compare_vectors(reference: Reference, capture: Capture, precision: str | Non
             tolerance=capture.spec.get("tolerance"),
             quantized=setup.quantized,
             exact=reference.sample(capture.inputs),
-            is_eager=isinstance(output, Embeddings) and output.eager_errors(found.precision) is not None,
+            eager=output.eager_attention(found.precision) if isinstance(output, Embeddings) else None,
         )
 
     stated = precision or setup.dtype

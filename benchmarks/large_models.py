@@ -24,7 +24,7 @@ WRONG_BASE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500_000.
 THROUGH_LAB = """
 import sys, numdrift as nd
 lab, report = nd.Lab(sys.argv[1]), nd.Report(sys.argv[3], "rollouts")
-report.add(lab.diagnose(lab.compare(lab.capture(sys.argv[2])), search_minutes=30))
+report.add(lab.diagnose(lab.compare(lab.capture(sys.argv[2])), search_minutes=float(sys.argv[4])))
 """
 
 
@@ -49,11 +49,12 @@ class Runs:
         torch.cuda.empty_cache()
         return paths
 
-    def judged(self, what: str, path: Path) -> Usage:
+    def judged(self, what: str, path: Path, minutes: float = 30) -> Usage:
+        """Without any `minutes`, only the plain verdict is timed."""
         out, spec = Path(tempfile.mkdtemp(dir=self.scratch)), f"file:path={path},dtype=bfloat16,label=stock"
         command = ["-m", "numdrift", "run", "rollouts", "--model", self.model, "--engine", spec, "--out", out]
-        command += ["-p", "search_minutes", 30]
-        command = ["-c", THROUGH_LAB, self.model, spec, out] if self.through == "lab" else command
+        command += ["-p", "search_minutes", minutes]
+        command = ["-c", THROUGH_LAB, self.model, spec, out, minutes] if self.through == "lab" else command
         run = measured(*command, NUMDRIFT_CACHE=out / "cache")
         finding = nd.load_result(out / "rollouts.json").findings[0]
         causes = "".join(f", {cause.id} {cause.evidence}" for cause in finding.causes)
@@ -62,9 +63,12 @@ class Runs:
         return run
 
     def beside_bare(self, what: str, path: Path, target: float, *mode: str) -> None:
-        ours, bare = self.judged(what, path), measured(HERE / "bare_rollouts.py", self.model, path, *mode)
-        ratios = f"{ours.seconds / bare.seconds:.2f} times its time, {ours.cpu / bare.cpu:.2f} its processor time"
-        print(f"  the bare script: {bare.seconds:.0f} s. numdrift takes {ratios}; the target is {target}", flush=True)
+        bare = measured(HERE / "bare_rollouts.py", self.model, path, *mode)
+        print(f"{what}, the bare script: {bare.seconds:.0f} s", flush=True)
+        for name, minutes, most in (("the plain verdict", 0, target), ("with the test for a bias", 30, max(target, 2))):
+            ours = self.judged(f"  {name}", path, minutes)
+            ratios = f"{ours.seconds / bare.seconds:.2f} times its time, {ours.cpu / bare.cpu:.2f} its processor time"
+            print(f"    {ratios}; the target is {most}", flush=True)
 
 
 def speed(runs: Runs) -> None:
@@ -81,7 +85,7 @@ def search(runs: Runs) -> None:
         weight.data = weight.data.roll(1, 0)
 
     runs.use("1.9B")
-    healthy = runs.judged("1.9B, healthy", *runs.rollouts(LENGTHS))
+    healthy = runs.judged("1.9B, healthy", *runs.rollouts(LENGTHS), minutes=0)
     faulty = runs.judged("1.9B, a fault outside the catalogue", *runs.rollouts(LENGTHS, edit=shuffle_rows))
     print(f"  the search takes {faulty.seconds / healthy.seconds - 1:.1f} times the comparison; the target is 5")
 

@@ -153,6 +153,22 @@ def generator_changes(folder, device):
     return found
 
 
+def gradients(folder, device):
+    """How far the backward pass of the test for a bias is from the CPU's. NaN if that gives nothing."""
+    random, found = np.random.default_rng(0), {}
+    sequences = [{"ids": random.integers(3, 500, size).tolist(), "start": 1, "temperature": 0.8} for size in (17, 20)]
+    wanted = [(row, at, own["ids"][at]) for row, own in enumerate(sequences) for at in range(1, len(own["ids"]))]
+    asked = ({}, sequences, np.transpose(wanted).tolist(), random.normal(size=len(wanted)))
+    how = {"changes": [{"config": ['["rms_norm_eps", 1e-3]']}], "precision": NEAR_EXACT}
+    for name in ("Llama", "Qwen3-MoE", "Gemma 2") if device != "cpu" else ["Llama"]:
+        worker = loaded(tiny_checkpoints.save(name, folder / name)[0])
+        here, there = (
+            worker.logprob_gradients(*asked, **how, device=own).arrays["products"] for own in (device, "cpu")
+        )
+        found[name] = float(np.linalg.norm(here - there) / np.linalg.norm(there))
+    return found
+
+
 def architectures(folder, device):
     """The truth against the CPU's, float32 as its stand-in, and the noise ratio of transformers in each dtype."""
     random, found = np.random.default_rng(0), {}
@@ -229,6 +245,7 @@ def main(out, device="cuda", package=""):
         "inside": lambda: inside(ModelSource(str(out / "llama")), device, out / "trace"),
         "recorded slips": lambda: recorded_slips(out / "records", device),
         "generator changes": lambda: generator_changes(out / "generator", device),
+        "gradients": lambda: gradients(out / "gradients", device),
         "quantized": lambda: quantized(out / "quantized", device),
         "long sequence": lambda: long_sequence(out / "long", device),
         "sampler": lambda: sampler(device, package),
@@ -249,6 +266,7 @@ def main(out, device="cuda", package=""):
     assert all(own[1:] == [cause] for cause, own in report["recorded slips"].items())
     assert not any("no kernel seen" in run["kernel"] for run in report["inside"]["classes"])
     assert max(report["generator changes"].values()) < 1e-9
+    assert all(own < 1e-3 for own in report["gradients"].values())
     assert all(own["truth"] < 1e-9 and 0.5 < own["floors"] < 2 for own in report["quantized"].values())
     assert all(
         own["stand-in"] < own["bfloat16"] / 1000 and own["peak"] < 12 for own in report["long sequence"].values()

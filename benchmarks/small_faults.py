@@ -87,12 +87,16 @@ class Trials:
         few = rows[: max(8, int(np.cumsum([len(row) for row in rows]).searchsorted(SIZED_ON)))]
         plain = exact(few)
         floor = distance(Engine(self.folder, self.is_generator, "sdpa")(few), plain, self.is_generator)
+        drawn: set[tuple[str, str, int]] = set()
         kinds = [kind for kind in LISTED if self.is_generator or kind != "temperature"]
         while True:
             engine = self.draw.choice(engines)
             fault = draw_fault(
                 engine.model, self.draw.choice(UNLISTED if self.arguments.unlisted else kinds), self.draw
             )
+            if (key := (engine.kernel, fault.slot, fault.seed if fault.kind in UNLISTED else fault.seed % 2)) in drawn:
+                continue
+            drawn.add(key)
             if (amount := amount_for(exact, fault, few, self.arguments.floors * floor, plain)) is None:
                 continue  # such as a factor that the next norm undoes
             with engine.with_fault(fault, amount) as faulty:

@@ -64,7 +64,7 @@ def reach(runs: pd.DataFrame) -> style.Chart:
 
 
 if __name__ == "__main__":
-    table = scored(pd.read_json(sys.argv[1], lines=True))
+    table = scored(pd.read_json(sys.argv[1], lines=True)).drop_duplicates(["model", "seed", "text"])
     columns = ["runs", "plain", "seen", "defect", "inconclusive", "named", "confirmed", "wrong"]
     print(table[table["floors"] > 0].groupby(["listed", "model", "sample", "floors"])[columns].sum().to_string())
     healthy = table[table["floors"] == 0].assign(vllm=lambda own: own["kernel"] == "vllm")

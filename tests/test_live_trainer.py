@@ -78,10 +78,10 @@ def test_a_stale_sampler_is_named_and_a_step_that_changed_nothing_is_said_to(mod
 @engine
 def test_a_fault_of_the_live_model_itself_is_the_trainers(model, tmp_path):
     batch = batch_of(sampler_of(model))
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 1.1)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 1.002)
     result = nd.check_trainer(model, batch, dtype="bfloat16", temperature=TEMPERATURE)
     assert verdicts(result) == {"sampler": "rounding", "trainer": "defect"}
-    assert "layers.0.mlp" in result.finding.causes[0].detail
+    assert result.finding.metrics["floor_dtype"] == "float32" and "scored each sequence by itself" in result.notes[-1]
     nd.Report(tmp_path).add(result)
     assert "The trainer is off" in (tmp_path / "issue.md").read_text()
 
@@ -100,6 +100,21 @@ def test_other_architectures(name, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_checkpoints.save(name, tmp_path)[1])
     result = nd.check_trainer(model, batch_of(sampler_of(model)), dtype="bfloat16", temperature=TEMPERATURE)
     assert verdicts(result) == {"sampler": "rounding", "trainer": "rounding"}
+
+
+def test_all_processes_gather_sharded_weights_at_the_same_steps(model, monkeypatch):
+    monkeypatch.setattr(
+        trl, "check_trainer", lambda *_, **__: SimpleNamespace(findings=[], warnings=[], notes=[], sides={})
+    )
+    gathered = {True: [], False: []}
+    for is_main, steps in gathered.items():
+        trainer = StandIn(model)
+        trainer.is_fsdp_enabled, trainer.model_wrapped, trainer.accelerator.is_main_process = True, model, is_main
+        trainer.accelerator.get_state_dict = lambda _, own=trainer, steps=steps: steps.append(own.state.global_step)
+        nd.TrlCallback(trainer, every=3).on_train_begin()
+        for trainer.state.global_step in (0, 0, 1, 1, 2, 2, 3, 3):
+            trainer._generate_and_score_completions([])
+    assert gathered[True] == gathered[False] == [0, 2, 3]
 
 
 def test_weights_lie_in_memory_until_they_are_let_go(model):
@@ -127,8 +142,20 @@ def test_what_is_refused(model):
     ]:
         with pytest.raises(nd.InputError, match=words):
             call()
-    with pytest.raises(nd.InputError, match="only plain LoRA"):
-        nd.Weights(peft.get_peft_model(model, peft.LoraConfig(use_dora=True, target_modules=["q_proj"])), "dora")
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    for config in (tuning, peft.LoraConfig(use_dora=True, target_modules=["q_proj"])):
+        with pytest.raises(nd.InputError, match="only plain LoRA"):
+            nd.Weights(peft.get_peft_model(model, config), "other")
+
+
+@engine
+def test_mistakes_in_the_batch(model):
+    batch = batch_of(sampler_of(model))
+    with pytest.raises(nd.InputError, match=r"^`batch`, record 1, has 39 values"):
+        nd.check_trainer(model, batch | {"logprobs": batch["logprobs"][:, 1:]})
+    batch["completion_ids"][:, -5:], batch["logprobs"][:, -5:] = model.config.pad_token_id, 0
+    finding = nd.check_trainer(model, batch, temperature=TEMPERATURE).findings[0]
+    assert finding.verdict == "defect" and "24 of the rollouts end in padding" in finding.summary
 
 
 class StandIn:
@@ -150,7 +177,8 @@ class StandIn:
         return dict.fromkeys(trl.SAVED, torch.ones(1, 1, dtype=torch.long))
 
     def _get_per_token_logps_and_entropies(self, *_, **__):
-        return (torch.rand(1, 1),)
+        assert not self.model.training
+        return (torch.zeros(1, 1),)
 
     def train(self, callback, steps):
         control = transformers.TrainerControl()
@@ -182,9 +210,8 @@ def test_the_callback_keeps_the_weights_that_a_stale_sampler_would_have(
         return SimpleNamespace(findings=[], warnings=[], notes=[], sides={})
 
     monkeypatch.setattr(trl, "check_trainer", check)
-    random_state = torch.get_rng_state()
     trainer.train(nd.TrlCallback(trainer, every=5), 13)
-    assert tried == expected and torch.equal(torch.get_rng_state(), random_state)
+    assert tried == expected and model.training
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -78,8 +79,10 @@ def test_the_figure_and_the_public_report_show_the_bias(compared, tmp_path):
     assert (
         np.polyfit(effect, measured, 1)[0] == pytest.approx(1, abs=0.2) and "layers.1.self_attn" in figure.get_label()
     )
+    factors = re.findall(r"(?:about|times) (1\.\d+)", result.findings[0].causes[0].detail)
+    assert len(factors) == 3 and len(set(factors)) == 1 and "by a bias" in result.notes[0]
     assert not figures.small_bias([comparison]) and not figure.is_private
-    assert "errors follow its effect" in (tmp_path / "out" / "issue.md").read_text()
+    assert "follow its effect" in (tmp_path / "out" / "issue.md").read_text()
 
 
 @engine
@@ -89,7 +92,7 @@ def test_a_pass_says_what_it_could_have_seen_and_more_tokens_see_more(compared):
     assert few.verdict == many.verdict == "rounding" and not many.causes
     assert few.metrics["bias_sample"] < 700 < 2500 < many.metrics["bias_sample"]
     assert 1.5 * many.metrics["smallest_visible_bias"] < few.metrics["smallest_visible_bias"]
-    assert many.metrics["smallest_visible_bias"] < 0.3 * many.metrics["floor"] and "test about" in few.summary
+    assert many.metrics["smallest_visible_bias"] < 0.3 * many.metrics["floor"] and "would take about" in few.summary
 
 
 @engine
@@ -113,9 +116,26 @@ def test_a_fault_that_is_among_no_directions_gets_no_confirmed_cause(compared, s
 def test_what_keeps_the_test_from_running_is_said(compared):
     lab, comparison = compared(O_PROJ, rows=ROWS[:3] * 2)
     assert "was not looked for: that takes 4 different rollouts" in lab.diagnose(comparison).finding.summary
-    assert "did not finish in time" in lab.diagnose(comparison, search_minutes=0).finding.summary
+    assert "did not get the time" in lab.diagnose(comparison, search_minutes=0).finding.summary
     with pytest.raises(nd.InputError, match="`bias_tokens` cannot be -1"):
         lab.diagnose(comparison, bias_tokens=-1)
+
+
+@engine
+def test_behind_prompts_too_long_for_a_backward_pass_a_temperature_still_shows(tmp_path):
+    folder = tiny_checkpoints.save("Llama", tmp_path, max_position_embeddings=4096)[0]
+    rows = np.random.default_rng(0).integers(4, 500, (8, 2200)).tolist()
+    values = outputs(folder, True, rows)
+    with Engine(folder, True, "eager").with_fault(Fault("temperature", (), "", 0), 0.006) as faulty:
+        sides = zip(rows, faulty(rows), values)
+    with (tmp_path / "r.jsonl").open("w") as file:
+        for row, *both in sides:
+            logprobs = dict(zip(("logprobs", "trainer_logprobs"), (own[2059:].tolist() for own in both)))
+            print(json.dumps({"prompt_ids": row[:2060], "completion_ids": row[2060:], **logprobs}), file=file)
+    lab = nd.Lab(folder)
+    sampler, trainer = lab.diagnose(lab.compare(lab.capture(f"file:path={file.name},dtype=bfloat16"))).findings
+    assert sampler.verdict == "defect" and "a temperature of 1.01" in sampler.causes[0].detail
+    assert trainer.verdict == "rounding" and "too long for a backward pass" in trainer.summary
 
 
 @engine
@@ -173,6 +193,9 @@ def test_eager_attention_is_rounding_where_it_has_twice_the_error():
     noise = np.random.default_rng(0).normal(size=eager.shape) * comparison.errors[:, None] / eager.shape[1] ** 0.5
     as_large = lab.compare(lab.capture((comparison.truth + noise).astype(np.float32), texts, dtype="bfloat16"))
     assert as_large.verdict == "inconclusive" and "Eager attention, which" in as_large.finding.summary
+    assert "dimensions" in causes_of(
+        lab.diagnose(lab.compare(lab.capture(eager[:24, :256], texts[:24], dtype="bfloat16"))).finding
+    )
     larger = lab.compare(lab.capture((comparison.truth + 2 * noise).astype(np.float32), texts, dtype="bfloat16"))
     assert larger.verdict == "defect"
 

@@ -22,7 +22,7 @@ from numdrift.method.rivals import one_for_each_slot
 from numdrift.method.slopes import Errors
 from numdrift.outputs.model import ModelOutput
 from numdrift.records.progress import progress
-from numdrift.records.results import Cause, Verdict
+from numdrift.records.results import HEALTHY, Cause, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
 
@@ -31,9 +31,10 @@ ROUNDING_STEP = {"bfloat16": 2.0**-8, "float16": 2.0**-11}  # how far rounding c
 # directions can lie along one of them with about half of the size that it leaves.
 MOST_EXCESS = 1.0
 MOST_EXCESS_BY_SIZE = 1.4
+WORTH_MORE = 1.25  # times the size that matters; a test that sees nearly that much asks for no more tokens
 GUESSED_ON = 128  # logprobs
 CLOSER = 3.0  # standard errors by which a likeness must be off a half
-NONE_NEEDED = say("None is needed, unless you rely on more than this dtype's precision.")
+NONE_NEEDED = say("None, if you can accept a bias of this size. More inputs or float32 may tell whether it is a fault.")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Likeness:
     name: Sentence
     slope: float
     standard_error: float
-    distance: float  # the mean, between the two
+    distance: float  # the mean, between the two; NaN if the other gives no values
 
     @property
     def is_closer(self) -> bool:
@@ -54,7 +55,13 @@ class Likeness:
         return 0.5 - self.slope > CLOSER * self.standard_error
 
     @property
+    def may_be_held(self) -> bool:
+        return not (self.is_farther or np.isnan(self.distance))
+
+    @property
     def sentence(self) -> Sentence:
+        if np.isnan(self.distance):
+            return say("With the weights of {}, the model gives no finite values.", self.name)
         if self.is_closer:
             return say("Its logprobs are closer to those of {} than to the model's.", self.name)
         if self.is_farther:
@@ -84,20 +91,20 @@ class BiasCheck:
         return [own.edit for own in self.bias.causes] if self.bias else []
 
     @cached_property
-    def _is_rounding_itself(self) -> bool:
-        """A rounded table, or a factor that a rounded constant or a truncating kernel gives."""
+    def _as_rounding(self) -> Edit | None:
+        """A rounded table that would give the bias, or a number that is off by no more than rounding moves it."""
         if not (self.test and self.bias):
-            return False
+            return None
         step = ROUNDING_STEP[self.test.errors.fit.precision]
 
-        def is_within_a_step(own: Direction) -> bool:
-            return own.number is not None and abs(own.value / own.number.own - 1) <= step
+        def is_rounding(own: Direction) -> bool:
+            return own.edit.cause == "precision" or bool(own.number and abs(own.value / own.number.own - 1) <= step)
 
-        return any(own.edit.cause == "precision" or is_within_a_step(own) for own in self.bias.causes)
+        return next((own.edit for own in self.bias.causes if is_rounding(own)), None)
 
     @cached_property
     def matters(self) -> bool:
-        if not (self.test and self.bias) or self._is_rounding_itself:
+        if not (self.test and self.bias) or self._as_rounding:
             return False
         # Rounding moves a logprob's mean by about its variance: through the softmax, and through what is sampled.
         of_second_order = np.pi / 2 * self.test.errors.floor
@@ -120,12 +127,15 @@ class BiasCheck:
             return []
         (first, *others), slope, errors = self.bias.causes, self.bias.held_out, self.test.errors
         support = say(
-            "On {inputs}, the errors follow its effect with a slope of {slope:.2f} ± {error:.2f}, and with this change"
-            " made to the Hugging Face model the bias is gone.",
-            inputs=count(self.test.held_out, f"held-out {errors.output.noun}"),
+            "Both halves of the {noun}s follow its effect, the {inputs} of the second with a slope of {slope:.2f} ±"
+            " {error:.2f}, and with this change made to the Hugging Face model the bias is gone.",
+            noun=Public(errors.output.noun),
+            inputs=self.test.held_out,
             slope=slope.value,
             error=slope.standard_error,
         )
+        if first.edit.fields & {"checkpoint", "adapter"}:
+            support += say(" Weights very near those would look the same.")
         doubt = Sentence()
         if others:
             rivals = labels([own.edit for own in others])
@@ -144,6 +154,12 @@ class BiasCheck:
 
         as_well = [named(own, False, FITS_TOO) for own in others[: MOST_NAMED - 1] if self.matters]
         return [named(first, self.matters and not doubt, support, doubt), *as_well]
+
+    def beside(self, plain: Verdict) -> BiasCheck:
+        """Beside errors that fail by their size, neither a faint bias nor the lack of one says anything."""
+        if plain in HEALTHY or self.matters or (plain == "inconclusive" and self.causes):
+            return self
+        return BiasCheck(likenesses=self.likenesses, ran_out_of_time=self.ran_out_of_time)
 
     @property
     def is_confirmed(self) -> bool:
@@ -165,10 +181,9 @@ class BiasCheck:
             share=bias.slope.size,
             score=abs(bias.slope.score),
         )
-        if self._is_rounding_itself:
-            return paragraph(
-                found, say("A rounded constant or table, or a kernel that truncates, can give such a bias.")
-            )
+        if self._as_rounding:
+            why = say("It may be no fault, since a rounded constant or a kernel that truncates gives as much as")
+            return paragraph(found, say("{} {}.", why, labels([self._as_rounding])))
         if not self.matters:
             gain = np.hypot(1, bias.slope.size) - 1
             return paragraph(
@@ -180,18 +195,22 @@ class BiasCheck:
 
     def _reach(self, test: BiasTest) -> Sentence:
         if not np.isfinite(test.visible):
-            return say("Its modules could not be tested for a bias, since this model gives no gradients.")
+            return say(
+                "Its modules were not tested for a bias: these inputs are too long for a backward pass, or it failed."
+            )
         seen = say(
-            "No smaller bias was found either: over {sample}, one of about {size} would have shown, which is"
-            " {share:.2g} times the rounding error.",
+            "No smaller bias was found along any module or number: over {sample}, such a fault of about {size} would"
+            " have shown, which is {share:.2g} times the rounding error.",
             sample=_sample(test.errors),
             size=size(test.visible * test.errors.floor),
             share=test.visible,
         )
-        if test.visible <= MATTERS:
+        if test.visible < WORTH_MORE * MATTERS:
             return seen
         needed = count(round(float(f"{self._needed_for(MATTERS):.2g}")), test.errors.output.entry_noun)
-        return paragraph(seen, say("To see one of {} times, test about {}.", MATTERS, needed))
+        return paragraph(
+            seen, say("One of {} times would take about {}, and room for them in `bias_tokens`.", MATTERS, needed)
+        )
 
     def _needed_for(self, floors: float) -> float:
         assert self.test
@@ -228,7 +247,7 @@ def can_hide_a_bias(precision: str) -> bool:
 
 def too_few(noun: str) -> BiasCheck:
     why = say(
-        "A small bias was not looked for: that takes {} different {}s that fit into `bias_tokens`.",
+        "A small bias was not looked for: that takes {} different {}s.",
         FEWEST_INPUTS,
         Public(noun),
     )
@@ -254,13 +273,18 @@ def check_bias(
         proposed = [item for family in case.usable_families for item in family.propose(case.screen(found, entries))]
         return BiasCheck(who, BiasSearch(errors, proposed, network.factor_on, _guesses).run(), likenesses=likenesses)
     except OutOfTime:
-        why = say("The test for a small bias did not finish in time. Raise `search_minutes` to let it.")
+        why = say("The test for a small bias did not get the time to run. Raise `search_minutes` to let it.")
         return BiasCheck(skipped=why if is_open else Sentence(), ran_out_of_time=suspects != Suspects())
 
 
 def _likeness(errors: Errors, other: Edit) -> Likeness:
     slope = errors.slope(other)
-    return Likeness(Public(other.names[0]), slope.value, slope.standard_error, slope.floors * errors.floor)
+    return Likeness(
+        Public(other.names[0]),
+        slope.value,
+        slope.standard_error,
+        slope.floors * errors.floor if errors.can_replay(other) else np.nan,
+    )
 
 
 def _guesses(errors: Errors) -> Iterable[Edit]:

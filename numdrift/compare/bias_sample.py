@@ -8,16 +8,18 @@ import numpy as np
 import pandas as pd
 
 from numdrift.engines.reference import Reference
+from numdrift.protocol.devices import LONGEST_BACKWARD
 
 WORK = {"cpu": 3e12, "cuda": 1e15}  # tokens times weights; a pass of that takes about half a minute
 FEWEST_TOKENS, MOST_TOKENS = 2048, 2**18
 ENOUGH_INPUTS = 16
-LONGEST = {"cpu": 2048, "cuda": 8192}  # tokens of one input, since a backward pass holds a layer's values for all
+FEWEST_DRAWN = 8  # inputs, however long
+FEWEST_SCORED = 128  # tokens of a sequence, however long its prompt
 
 
 @dataclass(frozen=True)
 class Budget:
-    tokens: int
+    tokens: int  # prompts included
     longest: int
 
     @classmethod
@@ -25,13 +27,13 @@ class Budget:
         """`asked` is the user's `bias_tokens`."""
         device = "cuda" if reference.card else "cpu"
         affordable = WORK[device] / max(reference.facts["parameters"], 1)
-        return cls(asked or int(np.clip(affordable, FEWEST_TOKENS, MOST_TOKENS)), LONGEST[device])
+        return cls(asked or int(np.clip(affordable, FEWEST_TOKENS, MOST_TOKENS)), LONGEST_BACKWARD[device])
 
     def rows(self, lengths: pd.Series) -> np.ndarray:
-        """A random draw. A few long inputs may take twice the budget, since fewer would show nothing."""
-        drawn = lengths[lengths <= self.longest].sample(frac=1, random_state=0)
-        spent = drawn.cumsum()
-        is_needed = (np.arange(len(drawn)) < ENOUGH_INPUTS) & (spent <= 2 * self.tokens)
+        """A random draw. Long inputs may take more than the budget, since fewer would show nothing."""
+        drawn = lengths.sample(frac=1, random_state=0).sort_values(key=lambda own: own > self.longest, kind="stable")
+        spent, place = drawn.cumsum(), np.arange(len(drawn))
+        is_needed = ((place < ENOUGH_INPUTS) & (spent <= 2 * self.tokens)) | (place < FEWEST_DRAWN)
         return np.sort(drawn.index[(spent <= self.tokens) | is_needed])
 
     def ends(self, starts: pd.Series, lengths: pd.Series) -> pd.Series:
@@ -40,8 +42,9 @@ class Budget:
         `starts` has each one's first scored position.
         """
         share = self.tokens // min(ENOUGH_INPUTS, max(len(lengths), 1))
-        cut = lengths.clip(upper=(starts + share // 2).clip(lower=share).clip(upper=self.longest))
-        return cut[self.rows(cut[cut > starts])]
+        ends = (starts + share // 2).clip(lower=share).clip(upper=self.longest)
+        cut = lengths.clip(upper=ends.clip(lower=starts + FEWEST_SCORED))
+        return cut[self.rows(cut)]
 
 
 def up_to(ends: pd.Series, tokens: pd.DataFrame) -> pd.DataFrame:

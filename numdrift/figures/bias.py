@@ -26,7 +26,7 @@ HOW_DRAWN = say(
 
 
 def _checks(results: Sequence[Measurement], engines: Engines) -> list[tuple[Measurement, Sentence, BiasCheck]]:
-    checks = []
+    checks: list[tuple[Measurement, Sentence, BiasCheck]] = []
     for result in each_engine(results, Measurement):
         name = engines.name(result.spec)
         if isinstance(result, RolloutComparison):

@@ -46,6 +46,7 @@ class Direction:
     number: Number | None = None
     value: float = np.nan
     alike: tuple[Edit, ...] = ()  # with the same effect
+    twins: tuple[Number, ...] = ()  # with the same effect at any value
 
     @classmethod
     def of(cls, proposed: Edit | Number, step: float = STEP) -> Direction:
@@ -59,7 +60,9 @@ class Direction:
         assert self.number
         own = self.number.own
         value = max(float(f"{own + float(f'{slope * (self.value - own):.2g}'):.8g}"), own / 100)
-        return replace(self, edit=self.number.edit(value), value=value)
+        return replace(
+            self, edit=self.number.edit(value), value=value, alike=tuple(own.edit(value) for own in self.twins)
+        )
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class BiasSearch:
         self.all, self.factor_on, self.guessed = errors, factor_on, guessed
         self.step = STEP_WITH_EXPERTS if Component.EXPERTS in errors.output.components else STEP
         self.proposed = [Direction.of(item, self.step) for item in proposed]
-        self.choosing, self.held_out = (self.all.part(self.all.inputs % 2 == half) for half in (0, 1))
+        self.choosing, self.held_out = errors.halves()
         self.of_modules: dict[str, Direction] = {}
         self.unranked: list[Direction] = []  # by the backward pass
 
@@ -184,8 +187,10 @@ class BiasSearch:
             if is_new[at]:
                 same = np.flatnonzero(is_new & (np.linalg.norm(values - values[at], axis=1) < 1e-3 * lengths[at]))
                 alike[names[at]], is_new[same] = [names[other] for other in same if other != at], False
-        step = {name: Direction.of(self.factor_on(name), self.step) for name in names}
-        return {name: replace(step[name], alike=tuple(step[n].edit for n in others)) for name, others in alike.items()}
+        return {
+            name: replace(Direction.of(self.factor_on(name), self.step), twins=tuple(map(self.factor_on, others)))
+            for name, others in alike.items()
+        }
 
     def _replayed_leaders(self, among: int) -> list[tuple[Direction, float, float]]:
         few = self.choosing.first(GLIMPSED)
@@ -254,8 +259,8 @@ class BiasSearch:
 
     def _rank(self, own: Direction, best: Direction) -> tuple[bool, int]:
         """Of those with the best one's effect, the first that was proposed is named, and a module only after those."""
-        places = [(other.edit.slot, other.number) for other in self.proposed]
-        place = places.index(key) if (key := (own.edit.slot, own.number)) in places else len(places)
+        places = [other.number or other.edit for other in self.proposed]
+        place = places.index(key) if (key := own.number or own.edit) in places else len(places)
         return self.all.likeness(own.edit, best.edit) < SAME_EFFECT, place
 
     def _merged(self, causes: list[Direction]) -> list[Direction]:

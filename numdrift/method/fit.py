@@ -157,7 +157,7 @@ class Output(ABC):
         raise NotImplementedError
 
     @cached_property
-    def independent(self) -> np.ndarray:
+    def groups(self) -> np.ndarray:
         """By row, a number that it shares with those whose rounding error is related to its own."""
         return np.arange(len(self.rows))
 

@@ -17,6 +17,7 @@ from numdrift.method.fit import Entries, Fit
 OUTLIER = 4.0  # times the median residual, beyond which an entry counts less
 LEVERAGE = 0.98  # a quantile of an effect; entries beyond twice that count less, such as those with another expert
 REWEIGHTINGS = 3
+FEWEST_GROUPS = 16  # of related inputs, for each to count as one
 NO_EFFECT = 1e-3  # of the floor
 # The spread of a few inputs is itself uncertain. It is joined by that of their single entries, taken twice over
 # since the entries of one input are related, and counted as so many further inputs.
@@ -65,6 +66,9 @@ class Errors:
         roundings = (self._from_expected(own, entries) for own in self.output.roundings(found, entries))
         self.roundings = [own / self.usual for own in roundings if np.isfinite(own).all()]
         self.floor = max((self._mean_size(own) for own in self.roundings), default=np.nan)
+        rows = self.output.row_of[entries]
+        self._groups = _numbered(self.output.groups[rows])
+        self._units = self._groups if self._groups.max() + 1 >= FEWEST_GROUPS else rows
         # Shared with its parts, by entry of the whole: each edit's effect, and where that has been replayed.
         self._whole, self._places = entries, np.arange(len(entries))
         self._replays: dict[Edit, tuple[np.ndarray, np.ndarray]] = {}
@@ -72,7 +76,14 @@ class Errors:
     @property
     def inputs(self) -> np.ndarray:
         """By entry, the number of its independent input."""
-        return np.unique(self.output.independent[self.output.row_of[self.entries]], return_inverse=True)[1]
+        return _numbered(self._units[self._places])
+
+    def halves(self) -> tuple[Errors, Errors]:
+        """Related inputs stay together, if that leaves each half a fair share."""
+        inputs, is_first = self.inputs, self._groups[self._places] % 2 == 0
+        if min(len(set(inputs[is_first])), len(set(inputs[~is_first]))) < max(2, (inputs.max() + 1) / 4):
+            is_first = inputs % 2 == 0
+        return self.part(is_first), self.part(~is_first)
 
     def part(self, is_in: np.ndarray) -> Errors:
         part = copy.copy(self)
@@ -116,6 +127,10 @@ class Errors:
                 effect[places], is_known[places] = self._from_expected(values, entries), True
         found = (self._replays[item][0][self._places] / self.usual for item in edits)
         return [own if self.in_floors(own) > NO_EFFECT else None for own in found]
+
+    def can_replay(self, item: Edit) -> bool:
+        self.effects([item])
+        return bool(np.isfinite(self._replays[item][0]).all())
 
     def likeness(self, one: Edit, other: Edit) -> float:
         """The correlation of their effects."""
@@ -172,6 +187,10 @@ class Errors:
 
     def _allowed(self, beside: Sequence[Edit]) -> list[np.ndarray]:
         return [*self.roundings, *(effect for effect in self.effects(beside) if effect is not None)]
+
+
+def _numbered(keys: np.ndarray) -> np.ndarray:
+    return np.unique(keys, return_inverse=True)[1]
 
 
 def _without(values: np.ndarray, others: list[np.ndarray], weights: np.ndarray) -> np.ndarray:

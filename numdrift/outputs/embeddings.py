@@ -111,7 +111,8 @@ class Embeddings(Pooled):
         texts = [self.texts[row] for row in rows]
         fused, eager = (self.reference.vectors(texts, own, self.device) for own in (precision, precision + EAGER))
         engine, fused, eager = (
-            np.nan_to_num(unit(own) - unit(truth[rows])) for own in (self.values[rows], fused, eager)
+            np.nan_to_num(self.directions(own) - self.directions(truth[rows]))
+            for own in (self.values[rows], fused, eager)
         )
         factors = np.full(len(floor), np.nan)
         factors[rows] = np.linalg.norm(eager, axis=1) / floor[rows]

@@ -30,7 +30,6 @@ PROBABILITY_EDGES = (0.01, 0.1, 0.5, 0.9)
 FEWEST_FOR_A_PATTERN = 32
 ALIKE = 101  # tokens, nearest in probability
 LEAST_USUAL = 0.1  # of the mean floor, so that no nearly certain token decides
-FEWEST_PROMPTS = 16
 SHORTEST_PROMPT = 8  # tokens; many unrelated texts share fewer
 MOST_TOKENS = 0.8  # a quantile; rounding moves a few tokens across a filter's edge, or to another expert
 
@@ -246,12 +245,11 @@ class Logprobs(ModelOutput):
         )
 
     @cached_property
-    def independent(self) -> np.ndarray:
-        """Completions of one prompt share its rounding. They count as one, if that leaves enough."""
+    def groups(self) -> np.ndarray:
+        """Completions of one prompt share its rounding."""
         prompts: dict[tuple[int, ...], int] = {}
         starts = (tuple(own.ids[: max(own.start, SHORTEST_PROMPT)]) for own in self.sequences)
-        numbers = [prompts.setdefault(start, len(prompts)) for start in starts]
-        return np.array(numbers) if len(prompts) >= FEWEST_PROMPTS else np.arange(len(self.rows))
+        return np.array([prompts.setdefault(start, len(prompts)) for start in starts])
 
     @cached_property
     def originals(self) -> np.ndarray:

@@ -31,6 +31,7 @@ VLLM_SHARE = 0.92  # vLLM's default share of a card
 KEPT_ON_HOST = GB  # of widened weights, which the reference keeps if the whole model fits
 WEIGHTS_VARIABLE = "NUMDRIFT_REFERENCE_GB"
 VALUES_A_TOKEN = 6  # that a pass of the reference holds at once, in units of its widest linear layer
+LONGEST_BACKWARD = {"cpu": 2048, "cuda": 8192}  # tokens of one input; a backward pass holds a layer's values for all
 FEWEST_AT_ONCE = 512  # tokens that the reference must have room for
 LIBRARIES = GB  # of the host's memory, in a worker and in the notebook's kernel
 WEIGHTS_SHARE = 0.6  # of a card's free memory, in which the reference keeps weights as they are stored

@@ -47,8 +47,9 @@ def check_trainer(
     `prompt_ids`, `completion_ids` and the sampler's `logprobs`; a trainer's own field names and masks work too. If it
     has no `trainer_logprobs`, the model computes them, after the temperature and before any filter.
 
-    `sampling` is the `temperature`, `top_k`, `top_p` and `min_p` that were used, and `dtype` the sampler's. `earlier`
-    are `Weights` that the sampler may still hold. The result is that of `Lab.diagnose` for rollouts.
+    `sampling` is the `temperature`, `top_k`, `top_p` and `min_p` that were used, and `dtype` the sampler's. State
+    `trainer_dtype` with your own `trainer_logprobs`. `earlier` are `Weights` that the sampler may still hold. The
+    result is that of `Lab.diagnose` for rollouts.
     """
     older = [earlier] if isinstance(earlier, Weights) else list(earlier)
     if not all(isinstance(own, Weights) for own in older):
@@ -58,23 +59,27 @@ def check_trainer(
         now = model
         if not isinstance(model, Weights):
             now = stack.enter_context(contextlib.closing(Weights(model, "live-model", tokenizer)))
-            with live_model() as live:
-                trainer_dtype = trainer_dtype or live.half_dtype(model)
         lab = Lab(now.path, "logprobs", logprob_mode=logprob_mode, trust_remote_code=trust_remote_code)
         stack.callback(lab.close)  # the trainer needs its memory back
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="numdrift-")))
-        stated = {name: own for name, own in (("dtype", dtype), ("trainer_dtype", trainer_dtype)) if own}
 
-        def opened(name: str, lines: Iterable[Mapping[str, Any]]) -> Rollouts:
-            (folder / name).write_text("".join(json.dumps(own, default=_as_list) + "\n" for own in lines))
-            spec = {"kind": "file", "path": str(folder / name), "label": now.name, **stated}
-            rollouts = lab.capture(spec, generation=sampling)
+        def opened(name: str, lines: Iterable[Mapping[str, Any]], trainer_dtype: str) -> Rollouts:
+            (path := folder / name).write_text("".join(json.dumps(own, default=_as_list) + "\n" for own in lines))
+            stated = {name: own for name, own in (("dtype", dtype), ("trainer_dtype", trainer_dtype)) if own}
+            try:
+                spec = {"kind": "file", "path": str(path), "label": now.name, **stated}
+                rollouts = lab.capture(spec, generation=sampling)
+            except InputError as error:
+                raise InputError(str(error).replace(str(path), "`batch`")) from None
             assert isinstance(rollouts, Rollouts)
             return replace(rollouts, is_live=True)
 
-        rollouts = opened("batch", records)
+        rollouts = opened("batch", records, trainer_dtype)
         if not rollouts.contents.with_side["trainer"] and now is not model:
-            rollouts = opened("scored batch", _scored(model, rollouts, logprob_mode))
+            with live_model() as live:
+                trainer_dtype = trainer_dtype or live.computing_dtype(model)
+            scored = opened("scored batch", _scored(model, rollouts, logprob_mode), trainer_dtype)
+            rollouts = replace(scored, is_self_scored=True)
         result = lab.diagnose(
             lab.compare(rollouts), checkpoints=checkpoints, search_minutes=search_minutes, bias_tokens=bias_tokens
         )
@@ -108,7 +113,11 @@ def _scored(model: Any, rollouts: Rollouts, logprob_mode: str) -> Iterator[dict[
     for own in rollouts:
         with live_model() as live:
             trainer = live.logprobs(model, own.ids.tolist(), own.positions, own.temperature, recipe)
-        record = {"prompt_ids": own.ids[: own.start], "completion_ids": own.ids[own.start :], **own.settings}
+        record: dict[str, Any] = {
+            "prompt_ids": own.ids[: own.start],
+            "completion_ids": own.ids[own.start :],
+            **own.settings,
+        }
         for name, values in {"mask": 1, OWN["trainer"]: trainer, OWN["sampler"]: own.logprobs.get("sampler")}.items():
             if values is not None:
                 record[name] = np.zeros(len(own.ids) - own.start)

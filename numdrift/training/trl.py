@@ -45,7 +45,7 @@ class TrlCallback:
         self.trainer, self.every, self.stop, self.keep_weights = trainer, every, stop, keep_weights
         self.options = {"search_minutes": 5.0, **options}  # other processes wait, and give up after a while
         self.findings: dict[int, list[Finding]] = {}
-        self._due, self._must_stop = 0, False
+        self._due, self._copied, self._must_stop = 0, -1, False
         self._earlier: dict[int, Weights] = {}
 
     def __getattr__(self, name: str) -> Callable[..., None]:
@@ -56,7 +56,7 @@ class TrlCallback:
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         """TRL gives a callback no batch, so its method is wrapped."""
-        self._due, self._must_stop = 0, False
+        self._due, self._copied, self._must_stop = 0, -1, False
         generate = getattr(type(self.trainer), GENERATES).__get__(self.trainer)
 
         def generate_and_check(*args: Any, **kwargs: Any) -> Any:
@@ -81,8 +81,9 @@ class TrlCallback:
             self._due = step + self.every
         generated_every = trainer.args.steps_per_generation * trainer.num_iterations
         is_last_before = step + -(-generated_every // trainer.args.gradient_accumulation_steps) >= self._due
-        if not (is_due or (self.keep_weights and is_last_before and step not in self._earlier)):
+        if not (is_due or (self.keep_weights and is_last_before and step != self._copied)):
             return
+        self._copied = step  # all processes must decide alike, or one would wait for the others
         try:
             self._check(batch, step) if is_due else self._keep(step, self._weights(step))
         except Exception as error:  # a check must never cost a run
@@ -110,17 +111,19 @@ class TrlCallback:
 
     def _check(self, batch: dict[str, Any], step: int) -> None:
         trainer, args = self.trainer, self.trainer.args
-        if batch.get("images") is not None:
-            raise InputError("The batch has images, and only text can be judged.")
         with live_model() as live:
             record = {name: batch.get(name) for name in SAVED} | {"trainer_logprobs": live.trl_logprobs(trainer, batch)}
-            trainer_dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else live.half_dtype(trainer.model)
         earlier, self._earlier = [self._earlier[own] for own in sorted(self._earlier, reverse=True)], {}
         if (now := self._weights(step)) is None:
             return
         self._keep(step, now)
+        if batch.get("images") is not None:
+            raise InputError("The batch has images, and only text can be judged.")
         stated = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p, "min_p": args.min_p}
-        stated |= {"dtype": _sampler_dtype(trainer), "trainer_dtype": trainer_dtype or "float32"}
+        stated |= {
+            "dtype": _sampler_dtype(trainer),
+            "trainer_dtype": "bfloat16" if args.bf16 else "float16" if args.fp16 else None,
+        }
         options = {name: own for name, own in stated.items() if own is not None} | self.options
         progress(f"numdrift: checking step {step}")
         with contextlib.redirect_stdout(io.StringIO()):

@@ -51,7 +51,7 @@ class Weights:
         self.name = re.sub(r"[^\w.-]+", "-", str(name)).strip("-.") or "weights"
         self.folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="numdrift-")), self.name)
         with live_model() as live:
-            _require_room(live.stored_bytes(model))
+            _require_room(live.stored_bytes(live.unwrapped(model), state_dict))
             live.save_description(model, tokenizer, self.folder)
             files: dict[str, str] = {}
             for number, (tensors, content) in enumerate(live.shards(model, state_dict)):

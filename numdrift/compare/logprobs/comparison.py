@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from numdrift.causes.bias import NO_CHECK
 from numdrift.causes.catalogue import cause
 from numdrift.causes.explanation import Explanation
 from numdrift.compare.comparison import in_float32
@@ -454,6 +455,6 @@ class LogprobComparison(GeneratorComparison):
 
     @property
     def _needs_a_search(self) -> bool:
-        if self.gap_verdict in HEALTHY or self.bias.test or self.is_explained_without_search:
+        if self.gap_verdict in HEALTHY or self.bias is not NO_CHECK or self.is_explained_without_search:
             return False
         return bool(self.not_finite or np.isfinite(self.ratio))

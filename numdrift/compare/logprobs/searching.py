@@ -76,7 +76,10 @@ def with_bias_check(comparison: LogprobComparison, bias_tokens: int) -> LogprobC
     replay = replace(whole.replay, sequences=sequences, is_search=True, shared_sample=whole.replay.sample)
     output = Logprobs(replay, tokens, reference.recipe, (comparison.precision,))
     suspects, who = suspects_of(comparison.capture, reference), comparison.spec.capitalized_name
-    return replace(comparison, bias=check_bias(output, output.entries, comparison.precision, suspects, who))
+    return replace(
+        comparison,
+        bias=check_bias(output, output.entries, comparison.precision, suspects, who).beside(comparison.gap_verdict),
+    )
 
 
 def next_step(comparison: LogprobComparison) -> tuple[str | None, Sentence]:

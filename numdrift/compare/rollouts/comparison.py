@@ -119,6 +119,10 @@ class RolloutComparison(Measurement):
     def _next_step(self, side: RolloutSide) -> Sentence:
         if side.not_finite:
             return say("Next, check that rollout for a mask that is missing, and for an overflow.")
+        if padded := self.rollouts.contents.ends_in_padding:
+            return say(
+                "Next, add a `mask` that leaves out padding: {:,} of the rollouts end in padding tokens.", int(padded)
+            )
         if self.rollouts.is_live and len(self.wrong_sides) > 1:
             return say("Next, check that no update came between sampling and this check, and the `temperature`.")
         if self.rollouts.is_live and side.role == "trainer":
@@ -189,9 +193,13 @@ class RolloutComparison(Measurement):
         else:
             differ = say("Sampler and trainer differ") if len(self.wrong_sides) == 1 else say("They differ")
         measured, of_rounding = map(size, self._mean_gaps)
+        is_small = self.gap_is_rounding and any(side.bias.matters for side in self.sides.values())
         return say(
-            "{}. {} by {} in logprob on average, and rounding alone would give about {}",
+            "{}{}. {} by {} in logprob on average, and rounding alone would give about {}",
             self.outcome,
+            say(" by a bias, which is smaller than rounding error but does not average out")
+            if is_small and len(self.wrong_sides) == 1
+            else Sentence(),
             differ,
             measured,
             of_rounding,
@@ -213,12 +221,11 @@ class RolloutComparison(Measurement):
                 )
             )
         for role, side in self.sides.items():
-            alike = [own.name for own in side.bias.likenesses if not own.is_farther]
+            alike = [own.name for own in side.bias.likenesses if own.may_be_held]
             if side.verdict in HEALTHY and alike:
                 warnings.append(
                     say(
-                        "{}: the {} may still hold the weights of {}. These tokens cannot tell those from the model's;"
-                        " more tokens may.",
+                        "{}: the {} may still hold the weights of {}. These tokens cannot tell those from the model's.",
                         self.name,
                         Public(role),
                         listing(alike),

@@ -58,6 +58,7 @@ class Contents:
     longest: int = 0
     opening: list[int] = field(default_factory=list)  # of the longest
     unpadded: int = 0  # how many lost padding that no mask marked
+    ends_in_padding: int = 0  # how many end in several padding tokens that no mask leaves out
     has_temperature: bool = False  # other than 1
     fields: dict[str, str] = field(default_factory=dict)  # by side, also where the field is null
     left_over: set[str] = field(default_factory=set)
@@ -130,6 +131,7 @@ class Rollouts:
     sampling: Sampling
     contents: Contents = field(default_factory=Contents)
     is_live: bool = False  # the model is the trainer itself, which so cannot have older weights
+    is_self_scored: bool = False  # numdrift had the live model compute the trainer's logprobs
 
     @property
     def count(self) -> int:
@@ -144,10 +146,10 @@ class Rollouts:
         return self.contents.sides
 
     def setup_of(self, side: str) -> Setup:
-        """The trainer is taken to have the sampler's dtype, unless that is quantized."""
+        """The trainer is taken to have the sampler's dtype, unless that is quantized or the trainer is live."""
         stated, reference = self.spec.get("dtype"), self.reference
         if side == "trainer":
-            stated = self.spec.get("trainer_dtype", None if stated in QUANTIZED else stated)
+            stated = self.spec.get("trainer_dtype", None if stated in QUANTIZED or self.is_live else stated)
         is_quantized = stated in QUANTIZED or bool(reference.facts["quantization"])
         return Setup(stated, is_quantized and not reference.follows_quantization, self.spec.engine)
 
@@ -219,6 +221,7 @@ def open_rollouts(spec: EngineSpec, reference: Reference, sampling: dict[str, An
             raise file.refusal(saved.record, problem)
         filters = own
         rollouts.contents.add(rollout)
+        rollouts.contents.ends_in_padding += (rollout.ids[rollout.start :][-2:] == reference.facts["pad_id"]).sum() == 2
         rollouts.contents.unpadded += len(rollout.ids) < len(saved.ids)
     contents, path = rollouts.contents, marked_setting("path", str(file.path))
     if key and contents.count and not any(contents.with_side[s] for s, name in contents.fields.items() if name == key):
@@ -313,6 +316,13 @@ def notes_on(rollouts: Rollouts) -> list[Sentence]:
     if contents.set_aside:
         keys = UserText(some_of(sorted(contents.set_aside)))
         notes.append(say("These were left out, as another model's or by `key`: {}.", keys))
+    if rollouts.is_self_scored:
+        notes.append(
+            say(
+                "The live model scored each sequence by itself, so the code that gives your loss its logprobs was not"
+                " judged. For that, add them as `trainer_logprobs`."
+            )
+        )
     if contents.unpadded:
         notes.append(say("Padding tokens were taken off the start of {}.", count(contents.unpadded, "prompt")))
     return notes

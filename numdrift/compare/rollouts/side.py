@@ -230,7 +230,12 @@ class RolloutSide(TokenComparison):
         output = batch and self._output(batch.replay, batch.tokens, (self.precision,))
         if not output:
             return replace(self, bias=too_few(self.row_noun))
-        return replace(self, bias=check_bias(output, output.entries, self.precision, suspects, self.who, is_open))
+        return replace(
+            self,
+            bias=check_bias(output, output.entries, self.precision, suspects, self.who, is_open).beside(
+                self.gap_verdict
+            ),
+        )
 
     def _output(self, replay: LogprobReplay, tokens: pd.DataFrame, precisions: tuple[str, ...]) -> Logprobs:
         given = tokens[["row", "position", "token", "logprob", "saving"]]

@@ -233,11 +233,14 @@ class VectorComparison(Comparison):
 
     @property
     def remarks(self) -> list[Sentence]:
-        if self.is_excused and not self.quantized:
-            return [say("Eager attention, which rounds its scores, gives errors of this size on this model.")]
+        remarks = [say("The token ids differ for {}.", count(self.retokenized, "text"))] if self.retokenized else []
         if self.eager and self.eager.is_shared:
-            return [say("Its attention rounds the scores, as eager attention does, and that counts as rounding.")]
-        return [say("The token ids differ for {}.", count(self.retokenized, "text"))] if self.retokenized else []
+            remarks.append(
+                say("Its attention rounds the scores, as eager attention does, and that counts as rounding.")
+            )
+        elif self.eager and self.eager.covers_all:
+            remarks.append(say("Eager attention, which rounds its scores, gives errors of this size on this model."))
+        return remarks
 
     @cached_property
     def table_with_probes(self) -> pd.DataFrame:

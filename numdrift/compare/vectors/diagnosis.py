@@ -122,7 +122,7 @@ class Diagnosis(Analysis):
         asked, reference = self.asked, self.reference
         is_settled = self._state or self.batch.is_accepted or self.is_in_doubt or asked.is_broken
         if self.batch.verdict == "defect":
-            is_settled = is_settled or self.batch.causes or not asked.ratio < WORTH_TESTING * asked.limits.defect
+            is_settled = is_settled or bool(self.batch.causes) or not asked.ratio < WORTH_TESTING * asked.limits.defect
         if is_settled or asked.quantized or not can_hide_a_bias(asked.precision):
             return NO_CHECK
         rows = Budget.of(reference, self.bias_tokens).rows(pd.Series(asked.lengths[: len(asked.given_texts)]))
@@ -131,7 +131,9 @@ class Diagnosis(Analysis):
             if reference.model.is_scorer
             else Directions(reference, asked.capture, asked.precision)
         )
-        return check_bias(output, rows, asked.precision, suspects_of(asked.capture, reference), THE_ENGINE)
+        return check_bias(output, rows, asked.precision, suspects_of(asked.capture, reference), THE_ENGINE).beside(
+            self.batch.verdict
+        )
 
     @property
     def _verdict(self) -> Verdict:
@@ -243,7 +245,7 @@ class Diagnosis(Analysis):
         return [*sentences, self.search.place, what_is_known(self._causes, self.search.removed)]
 
     def _what_is_left(self) -> list[Sentence]:
-        if self._is_explained or self.bias.causes:
+        if self._is_explained or (self.bias.matters and self.bias.causes):
             return []
         if self.search.stopped:
             return [self.search.stopped]

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from numdrift.protocol.channel import Message
+from numdrift.protocol.devices import LONGEST_BACKWARD
 from numdrift.protocol.inputs import NO_TEXT, Input
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.module_edits import is_linear, weighted_modules
@@ -79,7 +80,8 @@ class Factors:
 class Gradients(Scoring):
     """A reply's `products` have a row for each input, and a column for each of its `modules`, then for each change.
 
-    A change's column is 0 if the model cannot take it, and NaN if only a replay can tell its effect.
+    The row of an input that is too long is 0. So is the column of a change that the model cannot take, and
+    that is NaN if only a replay can tell its effect.
     """
 
     def vector_gradients(self, recipe: dict[str, Any], texts: list[Input], errors: np.ndarray, **how: Any) -> Message:
@@ -129,6 +131,8 @@ class Gradients(Scoring):
         products, done = np.zeros((len(jobs), len(modules) + len(changes))), 0
         for numbers in _batches(lengths, most):
             longest = int(lengths[numbers].max())
+            if longest > LONGEST_BACKWARD[device]:
+                break
             feeds = [self.replay.feed(replace(jobs[n][0], pad_to=longest), jobs[n][1]) for n in numbers]
             with unless_unfit(), wired(network, part, precision, device) as forward, torch.enable_grad():
                 factors = Factors(forward.model, list(modules), [own or {} for own in altered], feeds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,10 @@ import transformers
 
 from numdrift.protocol.channel import Refusal
 from numdrift.protocol.recipe import Recipe
+from numdrift.workers.huggingface.arithmetic import float32_is_exact
+from numdrift.workers.huggingface.module_edits import is_linear
 from numdrift.workers.huggingface.scoring import logprobs_from
+from numdrift.workers.serving import dtype_name
 
 SHARD_BYTES = 2**29
 WRAPPERS = (
@@ -47,10 +51,12 @@ def save_description(model: Any, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def stored_bytes(model: Any) -> int:
+def stored_bytes(model: Any, state: Mapping[str, torch.Tensor] | None) -> int:
     """About what its `shards` take."""
-    inner = unwrapped(model)
-    return sum(own.numel() * (4 if _adapted(inner) else own.element_size()) for own in inner.parameters())
+    least = 4 if _adapted(unwrapped(model)) else 1
+    return sum(
+        own.numel() * max(own.element_size(), least) for own in (state.values() if state else model.parameters())
+    )
 
 
 def shards(model: Any, state: Mapping[str, torch.Tensor] | None) -> Iterator[tuple[list[str], bytes]]:
@@ -74,8 +80,12 @@ def _merged(model: Any, state: Mapping[str, torch.Tensor]) -> Iterator[tuple[str
     tensors, adapted = {re.sub(WRAPPERS, "", name): own for name, own in state.items()}, _adapted(model)
     if any(hasattr(own, "full_tensor") or not own.numel() or own.is_meta for own in tensors.values()):
         raise Refusal("The model's weights are spread over processes. Gather them, and give them as `state_dict`.")
+    if getattr(model, "is_quantized", False):
+        raise Refusal("A quantized model cannot be checked live. Save its rollouts, and name its checkpoint instead.")
     is_plain_lora = all(getattr(own, "lora_A", None) and not own.lora_variant for own in adapted.values())
-    if not is_plain_lora or any(re.search(r"modules_to_save|lora_B\..*bias|base_layer\.base", own) for own in tensors):
+    if not is_plain_lora or any(
+        re.search(r"modules_to_save|prompt_encoder|lora_B\..*bias|base_layer\.base", own) for own in tensors
+    ):
         raise Refusal("Of peft's methods, only plain LoRA on linear layers can be checked live. Use saved rollouts.")
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     head = next(name for name, own in model.named_modules() if own is model.get_output_embeddings())
@@ -91,22 +101,37 @@ def _merged(model: Any, state: Mapping[str, torch.Tensor]) -> Iterator[tuple[str
         yield name.replace(".base_layer.", "."), tensor
 
 
-def half_dtype(model: Any) -> str | None:
-    """That of its weights, if it is a half precision. With wider ones, autocast may still compute in that."""
-    dtype = unwrapped(model).dtype
-    return str(dtype).removeprefix("torch.") if dtype.itemsize == 2 else None
-
-
-@torch.no_grad()
-def logprobs(model: Any, ids: list[int], positions: np.ndarray, temperature: float, recipe: Recipe) -> list[float]:
-    """Of one sequence, without dropout."""
-    modes, device = {module: module.training for module in model.modules()}, unwrapped(model).device
+@contextlib.contextmanager
+def _without_dropout(model: Any) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        logits = model(input_ids=torch.tensor([ids], device=device), use_cache=False).logits[0]
+        with torch.no_grad():
+            yield
     finally:
         for module, is_training in modes.items():
             module.training = is_training
+
+
+def _logits(model: Any, ids: list[int]) -> torch.Tensor:
+    with _without_dropout(model):
+        return model(input_ids=torch.tensor([ids], device=unwrapped(model).device), use_cache=False).logits[0]
+
+
+def computing_dtype(model: Any) -> str:
+    """That of its linear layers as it is called now, under any autocast. Empty if TF32 may be on."""
+    seen: list[torch.dtype] = []
+    with next(filter(is_linear, model.modules())).register_forward_hook(
+        lambda _, __, output: seen.append(output.dtype)
+    ):
+        _logits(model, [0, 1])
+    may_be_tf32 = seen[0] == torch.float32 and not float32_is_exact(str(unwrapped(model).device))
+    return "" if may_be_tf32 else dtype_name(seen[0])
+
+
+def logprobs(model: Any, ids: list[int], positions: np.ndarray, temperature: float, recipe: Recipe) -> list[float]:
+    """Of one sequence."""
+    logits = _logits(model, ids)
     sequence, found = {"ids": ids, "start": int(positions[0]), "temperature": temperature}, []
     for some in np.split(positions, range(POSITIONS_AT_ONCE, len(positions), POSITIONS_AT_ONCE)):
         values = logprobs_from(logits[some - 1].float(), recipe, [(sequence, at) for at in some])
@@ -114,12 +139,11 @@ def logprobs(model: Any, ids: list[int], positions: np.ndarray, temperature: flo
     return found
 
 
-@torch.no_grad()
 def trl_logprobs(trainer: Any, batch: Mapping[str, Any]) -> torch.Tensor:
-    """By the trainer's own code, as for its loss. The run's random numbers stay as they would have been."""
+    """By the trainer's own code, as for its loss but without dropout."""
     ids, mask = (torch.cat([batch[f"prompt_{own}"], batch[f"completion_{own}"]], 1) for own in ("ids", "mask"))
-    options = {name: batch[name] for name in ("sampling_mask",) if batch.get(name) is not None}
+    options = {name: batch[name] for name in ("sampling_mask", "images") if batch.get(name) is not None}
     options["batch_size"] = trainer.args.per_device_train_batch_size
-    with torch.random.fork_rng([ids.device] if ids.is_cuda else []):
+    with _without_dropout(trainer.model):
         score = trainer._get_per_token_logps_and_entropies
         return score(trainer.model, ids, mask, batch["completion_ids"].shape[1], **options)[0]

@@ -110,10 +110,20 @@ class Scan:
                 taken.append(at)
         return [(self.directions[at], scores[at], chances[at]) for at in taken]
 
-    def most_like(self, products: np.ndarray) -> list[Direction]:
-        """Noise moves the products of two directions together as far as their effects are alike."""
-        likeness = np.abs(_cosines(products, self.products))
-        return [self.directions[at] for at in np.argsort(-likeness)[: NEIGHBOURS + 1] if likeness[at] > LIKE]
+    def rivals_of(self, best: Direction) -> list[Direction]:
+        """For errors that `best` was taken out of: the leaders in what sets them apart from it, and those most like it.
+
+        Noise moves the products of two directions together as far as their effects are alike.
+        """
+        if best not in self.directions:
+            return [own for own, *_ in self.leaders(len(self.directions))]
+        own = self.products[:, self.directions.index(best)]
+        likeness = np.abs(_cosines(own, self.products))
+        others = np.flatnonzero(likeness < SAME_EFFECT)
+        apart = self.products[:, others] - np.outer(own, own @ self.products[:, others] / (own @ own))
+        leaders = Scan([self.directions[at] for at in others], apart).leaders(len(others))
+        nearest = [self.directions[at] for at in np.argsort(-likeness)[: NEIGHBOURS + 1] if likeness[at] > LIKE]
+        return [*(each for each, *_ in leaders), *nearest]
 
 
 class BiasSearch:
@@ -157,7 +167,10 @@ class BiasSearch:
         bias = Bias(strongest.edit, self.all.slope(strongest.edit), slopes[strongest])
         if not self._stands_out(bias.slope):
             return replace(test, bias=bias)
-        return replace(test, bias=self._explained(bias, [*shown, *map(Direction.of, self.guessed(self.choosing))]))
+        # A kernel that truncates is always a rival, since that would be no fault.
+        truncating = [own for name, own in self.of_modules.items() if name == EVERY_LINEAR]
+        candidates = [*shown, *truncating, *map(Direction.of, self.guessed(self.choosing))]
+        return replace(test, bias=self._explained(bias, candidates))
 
     def _scan(self, errors: Errors, beside: Sequence[Edit] = ()) -> Scan:
         """One backward pass. A module stands for those with the same effect, and for its like in all layers."""
@@ -209,10 +222,7 @@ class BiasSearch:
         best, scanned = self._best(candidates), set[Direction]()
         while best not in scanned and len(scanned) < ROUNDS:
             scanned.add(best)
-            scan = self._scan(self.held_out, [best.edit])
-            candidates += [own for own, _, chance in scan.leaders(len(scan.directions)) if chance < 1]
-            if best in scan.directions:
-                candidates += scan.most_like(scan.products[:, scan.directions.index(best)])
+            candidates += self._scan(self.held_out, [best.edit]).rivals_of(best)
             candidates = list(dict.fromkeys([*candidates, *self._unranked_like(best)]))
             best = self._best(candidates)
         if self._stands_out(slope := self.all.slope(best.edit)):

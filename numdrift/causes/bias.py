@@ -12,7 +12,7 @@ import numpy as np
 from numdrift.causes.catalogue import BIAS_FAMILIES, ONE_WAY_FAMILIES, cause
 from numdrift.causes.evidence import FITS_TOO, MOST_NAMED, claim, labels, with_the_same_effect
 from numdrift.causes.families import logits, network, weights
-from numdrift.method.bias import APART, FEWEST_INPUTS, MATTERS, Bias, BiasSearch, BiasTest, Direction
+from numdrift.method.bias import APART, FEWEST_INPUTS, MATTERS, BiasSearch, BiasTest, Direction, SmallBias
 from numdrift.method.calibration import Cost
 from numdrift.method.case import Case, Suspects
 from numdrift.method.deadline import OutOfTime, check_time
@@ -83,7 +83,7 @@ class BiasCheck:
     ran_out_of_time: bool = False  # before those were tried
 
     @property
-    def bias(self) -> Bias | None:
+    def bias(self) -> SmallBias | None:
         return self.test.bias if self.test else None
 
     @property
@@ -172,7 +172,7 @@ class BiasCheck:
         likenesses = [] if self.matters and self.edits else [own.sentence for own in self.likenesses]
         return [self._found(self.test, self.bias) if self.bias else self._reach(self.test), *likenesses]
 
-    def _found(self, test: BiasTest, bias: Bias) -> Sentence:
+    def _found(self, test: BiasTest, bias: SmallBias) -> Sentence:
         found = say(
             "Over {sample}, the errors have a bias of {size} on average, {share:.2g} times the rounding error and"
             " {score:,.0f} standard errors from zero.",

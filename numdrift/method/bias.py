@@ -66,7 +66,7 @@ class Direction:
 
 
 @dataclass(frozen=True)
-class Bias:
+class SmallBias:
     """One that held-out inputs bear out."""
 
     along: Edit
@@ -83,7 +83,7 @@ class BiasTest:
     directions: int
     held_out: int  # rows
     visible: float  # in floors: a bias of this size would have shown nine times in ten
-    bias: Bias | None = None
+    bias: SmallBias | None = None
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class BiasSearch:
         if not shown:
             return test
         strongest = max(shown, key=lambda own: slopes[own].size - 2 * slopes[own].size_error)
-        bias = Bias(strongest.edit, self.all.slope(strongest.edit), slopes[strongest])
+        bias = SmallBias(strongest.edit, self.all.slope(strongest.edit), slopes[strongest])
         if not self._stands_out(bias.slope):
             return replace(test, bias=bias)
         # A kernel that truncates is always a rival, since that would be no fault.
@@ -217,7 +217,7 @@ class BiasSearch:
         noise = slope.size_error * stdtrit(slope.freedom, stdtr(1e9, APART)) / APART
         return bool(slope.size > APART * np.hypot(noise, OF_HEALTHY_ENGINES))
 
-    def _explained(self, bias: Bias, candidates: list[Direction]) -> Bias:
+    def _explained(self, bias: SmallBias, candidates: list[Direction]) -> SmallBias:
         """With the edits whose replay removes it, if there are any."""
         best, scanned = self._best(candidates), set[Direction]()
         while best not in scanned and len(scanned) < ROUNDS:
@@ -226,7 +226,7 @@ class BiasSearch:
             candidates = list(dict.fromkeys([*candidates, *self._unranked_like(best)]))
             best = self._best(candidates)
         if self._stands_out(slope := self.all.slope(best.edit)):
-            bias = Bias(best.edit, slope, self.held_out.slope(best.edit))
+            bias = SmallBias(best.edit, slope, self.held_out.slope(best.edit))
         if best not in scanned or (fitted := self._fitted(best)) is None:
             return bias
         others = [own for own in candidates if own is not best]
@@ -238,7 +238,7 @@ class BiasSearch:
         rivals = [own for own in map(self._fitted, close) if own and not self._beats(fitted, own)]
         causes = self._merged(sorted([fitted, *rivals], key=lambda own: self._rank(own, fitted)))
         first = causes[0].edit
-        return Bias(
+        return SmallBias(
             first, self.all.slope(first), self.held_out.slope(first), causes, self.all.excess_left_by(first), other_bias
         )
 

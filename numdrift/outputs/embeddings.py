@@ -35,7 +35,7 @@ LIKE_EAGER = 1.3  # times its median error
 QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few borderline weights differently
 
 
-class EagerAttention(NamedTuple):
+class EagerRounding(NamedTuple):
     """Attention that rounds its scores and weights, as far as an engine may have it."""
 
     factors: np.ndarray  # by text, on the floor
@@ -67,7 +67,7 @@ class Embeddings(Pooled):
     def __init__(self, reference: Reference, capture: Capture, precisions: tuple[str, ...]) -> None:
         super().__init__(reference, capture, precisions)
         self.judged = ~is_broken(self.values)
-        self._eager: dict[str, EagerAttention | None] = {}
+        self._eager: dict[str, EagerRounding | None] = {}
 
     def limits(self, precision: str) -> Limits:
         return limits_of(precision)
@@ -96,13 +96,13 @@ class Embeddings(Pooled):
             floor = floor * eager.factors
         return Floor.of(np.hypot(floor, self.storage_error))
 
-    def eager_attention(self, precision: str) -> EagerAttention | None:
+    def eager_attention(self, precision: str) -> EagerRounding | None:
         """On some models it has twice a fused kernel's error. None unless the engine's are too large, and like it."""
         if precision not in self._eager:
             self._eager[precision] = self._eager_attention(precision) if precision.endswith("16") else None
         return self._eager[precision]
 
-    def _eager_attention(self, precision: str) -> EagerAttention | None:
+    def _eager_attention(self, precision: str) -> EagerRounding | None:
         truth, limits, sample = self.expected(()), self.limits(precision), self.reference.sample(self.texts)
         errors, floor = self.errors(truth, self.entries), self.reference.floor(self.texts, precision, self.device)
         rows = sample[self.judged[sample] & (self.lengths[sample] <= LONGEST_EAGER)]
@@ -121,7 +121,7 @@ class Embeddings(Pooled):
         factors = np.fmax(factors, max(np.nanquantile(factors, QUANTILE), 1))
         slope, standard_error = slope_of(engine.ravel(), eager.ravel(), [fused.ravel()])
         is_shared = slope > SHARES_EAGER + STANDARD_ERRORS * standard_error
-        return EagerAttention(factors, is_shared, largest(errors / floor / factors) <= limits.defect)
+        return EagerRounding(factors, is_shared, largest(errors / floor / factors) <= limits.defect)
 
     def roundings(self, fit: Fit, entries: Entries) -> list[np.ndarray | None]:
         found, texts = super().roundings(fit, entries), [self.texts[row] for row in entries]

@@ -22,7 +22,7 @@ from numdrift.engines.reference import Reference
 from numdrift.measure.errors import RELATIVE, Metric, cosine_gap
 from numdrift.measure.floor import best_texts_fit
 from numdrift.measure.verdict import Limits, largest, limits_of, median
-from numdrift.outputs.embeddings import EagerAttention
+from numdrift.outputs.embeddings import EagerRounding
 from numdrift.protocol.capture import Capture
 from numdrift.protocol.inputs import Given, Input
 from numdrift.records.results import HEALTHY, Cause, Finding, Verdict
@@ -45,7 +45,7 @@ class VectorComparison(Comparison):
     floor: np.ndarray
     exact: np.ndarray | EllipsisType = ...  # the rows whose reference is in float64
     are_logits: bool = False  # a language model's, for the token after each text
-    eager: EagerAttention | None = None
+    eager: EagerRounding | None = None
     metric: Metric = RELATIVE
     pair: Pair[Capture] | None = None
 

@@ -77,7 +77,7 @@ class Factors:
         return tree_map(moved, output, changed)
 
 
-class Gradients(Scoring):
+class BackwardPass(Scoring):
     """A reply's `products` have a row for each input, and a column for each of its `modules`, then for each change.
 
     The row of an input that is too long is 0. So is the column of a change that the model cannot take, and

@@ -16,7 +16,7 @@ from numdrift.protocol.inputs import Input
 from numdrift.protocol.recipe import ModelSource, Recipe
 from numdrift.workers.huggingface import loading, old_releases
 from numdrift.workers.huggingface.arithmetic import HALF_DTYPES, require_full_float32, torch_dtype
-from numdrift.workers.huggingface.gradients import Gradients
+from numdrift.workers.huggingface.gradients import BackwardPass
 from numdrift.workers.huggingface.module_edits import editable_modules, recurrent_modules, rotary_modules
 from numdrift.workers.huggingface.pooling import jittered, means_by_start
 from numdrift.workers.huggingface.prefix_search import PrefixSearch
@@ -39,7 +39,7 @@ def _parsed(recipes: list[dict[str, Any]], jobs: list[tuple[int, Input]]) -> lis
     return [(parsed[index], text) for index, text in jobs]
 
 
-class ReferenceWorker(Gradients, Prompting, Locating):
+class ReferenceWorker(BackwardPass, Prompting, Locating):
     def __init__(self) -> None:
         loading.import_model_code()
 

@@ -42,7 +42,7 @@ OPERATORS = ARITHMETIC | COMPARISONS
 _SYMBOLS = {kind: symbol for symbol, (kind, _) in OPERATORS.items()}
 
 
-class Weights(NamedTuple):
+class LinearWeights(NamedTuple):
     """A matrix, or one for each expert. As no tensor, it cannot be broadcast against one by mistake."""
 
     matrix: torch.Tensor
@@ -103,7 +103,7 @@ def _dot(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     return torch.einsum("bthd,bshd->bths", queries, keys)
 
 
-def _by_expert(x: torch.Tensor, weights: Weights, chosen: torch.Tensor) -> torch.Tensor:
+def _by_expert(x: torch.Tensor, weights: LinearWeights, chosen: torch.Tensor) -> torch.Tensor:
     x, found = x.expand(*chosen.shape, -1), x.new_zeros(*chosen.shape, weights.matrix.shape[1])
     for expert in chosen.unique().tolist():
         own = weights.matrix[expert]
@@ -111,7 +111,7 @@ def _by_expert(x: torch.Tensor, weights: Weights, chosen: torch.Tensor) -> torch
     return found
 
 
-def _linear(x: torch.Tensor, weights: Weights) -> torch.Tensor:
+def _linear(x: torch.Tensor, weights: LinearWeights) -> torch.Tensor:
     return functional.linear(x.flatten(2).to(weights.matrix.dtype), weights.matrix).to(x.dtype)[:, :, None]
 
 
@@ -146,7 +146,7 @@ FUNCTIONS: dict[str, Callable] = {
     "mix": lambda shares, values: FUNCTIONS["raw_mix"](shares.nan_to_num(), values),
     "raw_mix": lambda shares, values: torch.einsum("bths,bshd->bthd", shares, values),
     "linear": _linear,
-    "transposed": lambda weights: Weights(weights.matrix.transposed if weights.matrix.ndim == 2 else None),
+    "transposed": lambda weights: LinearWeights(weights.matrix.transposed if weights.matrix.ndim == 2 else None),
     "best": lambda scores, count: scores.flatten(2).topk(count).indices,
     "at": lambda scores, chosen: scores.flatten(2).gather(2, chosen)[..., None],
     "by_expert": _by_expert,

@@ -15,7 +15,15 @@ from cachetools import LRUCache
 from numdrift.protocol.recipe import Recipe
 from numdrift.workers.huggingface.module_edits import rotary_modules
 from numdrift.workers.huggingface.network import Network
-from numdrift.workers.locating.formulas import ACROSS_TOKENS, FUNCTIONS, Tree, Weights, names_in, parsed, step_by_step
+from numdrift.workers.locating.formulas import (
+    ACROSS_TOKENS,
+    FUNCTIONS,
+    LinearWeights,
+    Tree,
+    names_in,
+    parsed,
+    step_by_step,
+)
 from numdrift.workers.locating.points import BLOCK_INPUT, PROBE, Point, PointFinder, watching
 
 OWN = "own"  # what the model itself computes at the point
@@ -127,7 +135,7 @@ class Scope:
         tensor = getattr(module := self.model.get_submodule(path), leaf)
         if tensor.ndim == 1:
             return tensor.to(like)
-        return Weights(tensor.transposed if type(module).__name__ == "Conv1D" else tensor)
+        return LinearWeights(tensor.transposed if type(module).__name__ == "Conv1D" else tensor)
 
 
 def rewired(

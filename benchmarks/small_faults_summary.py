@@ -55,7 +55,7 @@ def reach(runs: pd.DataFrame) -> style.Chart:
     for own in counts.itertuples():
         axes.annotate(f"{own.seen} of {own.runs}", (own.sample, own.floors), (7, 2), textcoords="offset points")
     axes.set(xscale="log", yscale="log", xlabel="Tokens", ylabel="Size of the fault, in floors")
-    axes.set_xticks(stated.index, [f"{own:,}" for own in stated.index])
+    axes.set_xticks(samples := sorted(set(runs["sample"])), [f"{own:,}" for own in samples])
     axes.set_yticks(ticks := [0.05, 0.1, 0.2, 0.5, 1, 2.5], map(str, ticks))
     axes.minorticks_off()
     axes.margins(x=0.1)

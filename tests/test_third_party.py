@@ -20,9 +20,10 @@ def finding(out):
     return of
 
 
-def test_llama_cpp_in_float16_is_healthy(finding):
+def test_llama_cpp_in_float16_shows_its_tanh_gelu_only_as_a_bias(finding):
     found = finding("llamacpp-f16", "float16")
-    assert (found.verdict, found.causes) == ("rounding", [])
+    assert (found.verdict, causes_of(found)) == ("defect", {"activation": "confirmed"})
+    assert "tanh GELU" in found.causes[0].detail and found.metrics["noise_ratio"] < 2
 
 
 def test_llama_cpp_in_float32_differs_by_design_and_by_little(finding):

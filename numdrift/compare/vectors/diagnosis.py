@@ -228,7 +228,7 @@ class Diagnosis(Analysis):
         elif self._verdict != self.batch.verdict:
             small = say("The error is at most {}, no more than rounding could give.", size(self.asked.max_error))
             first = small if self.batch.verdict in HEALTHY else self.asked.difference
-            sentences += [first, *self.bias.sentences, when_recorded(self.asked.capture)]
+            sentences += [first, *self.bias.sentences, self.asked.impact, when_recorded(self.asked.capture)]
         else:
             sentences += [self.batch.summary, self.batch.remark, *self.bias.sentences]
         if self.wide and self.wide.compared.verdict != "defect":

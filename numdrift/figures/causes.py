@@ -125,6 +125,8 @@ def _lines(made: SearchMade) -> list[HypothesisLine]:
         action = textwrap.shorten(edit.label.public(), LONGEST_LABEL, placeholder="…")
         lines.append(HypothesisLine(f"{edit.cause}: {action}", ratio, evidence.get(edit.cause, ""), remark))
     edited = {edit.cause for edit in found.hypothesis}
+    if isinstance(made.result, Diagnosis):  # the search has not replayed what only a bias showed
+        evidence = {name: own for name, own in evidence.items() if name not in {c.id for c in made.result.bias.causes}}
     if replayed := [name for name in evidence if name in edited or name not in NOT_REPLAYED]:
         status = "confirmed" if all(evidence[name] == "confirmed" for name in replayed) else "suspected"
         lines.append(HypothesisLine(f"{' + '.join(replayed)}, on all searched inputs", found.left, status, status))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from numdrift.compare.measurement import Measurement, is_worse
-from numdrift.compare.setup import AnyCapture, coarser, narrows_weights, setup_of
+from numdrift.compare.setup import AnyCapture, coarser, setup_of
 from numdrift.engines.local import checkpoint_of
 from numdrift.engines.options import REMOVED, edited
 from numdrift.engines.reference import Reference
@@ -187,7 +187,7 @@ class Between:
         """With experts, near ties and not the weights set a floor."""
         one, other = sides
         reference, unshared = one.reference, 1.0
-        rounds_alike = one.precision == other.precision and narrows_weights(reference, one.precision)
+        rounds_alike = one.precision == other.precision and reference.narrows_weights(one.precision)
         if rounds_alike and not reference.facts["has_experts"]:
             effects = [effect for side in sides if (effect := weight_rounding(side))]
             unshared = unshared_part(effects) if len(effects) == len(sides) else 1.0

@@ -92,11 +92,6 @@ def coarser(*precisions: str) -> str:
     return max(precisions, key=FINEST_FIRST.index)
 
 
-def narrows_weights(reference: Reference, precision: str) -> bool:
-    """Whether an engine loses something of the checkpoint by loading it in that precision."""
-    return precision in ("float16", "bfloat16") and precision not in reference.facts["weights_fit"]
-
-
 def rounding_in(precision: str) -> Sentence:
     if precision in EMULATED:
         return say("rounding in {}", Public(EMULATED[precision]))

@@ -156,6 +156,10 @@ class Reference:
             return bool(scheme)
         return not scheme["kv_cache"] and not (scheme["activations"] and self.facts["has_experts"])
 
+    def narrows_weights(self, precision: str) -> bool:
+        """Whether an engine loses something of the checkpoint by loading it in that precision."""
+        return precision in ("float16", "bfloat16") and precision not in self.facts["weights_fit"]
+
     @property
     def max_length(self) -> int:
         return int(self.recipe.max_length or self.facts["max_length"])

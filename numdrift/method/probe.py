@@ -111,27 +111,17 @@ def slope_of(errors: np.ndarray, effect: np.ndarray, beside: list[np.ndarray]) -
     return slope, float(np.linalg.norm(own * left) / (own @ own))
 
 
-def slope_along(
-    probe: Probe, floor: Floor, start: Hypothesis, hypothesis: Hypothesis, beside: Hypothesis | None = None
-) -> tuple[float, float]:
-    """The engine's place on the way from `start` (0) to `hypothesis` (1), and its standard error.
+def follows(probe: Probe, floor: Floor, start: Hypothesis, hypothesis: Hypothesis, beside: Hypothesis) -> bool:
+    """Whether the engine has clearly gone the whole way from `start` to `hypothesis`.
 
     The engine shares part of the reference's own rounding, which is then no noise. So any multiple of that is free,
     and so is any multiple of the effect of `beside`.
     """
-    if floor.signed is None:
-        return np.nan, np.inf
-    plain, changed, other = (probe.replay(each) for each in (start, hypothesis, beside or start))
-    if plain is None or changed is None or other is None or not probe.tells_apart(start, hypothesis):
-        return np.nan, np.inf
-    free = [floor.signed[probe.entries].ravel(), (other - plain).ravel()]
-    return slope_of((probe.reported - plain).ravel(), (changed - plain).ravel(), free)
-
-
-def follows(
-    probe: Probe, floor: Floor, start: Hypothesis, hypothesis: Hypothesis, beside: Hypothesis | None = None
-) -> bool:
-    if probe.reported.size < FEWEST_VALUES:
+    if probe.reported.size < FEWEST_VALUES or floor.signed is None:
         return False
-    slope, standard_error = slope_along(probe, floor, start, hypothesis, beside)
+    plain, changed, other = (probe.replay(each) for each in (start, hypothesis, beside))
+    if plain is None or changed is None or other is None or not probe.tells_apart(start, hypothesis):
+        return False
+    free = [floor.signed[probe.entries].ravel(), (other - plain).ravel()]
+    slope, standard_error = slope_of((probe.reported - plain).ravel(), (changed - plain).ravel(), free)
     return abs(slope - 1) < LOOSE_SLOPE and slope > STANDARD_ERRORS * standard_error

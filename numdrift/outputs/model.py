@@ -52,7 +52,7 @@ class ModelOutput(Output):
 
     def with_rounded_weights(self, precision: str, entries: Entries) -> list[np.ndarray | None]:
         """All of them, and only the linear layers' as under autocast, where the engine's dtype does not hold them."""
-        if self.recipe.weights or precision in self.facts["weights_fit"] or self.facts["quantization"]:
+        if self.recipe.weights or not self.reference.narrows_weights(precision) or self.facts["quantization"]:
             return []
         schemes = (precision, f"{precision}/linear")
         return self.replay_all([(edit("precision", Sentence(), weights=own),) for own in schemes], entries)

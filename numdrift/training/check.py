@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from numdrift.compare.rollouts.comparison import RolloutComparison
+from numdrift.compare.rollouts.expectation import Expectation
 from numdrift.compare.rollouts.saved import Rollouts
 from numdrift.inputs.cells import is_media_name
 from numdrift.inputs.rollouts.layouts import HOLDS_SETTINGS, may_matter
@@ -106,10 +107,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _scored(model: Any, rollouts: Rollouts, logprob_mode: str) -> Iterator[dict[str, Any]]:
-    top_k, top_p, min_p = rollouts.sampling.filters
-    changes: dict[str, Any] = {"temperature_power": int(logprob_mode != "raw")}
-    changes |= {"top_k": top_k, "top_p": top_p, "min_p": min_p} if logprob_mode == "processed" else {}
-    recipe = replace(rollouts.reference.recipe, **changes)
+    recipe = Expectation(rollouts, logprob_mode or "tempered", precision="").recipe
     for own in rollouts:
         with live_model() as live:
             trainer = live.logprobs(model, own.ids.tolist(), own.positions, own.temperature, recipe)

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from numdrift.compare.rollouts.saved import NO_FILTERS, Rollouts
-from numdrift.compare.setup import narrows_weights
 from numdrift.engines.keys import DTYPES
 from numdrift.engines.logprob_replay import LogprobReplay
 from numdrift.method.fit import fit
@@ -129,7 +128,7 @@ def _in_precision(expected: Expectation, precision: str, batch: TokenBatch) -> E
 
     Under autocast only the linear layers' weights are rounded, and a side may also compute with the exact ones.
     """
-    if not narrows_weights(expected.rollouts.reference, precision):
+    if not expected.rollouts.reference.narrows_weights(precision):
         return replace(expected, precision=precision)
     schemes = [precision, f"{precision}/linear", ""]
     return _nearest([replace(expected, precision=precision, weights=scheme) for scheme in schemes], batch, CLEARLY)

@@ -152,6 +152,10 @@ class Output(ABC):
         """The reference's values with each kind of rounding that the engine may share."""
         raise NotImplementedError
 
+    def known_rounding(self, fit: Fit, entries: Entries) -> np.ndarray | None:
+        """Its values with a coarser rounding than the dtype's usual one, if the engine is known to have that."""
+        return None
+
     def gradients(self, fit: Fit, entries: Entries, errors: np.ndarray, changes: Sequence[Edit]) -> Gradients:
         """From one backward pass, with `errors` as the gradient of these entries' coordinates."""
         raise NotImplementedError

@@ -57,15 +57,19 @@ class Errors:
 
     The engine shares rounding with the reference, such as that of weights and tables. So any multiple of each
     rounding that can be replayed is taken out. The `floor` is the mean size of the largest of those.
+
+    One that the engine is known to have is taken out whole. A fault redraws the noise of all rounding behind it, so a
+    fitted multiple would be small, and would leave most of that rounding's own bias.
     """
 
     def __init__(self, found: Fit, entries: Entries) -> None:
         self.fit, self.output, self.entries = found, found.output, entries
         self.usual = self.output.usual_errors(found)[entries, None]
-        self.values = self._from_expected(self.output.values[entries], entries) / self.usual
+        self._known = np.nan_to_num(self._from_expected(self.output.known_rounding(found, entries), entries))
+        self.values = (self._from_expected(self.output.values[entries], entries) - self._known) / self.usual
         roundings = (self._from_expected(own, entries) for own in self.output.roundings(found, entries))
         self.roundings = [own / self.usual for own in roundings if np.isfinite(own).all()]
-        self.floor = max((self._mean_size(own) for own in self.roundings), default=np.nan)
+        self.floor = max(map(self._mean_size, [self._known / self.usual, *self.roundings])) or np.nan
         rows = self.output.row_of[entries]
         self._groups = _numbered(self.output.groups[rows])
         self._units = self._groups if self._groups.max() + 1 >= FEWEST_GROUPS else rows
@@ -163,7 +167,8 @@ class Errors:
     def excess_left_by(self, item: Edit) -> float:
         """With exactly that edit made: what is left beyond the reference's own rounding, in floors."""
         (effect,) = self.effects([item])
-        left = self.in_floors(self.values if effect is None else self.values - effect)
+        whole = self.values + self._known[self._places] / self.usual
+        left = self.in_floors(whole if effect is None else whole - effect)
         return float(np.sqrt(max(left**2 - 1, 0)))
 
     def slope(self, item: Edit, beside: Sequence[Edit] = ()) -> Slope:

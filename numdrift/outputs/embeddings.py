@@ -124,10 +124,16 @@ class Embeddings(Pooled):
         return EagerRounding(factors, is_shared, largest(errors / floor / factors) <= limits.defect)
 
     def roundings(self, fit: Fit, entries: Entries) -> list[np.ndarray | None]:
-        found, texts = super().roundings(fit, entries), [self.texts[row] for row in entries]
-        if self.eager_attention(fit.precision) and self.lengths[entries].max() <= LONGEST_EAGER:
-            found.append(self.reference.vectors(texts, fit.precision + EAGER, self.device))
-        return found
+        return [*super().roundings(fit, entries), self._in_eager(fit, entries, is_shared=False)]
+
+    def known_rounding(self, fit: Fit, entries: Entries) -> np.ndarray | None:
+        return self._in_eager(fit, entries, is_shared=True)
+
+    def _in_eager(self, fit: Fit, entries: Entries, is_shared: bool) -> np.ndarray | None:
+        eager = self.eager_attention(fit.precision)
+        if not eager or eager.is_shared != is_shared or self.lengths[entries].max() > LONGEST_EAGER:
+            return None
+        return self.reference.vectors([self.texts[row] for row in entries], fit.precision + EAGER, self.device)
 
     def _floor_of_edited(self, hypothesis: Hypothesis, precision: str, rows: list[int]) -> np.ndarray:
         def distance(values: np.ndarray | None) -> np.ndarray:

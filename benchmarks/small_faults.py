@@ -25,7 +25,7 @@ import transformers
 from biased_engines import KERNELS, LISTED, UNLISTED, Engine, Fault, amount_for, distance, draw_fault
 
 import numdrift as nd
-from numdrift.causes.bias import BiasCheck
+from numdrift.causes.bias_finding import BiasCheck
 
 SIZED_ON = 600  # tokens
 LENGTHS = (24, 64)  # of a generator's sequences

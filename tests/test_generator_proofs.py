@@ -268,5 +268,5 @@ def test_most_edits_lose_on_a_glimpse_and_the_cause_does_not(diagnosed, monkeypa
 
 
 def test_a_temperature_that_was_not_stated_is_asked_for_first():
-    assert "state it: `-p temperature 0.7`. Have" in logits.other_temperature(1.0, 1 / 0.7).remedy
+    assert "set `temperature` to 0.7. Have" in logits.other_temperature(1.0, 1 / 0.7).remedy
     assert logits.other_temperature(0.8, 1 / 0.7).remedy == logits.SAME_TEMPERATURE

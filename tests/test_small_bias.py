@@ -201,6 +201,19 @@ def test_eager_attention_is_rounding_where_it_has_twice_the_error():
 
 
 @engine
+def test_eager_attention_leaves_no_bias_where_its_noise_is_another_draw():
+    model = "intfloat/e5-small-v2"
+    texts = list(dict.fromkeys(text[start : start + 50] for text in BUNDLED for start in (0, 20, 40) if text[60:]))
+    rows, lab = transformers.AutoTokenizer.from_pretrained(model)(texts).input_ids, nd.Lab(model)
+    harmless = Fault("one module", ("encoder.layer.0.output.dense",), "", 0)
+    with Engine(model, False, "eager").with_fault(harmless, 5e-4) as redrawn:
+        vectors = np.stack(redrawn(rows)).astype(np.float32)
+    finding = lab.diagnose(lab.compare(lab.capture(vectors, texts, dtype="bfloat16"))).finding
+    assert finding.verdict == "rounding" and "eager attention" in finding.summary
+    assert "bias" not in finding.metrics and "smallest_visible_bias" in finding.metrics
+
+
+@engine
 @pytest.mark.parametrize(
     "name",
     ["Qwen3-MoE", "GPT-2", *(slow(own) for own in tiny_checkpoints.GENERATORS if own not in ("Qwen3-MoE", "GPT-2"))],

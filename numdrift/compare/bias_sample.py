@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from numdrift.engines.logprob_replay import LogprobReplay
 from numdrift.engines.reference import Reference
 from numdrift.protocol.devices import LONGEST_BACKWARD
 
@@ -47,6 +48,8 @@ class Budget:
         return cut[self.rows(cut)]
 
 
-def up_to(ends: pd.Series, tokens: pd.DataFrame) -> pd.DataFrame:
-    """Those of a table of logprobs that lie in the sample."""
-    return tokens[(tokens["position"] < tokens["row"].map(ends)) & np.isfinite(tokens["logprob"])]
+def cut_to(ends: pd.Series, replay: LogprobReplay, tokens: pd.DataFrame) -> tuple[LogprobReplay, pd.DataFrame] | None:
+    """The sequences and logprobs that lie in the sample, if any do."""
+    tokens = tokens[(tokens["position"] < tokens["row"].map(ends)) & np.isfinite(tokens["logprob"])]
+    sequences = {row: replay.sequences[row] for row in tokens["row"].unique().tolist()}
+    return (replay.for_search(sequences), tokens) if sequences else None

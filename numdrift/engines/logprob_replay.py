@@ -106,6 +106,10 @@ class LogprobReplay:
         rows = (own.ids for own in self.sequences.values())
         return self.shared_sample or Float64Sample(self.reference, max(rows, key=len), self.device)
 
+    def for_search(self, sequences: Mapping[int, TokenSequence]) -> LogprobReplay:
+        """Of these sequences of the same engine."""
+        return replace(self, sequences=sequences, is_search=True, shared_sample=self.sample)
+
     def answers(self, asked: Sequence[Asked]) -> list[np.ndarray | None]:
         """The logprobs, from one reading of the weights. None where the model cannot run that way.
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from numdrift.causes.bias import BiasCheck
+from numdrift.causes.bias_finding import BiasCheck
 from numdrift.compare.logprobs.comparison import LogprobComparison
 from numdrift.compare.measurement import Measurement
 from numdrift.compare.rollouts.comparison import RolloutComparison

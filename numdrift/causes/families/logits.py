@@ -143,7 +143,7 @@ def other_temperature(stated: float, factor: float) -> Edit:
     )
     remedy = SAME_TEMPERATURE
     if stated == 1:  # the default, so it may only have been left out
-        remedy = say("If you sampled at that temperature, state it: `-p temperature {:.3g}`. {}", 1 / factor, remedy)
+        remedy = say("If you sampled at that temperature, set `temperature` to {:.3g}. {}", 1 / factor, remedy)
     return edit("logprob-mode", action, label=label, slot="temperature", remedy=remedy, logit_scale=factor)
 
 

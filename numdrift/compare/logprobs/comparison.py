@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from numdrift.causes.bias import NO_CHECK
+from numdrift.causes.bias_finding import NO_CHECK
 from numdrift.causes.catalogue import cause
 from numdrift.causes.explanation import Explanation
 from numdrift.compare.comparison import in_float32

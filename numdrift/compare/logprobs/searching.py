@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from numdrift.causes.bias import NO_CHECK, can_hide_a_bias, check_bias, too_few
+from numdrift.causes.bias_finding import NO_CHECK
 from numdrift.causes.detectors.broken import cause_of_broken
 from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.causes.explanation import Explanation
 from numdrift.causes.families.wiring import with_the_fit
-from numdrift.compare.bias_sample import Budget, up_to
+from numdrift.compare.bias_sample import Budget, cut_to
 from numdrift.compare.logprobs.passes import PASSES, sequences_of
 from numdrift.compare.setup import suspects_of
 from numdrift.engines.bench import Bench
@@ -34,8 +34,7 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
     """Where only prefill or only decode is wrong, a cause has to explain only that."""
     capture, reference, tokens = comparison.capture, comparison.reference, comparison.tokens
     sequences = [own for name in MAIN if name in capture.generations for own in sequences_of(capture.generations[name])]
-    own = comparison.output.replay
-    replay = replace(own, sequences=dict(enumerate(sequences)), is_search=True, shared_sample=own.sample)
+    replay = comparison.output.replay.for_search(dict(enumerate(sequences)))
     wrong_passes = [name for name in PASSES["greedy"] if name not in comparison.right_parts]
     wrong = tokens.loc[tokens["pass"].isin(wrong_passes), ["row", "position", "token", "logprob"]]
     output = Logprobs(replay, wrong, reference.recipe, comparison.setup.precisions)
@@ -61,25 +60,17 @@ def find_causes(comparison: LogprobComparison, bench: Bench) -> Explanation:
 
 def with_bias_check(comparison: LogprobComparison, bias_tokens: int) -> LogprobComparison:
     """On each token once. A list of top tokens favours those that rounding has raised, and so is left out."""
-    is_open = comparison.is_open_to_bias and can_hide_a_bias(comparison.precision) and comparison.bias is NO_CHECK
-    if not is_open or comparison.is_explained_without_search:
+    if not comparison.is_open_to_bias or comparison.bias is not NO_CHECK or comparison.is_explained_without_search:
         return comparison
     whole, reference = comparison.output, comparison.reference
     tokens = (
         whole.tokens.loc[comparison.counted.index].query("chosen").drop_duplicates(["context", "token"], keep="last")
     )
     positions = tokens.groupby("row")["position"]
-    tokens = up_to(Budget.of(reference, bias_tokens).ends(positions.min(), positions.max() + 1), tokens)
-    if tokens.empty:
-        return replace(comparison, bias=too_few(whole.noun))
-    sequences = {row: whole.replay.sequences[row] for row in tokens["row"].unique().tolist()}
-    replay = replace(whole.replay, sequences=sequences, is_search=True, shared_sample=whole.replay.sample)
-    output = Logprobs(replay, tokens, reference.recipe, (comparison.precision,))
-    suspects, who = suspects_of(comparison.capture, reference), comparison.spec.capitalized_name
-    return replace(
-        comparison,
-        bias=check_bias(output, output.entries, comparison.precision, suspects, who).beside(comparison.gap_verdict),
-    )
+    sample = cut_to(Budget.of(reference, bias_tokens).ends(positions.min(), positions.max() + 1), whole.replay, tokens)
+    output = Logprobs(*sample, reference.recipe, (comparison.precision,)) if sample else None
+    suspects = suspects_of(comparison.capture, reference)
+    return comparison.tested_for_bias(output, suspects, comparison.spec.capitalized_name)
 
 
 def next_step(comparison: LogprobComparison) -> tuple[str | None, Sentence]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from numdrift.causes.bias import NO_CHECK, BiasCheck
+from numdrift.causes.bias import can_hide_a_bias, check_bias, too_few
+from numdrift.causes.bias_finding import NO_CHECK, BiasCheck
 from numdrift.causes.explanation import Explanation, what_is_known
 from numdrift.compare.comparison import Comparison
 from numdrift.compare.measurement import is_worse
@@ -17,6 +18,8 @@ from numdrift.compare.setup import rounding_in
 from numdrift.engines.logprob_replay import limits_for
 from numdrift.measure.patterns import CACHE_BLOCK, Bias, Outlier, Pattern, Patterns, Stretch
 from numdrift.measure.verdict import Limits
+from numdrift.method.case import Suspects
+from numdrift.outputs.logprobs import Logprobs
 from numdrift.records.results import HEALTHY, Cause, Verdict
 from numdrift.records.sentences import Public, Sentence, paragraph, say
 from numdrift.records.wording import count, size
@@ -75,7 +78,13 @@ class TokenComparison(Comparison):
         """Whether a test for one can add anything."""
         is_settled = self.has_broken_values or (self.search and self.search.confirmed) or self.is_in_doubt
         is_accepted = self.quantized or (self.tolerance and self.gap_verdict in HEALTHY)
-        return bool(self.ratio > 0 and not (is_settled or is_accepted))
+        return bool(self.ratio > 0 and can_hide_a_bias(self.precision) and not (is_settled or is_accepted))
+
+    def tested_for_bias(self, sample: Logprobs | None, suspects: Suspects, who: Sentence) -> Self:
+        if sample is None:
+            return replace(self, bias=too_few(self.row_noun))
+        check = check_bias(sample, sample.entries, self.precision, suspects, who, self.is_open_to_bias)
+        return replace(self, bias=check.beside(self.gap_verdict))
 
     @property
     def causes(self) -> list[Cause]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from numdrift.compare.bias_sample import Budget, up_to
+from numdrift.compare.bias_sample import Budget, cut_to
 from numdrift.compare.rollouts.expectation import TokenBatch
 from numdrift.compare.rollouts.saved import Rollouts
 from numdrift.engines.keys import DTYPES
@@ -72,13 +72,12 @@ def by_side(
 def bias_sample(rollouts: Rollouts, budget: Budget) -> dict[str, TokenBatch]:
     outline = rollouts.contents.outline
     ends = budget.ends(outline["first"], outline["tokens"])
-    drawn, found = [own for own in rollouts if own.row in ends.index], {}
-    for role, batch in by_side(rollouts, drawn, keeps_states=True).items():
-        tokens = up_to(ends, batch.tokens)
-        own = {row: batch.replay.sequences[row] for row in tokens["row"].unique().tolist()}
-        if own:
-            found[role] = TokenBatch(rollouts.replay(own, is_search=True), tokens, batch.beside)
-    return found
+    sides = by_side(rollouts, [own for own in rollouts if own.row in ends.index], keeps_states=True)
+    return {
+        role: TokenBatch(*sample, batch.beside)
+        for role, batch in sides.items()
+        if (sample := cut_to(ends, batch.replay, batch.tokens))
+    }
 
 
 def telling_part(batch: TokenBatch) -> TokenBatch:

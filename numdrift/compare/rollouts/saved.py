@@ -237,7 +237,7 @@ def _misfit(rollout: Rollout, reference: Reference) -> Sentence:
     ids, name, facts = rollout.ids, marked_setting("model", reference.model.source.name), reference.facts
     if len(outside := ids[(ids < 0) | (ids >= facts["vocabulary"])]):
         return say(
-            "has the token id {}, and {} has ids from 0 to {}. Name the model that made the rollouts with `--model`.",
+            "has the token id {}, and {} has ids from 0 to {}. Name the model that made the rollouts.",
             UserText(outside[0]),
             name,
             facts["vocabulary"] - 1,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from numdrift.causes.bias import NO_CHECK, can_hide_a_bias, check_bias, too_few
+from numdrift.causes.bias_finding import NO_CHECK
 from numdrift.causes.diagnosis import explain_logprobs
 from numdrift.compare.logprobs import boundaries
 from numdrift.compare.logprobs.tokens import TokenComparison
@@ -223,19 +223,11 @@ class RolloutSide(TokenComparison):
         return side._tested(suspects, sample) if side.bias is NO_CHECK else side
 
     def _tested(self, suspects: Suspects, sample: Callable[[], dict[str, TokenBatch]]) -> RolloutSide:
-        is_open = self.is_open_to_bias and can_hide_a_bias(self.precision)
-        if not is_open and (suspects == Suspects() or (self.search and self.search.confirmed)):
+        if not self.is_open_to_bias and (suspects == Suspects() or (self.search and self.search.confirmed)):
             return self
         batch = sample().get(self.role)
-        output = batch and self._output(batch.replay, batch.tokens, (self.precision,))
-        if not output:
-            return replace(self, bias=too_few(self.row_noun))
-        return replace(
-            self,
-            bias=check_bias(output, output.entries, self.precision, suspects, self.who, is_open).beside(
-                self.gap_verdict
-            ),
-        )
+        output = self._output(batch.replay, batch.tokens, (self.precision,)) if batch else None
+        return self.tested_for_bias(output, suspects, self.who)
 
     def _output(self, replay: LogprobReplay, tokens: pd.DataFrame, precisions: tuple[str, ...]) -> Logprobs:
         given = tokens[["row", "position", "token", "logprob", "saving"]]

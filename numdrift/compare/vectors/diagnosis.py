@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from numdrift.causes.bias import NO_CHECK, BiasCheck, can_hide_a_bias, check_bias
+from numdrift.causes.bias import can_hide_a_bias, check_bias
+from numdrift.causes.bias_finding import NO_CHECK, BiasCheck
 from numdrift.causes.dependence import ON_HISTORY, ON_NEIGHBOURS, Dependence
 from numdrift.causes.diagnosis import THE_ENGINE
 from numdrift.causes.evidence import rows_named

@@ -18,6 +18,7 @@ from numdrift.method.slopes import _variance
 from numdrift.protocol.recipe import Recipe
 
 engine = pytest.mark.engine
+E5 = "intfloat/e5-small-v2"
 DRAW = random.Random(0)
 ROWS = [[DRAW.randrange(4, 500) for _ in range(DRAW.randrange(30, 60))] for _ in range(64)]
 O_PROJ = Fault("one module", ("layers.1.self_attn.o_proj",), "", 0)
@@ -185,7 +186,7 @@ def test_scores(llama, tmp_path):
 
 @engine
 def test_eager_attention_is_rounding_where_it_has_twice_the_error():
-    model, texts = "intfloat/e5-small-v2", [text[:60] for text in BUNDLED]
+    model, texts = E5, [text[:60] for text in BUNDLED]
     rows, lab = transformers.AutoTokenizer.from_pretrained(model)(texts).input_ids, nd.Lab(model)
     eager = np.stack(Engine(model, False, "eager")(rows)).astype(np.float32)
     comparison = lab.compare(lab.capture(eager, texts, dtype="bfloat16"))
@@ -200,17 +201,33 @@ def test_eager_attention_is_rounding_where_it_has_twice_the_error():
     assert larger.verdict == "defect"
 
 
+def under_eager(modules, amount):
+    texts = list(dict.fromkeys(text[start : start + 50] for text in BUNDLED for start in (0, 20, 40) if text[60:]))
+    rows, lab = transformers.AutoTokenizer.from_pretrained(E5)(texts).input_ids, nd.Lab(E5)
+    with Engine(E5, False, "eager").with_fault(Fault("one module", modules, "", 0), amount) as faulty:
+        vectors = np.stack(faulty(rows)).astype(np.float32)
+    return lab.diagnose(lab.compare(lab.capture(vectors, texts, dtype="bfloat16"))).finding
+
+
 @engine
 def test_eager_attention_leaves_no_bias_where_its_noise_is_another_draw():
-    model = "intfloat/e5-small-v2"
-    texts = list(dict.fromkeys(text[start : start + 50] for text in BUNDLED for start in (0, 20, 40) if text[60:]))
-    rows, lab = transformers.AutoTokenizer.from_pretrained(model)(texts).input_ids, nd.Lab(model)
-    harmless = Fault("one module", ("encoder.layer.0.output.dense",), "", 0)
-    with Engine(model, False, "eager").with_fault(harmless, 5e-4) as redrawn:
-        vectors = np.stack(redrawn(rows)).astype(np.float32)
-    finding = lab.diagnose(lab.compare(lab.capture(vectors, texts, dtype="bfloat16"))).finding
+    finding = under_eager(("encoder.layer.0.output.dense",), 5e-4)
     assert finding.verdict == "rounding" and "eager attention" in finding.summary
     assert "bias" not in finding.metrics and "smallest_visible_bias" in finding.metrics
+
+
+@engine
+def test_a_fault_as_large_as_the_error_of_eager_attention_is_told_from_it():
+    finding = under_eager(("encoder.layer.10.output.dense",), 0.1)
+    assert finding.verdict == "defect" and "`encoder.layer.10.output.dense`" in finding.causes[0].detail
+    assert causes_of(finding) == {"scale": "confirmed"} and 0.6 < finding.metrics["bias_floors"] < 1.1
+
+
+@engine
+def test_a_cause_is_only_suspected_where_just_their_size_speaks_for_eager_attention():
+    finding = under_eager(tuple(f"encoder.layer.{layer}.attention.self.key" for layer in range(12)), 0.03)
+    assert finding.verdict == "defect" and causes_of(finding) == {"scale": "suspected"}
+    assert "attention.self.key" in finding.causes[0].detail and "eager attention" in finding.causes[0].detail
 
 
 @engine

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -55,9 +56,17 @@ def check_bias(
         likenesses = [_likeness(errors, item) for item in weights.suspected_checkpoints(output, suspects)]
         if not is_open or errors.inputs.max() + 1 < FEWEST_INPUTS:
             return replace(too_few(output.noun) if is_open else NO_CHECK, likenesses=likenesses)
+        if (coarser := output.coarser_rounding(found, entries)) and coarser.is_known:
+            errors = errors.beyond(coarser.values)
+        if not errors.values.any():
+            return BiasCheck(skipped=say("They have the very bits of the reference's own run, and so no other bias."))
         progress(f"reference: testing {sample_of(errors)} for a small bias")
         proposed = [item for family in case.usable_families for item in family.propose(case.screen(found, entries))]
-        return BiasCheck(who, BiasSearch(errors, proposed, network.factor_on, _guesses).run(), likenesses=likenesses)
+        search = partial(BiasSearch, proposed=proposed, factor_on=network.factor_on, guessed=_guesses)
+        test = search(errors).run()
+        if coarser and not coarser.is_known and test.bias and errors.leaves_as_much(test.bias.along, coarser.values):
+            test = replace(search(errors.beyond(coarser.values)).run(), assumes_coarser=True)
+        return BiasCheck(who, test, likenesses=likenesses)
     except OutOfTime:
         why = say("The test for a small bias did not get the time to run. Raise `search_minutes` to let it.")
         return BiasCheck(skipped=why if is_open else Sentence(), ran_out_of_time=suspects != Suspects())

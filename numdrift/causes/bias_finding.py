@@ -95,11 +95,17 @@ class BiasCheck:
 
     @cached_property
     def matters(self) -> bool:
-        if not (self.test and self.bias) or self._as_rounding:
-            return False
+        return bool(self.bias and not self._as_rounding and self.bias.slope.size > self._least_fault)
+
+    @cached_property
+    def _least_fault(self) -> float:
+        """The size in floors from which this bias would matter, with room for all that is uncertain about it."""
+        assert self.test and self.bias
         # Rounding moves a logprob's mean by about its variance: through the softmax, and through what is sampled.
         of_second_order = np.pi / 2 * self.test.errors.floor
-        return bool(self.bias.slope.size - 2 * self.bias.slope.size_error > MATTERS + of_second_order)
+        slopes = (self.bias.slope, self.test.errors.with_any_share().slope(self.bias.along))
+        surely = min(own.size - 2 * own.size_error for own in slopes)
+        return MATTERS + of_second_order + self.bias.slope.size - surely
 
     @property
     def verdict(self) -> Verdict:
@@ -135,6 +141,8 @@ class BiasCheck:
             doubt = say("But in half precision, {}.", first.edit.looks_like)
         elif self.bias.other_bias:
             doubt = say("But a smaller one is left in another direction, so the fault may only resemble it.")
+        elif self.test.assumes_coarser:
+            doubt = say("But as much error is left as eager attention gives, and the engine may not have that.")
         elif self._leaves_much:
             doubt = say("But more error is left than rounding gives, so the fault may only resemble it.")
 
@@ -176,10 +184,12 @@ class BiasCheck:
             why = say("It may be no fault, since a rounded constant or a kernel that truncates gives as much as")
             return paragraph(found, say("{} {}.", why, labels([self._as_rounding])))
         if not self.matters:
-            gain = np.hypot(1, bias.slope.size) - 1
-            return paragraph(
-                found, say("That is too small to call a fault: it adds about {:.1%} to the error of rounding.", gain)
+            too_small = say(
+                "That is too small to call a fault, which takes {:.2g} times here: it adds about {:.1%} to the error.",
+                self._least_fault,
+                np.hypot(1, bias.slope.size) - 1,
             )
+            return paragraph(found, too_small, say("It fits {}.", labels(self.edits)) if self.causes else Sentence())
         if bias.causes:
             return found
         return paragraph(found, say("No change that was tried removes it, and the fault behind it may be larger."))
@@ -190,8 +200,8 @@ class BiasCheck:
                 "Its modules were not tested for a bias: these inputs are too long for a backward pass, or it failed."
             )
         seen = say(
-            "No smaller bias was found along any module or number: over {sample}, such a fault of about {size} would"
-            " have shown, which is {share:.2g} times the rounding error.",
+            "A bias shows at smaller sizes than other faults, and none was found along any module or number: over"
+            " {sample}, one of about {size} would have shown, which is {share:.2g} times the rounding error.",
             sample=sample_of(test.errors),
             size=size(test.visible * test.errors.floor),
             share=test.visible,

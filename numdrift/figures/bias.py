@@ -50,7 +50,7 @@ def small_bias(results: Sequence[Measurement]) -> Chart | None:
     if first.is_confirmed:
         title = say("Defect in {}: a bias of {}, which this change removes: {}", name, amount, cause)
     else:
-        title = say("{} in {}: a bias of {}, whose cause is not confirmed", style.opening(first.verdict), name, amount)
+        title = say("A bias of {} in {}, whose cause is not confirmed", amount, name)
     figure = Chart(title, footer_of([result for result, *_ in found], HOW_DRAWN), 3.6 * len(found))
     for axes, (result, name, check) in zip(figure.stacked_axes([1] * len(found)), found):
         _draw(axes, name, check, engines.look(result.spec))
@@ -66,7 +66,8 @@ def _draw(axes: Axes, name: Sentence, check: BiasCheck, look: style.Look) -> Non
     middles = np.array([effect[own].mean() for own in groups])
     spread = [2 * error[own].std() / np.sqrt(len(own)) for own in groups]
     axes.axhline(0, color=style.FAINT, label="Rounding alone")
-    axes.plot(middles, middles, color=style.ALARM, linestyle="--", label="Exactly this change")
+    line = "Exactly this change" if check.edits else "Fitted to the errors"
+    axes.plot(middles, middles, color=style.ALARM, linestyle="--", label=line)
     axes.errorbar(middles, [error[own].mean() for own in groups], spread, linestyle="", label="Measured", **look)
     what = along.label.public() if check.edits else say("the closest direction that was tried")
     axes.set(xlabel=style.spell(axes, say("What it does to the reference: {}", what)), ylabel="The engine's error")

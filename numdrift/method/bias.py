@@ -84,6 +84,7 @@ class BiasTest:
     held_out: int  # rows
     visible: float  # in floors: a bias of this size would have shown nine times in ten
     bias: SmallBias | None = None
+    assumes_coarser: bool = False  # rounding, for which only the size of the errors speaks
 
 
 @dataclass(frozen=True)

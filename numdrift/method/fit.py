@@ -152,8 +152,7 @@ class Output(ABC):
         """The reference's values with each kind of rounding that the engine may share."""
         raise NotImplementedError
 
-    def known_rounding(self, fit: Fit, entries: Entries) -> np.ndarray | None:
-        """Its values with a coarser rounding than the dtype's usual one, if the engine is known to have that."""
+    def coarser_rounding(self, fit: Fit, entries: Entries) -> CoarserRounding | None:
         return None
 
     def gradients(self, fit: Fit, entries: Entries, errors: np.ndarray, changes: Sequence[Edit]) -> Gradients:
@@ -181,6 +180,13 @@ class Output(ABC):
 
     def rows_of(self, entries: Entries) -> list[int]:
         return list(dict.fromkeys(self.row_of[entries].tolist()))
+
+
+class CoarserRounding(NamedTuple):
+    """The reference's values from a kernel that rounds more than the usual one, as the engine's errors suggest."""
+
+    values: np.ndarray
+    is_known: bool  # that the engine has it; otherwise its errors only have that size
 
 
 class Gradients(NamedTuple):

@@ -57,19 +57,16 @@ class Errors:
 
     The engine shares rounding with the reference, such as that of weights and tables. So any multiple of each
     rounding that can be replayed is taken out. The `floor` is the mean size of the largest of those.
-
-    One that the engine is known to have is taken out whole. A fault redraws the noise of all rounding behind it, so a
-    fitted multiple would be small, and would leave most of that rounding's own bias.
     """
 
     def __init__(self, found: Fit, entries: Entries) -> None:
         self.fit, self.output, self.entries = found, found.output, entries
         self.usual = self.output.usual_errors(found)[entries, None]
-        self._known = np.nan_to_num(self._from_expected(self.output.known_rounding(found, entries), entries))
-        self.values = (self._from_expected(self.output.values[entries], entries) - self._known) / self.usual
+        self.values = self._from_expected(self.output.values[entries], entries) / self.usual
         roundings = (self._from_expected(own, entries) for own in self.output.roundings(found, entries))
         self.roundings = [own / self.usual for own in roundings if np.isfinite(own).all()]
-        self.floor = max(map(self._mean_size, [self._known / self.usual, *self.roundings])) or np.nan
+        self.floor = max((self._mean_size(own) for own in self.roundings), default=np.nan)
+        self._coarser = np.zeros_like(self.values)  # what `beyond` has subtracted
         rows = self.output.row_of[entries]
         self._groups = _numbered(self.output.groups[rows])
         self._units = self._groups if self._groups.max() + 1 >= FEWEST_GROUPS else rows
@@ -95,6 +92,32 @@ class Errors:
         part.usual, part.values = self.usual[is_in], self.values[is_in]
         part.roundings = [own[is_in] for own in self.roundings]
         return part
+
+    def beyond(self, rounded: np.ndarray) -> Errors:
+        """For an engine with the coarser rounding that gives the reference these values. It is subtracted whole.
+
+        A fault redraws the noise behind it. So a fitted multiple would be small, and leave that rounding's own bias.
+        """
+        other = copy.copy(self)
+        other._coarser = self._errors_of(rounded)
+        other.values, other.floor = self.values - other._coarser, max(self.floor, self._mean_size(other._coarser))
+        return other
+
+    def with_any_share(self) -> Errors:
+        """For an engine that has only some of that rounding."""
+        other = copy.copy(self)
+        other.roundings = [*self.roundings, self._coarser[self._places]] if self._coarser.any() else self.roundings
+        return other
+
+    def leaves_as_much(self, item: Edit, rounded: np.ndarray) -> bool:
+        """Whether the error beside the edit's effect is nearer to that of these values than to the floor."""
+        (effect,) = self.effects([item])
+        assert effect is not None
+        left = self.in_floors(self.values - self.slope(item).value * effect)
+        return left**2 > self.in_floors(self._errors_of(rounded))
+
+    def _errors_of(self, rounded: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(self._from_expected(rounded, self.entries)) / self.usual
 
     def first(self, entries: int) -> Errors:
         """The first inputs, until they have that many entries."""
@@ -167,7 +190,7 @@ class Errors:
     def excess_left_by(self, item: Edit) -> float:
         """With exactly that edit made: what is left beyond the reference's own rounding, in floors."""
         (effect,) = self.effects([item])
-        whole = self.values + self._known[self._places] / self.usual
+        whole = self.values + self._coarser[self._places]
         left = self.in_floors(whole if effect is None else whole - effect)
         return float(np.sqrt(max(left**2 - 1, 0)))
 

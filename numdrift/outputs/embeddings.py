@@ -16,7 +16,7 @@ from numdrift.measure.storage import storage_error
 from numdrift.measure.verdict import Limits, largest, limits_of, median
 from numdrift.method.calibration import Calibration, Cost
 from numdrift.method.edits import Edit, Hypothesis
-from numdrift.method.fit import Component, Entries, Fit, Floor, Gradients
+from numdrift.method.fit import CoarserRounding, Component, Entries, Fit, Floor, Gradients
 from numdrift.method.probe import STANDARD_ERRORS, slope_of
 from numdrift.outputs.pooled import Pooled, replay_factor
 from numdrift.protocol.architecture import EAGER
@@ -31,6 +31,7 @@ LARGEST_ROUNDING = {"float16": 0.03, "bfloat16": 0.2}  # no floor lies above the
 LEAST_ROUNDING = 0.15  # of a dtype's floor; an engine that computes in that dtype cannot do better
 LONGEST_EAGER = 1024  # tokens, since its memory is quadratic
 SHARES_EAGER = 0.1  # a slope; the errors of fused kernels follow those of eager attention with up to 0.06
+MOSTLY_EAGER = 0.5  # the slope for errors larger than its own, whose fault may lie along its bias
 LIKE_EAGER = 1.3  # times its median error
 QUANTIZER_TIES = 0.03  # of the quantization error; implementations round a few borderline weights differently
 
@@ -40,7 +41,7 @@ class EagerRounding(NamedTuple):
 
     factors: np.ndarray  # by text, on the floor
     is_shared: bool  # the engine's errors follow those that it gives the reference
-    covers_all: bool  # it leaves no text a defect
+    covers_all: bool  # they have its size, and it leaves no text a defect
 
 
 class Embeddings(Pooled):
@@ -97,7 +98,7 @@ class Embeddings(Pooled):
         return Floor.of(np.hypot(floor, self.storage_error))
 
     def eager_attention(self, precision: str) -> EagerRounding | None:
-        """On some models it has twice a fused kernel's error. None unless the engine's are too large, and like it."""
+        """On some models it has twice a fused kernel's error. None unless it may explain errors that are too large."""
         if precision not in self._eager:
             self._eager[precision] = self._eager_attention(precision) if precision.endswith("16") else None
         return self._eager[precision]
@@ -116,24 +117,24 @@ class Embeddings(Pooled):
         )
         factors = np.full(len(floor), np.nan)
         factors[rows] = np.linalg.norm(eager, axis=1) / floor[rows]
-        if not median(errors[rows] / floor[rows]) < LIKE_EAGER * median(factors):
+        has_its_size = median(errors[rows] / floor[rows]) < LIKE_EAGER * median(factors)
+        if not (has_its_size or median(factors) > LIKE_EAGER):
             return None
         factors = np.fmax(factors, max(np.nanquantile(factors, QUANTILE), 1))
         slope, standard_error = slope_of(engine.ravel(), eager.ravel(), [fused.ravel()])
-        is_shared = slope > SHARES_EAGER + STANDARD_ERRORS * standard_error
-        return EagerRounding(factors, is_shared, largest(errors / floor / factors) <= limits.defect)
+        is_shared = slope > (SHARES_EAGER if has_its_size else MOSTLY_EAGER) + STANDARD_ERRORS * standard_error
+        return EagerRounding(factors, is_shared, has_its_size and largest(errors / floor / factors) <= limits.defect)
 
-    def roundings(self, fit: Fit, entries: Entries) -> list[np.ndarray | None]:
-        return [*super().roundings(fit, entries), self._in_eager(fit, entries, is_shared=False)]
-
-    def known_rounding(self, fit: Fit, entries: Entries) -> np.ndarray | None:
-        return self._in_eager(fit, entries, is_shared=True)
-
-    def _in_eager(self, fit: Fit, entries: Entries, is_shared: bool) -> np.ndarray | None:
+    def usual_errors(self, fit: Fit) -> np.ndarray:
+        """Not known for texts that are too long to get the eager attention which the engine has."""
         eager = self.eager_attention(fit.precision)
-        if not eager or eager.is_shared != is_shared or self.lengths[entries].max() > LONGEST_EAGER:
+        return np.where(bool(eager and eager.is_shared) & (self.lengths > LONGEST_EAGER), np.nan, fit.floor.usual)
+
+    def coarser_rounding(self, fit: Fit, entries: Entries) -> CoarserRounding | None:
+        if not (eager := self.eager_attention(fit.precision)) or self.lengths[entries].max() > LONGEST_EAGER:
             return None
-        return self.reference.vectors([self.texts[row] for row in entries], fit.precision + EAGER, self.device)
+        texts = [self.texts[row] for row in entries]
+        return CoarserRounding(self.reference.vectors(texts, fit.precision + EAGER, self.device), eager.is_shared)
 
     def _floor_of_edited(self, hypothesis: Hypothesis, precision: str, rows: list[int]) -> np.ndarray:
         def distance(values: np.ndarray | None) -> np.ndarray:

@@ -220,8 +220,7 @@ class StateCheck:
                 shared.append(min(max(shared_length(prompt, own) for own in earlier), len(prompt) - 1))
         guesses = {tuple(length // block * block for length in shared) for block in USUAL_BLOCKS}
         hits = [own for own in (sorted(guesses) if -1 in told else [tuple(told)]) if any(own)]
-        own = comparison.output.replay
-        replay = replace(own, sequences=dict(enumerate(sequences)), is_search=True, shared_sample=own.sample)
+        replay = comparison.output.replay.for_search(dict(enumerate(sequences)))
         table = pd.concat(tables)[["row", "position", "token", "logprob"]]
         if not np.isfinite(table["logprob"]).all():
             return None

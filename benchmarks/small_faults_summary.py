@@ -38,7 +38,7 @@ def scored(runs: pd.DataFrame) -> pd.DataFrame:
 @style.styled
 def reach(runs: pd.DataFrame) -> style.Chart:
     model = Public(runs["model"].iloc[0])
-    healthy, faults = runs[(runs["floors"] == 0) & (runs["kernel"] != "sdpa")], runs[runs["floors"] > 0]
+    healthy, faults = runs[runs["floors"] == 0], runs[runs["floors"] > 0]
     stated = healthy.groupby("sample")["visible"].median()
     title = say(
         "More tokens see smaller faults: {:.2f} floors with {:,} tokens, and {:.2f} with {:,}",

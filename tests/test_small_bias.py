@@ -97,6 +97,15 @@ def test_a_pass_says_what_it_could_have_seen_and_more_tokens_see_more(compared):
 
 
 @engine
+def test_an_engine_with_the_references_own_kernels_is_not_said_to_show_more(compared):
+    own, other = (
+        lab.diagnose(comparison).findings[0].metrics["smallest_visible_bias"]
+        for lab, comparison in (compared(kernel=kernel) for kernel in ("sdpa", "eager"))
+    )
+    assert 0.6 < own / other < 2
+
+
+@engine
 @pytest.mark.parametrize("kernel", ["truncating", slow("cast after loading"), slow("autocast")])
 def test_rounding_that_is_itself_a_bias_passes(compared, kernel):
     lab, comparison = compared(kernel=kernel)

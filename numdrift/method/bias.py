@@ -160,7 +160,7 @@ class BiasSearch:
             self.all,
             tried,
             len(self.all.output.rows_of(self.held_out.entries)),
-            float(np.mean(visible)) if visible else np.nan,
+            float(np.mean(visible)) * self.held_out.growth_beside_a_fault() if visible else np.nan,
         )
         if not shown:
             return test

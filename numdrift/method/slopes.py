@@ -171,6 +171,13 @@ class Errors:
         residuals, weights = _robust_fit(self.values, self._allowed(beside))
         return residuals * weights
 
+    def growth_beside_a_fault(self) -> float:
+        """Of the noise. An engine may share the reference's bits, but a fault redraws all rounding behind it."""
+        coarser = self._coarser[self._places]
+        whole, weights = _robust_fit(self.values + coarser, [])
+        redrawn = np.hypot(np.linalg.norm(whole * weights), np.linalg.norm(coarser))
+        return float(max(redrawn / np.linalg.norm(self.left()), 1))
+
     def against(self, item: Edit) -> tuple[np.ndarray, np.ndarray]:
         """The edit's effect and the errors, in the output's own units, each without the shared rounding."""
         (effect,) = self.effects([item])

@@ -87,7 +87,8 @@ def test_damaged_cache_entries_are_computed_again():
     for number, path in enumerate((cache_folder() / "reference").iterdir()):
         content = path.read_bytes()
         path.write_bytes([content[: len(content) // 2], b"", content[:-16] + b"\x55" * 16][number % 3])
-    assert np.array_equal(Lab(MINILM).reference.truth(SHORT), before)
+    # The last bits of float64 depend on which texts share a product, and so on what the worker has kept.
+    np.testing.assert_allclose(Lab(MINILM).reference.truth(SHORT), before, rtol=0, atol=1e-12)
 
 
 @pytest.mark.engine

@@ -89,7 +89,7 @@ class Errors:
     def part(self, is_in: np.ndarray) -> Errors:
         part = copy.copy(self)
         part.entries, part._places = self.entries[is_in], self._places[is_in]
-        part.usual, part.values = self.usual[is_in], self.values[is_in]
+        part.usual, part.values, part._coarser = self.usual[is_in], self.values[is_in], self._coarser[is_in]
         part.roundings = [own[is_in] for own in self.roundings]
         return part
 
@@ -106,7 +106,7 @@ class Errors:
     def with_any_share(self) -> Errors:
         """For an engine that has only some of that rounding."""
         other = copy.copy(self)
-        other.roundings = [*self.roundings, self._coarser[self._places]] if self._coarser.any() else self.roundings
+        other.roundings = [*self.roundings, self._coarser] if self._coarser.any() else self.roundings
         return other
 
     def leaves_as_much(self, item: Edit, rounded: np.ndarray) -> bool:
@@ -173,9 +173,8 @@ class Errors:
 
     def growth_beside_a_fault(self) -> float:
         """Of the noise. An engine may share the reference's bits, but a fault redraws all rounding behind it."""
-        coarser = self._coarser[self._places]
-        whole, weights = _robust_fit(self.values + coarser, [])
-        redrawn = np.hypot(np.linalg.norm(whole * weights), np.linalg.norm(coarser))
+        whole, weights = _robust_fit(self.values + self._coarser, [])
+        redrawn = np.hypot(np.linalg.norm(whole * weights), np.linalg.norm(self._coarser))
         return float(max(redrawn / np.linalg.norm(self.left()), 1))
 
     def against(self, item: Edit) -> tuple[np.ndarray, np.ndarray]:
@@ -197,7 +196,7 @@ class Errors:
     def excess_left_by(self, item: Edit) -> float:
         """With exactly that edit made: what is left beyond the reference's own rounding, in floors."""
         (effect,) = self.effects([item])
-        whole = self.values + self._coarser[self._places]
+        whole = self.values + self._coarser
         left = self.in_floors(whole if effect is None else whole - effect)
         return float(np.sqrt(max(left**2 - 1, 0)))
 

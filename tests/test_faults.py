@@ -82,13 +82,15 @@ def test_a_lost_worker_costs_only_its_own_finding(out, monkeypatch, fault, messa
 
 
 @pytest.mark.engine
-def test_damaged_cache_entries_are_computed_again():
+def test_damaged_cache_entries_are_computed_again(tmp_path, monkeypatch):
+    # An earlier test's entry may have other last bits, which depend on the texts that shared a product.
+    monkeypatch.setenv("NUMDRIFT_CACHE", str(tmp_path))
     before = Lab(MINILM).reference.truth(SHORT)
-    for number, path in enumerate((cache_folder() / "reference").iterdir()):
-        content = path.read_bytes()
-        path.write_bytes([content[: len(content) // 2], b"", content[:-16] + b"\x55" * 16][number % 3])
-    # The last bits of float64 depend on which texts share a product, and so on what the worker has kept.
-    np.testing.assert_allclose(Lab(MINILM).reference.truth(SHORT), before, rtol=0, atol=1e-12)
+    for damage in range(3):
+        for path in list((cache_folder() / "reference").iterdir()):
+            content = path.read_bytes()
+            path.write_bytes([content[: len(content) // 2], b"", content[:-16] + b"\x55" * 16][damage])
+        assert np.array_equal(Lab(MINILM).reference.truth(SHORT), before)
 
 
 @pytest.mark.engine
